@@ -1,0 +1,181 @@
+"""The bridges between blocking and async code."""
+
+import asyncio
+import contextlib
+import ctypes
+import inspect
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+from forkgym.core.errors import EnvError, UsageError
+
+T = TypeVar("T")
+_LOOP_THREAD = "forkgym-loop"
+_starting = threading.Lock()
+
+
+class DeadlineError(EnvError):
+    """A call ran past its deadline."""
+
+
+@cache
+def _loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One loop per process, so that sessions and browsers outlive a single blocking `step`."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=_LOOP_THREAD, daemon=True).start()
+    return loop
+
+
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Wait for a coroutine from blocking code. Ctrl-C cancels it and lets it clean up first."""
+    if threading.current_thread().name == _LOOP_THREAD:
+        coroutine.close()
+        raise UsageError("Async code must await areset, astep, afork or aclose, not block on them.")
+    with _starting:
+        loop = _loop(os.getpid())
+    ended: Future[asyncio.Task[T]] = Future()
+    tasks: list[asyncio.Task[T]] = []
+
+    def start() -> None:
+        tasks.append(loop.create_task(_without_exit(coroutine)))
+        tasks[0].add_done_callback(ended.set_result)
+
+    loop.call_soon_threadsafe(start)
+    try:
+        task = ended.result()
+    except KeyboardInterrupt:
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        ended.result()
+        raise
+    return task.result()
+
+
+async def _without_exit(awaitable: Awaitable[T]) -> T:
+    try:
+        return await awaitable
+    except SystemExit as error:  # it would stop the loop, and leave every caller waiting
+        raise RuntimeError(f"the code called exit({error.code!r})") from error
+
+
+async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run together. The first failure cancels the rest and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise first
+
+
+async def uninterrupted(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run to the end even if cancelled meanwhile; the cancellation takes effect afterwards."""
+    task = asyncio.ensure_future(coroutine)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
+@dataclass
+class _Job:
+    call: Callable[[], Any]
+    future: Future[Any]
+    started: float | None = None
+
+    def run(self) -> None:
+        if not self.future.set_running_or_notify_cancel():
+            return
+        self.started = time.monotonic()
+        try:
+            self.future.set_result(self.call())
+        except BaseException as error:
+            if isinstance(error, StopIteration) or not isinstance(error, Exception):
+                error = RuntimeError(f"the code raised {error!r}")  # asyncio cannot carry these
+            self.future.set_exception(error)
+
+
+def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
+    while (job := jobs.get()) is not None:
+        job.run()
+        del job  # or its owner would never be collected
+
+
+class Worker:
+    """Runs blocking calls in order on one thread of its own, as `sqlite3` needs.
+
+    Unlike an executor's, the thread is a daemon: a call that hangs cannot keep the process alive.
+    """
+
+    def __init__(self) -> None:
+        self.stuck = False
+        """A call ran past its deadline and may still be running, so no other can follow."""
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def __reduce__(self) -> tuple[type["Worker"], tuple[()]]:
+        return Worker, ()
+
+    async def call(
+        self, function: Callable[..., Any], *args: Any, timeout: float | None = None
+    ) -> Any:
+        """Call a blocking or an async function. Time spent behind other calls does not count."""
+        if inspect.iscoroutinefunction(function):
+            result = function(*args)
+        else:
+            result = await self._run(_Job(lambda: function(*args), Future()), timeout)
+        if not inspect.isawaitable(result):
+            return result
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                return await _without_exit(result)
+        except TimeoutError:
+            if deadline.expired():
+                raise DeadlineError(f"it took more than {timeout:g} s") from None
+            raise
+
+    async def _run(self, job: _Job, timeout: float | None) -> Any:
+        if self._thread is None or not self._thread.is_alive():
+            self._jobs = queue.SimpleQueue()
+            self._thread = threading.Thread(target=_serve, args=(self._jobs,), daemon=True)
+            self._thread.start()
+            weakref.finalize(self, self._jobs.put, None)
+        self._jobs.put(job)
+        future = asyncio.wrap_future(job.future)
+        try:
+            if timeout is None:
+                return await future
+            while not future.done():
+                if self.stuck:
+                    raise EnvError("its thread is still held by a call that timed out")
+                left = timeout - (time.monotonic() - job.started if job.started else 0)
+                if left <= 0 and not job.future.done():
+                    self._abandon(self._thread)
+                    raise DeadlineError(f"it took more than {timeout:g} s")
+                await asyncio.wait([future], timeout=max(left, 0.001))
+            return future.result()
+        finally:
+            future.cancel()
+
+    def _abandon(self, thread: threading.Thread) -> None:
+        self.stuck = True
+        # Ends a runaway Python loop, which would otherwise slow the rest of the run.
+        with contextlib.suppress(AttributeError):
+            ident = ctypes.c_ulong(thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+
+    def stop(self) -> None:
+        """Let the thread end. A later call starts another."""
+        if self._thread is not None:
+            self._jobs.put(None)
+            self._thread = None

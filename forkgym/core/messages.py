@@ -1,0 +1,125 @@
+"""Chat messages and tool calls, the same for every model and environment."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+Role = Literal["system", "user", "assistant", "tool"]
+ToolSchema = dict[str, Any]
+"""OpenAI's form: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+
+MAX_NESTING = 64
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One call as the model wrote it. A call that could not be read is kept, with an `error`."""
+
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    id: str = ""
+    error: str | None = None
+    text: str = ""
+    """The source of a call that has an error."""
+
+    @classmethod
+    def read(cls, name: object, arguments: object, *, id: str = "", text: str = "") -> "ToolCall":
+        """Build a call from untrusted parts. `arguments` is a mapping or its JSON text."""
+        source = text or (arguments if isinstance(arguments, str) else "")
+        if not isinstance(name, str) or not name:
+            return cls("", id=id, error="the call has no tool name", text=source)
+        try:
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments.strip() or "{}", strict=False)
+            if not isinstance(arguments, Mapping | None):
+                raise ValueError("they must be an object of names and values")
+            return cls(name, _plain(dict(arguments or {})), id)
+        except (ValueError, TypeError, RecursionError) as error:
+            return cls(name, id=id, error=f"its arguments could not be read: {error}", text=source)
+
+
+def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Only what JSON holds, and not too deep, so that any call can be stored and shown again."""
+    plain: dict[str, Any] = json.loads(json.dumps(arguments, allow_nan=False))
+    level: list[Any] = [plain]
+    for _ in range(MAX_NESTING):
+        nested = (v.values() if isinstance(v, dict) else v for v in level)
+        level = [v for values in nested for v in values if isinstance(v, dict | list)]
+        if not level:
+            return plain
+    raise ValueError(f"they are nested more than {MAX_NESTING} deep")
+
+
+@dataclass(frozen=True)
+class Message:
+    """One chat message. An assistant's `content` leaves out its reasoning and its calls."""
+
+    role: Role
+    content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    text: str = ""
+    """Where the calls were written as text: the reply with them in place."""
+    name: str = ""
+    """The tool that a result comes from."""
+    tool_call_id: str = ""
+    is_error: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, without the fields that are empty."""
+        data = {key: value for key, value in vars(self).items() if value or key == "content"}
+        if self.tool_calls:
+            data["tool_calls"] = [
+                {k: v for k, v in vars(call).items() if v or k in ("name", "arguments")}
+                for call in self.tool_calls
+            ]
+        return data
+
+    @classmethod
+    def from_dict(cls, data: "Mapping[str, Any] | Message") -> "Message":
+        """Read `to_dict`'s form or OpenAI's, where content may be null and arguments a string."""
+        if isinstance(data, Message):
+            return data
+        if data.get("role") not in get_args(Role):
+            raise ValueError(f"a message's role must be one of {get_args(Role)}: {data!r:.200}")
+        content = data.get("content") or ""
+        if isinstance(content, list):
+            content = "".join(part.get("text", "") for part in content)
+        if not isinstance(content, str):
+            raise ValueError(f"a message's content must be text: {content!r:.200}")
+        return cls(
+            role=data["role"],
+            content=content,
+            tool_calls=tuple(_call_from_dict(call) for call in data.get("tool_calls") or ()),
+            reasoning=data.get("reasoning") or data.get("reasoning_content") or "",
+            text=data.get("text") or "",
+            name=data.get("name") or "",
+            tool_call_id=data.get("tool_call_id") or "",
+            is_error=bool(data.get("is_error")),
+        )
+
+
+def _call_from_dict(data: Mapping[str, Any] | ToolCall) -> ToolCall:
+    if isinstance(data, ToolCall):
+        return data
+    if data.get("error"):
+        return ToolCall(**data)
+    function = data.get("function") or data
+    return ToolCall.read(function.get("name"), function.get("arguments"), id=data.get("id") or "")
+
+
+def observation_text(messages: Iterable[Message]) -> str:
+    """Gymnasium's text observation for what an environment said."""
+    return "\n".join(message.content for message in messages)
+
+
+def parameters(tools: Iterable[ToolSchema]) -> dict[str, dict[str, Any]]:
+    """The JSON Schema of each tool's arguments, by tool name."""
+    functions = (tool.get("function", tool) for tool in tools)
+    return {function["name"]: function.get("parameters") or {} for function in functions}
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which JSON escapes can make and no encoder accepts."""
+    return text if text.isascii() else text.encode("utf-8", "replace").decode()

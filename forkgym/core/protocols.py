@@ -1,0 +1,121 @@
+"""How the parts meet. Each takes a protocol from here, and `harness` passes the real thing in."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from forkgym.core.batch import Path, TokenBatch
+from forkgym.core.messages import Message
+from forkgym.core.sampling import Request
+from forkgym.core.task import Task
+from forkgym.core.tree import Tree, Turn
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Policy(Protocol):
+    async def act(self, request: Request) -> Turn:
+        """A turn with its message, and its tokens where the policy has them.
+
+        A reply cut off by a token limit comes back `truncated`. Raises `ContextError` for a
+        prompt that does not fit and `PolicyError` for a call that failed.
+        """
+
+
+class Node(Protocol):
+    """A saved point of an episode, from which any number of branches can go on."""
+
+    @property
+    def tree(self) -> Tree: ...
+
+    @property
+    def turn(self) -> Turn | None:
+        """The turn that led here; None at the root."""
+
+    @property
+    def seed(self) -> int:
+        """For a growth rule's own random choices."""
+
+
+class Branch(Protocol):
+    """An episode in progress, with its own live environment."""
+
+    @property
+    def done(self) -> bool: ...
+
+    async def sample(
+        self, *, prefix: tuple[Turn, int] | None = None, advice: Sequence[Message] = ()
+    ) -> Turn:
+        """Ask the policy for a turn. Neither the environment nor the tree has seen it yet."""
+
+    async def commit(self, turn: Turn) -> None:
+        """Step the environment with a sampled turn and add it to the tree."""
+
+    async def save(self) -> Node:
+        """Keep this point for later branches. This is the only move that costs a fork."""
+
+    async def finish(self, *, save: bool = False) -> list[Node]:
+        """Sample and commit to the episode's end. With `save`, keep each point on the way."""
+
+
+class Rollouts(Protocol):
+    """The moves that a growth rule spends its budget on."""
+
+    def plant(self, task: Task) -> Node:
+        """The root of a new tree."""
+
+    def branch(self, node: Node, origin: str = "fork") -> AbstractAsyncContextManager[Branch]:
+        """Go on from a node once a slot is free. Do not wait for another branch inside it."""
+
+
+class Growth(Protocol):
+    """Decides where turns are sampled. Set `forks = False` on a rule that never saves a node."""
+
+    async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts, /) -> list[Tree]: ...
+
+
+class Credit(Protocol):
+    def __call__(self, trees: Sequence[Tree], /) -> list[Path]: ...
+
+
+class Loss(Protocol):
+    """A scalar to minimise. The learner reads three optional attributes:
+
+    - `needs`: any of `"reference"` and `"entropy"`.
+    - `separable`: a turn's gradient depends on no other turn, so one pass is enough.
+    - `needs_advantage`: a turn whose advantages are all 0 has no gradient, so it is not computed.
+    """
+
+    def __call__(self, batch: TokenBatch, /) -> "Tensor": ...
+
+
+Scores = Mapping[Turn, "Tensor"]
+"""Log-probabilities of each turn's action ids."""
+
+
+class Learner(Protocol):
+    def score(self, turns: Sequence[Turn]) -> Scores:
+        """Under the current weights, without gradients."""
+
+    def update(
+        self, paths: Sequence[Path], loss: Loss, old: Scores | None = None
+    ) -> dict[str, float]:
+        """One optimiser step; returns its metrics. Without `old`, the batch is on-policy."""
+
+
+class Schedule(Protocol):
+    """Turns a batch of paths into optimiser steps."""
+
+    def __call__(
+        self, paths: Sequence[Path], loss: Loss, learner: Learner, /
+    ) -> dict[str, float]: ...
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """A part with these methods is checkpointed with the run. Its state is JSON data."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...

@@ -1,0 +1,84 @@
+"""Split a model's reply into reasoning, text and tool calls, whatever the call syntax."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from forkgym.core.messages import Message, ToolCall, ToolSchema
+
+_REGION = re.compile(r"<think>|<answer>")
+
+
+class Found(NamedTuple):
+    start: int
+    end: int
+    calls: list[ToolCall]
+
+
+class Syntax(Protocol):
+    """One way of writing tool calls as text."""
+
+    name: str
+
+    def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
+        """The first calls at or after `start`. A broken one is found too, with its error."""
+
+    def write(self, call: ToolCall) -> str: ...
+
+    def describe(self, tools: Sequence[ToolSchema]) -> str:
+        """The tools and how to call them, for a prompt."""
+
+
+def parse_reply(
+    text: str, syntax: Syntax | None, tools: Sequence[ToolSchema], *, thinking: bool = False
+) -> Message:
+    """Read a reply. `thinking` says that the prompt had already opened a think block.
+
+    One pass from the left, so a call inside reasoning or an answer is not run, and a tag inside a
+    call's argument stays part of the argument.
+    """
+    if thinking:
+        text = "<think>" + text
+    reasoning: list[str] = []
+    content: list[str] = []
+    written: list[str] = []
+    calls: list[ToolCall] = []
+    position = 0
+    while position < len(text):
+        found = syntax.find(text, position, tools) if syntax and tools else None
+        region = _REGION.search(text, position, found.start if found else len(text))
+        start = region.start() if region else found.start if found else len(text)
+        end = start
+        kept = text[position:start]
+        if region and region[0] == "<think>":
+            thought, closing, _ = text[region.end() :].partition("</think>")
+            reasoning.append(thought.strip())
+            end = region.end() + len(thought) + len(closing)
+        elif region:
+            close = text.find("</answer>", start)
+            end = region.end() if close < 0 else close
+            kept = text[position:end]
+        content.append(kept)
+        written.append(kept)
+        if found and not region:
+            calls += found.calls
+            written.append(text[found.start : found.end])
+            end = found.end
+        position = end
+    prose = "".join(content)
+    if reasoning:
+        prose = prose.lstrip("\n")
+    return Message(
+        "assistant",
+        prose.strip() if calls else prose,
+        tool_calls=tuple(calls),
+        reasoning="\n".join(reasoning),
+        text="".join(written).lstrip("\n" if reasoning else "") if calls else "",
+    )
+
+
+def final_answer(message: Message) -> str:
+    """The text inside the last `<answer>` tags, else the reply without its reasoning."""
+    before, closed, _ = message.content.rpartition("</answer>")
+    _, opened, answer = before.rpartition("<answer>")
+    return (answer if opened and closed else message.content).strip()

@@ -1,0 +1,184 @@
+"""The rollout tree: every turn sampled for one task."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from forkgym.core.messages import Message, ToolSchema
+from forkgym.core.task import Task
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+Kind = Literal["action", "summary", "reflection", "captured"]
+
+
+@dataclass(eq=False, kw_only=True)
+class Turn:
+    """One model call and the step it caused. Turns compare by identity, not by their tokens.
+
+    A turn without a `message` records an episode that ended before the model answered.
+    """
+
+    kind: Kind = "action"
+    parent: "Turn | None" = field(default=None, repr=False)
+    """The turn before this one in the episode."""
+    children: list["Turn"] = field(default_factory=list, repr=False)
+    rank: int = 0
+    """Its place among its siblings. Below the root, 0 continues the episode and the rest fork."""
+    origin: str = "continue"
+    """Why it was sampled: `start`, `continue`, or a growth rule's word for a fork."""
+
+    prompt: tuple[Message, ...] = ()
+    """Messages added just before the call: the task on a first turn, advice on a later one."""
+    tools: list[ToolSchema] | None = field(default=None, repr=False)
+    """The tools on offer from this turn on; None where they did not change."""
+    state_key: str = ""
+    """The state in which the turn was taken."""
+
+    extends: "Turn | None" = field(default=None, repr=False)
+    """The turn whose tokens come before `context_ids`; None where the context starts afresh."""
+    context_ids: list[int] = field(default_factory=list, repr=False)
+    action_ids: list[int] = field(default_factory=list, repr=False)
+    logprobs: list[float | None] = field(default_factory=list, repr=False)
+    """The sampler's, one per action id. None where the server gave none."""
+    versions: list[int] = field(default_factory=list, repr=False)
+    """How many updates the weights had seen, one per action id."""
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list, repr=False)
+    spans: list[tuple[str, int, int]] = field(default_factory=list, repr=False)
+    """Labelled ranges of action ids. Tokens labelled `forced` carry no loss."""
+    reuses: "Turn | None" = field(default=None, repr=False)
+    """For a fork inside an action: the sibling whose first `reused` action ids it starts with."""
+    reused: int = 0
+    sampled_tokens: int = 0
+    """Newly sampled, which a chat endpoint reports without giving ids."""
+    message: Message | None = None
+
+    observation: tuple[Message, ...] = ()
+    reward: float = 0.0
+    rewards: dict[str, float] = field(default_factory=dict)
+    terminated: bool = False
+    truncated: bool = False
+    reason: str | None = None
+    """Why the episode was cut short."""
+    success: bool | None = None
+    error: str | None = None
+    """What went wrong in the infrastructure. Such an episode has no score."""
+    next_state_key: str = ""
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated or self.error is not None
+
+    def lineage(self) -> list["Turn"]:
+        """The episode's turns from its first down to this one."""
+        turns = [self]
+        while (parent := turns[-1].parent) is not None:
+            turns.append(parent)
+        return turns[::-1]
+
+    def conversation(self) -> list[Message]:
+        """Every message of the episode up to and including this turn's observation."""
+        return [
+            message
+            for turn in self.lineage()
+            for message in (*turn.prompt, turn.message, *turn.observation)
+            if message is not None
+        ]
+
+    def full_context(self) -> list[int]:
+        """Exactly the ids that the sampler saw before this turn's action."""
+        pieces = [self.context_ids]
+        turn = self.extends
+        while turn is not None:
+            pieces += [turn.action_ids, turn.context_ids]
+            turn = turn.extends
+        return [token for piece in reversed(pieces) for token in piece]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A path from the root to a leaf."""
+
+    turns: list[Turn]
+    """The turns in which the model answered."""
+    last: Turn
+
+    @classmethod
+    def ending_at(cls, last: Turn) -> "Episode":
+        return cls([turn for turn in last.lineage() if turn.message is not None], last)
+
+    @property
+    def reward(self) -> float:
+        return sum(turn.reward for turn in self.turns)
+
+    @property
+    def success(self) -> bool:
+        return bool(self.last.success)
+
+    @property
+    def forked(self) -> bool:
+        """Whether it left another episode midway. Only the others are a fair sample."""
+        return any(turn.rank for turn in self.last.lineage()[1:])
+
+    def returns(self, gamma: float) -> list[float]:
+        """Each turn's discounted return-to-go."""
+        returns = [0.0]
+        for turn in reversed(self.turns):
+            returns.append(turn.reward + gamma * returns[-1])
+        return returns[:0:-1]
+
+
+@dataclass(eq=False)
+class Tree:
+    """The turns of one task. A flat group of episodes is a tree that forks only at the root."""
+
+    task: Task
+    roots: list[Turn] = field(default_factory=list)
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, turn: Turn) -> Turn:
+        """Hang a turn below its parent, by rank, so that order never depends on timing."""
+        siblings = self.roots if turn.parent is None else turn.parent.children
+        siblings.append(turn)
+        siblings.sort(key=lambda sibling: sibling.rank)
+        return turn
+
+    def turns(self) -> Iterator[Turn]:
+        """Depth first, parents before children."""
+        stack = self.roots[::-1]
+        while stack:
+            turn = stack.pop()
+            yield turn
+            stack += turn.children[::-1]
+
+    def episodes(self) -> list[Episode]:
+        return [Episode.ending_at(turn) for turn in self.turns() if not turn.children]
+
+    def scored(self) -> list[Episode]:
+        """The episodes that may enter a baseline: finished, and not by an error."""
+        return [e for e in self.episodes() if e.last.done and e.last.error is None]
+
+    def to_networkx(self, *, merge: bool = False) -> "nx.MultiDiGraph[Any]":
+        """The tree as a graph whose edges carry their `turn` and `reward`.
+
+        Nodes are `"root"` and turn numbers, in the order of `turns()`. With `merge` they are state
+        keys, so paths may join and loop; each episode's end stays a node of its own.
+        """
+        import networkx as nx
+
+        graph: nx.MultiDiGraph[Any] = nx.MultiDiGraph(task=self.task.id)
+        nodes: dict[Turn | None, int | str] = {None: "root"}
+        if not merge:
+            graph.add_node("root")
+        for number, turn in enumerate(self.turns()):
+            source = nodes[turn.parent]
+            nodes[turn] = number
+            if merge:
+                source = turn.state_key or source
+                if not turn.done:
+                    nodes[turn] = turn.next_state_key or number
+            if nodes[turn] == number:
+                graph.add_node(number, turn=turn)
+            graph.add_edge(source, nodes[turn], turn=turn, reward=turn.reward)
+        return graph

@@ -1,0 +1,111 @@
+"""Trees as JSON Lines. docs/formats.md describes the layout."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.messages import Message
+from forkgym.core.task import Task
+from forkgym.core.tree import Tree, Turn
+
+FORMAT = 1
+
+_LINKS = ("parent", "extends", "reuses")
+_MESSAGES = ("prompt", "observation")
+_PER_TOKEN = ("action_ids", "logprobs", "versions", "top_logprobs")
+# Siblings mostly agree on these, so writing them once keeps storage linear in new tokens.
+_SHARED = ("prompt", "tools", "context_ids")
+_DEFAULTS = vars(Turn())
+
+
+def dumps(tree: Tree) -> str:
+    """One line, without its newline."""
+    numbers = {turn: number for number, turn in enumerate(tree.turns())}
+    turns = [_write_turn(tree, turn, numbers) for turn in numbers]
+    data = {"format": FORMAT, "task_id": tree.task.id, "task": tree.task, "meta": tree.meta}
+    return json.dumps(data | {"turns": turns}, separators=(",", ":"), allow_nan=False)
+
+
+def _write_turn(tree: Tree, turn: Turn, numbers: dict[Turn, int]) -> dict[str, Any]:
+    row = {"id": numbers[turn]} | {
+        name: value
+        for name, value in vars(turn).items()
+        if name != "children" and value != _DEFAULTS[name]
+    }
+    eldest = (turn.parent.children if turn.parent else tree.roots)[0]
+    for name, value in row.items():
+        if name in _SHARED and eldest is not turn and value == getattr(eldest, name):
+            row[name] = {"same_as": numbers[eldest]}
+        elif name in _LINKS:
+            row[name] = numbers[value]
+        elif name in _MESSAGES:
+            row[name] = [message.to_dict() for message in value]
+        elif name in _PER_TOKEN:
+            row[name] = value[turn.reused :]
+        elif name == "message":
+            row[name] = value.to_dict()
+    return row
+
+
+def loads(line: str | bytes) -> Tree:
+    """The inverse of `dumps`. Raises `ValueError` for anything else."""
+    try:
+        data = json.loads(line)
+        if data["format"] != FORMAT:
+            raise ValueError(
+                f"it has tree format {data['format']!r}, and this forkgym reads format {FORMAT}"
+            )
+        tree = Tree(Task(data["task"]), meta=data["meta"])
+        turns: dict[int, Turn] = {}
+        for row in data["turns"]:
+            number = row.pop("id")
+            turns[number] = tree.add(_read_turn(row, turns))
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"it is not a tree ({describe(error)})") from error
+    return tree
+
+
+def _read_turn(row: dict[str, Any], earlier: dict[int, Turn]) -> Turn:
+    for name, value in row.items():
+        if name in _SHARED and isinstance(value, dict):
+            row[name] = getattr(earlier[value["same_as"]], name)
+        elif name in _LINKS:
+            row[name] = earlier[value]
+        elif name in _MESSAGES:
+            row[name] = tuple(map(Message.from_dict, value))
+        elif name == "message":
+            row[name] = Message.from_dict(value)
+        elif name == "spans":
+            row[name] = [tuple(span) for span in value]
+        elif name == "top_logprobs":
+            row[name] = [[tuple(pair) for pair in top] for top in value]
+    turn = Turn(**row)
+    if turn.reuses is not None:
+        for name in _PER_TOKEN:
+            setattr(turn, name, getattr(turn.reuses, name)[: turn.reused] + getattr(turn, name))
+    if not len(turn.action_ids) == len(turn.logprobs) == len(turn.versions):
+        raise ValueError("a turn's action ids, log-probabilities and versions differ in length")
+    return turn
+
+
+def read_trees(path: str | os.PathLike[str]) -> Iterator[Tree]:
+    """The trees of a run folder or of a `trees.jsonl`, one at a time.
+
+    A last line that was cut off, as in a live or killed run, is left out.
+    """
+    if os.path.isdir(path):
+        path = os.path.join(path, "trees.jsonl")
+    if not os.path.isfile(path):
+        raise UsageError(f"There is no tree file at {path}.")
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                tree = loads(line)
+            except ValueError as error:
+                cut_off = isinstance(error, json.JSONDecodeError) and not line.endswith(b"\n")
+                if cut_off or not line.strip():
+                    continue
+                raise UsageError(f"{path}, line {number}: {error}.") from error
+            yield tree

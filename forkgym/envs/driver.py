@@ -1,0 +1,126 @@
+"""One async interface over any Gymnasium text environment, wrapped or not."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forkgym.core.concurrency import Worker
+from forkgym.core.errors import EnvError, ForkgymError, UsageError
+from forkgym.core.loading import located
+from forkgym.core.messages import Message, ToolSchema, observation_text
+from forkgym.core.task import Task, digest
+from forkgym.envs.env import Env
+from forkgym.envs.forking import AnyEnv
+from forkgym.envs.tool_env import ToolEnv
+
+FOREIGN_TIMEOUT = 600.0
+"""Seconds for a call of an environment that is not forkgym's and so sets no deadline itself."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A `reset` or a `step`, with whatever `info` left out filled in."""
+
+    messages: tuple[Message, ...]
+    tools: list[ToolSchema]
+    state_key: str
+    reward: float = 0.0
+    rewards: dict[str, float] = field(default_factory=dict)
+    terminated: bool = False
+    truncated: bool = False
+    reason: str | None = None
+    success: bool | None = None
+
+
+class Driver:
+    """Awaits forkgym's environments directly, and runs any other stack on a thread."""
+
+    def __init__(self, env: AnyEnv, last: Outcome | None = None) -> None:
+        self.env = env
+        self.last = last
+        kind = type(env)
+        own = isinstance(env, Env) and kind.step is Env.step and kind.reset is Env.reset
+        self._direct = env if own and isinstance(env, Env) else None
+        self._worker = Worker()
+
+    async def reset(self, seed: int, task: Task | None) -> Outcome:
+        options = None if task is None else {"task": task}
+        if self._direct:
+            observation, info = await self._direct.areset(seed=seed, options=options)
+        else:
+            observation, info = await self._call(lambda: self.env.reset(seed=seed, options=options))
+        self.last = Outcome(
+            self._messages(observation, info, first=True),
+            list(info.get("tools") or []),
+            str(info.get("state_key") or digest(observation)),
+        )
+        return self.last
+
+    async def step(self, message: Message) -> Outcome:
+        assert self.last is not None
+        text = message.text or message.content
+        if self._direct:
+            step = await self._direct.astep(message)
+        else:
+            parsed = message.tool_calls or isinstance(self.env.unwrapped, ToolEnv)
+            step = await self._call(self.env.step, message if parsed else text)
+        try:
+            observation, reward, terminated, truncated, info = step
+            reward = float(reward)
+            rewards = {str(k): float(v) for k, v in (info.get("rewards") or {}).items()}
+        except (TypeError, ValueError, AttributeError) as error:
+            raise EnvError(f"step did not return Gymnasium's five values: {error}") from error
+        if not all(map(math.isfinite, [reward, *rewards.values()])):
+            raise EnvError(f"step returned a reward that is not finite: {reward}, {rewards}.")
+        success = info.get("success", info.get("is_success"))
+        self.last = Outcome(
+            self._messages(observation, info, first=False),
+            list(info.get("tools", self.last.tools) or []),
+            str(info.get("state_key") or digest(self.last.state_key, text, observation)),
+            reward,
+            rewards,
+            bool(terminated),
+            bool(truncated and not terminated),
+            str(info["reason"]) if info.get("reason") else None,
+            None if success is None else bool(success),
+        )
+        return self.last
+
+    async def close(self) -> None:
+        try:
+            if self._direct:
+                await self._direct.aclose()
+            elif not self._worker.stuck:
+                await self._call(self.env.close)
+        finally:
+            self._worker.stop()
+
+    async def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+        timeout = None if isinstance(self.env.unwrapped, Env) else FOREIGN_TIMEOUT
+        try:
+            return await self._worker.call(method, *args, timeout=timeout)
+        except ForkgymError:
+            raise
+        except Exception as error:
+            name = type(self.env.unwrapped).__name__
+            raise EnvError(f"{name} failed: {located(error)}") from error
+
+    def _messages(self, seen: object, info: Mapping[str, Any], first: bool) -> tuple[Message, ...]:
+        if not isinstance(seen, str):
+            raise UsageError(
+                f"{type(self.env.unwrapped).__name__} is not a text environment: "
+                f"its observation is a {type(seen).__name__}."
+            )
+        try:
+            messages = [Message.from_dict(message) for message in info.get("messages") or ()]
+        except (ValueError, TypeError, AttributeError) as error:
+            raise EnvError(f"info['messages'] cannot be read: {error}") from error
+        if not messages:
+            return (Message("user", seen),) if seen or first else ()
+        head, said = (messages[:-1], messages[-1:]) if first else ([], messages)
+        if isinstance(self.env.unwrapped, Env) and observation_text(said) != seen:
+            # A wrapper rewrote the text, and the model must see what the wrapper meant it to.
+            said = [dataclasses.replace(m, content="" if i else seen) for i, m in enumerate(said)]
+        return (*head, *said)

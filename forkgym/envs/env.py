@@ -1,0 +1,366 @@
+"""The base of forkgym's text environments."""
+
+import copy
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+import gymnasium
+import numpy as np
+
+from forkgym.core.concurrency import DeadlineError, Worker, run_sync
+from forkgym.core.errors import EnvError, ForkgymError, UsageError
+from forkgym.core.loading import located
+from forkgym.core.messages import Message, ToolSchema, observation_text
+from forkgym.core.python_calls import PYTHON_CALLS
+from forkgym.core.replies import final_answer, parse_reply
+from forkgym.core.task import Task, digest
+from forkgym.envs.record import Record
+from forkgym.envs.spaces import TextSpace
+from forkgym.envs.tasks import TaskSource, as_tasks, first_split, load_tasks
+
+T = TypeVar("T")
+Action = str | Message | Mapping[str, Any]
+Step = tuple[str, float, bool, bool, dict[str, Any]]
+Score = float | Mapping[str, float | bool]
+
+
+@dataclass
+class Family:
+    """What an environment has in common with its copies."""
+
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    source: TaskSource | None = None
+    tasks: list[Task] | None = None
+    members: int = 1
+
+
+@dataclass
+class Progress:
+    """The bookkeeping of one episode, kept apart from the subclass's own attributes."""
+
+    history: str
+    rewards: dict[str, float] = field(default_factory=dict)
+    answer: str | None = None
+    cut: str | None = None
+    done: bool = False
+
+
+class Env(gymnasium.Env[str, str]):
+    """A text environment that can be forked. Write `start` and `score`, and `respond` for dialogue.
+
+    The class docstring is the system prompt. Each of these methods may be async. The blocking ones
+    run on the environment's own thread, under the deadline `timeout`.
+
+        class Guess(forkgym.Env):
+            def start(self, task):
+                return "Guess my number."
+
+            def respond(self, message):
+                if message.content == self.task["number"]:
+                    self.finish(message.content)
+                return "No."
+
+            def score(self, answer):
+                return 1.0
+    """
+
+    fork_mode: Literal["copy", "replay", "none"] = "copy"
+    """`none` is for environments with outside effects."""
+    shared: Sequence[str] = ()
+    """Attributes that copies share. `close` then runs once, for the last copy."""
+    timeout: float = 60.0
+    """Seconds for one call of a method or a tool."""
+    system_prompt: str = ""
+    worked_examples: Sequence[Message] = ()
+    """Messages shown between the system prompt and the task, in each model's own call syntax."""
+    task: Task
+
+    _source: ClassVar[TaskSource | None] = None
+    _family: Family
+    _worker: Worker
+    _progress: Progress | None = None
+    _record: Record | None = None
+    _is_set_up = False
+    _is_closed = False
+    _is_closing = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Here and not in `__init__`, which a subclass may override without calling.
+        self = super().__new__(cls)
+        self.observation_space = TextSpace()
+        self.action_space = TextSpace()
+        self._family = Family((args, kwargs), cls._source)
+        self._worker = Worker()
+        return self
+
+    def __init__(self) -> None:
+        """Takes no options, and so refuses unknown ones."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        own = vars(cls)
+        if own["__doc__"] and "system_prompt" not in own:
+            cls.system_prompt = inspect.cleandoc(own["__doc__"])
+        if not hasattr(cls.close, "_managed"):
+            cls.close = _managed(cls.close)  # type: ignore[method-assign, assignment]
+        if cls.fork_mode not in ("copy", "replay", "none"):
+            raise UsageError(f"{cls.__name__}.fork_mode must be 'copy', 'replay' or 'none'.")
+        if isinstance(cls.shared, str):
+            cls.shared = (cls.shared,)
+
+    # What a subclass writes.
+
+    def setup(self) -> Awaitable[None] | None:
+        """Acquire resources, once, before the first episode. Release them in `close`."""
+        return None
+
+    def start(self, task: Task) -> str | Awaitable[str]:
+        """Begin an episode and return the first observation."""
+        raise NotImplementedError("the environment has no start method")
+
+    def respond(self, message: Message) -> str | Awaitable[str | None] | None:
+        """The next observation. By default the first reply is the final answer."""
+        self.finish(final_answer(message))
+        return None
+
+    def score(self, answer: str) -> Score | Awaitable[Score]:
+        """A number, which is a success at 1 or more, or named parts with a `"success"` entry."""
+        raise NotImplementedError("the environment has no score method")
+
+    def load_tasks(self) -> Iterable[Mapping[str, Any]]:
+        """All tasks; by default those given to `register`. A `split` field divides them."""
+        return () if self._family.source is None else load_tasks(self._family.source)
+
+    def state_key(self) -> str:
+        """Equal only where hidden state and all that the agent has learned are equal.
+
+        It must not tell whether the episode can still be won. The default hashes the history.
+        """
+        return self._running().history
+
+    def snapshot(self) -> Mapping[str, Any] | Awaitable[Mapping[str, Any]]:
+        """Plain data, by attribute name, for the attributes that cannot be deep-copied."""
+        return {}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> Awaitable[None] | None:
+        """Rebuild those attributes in a new copy. All others are already in place."""
+        if snapshot:
+            raise NotImplementedError("the environment has a snapshot method but no restore")
+        return None
+
+    # What a subclass calls.
+
+    def reward(self, amount: float, name: str = "reward") -> None:
+        """Pay the current turn."""
+        if not isinstance(amount, numbers.Real | np.bool_) or not math.isfinite(amount):
+            raise EnvError(f"The reward {name!r} must be a finite number, not {amount!r:.80}.")
+        rewards = self._running().rewards
+        rewards[name] = rewards.get(name, 0.0) + float(amount)
+
+    def finish(self, answer: str = "") -> None:
+        """End the episode with this turn, through `score(answer)`."""
+        self._running().answer = answer
+
+    def recorded(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a user or a judge. A replay gets the same reply without calling it again."""
+        if self._record is None:
+            return function(*args)
+        reply: T = self._record.ask(function, *args)
+        return reply
+
+    # Gymnasium's interface, and its async twin.
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        return run_sync(self.areset(seed=seed, options=options))
+
+    def step(self, action: Action) -> Step:
+        return run_sync(self.astep(action))
+
+    def close(self) -> Any:
+        """Release what `setup` acquired."""
+
+    async def areset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        """`options["task"]` is a row, an id or an index. Without it the seed picks a task."""
+        super().reset(seed=seed)
+        self._progress = None
+        if self._worker.stuck:
+            self._worker, self._is_set_up = Worker(), False
+        if self._is_closed:
+            self._is_closed = False
+            self._family.members += 1
+        if not self._is_set_up:
+            rng_state = self.np_random.bit_generator.state
+            await self._hook(self.setup)
+            self.np_random.bit_generator.state = rng_state  # every episode starts alike
+            self._is_set_up = True
+        task = self._pick((options or {}).get("task"))
+        self.task = copy.deepcopy(task)  # an episode may change it
+        if self.fork_mode == "replay" and not (self._record and self._record.replaying):
+            self._record = Record(self.np_random.bit_generator.state, copy.deepcopy(task))
+        self._progress = progress = Progress(task.fingerprint)
+        try:
+            first = await self._hook(self.start, self.task)
+            if not isinstance(first, str):
+                raise EnvError(f"start must return text, not {first!r:.80}.")
+        except BaseException:
+            self._progress = None
+            raise
+        for name in vars(self).keys() & {"reward", "finish", "score", "respond", "state_key"}:
+            raise UsageError(f"self.{name} hides the method Env.{name}. Rename the attribute.")
+        if self._record:
+            self._record.first = first
+        progress.history = digest(progress.history, first)
+        system = [Message("system", self.system_prompt)] if self.system_prompt else []
+        return first, await self._info([*system, *self.worked_examples, Message("user", first)])
+
+    async def astep(self, action: Action) -> Step:
+        """Take a reply: a message, or a string whose calls are written as in Python."""
+        progress = self._running()
+        if isinstance(action, str):
+            action = parse_reply(action, PYTHON_CALLS, self._tool_schemas())
+        message = Message.from_dict(action)
+        success = None
+        try:
+            replies = await self._respond(message)
+            if progress.answer is not None:
+                success = await self._grade(progress.answer)
+            observation = observation_text(replies)
+            calls = [(c.name, c.arguments, c.text) for c in message.tool_calls]
+            progress.history = digest(progress.history, message.content, calls, observation)
+            info = await self._info(replies)
+        except BaseException:
+            progress.done = True
+            raise
+        terminated = progress.answer is not None
+        truncated = progress.cut is not None and not terminated
+        progress.done = terminated or truncated
+        info["rewards"], progress.rewards = progress.rewards, {}
+        if progress.done:
+            info["success"] = bool(success)
+        if progress.cut:
+            info["reason"] = progress.cut
+        step = (observation, float(sum(info["rewards"].values())), terminated, truncated)
+        if self._record:
+            self._record.events.append((message, step))
+        return (*step, info)
+
+    async def afork(self, seed: int | None = None) -> Self:
+        """See `forkgym.fork`."""
+        from forkgym.envs.forking import afork
+
+        return await afork(self, seed)
+
+    async def aclose(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._family.members -= 1
+        self._progress = None
+        if self.shared and self._family.members:
+            return  # copies still use the shared attributes, and their thread
+        try:
+            if self._worker.stuck:
+                self._worker = Worker()
+            if self._is_set_up and inspect.unwrap(type(self).close) is not Env.close:
+                self._is_closing = True
+                await self._hook(self.close)
+        finally:
+            self._is_closing = self._is_set_up = False
+            self._worker.stop()
+
+    # The inside.
+
+    def _tool_schemas(self) -> list[ToolSchema]:
+        return []
+
+    async def _respond(self, message: Message) -> list[Message]:
+        try:
+            reply = await self._hook(self.respond, message)
+        except DeadlineError:
+            self._running().cut = "timeout"
+            return []
+        if reply is None and self._running().answer is not None:
+            return []
+        if not isinstance(reply, str):
+            raise EnvError(f"respond must return text or call finish, but gave {reply!r:.80}.")
+        return [Message("user", reply)]
+
+    async def _grade(self, answer: str) -> bool:
+        try:
+            score = await self._hook(self.score, answer)
+        except DeadlineError:
+            # A failure and not an error, or a policy could learn to stall its way out of a penalty.
+            self._running().cut = "score_timeout"
+            return False
+        if not isinstance(score, Mapping):
+            self.reward(score, "score")
+            return bool(score >= 1)
+        if score.get("success") not in (True, False):
+            raise EnvError("A score with named parts needs a 'success' entry, true or false.")
+        for name, amount in score.items():
+            if name != "success":
+                self.reward(amount, name)
+        return bool(score["success"])
+
+    async def _info(self, messages: list[Message]) -> dict[str, Any]:
+        key = self._running().history
+        if type(self).state_key is not Env.state_key and not self._worker.stuck:
+            key = str(await self._hook(self.state_key))
+        return {
+            "messages": [message.to_dict() for message in messages],
+            "tools": self._tool_schemas(),
+            "state_key": key,
+        }
+
+    async def _hook(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Run one of the subclass's methods. A failure there is not the model's doing."""
+        name = f"{type(self).__name__}.{method.__name__}"
+        try:
+            return await self._worker.call(method, *args, timeout=self.timeout)
+        except DeadlineError as error:
+            raise DeadlineError(f"{name} failed: {error}") from None
+        except ForkgymError:
+            raise
+        except Exception as error:
+            raise EnvError(f"{name} failed: {located(error)}") from error
+
+    def _running(self) -> Progress:
+        if self._progress is None or self._progress.done:
+            raise gymnasium.error.ResetNeeded("No episode is running: call reset first.")
+        return self._progress
+
+    def _pick(self, choice: object) -> Task:
+        if isinstance(choice, Mapping):
+            return Task(choice)
+        if self._family.tasks is None:
+            self._family.tasks = as_tasks(self.load_tasks())
+        tasks = self._family.tasks
+        if choice is None:
+            pool = first_split(tasks, "train") or tasks
+            return pool[self.np_random.integers(len(pool))] if pool else Task()
+        if isinstance(choice, numbers.Integral) and 0 <= int(choice) < len(tasks):
+            return tasks[int(choice)]
+        for task in tasks:
+            if task.id == choice:
+                return task
+        raise UsageError(f"None of the {len(tasks)} tasks has the id or index {choice!r}.")
+
+
+def _managed(close: Callable[[Any], Any]) -> Callable[[Env], Any]:
+    """Send a subclass's `close` through `aclose`: once, on its thread, and not under a copy."""
+
+    @functools.wraps(close)
+    def managed(self: Env) -> Any:
+        return close(self) if self._is_closing else run_sync(self.aclose())
+
+    managed._managed = True  # type: ignore[attr-defined]
+    return managed

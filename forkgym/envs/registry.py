@@ -1,0 +1,123 @@
+"""Environments by name, in Gymnasium's registry."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import gymnasium
+
+from forkgym.core.errors import ForkgymError, UsageError, suggest
+from forkgym.core.loading import load_object, located
+from forkgym.envs.env import Env
+from forkgym.envs.forking import AnyEnv
+from forkgym.envs.tasks import File, TaskSource
+
+C = TypeVar("C", bound=type[Env])
+
+registered: dict[str, type[Env]] = {}
+"""What `register` added, among all that Gymnasium knows."""
+
+
+def register(id: str, *, tasks: TaskSource | None = None, **defaults: Any) -> Callable[[C], C]:
+    """Class decorator: make an `Env` known to `gymnasium.make` and forkgym as `id`.
+
+    `tasks` is a JSON Lines file, a dict of such files by split, or a list of rows. A relative path
+    is looked for beside the class's file, then in the working directory. `defaults` go to the
+    constructor.
+    """
+    try:
+        gymnasium.envs.registration.parse_env_id(id)
+    except (gymnasium.error.Error, TypeError) as error:
+        raise UsageError(f"{id!r} is not an environment id such as 'demo/Stock-v0'.") from error
+
+    def add(cls: C) -> C:
+        if not (isinstance(cls, type) and issubclass(cls, Env)):
+            raise UsageError("forkgym.register takes a subclass of forkgym.Env or ToolEnv.")
+        source = cls._source if tasks is None else _anchored(tasks, cls)
+        if "_source" not in vars(cls):
+            cls._source = source
+
+        def create(**kwargs: Any) -> Env:
+            env = cls(**kwargs)
+            env._family.source = source  # one class may have several ids
+            return env
+
+        gymnasium.registry.pop(id, None)  # running a notebook cell again is no mistake
+        # Without Gymnasium's own wrappers, which would hide the async methods.
+        gymnasium.register(
+            id, create, order_enforce=False, disable_env_checker=True, kwargs=defaults
+        )
+        registered[id] = cls
+        return cls
+
+    return add
+
+
+def _anchored(tasks: TaskSource, cls: type) -> TaskSource:
+    home = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "x").parent
+
+    def find(file: File) -> Path:
+        here = Path(file).expanduser()
+        return (here if here.exists() and not (home / here).exists() else home / here).absolute()
+
+    if isinstance(tasks, str | os.PathLike):
+        return find(tasks)
+    if isinstance(tasks, Mapping):
+        return {split: find(file) for split, file in tasks.items()}
+    return list(tasks)
+
+
+def env_factory(
+    env: str | Callable[..., AnyEnv], arguments: Mapping[str, Any]
+) -> Callable[[], AnyEnv]:
+    """How to make an environment from its id, `file.py:Class`, `module:Class` or a callable."""
+    target = _resolve(env) if isinstance(env, str) else env
+    if isinstance(target, type):  # a registered class has its id's defaults
+        target = next((id for id, cls in registered.items() if cls is target), target)
+    maker = registered.get(target) if isinstance(target, str) else target
+    if maker is not None:
+        _check_arguments(maker, arguments)
+
+    def make() -> AnyEnv:
+        try:
+            made = (
+                gymnasium.make(target, disable_env_checker=True, **arguments)
+                if isinstance(target, str)
+                else target(**arguments)
+            )
+        except ForkgymError:
+            raise
+        except Exception as error:
+            raise UsageError(f"Cannot make the environment: {located(error)}") from error
+        if not isinstance(made, gymnasium.Env):
+            raise UsageError(f"{env} made a {type(made).__name__}, not a Gymnasium environment.")
+        return made
+
+    return make
+
+
+def _resolve(name: str) -> str | Callable[..., AnyEnv]:
+    if name in gymnasium.registry:
+        return name
+    if name.endswith(".py"):
+        raise UsageError(f"Name the class too, as in {name}:MyEnv.")
+    if ":" not in name:
+        raise UsageError(
+            f"Unknown environment {name!r}. {suggest(name, registered)} "
+            "Give your own as FILE.py:Class."
+        )
+    found: Callable[..., AnyEnv] = load_object(name)
+    if not callable(found):
+        raise UsageError(f"{name} is not an environment class or a function that makes one.")
+    return found
+
+
+def _check_arguments(maker: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(maker.__init__ if isinstance(maker, type) else maker).parameters  # type: ignore[misc]
+    if all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
+        known = parameters.keys() - {"self"}
+        for key in arguments.keys() - known:
+            raise UsageError(f"Unknown setting 'env_args.{key}'. {suggest(key, known)}")

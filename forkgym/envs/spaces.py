@@ -1,0 +1,34 @@
+"""The space of all text."""
+
+import string
+from typing import Any
+
+import gymnasium
+
+
+class TextSpace(gymnasium.Space[str]):
+    """Any string.
+
+    Gymnasium's `Text` accepts only its charset, and in shared memory it corrupts observations
+    silently. With this space `AsyncVectorEnv` asks for `shared_memory=False` at once.
+    """
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        length = int(self.np_random.integers(1, 17))
+        return "".join(self.np_random.choice(list(string.ascii_letters + " "), length))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TextSpace)
+
+    def __hash__(self) -> int:
+        return hash(TextSpace)
+
+    def __repr__(self) -> str:
+        return "TextSpace()"

@@ -1,0 +1,105 @@
+"""The `@tool` decorator: a method's hints and docstring become its schema and its validation."""
+
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar, overload
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
+
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.messages import ToolSchema
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def tool(function: F, /) -> F: ...
+@overload
+def tool(*, name: str | None = None) -> Callable[[F], F]: ...
+def tool(function: F | None = None, /, *, name: str | None = None) -> F | Callable[[F], F]:
+    """Offer a `ToolEnv` method, blocking or async, to the model. `name` renames it."""
+
+    def mark(method: F) -> F:
+        if not inspect.isfunction(method):
+            raise UsageError('Write @tool or @tool(name="...") directly above a method.')
+        if not re.fullmatch(r"[^\W\d][\w.-]*", name or method.__name__):
+            raise UsageError(f"The tool name {name!r} may hold only letters, digits, _ . and -.")
+        method._tool_name = name or method.__name__  # type: ignore[attr-defined]
+        return method
+
+    return mark if function is None else mark(function)
+
+
+class _NoTitles(GenerateJsonSchema):
+    """Titles only repeat the names, at a cost in prompt tokens."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+@dataclass
+class Tool:
+    name: str
+    method: Callable[..., Any]
+
+    @cached_property
+    def _model(self) -> type[pydantic.BaseModel]:
+        try:
+            hints = typing.get_type_hints(self.method, include_extras=True)
+            fields: dict[str, Any] = {}
+            for p in list(inspect.signature(self.method).parameters.values())[1:]:
+                if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
+                    raise TypeError(f"{p} cannot be given by name")
+                # Through an alias, so that an argument may be called `json` or `schema`.
+                hint = typing.Annotated[hints.get(p.name, Any), pydantic.Field(alias=p.name)]  # type: ignore[valid-type]
+                fields[f"arg_{p.name}"] = (hint, ... if p.default is p.empty else p.default)
+            config = pydantic.ConfigDict(extra="forbid")
+            return pydantic.create_model(self.name, __config__=config, **fields)
+        except (NameError, TypeError, pydantic.PydanticUserError) as error:
+            cause = describe(error).splitlines()[0]
+            raise UsageError(f"The tool {self.name} has no JSON Schema: {cause}") from error
+
+    @cached_property
+    def schema(self) -> ToolSchema:
+        import docstring_parser
+
+        doc = docstring_parser.parse(inspect.getdoc(self.method) or "")
+        arguments = self._model.model_json_schema(schema_generator=_NoTitles)
+        del arguments["title"], arguments["additionalProperties"]
+        for param in doc.params:
+            if param.description and param.arg_name in arguments["properties"]:
+                arguments["properties"][param.arg_name].setdefault("description", param.description)
+        description = (doc.description or "").strip()
+        return {
+            "type": "function",
+            "function": {"name": self.name, "description": description, "parameters": arguments},
+        }
+
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as their hinted types. Raises `ValueError` with words for the model."""
+        try:
+            # From JSON, so that the tool gets a copy and cannot change the recorded call.
+            values = self._model.model_validate_json(json.dumps(arguments))
+        except pydantic.ValidationError as error:
+            problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+            raise ValueError("; ".join(problems)) from None
+        return {name.removeprefix("arg_"): value for name, value in values}
+
+
+def result_text(result: object) -> str:
+    """Text as it is, and anything else as JSON."""
+    if isinstance(result, str):
+        return result
+    plain = to_jsonable_python(result, fallback=_unusual, bytes_mode="base64")
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _unusual(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,1 @@
+"""Tool-calling environments."""
