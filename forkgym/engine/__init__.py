@@ -1,0 +1,1 @@
+"""Models, the packed learner and the built-in sampler. Its modules need the [train] extra."""

@@ -1,0 +1,152 @@
+"""Attention over a trie: each token sees its ancestors and nothing else.
+
+One mask over a whole pack would cost the square of its length. So the tokens are cut into blocks,
+and each block attends only to the keys on its own paths.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+NAME = "forkgym_trie"
+
+_MAX_QUERIES = 512
+# A block's cost in query-key pairs: gathering a key, and the call itself.
+_KEY_COST = 8
+_CALL_COST = {"cpu": 1_500, "cuda": 250_000}
+
+
+class UnsupportedError(Exception):
+    """The model's attention is more than a causal softmax."""
+
+
+class Chain(NamedTuple):
+    """A path of slots whose last `queries` tokens are computed in this pass."""
+
+    path: Sequence[int]
+    queries: int
+
+
+class Cache:
+    """Keys and values by slot, for each layer."""
+
+    def __init__(self) -> None:
+        self._pools: dict[tuple[int, str], Tensor] = {}
+
+    def write(self, name: tuple[int, str], slots: Tensor, size: int, rows: Tensor) -> Tensor:
+        pool = self._pools.get(name, rows[:0])
+        if len(pool) < size:
+            grown = rows.new_empty(size + size // 2, *rows.shape[1:])
+            grown[: len(pool)] = pool
+            pool = self._pools[name] = grown
+        return pool.index_copy_(0, slots, rows)
+
+
+@dataclass
+class Plan:
+    """The blocks of one forward pass, whose tokens are the chains' queries in order."""
+
+    slots: Tensor
+    size: int
+    """One more than the highest slot."""
+    keys: Tensor
+    """The key slots of every block, end to end."""
+    masks: list[Tensor]
+    cache: Cache | None = None
+    """Without one, the pass must hold every slot, in order."""
+    layers: set[int] = field(default_factory=set)
+    """Those that have used it."""
+
+    @classmethod
+    def of(
+        cls,
+        chains: Sequence[Chain],
+        device: torch.device,
+        dtype: torch.dtype,
+        cache: Cache | None = None,
+    ) -> "Plan":
+        slots, keys, masks = [], [], []
+        for block, union in _blocks(chains, _CALL_COST.get(device.type, _CALL_COST["cuda"])):
+            columns = torch.tensor(sorted(union))
+            rows = []
+            for chain in block:
+                path = torch.tensor(chain.path)
+                on_path = torch.zeros(len(columns), dtype=torch.bool)
+                on_path[torch.searchsorted(columns, path)] = True
+                slots.append(path[-chain.queries :])
+                rows.append(on_path & (columns <= slots[-1][:, None]))
+            hidden = ~torch.cat(rows).to(device)
+            masks.append(torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))
+            keys.append(columns)
+        flat = torch.cat(slots)
+        return cls(flat.to(device), int(flat.max()) + 1, torch.cat(keys).to(device), masks, cache)
+
+
+def _blocks(chains: Sequence[Chain], call_cost: int) -> list[tuple[list[Chain], set[int]]]:
+    """Join neighbouring chains while one call is cheaper than two."""
+    blocks: list[tuple[list[Chain], set[int]]] = []
+    queries = 0
+    for whole in chains:
+        for start in range(len(whole.path) - whole.queries, len(whole.path), _MAX_QUERIES):
+            path = whole.path[: start + _MAX_QUERIES]
+            chain, own = Chain(path, len(path) - start), set(path)
+            if blocks and queries + chain.queries <= _MAX_QUERIES:
+                block, union = blocks[-1]
+                joined = (queries + chain.queries + _KEY_COST) * (len(union) + len(own - union))
+                apart = (queries + _KEY_COST) * len(union) + (chain.queries + _KEY_COST) * len(own)
+                if joined <= apart + call_cost:
+                    block.append(chain)
+                    union |= own
+                    queries += chain.queries
+                    continue
+            blocks.append(([chain], own))
+            queries = chain.queries
+    return blocks
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    trie_plan: Plan | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    extras = ("sliding_window", "softcap", "s_aux", "position_bias")
+    if trie_plan is None or attention_mask is not None:
+        raise UnsupportedError("it builds its own attention mask")
+    if used := [name for name in extras if options.get(name) is not None]:
+        raise UnsupportedError(f"its attention uses {used[0]}")
+    plan = trie_plan
+    plan.layers.add(module.layer_idx)
+    widths = [mask.shape[1] for mask in plan.masks]
+
+    def by_block(name: str, states: Tensor) -> list[Tensor]:
+        rows = states[0].transpose(0, 1)
+        if plan.cache:
+            rows = plan.cache.write((module.layer_idx, name), plan.slots, plan.size, rows)
+        # One gather and a split: a gather per block would allocate a whole gradient for each.
+        gathered = rows.index_select(0, plan.keys)
+        if states.is_cuda:  # the kernels that take a mask do not take grouped heads
+            gathered = gathered.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
+        return [block.transpose(0, 1)[None] for block in gathered.split(widths)]
+
+    queries = query.split([len(mask) for mask in plan.masks], dim=2)
+    blocks = zip(queries, by_block("key", key), by_block("value", value), plan.masks, strict=True)
+    outputs = [
+        scaled_dot_product_attention(
+            q, k, v, mask.to(q.dtype), scale=scaling, enable_gqa=not q.is_cuda
+        ).transpose(1, 2)
+        for q, k, v, mask in blocks
+    ]
+    return torch.cat(outputs, dim=1), None
+
+
+AttentionInterface.register(NAME, _attend)

@@ -1,0 +1,154 @@
+"""A causal language model as the learner and the sampler use it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from forkgym.core.errors import describe
+from forkgym.core.tree import Turn
+from forkgym.engine.attention import NAME, Cache, Chain, Plan
+from forkgym.engine.packing import Pack, pack
+
+log = logging.getLogger(__name__)
+
+LOGITS_PER_CHUNK = 2**24
+
+
+class Network:
+    """Runs a model over tries where a probe shows that this is exact, else over plain sequences."""
+
+    def __init__(self, model: Any, *, packing: bool = True) -> None:
+        # Dropout would make the learner's log-probabilities differ from the sampler's.
+        self.model = model.eval()
+        self.config = model.config.get_text_config()
+        self.device: torch.device = model.device
+        self.max_context: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.version = 0
+        """How many updates the weights have seen."""
+        self._head = model.get_output_embeddings()
+        self._bare_head = self._probe_head()
+        self.packs = False
+        if packing and (obstacle := self._obstacle()):
+            log.warning("Shared prefixes are computed apart for this model: %s.", obstacle)
+        else:
+            self.packs = packing
+
+    @contextmanager
+    def attention(self) -> Iterator[None]:
+        """Hold this around a forward pass and its backward pass, which may recompute it."""
+        usual = self.config._attn_implementation
+        if self.packs:
+            self.config._attn_implementation = NAME
+        try:
+            yield
+        finally:
+            self.config._attn_implementation = usual
+
+    def logits(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        keep: Sequence[int],
+        plan: Plan | None,
+    ) -> Tensor:
+        """One pass; the logits at the indices `keep`."""
+        packed = {"trie_plan": plan, "position_ids": self.tensor([positions])} if plan else {}
+        logits: Tensor = self.model(
+            input_ids=self.tensor([tokens]),
+            logits_to_keep=self.tensor(keep),
+            use_cache=False,
+            **packed,
+        ).logits[0]
+        assert len(logits) in (1, len(keep)), "the model ignores logits_to_keep"
+        return logits
+
+    def plan(self, chains: Sequence[Chain], cache: Cache | None = None) -> Plan:
+        return Plan.of(chains, self.device, self.model.dtype, cache)
+
+    def tensor(self, ids: Sequence[Any]) -> Tensor:
+        return torch.tensor(ids, dtype=torch.long, device=self.device)
+
+    def score(self, pack: Pack, temperature: float = 1.0, entropy: bool = False) -> Tensor:
+        """One column per target of the pack: its log-probability, then the entropy if wanted."""
+        return self._score(pack, self.plan(pack.chains) if self.packs else None, temperature, entropy)
+
+    def _score(self, pack: Pack, plan: Plan | None, temperature: float, entropy: bool) -> Tensor:
+        columns = {pair: column for column, pair in enumerate(dict.fromkeys(pack.targets))}
+        slots, targets = zip(*columns, strict=True)
+        arguments = (pack.trie.tokens, pack.trie.positions, slots, plan)
+        rows = self._hidden(*arguments) if self._bare_head else self.logits(*arguments)
+
+        def score(rows: Tensor, targets: Tensor) -> Tensor:
+            logits = self._head(rows) if self._bare_head else rows
+            logprobs = (logits.float() / temperature).log_softmax(-1)
+            chosen = logprobs.gather(1, targets[:, None]).T
+            if not entropy:
+                return chosen
+            spread = -(logprobs.exp() * logprobs.clamp_min(-1e4)).sum(-1)
+            return torch.cat([chosen, spread[None]])
+
+        # Logits dwarf everything else, so they exist one chunk at a time, in the backward pass too.
+        size = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
+        chunks = list(zip(rows.split(size), self.tensor(targets).split(size), strict=True))
+        scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
+        scores.append(score(*chunks[-1]))
+        return torch.cat(scores, dim=1)[:, self.tensor([columns[pair] for pair in pack.targets])]
+
+    def _hidden(self, *arguments: Any) -> Tensor:
+        """What the output layer would have been given."""
+        seen = []
+
+        def divert(_: Any, inputs: tuple[Tensor]) -> Tensor:
+            seen.append(inputs[0][0])
+            return inputs[0][:, :1].detach()
+
+        with self._head.register_forward_pre_hook(divert):
+            self.logits(*arguments)
+        return seen[0]
+
+    @torch.no_grad()
+    def _probe_head(self) -> bool:
+        """Whether the logits are the output layer's, with no scaling or capping after it."""
+        seen = []
+        with self._head.register_forward_hook(lambda _, __, out: seen.append(out.clone())):
+            logits = self.logits([1, 2, 3], [0, 1, 2], [1, 2], None)
+        return len(seen) == 1 and torch.equal(seen[0][0].float(), logits.float())
+
+    @torch.no_grad()
+    def _obstacle(self) -> str | None:
+        """Why the model cannot run over a trie, if it cannot."""
+        # A short probe cannot see what only starts at long range, so the config is read too.
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        if other := sorted(kinds - {"full_attention"}):
+            return f"it has {other[0]} layers"
+        if not kinds and getattr(self.config, "sliding_window", None):
+            return "it has sliding-window attention"
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            return "its position encoding depends on the length of the input"
+
+        turns = [
+            Turn(context_ids=[3, 4, 5], action_ids=action)
+            for action in ([6, 7, 8, 9, 10, 11], [6, 12, 13, 14], [15, 16, 17, 18])
+        ]
+        plain = torch.cat([self._score(p, None, 1.0, False) for p in pack(turns, 0)], dim=1)
+        (joined,) = pack(turns, 100)
+        plan = self.plan(joined.chains)
+        self.packs = True
+        try:
+            with self.attention():
+                packed = self._score(joined, plan, 1.0, False)
+        except Exception as error:  # a model that is built differently can fail in any way
+            return describe(error).removeprefix("UnsupportedError: ")
+        finally:
+            self.packs = False
+        if len(plan.layers) != self.config.num_hidden_layers:
+            return "some of its layers do not use the standard attention interface"
+        if (packed - plain).abs().mean() > (1e-3 if self.model.dtype == torch.float32 else 0.2):
+            return "a probe gave different log-probabilities when packed"
+        return None

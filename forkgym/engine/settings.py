@@ -1,0 +1,46 @@
+"""The engine's settings, apart from its code so that a config can be checked without torch."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from forkgym.core.settings import Settings
+
+
+class Compute(Settings):
+    """Where and how a local model runs."""
+
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`; `auto` takes a GPU if there is one."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of frozen weights; `auto` is bfloat16 on a GPU. Trained weights are always float32."""
+    packing: bool = True
+    """Compute shared prefixes once, if the model allows it."""
+    cache_gb: float = Field(2.0, gt=0)
+    """The built-in sampler's key-value cache."""
+
+
+class Learning(Settings):
+    """The optimiser (AdamW) and what it trains."""
+
+    lr: float | None = Field(None, gt=0)
+    """By default 1e-4 for LoRA and 1e-6 for full weights."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: float = Field(0.0, ge=0)
+    max_grad_norm: float = Field(1.0, gt=0)
+    lora_rank: int = Field(8, ge=0)
+    """0 trains all weights."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """By default twice the rank."""
+    lora_modules: tuple[str, ...] = ()
+    """By default every linear layer but the output layer."""
+    pack_tokens: int = Field(2048, ge=1)
+    """Tokens in one forward pass. It changes memory and speed, never the gradient."""
+    recompute: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+    max_logprob_gap: float = Field(0.1, gt=0)
+    """Stop if the sampler's log-probabilities differ from the learner's by more, on average."""
+
+    @property
+    def rate(self) -> float:
+        return self.lr or (1e-4 if self.lora_rank else 1e-6)

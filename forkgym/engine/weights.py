@@ -1,0 +1,104 @@
+"""Load and save weights, in the folders that plain transformers and peft read."""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from forkgym.core.errors import UsageError
+from forkgym.core.models import base_of, loading
+from forkgym.engine.learner import PackedLearner
+from forkgym.engine.settings import Compute, Learning
+
+_OPTIMIZER = "optimizer.safetensors"
+
+
+def load_model(name: str, compute: Compute, learning: Learning | None = None, seed: int = 0) -> Any:
+    """A model or an adapter on its base. With `learning`, it is ready to train."""
+    device = _device(compute.device)
+    full = learning is not None and not learning.lora_rank
+    if full and compute.dtype == "bfloat16":
+        raise UsageError(
+            "Full weights are trained in float32, because bfloat16 rounds small updates away. "
+            "Unset compute.dtype, or train LoRA."
+        )
+    half = compute.dtype == "bfloat16" or (compute.dtype == "auto" and device.type == "cuda")
+    base = base_of(name)
+    with loading(base):
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            base, dtype=torch.bfloat16 if half and not full else torch.float32
+        )
+    if base != name:
+        with loading(name):
+            model = peft.PeftModel.from_pretrained(model, name, is_trainable=learning is not None)
+        if full:
+            model = model.merge_and_unload().requires_grad_()
+    elif learning and not full:
+        model = _add_lora(model, learning, seed)
+    return model.to(device)
+
+
+def _add_lora(model: Any, learning: Learning, seed: int) -> Any:
+    config = peft.LoraConfig(
+        r=learning.lora_rank,
+        lora_alpha=learning.lora_alpha or 2 * learning.lora_rank,  # type: ignore[arg-type]
+        target_modules=list(learning.lora_modules) or "all-linear",
+        task_type="CAUSAL_LM",
+    )
+    # peft is content if any one name matches, which would let a misspelt one go untrained.
+    names = [f".{name}" for name, _ in model.named_modules()]
+    for wanted in learning.lora_modules:
+        if not any(name.endswith(f".{wanted}") for name in names):
+            raise UsageError(f"learner.lora_modules: the model has no module named {wanted!r}.")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            return peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise UsageError(f"LoRA cannot be added to this model: {error}") from None
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in (choices := ["cpu", *(["cuda", *gpus] if gpus else [])]):
+        raise UsageError(f"compute.device = {name!r}: this machine has {', '.join(choices)}.")
+    return torch.device(name)
+
+
+def save_weights(model: Any, folder: Path) -> None:
+    # peft's default asks the hub whether the embeddings were resized, which they never are.
+    options = {"save_embedding_layers": False} if isinstance(model, peft.PeftModel) else {}
+    model.save_pretrained(folder, **options)
+
+
+def save_learner(learner: PackedLearner, folder: Path) -> None:
+    save_weights(learner.network.model, folder)
+    moments = {
+        f"{name}:{key}": value
+        for name, parameter in learner.parameters.items()
+        for key, value in learner.optimizer.state.get(parameter, {}).items()
+    }
+    save_file(moments, folder / _OPTIMIZER)
+
+
+def restore_learner(learner: PackedLearner, folder: Path, version: int) -> None:
+    model = learner.network.model
+    with loading(str(folder)):
+        if isinstance(model, peft.PeftModel):
+            peft.set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
+        else:
+            saved = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            model.load_state_dict(saved.state_dict())
+        moments = load_file(folder / _OPTIMIZER)
+    numbers = {name: number for number, name in enumerate(learner.parameters)}
+    state = learner.optimizer.state_dict() | {"state": {}}
+    for label, value in moments.items():
+        name, key = label.rsplit(":", 1)
+        state["state"].setdefault(numbers[name], {})[key] = value
+    learner.optimizer.load_state_dict(state)
+    learner.network.version = version
