@@ -75,7 +75,9 @@ class Network:
 
     def score(self, pack: Pack, temperature: float = 1.0, entropy: bool = False) -> Tensor:
         """One column per target of the pack: its log-probability, then the entropy if wanted."""
-        return self._score(pack, self.plan(pack.chains) if self.packs else None, temperature, entropy)
+        return self._score(
+            pack, self.plan(pack.chains) if self.packs else None, temperature, entropy
+        )
 
     def _score(self, pack: Pack, plan: Plan | None, temperature: float, entropy: bool) -> Tensor:
         columns = {pair: column for column, pair in enumerate(dict.fromkeys(pack.targets))}

@@ -123,7 +123,9 @@ class LocalSampler:
             for sampling in {job.sampling for job in jobs}:
                 alike = [job for job in jobs if job.sampling == sampling]
                 draws = [job.rng.random() for job in alike]
-                choices.update(zip(alike, choose(logits, alike[0].ids, sampling, draws), strict=True))
+                choices.update(
+                    zip(alike, choose(logits, alike[0].ids, sampling, draws), strict=True)
+                )
         return choices
 
     def _over_trie(self) -> list[tuple[Tensor, list[_Job]]]:
@@ -178,7 +180,9 @@ class LocalSampler:
         if sampling.stop and not completion.stopped:
             text = self._decode(completion.ids)
             completion.stopped = any(stop in text for stop in sampling.stop)
-        if (completion.stopped or len(completion.ids) >= sampling.max_tokens) and not job.result.done():
+        if (
+            completion.stopped or len(completion.ids) >= sampling.max_tokens
+        ) and not job.result.done():
             job.result.set_result(completion)
 
 

@@ -1,0 +1,38 @@
+"""Multi-turn reinforcement learning for agents, in text environments that fork."""
+
+from typing import TYPE_CHECKING, Any
+
+from forkgym.core.errors import EnvError, ForkgymError, UsageError
+from forkgym.core.messages import Message, ToolCall
+from forkgym.core.task import Task
+from forkgym.core.tree_format import read_trees
+from forkgym.envs import Env, ToolEnv, fork, register, tool
+
+if TYPE_CHECKING:
+    from forkgym.harness.api import evaluate, train
+
+__all__ = [
+    "Env",
+    "EnvError",
+    "ForkgymError",
+    "Message",
+    "Task",
+    "ToolCall",
+    "ToolEnv",
+    "UsageError",
+    "evaluate",
+    "fork",
+    "read_trees",
+    "register",
+    "tool",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that defining an environment does not import the harness.
+    if name in ("train", "evaluate"):
+        from forkgym.harness import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'forkgym' has no attribute {name!r}")

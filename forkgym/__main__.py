@@ -1,0 +1,3 @@
+from forkgym.harness.cli import main
+
+main()

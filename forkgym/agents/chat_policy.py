@@ -1,0 +1,115 @@
+"""A policy over any OpenAI-compatible chat endpoint. It has no token ids, so it only evaluates."""
+
+import dataclasses
+from typing import Any
+from urllib.parse import urlsplit
+
+from forkgym.agents import wire
+from forkgym.agents.client import Client
+from forkgym.agents.settings import Chat
+from forkgym.core.errors import ContextError, PolicyError, UsageError, suggest
+from forkgym.core.messages import Message
+from forkgym.core.replies import parse_reply
+from forkgym.core.sampling import Request, Sampling
+from forkgym.core.tree import Turn
+
+_NOT_OPENAI = ("top_k", "min_p", "repetition_penalty")
+
+
+class ChatPolicy:
+    def __init__(self, client: Client, model: str, chat: Chat, *, vllm: bool = False) -> None:
+        self.client = client
+        self.model = model
+        self.chat = chat
+        self.vllm = vllm
+        self._syntax = wire.SYNTAXES.get(chat.syntax)
+
+    @classmethod
+    async def connect(cls, client: Client, model: str, chat: Chat) -> "ChatPolicy":
+        if chat.template:
+            raise UsageError("chat.template has no effect on a chat endpoint, which has its own.")
+        model = client.settings.model or model
+        served = await client.models()
+        vllm = any(entry.get("owned_by") == "vllm" for entry in served)
+        if vllm and model not in (names := [entry["id"] for entry in served]):
+            same = [e["id"] for e in served if e.get("root") == model and not e.get("parent")]
+            if not same:
+                raise UsageError(f"{client.url} has no model {model!r}. {suggest(model, names)}")
+            model = same[0]
+        return cls(client, model, chat, vllm=vllm)
+
+    async def act(self, request: Request) -> Turn:
+        if request.prefix:
+            raise UsageError("A chat endpoint cannot fork inside a turn. Use local or vllm.")
+        body = self._body(request)
+        cause = "turn_tokens"
+        try:
+            choice, usage = await self.client.choice("/chat/completions", body)
+        except ContextError:
+            if not self.vllm:
+                raise
+            # The prompt may fit with less room than was asked for; vLLM then gives what is left.
+            del body["max_tokens"]
+            choice, usage = await self.client.choice("/chat/completions", body)
+            cause = "context"
+        if choice.get("finish_reason") == "content_filter":
+            raise PolicyError(f"{self.client.url} withheld the reply (content_filter).")
+        with self.client.reading():
+            message = self._read(choice["message"], request)
+            asked, sampled = (int(usage.get(f"{k}_tokens") or 0) for k in ("prompt", "completion"))
+        turn = Turn(message=message, sampled_tokens=sampled)
+        if limit := request.max_context:
+            if asked >= limit:
+                raise ContextError(f"The prompt has {asked} tokens, and the context holds {limit}.")
+            if asked + sampled > limit:
+                turn.truncated, turn.reason = True, "context"
+        if choice.get("finish_reason") == "length":
+            turn.truncated, turn.reason = True, turn.reason or cause
+        return turn
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        sampling = request.sampling
+        official = urlsplit(self.client.url).hostname == "api.openai.com"
+        body: dict[str, Any] = {
+            "model": self.model,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "max_completion_tokens" if official else "max_tokens": sampling.max_tokens,
+            "seed": request.seed % 2**31,
+        }
+        # Hosted endpoints reject these, but vLLM would fill them from the model's own defaults.
+        for key in _NOT_OPENAI:
+            if self.vllm or getattr(sampling, key) != Sampling.model_fields[key].default:
+                body[key] = getattr(sampling, key)
+        if sampling.stop:
+            body["stop"] = list(sampling.stop)
+            if self.vllm:
+                body["include_stop_str_in_output"] = True
+        if self.chat.template_args:
+            body["chat_template_kwargs"] = self.chat.template_args
+        messages = request.messages()
+        if self._syntax:
+            messages = wire.with_tools_described(messages, request.tools, self._syntax)
+            body["messages"] = wire.with_text_calls(messages, self._syntax)
+        else:
+            if not self.vllm:
+                messages = [dataclasses.replace(m, reasoning="") for m in messages]
+            body["messages"] = wire.with_native_calls(messages, json_arguments=True)
+            if request.tools:
+                body["tools"] = list(request.tools)
+        return dict(wire.encodable(body))
+
+    def _read(self, reply: dict[str, Any], request: Request) -> Message:
+        given = Message.from_dict(reply | {"role": "assistant"})
+        text = given.content or reply.get("refusal") or ""
+        syntax = self._syntax
+        if syntax is None and not given.tool_calls and "<tool_call>" in text:
+            # The server's parser gave up on it. It is a call all the same, not an answer.
+            syntax = wire.SYNTAXES["xml" if "<function=" in text else "hermes"]
+        opened_by_prompt = "</think>" in text and "<think>" not in text.partition("</think>")[0]
+        read = parse_reply(text, syntax, request.tools, thinking=opened_by_prompt)
+        return dataclasses.replace(
+            read,
+            tool_calls=given.tool_calls or read.tool_calls,
+            reasoning=given.reasoning or read.reasoning,
+        )

@@ -1,0 +1,93 @@
+"""Token-exact contexts: what was sampled is kept as ids and never encoded again."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from forkgym.agents.settings import Chat
+from forkgym.agents.template import ASK, CALL, REPLY, TOOL, Template
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.messages import Message, ToolCall, ToolSchema
+from forkgym.core.models import base_of, loading
+from forkgym.core.replies import parse_reply
+from forkgym.core.sampling import Request
+from forkgym.core.tree import Turn
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, chat: Chat, stop_ids: Sequence[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        self.template = Template(tokenizer, chat)
+        ends = {*stop_ids, tokenizer.eos_token_id, self.template.end_id}
+        self.stop_ids = sorted(end for end in ends if end is not None)
+        self.appends = chat.history == "append" and self._can_append()
+
+    @classmethod
+    def load(cls, model: str, chat: Chat) -> "Renderer":
+        from transformers import AutoTokenizer, GenerationConfig
+
+        base = base_of(model)
+        with loading(model):
+            own = (Path(model) / "tokenizer_config.json").is_file()
+            tokenizer: Any = AutoTokenizer.from_pretrained(model if own else base)
+        if chat.template:
+            try:
+                tokenizer.chat_template = Path(chat.template).read_text("utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise UsageError(f"Cannot read chat.template: {describe(error)}") from None
+        try:
+            # Only its stop tokens: the sampling defaults beside them never apply.
+            ends: Any = GenerationConfig.from_pretrained(base).eos_token_id or []
+        except OSError:
+            ends = []
+        return cls(tokenizer, chat, [ends] if isinstance(ends, int) else ends)
+
+    def context(self, request: Request) -> tuple[Turn | None, list[int]]:
+        """The turn whose tokens the next one continues, if any, and the ids that follow them."""
+        parent = request.parent
+        if parent is None or not parent.action_ids:
+            return None, self.template.ids(request.messages(), request.tools)
+        if self.appends and not request.tools_changed:
+            ids = self._after_reply([*parent.observation, *request.prompt], request.tools)
+            return parent, ids[1:] if parent.action_ids[-1] in self.stop_ids else ids
+        ids = self.template.ids(request.messages(), request.tools)
+        seen = parent.full_context() + parent.action_ids
+        return (parent, ids[len(seen) :]) if ids[: len(seen)] == seen else (None, ids)
+
+    def read(self, context: list[int], action: list[int], tools: Sequence[ToolSchema]) -> Message:
+        text = self.decode(action[:-1] if action[-1] in self.stop_ids else action)
+        thinking = self.decode(context[-8:]).rstrip().endswith("<think>")
+        return parse_reply(text, self.template.syntax, tools, thinking=thinking)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _after_reply(self, messages: list[Message], tools: Sequence[ToolSchema]) -> list[int]:
+        """The end token of a reply, then `messages`, then the opening of the next reply.
+
+        Cut from a stand-in conversation, so that the system prompt and BOS do not come again.
+        """
+        calls = [ToolCall(m.name, id=m.tool_call_id) for m in messages if m.role == "tool"]
+        opening = [ASK, Message("assistant", tool_calls=tuple(calls)) if calls else REPLY]
+        end = self.template.end_id
+        count = self.template.ids(opening, tools, prompt=False).count(end)  # type: ignore[arg-type]
+        ids = self.template.ids([*opening, *messages], tools)
+        return ids[[i for i, token in enumerate(ids) if token == end][count - 1] :]
+
+    def _can_append(self) -> bool:
+        """Whether what follows a reply is the same whatever came before it."""
+        call = Message("assistant", tool_calls=(CALL,))
+        result = Message("tool", "probe_result", name=CALL.name, tool_call_id=CALL.id)
+        again = Message("user", "probe_again")
+        cases: list[tuple[Message, Message, list[ToolSchema]]] = [(REPLY, again, [])]
+        if self.template.native:
+            cases += [(REPLY, again, [TOOL]), (call, result, [TOOL])]
+        for reply, answer, tools in cases:
+            try:
+                tail = self._after_reply([answer], tools)
+            except IndexError:  # no token closes a reply
+                return False
+            whole = self.template.ids([ASK, reply, answer, reply, answer], tools)
+            if whole[-len(tail) :] != tail or answer.content not in self.decode(tail):
+                return False
+        return True

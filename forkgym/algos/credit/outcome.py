@@ -1,0 +1,39 @@
+"""One advantage per episode, from its total reward."""
+
+from collections.abc import Callable, Sequence
+
+from pydantic import Field
+
+from forkgym.algos.credit.baselines import leave_one_out, standardized
+from forkgym.core.batch import Path
+from forkgym.core.settings import Settings
+from forkgym.core.tree import Tree
+
+
+class GRPO(Settings):
+    """The reward, standardised among the task's episodes (arXiv 2402.03300)."""
+
+    divide_by_std: bool = True
+    """Dr.GRPO turns this off."""
+    eps: float = Field(1e-6, gt=0)
+
+    def __call__(self, trees: Sequence[Tree]) -> list[Path]:
+        return _paths(trees, lambda r: standardized(r, divide=self.divide_by_std, eps=self.eps))
+
+
+class RLOO(Settings):
+    """The reward less the mean of the task's other episodes (arXiv 2402.14740)."""
+
+    def __call__(self, trees: Sequence[Tree]) -> list[Path]:
+        return _paths(trees, leave_one_out)
+
+
+def _paths(trees: Sequence[Tree], compare: Callable[[list[float]], list[float]]) -> list[Path]:
+    paths = []
+    for group, tree in enumerate(trees):
+        episodes = tree.scored()
+        advantages = compare([episode.reward for episode in episodes])
+        for episode, advantage in zip(episodes, advantages, strict=True):
+            spread = [advantage] * len(episode.turns)
+            paths.append(Path.per_turn(episode.turns, spread, group=group))
+    return paths

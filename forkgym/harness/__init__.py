@@ -1,0 +1,1 @@
+"""The rollout loop, training and evaluation, run folders and the command line."""

@@ -1,0 +1,103 @@
+"""From a config to a policy. Heavy packages are imported only by the backend that needs them."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forkgym.agents.renderer import Renderer
+from forkgym.agents.scripted import ScriptedPolicy
+from forkgym.agents.token_policy import TokenPolicy
+from forkgym.core.concurrency import Worker, uninterrupted
+from forkgym.core.errors import UsageError, require
+from forkgym.core.models import base_of
+from forkgym.core.protocols import Policy
+from forkgym.engine.settings import Learning
+from forkgym.harness.config import RunConfig
+
+if TYPE_CHECKING:
+    from forkgym.agents.client import Client
+    from forkgym.agents.vllm import VllmSampler
+    from forkgym.engine.network import Network
+    from forkgym.engine.sampler import LocalSampler
+
+ORACLE = "oracle"
+
+
+class Backend(AsyncExitStack):
+    """Opens the pieces of a policy, and closes them all when its context ends."""
+
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.worker = Worker()
+        """The one thread that touches the model."""
+        self.callback(self.worker.stop)
+
+    def client(self) -> "Client":
+        from forkgym.agents.client import Client
+
+        client = Client(self.config.base_url, self.config.server)
+        self.push_async_callback(client.close)
+        return client
+
+    async def vllm(self) -> "VllmSampler":
+        from forkgym.agents.vllm import VllmSampler
+
+        sampler = await VllmSampler.connect(self.client(), base_of(self.config.model))
+        self.push_async_callback(sampler.drop_adapter)
+        return sampler
+
+    async def renderer(self) -> Renderer:
+        renderer: Renderer = await self.run(Renderer.load, self.config.model, self.config.chat)
+        return renderer
+
+    async def network(self, learning: Learning | None = None) -> "Network":
+        def load() -> "Network":
+            from forkgym.engine.network import Network
+            from forkgym.engine.weights import load_model
+
+            model = load_model(self.config.model, self.config.compute, learning, self.config.seed)
+            return Network(model, packing=self.config.compute.packing)
+
+        network: Network = await self.run(load)
+        return network
+
+    def local(self, network: "Network", renderer: Renderer) -> "LocalSampler":
+        from forkgym.engine.sampler import LocalSampler
+
+        sampler = LocalSampler(network, self.worker, renderer.decode, self.config.compute.cache_gb)
+        self.push_async_callback(sampler.idle)
+        return sampler
+
+    async def run(self, function: Any, *args: Any) -> Any:
+        """Python aborts if it exits while a thread is inside torch, so the call always finishes."""
+        return await uninterrupted(self.worker.call(function, *args))
+
+
+@asynccontextmanager
+async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator[Policy]:
+    """The policy to evaluate. `given` is a Python object passed as the model, if one was."""
+    if given is None and config.model == ORACLE and config.backend == "local":
+        if not (given := getattr(env, ORACLE, None)):
+            raise UsageError(f"{env.__name__} has no `oracle` script.")
+    if given is not None:
+        if not hasattr(given, "act") and (not callable(given) or hasattr(given, "parameters")):
+            raise UsageError("model must be a name, a folder, a policy or script(task, messages).")
+        yield given if hasattr(given, "act") else ScriptedPolicy(given)
+        return
+    async with Backend(config) as backend:
+        if config.backend == "openai":
+            from forkgym.agents.chat_policy import ChatPolicy
+
+            yield await ChatPolicy.connect(backend.client(), config.model, config.chat)
+        elif config.backend == "vllm":
+            require("vllm", "The vllm backend", "transformers", "jinja2")
+            sampler = await backend.vllm()
+            if base_of(config.model) != config.model:
+                await sampler.use_adapter(Path(config.model), 0)
+            yield TokenPolicy(await backend.renderer(), sampler)
+        else:
+            require("train", "The local backend", "torch", "transformers", "peft")
+            renderer = await backend.renderer()
+            yield TokenPolicy(renderer, backend.local(await backend.network(), renderer))

@@ -1,0 +1,113 @@
+"""The settings of a run. A flag and a top-level key of a config file have the same name."""
+
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator, model_validator
+
+from forkgym.agents.settings import Chat, Server
+from forkgym.core.sampling import Sampling
+from forkgym.core.settings import Settings
+from forkgym.engine.settings import Compute, Learning
+
+
+class Budgets(Settings):
+    """An episode that reaches one of these ends truncated, and keeps the rewards it has."""
+
+    max_turns: int = Field(16, ge=1)
+    max_episode_tokens: int | None = Field(None, ge=1)
+    """Tokens that the model may write in one episode."""
+    max_context: int | None = Field(None, ge=2)
+    """Prompt and reply together; by default the model's or the server's limit."""
+    sampling: Sampling = Field(default_factory=Sampling)
+    concurrency: int = Field(32, ge=1)
+    """Episodes in progress at once. It changes speed, never results."""
+
+
+class RunConfig(Budgets):
+    env: str = Field(min_length=1)
+    env_args: dict[str, Any] = Field(default_factory=dict)
+    data: str | None = None
+    model: str = Field(min_length=1)
+    backend: Literal["local", "vllm", "openai"] = "local"
+    base_url: str | None = None
+    seed: int = 0
+    out: str | None = Field(None, min_length=1)
+    chat: Chat = Field(default_factory=Chat)
+    server: Server = Field(default_factory=Server)
+    compute: Compute = Field(default_factory=Compute)
+
+    @model_validator(mode="after")
+    def _server_matches_backend(self) -> Self:
+        if self.backend == "vllm" and not self.base_url:
+            raise ValueError("The vllm backend needs --base-url, such as http://localhost:8000/v1")
+        if self.backend == "local" and self.base_url:
+            raise ValueError("The local backend uses no server. Drop base_url or backend")
+        if self.base_url is not None:
+            # Checked here and not as a field, whose complaint would repeat a secret in it.
+            url = urlsplit(self.base_url)
+            if url.username or url.password or url.query:
+                raise ValueError(
+                    "base_url is stored with the run, so it cannot hold a password or a query. "
+                    f"Put the key in ${self.server.api_key_env}"
+                )
+            if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+                raise ValueError("base_url must look like http://localhost:8000/v1")
+        return self
+
+
+class EvalConfig(RunConfig):
+    samples: int = Field(1, ge=1)
+    """Episodes per task."""
+    limit: int | None = Field(None, ge=1)
+    """Take only the first tasks."""
+    split: str | None = None
+
+
+class Validation(Settings):
+    """Held-out tasks are played before training, after it, and every so often."""
+
+    tasks: int = Field(64, ge=0)
+    """At most this many; 0 turns validation off."""
+    samples: int = Field(1, ge=1)
+    every: int = Field(10, ge=0)
+    """Steps between validations; 0 is only before and after."""
+    temperature: float | None = Field(None, ge=0)
+    """By default the one used in training."""
+
+
+class TrainConfig(RunConfig):
+    algo: str = "grpo"
+    steps: int = Field(20, ge=0)
+    tasks_per_step: int = Field(4, ge=1)
+    eval_data: str | None = None
+    time_limit: float | None = Field(None, gt=0)
+    """Seconds after which no new step starts. The run is then validated and saved as usual."""
+    checkpoint_every: int | None = Field(None, ge=1)
+    """Steps between checkpoints; by default 1 for LoRA and 10 for full weights."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the latest to keep, beside the best."""
+    growth: dict[str, Any] = Field(default_factory=dict)
+    credit: dict[str, Any] = Field(default_factory=dict)
+    loss: dict[str, Any] = Field(default_factory=dict)
+    schedule: dict[str, Any] = Field(default_factory=dict)
+    learner: Learning = Field(default_factory=Learning)
+    validation: Validation = Field(default_factory=Validation)
+
+    @field_validator("backend")
+    @classmethod
+    def _gives_tokens(cls, backend: str) -> str:
+        if backend == "openai":
+            raise ValueError("a chat endpoint gives no token ids to train on. Use local or vllm")
+        return backend
+
+    @model_validator(mode="after")
+    def _is_on_policy(self) -> Self:
+        if self.sampling.reshapes or not self.sampling.temperature:
+            raise ValueError(
+                "Training needs samples from the model's own distribution: a temperature above 0, "
+                "and no top_p, top_k, min_p or repetition_penalty"
+            )
+        if self.backend == "vllm" and not self.learner.lora_rank:
+            raise ValueError("Only LoRA adapters can be sent to vLLM. Set learner.lora_rank")
+        return self

@@ -1,0 +1,60 @@
+"""Play an environment from the keyboard."""
+
+import sys
+
+from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import UsageError
+from forkgym.core.python_calls import PYTHON_CALLS
+from forkgym.core.replies import parse_reply
+from forkgym.core.task import Task
+from forkgym.envs.driver import Driver
+from forkgym.harness.progress import Display, message_lines
+from forkgym.harness.workload import Workload
+
+
+def play(workload: Workload, task: str | None, seed: int, max_turns: int | None) -> None:
+    run_sync(workload.load())
+    display = Display()
+    driver = Driver(workload.make())
+    try:
+        outcome = run_sync(driver.reset(seed, _pick(workload.tasks, task, seed)))
+        total, turns, shown = 0.0, 0, None
+        while True:
+            if outcome.tools and outcome.tools != shown:
+                display.say(PYTHON_CALLS.describe(shown := outcome.tools) + "\n")
+            for message in outcome.messages:
+                display.say(message_lines(message))
+            if outcome.reward:
+                display.say(f"{'reward':>11}: {outcome.reward:g}")
+            if outcome.terminated or outcome.truncated or turns == max_turns:
+                break
+            if (reply := _read_reply()) is None:
+                break
+            outcome = run_sync(driver.step(parse_reply(reply, PYTHON_CALLS, outcome.tools)))
+            total, turns = total + outcome.reward, turns + 1
+        verdict = {True: "Success", False: "Failure", None: "Finished"}[outcome.success]
+        display.say(f"{verdict if outcome.terminated else 'Stopped'}. Total reward: {total:g}")
+    finally:
+        run_sync(driver.close())
+
+
+def _pick(tasks: list[Task], wanted: str | None, seed: int) -> Task | None:
+    if wanted is None:
+        return tasks[seed % len(tasks)] if tasks else None
+    for task in tasks:
+        if task.id == wanted:
+            return task
+    if wanted.isdecimal() and int(wanted) < len(tasks):
+        return tasks[int(wanted)]
+    raise UsageError(f"None of the {len(tasks)} tasks has the id or index {wanted!r}.")
+
+
+def _read_reply() -> str | None:
+    """A line, or several if they end in a backslash; None when the input ends."""
+    lines: list[str] = []
+    while not lines or lines[-1].endswith("\\"):
+        try:
+            lines.append(input(f"{'' if lines else 'you':>11}: " if sys.stdin.isatty() else ""))
+        except EOFError:
+            return None
+    return "\n".join(line.removesuffix("\\") for line in lines)

@@ -1,0 +1,69 @@
+"""What a run shows on the terminal. Nothing here reads users' or models' text as markup."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from forkgym.core.messages import Message, well_formed
+from forkgym.core.python_calls import PYTHON_CALLS
+from forkgym.core.tree import Episode
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(
+            quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
+
+    def say(self, text: str) -> None:
+        encoding = self._console.encoding
+        self._console.print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
+
+    @contextmanager
+    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+        """Yields a function to call for each unit done. Without a terminal there is no bar."""
+        columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        hidden = not self._console.is_terminal or self._console.quiet
+        with Progress(*columns, console=self._console, transient=True, disable=hidden) as bar:
+            task = bar.add_task(title, total=total, completed=done)
+            yield lambda: bar.advance(task)
+
+
+def harmless(text: str) -> str:
+    """Control characters spelt out, so that text cannot drive the terminal."""
+    return _CONTROL.sub(
+        lambda match: json.dumps(match[0])[1:-1].replace("\x7f", r"\x7f"), well_formed(text)
+    )
+
+
+def headline(stats: Mapping[str, Any]) -> str:
+    means = {"reward": "mean_reward", "success": "success_rate", "turns": "mean_turns"}
+    words = [f"{name} {stats[key]:.2f}" for name, key in means.items() if stats[key] is not None]
+    words += [
+        f"{key} {stats[key]}" for key in ("episodes", "forks", "truncated", "errors") if stats[key]
+    ]
+    return "  ".join(words)
+
+
+def message_lines(message: Message, width: int | None = None) -> str:
+    calls = [call.text if call.error else PYTHON_CALLS.write(call) for call in message.tool_calls]
+    text = message.text or "\n".join(filter(None, [message.content, *calls]))
+    if width and len(text) > width:
+        text = f"{text[:width]} [{len(text) - width} more characters]"
+    return f"{message.role:>11}: " + text.strip().replace("\n", "\n" + " " * 13)
+
+
+def transcript(episode: Episode) -> str:
+    """An episode from its task on, without the system prompt and worked examples."""
+    turns = episode.last.lineage()
+    messages = episode.last.conversation()[max(len(turns[0].prompt) - 1, 0) :]
+    ending = episode.last.error or episode.last.reason
+    result = f"{'reward':>11}: {episode.reward:g}" + (f" ({ending})" if ending else "")
+    return "\n".join([*(message_lines(message, 400) for message in messages), result])

@@ -1,0 +1,233 @@
+"""The rollout loop that training and evaluation share.
+
+Every seed is derived from a turn's place in its tree, so timing cannot change a result.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from forkgym.core import protocols
+from forkgym.core.concurrency import uninterrupted
+from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
+from forkgym.core.messages import Message
+from forkgym.core.sampling import Request
+from forkgym.core.task import Task, derive_seed
+from forkgym.core.tree import Tree, Turn
+from forkgym.envs import forking
+from forkgym.envs.driver import Driver, Outcome
+from forkgym.harness.config import Budgets
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Node:
+    tree: Tree
+    turn: Turn | None
+    seed: int
+    saved: forking.Saved[Any] | EnvError | None = None
+    """The environment at this point, or why it could not be kept. A root is reset instead."""
+    outcome: Outcome | None = None
+
+
+class Rollouts:
+    """Grows one batch of trees. Leaving its context frees the saved nodes."""
+
+    def __init__(
+        self,
+        make_env: Callable[[], forking.AnyEnv],
+        policy: protocols.Policy,
+        budgets: Budgets,
+        seed: int,
+        *,
+        pass_tasks: bool = True,
+        meta: dict[str, Any] | None = None,
+    ) -> None:
+        self.make_env = make_env
+        self.policy = policy
+        self.budgets = budgets
+        self.pass_tasks = pass_tasks
+        self.saved: list[forking.Saved[Any]] = []
+        self._seed = seed
+        self._meta = {"sampling": budgets.sampling.model_dump(mode="json"), **(meta or {})}
+        self._slots = asyncio.Semaphore(budgets.concurrency)
+        self._planted: Counter[tuple[str, str]] = Counter()
+        self._branches: Counter[Tree | Turn] = Counter()
+
+    async def __aenter__(self) -> "Rollouts":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        while self.saved:
+            await _tidy(self.saved.pop().release())
+
+    def plant(self, task: Task) -> Node:
+        key = (task.id, task.fingerprint)
+        self._planted[key] += 1
+        seed = derive_seed(self._seed, key, self._planted[key]) % 2**31  # what any `reset` takes
+        return Node(Tree(task, meta={**self._meta, "seed": seed}), None, seed)
+
+    def branch(
+        self, node: protocols.Node, origin: str = "fork"
+    ) -> AbstractAsyncContextManager["Branch"]:
+        assert isinstance(node, Node)
+        place = node.turn or node.tree
+        # Below the root, rank 0 belongs to the episode that saved the node.
+        rank = self._branches[place] + (node.turn is not None)
+        self._branches[place] += 1
+        return self._run(Branch(self, node, rank, origin if node.turn else "start"))
+
+    @asynccontextmanager
+    async def _run(self, branch: "Branch") -> AsyncIterator["Branch"]:
+        async with self._slots:
+            try:
+                await branch.open()
+                yield branch
+            finally:
+                if branch.driver:
+                    await _tidy(branch.driver.close())
+
+
+class Branch:
+    def __init__(self, rollouts: Rollouts, node: Node, rank: int, origin: str) -> None:
+        self.driver: Driver | None = None
+        self._rollouts = rollouts
+        self._start = node
+        self._place = (rank, origin)
+        self._seed = derive_seed(node.seed, rank)
+        self._last = node.turn
+        self._samples = 0
+
+    @property
+    def done(self) -> bool:
+        return self._last is not None and self._last.done
+
+    async def open(self) -> None:
+        node, rollouts = self._start, self._rollouts
+        try:
+            if isinstance(node.saved, EnvError):
+                raise node.saved
+            if node.saved:
+                self.driver = Driver(await node.saved.open(self._seed), node.outcome)
+            else:
+                # A task's episodes start alike, so that they can be compared, and then diverge.
+                self.driver = Driver(rollouts.make_env())
+                await self.driver.reset(node.seed, node.tree.task if rollouts.pass_tasks else None)
+                forking.reseed(self.driver.env, self._seed)
+        except EnvError as error:
+            self._add(Turn(parent=self._last, error=str(error)))
+
+    async def sample(
+        self, *, prefix: tuple[Turn, int] | None = None, advice: Sequence[Message] = ()
+    ) -> Turn:
+        _, outcome = self._live()
+        parent, budgets = self._last, self._rollouts.budgets
+        earlier = parent.lineage() if parent else []
+        offered = next((t.tools for t in reversed(earlier) if t.tools is not None), [])
+        sampling = budgets.sampling
+        left = self._tokens_left(earlier)
+        if left is not None and left < sampling.max_tokens:
+            sampling = sampling.model_copy(update={"max_tokens": left})
+        if prefix and (advice or prefix[0].parent is not parent):
+            raise UsageError(
+                "A prefix must come from a turn of the same node, and takes no advice."
+            )
+        self._samples += 1
+        request = Request(
+            task=self._start.tree.task,
+            parent=parent,
+            prompt=prefix[0].prompt if prefix else (*(() if parent else outcome.messages), *advice),
+            tools=outcome.tools,
+            tools_changed=outcome.tools != offered,
+            sampling=sampling,
+            seed=derive_seed(self._seed, "sample", self._samples),
+            max_context=budgets.max_context,
+            prefix=prefix,
+        )
+        try:
+            turn = await self._rollouts.policy.act(request)
+        except ContextError as error:
+            self._start.tree.meta.setdefault("overflow", str(error))
+            turn = Turn(truncated=True, reason="context")
+        except PolicyError as error:
+            turn = Turn(error=str(error))
+        if turn.reason == "turn_tokens" and sampling is not budgets.sampling:
+            turn.reason = "episode_tokens"
+        turn.parent, turn.prompt = parent, request.prompt
+        turn.tools = outcome.tools if request.tools_changed else None
+        turn.state_key = turn.next_state_key = outcome.state_key
+        return turn
+
+    async def commit(self, turn: Turn) -> None:
+        driver, _ = self._live()
+        if turn.parent is not self._last:
+            raise UsageError("A branch can only commit a turn that was sampled where it stands.")
+        # A reply that was cut off is neither a call nor an answer, so the environment never sees it.
+        if turn.message and not turn.done:
+            try:
+                outcome = await driver.step(turn.message)
+            except EnvError as error:
+                turn.error = str(error)
+            else:
+                turn.observation, turn.next_state_key = outcome.messages, outcome.state_key
+                turn.reward, turn.rewards = outcome.reward, outcome.rewards
+                turn.terminated, turn.truncated = outcome.terminated, outcome.truncated
+                turn.success = outcome.success
+                turn.reason = outcome.reason or ("environment" if outcome.truncated else None)
+        if not turn.done and (budget := self._spent(turn.lineage())):
+            turn.truncated, turn.reason = True, budget
+        self._add(turn)
+
+    async def save(self) -> Node:
+        driver, outcome = self._live()
+        if self._last is self._start.turn:
+            return self._start
+        assert self._last is not None
+        seed = derive_seed(self._seed, "node", len(self._last.lineage()))
+        try:
+            self._rollouts.saved.append(saved := await forking.save(driver.env))
+        except EnvError as error:
+            return Node(self._start.tree, self._last, seed, error)
+        return Node(self._start.tree, self._last, seed, saved, outcome)
+
+    async def finish(self, *, save: bool = False) -> list[protocols.Node]:
+        nodes: list[protocols.Node] = []
+        while not self.done:
+            await self.commit(await self.sample())
+            if save and not self.done:
+                nodes.append(await self.save())
+        return nodes
+
+    def _live(self) -> tuple[Driver, Outcome]:
+        if self.done or not self.driver or not self.driver.last:
+            raise UsageError("The branch's episode has ended. Check `done` first.")
+        return self.driver, self.driver.last
+
+    def _add(self, turn: Turn) -> None:
+        if self._last is self._start.turn:
+            turn.rank, turn.origin = self._place
+        self._last = self._start.tree.add(turn)
+
+    def _tokens_left(self, turns: list[Turn]) -> int | None:
+        budget = self._rollouts.budgets.max_episode_tokens
+        return budget and budget - sum(turn.reused + turn.sampled_tokens for turn in turns)
+
+    def _spent(self, turns: list[Turn]) -> str | None:
+        """The budget that these turns have used up, if any."""
+        if len(turns) >= self._rollouts.budgets.max_turns:
+            return "max_turns"
+        left = self._tokens_left(turns)
+        return "episode_tokens" if left is not None and left <= 0 else None
+
+
+async def _tidy(closing: Any) -> None:
+    """A failure to close does not undo an episode that was played."""
+    try:
+        await uninterrupted(closing)
+    except EnvError as error:
+        log.warning("An environment did not close: %s", error)

@@ -1,0 +1,141 @@
+"""The folder that a run owns, and the config that says whether it may be resumed."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import platform
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tomli_w
+
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.messages import well_formed
+from forkgym.harness import files
+from forkgym.harness.config import RunConfig
+
+FORMAT = 1
+_RESULTS = ("trees.jsonl", "summary.json", "metrics.jsonl", "checkpoints", "adapters")
+_PACKAGES = ("forkgym", "gymnasium", "torch", "transformers", "peft", "openai")
+# These change where, how fast or how long a run goes, but not what it computes. Data files may
+# move, since their content is compared.
+_FREE = re.compile(
+    r"(steps|time_limit|concurrency|base_url|data|eval_data|checkpoint_every|keep_checkpoints"
+    r"|validation\.every|server\.(?!model).*|compute\.(?!dtype).*|record\.(versions\..*|env_source)"
+    r"|learner\.(pack_tokens|recompute|max_logprob_gap))"
+)
+
+
+@contextlib.contextmanager
+def claim(config: RunConfig, kind: str) -> Iterator[Path]:
+    """The run's folder, locked against a second run. If nothing is written, none is left."""
+    folder = Path(config.out) if config.out else _fresh(config, kind)
+    existed = folder.exists() and bool(config.out)
+    lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"Another run is using {folder}.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        yield folder
+    finally:
+        lock.release()
+        if not (folder / "config.toml").exists():
+            with contextlib.suppress(OSError):
+                (folder / ".lock").unlink(missing_ok=True)
+                if not existed:
+                    folder.rmdir()
+
+
+def describe_run(config: RunConfig, kind: str, **record: Any) -> dict[str, Any]:
+    """What `config.toml` holds. It is itself a config file, from which the run can be repeated."""
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    values = config.model_dump(exclude={"out"})
+    values["record"] = {"format": FORMAT, "kind": kind, **record, "versions": versions}
+    return dict(_storable(values))
+
+
+def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], bool]) -> bool:
+    """Whether the folder holds this same run. Refuses one that holds another run's results."""
+    path = folder / "config.toml"
+    if not path.exists():
+        if found := [name for name in _RESULTS if (folder / name).exists()]:
+            raise UsageError(f"{folder} has a {found[0]} but no config.toml. Give another --out.")
+        return False
+    try:
+        stored = tomllib.loads(path.read_text("utf-8-sig"))
+        kind, version = stored["record"]["kind"], int(stored["record"]["format"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UsageError(
+            f"{path} is not a run's own config ({describe(error)}). Give another --out."
+        ) from None
+    if version > FORMAT:
+        raise UsageError(f"{folder} was written by a newer forkgym. Upgrade to resume it.")
+    if kind != described["record"]["kind"]:
+        raise UsageError(f"{folder} holds the results of `forkgym {kind}`. Give another --out.")
+    before, now = dict(_leaves(stored)), dict(_leaves(described))
+    changes = [
+        "the tasks differ"
+        if key == "record.data_hash"
+        else f"{key} was {before.get(key)!r} and is {now.get(key)!r}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key) and not _FREE.fullmatch(key)
+    ]
+    if changes and has_results():
+        raise UsageError(
+            f"{folder} holds a run with other settings: {'; '.join(changes)}. Give another --out, "
+            "or the same settings to resume it."
+        )
+    return not changes
+
+
+def write_config(folder: Path, described: dict[str, Any]) -> None:
+    files.replace(folder / "config.toml", [tomli_w.dumps(described)])
+
+
+def _fresh(config: RunConfig, kind: str) -> Path:
+    name = re.sub(r"\W+", "-", re.split(r"[/: ]", config.env)[-1]).strip("-").lower()
+    stem = f"runs/{kind}-{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    folder, number = Path(stem).absolute(), 1
+    while True:
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            number += 1
+            folder = Path(f"{stem}-{number}").absolute()
+        except OSError as error:
+            raise UsageError(f"Cannot write to {folder}: {error.strerror}. Give --out.") from None
+        else:
+            return folder
+
+
+def _storable(value: Any) -> Any:
+    """TOML has no null, and of a Python object it can only keep the type's name."""
+    if isinstance(value, Mapping):
+        return {str(key): _storable(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    if isinstance(value, str | Path):
+        return well_formed(str(value))
+    plain = isinstance(value, int | float | datetime.date | datetime.time)
+    return (
+        value if plain else f"<python> {getattr(value, '__qualname__', type(value).__qualname__)}"
+    )
+
+
+def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,194 @@
+"""Where settings come from. Later ones win: a trained run, a config file, flags or arguments."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from forkgym.algos.recipes import PARTS
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.settings import checked
+from forkgym.envs.registry import registered
+from forkgym.envs.tasks import decode_text
+from forkgym.harness import checkpoints
+from forkgym.harness.config import EvalConfig, TrainConfig
+
+Values = dict[str, Any]
+File = str | os.PathLike[str]
+
+OBJECT = "<python> "
+"""Marks a setting that was a Python object, which a config file can only describe."""
+VALIDATION_TASKS = "validation_tasks.jsonl"
+
+_INHERITED = ("max_turns", "max_episode_tokens", "max_context", "sampling", "chat")
+
+
+def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, Values]:
+    """The config, and by key the Python objects that it only describes."""
+    values, objects = _gather(read_config(file) if file else {}, given)
+    if values.get("base_url"):
+        values.setdefault("backend", "vllm")
+    return checked(TrainConfig, _with_model_found(values)), objects
+
+
+def eval_config(file: File | None, given: Mapping[str, Any]) -> tuple[EvalConfig, Values]:
+    stored = read_config(file) if file else {}
+    # A training config can be evaluated as it is, on its held-out file and into a new folder.
+    if (
+        training_keys := stored.keys()
+        & TrainConfig.model_fields.keys() - EvalConfig.model_fields.keys()
+    ):
+        if "eval_data" in stored:
+            stored["data"] = stored["eval_data"]
+        stored = {k: v for k, v in stored.items() if k not in {*training_keys, "out"}}
+    values, objects = _gather(stored, given)
+    if values.get("base_url"):
+        values.setdefault("backend", "openai")
+    if isinstance(model := values.get("model"), str) and (run := checkpoints.run_of(Path(model))):
+        values = _merged(_inherited(run, values), values)
+    return checked(EvalConfig, _with_model_found(values)), objects
+
+
+def read_config(file: File) -> Values:
+    """A TOML file's settings, with its paths made relative to the file."""
+    path = Path(file).expanduser()
+    try:
+        values = tomllib.loads(decode_text(path.read_bytes(), path))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    values.pop("record", None)
+    return _anchored(values, path.parent)
+
+
+def parse_assignments(assignments: Iterable[str]) -> Values:
+    """`section.key=value` pairs. A value is read as TOML if it can be, and else is text."""
+    values: Values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not all(names := key.strip().split(".")):
+            raise UsageError(f"--set takes KEY=VALUE, as in learner.lr=1e-4, not {assignment!r}.")
+        try:
+            (value,) = tomllib.loads(f"value = {text}").values()
+        except (ValueError, RecursionError):
+            # As text, "False" would count as true in a template or an environment.
+            value = {"true": True, "false": False}.get(text.strip().lower(), text)
+        for name in reversed(names):
+            value = {name: value}
+        values = _merged(values, value)
+    return values
+
+
+def _gather(stored: Values, given: Mapping[str, Any]) -> tuple[Values, Values]:
+    plain: Values = {}
+    objects: Values = {}
+    for key, value in given.items():
+        if isinstance(value, os.PathLike):
+            plain[key] = os.fspath(value)
+        elif key in PARTS and isinstance(value, str):
+            plain[key] = {"name": value}
+        elif key in PARTS and callable(value):
+            objects[key], plain[key] = value, {"name": OBJECT + _name(value)}
+        elif isinstance(value, BaseModel):
+            plain[key] = value.model_dump(exclude_unset=True)
+        elif key in ("env", "model", "data", "eval_data") and not isinstance(value, str | None):
+            objects[key], plain[key] = value, OBJECT + _name(value)
+        elif value is not None:
+            plain[key] = value
+    values = _merged(stored, _anchored(plain, Path()))
+    for key, value in values.items():
+        name = value.get("name") if key in PARTS and isinstance(value, dict) else value
+        if isinstance(name, str) and name.startswith(OBJECT) and key not in objects:
+            raise UsageError(f"{key} was the Python object {name[len(OBJECT) :]}. Give it again.")
+    return values, objects
+
+
+def _name(value: Any) -> str:
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
+
+
+def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
+    merged = dict(under)
+    for key, value in over.items():
+        below = merged.get(key)
+        if isinstance(value, Mapping) and isinstance(below, Mapping):
+            other_part = (
+                key in PARTS
+                and "name" in below
+                and value.get("name", below["name"]) != below["name"]
+            )
+            value = value if other_part else _merged(below, value)
+        merged[key] = value
+    return merged
+
+
+def _anchored(values: Values, home: Path) -> Values:
+    """Paths become absolute, so that a stored config means the same from any folder."""
+
+    def path(value: Any) -> Any:
+        if not isinstance(value, str) or not value or value.startswith(OBJECT):
+            return value
+        return os.path.abspath(home / os.path.expanduser(value))
+
+    def source(value: Any) -> Any:
+        file, colon, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+        return f"{path(file)}:{name}" if colon and file.endswith(".py") else value
+
+    values = values | {
+        key: path(values[key]) for key in values.keys() & {"data", "eval_data", "out"}
+    }
+    if "env" in values:
+        values["env"] = source(values["env"])
+    if isinstance(model := values.get("model"), str) and os.path.isdir(path(model)):
+        values["model"] = path(model)
+    if isinstance(chat := values.get("chat"), dict) and "template" in chat:
+        values["chat"] = chat | {"template": path(chat["template"])}
+    for key in values.keys() & PARTS.keys():
+        part = {"name": values[key]} if isinstance(values[key], str) else values[key]
+        if isinstance(part, dict) and "name" in part:
+            values[key] = part | {"name": source(part["name"])}
+    return values
+
+
+def _with_model_found(values: Values) -> Values:
+    """A run folder, or a link such as `best`, stands for one checkpoint, which is recorded."""
+    model = values.get("model")
+    if not isinstance(model, str) or not (run := checkpoints.run_of(Path(model))):
+        return values
+    folder = checkpoints.latest(run) if run.samefile(model) else Path(model).resolve()
+    if folder is None:
+        raise UsageError(f"{model} has no checkpoint.")
+    if values.get("backend") == "openai":
+        raise UsageError("A chat endpoint cannot load a checkpoint. Give --backend vllm.")
+    return values | {"model": str(folder)}
+
+
+def _inherited(run: Path, values: Values) -> Values:
+    """A trained model is evaluated as it was trained, unless told otherwise."""
+    try:
+        trained = tomllib.loads((run / "config.toml").read_text("utf-8"))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read the config of {run}: {describe(error)}") from None
+    inherited = {key: trained[key] for key in _INHERITED if key in trained}
+    if (temperature := trained.get("validation", {}).get("temperature")) is not None:
+        inherited["sampling"]["temperature"] = temperature
+    env, source = trained["env"], trained["record"].get("env_source")
+    if values.get("env", env) not in (env, source):
+        return inherited
+    if "env" not in values and env.startswith(OBJECT) and not source:
+        raise UsageError(f"{run} was trained on a Python object. Give the environment again.")
+    inherited |= {
+        "env": env if env in registered else source or env,
+        "env_args": trained["env_args"],
+    }
+    if "split" not in values and (run / VALIDATION_TASKS).is_file():
+        inherited["data"] = str(run / VALIDATION_TASKS)
+    elif "data" in trained and "data" not in values:
+        if trained["data"].startswith(OBJECT):
+            raise UsageError(f"{run} was trained on rows made in Python. Give the data again.")
+        inherited["data"] = trained["data"]
+    return inherited

@@ -1,0 +1,230 @@
+"""The training loop: grow trees, assign credit, update, and keep the run's files in step."""
+
+import asyncio
+import json
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forkgym.core import tree_format
+from forkgym.core.concurrency import uninterrupted
+from forkgym.core.errors import UsageError, require
+from forkgym.core.task import Task, derive_seed, digest
+from forkgym.core.tree import Tree
+from forkgym.harness import checkpoints, files, run_folder, stats
+from forkgym.harness.algorithm import Algorithm, build
+from forkgym.harness.backends import Backend
+from forkgym.harness.config import Budgets, TrainConfig
+from forkgym.harness.evaluation import eval_seed, play_all
+from forkgym.harness.progress import Display, headline, transcript
+from forkgym.harness.rollouts import Rollouts
+from forkgym.harness.sources import VALIDATION_TASKS
+from forkgym.harness.workload import Workload, batch_at
+
+if TYPE_CHECKING:
+    from forkgym.harness.trainee import Trainee
+
+_GROWING = ("trees.jsonl", "metrics.jsonl", "validation_trees.jsonl", "validation.jsonl")
+
+
+async def run_training(
+    config: TrainConfig, objects: dict[str, Any], workload: Workload, display: Display
+) -> dict[str, Any]:
+    started = time.monotonic()
+    if "model" in objects:
+        raise UsageError("The model to train must be a Hugging Face id or a folder.")
+    algorithm, config = build(config, objects)
+    await workload.load()
+    if workload.fork_mode == "none" and getattr(algorithm.growth, "forks", True):
+        raise UsageError(
+            f"{workload.kind.__name__} cannot be forked, which the growth rule "
+            f"{config.growth['name']!r} needs. Set growth.name=flat."
+        )
+    eval_data = objects.get("eval_data", config.eval_data)
+    tasks, held = workload.for_training(eval_data, config.validation.tasks, config.seed)
+    require("train", "Training", "torch", "transformers", "peft")
+    described = run_folder.describe_run(
+        config, "train", data_hash=digest(tasks, held), env_source=workload.source
+    )
+
+    with run_folder.claim(config, "train") as folder:
+        same = run_folder.resumes(folder, described, lambda: any(checkpoints.steps(folder)))
+        last = checkpoints.latest(folder) if same else None
+        state = checkpoints.read_state(last) if last else checkpoints.State()
+        if state.step > config.steps:
+            raise UsageError(f"{folder} has done {state.step} steps already, over {config.steps}.")
+        async with Backend(config) as backend:
+            display.say(f"Training {config.model} on {len(tasks)} tasks, into {folder}")
+            from forkgym.harness.trainee import Trainee
+
+            reference = "reference" in getattr(algorithm.loss, "needs", ())
+            trainee = await Trainee.open(backend, config, folder, reference=reference)
+            if last:
+                display.say(f"Resuming after step {state.step}.")
+                await trainee.restore(last, state.version)
+                algorithm.load_state_dict(state.parts)
+            _rewind(folder, state, fresh=not last)
+            run_folder.write_config(folder, described)
+            if workload.tasks and held:
+                files.replace(folder / VALIDATION_TASKS, (json.dumps(t) + "\n" for t in held))
+            run = _Run(config, algorithm, workload, tasks, held, trainee, folder, state, display)
+            await run.train(deadline=started + (config.time_limit or float("inf")))
+        summary = run.summary(time.monotonic() - started)
+        files.replace_json(folder / "summary.json", summary)
+    for title, shown in zip(("Before training", "After training"), state.shown, strict=False):
+        display.say(f"\n{title}:\n{shown}")
+    if summary["eval_before"]:
+        display.say(f"\nbefore  {headline(summary['eval_before'])}")
+        display.say(f"after   {headline(summary['eval_after'])}")
+    if state.step and not state.version:
+        display.say("The weights never changed: no episode did better than another on its task.")
+    display.say(f"The model is in {summary['checkpoint']}")
+    return summary
+
+
+def _rewind(folder: Path, state: checkpoints.State, *, fresh: bool) -> None:
+    """Drop what was written after the checkpoint, so that no step is recorded twice."""
+    for name in _GROWING:
+        if files.size(folder / name) > state.sizes.get(name, 0):
+            os.truncate(folder / name, state.sizes.get(name, 0))
+    (folder / "summary.json").unlink(missing_ok=True)
+    if fresh:
+        (folder / VALIDATION_TASKS).unlink(missing_ok=True)
+        shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+
+
+@dataclass
+class _Run:
+    config: TrainConfig
+    algorithm: Algorithm
+    workload: Workload
+    tasks: list[Task]
+    held: list[Task]
+    trainee: "Trainee"
+    folder: Path
+    state: checkpoints.State
+    display: Display
+    _probe: list[int] = field(default_factory=list)
+    _consistent: bool = True
+    """Whether the weights and the files are those of `state`; not so during an update."""
+
+    async def train(self, deadline: float) -> None:
+        config, state = self.config, self.state
+        every = config.checkpoint_every or (1 if config.learner.lora_rank else 10)
+        try:
+            if not state.step:
+                await self._validate()
+            with self.display.bar("steps", config.steps, state.step) as advance:
+                while state.step < config.steps and time.monotonic() < deadline:
+                    await self._step()
+                    advance()
+                    if state.step % every == 0:
+                        await self._save()
+                    if config.validation.every and state.step % config.validation.every == 0:
+                        await self._validate()
+            await self._validate()
+            await self._save()
+        except (Exception, asyncio.CancelledError):
+            if self._consistent and state.step:
+                await self._save()
+                self.display.say(
+                    f"Step {state.step} is saved. To resume, run the same command with "
+                    f"--out {self.folder}"
+                )
+            raise
+
+    async def _rollouts(self, budgets: Budgets, seed: int, step: int) -> Rollouts:
+        await self.trainee.publish(self._probe)
+        make, given = self.workload.make, bool(self.workload.tasks)
+        return Rollouts(
+            make, self.trainee.policy, budgets, seed, pass_tasks=given, meta={"step": step}
+        )
+
+    async def _step(self) -> None:
+        config, step, began = self.config, self.state.step + 1, time.monotonic()
+        tasks = batch_at(self.tasks, step - 1, config.tasks_per_step, config.seed)
+        async with await self._rollouts(config, derive_seed(config.seed, step), step) as rollouts:
+            trees = await self.algorithm.growth(tasks, rollouts)
+        # A batch of overlong prompts is bad luck if others have fitted, and bad input if not.
+        fitted = self.state.step or self.state.validations
+        if not fitted or any(turn.error for tree in trees for turn in tree.turns()):
+            stats.check_played(trees)
+        await uninterrupted(self._learn(trees, began))
+
+    async def _learn(self, trees: Sequence[Tree], began: float) -> None:
+        algorithm, learner, state = self.algorithm, self.trainee.learner, self.state
+        sampled = time.monotonic()
+        self._consistent = False
+        learnt = await self.trainee.backend.run(
+            lambda: algorithm.schedule(algorithm.credit(trees), algorithm.loss, learner)
+        )
+        row = {"step": state.step + 1, **stats.summarize(trees), **learnt}
+        row |= {"rollout_seconds": sampled - began, "update_seconds": time.monotonic() - sampled}
+        files.append(self.folder / "trees.jsonl", map(tree_format.dumps, trees))
+        files.append(self.folder / "metrics.jsonl", [json.dumps(row)])
+        state.step, state.version = row["step"], learner.network.version
+        state.parts = json.loads(json.dumps(algorithm.state_dict()))
+        self._consistent = True
+        self._probe = next(
+            (t.context_ids for tree in trees for t in tree.roots if t.action_ids), []
+        )
+        seconds = time.monotonic() - began
+        self.display.say(f"step {state.step}/{self.config.steps}  {headline(row)}  {seconds:.1f} s")
+        if row["errors"]:
+            self.display.say(f"  first error: {row['first_error']}")
+
+    async def _validate(self) -> None:
+        config, state = self.config, self.state
+        if not self.held or any(done["step"] == state.step for done in state.validations):
+            return
+        budgets = config
+        if config.validation.temperature is not None:
+            sampling = config.sampling.model_copy(
+                update={"temperature": config.validation.temperature}
+            )
+            budgets = config.model_copy(update={"sampling": sampling})
+        rollouts = await self._rollouts(budgets, eval_seed(config.seed), state.step)
+        roots = [rollouts.plant(task) for task in self.held]
+        await play_all(rollouts, roots, config.validation.samples, lambda _: None)
+        trees = [root.tree for root in roots]
+        stats.check_played(trees)
+
+        row = {"step": state.step, **stats.summarize(trees)}
+        firsts = [tree.episodes()[0] for tree in trees]
+        if not state.validations:
+            state.example = next((i for i, e in enumerate(firsts) if not e.success), 0)
+        state.shown[1:] = [transcript(firsts[state.example])]
+        self._consistent = False
+        files.append(self.folder / "validation_trees.jsonl", map(tree_format.dumps, trees))
+        files.append(self.folder / "validation.jsonl", [json.dumps(row)])
+        state.validations.append(row)
+        self._consistent = True
+        self.display.say(f"validation at step {state.step}  {headline(row)}")
+        await self._save()
+
+    async def _save(self) -> None:
+        self.state.sizes = {name: files.size(self.folder / name) for name in _GROWING}
+        arguments = (self.folder, self.state, self.trainee.save, self.config.keep_checkpoints)
+        await self.trainee.backend.run(checkpoints.save, *arguments)
+
+    def summary(self, seconds: float) -> dict[str, Any]:
+        state, best = self.state, self.state.best
+        return {
+            "format": run_folder.FORMAT,
+            "steps": state.step,
+            "updates": state.version,
+            "stopped_by": "steps" if state.step == self.config.steps else "time_limit",
+            "seconds": seconds,
+            "eval_before": state.validations[0] if best else None,
+            "eval_after": state.validations[-1] if best else None,
+            "eval_best": best,
+            "checkpoint": str(checkpoints.folder_of(self.folder, state.step)),
+            "best_checkpoint": str(checkpoints.folder_of(self.folder, best["step"]))
+            if best
+            else None,
+            "out": str(self.folder),
+        }

@@ -1,0 +1,131 @@
+"""A run's environment, and which of its tasks are trained on or evaluated."""
+
+import inspect
+import logging
+import random
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from forkgym.core.concurrency import Worker
+from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.core.loading import located
+from forkgym.core.task import Task, derive_seed
+from forkgym.envs.driver import Driver
+from forkgym.envs.env import Env
+from forkgym.envs.forking import fork_mode
+from forkgym.envs.registry import env_factory
+from forkgym.envs.tasks import as_tasks, first_split, in_split, load_tasks
+
+log = logging.getLogger(__name__)
+
+HELD_OUT = ("validation", "valid", "val", "dev", "test")
+_SEEDED_EPISODES = 100
+
+
+class Workload:
+    def __init__(self, env: Any, arguments: dict[str, Any], data: Any) -> None:
+        """`env` and `data` are names, or the Python objects given instead."""
+        self.make = env_factory(env, arguments)
+        self._data = data
+        self.tasks: list[Task] = []
+        """Empty for an environment that makes its episodes from the seed."""
+
+    async def load(self) -> None:
+        env = self.make()
+        self.kind = type(env.unwrapped)
+        self.fork_mode = fork_mode(env)
+        worker = Worker()
+        try:
+            if self._data is not None:
+                self.tasks = read(self._data)
+            elif isinstance(base := env.unwrapped, Env):
+                self.tasks = await worker.call(lambda: as_tasks(base.load_tasks()))
+        except ForkgymError:
+            raise
+        except Exception as error:
+            raise UsageError(f"Cannot load the tasks: {located(error)}") from error
+        finally:
+            worker.stop()
+            await Driver(env).close()
+
+    @property
+    def source(self) -> str | None:
+        """How another process could find the environment's class."""
+        try:
+            file = inspect.getsourcefile(self.kind)
+        except (TypeError, OSError):
+            return None
+        own = issubclass(self.kind, Env) and not self.kind.__module__.startswith("forkgym.")
+        return (
+            f"{file}:{self.kind.__qualname__}"
+            if own and file and "." not in self.kind.__qualname__
+            else None
+        )
+
+    def for_eval(self, split: str | None, limit: int | None) -> list[Task]:
+        if split is not None:
+            return in_split(self.tasks, split)[:limit]
+        if not self.tasks:
+            return _seeded("test", limit or _SEEDED_EPISODES)
+        held = [] if self._data is not None else first_split(self.tasks, *reversed(HELD_OUT))
+        return (held or self.tasks)[:limit]
+
+    def for_training(self, eval_data: Any, count: int, seed: int) -> tuple[list[Task], list[Task]]:
+        """Tasks to train on, and at most `count` to validate on. No problem is in both."""
+        if not self.tasks:
+            if eval_data is not None:
+                raise UsageError("There is eval_data but nothing to train on. Give --data.")
+            return _seeded("train", 1024), _seeded("test", count)
+        named = {task.split for task in self.tasks} - {None, "train", *HELD_OUT}
+        if named:
+            log.warning("Tasks of the splits %s are not used.", sorted(map(str, named)))
+        train = [task for task in self.tasks if task.split in (None, "train")]
+        reserved = [task for task in self.tasks if task.split in HELD_OUT]
+        held = first_split(reserved, *HELD_OUT)
+        if eval_data is not None:
+            given = read(eval_data)
+            held = first_split(given, *HELD_OUT) or given
+        if held:
+            taken = {task.fingerprint for task in (*held, *reserved)}
+            if repeats := sum(task.fingerprint in taken for task in train):
+                log.warning("%d training tasks are also held out, and are not trained on.", repeats)
+        else:
+            # By content, so that the order of the rows does not matter and copies stay together.
+            distinct = {task.fingerprint: task for task in train}
+            order = sorted(distinct, key=lambda mark: derive_seed(seed, "held out", mark))
+            taken = set(order[: min(count, max(1, len(order) // 10))])
+            held = [task for mark, task in distinct.items() if mark in taken]
+        if not (train := [task for task in train if task.fingerprint not in taken]):
+            raise UsageError(
+                "No task is left to train on once the validation tasks are held out. Add tasks, "
+                "give other --eval-data, or set validation.tasks=0."
+            )
+        if len(held) > count:
+            # A file may be sorted by kind or difficulty, so its first rows are no fair sample.
+            chosen = sorted(random.Random(0).sample(range(len(held)), count))
+            held = [held[index] for index in chosen]
+        return train, held
+
+
+def read(data: Any) -> list[Task]:
+    if not (tasks := load_tasks(data)):
+        raise UsageError("The data holds no tasks.")
+    return tasks
+
+
+def batch_at(tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
+    """The tasks of a step, counted from 0. Each pass over them has an order of its own."""
+
+    @cache
+    def order(epoch: int) -> list[int]:
+        return random.Random(derive_seed(seed, "order", epoch)).sample(
+            range(len(tasks)), len(tasks)
+        )
+
+    places = (divmod(place, len(tasks)) for place in range(step * size, (step + 1) * size))
+    return [tasks[order(epoch)[index]] for epoch, index in places]
+
+
+def _seeded(split: str, count: int) -> list[Task]:
+    return [Task(id=f"{split}-{number}") for number in range(count)]
