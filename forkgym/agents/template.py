@@ -63,7 +63,7 @@ class Template:
         self._json_arguments = CALL.name not in self._calls([CALL], json_arguments=False)
         shown = self._calls([CALL], self._json_arguments)
         self._takes_many = bool(self._calls([CALL, CALL], self._json_arguments))
-        own = next((s for s in wire.SYNTAXES.values() if _reads(s, shown)), None)
+        own = next((s for s in wire.SYNTAXES.values() if self._reads(s, shown)), None)
         self.syntax: Syntax = wire.SYNTAXES.get(chat.syntax) or own or PYTHON_CALLS
         self.native = self.syntax is own
         """Whether the template writes calls and results, or they are passed to it as text."""
@@ -93,6 +93,18 @@ class Template:
         options = {"add_generation_prompt": prompt, "sanitize_control_tokens": True}
         return list(self._render(wires, listed, return_dict=False, **options))
 
+    def _reads(self, syntax: Syntax, shown: str) -> bool:
+        """Whether the template's rendering of the probe call is in this syntax."""
+        found = syntax.find(shown, 0, [TOOL])
+        if not found or found.calls != [ToolCall(CALL.name, CALL.arguments)]:
+            return False
+        if syntax.name in ("hermes", "xml"):
+            return True
+        # A bare call must be the whole reply: inside a wrapper, such as Mistral's, it is not bare.
+        plain = self._try(wire.with_text_calls([ASK, REPLY], syntax), [TOOL])
+        opening = plain.rpartition(ASK.content)[2].partition(REPLY.content)[0]
+        return shown[: found.start].strip() == opening.strip()
+
     def _renderable(self, message: Message) -> Message:
         """A reply whose calls the template would repair or reject is shown as it was written."""
         calls = message.tool_calls
@@ -120,14 +132,3 @@ class Template:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"The chat template failed: {describe(error)}") from error
-
-
-def _reads(syntax: Syntax, text: str) -> bool:
-    """Whether the text holds the probe call, and the syntax would write it with the same marks."""
-    found = syntax.find(text, 0, [TOOL])
-    if not found or found.calls != [ToolCall(CALL.name, CALL.arguments)]:
-        return False
-    # A bare call inside a wrapper, such as Mistral's, is another syntax.
-    return syntax.name in ("hermes", "xml") or not text[found.end :].lstrip().startswith(
-        ("]", "</")
-    )

@@ -15,6 +15,7 @@ from forkgym.core.sampling import Completion, Sampling
 from forkgym.engine.attention import Cache, Chain
 from forkgym.engine.choosing import Choice, choose
 from forkgym.engine.network import Network
+from forkgym.engine.prepacked import Prepacked
 from forkgym.engine.trie import Trie
 
 _PROMPT_TOKENS_PER_PASS = 2048
@@ -50,6 +51,7 @@ class LocalSampler:
         self.max_context = network.max_context
         self.computed_tokens = 0
         self._worker = worker
+        self._prepacked = Prepacked(network.model)
         self._decode = decode
         self._capacity = int(cache_gb * 2**30 / _bytes_per_token(network))
         self._waiting: deque[_Job] = deque()
@@ -119,7 +121,9 @@ class LocalSampler:
     @torch.inference_mode()
     def _advance(self) -> dict[_Job, Choice]:
         choices: dict[_Job, Choice] = {}
-        for logits, jobs in self._over_trie() if self.network.packs else self._one_by_one():
+        with self._prepacked.use(self._version):
+            rows = self._over_trie() if self.network.packs else self._one_by_one()
+        for logits, jobs in rows:
             for sampling in {job.sampling for job in jobs}:
                 alike = [job for job in jobs if job.sampling == sampling]
                 draws = [job.rng.random() for job in alike]

@@ -1,5 +1,8 @@
 """Load and save weights, in the folders that plain transformers and peft read."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +10,7 @@ import peft
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
+from transformers.utils import logging as hf_logging
 
 from forkgym.core.errors import UsageError
 from forkgym.core.models import base_of, loading
@@ -27,7 +31,7 @@ def load_model(name: str, compute: Compute, learning: Learning | None = None, se
         )
     half = compute.dtype == "bfloat16" or (compute.dtype == "auto" and device.type == "cuda")
     base = base_of(name)
-    with loading(base):
+    with loading(base), _no_bars_in_logs():
         model: Any = AutoModelForCausalLM.from_pretrained(
             base, dtype=torch.bfloat16 if half and not full else torch.float32
         )
@@ -61,6 +65,19 @@ def _add_lora(model: Any, learning: Learning, seed: int) -> Any:
             raise UsageError(f"LoRA cannot be added to this model: {error}") from None
 
 
+@contextmanager
+def _no_bars_in_logs() -> Iterator[None]:
+    """transformers draws its progress bars even where there is no terminal."""
+    hide = hf_logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hide:
+        hf_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            hf_logging.enable_progress_bar()
+
+
 def _device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -73,7 +90,8 @@ def _device(name: str) -> torch.device:
 def save_weights(model: Any, folder: Path) -> None:
     # peft's default asks the hub whether the embeddings were resized, which they never are.
     options = {"save_embedding_layers": False} if isinstance(model, peft.PeftModel) else {}
-    model.save_pretrained(folder, **options)
+    with _no_bars_in_logs():
+        model.save_pretrained(folder, **options)
 
 
 def save_learner(learner: PackedLearner, folder: Path) -> None:

@@ -317,7 +317,7 @@ class Env(gymnasium.Env[str, str]):
             key = str(await self._hook(self.state_key))
         return {
             "messages": [message.to_dict() for message in messages],
-            "tools": self._tool_schemas(),
+            "tools": copy.deepcopy(self._tool_schemas()),  # a wrapper may edit them
             "state_key": key,
         }
 

@@ -79,7 +79,8 @@ class Backend(AsyncExitStack):
 async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator[Policy]:
     """The policy to evaluate. `given` is a Python object passed as the model, if one was."""
     if given is None and config.model == ORACLE and config.backend == "local":
-        if not (given := getattr(env, ORACLE, None)):
+        given = getattr(env, ORACLE, None)
+        if given is None:
             raise UsageError(f"{env.__name__} has no `oracle` script.")
     if given is not None:
         if not hasattr(given, "act") and (not callable(given) or hasattr(given, "parameters")):

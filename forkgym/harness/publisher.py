@@ -51,7 +51,7 @@ class Publisher:
         await self._backend.run(self._check, probe)
 
     def _check(self, probe: Turn) -> None:
-        """An early update is smaller than bfloat16's noise, so rival explanations are compared too."""
+        """An early update is smaller than bfloat16's noise, so rival explanations are tried."""
         temperature, model = self._learner.temperature, self._learner.network.model
         gap = self._gap(probe, temperature, nullcontext())
         if gap <= _NOISE:
@@ -64,7 +64,7 @@ class Publisher:
         if self._gap(probe, temperature, model.disable_adapter()) < gap / 2:
             raise MismatchError(
                 "The server accepted the adapter but samples from the base model: its "
-                f"log-probabilities are {gap:.3g} a token from the learner's, and nearer the base's."
+                f"log-probabilities are {gap:.3g} a token from the learner's, nearer the base's."
             )
         if gap > (limit := self._learner.settings.max_logprob_gap):
             raise MismatchError(

@@ -167,7 +167,7 @@ class Branch:
         driver, _ = self._live()
         if turn.parent is not self._last:
             raise UsageError("A branch can only commit a turn that was sampled where it stands.")
-        # A reply that was cut off is neither a call nor an answer, so the environment never sees it.
+        # A cut-off reply is neither a call nor an answer, so the environment never sees it.
         if turn.message and not turn.done:
             try:
                 outcome = await driver.step(turn.message)

@@ -14,7 +14,7 @@ from forkgym.core.tree import Episode, Tree, Turn
 
 
 class GiGPO(Settings):
-    """An episode's advantage, plus each turn's among turns from the same state (arXiv 2505.10978)."""
+    """The episode's advantage plus the turn's, among turns from its state (arXiv 2505.10978)."""
 
     gamma: float = Field(0.95, ge=0, le=1)
     step_weight: float = Field(1.0, ge=0)

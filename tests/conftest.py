@@ -1,0 +1,30 @@
+import os
+
+# Two workers on two cores. Set before torch is imported, here and in every subprocess.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+
+from tests import kit
+
+
+@pytest.fixture(autouse=True)
+def _own_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return kit.save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def letters(tiny):
+    """Settings under which the tiny model plays `Letters`: any one token ends a turn."""
+    stops = [chr(code) for code in range(128)] + ["\ufffd"]
+    return {
+        "env": f"{kit.ENVS}:Letters",
+        "model": tiny,
+        "sampling": {"max_tokens": 2, "stop": stops},
+        "quiet": True,
+    }

@@ -1,0 +1,126 @@
+"""Tiny real models and tokenizers, and builders that several test files use."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from forkgym import Message, Task
+from forkgym.core.sampling import Completion
+from forkgym.core.tree import Tree, Turn
+from forkgym.harness.config import Budgets
+from forkgym.harness.rollouts import Rollouts
+
+ROOT = Path(__file__).parent.parent
+SHARED = Path(os.environ.get("FORKGYM_SHARED", ROOT.parent / "shared"))
+CHATML = (ROOT / "tests/templates/chatml.jinja").read_text()
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENVS = ROOT / "tests/envs.py"
+
+
+def shared(relative):
+    if not (path := SHARED / relative).exists():
+        pytest.skip(f"{path} is not here; set FORKGYM_SHARED")
+    return path
+
+
+def tokenizer(template=CHATML):
+    """One token per byte, one for `he`, and the template's own control tokens."""
+    vocabulary = {c: i for i, c in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "he"])}
+    core = Tokenizer(models.BPE(vocabulary, [("h", "e")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    made = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<|bos|>", eos_token="<|eos|>", chat_template=template
+    )
+    made.add_tokens(sorted(set(re.findall(r"<[|\uff5c][\w\u2581]+[|\uff5c]>", template))), True)
+    made.add_tokens(sorted(set(re.findall(r"</?(?:tool_call|tool_response|think)>", template))))
+    return made
+
+
+def model(family="Llama", vocab_size=64, **options):
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 2048,
+        # Large weights, so that attending to a wrong token changes the result a lot.
+        "initializer_range": 0.2,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    config = getattr(transformers, f"{family}Config")(vocab_size=vocab_size, **sizes | options)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_model(folder, **options):
+    made = tokenizer()
+    made.save_pretrained(folder)
+    model(vocab_size=len(made), **options).save_pretrained(folder)
+    return str(folder)
+
+
+def plain_logprobs(model, context, action, temperature=1.0):
+    """The reference: one sequence through transformers, and nothing of forkgym's."""
+    logits = model(torch.tensor([context + action], device=model.device)).logits[0]
+    logprobs = (logits[len(context) - 1 : -1].float() / temperature).log_softmax(-1)
+    return logprobs[range(len(action)), action]
+
+
+def flat_tree(*episodes):
+    """Each episode is a list of turns, given as a reward or as a dict of fields."""
+    tree = Tree(Task(id="t"))
+    for rank, turns in enumerate(episodes):
+        last = None
+        for fields in turns:
+            fields = fields if isinstance(fields, dict) else {"reward": fields}
+            usual = {"action_ids": [1, 2], "message": Message("assistant")}
+            last = tree.add(Turn(parent=last, rank=0 if last else rank, **usual | fields))
+        last.terminated = not last.done
+    return tree
+
+
+class Replies:
+    """A sampler that says given texts, or ids, in order."""
+
+    max_context = None
+
+    def __init__(self, renderer, *replies):
+        self.renderer, self.replies, self.prompts = renderer, list(replies), []
+
+    async def complete(self, ids, sampling, *, seed, stop_ids):
+        self.prompts.append(ids)
+        said = self.replies.pop(0)
+        if isinstance(said, str):
+            said = self.renderer.tokenizer.encode(said, add_special_tokens=False)
+            said.append(self.renderer.template.end_id)
+        kept = said[: sampling.max_tokens]
+        return Completion(kept, [-1.0] * len(kept), [0] * len(kept), stopped=kept == said)
+
+
+def grow(growth, make_env, policy, tasks=({},), seed=0, **budgets):
+    async def run():
+        async with Rollouts(make_env, policy, Budgets(**budgets), seed) as rollouts:
+            return await growth([Task(task) for task in tasks], rollouts)
+
+    return asyncio.run(run())
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "forkgym", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
