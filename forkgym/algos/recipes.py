@@ -4,6 +4,7 @@ from typing import Any
 
 from forkgym.algos.credit.gigpo import GiGPO
 from forkgym.algos.credit.outcome import GRPO, RLOO
+from forkgym.algos.growth.every_turn import EveryTurn
 from forkgym.algos.growth.flat import Flat
 from forkgym.algos.growth.tree import RandomForks
 from forkgym.algos.losses.clipped import Clipped
@@ -11,7 +12,7 @@ from forkgym.algos.schedule import Passes
 from forkgym.core.settings import Settings
 
 PARTS: dict[str, dict[str, type[Settings]]] = {
-    "growth": {"flat": Flat, "tree": RandomForks},
+    "growth": {"flat": Flat, "tree": RandomForks, "every_turn": EveryTurn},
     "credit": {"grpo": GRPO, "rloo": RLOO, "gigpo": GiGPO},
     "loss": {"clipped": Clipped},
     "schedule": {"passes": Passes},

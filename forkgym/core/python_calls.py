@@ -49,8 +49,11 @@ class PythonCalls:
 
     def describe(self, tools: Sequence[ToolSchema]) -> str:
         lines = [_signature(tool.get("function", tool)) for tool in tools]
-        usage = "To use a tool, reply with a call such as tool(argument=value) on its own line."
-        return "\n".join(["Tools:", *lines, usage, "A reply without a call is your final answer."])
+        # A real tool, because small models copy a made-up one.
+        name, schema = next(iter(parameters(tools).items()))
+        example = f"{name}({', '.join(f'{key}=...' for key in schema.get('required', ()))})"
+        usage = f"Reply with a call, as in {example}, or with your final answer."
+        return "\n".join(["Tools:", *lines, usage])
 
 
 def _meant_as_call(text: str, match: re.Match[str]) -> bool:

@@ -40,7 +40,7 @@ class PackedLearner:
         self.parameters = {n: p for n, p in network.model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(
             self.parameters.values(),
-            lr=settings.rate,
+            lr=settings.lr,
             betas=settings.betas,
             weight_decay=settings.weight_decay,
             fused=True,

@@ -1,8 +1,8 @@
 """The engine's settings, apart from its code so that a config can be checked without torch."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from forkgym.core.settings import Settings
 
@@ -23,7 +23,7 @@ class Compute(Settings):
 class Learning(Settings):
     """The optimiser (AdamW) and what it trains."""
 
-    lr: float | None = Field(None, gt=0)
+    lr: float = Field(1e-4, gt=0)
     """By default 1e-4 for LoRA and 1e-6 for full weights."""
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = Field(0.0, ge=0)
@@ -41,6 +41,8 @@ class Learning(Settings):
     max_logprob_gap: float = Field(0.1, gt=0)
     """Stop if the sampler's log-probabilities differ from the learner's by more, on average."""
 
-    @property
-    def rate(self) -> float:
-        return self.lr or (1e-4 if self.lora_rank else 1e-6)
+    @model_validator(mode="before")
+    @classmethod
+    def _slower_for_full_weights(cls, values: Any) -> Any:
+        full = isinstance(values, dict) and values.get("lora_rank") in (0, "0")
+        return {"lr": 1e-6} | values if full else values

@@ -42,8 +42,8 @@ def _example(subject: str, *steps: tuple[str, str]) -> Iterator[Message]:
 
 
 def _question(subject: str, chain: Sequence[str]) -> str:
-    asks = "Who" if chain[-1] == "manager" else "What"
-    return f"{asks} is {''.join(f'the {relation} of ' for relation in reversed(chain))}{subject}?"
+    later = [f", then {'its' if step == 'city' else 'their'} {step}" for step in chain[1:]]
+    return f"Find the {chain[0]} of {subject}{''.join(later)}."
 
 
 @register("forkgym/Directory-v0")
@@ -51,20 +51,31 @@ class Directory(ToolEnv):
     """Answer questions about a company. Look facts up with the tools, then reply with one word."""
 
     def __init__(
-        self, hops: int = 2, examples: bool = True, train_tasks: int = 2048, test_tasks: int = 256
+        self,
+        hops: int = 2,
+        examples: bool = True,
+        lookup_reward: float = 0.0,
+        train_tasks: int = 2048,
+        test_tasks: int = 256,
     ) -> None:
+        """`lookup_reward` is paid for each look-up that the question needs, the first time."""
         counts = (hops, train_tasks, test_tasks)
         if any(type(count) is not int or count < 1 for count in counts) or hops > MAX_HOPS:
             raise UsageError(f"hops must be 1 to {MAX_HOPS}, and each number of tasks 1 or more.")
+        if type(lookup_reward) not in (int, float) or type(examples) is not bool:
+            raise UsageError("lookup_reward must be a number, and examples true or false.")
         self.hops = hops
+        self.lookup_reward = lookup_reward
         self.sizes = {"train": train_tasks, "test": test_tasks}
         if examples:
             self.worked_examples = _EXAMPLES
 
     def load_tasks(self) -> Iterator[dict[str, Any]]:
+        # Twice as many questions have two look-ups as have one, and so on.
+        lengths = [hops for hops in range(1, self.hops + 1) for _ in range(hops)]
         for split, size in self.sizes.items():
             for index in range(size):
-                yield _generate(split, index, hops=index % self.hops + 1)
+                yield _generate(split, index, hops=lengths[index % len(lengths)])
 
     def start(self, task: Task) -> str:
         self.asked: set[tuple[str, str]] = set()
@@ -86,7 +97,10 @@ class Directory(ToolEnv):
         return self._look_up("city", name, "team")
 
     def _look_up(self, relation: str, name: str, kind: str) -> str:
+        first_time = (relation, name) not in self.asked
         self.asked.add((relation, name))
+        if self.lookup_reward and first_time and [relation, name] in self.task["lookups"]:
+            self.reward(self.lookup_reward, "lookup")
         if name not in self.task["facts"][relation]:
             raise LookupError(f"no {kind} is called {name}")
         return str(self.task["facts"][relation][name])
@@ -102,8 +116,8 @@ class Directory(ToolEnv):
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:
         """The right next reply, worked out from the conversation alone."""
         asked = max(i for i, message in enumerate(messages) if message.role == "user")
-        chain = re.findall(r"the (\w+) of", messages[asked].content)[::-1]
-        known = [messages[asked].content.rstrip("?").split()[-1]]
+        chain = re.findall(r"(?:the|their|its) (\w+)", messages[asked].content)
+        known = re.findall(r" of (\w+)", messages[asked].content)
         known += [message.content for message in messages[asked:] if message.role == "tool"]
         if len(known) > len(chain):
             return known[-1]
@@ -131,7 +145,9 @@ def _generate(split: str, index: int, hops: int) -> dict[str, Any]:
         "city": dict(zip(teams, rng.sample(CITIES, len(teams)), strict=True)),
     }
     answer = subject = teams[0] if chain[0] == "city" else people[0]
+    lookups = []
     for relation in chain:
+        lookups.append([relation, answer])
         answer = facts[relation][answer]
     return {
         "id": f"{split}-{index}",
@@ -139,12 +155,15 @@ def _generate(split: str, index: int, hops: int) -> dict[str, Any]:
         "hops": hops,
         "question": _question(subject, chain),
         "answer": answer,
+        "lookups": lookups,
         "facts": facts,
     }
 
 
-# None of these names occurs in a task.
+# None of these names occurs in a task. A small model tends to copy the last example, so that one
+# has two hops; otherwise it would hardly ever try a second look-up.
 _EXAMPLES = (
+    *_example("Ivan", ("manager", "Olga")),
+    *_example("Nora", ("team", "Library"), ("city", "Oslo")),
     *_example("Bob", ("manager", "Tina"), ("team", "Retail")),
-    *_example("Library", ("city", "Oslo")),
 )

@@ -1,0 +1,47 @@
+"""Forks at every turn."""
+
+import asyncio
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from forkgym.algos.growth.flat import play_out
+from forkgym.core.concurrency import gather
+from forkgym.core.protocols import Node, Rollouts
+from forkgym.core.settings import Settings
+from forkgym.core.task import Task
+from forkgym.core.tree import Tree
+
+
+class EveryTurn(Settings):
+    """Fork each chain before every turn but its first; forks do not fork again.
+
+    So each of a chain's turns has rivals from the very same state. Forks start at once, and a tree
+    takes no longer to grow than its longest episode.
+    """
+
+    chains: int = Field(2, ge=1)
+    width: int = Field(2, ge=1)
+    """Forks at each turn."""
+
+    async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
+        roots = [rollouts.plant(task) for task in tasks]
+        await gather(self._grow(root, rollouts) for root in roots for _ in range(self.chains))
+        return [root.tree for root in roots]
+
+    async def _grow(self, root: Node, rollouts: Rollouts) -> None:
+        points: asyncio.Queue[Node | None] = asyncio.Queue()
+
+        async def chain() -> None:
+            async with rollouts.branch(root) as branch:
+                while not branch.done:
+                    await branch.commit(await branch.sample())
+                    if not branch.done:
+                        points.put_nowait(await branch.save())
+            points.put_nowait(None)
+
+        async def forks() -> None:
+            if node := await points.get():
+                await gather([*(play_out(rollouts, node) for _ in range(self.width)), forks()])
+
+        await gather([chain(), forks()])

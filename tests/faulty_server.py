@@ -1,0 +1,46 @@
+"""A server that answers as it is told to, for the faults that a real one will not produce."""
+
+import asyncio
+import contextlib
+import threading
+
+from aiohttp import web
+
+HANG = object()
+
+
+def chat(content=None, finish="stop", **message):
+    choice = {"message": {"content": content, **message}, "finish_reason": finish}
+    return {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 2}}
+
+
+@contextlib.contextmanager
+def serve(answer, models=({"id": "m"},)):
+    """`answer(path, body)` gives a JSON reply, a status with a message, or HANG."""
+
+    async def handle(request):
+        if request.method == "GET":
+            return web.json_response({"data": list(models)})
+        reply = answer(request.path, await request.json())
+        if reply is HANG:
+            await asyncio.sleep(60)
+        if isinstance(reply, tuple):
+            body, headers = {"error": {"message": reply[1]}}, {"retry-after-ms": "1"}
+            return web.json_response(body, status=reply[0], headers=headers)
+        return web.json_response(reply)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", handle)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()

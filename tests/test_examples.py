@@ -1,0 +1,128 @@
+import runpy
+
+import gymnasium
+import pytest
+
+import forkgym
+from forkgym.core.loading import load_object
+from forkgym.envs import read_tasks
+from forkgym.harness import sources
+from forkgym.harness.algorithm import build
+from tests import kit
+
+EXAMPLES = kit.ROOT / "examples"
+Calculator = load_object(f"{EXAMPLES}/gsm8k/calculator.py:Calculator")
+Shop = load_object(f"{EXAMPLES}/sql/shop.py:Shop")
+PRICE = {"question": "Price?", "sql": "SELECT price FROM products WHERE name = 'saw'"}
+
+
+def started(cls, task):
+    env = cls()
+    env.reset(options={"task": task})
+    return env
+
+
+@pytest.mark.parametrize(
+    "file", sorted(EXAMPLES.rglob("*.toml")), ids=lambda f: f"{f.parent.name}/{f.name}"
+)
+def test_each_config_trains(file, tiny):
+    build(*sources.train_config(file, {}))
+    rows = [{"question": f"{n}+1?", "answer": f"#### {n + 1}"} for n in range(4)]
+    small = {"tasks_per_step": 1, "validation": {"tasks": 1, "samples": 1}, "quiet": True}
+    summary = forkgym.train(
+        file, model=tiny, steps=1, data=rows if "gsm8k" in str(file) else None, **small
+    )
+    assert (summary["steps"], summary["eval_after"]["errors"]) == (1, 0)
+
+
+def test_the_real_model_learns_from_the_quickstarts_first_step():
+    small = {"tasks_per_step": 2, "validation": {"tasks": 0}, "out": "run", "quiet": True}
+    forkgym.train(EXAMPLES / "quickstart.toml", steps=1, **small)
+    row = read_tasks("run/metrics.jsonl")[0]
+    assert row["tool_calls"] > row["tool_errors"] and row["forks"] and row["merged_turns"] == 1
+    assert row["grad_norm"] > 0 and row["logprob_gap_max"] < 1e-3
+
+
+def test_stock():
+    runpy.run_path(str(EXAMPLES / "stock/stock.py"))
+    env = gymnasium.make("demo/Stock-v0")
+    question, _ = env.reset(seed=0)
+    assert env.step(env.step(f'count("{question.split()[2]}")')[0])[1:3] == (1, True)
+
+    def script(task, seen):
+        return (
+            seen[-1].content
+            if seen[-1].role == "tool"
+            else f'count("{task["question"].split()[2]}")'
+        )
+
+    summary = forkgym.evaluate(env="demo/Stock-v0", model=script, quiet=True)
+    assert (summary["tasks"], summary["success_rate"]) == (40, 1)
+
+
+def test_every_gsm8k_answer_is_accepted_and_its_neighbour_is_not():
+    env = Calculator()
+    for task in read_tasks(kit.shared("data/gsm8k/test.jsonl.gz")):
+        env.start(task)
+        answer = task["answer"].split("#### ")[1]
+        assert (env.score(f"It is ${answer}."), env.score(f"{answer}1")) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"), [("1,200.0", 1), ("", 0), ("21200", 0), ("-1200", 0), ("1 or 1200", 0)]
+)
+def test_the_calculators_grader(reply, score):
+    assert started(Calculator, {"question": "?", "answer": "#### 1,200"}).step(reply)[1] == score
+
+
+def test_the_calculator_does_arithmetic_and_nothing_else():
+    env = started(Calculator, {"question": "?", "answer": "#### 1"})
+    assert env.step('calculate("(0.1 + 0.2) * -10")')[0] == "-3"
+    for expression in ("9**9**9**9", "abs(1)", "1/0", "1e999", "1 +"):
+        assert env.step(f'calculate("{expression}")')[0].startswith("Error")
+
+
+def test_each_fork_has_a_database_of_its_own():
+    env = started(Shop, PRICE)
+    env.step('run("CREATE TABLE notes AS SELECT 1 AS n")')
+    copy = forkgym.fork(env)
+    copy.step('run("UPDATE notes SET n = 2")')
+    env.step('run("DELETE FROM orders")')
+    query = 'run("SELECT n, (SELECT COUNT(*) FROM orders) FROM notes")'
+    assert (env.step(query)[0], copy.step(query)[0]) == ("1, 0", "2, 120")
+    env.close()
+    assert copy.step(f'submit("{PRICE["sql"]}")')[1:3] == (1, True)
+
+
+def test_sql_rewards_by_turn_and_a_copied_value_is_no_query():
+    env = started(Shop, PRICE)
+    replies = ['run("SELEC")', f'run("{PRICE["sql"]}")', f'run("{PRICE["sql"]}")']
+    steps = [env.step(reply) for reply in replies]
+    assert [step[4]["rewards"] for step in steps] == [
+        {"invalid_sql": -0.05},
+        {"valid_sql": 0.1},
+        {},
+    ]
+    assert not env.step(f'submit("SELECT {steps[1][0]}")')[4]["success"]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "ATTACH 'file.db' AS other",
+        "VACUUM INTO 'file.db'",
+        "PRAGMA max_page_count = 0",
+        "CREATE TEMP TABLE t (a)",
+        "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n FROM r) SELECT * FROM r",
+    ],
+)
+def test_sql_stays_in_its_own_memory(sql, tmp_path):
+    assert started(Shop, PRICE).step(f'run("{sql}")')[0].startswith("Error")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_reference_queries_pass_and_no_two_are_the_same():
+    tasks = list(Shop().load_tasks())
+    right = forkgym.evaluate(env=Shop, model=lambda task, _: f'submit("{task["sql"]}")', quiet=True)
+    fixed = forkgym.evaluate(env=Shop, model=lambda *_: f'submit("{tasks[2]["sql"]}")', quiet=True)
+    assert (right["success_rate"], fixed["success_rate"]) == (1, 1 / len(tasks))
