@@ -33,7 +33,8 @@ def call(**arguments):
 @pytest.mark.parametrize(
     "text",
     ["007", "null", "true", "", "    if x:\n        y\n", "\n a \n", 'a "b" \\ (c', "é😀",
-     "</tool_call> <think> <answer>1</answer>", "x</parameter>y", '{"name": "f", "parameters": {}}'],
+     "</tool_call> <think> <answer>1</answer>", "x</parameter>y",
+     '{"name": "f", "parameters": {}}'],
 )  # fmt: skip
 def test_a_string_arrives_unchanged_and_other_types_come_from_the_schema(syntax, text):
     written = call(text=text, count=7, flag=False, items=[1, "2"], note=None)

@@ -2,6 +2,7 @@
 
 import random
 
+import peft
 import pytest
 import torch
 
@@ -9,6 +10,7 @@ from forkgym.algos import Clipped
 from forkgym.core.batch import Path, TokenBatch
 from forkgym.core.tree import Turn
 from forkgym.engine import attention, network
+from forkgym.engine.cpu_linear import fuse_lora
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.packing import pack
@@ -146,6 +148,22 @@ def test_a_sliding_window_is_right_beyond_its_window(family, options, caplog):
 
 def test_logits_that_are_scaled_after_the_output_layer():
     assert_exact(kit.model("Granite", logits_scaling=4.0), 1, packs=True, budgets=[60])
+
+
+def test_fused_lora_layers_give_pefts_own_gradients():
+    config = peft.LoraConfig(
+        r=2, lora_alpha=6, target_modules="all-linear", init_lora_weights=False
+    )
+    model = peft.get_peft_model(kit.model("Qwen2"), config).eval()
+
+    def gradients():
+        total = kit.plain_logprobs(model, [1, 2], [3, 4]).sum()
+        return torch.autograd.grad(total, [p for p in model.parameters() if p.requires_grad])
+
+    expected = gradients()
+    fuse_lora(model)
+    assert not any(type(module) is peft.tuners.lora.Linear for module in model.modules())
+    torch.testing.assert_close(gradients(), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_shared_prefix_is_computed_once():

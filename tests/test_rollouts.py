@@ -14,7 +14,7 @@ from forkgym.agents import ScriptedPolicy
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.settings import Chat
 from forkgym.agents.token_policy import TokenPolicy
-from forkgym.algos import Flat, RandomForks
+from forkgym.algos import EveryTurn, Flat, RandomForks
 from forkgym.core import tree_format
 from forkgym.envs.spaces import TextSpace
 from forkgym.harness.stats import summarize
@@ -58,6 +58,15 @@ def test_a_fork_continues_from_its_own_state_and_pays_its_own_rewards():
         assert episode.reward == 1.75
     graph = tree.to_networkx()
     assert graph.number_of_edges() == len(list(tree.turns())) < 14 * 4
+
+
+@pytest.mark.parametrize("concurrency", [1, 16])
+def test_every_turn_of_a_chain_gets_its_rivals(concurrency):
+    policy = saying("roll()", "roll()", "3")
+    (tree,) = kit.grow(EveryTurn(chains=2, width=3), Counter, policy, concurrency=concurrency)
+    for first in tree.roots:
+        assert [len(turn.children) for turn in first.children] == [4, 1, 1, 1]
+    assert len(tree.scored()) == 2 * (1 + 3 * 2)
 
 
 def test_errors_are_counted_apart_from_the_score():

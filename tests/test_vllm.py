@@ -102,7 +102,7 @@ def test_the_chat_endpoint_accepts_native_calls(url):
 @pytest.mark.parametrize("backend", ["vllm", "openai"])
 def test_the_servers_context_limit(url, backend):
     settings = {"backend": backend, "base_url": url, "chat": {"syntax": "python"}, "max_turns": 1}
-    task = {"question": "Who is the manager of Kim?", "answer": "x", "facts": {"manager": {}}}
+    task = {"question": "Find the manager of Kim.", "answer": "x", "facts": {}, "lookups": []}
     (turn,) = evaluate(data=[task], sampling={"max_tokens": 1000, "temperature": 0}, **settings)
     assert turn.message.tool_calls
     with pytest.raises(UsageError, match="No task's prompt fits"):

@@ -14,8 +14,8 @@ from forkgym.core.concurrency import Worker
 from forkgym.core.sampling import Completion, Sampling
 from forkgym.engine.attention import Cache, Chain
 from forkgym.engine.choosing import Choice, choose
+from forkgym.engine.cpu_linear import Prepacked
 from forkgym.engine.network import Network
-from forkgym.engine.prepacked import Prepacked
 from forkgym.engine.trie import Trie
 
 _PROMPT_TOKENS_PER_PASS = 2048

@@ -14,6 +14,7 @@ from transformers.utils import logging as hf_logging
 
 from forkgym.core.errors import UsageError
 from forkgym.core.models import base_of, loading
+from forkgym.engine.cpu_linear import fuse_lora
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.settings import Compute, Learning
 
@@ -42,7 +43,8 @@ def load_model(name: str, compute: Compute, learning: Learning | None = None, se
             model = model.merge_and_unload().requires_grad_()
     elif learning and not full:
         model = _add_lora(model, learning, seed)
-    return model.to(device)
+    fuse_lora(model.to(device))
+    return model
 
 
 def _add_lora(model: Any, learning: Learning, seed: int) -> Any:

@@ -1,8 +1,4 @@
-"""Faster linear layers for sampling on a CPU.
-
-With few rows, a matrix product spends most of its time rearranging the weights. So the sampler
-keeps a copy that oneDNN has rearranged once, with any LoRA update already added.
-"""
+"""Faster linear layers for a CPU, with the same results."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,10 +14,33 @@ MAX_BYTES = 3 * 2**30
 _TYPICAL_ROWS = 16
 
 
+class _FusedLora(lora.Linear):
+    """Adds the update into the base layer's product, which saves three passes over it."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.disable_adapters or self.merged or self.training:
+            return super().forward(x, *args, **kwargs)
+        rows = x.reshape(-1, x.shape[-1])
+        product: Tensor = self.base_layer(rows)
+        for a, b, scale in _updates(self):
+            product.addmm_(rows @ a.T, b.T, alpha=scale)
+        return product.view(*x.shape[:-1], -1)
+
+
+def fuse_lora(model: Any) -> None:
+    if _on_cpu(model):
+        for layer in _linear_layers(model):
+            if isinstance(layer, lora.Linear):
+                layer.__class__ = _FusedLora
+
+
 class Prepacked:
+    """With few rows, a matrix product spends most of its time rearranging the weights. So the
+    sampler keeps a copy that oneDNN has rearranged once, with any LoRA update already added."""
+
     def __init__(self, model: Any) -> None:
         usable = (
-            (model.device.type, model.dtype) == ("cpu", torch.float32)
+            _on_cpu(model)
             and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
             and sum(p.nbytes for p in model.parameters()) <= MAX_BYTES
         )
@@ -47,8 +66,18 @@ class Prepacked:
                 del vars(layer)["forward"]
 
 
+def _on_cpu(model: Any) -> bool:
+    return (model.device.type, model.dtype) == ("cpu", torch.float32)
+
+
+def _updates(layer: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
+    for name in layer.active_adapters:
+        if name in layer.lora_A:
+            yield layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+
+
 def _linear_layers(module: Any) -> Iterator[Any]:
-    if type(module) is lora.Linear:
+    if type(module) in (lora.Linear, _FusedLora):
         plain = not (module.lora_variant or any(module.lora_bias.values()) or module.merged)
         if plain and type(module.base_layer) is nn.Linear:
             yield module
@@ -62,9 +91,8 @@ def _linear_layers(module: Any) -> Iterator[Any]:
 def _prepack(layer: Any) -> Callable[[Tensor], Tensor]:
     weight = layer.weight.detach()
     if isinstance(layer, lora.Linear):
-        for name in set(layer.active_adapters) & layer.lora_A.keys():
-            a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
-            weight = torch.addmm(weight, b, a, alpha=layer.scaling[name])
+        for a, b, scale in _updates(layer):
+            weight = torch.addmm(weight, b, a, alpha=scale)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     return partial(_linear, packed, layer.bias)
 
