@@ -29,7 +29,7 @@ def dumps(tree: Tree) -> str:
 
 
 def _write_turn(tree: Tree, turn: Turn, numbers: dict[Turn, int]) -> dict[str, Any]:
-    row = {"id": numbers[turn]} | {
+    row: dict[str, Any] = {"id": numbers[turn]} | {
         name: value
         for name, value in vars(turn).items()
         if name != "children" and value != _DEFAULTS[name]

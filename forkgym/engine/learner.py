@@ -119,7 +119,7 @@ class PackedLearner:
                         scores[:, columns] = score(each)
             for each, columns in packs:
                 live = scores.index_copy(1, columns, score(each))
-                loss(layout.batch(live, before, reference)).backward()  # type: ignore[no-untyped-call]
+                loss(layout.batch(live, before, reference)).backward()
                 scores = live.detach()
 
         trained = torch.zeros_like(layout.recorded, dtype=torch.bool)

@@ -116,7 +116,7 @@ def restore_learner(learner: PackedLearner, folder: Path, version: int) -> None:
             model.load_state_dict(saved.state_dict())
         moments = load_file(folder / _OPTIMIZER)
     numbers = {name: number for number, name in enumerate(learner.parameters)}
-    state = learner.optimizer.state_dict() | {"state": {}}
+    state: dict[str, Any] = learner.optimizer.state_dict() | {"state": {}}
     for label, value in moments.items():
         name, key = label.rsplit(":", 1)
         state["state"].setdefault(numbers[name], {})[key] = value

@@ -117,7 +117,7 @@ class Directory(ToolEnv):
         """The right next reply, worked out from the conversation alone."""
         asked = max(i for i, message in enumerate(messages) if message.role == "user")
         chain = re.findall(r"(?:the|their|its) (\w+)", messages[asked].content)
-        known = re.findall(r" of (\w+)", messages[asked].content)
+        known: list[str] = re.findall(r" of (\w+)", messages[asked].content)
         known += [message.content for message in messages[asked:] if message.role == "tool"]
         if len(known) > len(chain):
             return known[-1]
