@@ -96,3 +96,23 @@ def test_xml_reads_values_as_the_templates_write_them():
 )
 def test_the_final_answer(text, answer):
     assert final_answer(parse_reply(text, None, [])) == answer
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text", "broken"),
+    [
+        ("json", '{"name":"f","parameters":{}}; {"name":"f" "count":2}; {"name":"f"}', [0, 1, 0]),
+        ("json", '{"type": "function", "function": {"name": "f", "parameters": {}}}', [0]),
+        ("json", '{"name": "f", "count": 2}', [1]),
+        ("json", '{"parameters": {"count": 1,}, "name": "f"}', [1]),
+        ("json", "{'name': 'f', 'parameters': {}}", [1]),
+        ("xml", "<function=f><parameter=text>a\n<parameter=count>2</parameter></function>", [1]),
+        ("xml", "<function=f><parameter=text>a</parameter></tool_call>"
+                "<function=f><parameter=text>b</parameter></function>", [1, 0]),
+        ("python", 'f(text="""never closed\nf(count=5)', [1]),
+        ("hermes", 'I need no <think> tag. <tool_call>{"name": "f"}</tool_call>', [0]),
+    ],
+)  # fmt: skip
+def test_an_attempted_call_is_run_or_reported_and_never_misread(syntax, text, broken):
+    calls = parse_reply(text, SYNTAXES[syntax], TOOLS).tool_calls
+    assert [int(bool(each.error)) for each in calls] == broken

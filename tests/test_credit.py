@@ -31,6 +31,7 @@ def test_equal_rewards_give_exactly_zero_and_a_lone_episode_is_finite(credit):
 def test_an_error_stays_out_of_the_baseline_and_the_rest_of_its_group_stays_in(credit):
     broken = [{"reward": 50}, {"error": "the service is down"}]
     assert per_turn(credit, flat_tree([1], broken, [0])) == per_turn(credit, flat_tree([1], [0]))
+    assert credit([flat_tree([-50], broken)]) == []
 
 
 @pytest.mark.parametrize("length", [1, 500])

@@ -1,7 +1,9 @@
 import asyncio
+import sqlite3
 import threading
 import time
 import warnings
+from contextlib import closing
 from typing import Literal
 
 import gymnasium
@@ -160,3 +162,30 @@ def test_directory_needs_its_tools_and_its_oracle_solves_it(hops):
         1,
         pytest.approx((2 * hops + 1) / 3 + 1),
     )
+
+
+def test_a_tool_that_would_be_ignored_is_refused():
+    for base, wrap in ((forkgym.Env, lambda f: f), (forkgym.ToolEnv, staticmethod)):
+        with pytest.raises(UsageError, match="plain method"):
+            type("Odd", (base,), {"go": wrap(forkgym.tool(lambda self: "", name="go"))})
+
+
+def test_unusual_but_clear_meanings_are_honoured():
+    class Odd(Counter):
+        worked_examples = ({"role": "user", "content": "Hi"},)
+
+        def roll(self) -> str:
+            self.finish(None)
+            with closing(sqlite3.connect(":memory:")) as db:
+                db.row_factory = sqlite3.Row
+                return db.execute("SELECT 1 AS n").fetchall()
+
+        async def echo(self, text: str) -> str:
+            raise asyncio.CancelledError
+
+        def score(self, answer):
+            return {"success": True}
+
+    env = started(Odd)
+    assert env.step('echo("")')[0].startswith("Error")
+    assert env.step("roll()")[:3] == ('[{"n": 1}]', 1, True)

@@ -1,5 +1,7 @@
 import itertools
+import random
 import threading
+import types
 
 import gymnasium
 import pytest
@@ -99,3 +101,32 @@ def test_a_shared_attribute_is_closed_once_by_the_last_copy():
     assert copy.step("add(amount=1)")[0] == "1" and not closed
     copy.close()
     assert closed == [env.index]
+
+
+@pytest.mark.parametrize("kind", ["self", "nested", "local", "nonlocal", "builtin"])
+def test_a_function_that_would_share_state_is_refused(kind):
+    class Tied(Counter):
+        def start(self, task):
+            log, count = [], 0
+
+            def bump():
+                nonlocal count
+                count += 1
+
+            self.tie = {
+                "self": lambda: self.total,
+                "nested": {"a": [lambda: self.total]},
+                "local": lambda: log.append(1),
+                "nonlocal": bump,
+                "builtin": log.append,
+            }[kind]
+            return "Go."
+
+    with pytest.raises(UsageError, match=r"Tied\.tie cannot be copied"):
+        forkgym.fork(started(Tied))
+
+
+def test_a_generator_inside_a_game_object_is_redrawn_too():
+    env = started(Counter)
+    env.game = types.SimpleNamespace(rng=random.Random(0), rule=lambda: 1)
+    assert len({forkgym.fork(env, seed).game.rng.random() for seed in range(3)}) == 3

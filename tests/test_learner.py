@@ -144,5 +144,5 @@ def test_later_passes_are_clipped_against_the_first():
         return Clipped()(batch)
 
     Passes(epochs=2, minibatches=2)(paths, loss, trainer)
-    assert trainer.network.version == 4
+    assert len(ratios) == 8  # each step also evaluates the loss for its metric
     assert ratios[0] == pytest.approx(1) and ratios[-1] > 1.2

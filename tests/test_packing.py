@@ -173,10 +173,13 @@ def test_a_shared_prefix_is_computed_once():
     assert [len(p.trie) for p in pack([root, *forks], 0)] == [114] * 3
 
 
-def test_the_backward_pass_keeps_one_chunk_of_logits(monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "options"), [("Llama", {}), ("Granite", {"logits_scaling": 4.0}), ("Gemma2", {})]
+)
+def test_the_backward_pass_keeps_one_chunk_of_logits(monkeypatch, family, options):
     vocabulary, rows = 5000, 16
     monkeypatch.setattr(network, "LOGITS_PER_CHUNK", vocabulary * rows)
-    net = Network(kit.model(vocab_size=vocabulary))
+    net = Network(kit.model(family, vocabulary, **options))
     (long,) = pack([Turn(context_ids=[1], action_ids=list(range(400)))], 1000)
     kept = []
 
@@ -187,4 +190,43 @@ def test_the_backward_pass_keeps_one_chunk_of_logits(monkeypatch):
 
     with net.attention(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         net.score(long)
-    assert 0 < sum(kept) <= 2 * vocabulary * rows  # one tensor, kept by two operations
+    assert 0 < sum(kept) < 4 * vocabulary * rows  # kept by up to three operations
+
+
+@pytest.mark.parametrize("branches", [1, 2])
+def test_memory_for_the_backward_pass_grows_in_line_with_length(monkeypatch, branches):
+    monkeypatch.setattr(attention, "_MAX_QUERIES", 32)
+    net = Network(kit.model())
+
+    def kept(length):
+        turns = [Turn(context_ids=[1] * length, action_ids=[2 + b, 9]) for b in range(branches)]
+        (long,) = pack(turns, 9999)
+        sizes = {}
+
+        def keep(tensor):
+            if tensor.requires_grad:
+                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with net.attention(), torch.autograd.graph.saved_tensors_hooks(keep, lambda each: each):
+            scores = net.score(long)
+        assert scores.requires_grad
+        return sum(sizes.values())
+
+    assert kept(1600) <= 4 * kept(400)
+
+
+def test_bfloat16_is_packed_too():
+    model = kit.model(initializer_range=0.05).bfloat16()
+    net, turns = Network(model), random_paths(0)[-1].turns
+    assert net.packs
+    for turn, scores in PackedLearner(net, Learning()).score(turns).items():
+        expected = kit.plain_logprobs(model, turn.full_context(), turn.action_ids)
+        torch.testing.assert_close(scores, expected, rtol=0, atol=0.03)
+
+
+def test_a_context_is_kept_within_the_range_where_positions_have_one_encoding():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    model = kit.model("Phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    assert Network(model).max_context == 32

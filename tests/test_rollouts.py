@@ -197,3 +197,12 @@ def test_two_hundred_bad_episodes_leak_no_thread_and_no_file():
     while census()[0] > threads and time.monotonic() < deadline:
         time.sleep(0.05)
     assert census()[0] <= threads and census()[1] <= files
+
+
+def test_an_action_wrapper_gets_text():
+    class Doubling(gymnasium.ActionWrapper):
+        def action(self, text):
+            return text.replace("=1", "=2")
+
+    (tree,) = kit.grow(Flat(episodes=1), lambda: Doubling(Counter()), saying("add(amount=1)", "3"))
+    assert tree.roots[0].observation[0].content == "2"

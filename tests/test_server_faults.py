@@ -129,7 +129,7 @@ class FakeVllm:
         rng, ids, logprobs = torch.Generator().manual_seed(body["seed"]), [], []
         for _ in range(1 if body["stop"] else body["max_tokens"]):
             logits = model(torch.tensor([body["prompt"] + ids])).logits[0, -1]
-            shaped = (logits / body["temperature"]).log_softmax(0)
+            shaped = (logits / (body["temperature"] or 1)).log_softmax(0)
             ids.append(shaped.exp().multinomial(1, generator=rng).item())
             reported = logits.log_softmax(0) if self.fault == "temperature" else shaped
             logprobs.append(
@@ -176,4 +176,17 @@ def test_settings_are_all_sent_adapters_are_renamed_and_null_logprobs_are_counte
 def test_a_server_with_another_model_is_refused(tiny):
     listing = [{"id": "m", "root": "other/model", "max_model_len": 512}]
     with serve(None, listing) as url, pytest.raises(UsageError, match="other/model"):
+        evaluate(url, model=tiny, backend="vllm")
+
+
+def test_an_adapter_that_is_ignored_is_not_evaluated(tiny, letters):
+    forkgym.train(**letters, steps=2, learner={"lr": 1e-2}, out="run")
+    server = FakeVllm(tiny, "adapter")
+    with serve(server, server.listing) as url, pytest.raises(MismatchError, match="base model"):
+        forkgym.evaluate(model="run", backend="vllm", base_url=url)
+
+
+def test_a_folder_of_the_same_name_is_another_model(tiny):
+    listing = [{"id": "m", "root": f"/elsewhere/{Path(tiny).name}", "max_model_len": 512}]
+    with serve(None, listing) as url, pytest.raises(UsageError, match="elsewhere"):
         evaluate(url, model=tiny, backend="vllm")

@@ -12,6 +12,7 @@ from forkgym.algos import Flat
 from forkgym.core.sampling import Request
 from tests import kit
 from tests.envs import Counter
+from tests.test_calls import BROKEN
 
 SYNTAX = {
     "chatml": "python",
@@ -163,13 +164,15 @@ def test_control_tokens_in_a_task_or_a_result_stay_text(name, history):
 
 @every_template
 @pytest.mark.parametrize("history", ["append", "rerender"])
-def test_three_calls_get_three_results_in_order(name, history):
+@pytest.mark.parametrize("fault", ["there is no tool", "was not run"])
+def test_three_calls_get_three_results_in_order(name, history, fault):
     made = renderer(name, history=history)
-    calls = [write(made, "add", amount=41), write(made, "nope", x=1), write(made, "add", amount=1)]
+    wrong = BROKEN[made.template.syntax.name] if "run" in fault else write(made, "nope", x=1)
+    calls = [write(made, "add", amount=41), wrong, write(made, "add", amount=1)]
     first, last = play(made, "\n".join(calls), "3")
     assert [m.is_error for m in first.observation] == [False, True, False]
     context = made.decode(last.full_context())
-    assert context.rindex("41") < context.rindex("there is no tool") < context.rindex("42")
+    assert context.rindex("41") < context.rindex(fault) < context.rindex("42")
 
 
 @every_template
@@ -229,3 +232,21 @@ def test_the_real_tokenizer_of_smollm2():
     assert made.decode(last.full_context()) == made.decode(
         made.template.ids(second.conversation(), TOOLS)
     )
+
+
+def test_a_stop_token_that_closes_no_turn_is_followed_by_one_that_does():
+    made = renderer("chatml")
+    said = [5, made.tokenizer.eos_token_id]
+    _, second = play(made, said, said, env=Chatter, max_turns=2)
+    assert second.context_ids[0] == made.template.end_id
+
+
+@every_template
+def test_a_tool_that_appears_midway_is_shown(name):
+    class Unlocking(Counter):
+        def _tool_schemas(self):
+            return TOOLS if self.total else TOOLS[:1]
+
+    made = renderer(name)
+    turns = play(made, write(made, "add", amount=3), "3", env=Unlocking)
+    assert ["Say it back." in made.decode(turn.full_context()) for turn in turns] == [False, True]

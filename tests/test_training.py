@@ -1,4 +1,5 @@
 import json
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def assert_same_run(one, other):
     ids=lambda settings: settings["algo"],
 )
 def test_a_random_model_learns_and_the_result_loads_everywhere(letters, tiny, settings):
-    options = {"steps": 20, "tasks_per_step": 8, "validation": {"samples": 16}, "out": "run"}
+    options = {"steps": 26, "tasks_per_step": 8, "validation": {"samples": 16}, "out": "run"}
+    options["seed"] = 7
     summary = forkgym.train(**letters, **settings, **options)
     assert summary == json.loads(Path("run/summary.json").read_text())
     assert (
@@ -122,7 +124,9 @@ def test_the_best_checkpoint_is_kept_beside_the_latest(letters):
         return (batch.advantages * batch.logprobs).mean()
 
     options = {"validation": {"every": 3, "samples": 16}, "learner": {"lr": 3e-2}, "out": "run"}
-    summary = forkgym.train(**letters, loss=unlearn, steps=9, keep_checkpoints=1, **options)
+    summary = forkgym.train(
+        **letters, loss=unlearn, steps=9, tasks_per_step=16, keep_checkpoints=1, **options
+    )
     scores = {row["step"]: row["mean_reward"] for row in rows("run/validation.jsonl")}
     assert list(scores) == [0, 3, 6, 9] and summary["eval_best"]["step"] == 0
     assert checkpoints.steps(Path("run")) == [0, 9]
@@ -140,6 +144,8 @@ def test_training_goes_on_from_another_runs_adapter(letters):
     first = forkgym.train(**letters, steps=3, learner={"lr": 3e-2}, out="first")
     second = forkgym.train(**letters | {"model": "first"}, steps=1, out="second")
     assert second["eval_before"] == first["eval_after"] | {"step": 0}
+    with pytest.raises(UsageError, match="the adapter has 8"):
+        forkgym.train(**letters | {"model": "first"}, learner={"lora_rank": 4})
 
 
 def test_a_folder_with_other_results_is_never_written_to(letters):
@@ -161,9 +167,62 @@ def test_a_folder_with_other_results_is_never_written_to(letters):
 
 
 def test_the_stored_config_is_complete_and_repeats_the_run(letters):
-    forkgym.train(**letters, algo="gigpo", steps=2, out="first")
+    forkgym.train(**letters, algo="gigpo", loss={"dual_clip": None}, steps=2, out="first")
     stored = tomllib.loads(Path("first/config.toml").read_text())
     assert (stored["credit"]["gamma"], stored["learner"]["lr"]) == (0.95, 1e-4)
     assert stored["record"]["versions"]["torch"] == torch.__version__
     forkgym.train("first/config.toml", out="second", quiet=True)
     assert_same_run("first", "second")
+    assert tomllib.loads(Path("second/config.toml").read_text())["loss"]["dual_clip"] == "<none>"
+
+
+def test_a_run_that_learnt_nothing_says_so(letters, capsys):
+    summary = forkgym.train(
+        **letters | {"sampling": {"max_tokens": 1}, "quiet": False}, steps=2, max_turns=1
+    )
+    assert summary["updates"] == 0 and "never changed" in capsys.readouterr().out
+
+
+def test_a_validation_that_a_crash_cut_short_is_made_up(letters):
+    forkgym.train(**letters, steps=2, validation={"every": 2}, out="run")
+    state = json.loads((path := Path("run/checkpoints/step-2/state.json")).read_text())
+    path.write_text(json.dumps(state | {"validations": state["validations"][:1]}))
+    forkgym.train(**letters, steps=4, validation={"every": 2}, out="run")
+    assert [
+        v["step"] for v in checkpoints.read_state(Path("run/checkpoints/last")).validations
+    ] == [0, 2, 4]
+
+
+def test_a_credit_rule_may_be_a_generator(letters):
+    assert (
+        forkgym.train(**letters, credit=lambda trees: iter(GRPO()(trees)), steps=1)["updates"] == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"),
+    [("loss", lambda batch: batch.logprobs), ("credit", lambda _: None), ("growth", lambda *_: [])],
+)
+def test_a_malformed_part_is_named(letters, kind, part):
+    with pytest.raises(UsageError, match=f"A {kind}"):
+        forkgym.train(**letters, **{kind: part})
+
+
+def test_a_copy_without_its_step_folders_is_not_wiped(letters):
+    forkgym.train(**letters, steps=1, out="run")
+    shutil.copytree("run", "copy", ignore=shutil.ignore_patterns("step-*"))
+    for changed in ({}, {"seed": 1}):
+        with pytest.raises(UsageError, match="another --out"):
+            forkgym.train(**letters, out="copy", **changed)
+    assert Path("copy/checkpoints/last/adapter_model.safetensors").exists()
+
+
+def test_a_moved_run_with_a_cut_log_resumes_and_stays_readable(letters, tiny, caplog):
+    forkgym.train(**letters, steps=1, out="run")
+    Path("run/trees.jsonl").write_bytes(Path("run/trees.jsonl").read_bytes()[:-9])
+    moved = letters | {
+        "model": shutil.copytree(tiny, "model"),
+        "env": shutil.copy(kit.ENVS, "envs.py") + ":Letters",
+    }
+    forkgym.train(**moved, steps=2, out="run")
+    assert "has lost lines" in caplog.text and len(played("run")) == 3 + 4

@@ -1,6 +1,7 @@
 """A policy over any OpenAI-compatible chat endpoint. It has no token ids, so it only evaluates."""
 
 import dataclasses
+import logging
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,6 +14,8 @@ from forkgym.core.replies import parse_reply
 from forkgym.core.sampling import Request, Sampling
 from forkgym.core.tree import Turn
 
+log = logging.getLogger(__name__)
+
 _NOT_OPENAI = ("top_k", "min_p", "repetition_penalty")
 
 
@@ -22,6 +25,7 @@ class ChatPolicy:
         self.model = model
         self.chat = chat
         self.vllm = vllm
+        self._warned = False
         self._syntax = wire.SYNTAXES.get(chat.syntax)
 
     @classmethod
@@ -57,6 +61,14 @@ class ChatPolicy:
         with self.client.reading():
             message = self._read(choice["message"], request)
             asked, sampled = (int(usage.get(f"{k}_tokens") or 0) for k in ("prompt", "completion"))
+        if (
+            choice.get("finish_reason") in ("tool_calls", "function_call")
+            and not message.tool_calls
+        ):
+            raise PolicyError(f"{self.client.url} announced a tool call but gave none.")
+        if not usage and not self._warned:
+            self._warned = True
+            log.warning("The server counts no tokens, so only a turn's own budget can be kept.")
         turn = Turn(message=message, sampled_tokens=sampled)
         if limit := request.max_context:
             if asked >= limit:

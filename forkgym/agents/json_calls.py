@@ -9,12 +9,15 @@ from forkgym.core.messages import ToolCall, ToolSchema, parameters
 from forkgym.core.replies import Found
 
 _DECODER = json.JSONDecoder(strict=False)  # models put raw newlines inside strings
-_NAME = re.compile(r'"name"\s*:\s*"([^"]*)"')
+_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']*)""")
+_ARGUMENTS = re.compile(r"""["'](?:parameters|arguments)["']""")
 _OPEN = re.compile(r"<tool_call>\s*")
 _CLOSE = re.compile(r"\s*(</tool_call>|(?=<tool_call>)|\Z)")
 _GIVE_UP = re.compile(r"</tool_call>|(?=<tool_call>)|\Z")
-_OBJECT = re.compile(r'(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type|parameters|arguments)")')
-_BARE_CALL = re.compile(r'\{[^{}]*?"name"\s*:\s*"[^"]*"\s*,?\s*"(?:parameters|arguments)"')
+_OBJECT = re.compile(
+    r"""(?:<\|python_tag\|>\s*)?(?=\{\s*["'](?:name|type|function|parameters|arguments)["'])"""
+)
+_NEXT_OBJECT = re.compile(r"(?<=[};\n])\s*" + _OBJECT.pattern)
 
 
 class HermesCalls:
@@ -47,20 +50,22 @@ class BareCalls:
     name = "json"
 
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
+        # A call names a known tool or has arguments. Any other object is part of an answer.
+        known = parameters(tools)
         while opening := _OBJECT.search(text, start):
             try:
                 value, start = _DECODER.raw_decode(text, opening.end())
             except (ValueError, RecursionError) as error:
-                start = opening.end() + 1
-                if _BARE_CALL.match(text, opening.end()):
-                    following = _BARE_CALL.search(text, start)
-                    end = following.start() if following else len(text)
-                    return Found(opening.start(), end, [_broken(text[opening.end() : end], error)])
-                continue
-            # Any other object is part of an answer.
-            alone = value.keys() == {"name"} and str(value["name"]) in parameters(tools)
-            if alone or ("name" in value and value.keys() & {"parameters", "arguments"}):
-                return Found(opening.start(), start, [_read(value, text[opening.end() : start])])
+                following = _NEXT_OBJECT.search(text, opening.end() + 1)
+                start = following.start() if following else len(text)
+                source = text[opening.end() : start]
+                call = _broken(source, error)
+                if call.name in known or (call.name and _ARGUMENTS.search(source)):
+                    return Found(opening.start(), start, [call])
+            else:
+                call, inner = _read(value, text[opening.end() : start]), _unwrapped(value)
+                if call.name in known or (call.name and inner.keys() & {"parameters", "arguments"}):
+                    return Found(opening.start(), start, [call])
         return None
 
     def write(self, call: ToolCall) -> str:
@@ -83,9 +88,16 @@ def _dump(call: ToolCall, key: str) -> str:
     return json.dumps({"name": call.name, key: call.arguments}, ensure_ascii=False)
 
 
+def _unwrapped(value: dict[str, Any]) -> dict[str, Any]:
+    """Models also write a call in the shape in which the prompt lists its tool."""
+    inner = value.get("function")
+    return inner if isinstance(inner, dict) and "name" not in value else value
+
+
 def _read(value: Any, source: str) -> ToolCall:
     if not isinstance(value, dict):
         return ToolCall("", error="it must be an object with a name and arguments", text=source)
+    value = _unwrapped(value)
     arguments = value.get("arguments", value.get("parameters"))
     if arguments is None and (stray := value.keys() - {"name", "type", "arguments", "parameters"}):
         error = f"{min(stray)!r} belongs inside its arguments"

@@ -20,6 +20,9 @@ class Renderer:
         self.template = Template(tokenizer, chat)
         ends = {*stop_ids, tokenizer.eos_token_id, self.template.end_id}
         self.stop_ids = sorted(end for end in ends if end is not None)
+        # Any other stop token, such as a base model's end of text, leaves the turn to be closed.
+        known = (end for end in self.stop_ids if self.decode([end]) in str(tokenizer.chat_template))
+        self._closers = {self.template.end_id, *known}
         self.appends = chat.history == "append" and self._can_append()
 
     @classmethod
@@ -49,7 +52,7 @@ class Renderer:
             return None, self.template.ids(request.messages(), request.tools)
         if self.appends and not request.tools_changed:
             ids = self._after_reply([*parent.observation, *request.prompt], request.tools)
-            return parent, ids[1:] if parent.action_ids[-1] in self.stop_ids else ids
+            return parent, ids[1:] if parent.action_ids[-1] in self._closers else ids
         ids = self.template.ids(request.messages(), request.tools)
         seen = parent.full_context() + parent.action_ids
         return (parent, ids[len(seen) :]) if ids[: len(seen)] == seen else (None, ids)

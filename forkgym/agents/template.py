@@ -93,6 +93,10 @@ class Template:
         options = {"add_generation_prompt": prompt, "sanitize_control_tokens": True}
         return list(self._render(wires, listed, return_dict=False, **options))
 
+    def probe(self) -> list[int]:
+        """A short prompt of no consequence."""
+        return self.ids([ASK], ())
+
     def _reads(self, syntax: Syntax, shown: str) -> bool:
         """Whether the template's rendering of the probe call is in this syntax."""
         found = syntax.find(shown, 0, [TOOL])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.agents.client import Client
-from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.core.errors import ForkgymError, MismatchError, UsageError
 from forkgym.core.sampling import Completion, Sampling
 
 _NO_LOGPROB = -9999.0  # what vLLM writes for minus infinity
@@ -33,8 +33,7 @@ class VllmSampler:
             )
         wanted = client.settings.model or model
         for entry in served:
-            names = [entry["id"], entry.get("root") or ""]
-            if Path(wanted).name in [Path(name).name for name in names]:
+            if _same_model(wanted, entry["id"], entry.get("root") or ""):
                 return cls(client, entry["id"], entry.get("max_model_len"))
         names = [f"{entry['id']!r} ({entry.get('root')})" for entry in served]
         raise UsageError(
@@ -94,11 +93,35 @@ class VllmSampler:
         await self.drop_adapter()
         self._adapter, self.version = name, version
 
+    async def use_trained_adapter(self, folder: Path, probe: list[int]) -> None:
+        """With no learner to compare with, at least confirm that the adapter changes something."""
+        greedy = Sampling(temperature=0, max_tokens=8)
+        before = await self.complete(probe, greedy, seed=0, stop_ids=())
+        await self.use_adapter(folder, 0)
+        after = await self.complete(probe, greedy, seed=0, stop_ids=())
+        gaps = [
+            abs(a - b) for a, b in zip(before.logprobs, after.logprobs, strict=False) if a and b
+        ]
+        if gaps and max(gaps) < 1e-4:
+            raise MismatchError(
+                f"The server accepted {folder} but samples from the base model. If the adapter "
+                "is untrained, evaluate the base model instead."
+            )
+
     async def drop_adapter(self) -> None:
         name, self._adapter = self._adapter, None
         if name:
             with contextlib.suppress(ForkgymError):  # an adapter left behind changes no result
                 await self.client.post("/unload_lora_adapter", {"lora_name": name})
+
+
+def _same_model(wanted: str, id: str, root: str) -> bool:
+    """A folder must be the very same one. A hub model may be served from a download of it."""
+    if Path(wanted).is_absolute():
+        return Path(wanted).resolve() == Path(root).resolve()
+    cached = "models--" + wanted.replace("/", "--") in Path(root).parts
+    downloaded = Path(root).is_absolute() and Path(root).name == Path(wanted).name
+    return wanted in (id, root) or cached or downloaded
 
 
 def _logprob(value: float | None) -> float | None:

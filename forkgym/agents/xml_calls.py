@@ -18,7 +18,8 @@ _PARAMETER = re.compile(
 )
 _CLOSE = re.compile(r"\s*</function>(?:\s*</tool_call>)?")
 _GIVE_UP = re.compile(r"</tool_call>|(?=<tool_call>)|\Z")
-_OVERRUN = re.compile(r"^(?:<parameter=[^>\n]*>|</function>\s*</tool_call>)$", re.MULTILINE)
+# In a value, these show that its own closing tag is missing and it has run into what follows.
+_OVERRUN = re.compile(r"<parameter=[^>\n]*>|</(?:function|parameter)>\s*</tool_call>")
 
 
 class XmlCalls:

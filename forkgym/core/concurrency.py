@@ -139,6 +139,10 @@ class Worker:
         try:
             async with asyncio.timeout(timeout) as deadline:
                 return await _without_exit(result)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("something that the code awaited was cancelled") from None
         except TimeoutError:
             if deadline.expired():
                 raise DeadlineError(f"it took more than {timeout:g} s") from None

@@ -18,20 +18,24 @@ importing: ContextVar[str | None] = ContextVar("importing", default=None)
 
 def load_object(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
+    module = load_module(source)
+    if not hasattr(module, name):
+        own = (k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__)
+        raise UsageError(f"{source} defines no {name!r}. {suggest(name, own)}")
+    return getattr(module, name)
+
+
+def load_module(source: str) -> ModuleType:
     token = importing.set(source)
     try:
         is_file = source.endswith(".py")
-        module = _import_file(Path(source)) if is_file else importlib.import_module(source)
+        return _import_file(Path(source)) if is_file else importlib.import_module(source)
     except ForkgymError:
         raise
     except Exception as error:
         raise UsageError(f"Importing {source} failed: {located(error)}") from error
     finally:
         importing.reset(token)
-    if not hasattr(module, name):
-        own = (k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__)
-        raise UsageError(f"{source} defines no {name!r}. {suggest(name, own)}")
-    return getattr(module, name)
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -74,7 +74,9 @@ def _call_end(text: str, start: int) -> int:
         if depth == 0:
             return piece.end()
     line_end = text.find("\n", start)
-    return len(text) if line_end < 0 else line_end
+    # Or the lines of a long string that was never closed would be taken for calls.
+    in_string = any(text.count(quote * 3, start, line_end) % 2 for quote in "\"'")
+    return len(text) if line_end < 0 or in_string else line_end
 
 
 def _read(name: str, source: str, schemas: Mapping[str, dict[str, Any]]) -> ToolCall:

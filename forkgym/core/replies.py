@@ -50,7 +50,10 @@ def parse_reply(
         start = region.start() if region else found.start if found else len(text)
         end = start
         kept = text[position:start]
-        if region and region[0] == "<think>":
+        if region and region[0] == "<think>" and _only_mentioned(text, region):
+            end = region.end()
+            kept = text[position:end]
+        elif region and region[0] == "<think>":
             thought, closing, _ = text[region.end() :].partition("</think>")
             reasoning.append(thought.strip())
             end = region.end() + len(thought) + len(closing)
@@ -75,6 +78,12 @@ def parse_reply(
         reasoning="\n".join(reasoning),
         text="".join(written).lstrip("\n" if reasoning else "") if calls else "",
     )
+
+
+def _only_mentioned(text: str, tag: re.Match[str]) -> bool:
+    """A tag in the middle of a line that is never closed opens no reasoning."""
+    line = text[text.rfind("\n", 0, tag.start()) + 1 : tag.start()]
+    return bool(line.strip()) and text.find("</think>", tag.end()) < 0
 
 
 def final_answer(message: Message) -> str:

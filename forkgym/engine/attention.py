@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 NAME = "forkgym_trie"
 
 _MAX_QUERIES = 512
+_MAX_COPIES = 4
 # A block's cost in query-key pairs: gathering a key, and the call itself.
 _KEY_COST = 8
 _CALL_COST = {"cpu": 1_500, "cuda": 250_000}
@@ -57,6 +59,7 @@ class Plan:
     keys: Tensor
     """The key slots of every block, end to end."""
     masks: list[Tensor]
+    """None at all for a pass over one whole sequence, which is plain causal attention."""
     cache: Cache | None = None
     """Without one, the pass must hold every slot, in order."""
     layers: set[int] = field(default_factory=set)
@@ -70,6 +73,9 @@ class Plan:
         dtype: torch.dtype,
         cache: Cache | None = None,
     ) -> "Plan":
+        if len(chains) == 1 and chains[0].queries == len(chains[0].path):
+            whole = torch.tensor(chains[0].path, device=device)
+            return cls(whole, chains[0].path[-1] + 1, whole, [], cache)
         slots, keys, masks = [], [], []
         for block, union in _blocks(chains, _CALL_COST.get(device.type, _CALL_COST["cuda"])):
             columns = torch.tensor(sorted(union))
@@ -126,26 +132,44 @@ def _attend(
         raise UnsupportedError(f"its attention uses {used[0]}")
     plan = trie_plan
     plan.layers.add(module.layer_idx)
-    widths = [mask.shape[1] for mask in plan.masks]
+    keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
+    if plan.cache:
+        keys = plan.cache.write((module.layer_idx, "key"), plan.slots, plan.size, keys)
+        values = plan.cache.write((module.layer_idx, "value"), plan.slots, plan.size, values)
 
-    def by_block(name: str, states: Tensor) -> list[Tensor]:
-        rows = states[0].transpose(0, 1)
-        if plan.cache:
-            rows = plan.cache.write((module.layer_idx, name), plan.slots, plan.size, rows)
-        # One gather and a split: a gather per block would allocate a whole gradient for each.
-        gathered = rows.index_select(0, plan.keys)
-        if states.is_cuda:  # the kernels that take a mask do not take grouped heads
-            gathered = gathered.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
-        return [block.transpose(0, 1)[None] for block in gathered.split(widths)]
-
-    queries = query.split([len(mask) for mask in plan.masks], dim=2)
-    blocks = zip(queries, by_block("key", key), by_block("value", value), plan.masks, strict=True)
-    outputs = [
-        scaled_dot_product_attention(
-            q, k, v, mask.to(q.dtype), scale=scaling, enable_gqa=not q.is_cuda
+    def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        states = [each.transpose(0, 1)[None] for each in (keys, values)]
+        if queries.is_cuda:  # the kernels that take a mask do not take grouped heads
+            states = [s.repeat_interleave(queries.shape[1] // s.shape[1], dim=1) for s in states]
+        return scaled_dot_product_attention(
+            queries,
+            states[0],
+            states[1],
+            None if mask is None else mask.to(queries.dtype),
+            is_causal=mask is None,
+            scale=scaling,
+            enable_gqa=not queries.is_cuda,
         ).transpose(1, 2)
-        for q, k, v, mask in blocks
-    ]
+
+    def gather_and_attend(
+        queries: Tensor, keys: Tensor, values: Tensor, slots: Tensor, mask: Tensor
+    ) -> Tensor:
+        return attend(queries, keys.index_select(0, slots), values.index_select(0, slots), mask)
+
+    if not plan.masks:
+        return attend(query, key[0].transpose(0, 1), value[0].transpose(0, 1), None), None
+    queries = query.split([len(mask) for mask in plan.masks], dim=2)
+    widths = [mask.shape[1] for mask in plan.masks]
+    if len(plan.keys) > _MAX_COPIES * plan.size:
+        # The blocks' copies of their keys would outweigh all else, so only one exists at a time.
+        outputs = [
+            checkpoint(gather_and_attend, block, keys, values, slots, mask, use_reentrant=False)
+            for block, slots, mask in zip(queries, plan.keys.split(widths), plan.masks, strict=True)
+        ]
+    else:
+        # One gather and a split: a gather per block allocates a whole gradient for each.
+        gathered = (each.index_select(0, plan.keys).split(widths) for each in (keys, values))
+        outputs = [attend(*block) for block in zip(queries, *gathered, plan.masks, strict=True)]
     return torch.cat(outputs, dim=1), None
 
 

@@ -81,8 +81,9 @@ class PackedLearner:
             )
             if not norm.isfinite():
                 raise ForkgymError("The gradient is not finite, so the update was not applied.")
-            self.optimizer.step()
-            self.network.version += 1
+            if norm:
+                self.optimizer.step()
+                self.network.version += 1
             return metrics | {"grad_norm": norm.item()}
         finally:
             self.optimizer.zero_grad()
@@ -119,7 +120,10 @@ class PackedLearner:
                         scores[:, columns] = score(each)
             for each, columns in packs:
                 live = scores.index_copy(1, columns, score(each))
-                loss(layout.batch(live, before, reference)).backward()
+                value = loss(layout.batch(live, before, reference))
+                if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+                    raise UsageError("A loss must return a scalar tensor that has a gradient.")
+                value.backward()
                 scores = live.detach()
 
         trained = torch.zeros_like(layout.recorded, dtype=torch.bool)
@@ -131,6 +135,7 @@ class PackedLearner:
             "loss": loss(layout.batch(scores, before, reference)).item(),
             "trained_tokens": len(columns),
             "packed_tokens": sum(len(each.trie) for each, _ in packs),
+            "advantage_share": len(layout.advantaged) / len(layout.starts),
             "missing_logprobs": len(columns) - len(known),
         }
         if len(known):

@@ -28,10 +28,15 @@ class Network:
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
         self.max_context: int | None = getattr(self.config, "max_position_embeddings", None)
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Beyond this, later tokens change the encoding of earlier ones, and so their scores.
+            self.max_context = rope["original_max_position_embeddings"]
+            log.warning("This model's context is limited to %d tokens.", self.max_context)
         self.version = 0
         """How many updates the weights have seen."""
         self._head = model.get_output_embeddings()
-        self._bare_head = self._probe_head()
+        self._own_head = self._probe_head()
         self.packs = False
         if packing and (obstacle := self._obstacle()):
             log.warning("Shared prefixes are computed apart for this model: %s.", obstacle)
@@ -83,10 +88,10 @@ class Network:
         columns = {pair: column for column, pair in enumerate(dict.fromkeys(pack.targets))}
         slots, targets = zip(*columns, strict=True)
         arguments = (pack.trie.tokens, pack.trie.positions, slots, plan)
-        rows = self._hidden(*arguments) if self._bare_head else self.logits(*arguments)
+        rows = self._hidden(*arguments) if self._own_head else self.logits(*arguments)
 
         def score(rows: Tensor, targets: Tensor) -> Tensor:
-            logits = self._head(rows) if self._bare_head else rows
+            logits = self._rescaled(self._head(rows)) if self._own_head else rows
             logprobs = (logits.float() / temperature).log_softmax(-1)
             chosen = logprobs.gather(1, targets[:, None]).T
             if not entropy:
@@ -113,13 +118,23 @@ class Network:
             self.logits(*arguments)
         return seen[0]
 
+    def _rescaled(self, logits: Tensor) -> Tensor:
+        """What Cohere, Granite and Gemma models do after their output layer."""
+        if factor := getattr(self.config, "logit_scale", None):
+            logits = logits * factor
+        if divisor := getattr(self.config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        return logits
+
     @torch.no_grad()
     def _probe_head(self) -> bool:
-        """Whether the logits are the output layer's, with no scaling or capping after it."""
+        """Whether the logits can be computed here, in chunks, from the output layer's input."""
         seen = []
         with self._head.register_forward_hook(lambda _, __, out: seen.append(out.clone())):
             logits = self.logits([1, 2, 3], [0, 1, 2], [1, 2], None)
-        return len(seen) == 1 and torch.equal(seen[0][0].float(), logits.float())
+        return len(seen) == 1 and torch.equal(self._rescaled(seen[0][0]).float(), logits.float())
 
     @torch.no_grad()
     def _obstacle(self) -> str | None:
@@ -130,9 +145,6 @@ class Network:
             return f"it has {other[0]} layers"
         if not kinds and getattr(self.config, "sliding_window", None):
             return "it has sliding-window attention"
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") in ("dynamic", "longrope"):
-            return "its position encoding depends on the length of the input"
 
         turns = [
             Turn(context_ids=[3, 4, 5], action_ids=action)

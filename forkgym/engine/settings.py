@@ -1,10 +1,12 @@
 """The engine's settings, apart from its code so that a config can be checked without torch."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
 from forkgym.core.settings import Settings
+
+_Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Compute(Settings):
@@ -25,7 +27,7 @@ class Learning(Settings):
 
     lr: float = Field(1e-4, gt=0)
     """By default 1e-4 for LoRA and 1e-6 for full weights."""
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[_Decay, _Decay] = (0.9, 0.999)
     weight_decay: float = Field(0.0, ge=0)
     max_grad_norm: float = Field(1.0, gt=0)
     lora_rank: int = Field(8, ge=0)

@@ -8,6 +8,7 @@ from typing import Any
 
 import peft
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as hf_logging
@@ -52,6 +53,13 @@ def _add_lora(model: Any, learning: Learning, seed: int) -> Any:
         r=learning.lora_rank,
         lora_alpha=learning.lora_alpha or 2 * learning.lora_rank,  # type: ignore[arg-type]
         target_modules=list(learning.lora_modules) or "all-linear",
+        # Such as a mixture of experts' router, which returns more than a product.
+        exclude_modules=[
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, torch.nn.Linear) and type(module) is not torch.nn.Linear
+        ]
+        or None,
         task_type="CAUSAL_LM",
     )
     # peft is content if any one name matches, which would let a misspelt one go untrained.
@@ -108,13 +116,18 @@ def save_learner(learner: PackedLearner, folder: Path) -> None:
 
 def restore_learner(learner: PackedLearner, folder: Path, version: int) -> None:
     model = learner.network.model
-    with loading(str(folder)):
+    try:
         if isinstance(model, peft.PeftModel):
             peft.set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
         else:
             saved = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
             model.load_state_dict(saved.state_dict())
         moments = load_file(folder / _OPTIMIZER)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise UsageError(
+            f"The checkpoint {folder} is damaged ({str(error).splitlines()[0]}). Move it away to "
+            "resume from the one before it."
+        ) from None
     numbers = {name: number for number, name in enumerate(learner.parameters)}
     state: dict[str, Any] = learner.optimizer.state_dict() | {"state": {}}
     for label, value in moments.items():

@@ -13,7 +13,7 @@ from forkgym.core.messages import Message, ToolSchema, observation_text
 from forkgym.core.task import Task, digest
 from forkgym.envs.env import Env
 from forkgym.envs.forking import AnyEnv
-from forkgym.envs.tool_env import ToolEnv
+from forkgym.envs.spaces import Reply
 
 FOREIGN_TIMEOUT = 600.0
 """Seconds for a call of an environment that is not forkgym's and so sets no deadline itself."""
@@ -50,7 +50,10 @@ class Driver:
         if self._direct:
             observation, info = await self._direct.areset(seed=seed, options=options)
         else:
-            observation, info = await self._call(lambda: self.env.reset(seed=seed, options=options))
+            first = await self._call(lambda: self.env.reset(seed=seed, options=options))
+            if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
+                raise UsageError("reset must return an observation and an info dict.")
+            observation, info = first
         self.last = Outcome(
             self._messages(observation, info, first=True),
             list(info.get("tools") or []),
@@ -64,8 +67,7 @@ class Driver:
         if self._direct:
             step = await self._direct.astep(message)
         else:
-            parsed = message.tool_calls or isinstance(self.env.unwrapped, ToolEnv)
-            step = await self._call(self.env.step, message if parsed else text)
+            step = await self._call(self.env.step, Reply.of(message))
         try:
             observation, reward, terminated, truncated, info = step
             reward = float(reward)
@@ -75,6 +77,8 @@ class Driver:
         if not all(map(math.isfinite, [reward, *rewards.values()])):
             raise EnvError(f"step returned a reward that is not finite: {reward}, {rewards}.")
         success = info.get("success", info.get("is_success"))
+        if success not in (None, True, False):
+            raise EnvError(f"info['success'] must be true or false, not {success!r:.80}.")
         self.last = Outcome(
             self._messages(observation, info, first=False),
             list(info.get("tools", self.last.tools) or []),

@@ -20,7 +20,7 @@ from forkgym.core.python_calls import PYTHON_CALLS
 from forkgym.core.replies import final_answer, parse_reply
 from forkgym.core.task import Task, digest
 from forkgym.envs.record import Record
-from forkgym.envs.spaces import TextSpace
+from forkgym.envs.spaces import Reply, TextSpace
 from forkgym.envs.tasks import TaskSource, as_tasks, first_split, load_tasks
 
 T = TypeVar("T")
@@ -110,6 +110,10 @@ class Env(gymnasium.Env[str, str]):
             cls.close = _managed(cls.close)  # type: ignore[method-assign, assignment]
         if cls.fork_mode not in ("copy", "replay", "none"):
             raise UsageError(f"{cls.__name__}.fork_mode must be 'copy', 'replay' or 'none'.")
+        for name, value in own.items():
+            method = getattr(value, "__func__", value)
+            if hasattr(method, "_tool_name") and not (method is value and hasattr(cls, "_tools")):
+                raise UsageError(f"The tool {name} must be a plain method of a forkgym.ToolEnv.")
         if isinstance(cls.shared, str):
             cls.shared = (cls.shared,)
 
@@ -164,7 +168,7 @@ class Env(gymnasium.Env[str, str]):
 
     def finish(self, answer: str = "") -> None:
         """End the episode with this turn, through `score(answer)`."""
-        self._running().answer = answer
+        self._running().answer = "" if answer is None else answer
 
     def recorded(self, function: Callable[..., T], *args: Any) -> T:
         """Call a user or a judge. A replay gets the same reply without calling it again."""
@@ -220,12 +224,18 @@ class Env(gymnasium.Env[str, str]):
             self._record.first = first
         progress.history = digest(progress.history, first)
         system = [Message("system", self.system_prompt)] if self.system_prompt else []
-        return first, await self._info([*system, *self.worked_examples, Message("user", first)])
+        try:
+            examples = [Message.from_dict(message) for message in self.worked_examples]
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UsageError(f"worked_examples must be messages: {error}") from None
+        return first, await self._info([*system, *examples, Message("user", first)])
 
     async def astep(self, action: Action) -> Step:
         """Take a reply: a message, or a string whose calls are written as in Python."""
         progress = self._running()
-        if isinstance(action, str):
+        if isinstance(action, Reply):
+            action = action.message
+        elif isinstance(action, str):
             action = parse_reply(action, PYTHON_CALLS, self._tool_schemas())
         message = Message.from_dict(action)
         success = None
@@ -306,6 +316,8 @@ class Env(gymnasium.Env[str, str]):
             return bool(score >= 1)
         if score.get("success") not in (True, False):
             raise EnvError("A score with named parts needs a 'success' entry, true or false.")
+        if len(score) == 1:  # with no parts there would be nothing to learn from
+            self.reward(score["success"], "score")
         for name, amount in score.items():
             if name != "success":
                 self.reward(amount, name)

@@ -1,8 +1,11 @@
 """Fork a whole wrapper stack, by copy or by replay."""
 
 import copy
+import dis
+import gc
 import random
 import types
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -148,9 +151,14 @@ def _copy_stack(env: E, *, without: Iterable[str] = (), base: AnyEnv | None = No
             if key in left_out:
                 continue
             try:
-                if id(value) not in memo and _closes_over(value, layers):
-                    raise TypeError("a function in it would go on using the original")
+                copied = len(memo.get(id(memo), ()))
                 vars(clone)[key] = copy.deepcopy(value, memo)
+                # `deepcopy` lists there the originals that it has copied.
+                parts = [value, *gc.get_referents(*memo.get(id(memo), ())[copied:])]
+                if key not in (*_CONSTANT, *getattr(layer, "shared", ())) and any(
+                    _holds_state(part, layers) for part in parts
+                ):
+                    raise TypeError("a function in it would go on using the original's state")
             except Exception as error:
                 raise ForkError(
                     f"{type(layer).__name__}.{key} cannot be copied for a fork "
@@ -161,16 +169,20 @@ def _copy_stack(env: E, *, without: Iterable[str] = (), base: AnyEnv | None = No
     return clone_of_env
 
 
-def _closes_over(value: object, layers: list[AnyEnv]) -> bool:
-    """Whether a lambda, alone or in a container, refers to the stack. `deepcopy` keeps those."""
-    items = value.values() if isinstance(value, dict) else value
-    return any(
-        cell.cell_contents is layer
-        for item in (items if isinstance(value, dict | list | tuple) else [value])  # type: ignore[attr-defined]
-        if isinstance(item, types.FunctionType)
-        for cell in item.__closure__ or ()
-        for layer in layers
-    )
+def _holds_state(value: object, layers: list[AnyEnv]) -> bool:
+    """Whether it is a function tied to this episode's state. `deepcopy` keeps those as they are."""
+    mutable = (dict, list, set, deque)
+    if isinstance(value, types.BuiltinMethodType):
+        return isinstance(value.__self__, (*mutable, random.Random))
+    if not isinstance(value, types.FunctionType) or not value.__closure__:
+        return False
+    held = gc.get_referents(*value.__closure__)
+    if any(item is layer for item in held for layer in layers):
+        return True
+    methods = tuple(f"{cls.__qualname__}." for layer in layers for cls in type(layer).__mro__)
+    rebinds = any(step.opname == "STORE_DEREF" for step in dis.get_instructions(value))
+    own = value.__qualname__.startswith(methods)
+    return own and (rebinds or any(isinstance(item, mutable) for item in held))
 
 
 async def _replay(blank: Env, record: Record) -> Env:
@@ -205,13 +217,24 @@ def _check_same(what: str, found: object, recorded: object) -> None:
 
 
 def reseed(env: AnyEnv, seed: int) -> None:
-    """Redraw the future of every generator that a layer holds as an attribute, in place."""
-    for depth, layer in enumerate(reversed(_layers(env))):
-        for key, value in vars(layer).items():
+    """Redraw, in place, the generators among the layers' attributes and their attributes."""
+
+    def redraw(holder: object, *place: object) -> None:
+        for key, value in vars(holder).items():
             if isinstance(value, np.random.Generator):
-                fresh = type(value.bit_generator)(derive_seed(seed, depth, key))
+                fresh = type(value.bit_generator)(derive_seed(seed, *place, key))
                 value.bit_generator.state = fresh.state
             elif isinstance(value, random.Random | np.random.RandomState):
-                value.seed(derive_seed(seed, depth, key) % 2**32)
+                value.seed(derive_seed(seed, *place, key) % 2**32)
+            elif len(place) < 3 and hasattr(value, "__dict__") and not callable(value):
+                apart = isinstance(value, types.ModuleType | gymnasium.Space) or any(
+                    value is each for each in layers
+                )
+                if not apart and key not in (*_CONSTANT, *getattr(holder, "shared", ())):
+                    redraw(value, *place, key)
+
+    layers = _layers(env)
+    for depth, layer in enumerate(reversed(layers)):
+        redraw(layer, depth)
     if isinstance(base := env.unwrapped, Env) and base._record:
         base._record.events.append(seed)

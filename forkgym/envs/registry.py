@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import gymnasium
 
 from forkgym.core.errors import ForkgymError, UsageError, suggest
-from forkgym.core.loading import load_object, located
+from forkgym.core.loading import load_module, load_object, located
 from forkgym.envs.env import Env
 from forkgym.envs.forking import AnyEnv
 from forkgym.envs.tasks import File, TaskSource
@@ -75,11 +76,17 @@ def env_factory(
 ) -> Callable[[], AnyEnv]:
     """How to make an environment from its id, `file.py:Class`, `module:Class` or a callable."""
     target = _resolve(env) if isinstance(env, str) else env
-    if isinstance(target, type):  # a registered class has its id's defaults
-        target = next((id for id, cls in registered.items() if cls is target), target)
+    if isinstance(target, gymnasium.Env) or not (isinstance(target, str) or callable(target)):
+        raise UsageError("env must be an id, a class, or a function that makes a new environment.")
+    # A registered class has its id's tasks and defaults.
+    if len(ids := [key for key, cls in registered.items() if cls is target]) > 1:
+        raise UsageError(f"The class has several ids. Give one, as ID or FILE.py:ID: {ids}.")
+    target = ids[0] if ids else target
     maker = registered.get(target) if isinstance(target, str) else target
     if maker is not None:
         _check_arguments(maker, arguments)
+
+    made_so_far: weakref.WeakValueDictionary[int, AnyEnv] = weakref.WeakValueDictionary()
 
     def make() -> AnyEnv:
         try:
@@ -94,6 +101,9 @@ def env_factory(
             raise UsageError(f"Cannot make the environment: {located(error)}") from error
         if not isinstance(made, gymnasium.Env):
             raise UsageError(f"{env} made a {type(made).__name__}, not a Gymnasium environment.")
+        if id(base := made.unwrapped) in made_so_far:
+            raise UsageError("The env function must make a new environment each time it is called.")
+        made_so_far[id(base)] = base
         return made
 
     return make
@@ -109,6 +119,10 @@ def _resolve(name: str) -> str | Callable[..., AnyEnv]:
             f"Unknown environment {name!r}. {suggest(name, registered)} "
             "Give your own as FILE.py:Class."
         )
+    source, _, id = name.rpartition(":")
+    if not id.isidentifier():  # an id that the file registers
+        load_module(source)
+        return _resolve(id)
     found: Callable[..., AnyEnv] = load_object(name)
     if not callable(found):
         raise UsageError(f"{name} is not an environment class or a function that makes one.")

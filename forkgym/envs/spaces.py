@@ -5,6 +5,9 @@ from typing import Any
 
 import gymnasium
 
+from forkgym.core.messages import Message
+from forkgym.core.python_calls import PYTHON_CALLS
+
 
 class TextSpace(gymnasium.Space[str]):
     """Any string.
@@ -32,3 +35,19 @@ class TextSpace(gymnasium.Space[str]):
 
     def __repr__(self) -> str:
         return "TextSpace()"
+
+
+class Reply(str):
+    """A reply as text, for wrappers, with its calls written as in Python.
+
+    If no wrapper changes it, the environment gets the message itself.
+    """
+
+    message: Message
+
+    @classmethod
+    def of(cls, message: Message) -> "Reply":
+        calls = [c.text if c.error else PYTHON_CALLS.write(c) for c in message.tool_calls]
+        reply = cls("\n".join(filter(None, [message.content, *calls])))
+        reply.message = message
+        return reply

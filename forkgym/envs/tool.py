@@ -102,4 +102,6 @@ def result_text(result: object) -> str:
 
 
 def _unusual(value: Any) -> Any:
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # such as a database row
+        return dict(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,16 +1,25 @@
 """Build the parts of an algorithm from a recipe and a config."""
 
+import contextlib
+import inspect
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
 from forkgym.algos.recipes import PARTS, RECIPES
+from forkgym.core.batch import Path
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.loading import load_object, located
-from forkgym.core.protocols import Credit, Growth, Loss, Schedule, Stateful
+from forkgym.core.protocols import Credit, Growth, Learner, Loss, Rollouts, Schedule, Stateful
 from forkgym.core.settings import checked
+from forkgym.core.task import Task
+from forkgym.core.tree import Tree
 from forkgym.harness.config import TrainConfig
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,14 +29,41 @@ class Algorithm:
     loss: Loss
     schedule: Schedule
 
-    def state_dict(self) -> dict[str, Any]:
+    async def grow(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
+        growing = self.growth(tasks, rollouts)
+        if not inspect.isawaitable(growing):
+            raise UsageError("A growth rule must be an async function.")
+        return _listed(await growing, Tree, "A growth rule")
+
+    def learn(self, trees: Sequence[Tree], learner: Learner) -> dict[str, float]:
+        paths = _listed(self.credit(trees), Path, "A credit rule")
         return {
-            k: part.state_dict() for k, part in vars(self).items() if isinstance(part, Stateful)
+            k: float(v) if not isinstance(v, int) else v
+            for k, v in self.schedule(paths, self.loss, learner).items()
         }
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy, checked to come back from a checkpoint as it is."""
+        states = {k: p.state_dict() for k, p in vars(self).items() if isinstance(p, Stateful)}
+        with contextlib.suppress(TypeError, ValueError):
+            if (stored := json.loads(json.dumps(states, allow_nan=False))) == states:
+                return dict(stored)
+        raise UsageError(
+            f"The state_dict of the {' or '.join(states)} must be plain JSON data: lists, finite "
+            "numbers, and dicts with text keys."
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for kind, own in state.items():
             getattr(self, kind).load_state_dict(own)
+
+
+def _listed(made: Any, kind: type[T], maker: str) -> list[T]:
+    """As a list, since a generator would be empty on its second use."""
+    items = list(made) if isinstance(made, Iterable) else [made]
+    if not all(isinstance(item, kind) for item in items):
+        raise UsageError(f"{maker} must return {kind.__name__} objects.")
+    return items
 
 
 def build(config: TrainConfig, objects: dict[str, Any]) -> tuple[Algorithm, TrainConfig]:

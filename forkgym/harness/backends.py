@@ -95,9 +95,10 @@ async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator
         elif config.backend == "vllm":
             require("vllm", "The vllm backend", "transformers", "jinja2")
             sampler = await backend.vllm()
+            renderer = await backend.renderer()
             if base_of(config.model) != config.model:
-                await sampler.use_adapter(Path(config.model), 0)
-            yield TokenPolicy(await backend.renderer(), sampler)
+                await sampler.use_trained_adapter(Path(config.model), renderer.template.probe())
+            yield TokenPolicy(renderer, sampler)
         else:
             require("train", "The local backend", "torch", "transformers", "peft")
             renderer = await backend.renderer()

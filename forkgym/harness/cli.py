@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
 import logging
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -29,7 +30,7 @@ Data = Annotated[str | None, _option("FILE", "Tasks as JSON Lines, instead of it
 Model = Annotated[str | None, _option("NAME|DIR", "A model id, a model folder or a run folder.")]
 Backend = Annotated[str | None, _option("local|vllm|openai", "What samples the turns.")]
 BaseUrl = Annotated[str | None, _option("URL", "The server, as in http://localhost:8000/v1.")]
-MaxTurns = Annotated[int | None, _option("N", "Turns before an episode is truncated.")]
+MaxTurns = Annotated[int | None, typer.Option(min=1, metavar="N", help="Turns in an episode.")]
 Concurrency = Annotated[int | None, _option("N", "Episodes in progress at once.")]
 Seed = Annotated[int | None, _option("N", "Seeds everything.")]
 Out = Annotated[str | None, _option("DIR", "The run folder. The same one again resumes the run.")]
@@ -164,5 +165,7 @@ def main() -> None:
     except SystemExit as exit:
         if exit.code == 130:  # typer's answer to Ctrl-C
             print("Interrupted.", file=sys.stderr)
-            sys.exit(1)
+            sys.stdout.flush()
+            # After a second Ctrl-C a thread may be inside torch, where an ordinary exit aborts.
+            os._exit(1)
         raise

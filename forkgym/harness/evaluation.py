@@ -1,6 +1,9 @@
 """Evaluate a policy on tasks."""
 
+import contextlib
 import io
+import json
+import logging
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,14 +13,16 @@ from forkgym.algos.growth.flat import play_out
 from forkgym.core import tree_format
 from forkgym.core.concurrency import gather
 from forkgym.core.errors import ForkgymError, UsageError, describe
-from forkgym.core.task import derive_seed, digest
+from forkgym.core.task import Task, derive_seed, digest
 from forkgym.core.tree import Tree
-from forkgym.harness import files, run_folder, stats
+from forkgym.harness import checkpoints, files, run_folder, stats
 from forkgym.harness.backends import open_policy
 from forkgym.harness.config import EvalConfig
 from forkgym.harness.progress import Display, headline
 from forkgym.harness.rollouts import Node, Rollouts
 from forkgym.harness.workload import Workload
+
+log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -45,14 +50,16 @@ async def run_evaluation(
     config: EvalConfig, objects: dict[str, Any], workload: Workload, display: Display
 ) -> dict[str, Any]:
     await workload.load()
-    tasks = workload.for_eval(config.split, config.limit)
-    described = run_folder.describe_run(config, "eval", data_hash=digest(tasks))
+    tasks = workload.for_eval(config.split, config.limit, training_data="training_data" in objects)
+    described = run_folder.describe_run(config, "eval", workload, data_hash=digest(tasks))
     with run_folder.claim(config, "eval") as folder:
         path = folder / "trees.jsonl"
         same = run_folder.resumes(folder, described, lambda: any(map(_answered, _stored(path))))
         # A task with an episode in error is played again, whole.
         trees = {t.meta["index"]: t for t in (_stored(path) if same else ()) if not _failed(t)}
 
+        if trees:
+            display.say(f"{len(trees)} of {len(tasks)} tasks are in {folder} already.")
         if len(trees) < len(tasks):
             async with open_policy(config, objects.get("model"), workload.kind) as policy:
                 (folder / "summary.json").unlink(missing_ok=True)
@@ -60,8 +67,6 @@ async def run_evaluation(
                     _rewrite(path, trees)
                 run_folder.write_config(folder, described)
                 display.say(f"Evaluating {config.model} on {len(tasks)} tasks, into {folder}")
-                if trees:
-                    display.say(f"Resuming after {len(trees)} tasks.")
                 rollouts = Rollouts(
                     workload.make,
                     policy,
@@ -77,11 +82,15 @@ async def run_evaluation(
         _rewrite(path, trees)
         ordered = [trees[index] for index in sorted(trees)]
         summary = {"format": run_folder.FORMAT, **stats.summarize(ordered), "out": str(folder)}
+        if run := checkpoints.run_of(Path(config.model)):
+            summary["tasks_trained_on"] = _trained_on(run, tasks) if workload.tasks else 0
         files.replace_json(folder / "summary.json", summary)
     stats.check_played(ordered)
     display.say(headline(summary))
     if summary["errors"]:
         display.say(f"Errors are left out of the means. The first: {summary['first_error']}")
+    if seen := summary.get("tasks_trained_on"):
+        log.warning("The model's run trained on %d of these %d tasks.", seen, len(tasks))
     return summary
 
 
@@ -109,6 +118,15 @@ async def _play(
     with display.bar("tasks", len(roots), len(trees)) as advance:
         left = [root for index, root in enumerate(roots) if index not in trees]
         await play_all(rollouts, left, samples, finished)
+
+
+def _trained_on(run: Path, tasks: list[Task]) -> int:
+    seen = set()
+    # The run may be writing a line at this moment, or its trees may have been deleted.
+    with contextlib.suppress(OSError, ValueError), (run / "trees.jsonl").open("rb") as file:
+        for line in file:
+            seen.add(Task(json.loads(line)["task"]).fingerprint)
+    return sum(task.fingerprint in seen for task in tasks)
 
 
 def _stored(path: Path) -> list[Tree]:

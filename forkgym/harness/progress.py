@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from forkgym.core.messages import Message, well_formed
-from forkgym.core.python_calls import PYTHON_CALLS
 from forkgym.core.tree import Episode
+from forkgym.envs.spaces import Reply
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -53,8 +53,7 @@ def headline(stats: Mapping[str, Any]) -> str:
 
 
 def message_lines(message: Message, width: int | None = None) -> str:
-    calls = [call.text if call.error else PYTHON_CALLS.write(call) for call in message.tool_calls]
-    text = message.text or "\n".join(filter(None, [message.content, *calls]))
+    text = message.text or Reply.of(message)
     if width and len(text) > width:
         text = f"{text[:width]} [{len(text) - width} more characters]"
     return f"{message.role:>11}: " + text.strip().replace("\n", "\n" + " " * 13)

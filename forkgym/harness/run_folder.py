@@ -2,7 +2,10 @@
 
 import contextlib
 import datetime
+import hashlib
 import importlib.metadata
+import logging
+import os
 import platform
 import re
 import tomllib
@@ -17,10 +20,20 @@ from forkgym.core.errors import UsageError, describe
 from forkgym.core.messages import well_formed
 from forkgym.harness import files
 from forkgym.harness.config import RunConfig
+from forkgym.harness.sources import NONE, OBJECT
+from forkgym.harness.workload import Workload
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 _RESULTS = ("trees.jsonl", "summary.json", "metrics.jsonl", "checkpoints", "adapters")
 _PACKAGES = ("forkgym", "gymnasium", "torch", "transformers", "peft", "openai")
+_HASHES = {
+    "record.data_hash": "the tasks differ",
+    "record.model_hash": "the model's files differ",
+    "record.template_hash": "the chat template differs",
+    "record.env_hash": "the environment's file differs",
+}
 # These change where, how fast or how long a run goes, but not what it computes. Data files may
 # move, since their content is compared.
 _FREE = re.compile(
@@ -54,14 +67,20 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
                     folder.rmdir()
 
 
-def describe_run(config: RunConfig, kind: str, **record: Any) -> dict[str, Any]:
+def describe_run(config: RunConfig, kind: str, workload: Workload, **record: Any) -> dict[str, Any]:
     """What `config.toml` holds. It is itself a config file, from which the run can be repeated."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    values = config.model_dump(exclude={"out"})
-    values["record"] = {"format": FORMAT, "kind": kind, **record, "versions": versions}
+    values = config.model_dump(exclude={"out"}, exclude_none=True)
+    record |= {
+        "model_hash": _fingerprint(Path(config.model)) if os.path.isdir(config.model) else None,
+        "template_hash": config.chat.template and _fingerprint(Path(config.chat.template)),
+        "env_hash": workload.file and _fingerprint(workload.file),
+    }
+    known = {key: value for key, value in record.items() if value}
+    values["record"] = {"format": FORMAT, "kind": kind, **known, "versions": versions}
     return dict(_storable(values))
 
 
@@ -84,13 +103,27 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
     if kind != described["record"]["kind"]:
         raise UsageError(f"{folder} holds the results of `forkgym {kind}`. Give another --out.")
     before, now = dict(_leaves(stored)), dict(_leaves(described))
-    changes = [
-        "the tasks differ"
-        if key == "record.data_hash"
-        else f"{key} was {before.get(key)!r} and is {now.get(key)!r}"
+    for values in (before, now):  # a file may move, where its content is compared
+        if "record.model_hash" in values:
+            values["model"] = ""
+        if "record.env_hash" in values and ".py:" in values["env"]:
+            values["env"] = os.path.basename(values["env"])
+        values.pop("chat.template", None)
+    changed = [
+        key
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key) and not _FREE.fullmatch(key)
     ]
+    if kind == "train" and changed == ["record.env_hash"] and has_results():
+        # Mending an environment must not cost the steps done so far.
+        log.warning("The environment's file has changed since the run began.")
+        return True
+    changes = [
+        _HASHES.get(key) or f"{key} was {before.get(key)!r} and is {now.get(key)!r}"
+        for key in changed
+    ]
+    if now["model"].startswith(OBJECT):
+        changes.append("the model is a Python object, which may have changed")
     if changes and has_results():
         raise UsageError(
             f"{folder} holds a run with other settings: {'; '.join(changes)}. Give another --out, "
@@ -119,18 +152,31 @@ def _fresh(config: RunConfig, kind: str) -> Path:
             return folder
 
 
+def _fingerprint(path: Path) -> str:
+    """Of a file, or of a model folder's weights. Of a large file it reads 256 spread pieces."""
+    weights = {*path.glob("*.safetensors"), *path.glob("*.bin")} if path.is_dir() else {path}
+    total = hashlib.blake2b(digest_size=8)
+    for each in sorted(weights):
+        with contextlib.suppress(OSError), each.open("rb") as file:  # loading it will say why
+            size = each.stat().st_size
+            for start in range(0, size, max(2**16, size // 256)):
+                file.seek(start)
+                total.update(file.read(2**16))
+    return total.hexdigest()
+
+
 def _storable(value: Any) -> Any:
     """TOML has no null, and of a Python object it can only keep the type's name."""
+    if value is None:
+        return NONE
     if isinstance(value, Mapping):
-        return {str(key): _storable(item) for key, item in value.items() if item is not None}
+        return {str(key): _storable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_storable(item) for item in value]
     if isinstance(value, str | Path):
         return well_formed(str(value))
     plain = isinstance(value, int | float | datetime.date | datetime.time)
-    return (
-        value if plain else f"<python> {getattr(value, '__qualname__', type(value).__qualname__)}"
-    )
+    return value if plain else f"{OBJECT}{getattr(value, '__qualname__', type(value).__qualname__)}"
 
 
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from forkgym.algos.recipes import PARTS
 from forkgym.core.errors import UsageError, describe
+from forkgym.core.models import adapter_config
 from forkgym.core.settings import checked
 from forkgym.envs.registry import registered
 from forkgym.envs.tasks import decode_text
@@ -21,9 +22,11 @@ File = str | os.PathLike[str]
 
 OBJECT = "<python> "
 """Marks a setting that was a Python object, which a config file can only describe."""
+NONE = "<none>"
+"""Stands for None, which TOML lacks."""
 VALIDATION_TASKS = "validation_tasks.jsonl"
 
-_INHERITED = ("max_turns", "max_episode_tokens", "max_context", "sampling", "chat")
+_INHERITED = ("max_turns", "max_episode_tokens", "max_context", "sampling", "chat", "seed")
 
 
 def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, Values]:
@@ -31,24 +34,29 @@ def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConf
     values, objects = _gather(read_config(file) if file else {}, given)
     if values.get("base_url"):
         values.setdefault("backend", "vllm")
-    return checked(TrainConfig, _with_model_found(values)), objects
+    return _with_adapters_shape(checked(TrainConfig, _with_model_found(values))), objects
 
 
 def eval_config(file: File | None, given: Mapping[str, Any]) -> tuple[EvalConfig, Values]:
     stored = read_config(file) if file else {}
+    held_out = "eval_data" in stored
     # A training config can be evaluated as it is, on its held-out file and into a new folder.
     if (
         training_keys := stored.keys()
         & TrainConfig.model_fields.keys() - EvalConfig.model_fields.keys()
     ):
-        if "eval_data" in stored:
+        if held_out:
             stored["data"] = stored["eval_data"]
         stored = {k: v for k, v in stored.items() if k not in {*training_keys, "out"}}
     values, objects = _gather(stored, given)
     if values.get("base_url"):
         values.setdefault("backend", "openai")
     if isinstance(model := values.get("model"), str) and (run := checkpoints.run_of(Path(model))):
+        if training_keys and not held_out and given.get("data") is None:
+            values.pop("data", None)  # the training rows; the run knows which it held out
         values = _merged(_inherited(run, values), values)
+    if (training_keys or "data" not in stored) and not held_out and given.get("data") is None:
+        objects["training_data"] = True
     return checked(EvalConfig, _with_model_found(values)), objects
 
 
@@ -62,7 +70,7 @@ def read_config(file: File) -> Values:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     values.pop("record", None)
-    return _anchored(values, path.parent)
+    return _anchored(_with_nones(values), path.parent)
 
 
 def parse_assignments(assignments: Iterable[str]) -> Values:
@@ -79,8 +87,16 @@ def parse_assignments(assignments: Iterable[str]) -> Values:
             value = {"true": True, "false": False}.get(text.strip().lower(), text)
         for name in reversed(names):
             value = {name: value}
-        values = _merged(values, value)
+        values = _merged(values, _with_nones(value))
     return values
+
+
+def _with_nones(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_nones(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_nones(item) for item in value]
+    return None if value == NONE else value
 
 
 def _gather(stored: Values, given: Mapping[str, Any]) -> tuple[Values, Values]:
@@ -92,6 +108,7 @@ def _gather(stored: Values, given: Mapping[str, Any]) -> tuple[Values, Values]:
         elif key in PARTS and isinstance(value, str):
             plain[key] = {"name": value}
         elif key in PARTS and callable(value):
+            value = value() if isinstance(value, type) else value
             objects[key], plain[key] = value, {"name": OBJECT + _name(value)}
         elif isinstance(value, BaseModel):
             plain[key] = value.model_dump(exclude_unset=True)
@@ -167,13 +184,31 @@ def _with_model_found(values: Values) -> Values:
     return values | {"model": str(folder)}
 
 
+def _with_adapters_shape(config: TrainConfig) -> TrainConfig:
+    """Training goes on with an adapter as it is, so the LoRA settings are the adapter's."""
+    if not config.learner.lora_rank or not (adapter := adapter_config(config.model)):
+        return config
+    modules = adapter.get("target_modules") or ()
+    shape = {
+        "lora_rank": adapter.get("r"),
+        "lora_alpha": adapter.get("lora_alpha"),
+        "lora_modules": (modules,) if isinstance(modules, str) else tuple(sorted(modules)),
+    }
+    for key in shape.keys() & config.learner.model_fields_set:
+        wanted = getattr(config.learner, key)
+        if wanted and (tuple(sorted(wanted)) if key == "lora_modules" else wanted) != shape[key]:
+            raise UsageError(f"learner.{key} cannot change: the adapter has {shape[key]!r}.")
+    return config.model_copy(update={"learner": config.learner.model_copy(update=shape)})
+
+
 def _inherited(run: Path, values: Values) -> Values:
     """A trained model is evaluated as it was trained, unless told otherwise."""
     try:
-        trained = tomllib.loads((run / "config.toml").read_text("utf-8"))
+        trained = _with_nones(tomllib.loads((run / "config.toml").read_text("utf-8")))
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read the config of {run}: {describe(error)}") from None
     inherited = {key: trained[key] for key in _INHERITED if key in trained}
+    inherited["compute"] = {"dtype": trained["compute"]["dtype"]}
     if (temperature := trained.get("validation", {}).get("temperature")) is not None:
         inherited["sampling"]["temperature"] = temperature
     env, source = trained["env"], trained["record"].get("env_source")
@@ -185,7 +220,11 @@ def _inherited(run: Path, values: Values) -> Values:
         "env": env if env in registered else source or env,
         "env_args": trained["env_args"],
     }
-    if "split" not in values and (run / VALIDATION_TASKS).is_file():
+    # The environment's own tasks may depend on its arguments.
+    same_tasks = "data" in trained or trained["env_args"] == trained["env_args"] | values.get(
+        "env_args", {}
+    )
+    if "split" not in values and same_tasks and (run / VALIDATION_TASKS).is_file():
         inherited["data"] = str(run / VALIDATION_TASKS)
     elif "data" in trained and "data" not in values:
         if trained["data"].startswith(OBJECT):

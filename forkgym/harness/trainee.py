@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from forkgym.agents.template import ASK
 from forkgym.agents.token_policy import TokenPolicy
 from forkgym.engine import weights
 from forkgym.engine.learner import PackedLearner
@@ -31,13 +30,15 @@ class Trainee:
         )
         if remote is None:
             return cls(backend, TokenPolicy(renderer, backend.local(network, renderer)), learner)
+        limits = filter(None, (remote.max_context, network.max_context))
+        remote.max_context = min(limits, default=None)
         publisher = Publisher(backend, remote, learner, folder / "adapters")
         return cls(backend, TokenPolicy(renderer, remote), learner, publisher)
 
     async def publish(self, context: list[int] | None = None) -> None:
         """Make the policy sample from the learner's current weights."""
         if self.publisher:
-            await self.publisher.publish(context or self.policy.renderer.template.ids([ASK], ()))
+            await self.publisher.publish(context or self.policy.renderer.template.probe())
 
     def save(self, folder: Path) -> None:
         weights.save_learner(self.learner, folder)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import shutil
 import time
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from forkgym.core import tree_format
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import UsageError, require
+from forkgym.core.models import base_of
 from forkgym.core.task import Task, derive_seed, digest
 from forkgym.core.tree import Tree
 from forkgym.harness import checkpoints, files, run_folder, stats
@@ -27,6 +29,8 @@ from forkgym.harness.workload import Workload, batch_at
 
 if TYPE_CHECKING:
     from forkgym.harness.trainee import Trainee
+
+log = logging.getLogger(__name__)
 
 _GROWING = ("trees.jsonl", "metrics.jsonl", "validation_trees.jsonl", "validation.jsonl")
 
@@ -48,12 +52,19 @@ async def run_training(
     tasks, held = workload.for_training(eval_data, config.validation.tasks, config.seed)
     require("train", "Training", "torch", "transformers", "peft")
     described = run_folder.describe_run(
-        config, "train", data_hash=digest(tasks, held), env_source=workload.source
+        config, "train", workload, data_hash=digest(tasks, held), env_source=workload.source
     )
 
+    if config.learner.lora_rank and checkpoints.run_of(base := Path(base_of(config.model))):
+        display.say(f"The adapter will need {base}, which its own run deletes if it goes on.")
+
     with run_folder.claim(config, "train") as folder:
-        same = run_folder.resumes(folder, described, lambda: any(checkpoints.steps(folder)))
+        same = run_folder.resumes(folder, described, lambda: _has_trained(folder))
         last = checkpoints.latest(folder) if same else None
+        if not last and _has_trained(folder):
+            raise UsageError(
+                f"{folder} holds a run but no step-N checkpoint to resume. Give another --out."
+            )
         state = checkpoints.read_state(last) if last else checkpoints.State()
         if state.step > config.steps:
             raise UsageError(f"{folder} has done {state.step} steps already, over {config.steps}.")
@@ -86,11 +97,26 @@ async def run_training(
     return summary
 
 
+def _has_trained(folder: Path) -> bool:
+    """Whether starting afresh would destroy more than the work since a checkpoint."""
+    copies = (folder / "checkpoints" / name for name in ("last", "best"))
+    finished = (folder / "summary.json").exists()
+    return (
+        finished
+        or any(checkpoints.steps(folder))
+        or any(c.is_dir() and not c.is_symlink() for c in copies)
+    )
+
+
 def _rewind(folder: Path, state: checkpoints.State, *, fresh: bool) -> None:
     """Drop what was written after the checkpoint, so that no step is recorded twice."""
     for name in _GROWING:
-        if files.size(folder / name) > state.sizes.get(name, 0):
-            os.truncate(folder / name, state.sizes.get(name, 0))
+        path, size = folder / name, state.sizes.get(name, 0)
+        if files.size(path) < size:
+            log.warning("%s has lost lines since the checkpoint. They stay missing.", path)
+            size = path.read_bytes().rfind(b"\n") + 1 if path.exists() else 0
+        if files.size(path) > size:
+            os.truncate(path, size)
     (folder / "summary.json").unlink(missing_ok=True)
     if fresh:
         (folder / VALIDATION_TASKS).unlink(missing_ok=True)
@@ -116,16 +142,14 @@ class _Run:
         config, state = self.config, self.state
         every = config.checkpoint_every or (1 if config.learner.lora_rank else 10)
         try:
-            if not state.step:
-                await self._validate()
+            await self._validate_if_due()
             with self.display.bar("steps", config.steps, state.step) as advance:
                 while state.step < config.steps and time.monotonic() < deadline:
                     await self._step()
                     advance()
                     if state.step % every == 0:
                         await self._save()
-                    if config.validation.every and state.step % config.validation.every == 0:
-                        await self._validate()
+                    await self._validate_if_due()
             await self._validate()
             await self._save()
         except (Exception, asyncio.CancelledError):
@@ -148,7 +172,7 @@ class _Run:
         config, step, began = self.config, self.state.step + 1, time.monotonic()
         tasks = batch_at(self.tasks, step - 1, config.tasks_per_step, config.seed)
         async with await self._rollouts(config, derive_seed(config.seed, step), step) as rollouts:
-            trees = await self.algorithm.growth(tasks, rollouts)
+            trees = await self.algorithm.grow(tasks, rollouts)
         # A batch of overlong prompts is bad luck if others have fitted, and bad input if not.
         fitted = self.state.step or self.state.validations
         if not fitted or any(turn.error for tree in trees for turn in tree.turns()):
@@ -159,15 +183,13 @@ class _Run:
         algorithm, learner, state = self.algorithm, self.trainee.learner, self.state
         sampled = time.monotonic()
         self._consistent = False
-        learnt = await self.trainee.backend.run(
-            lambda: algorithm.schedule(algorithm.credit(trees), algorithm.loss, learner)
-        )
+        learnt = await self.trainee.backend.run(algorithm.learn, trees, learner)
         row = {"step": state.step + 1, **stats.summarize(trees), **learnt}
         row |= {"rollout_seconds": sampled - began, "update_seconds": time.monotonic() - sampled}
         files.append(self.folder / "trees.jsonl", map(tree_format.dumps, trees))
         files.append(self.folder / "metrics.jsonl", [json.dumps(row)])
         state.step, state.version = row["step"], learner.network.version
-        state.parts = json.loads(json.dumps(algorithm.state_dict()))
+        state.parts = algorithm.state_dict()
         self._consistent = True
         self._probe = next(
             (t.context_ids for tree in trees for t in tree.roots if t.action_ids), []
@@ -176,6 +198,11 @@ class _Run:
         self.display.say(f"step {state.step}/{self.config.steps}  {headline(row)}  {seconds:.1f} s")
         if row["errors"]:
             self.display.say(f"  first error: {row['first_error']}")
+
+    async def _validate_if_due(self) -> None:
+        step, every = self.state.step, self.config.validation.every
+        if not step or (every and step % every == 0):
+            await self._validate()
 
     async def _validate(self) -> None:
         config, state = self.config, self.state

@@ -5,6 +5,7 @@ import logging
 import random
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from forkgym.core.concurrency import Worker
@@ -14,7 +15,7 @@ from forkgym.core.task import Task, derive_seed
 from forkgym.envs.driver import Driver
 from forkgym.envs.env import Env
 from forkgym.envs.forking import fork_mode
-from forkgym.envs.registry import env_factory
+from forkgym.envs.registry import env_factory, registered
 from forkgym.envs.tasks import as_tasks, first_split, in_split, load_tasks
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Workload:
     def __init__(self, env: Any, arguments: dict[str, Any], data: Any) -> None:
         """`env` and `data` are names, or the Python objects given instead."""
         self.make = env_factory(env, arguments)
+        self._env = env
         self._data = data
         self.tasks: list[Task] = []
         """Empty for an environment that makes its episodes from the seed."""
@@ -50,25 +52,32 @@ class Workload:
             await Driver(env).close()
 
     @property
-    def source(self) -> str | None:
-        """How another process could find the environment's class."""
+    def file(self) -> Path | None:
+        """Where a user's own environment is written."""
         try:
             file = inspect.getsourcefile(self.kind)
         except (TypeError, OSError):
             return None
-        own = issubclass(self.kind, Env) and not self.kind.__module__.startswith("forkgym.")
-        return (
-            f"{file}:{self.kind.__qualname__}"
-            if own and file and "." not in self.kind.__qualname__
-            else None
-        )
+        return Path(file) if file and not self.kind.__module__.startswith("forkgym.") else None
 
-    def for_eval(self, split: str | None, limit: int | None) -> list[Task]:
+    @property
+    def source(self) -> str | None:
+        """How another process could make the same environment, if its name here is not enough."""
+        if self.file and self._env in list(registered):
+            return f"{self.file}:{self._env}"
+        findable = self.file and self._env is self.kind and "." not in self.kind.__qualname__
+        return f"{self.file}:{self.kind.__qualname__}" if findable else None
+
+    def for_eval(
+        self, split: str | None, limit: int | None, *, training_data: bool = False
+    ) -> list[Task]:
+        """A file given for evaluation is taken whole; of any other tasks, those held out."""
         if split is not None:
             return in_split(self.tasks, split)[:limit]
         if not self.tasks:
             return _seeded("test", limit or _SEEDED_EPISODES)
-        held = [] if self._data is not None else first_split(self.tasks, *reversed(HELD_OUT))
+        whole = self._data is not None and not training_data
+        held = [] if whole else first_split(self.tasks, *reversed(HELD_OUT))
         return (held or self.tasks)[:limit]
 
     def for_training(self, eval_data: Any, count: int, seed: int) -> tuple[list[Task], list[Task]]:
@@ -81,6 +90,8 @@ class Workload:
         if named:
             log.warning("Tasks of the splits %s are not used.", sorted(map(str, named)))
         train = [task for task in self.tasks if task.split in (None, "train")]
+        if not train:
+            raise UsageError("No task is for training: its `split` must be 'train' or absent.")
         reserved = [task for task in self.tasks if task.split in HELD_OUT]
         held = first_split(reserved, *HELD_OUT)
         if eval_data is not None:

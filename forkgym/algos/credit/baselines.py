@@ -3,6 +3,14 @@
 import statistics
 from collections.abc import Sequence
 
+from forkgym.core.tree import Episode, Tree
+
+
+def comparable(tree: Tree) -> list[Episode]:
+    """The scored episodes, unless errors left only one: its raw reward would swamp the batch."""
+    scored = tree.scored()
+    return [] if len(scored) == 1 < len(tree.episodes()) else scored
+
 
 def standardized(values: Sequence[float], *, divide: bool = True, eps: float = 1e-6) -> list[float]:
     """Less the mean, over the sample deviation. A lone value has no baseline and stays as it is."""

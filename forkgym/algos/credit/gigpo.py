@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from forkgym.algos.credit.baselines import standardized
+from forkgym.algos.credit.baselines import comparable, standardized
 from forkgym.core.batch import Path
 from forkgym.core.messages import observation_text
 from forkgym.core.settings import Settings
@@ -28,7 +28,7 @@ class GiGPO(Settings):
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         paths = []
         for group, tree in enumerate(trees):
-            episodes = [episode for episode in tree.scored() if episode.turns]
+            episodes = [episode for episode in comparable(tree) if episode.turns]
             terms = zip(episodes, self._outcomes(episodes), self._steps(episodes), strict=True)
             for episode, outcome, steps in terms:
                 advantages = [outcome + self.step_weight * step for step in steps]

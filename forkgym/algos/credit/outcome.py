@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic import Field
 
-from forkgym.algos.credit.baselines import leave_one_out, standardized
+from forkgym.algos.credit.baselines import comparable, leave_one_out, standardized
 from forkgym.core.batch import Path
 from forkgym.core.settings import Settings
 from forkgym.core.tree import Tree
@@ -31,7 +31,7 @@ class RLOO(Settings):
 def _paths(trees: Sequence[Tree], compare: Callable[[list[float]], list[float]]) -> list[Path]:
     paths = []
     for group, tree in enumerate(trees):
-        episodes = tree.scored()
+        episodes = comparable(tree)
         advantages = compare([episode.reward for episode in episodes])
         for episode, advantage in zip(episodes, advantages, strict=True):
             spread = [advantage] * len(episode.turns)
