@@ -77,7 +77,10 @@ def test_the_calculators_grader(reply, score):
 
 def test_the_calculator_does_arithmetic_and_nothing_else():
     env = started(Calculator, {"question": "?", "answer": "#### 1"})
-    assert env.step('calculate("(0.1 + 0.2) * -10")')[0] == "-3"
+    assert [env.step('calculate("(0.1 + 0.2) * -10")')[:2] for _ in range(2)] == [
+        ("-3", 0.1),
+        ("-3", 0),
+    ]
     for expression in ("9**9**9**9", "abs(1)", "1/0", "1e999", "1 +"):
         assert env.step(f'calculate("{expression}")')[0].startswith("Error")
 

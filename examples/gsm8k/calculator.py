@@ -35,6 +35,7 @@ class Calculator(forkgym.ToolEnv):
 
     def start(self, task: forkgym.Task) -> str:
         self.expected = Fraction(task["answer"].rpartition("####")[2].strip().replace(",", ""))
+        self.calculated = False
         return task["question"]
 
     @forkgym.tool
@@ -43,6 +44,10 @@ class Calculator(forkgym.ToolEnv):
         if len(expression) > 200:
             raise ValueError("the expression is too long")
         value = evaluate(ast.parse(expression.strip(), mode="eval").body)
+        # A small model is hardly ever right at first, and needs something to learn from.
+        if not self.calculated:
+            self.calculated = True
+            self.reward(0.1, name="used_calculator")
         return str(value) if value.denominator == 1 else f"{float(value):.10g}"
 
     def score(self, answer: str) -> float:
