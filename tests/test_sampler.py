@@ -1,6 +1,7 @@
 import asyncio
 from collections import Counter
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -114,6 +115,20 @@ def test_a_failed_pass_leaves_no_trace_in_the_cache():
 )
 def test_tokens_follow_the_shaped_distribution(settings, shares):
     logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
-    choices = choose(logits, [0], Sampling(**settings), [i / 1000 for i in range(1000)])
+    choices = choose(logits, [0], Sampling(**settings), [np.random.default_rng(0)] * 20_000)
     counts = Counter(choice.token for choice in choices)
-    assert [counts[token] / 1000 for token in range(4)] == pytest.approx(shares, abs=0.002)
+    assert [counts[token] / 20_000 for token in range(4)] == pytest.approx(shares, abs=0.012)
+    assert all(shares[token] for token in counts)
+
+
+def test_rounding_noise_changes_no_token_of_a_large_vocabulary():
+    torch.manual_seed(0)
+    logits = torch.randn(50_000)
+    logits[0] = 11
+    noisy = logits + 1e-5 * torch.randn(50_000)
+    noisy[0] += 2e-5
+    tokens = [
+        [c.token for c in choose(each, [0], Sampling(), [np.random.default_rng(0)] * 1000)]
+        for each in (logits, noisy)
+    ]
+    assert tokens[0] == tokens[1] and len(set(tokens[0])) > 400

@@ -1,10 +1,13 @@
 """From logits to a sampled token."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.generation import logits_process
 
 from forkgym.core.errors import ForkgymError
@@ -18,19 +21,14 @@ class Choice(NamedTuple):
 
 
 def choose(
-    logits: Tensor, ids: Sequence[int], sampling: Sampling, draws: Sequence[float]
+    logits: Tensor, ids: Sequence[int], sampling: Sampling, rngs: Sequence[np.random.Generator]
 ) -> list[Choice]:
-    """One token for each uniform draw, from the logits that follow `ids`.
-
-    A token depends on its own draw alone, so batching cannot change an episode.
-    """
+    """One token for each generator, from the logits that follow `ids`."""
     logprobs = _shape(logits.float()[None], ids, sampling)[0].log_softmax(-1)
     if sampling.temperature:
-        cumulative = logprobs.exp().double().cumsum(0)
-        points = cumulative.new_tensor(draws) * cumulative[-1]
-        tokens = torch.searchsorted(cumulative, points, right=True).clamp_max(len(logprobs) - 1)
+        tokens = torch.tensor(_draw(logprobs, rngs), device=logprobs.device)
     else:
-        tokens = logprobs.argmax().repeat(len(draws))
+        tokens = logprobs.argmax().repeat(len(rngs))
     chosen = logprobs[tokens]
     if not chosen.isfinite().all():
         raise ForkgymError("The model's logits are not finite; its weights are damaged.")
@@ -40,6 +38,22 @@ def choose(
         kept = values.isfinite()
         candidates = list(zip(best[kept].tolist(), values[kept].tolist(), strict=True))
     return [Choice(t, p, candidates) for t, p in zip(tokens.tolist(), chosen.tolist(), strict=True)]
+
+
+def _draw(logprobs: Tensor, rngs: Sequence[np.random.Generator]) -> list[int]:
+    """An exponential race, first among blocks of tokens and then within the winning block.
+
+    Batching changes a logit's last digits. That hardly ever changes a race's winner, whereas it
+    moves a point in a cumulative sum across many rare tokens. Blocks keep the race short.
+    """
+    width = math.isqrt(len(logprobs)) + 1
+    blocks = pad(logprobs.exp(), (0, -len(logprobs) % width)).view(-1, width).cpu().numpy()
+    masses = blocks.sum(axis=1)
+    tokens = []
+    for rng in rngs:
+        block = int((masses / rng.exponential(size=len(masses))).argmax())
+        tokens.append(block * width + int((blocks[block] / rng.exponential(size=width)).argmax()))
+    return tokens
 
 
 def _shape(logits: Tensor, ids: Sequence[int], sampling: Sampling) -> Tensor:

@@ -1,12 +1,12 @@
 """The built-in sampler: continuous batching over a cache that holds each prefix once."""
 
 import asyncio
-import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +27,7 @@ class _Job:
     """The prompt and what has been sampled since."""
     sampling: Sampling
     stop_ids: Sequence[int]
-    rng: random.Random
+    rng: np.random.Generator
     result: "asyncio.Future[Completion]"
     completion: Completion = field(default_factory=Completion)
     path: list[int] = field(default_factory=list)
@@ -63,7 +63,9 @@ class LocalSampler:
         self, ids: list[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
         result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Job(list(ids), sampling, stop_ids, random.Random(seed), result))
+        self._waiting.append(
+            _Job(list(ids), sampling, stop_ids, np.random.default_rng(seed), result)
+        )
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._serve())
         return await result
@@ -126,9 +128,9 @@ class LocalSampler:
         for logits, jobs in rows:
             for sampling in {job.sampling for job in jobs}:
                 alike = [job for job in jobs if job.sampling == sampling]
-                draws = [job.rng.random() for job in alike]
+                rngs = [job.rng for job in alike]
                 choices.update(
-                    zip(alike, choose(logits, alike[0].ids, sampling, draws), strict=True)
+                    zip(alike, choose(logits, alike[0].ids, sampling, rngs), strict=True)
                 )
         return choices
 
