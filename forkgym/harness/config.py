@@ -21,7 +21,7 @@ class Budgets(Settings):
     """Prompt and reply together; by default the model's or the server's limit."""
     sampling: Sampling = Field(default_factory=Sampling)
     concurrency: int = Field(32, ge=1)
-    """Episodes in progress at once. It changes speed, never results."""
+    """Episodes in progress at once. It changes no random draw."""
 
 
 class RunConfig(Budgets):
