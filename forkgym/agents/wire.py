@@ -8,7 +8,7 @@ from forkgym.agents.json_calls import BareCalls, HermesCalls
 from forkgym.agents.xml_calls import XmlCalls
 from forkgym.core.messages import Message, ToolCall, ToolSchema, well_formed
 from forkgym.core.python_calls import PYTHON_CALLS
-from forkgym.core.replies import Syntax
+from forkgym.core.replies import Syntax, write_reply
 
 Wire = dict[str, Any]
 
@@ -59,10 +59,7 @@ def with_tools_described(
 
 def written(message: Message, syntax: Syntax) -> str:
     """The message's text with its calls in it."""
-    if message.text or not message.tool_calls:
-        return message.text or message.content
-    calls = [call.text if call.error else syntax.write(call) for call in message.tool_calls]
-    return "\n".join(filter(None, [message.content, *calls]))
+    return message.text or write_reply(message, syntax)
 
 
 def encodable(value: Any) -> Any:

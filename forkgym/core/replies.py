@@ -86,6 +86,12 @@ def _only_mentioned(text: str, tag: re.Match[str]) -> bool:
     return bool(line.strip()) and text.find("</think>", tag.end()) < 0
 
 
+def write_reply(message: Message, syntax: Syntax) -> str:
+    """The content, then each call on its own line. A broken call stays as it was written."""
+    calls = [call.text if call.error else syntax.write(call) for call in message.tool_calls]
+    return "\n".join(filter(None, [message.content, *calls]))
+
+
 def final_answer(message: Message) -> str:
     """The text inside the last `<answer>` tags, else the reply without its reasoning."""
     before, closed, _ = message.content.rpartition("</answer>")

@@ -7,6 +7,7 @@ import gymnasium
 
 from forkgym.core.messages import Message
 from forkgym.core.python_calls import PYTHON_CALLS
+from forkgym.core.replies import write_reply
 
 
 class TextSpace(gymnasium.Space[str]):
@@ -47,7 +48,6 @@ class Reply(str):
 
     @classmethod
     def of(cls, message: Message) -> "Reply":
-        calls = [c.text if c.error else PYTHON_CALLS.write(c) for c in message.tool_calls]
-        reply = cls("\n".join(filter(None, [message.content, *calls])))
+        reply = cls(write_reply(message, PYTHON_CALLS))
         reply.message = message
         return reply

@@ -20,7 +20,7 @@ from forkgym.core.errors import UsageError, describe
 from forkgym.core.messages import well_formed
 from forkgym.harness import files
 from forkgym.harness.config import RunConfig
-from forkgym.harness.sources import NONE, OBJECT
+from forkgym.harness.sources import NONE, OBJECT, object_name
 from forkgym.harness.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -176,7 +176,7 @@ def _storable(value: Any) -> Any:
     if isinstance(value, str | Path):
         return well_formed(str(value))
     plain = isinstance(value, int | float | datetime.date | datetime.time)
-    return value if plain else f"{OBJECT}{getattr(value, '__qualname__', type(value).__qualname__)}"
+    return value if plain else object_name(value)
 
 
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -105,15 +105,13 @@ def _gather(stored: Values, given: Mapping[str, Any]) -> tuple[Values, Values]:
     for key, value in given.items():
         if isinstance(value, os.PathLike):
             plain[key] = os.fspath(value)
-        elif key in PARTS and isinstance(value, str):
-            plain[key] = {"name": value}
         elif key in PARTS and callable(value):
             value = value() if isinstance(value, type) else value
-            objects[key], plain[key] = value, {"name": OBJECT + _name(value)}
+            objects[key], plain[key] = value, {"name": object_name(value)}
         elif isinstance(value, BaseModel):
             plain[key] = value.model_dump(exclude_unset=True)
         elif key in ("env", "model", "data", "eval_data") and not isinstance(value, str | None):
-            objects[key], plain[key] = value, OBJECT + _name(value)
+            objects[key], plain[key] = value, object_name(value)
         elif value is not None:
             plain[key] = value
     values = _merged(stored, _anchored(plain, Path()))
@@ -124,8 +122,9 @@ def _gather(stored: Values, given: Mapping[str, Any]) -> tuple[Values, Values]:
     return values, objects
 
 
-def _name(value: Any) -> str:
-    return str(getattr(value, "__qualname__", type(value).__qualname__))
+def object_name(value: Any) -> str:
+    """What a config file holds in place of a Python object."""
+    return f"{OBJECT}{getattr(value, '__qualname__', type(value).__qualname__)}"
 
 
 def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
