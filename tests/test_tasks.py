@@ -32,9 +32,9 @@ def test_a_broken_line_is_named(tmp_path, line):
         read_tasks(tmp_path / "t")
 
 
-def loaded(rows):
+def loaded(rows, eval_data=None):
     workload = Workload(Counter, {}, rows)
-    asyncio.run(workload.load())
+    asyncio.run(workload.load(eval_data))
     return workload
 
 
@@ -44,16 +44,17 @@ def numbers(tasks):
 
 def test_copies_of_a_held_out_task_are_not_trained_on_whatever_the_order():
     rows = [{"id": f"{n}-{copy}", "n": n} for n in range(50) for copy in range(2)]
-    train, held = loaded(rows).for_training(None, 64, seed=0)
+    train, held = loaded(rows).for_training(64, seed=0)
     assert (len(train), len(held)) == (90, 5) and not numbers(train) & numbers(held)
-    assert numbers(loaded(rows[::-1]).for_training(None, 64, seed=0)[1]) == numbers(held)
+    assert numbers(loaded(rows[::-1]).for_training(64, seed=0)[1]) == numbers(held)
 
 
 def test_splits_and_eval_data_are_respected():
     splits = ["train", "train", "train", "dev", "test"]
-    workload = loaded([{"n": n, "split": split} for n, split in enumerate(splits)])
-    assert [numbers(part) for part in workload.for_training(None, 9, 0)] == [{0, 1, 2}, {3}]
-    assert [numbers(p) for p in workload.for_training([{"n": 1}], 9, 0)] == [{0, 2}, {1}]
+    rows = [{"n": n, "split": split} for n, split in enumerate(splits)]
+    workload = loaded(rows)
+    assert [numbers(part) for part in workload.for_training(9, 0)] == [{0, 1, 2}, {3}]
+    assert [numbers(p) for p in loaded(rows, [{"n": 1}]).for_training(9, 0)] == [{0, 2}, {1}]
     assert [task["n"] for task in workload.for_eval(None, None)] == [0, 1, 2, 3, 4]
     assert numbers(workload.for_eval("test", None)) == {4}
     with pytest.raises(UsageError, match="Did you mean 'test'"):
@@ -62,8 +63,8 @@ def test_splits_and_eval_data_are_respected():
 
 def test_one_task_cannot_be_both_trained_on_and_held_out():
     with pytest.raises(UsageError, match="No task is left"):
-        loaded([{"n": 1}]).for_training(None, 64, 0)
-    assert loaded([{"n": 1}]).for_training(None, 0, 0) == ([{"n": 1}], [])
+        loaded([{"n": 1}]).for_training(64, 0)
+    assert loaded([{"n": 1}]).for_training(0, 0) == ([{"n": 1}], [])
 
 
 def test_each_pass_takes_every_task_once_in_a_new_order():

@@ -1,13 +1,23 @@
 """Settings live beside the code that reads them; this is their base and their checking."""
 
-from collections.abc import Iterator, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    validate_call,
+)
 
 from forkgym.core.errors import UsageError, suggest
 
 S = TypeVar("S", bound=BaseModel)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Settings(BaseModel):
@@ -43,6 +53,30 @@ def checked(model: type[S], values: Mapping[str, Any], section: str = "") -> S:
             else:
                 lines.append(f"{key.rstrip('.')}: {message}.".removeprefix(": "))
         raise UsageError("\n".join(lines)) from None
+
+
+def checked_options(constructor: F) -> F:
+    """Hold an environment's arguments to their hints, so that `"5"` or `true` is no number."""
+    config = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+    signature = inspect.signature(constructor)
+
+    @functools.cache
+    def validator() -> Callable[..., None]:  # built on first use, to keep imports quick
+        return validate_call(config=config)(functools.wraps(constructor)(lambda *_, **__: None))
+
+    @functools.wraps(constructor)
+    def construct(*args: Any, **kwargs: Any) -> None:
+        signature.bind(*args, **kwargs)
+        try:
+            validator()(*args, **kwargs)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise UsageError(
+                f"env_args.{problem['loc'][0]} = {problem['input']!r:.80}: {problem['msg']}."
+            ) from None
+        constructor(*args, **kwargs)
+
+    return construct  # type: ignore[return-value]
 
 
 def _keys(model: type[BaseModel], prefix: str) -> Iterator[str]:

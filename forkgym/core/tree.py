@@ -57,6 +57,8 @@ class Turn:
     observation: tuple[Message, ...] = ()
     reward: float = 0.0
     rewards: dict[str, float] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What the environment reported without paying for it, such as an F1 or a diff."""
     terminated: bool = False
     truncated: bool = False
     reason: str | None = None

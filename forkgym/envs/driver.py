@@ -32,6 +32,7 @@ class Outcome:
     truncated: bool = False
     reason: str | None = None
     success: bool | None = None
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 class Driver:
@@ -89,6 +90,8 @@ class Driver:
             bool(truncated and not terminated),
             str(info["reason"]) if info.get("reason") else None,
             None if success is None else bool(success),
+            # Another's environment may mean anything by that key.
+            dict(info.get("details") or {}) if isinstance(self.env.unwrapped, Env) else {},
         )
         return self.last
 

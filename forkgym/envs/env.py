@@ -3,10 +3,10 @@
 import copy
 import functools
 import inspect
+import json
 import math
 import numbers
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import gymnasium
@@ -19,35 +19,15 @@ from forkgym.core.messages import Message, ToolSchema, observation_text
 from forkgym.core.python_calls import PYTHON_CALLS
 from forkgym.core.replies import final_answer, parse_reply
 from forkgym.core.task import Task, digest
+from forkgym.envs.bookkeeping import Family, Progress
 from forkgym.envs.record import Record
 from forkgym.envs.spaces import Reply, TextSpace
-from forkgym.envs.tasks import TaskSource, as_tasks, first_split, load_tasks
+from forkgym.envs.tasks import TaskSource, as_tasks, find_task, first_split, load_tasks
 
 T = TypeVar("T")
 Action = str | Message | Mapping[str, Any]
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 Score = float | Mapping[str, float | bool]
-
-
-@dataclass
-class Family:
-    """What an environment has in common with its copies."""
-
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    source: TaskSource | None = None
-    tasks: list[Task] | None = None
-    members: int = 1
-
-
-@dataclass
-class Progress:
-    """The bookkeeping of one episode, kept apart from the subclass's own attributes."""
-
-    history: str
-    rewards: dict[str, float] = field(default_factory=dict)
-    answer: str | None = None
-    cut: str | None = None
-    done: bool = False
 
 
 class Env(gymnasium.Env[str, str]):
@@ -73,8 +53,8 @@ class Env(gymnasium.Env[str, str]):
     """`none` is for environments with outside effects."""
     shared: Sequence[str] = ()
     """Attributes that copies share. `close` then runs once, for the last copy."""
-    timeout: float = 60.0
-    """Seconds for one call of a method or a tool."""
+    timeout: float | None = 60.0
+    """Seconds for one call of a method or a tool; None where they keep deadlines themselves."""
     system_prompt: str = ""
     worked_examples: Sequence[Message] = ()
     """Messages shown between the system prompt and the task, in each model's own call syntax."""
@@ -140,6 +120,10 @@ class Env(gymnasium.Env[str, str]):
         """All tasks; by default those given to `register`. A `split` field divides them."""
         return () if self._family.source is None else load_tasks(self._family.source)
 
+    def prepare_tasks(self, rows: Sequence[Task]) -> Iterable[Mapping[str, Any]]:
+        """Check and reshape a source's rows, once, before any episode. Must accept its output."""
+        return rows
+
     def state_key(self) -> str:
         """Equal only where hidden state and all that the agent has learned are equal.
 
@@ -165,6 +149,13 @@ class Env(gymnasium.Env[str, str]):
             raise EnvError(f"The reward {name!r} must be a finite number, not {amount!r:.80}.")
         rewards = self._running().rewards
         rewards[name] = rewards.get(name, 0.0) + float(amount)
+
+    def add_details(self, **values: Any) -> None:
+        """Store JSON data with the current turn, unpaid and unseen. Summaries average numbers."""
+        try:
+            self._running().details.update(json.loads(json.dumps(values, allow_nan=False)))
+        except (TypeError, ValueError) as error:
+            raise EnvError(f"Details must be JSON data: {error}.") from None
 
     def finish(self, answer: str = "") -> None:
         """End the episode with this turn, through `score(answer)`."""
@@ -206,7 +197,7 @@ class Env(gymnasium.Env[str, str]):
             await self._hook(self.setup)
             self.np_random.bit_generator.state = rng_state  # every episode starts alike
             self._is_set_up = True
-        task = self._pick((options or {}).get("task"))
+        task = await self._pick((options or {}).get("task"))
         self.task = copy.deepcopy(task)  # an episode may change it
         if self.fork_mode == "replay" and not (self._record and self._record.replaying):
             self._record = Record(self.np_random.bit_generator.state, copy.deepcopy(task))
@@ -254,6 +245,8 @@ class Env(gymnasium.Env[str, str]):
         truncated = progress.cut is not None and not terminated
         progress.done = terminated or truncated
         info["rewards"], progress.rewards = progress.rewards, {}
+        if progress.details:
+            info["details"], progress.details = progress.details, {}
         if progress.done:
             info["success"] = bool(success)
         if progress.cut:
@@ -350,21 +343,31 @@ class Env(gymnasium.Env[str, str]):
             raise gymnasium.error.ResetNeeded("No episode is running: call reset first.")
         return self._progress
 
-    def _pick(self, choice: object) -> Task:
+    async def _pick(self, choice: object) -> Task:
+        if isinstance(choice, Task) and choice.prepared:
+            return choice
         if isinstance(choice, Mapping):
-            return Task(choice)
+            picked: Task = (await self._worker.call(prepare, self, [Task(choice)]))[0]
+            return picked
         if self._family.tasks is None:
-            self._family.tasks = as_tasks(self.load_tasks())
-        tasks = self._family.tasks
-        if choice is None:
-            pool = first_split(tasks, "train") or tasks
-            return pool[self.np_random.integers(len(pool))] if pool else Task()
-        if isinstance(choice, numbers.Integral) and 0 <= int(choice) < len(tasks):
-            return tasks[int(choice)]
-        for task in tasks:
-            if task.id == choice:
-                return task
-        raise UsageError(f"None of the {len(tasks)} tasks has the id or index {choice!r}.")
+            self._family.tasks = await self._worker.call(prepare, self)
+        tasks = self._family.tasks or []
+        if choice is not None:
+            return find_task(tasks, choice)
+        pool = first_split(tasks, "train") or tasks
+        return pool[self.np_random.integers(len(pool))] if pool else Task()
+
+
+def prepare(env: Env, rows: Sequence[Task] | None = None) -> list[Task]:
+    """These rows, or the environment's own, as its episodes take them."""
+    tasks = list(as_tasks(env.load_tasks()) if rows is None else rows)
+    if tasks and type(env).prepare_tasks is not Env.prepare_tasks:
+        tasks = as_tasks(env.prepare_tasks(tasks))
+        if not tasks:
+            raise UsageError(f"{type(env).__name__}.prepare_tasks left no tasks.")
+    for task in tasks:
+        task.prepared = True
+    return tasks
 
 
 def _managed(close: Callable[[Any], Any]) -> Callable[[Env], Any]:

@@ -12,9 +12,10 @@ import gymnasium
 
 from forkgym.core.errors import ForkgymError, UsageError, suggest
 from forkgym.core.loading import load_module, load_object, located
+from forkgym.envs.data.rows import File, is_hub
 from forkgym.envs.env import Env
 from forkgym.envs.forking import AnyEnv
-from forkgym.envs.tasks import File, TaskSource
+from forkgym.envs.tasks import TaskSource
 
 C = TypeVar("C", bound=type[Env])
 
@@ -25,7 +26,7 @@ registered: dict[str, type[Env]] = {}
 def register(id: str, *, tasks: TaskSource | None = None, **defaults: Any) -> Callable[[C], C]:
     """Class decorator: make an `Env` known to `gymnasium.make` and forkgym as `id`.
 
-    `tasks` is a JSON Lines file, a dict of such files by split, or a list of rows. A relative path
+    `tasks` is what `read_tasks` takes, a dict of those by split, or a list of rows. A relative path
     is looked for beside the class's file, then in the working directory. `defaults` go to the
     constructor.
     """
@@ -43,7 +44,8 @@ def register(id: str, *, tasks: TaskSource | None = None, **defaults: Any) -> Ca
 
         def create(**kwargs: Any) -> Env:
             env = cls(**kwargs)
-            env._family.source = source  # one class may have several ids
+            if env._family.source is cls._source:  # its constructor chose no other
+                env._family.source = source  # one class may have several ids
             return env
 
         gymnasium.registry.pop(id, None)  # running a notebook cell again is no mistake
@@ -60,7 +62,9 @@ def register(id: str, *, tasks: TaskSource | None = None, **defaults: Any) -> Ca
 def _anchored(tasks: TaskSource, cls: type) -> TaskSource:
     home = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "x").parent
 
-    def find(file: File) -> Path:
+    def find(file: File) -> File:
+        if is_hub(file):
+            return file
         here = Path(file).expanduser()
         return (here if here.exists() and not (home / here).exists() else home / here).absolute()
 

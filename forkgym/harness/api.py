@@ -5,6 +5,7 @@ from typing import Any
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import UsageError
 from forkgym.core.loading import importing
+from forkgym.envs.spares import tidied
 from forkgym.harness import sources
 from forkgym.harness.config import RunConfig
 from forkgym.harness.evaluation import run_evaluation
@@ -24,7 +25,8 @@ def train(
     """
     _refuse_while_importing("train")
     checked, objects = sources.train_config(config, settings)
-    return run_sync(run_training(checked, objects, _workload(checked, objects), Display(quiet)))
+    run = run_training(checked, objects, _workload(checked, objects), Display(quiet))
+    return run_sync(tidied(run))
 
 
 def evaluate(
@@ -37,13 +39,13 @@ def evaluate(
     """
     _refuse_while_importing("evaluate")
     checked, objects = sources.eval_config(config, settings)
-    return run_sync(run_evaluation(checked, objects, _workload(checked, objects), Display(quiet)))
+    run = run_evaluation(checked, objects, _workload(checked, objects), Display(quiet))
+    return run_sync(tidied(run))
 
 
 def _workload(config: RunConfig, objects: dict[str, Any]) -> Workload:
-    return Workload(
-        objects.get("env", config.env), config.env_args, objects.get("data", config.data)
-    )
+    env, data = objects.get("env", config.env), objects.get("data", config.data)
+    return Workload(env, config.env_args, data, config.columns)
 
 
 def _refuse_while_importing(name: str) -> None:

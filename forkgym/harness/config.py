@@ -28,6 +28,8 @@ class RunConfig(Budgets):
     env: str = Field(min_length=1)
     env_args: dict[str, Any] = Field(default_factory=dict)
     data: str | None = None
+    columns: dict[str, str] = Field(default_factory=dict)
+    """For each field that the environment reads, the column of the data that holds it."""
     model: str = Field(min_length=1)
     backend: Literal["local", "vllm", "openai"] = "local"
     base_url: str | None = None

@@ -87,6 +87,8 @@ async def run_evaluation(
         files.replace_json(folder / "summary.json", summary)
     stats.check_played(ordered)
     display.say(headline(summary))
+    if details := summary["mean_details"]:
+        display.say("  ".join(f"{name} {value:.2f}" for name, value in details.items()))
     if summary["errors"]:
         display.say(f"Errors are left out of the means. The first: {summary['first_error']}")
     if seen := summary.get("tasks_trained_on"):

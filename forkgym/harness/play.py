@@ -3,11 +3,11 @@
 import sys
 
 from forkgym.core.concurrency import run_sync
-from forkgym.core.errors import UsageError
 from forkgym.core.python_calls import PYTHON_CALLS
 from forkgym.core.replies import parse_reply
 from forkgym.core.task import Task
 from forkgym.envs.driver import Driver
+from forkgym.envs.tasks import find_task
 from forkgym.harness.progress import Display, message_lines
 from forkgym.harness.workload import Workload
 
@@ -41,12 +41,7 @@ def play(workload: Workload, task: str | None, seed: int, max_turns: int | None)
 def _pick(tasks: list[Task], wanted: str | None, seed: int) -> Task | None:
     if wanted is None:
         return tasks[seed % len(tasks)] if tasks else None
-    for task in tasks:
-        if task.id == wanted:
-            return task
-    if wanted.isdecimal() and int(wanted) < len(tasks):
-        return tasks[int(wanted)]
-    raise UsageError(f"None of the {len(tasks)} tasks has the id or index {wanted!r}.")
+    return find_task(tasks, wanted)
 
 
 def _read_reply() -> str | None:

@@ -177,7 +177,7 @@ class Branch:
                 turn.observation, turn.next_state_key = outcome.messages, outcome.state_key
                 turn.reward, turn.rewards = outcome.reward, outcome.rewards
                 turn.terminated, turn.truncated = outcome.terminated, outcome.truncated
-                turn.success = outcome.success
+                turn.success, turn.details = outcome.success, outcome.details
                 turn.reason = outcome.reason or ("environment" if outcome.truncated else None)
         if not turn.done and (budget := self._spent(turn.lineage())):
             turn.truncated, turn.reason = True, budget

@@ -12,8 +12,9 @@ from forkgym.algos.recipes import PARTS
 from forkgym.core.errors import UsageError, describe
 from forkgym.core.models import adapter_config
 from forkgym.core.settings import checked
+from forkgym.envs.data.rows import is_hub
+from forkgym.envs.data.text import decode_text
 from forkgym.envs.registry import registered
-from forkgym.envs.tasks import decode_text
 from forkgym.harness import checkpoints
 from forkgym.harness.config import EvalConfig, TrainConfig
 
@@ -26,6 +27,7 @@ NONE = "<none>"
 """Stands for None, which TOML lacks."""
 VALIDATION_TASKS = "validation_tasks.jsonl"
 
+_FILE_ARGUMENTS = {"corpus", "data", "retriever", "sandbox"}
 _INHERITED = ("max_turns", "max_episode_tokens", "max_context", "sampling", "chat", "seed")
 
 
@@ -55,6 +57,8 @@ def eval_config(file: File | None, given: Mapping[str, Any]) -> tuple[EvalConfig
         if training_keys and not held_out and given.get("data") is None:
             values.pop("data", None)  # the training rows; the run knows which it held out
         values = _merged(_inherited(run, values), values)
+        if values.get("data") == str(run / VALIDATION_TASKS):
+            values.pop("columns", None)  # those rows were stored after the renaming
     if (training_keys or "data" not in stored) and not held_out and given.get("data") is None:
         objects["training_data"] = True
     return checked(EvalConfig, _with_model_found(values)), objects
@@ -146,7 +150,7 @@ def _anchored(values: Values, home: Path) -> Values:
     """Paths become absolute, so that a stored config means the same from any folder."""
 
     def path(value: Any) -> Any:
-        if not isinstance(value, str) or not value or value.startswith(OBJECT):
+        if not isinstance(value, str) or not value or value.startswith(OBJECT) or is_hub(value):
             return value
         return os.path.abspath(home / os.path.expanduser(value))
 
@@ -154,11 +158,23 @@ def _anchored(values: Values, home: Path) -> Values:
         file, colon, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
         return f"{path(file)}:{name}" if colon and file.endswith(".py") else value
 
+    def existing(value: Any) -> Any:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if isinstance(value, list):
+            return [existing(item) for item in value]
+        return (
+            path(value) if isinstance(value, str) and os.path.exists(path(value)) else source(value)
+        )
+
     values = values | {
         key: path(values[key]) for key in values.keys() & {"data", "eval_data", "out"}
     }
     if "env" in values:
         values["env"] = source(values["env"])
+    if isinstance(arguments := values.get("env_args"), dict):
+        values["env_args"] = arguments | {
+            key: existing(arguments[key]) for key in arguments.keys() & _FILE_ARGUMENTS
+        }
     if isinstance(model := values.get("model"), str) and os.path.isdir(path(model)):
         values["model"] = path(model)
     if isinstance(chat := values.get("chat"), dict) and "template" in chat:
@@ -228,5 +244,5 @@ def _inherited(run: Path, values: Values) -> Values:
     elif "data" in trained and "data" not in values:
         if trained["data"].startswith(OBJECT):
             raise UsageError(f"{run} was trained on rows made in Python. Give the data again.")
-        inherited["data"] = trained["data"]
+        inherited |= {"data": trained["data"], "columns": trained.get("columns", {})}
     return inherited

@@ -32,6 +32,7 @@ def summarize(trees: Sequence[Tree]) -> dict[str, Any]:
             name: _mean(sum(turn.rewards.get(name, 0.0) for turn in e.turns) for e in scored)
             for name in sorted({name for turn in turns for name in turn.rewards})
         },
+        "mean_details": _mean_details(scored),
         "truncated_by": dict(Counter(e.last.reason for e in episodes if _truncated(e))),
         "tool_calls": len(results),
         "tool_errors": sum(message.is_error for message in results),
@@ -57,6 +58,15 @@ def check_played(trees: Sequence[Tree]) -> None:
             "max_context if the model and the server allow it."
         )
     raise ForkgymError("The growth rule sampled no turns.")
+
+
+def _mean_details(episodes: list[Episode]) -> dict[str, float]:
+    """Each episode's last value. One that reported none, as when it was cut short, counts as 0."""
+    totals: Counter[str] = Counter()
+    for episode in episodes:
+        last = {name: value for turn in episode.turns for name, value in turn.details.items()}
+        totals.update({k: v for k, v in last.items() if isinstance(v, int | float)})
+    return {name: totals[name] / len(episodes) for name in sorted(totals)}
 
 
 def _truncated(episode: Episode) -> bool:

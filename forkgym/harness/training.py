@@ -42,14 +42,13 @@ async def run_training(
     if "model" in objects:
         raise UsageError("The model to train must be a Hugging Face id or a folder.")
     algorithm, config = build(config, objects)
-    await workload.load()
+    await workload.load(objects.get("eval_data", config.eval_data))
     if workload.fork_mode == "none" and getattr(algorithm.growth, "forks", True):
         raise UsageError(
             f"{workload.kind.__name__} cannot be forked, which the growth rule "
             f"{config.growth['name']!r} needs. Set growth.name=flat."
         )
-    eval_data = objects.get("eval_data", config.eval_data)
-    tasks, held = workload.for_training(eval_data, config.validation.tasks, config.seed)
+    tasks, held = workload.for_training(config.validation.tasks, config.seed)
     require("train", "Training", "torch", "transformers", "peft")
     described = run_folder.describe_run(
         config, "train", workload, data_hash=digest(tasks, held), env_source=workload.source

@@ -12,11 +12,12 @@ from forkgym.core.concurrency import Worker
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.task import Task, derive_seed
+from forkgym.envs.data.rows import Columns
 from forkgym.envs.driver import Driver
-from forkgym.envs.env import Env
+from forkgym.envs.env import Env, prepare
 from forkgym.envs.forking import fork_mode
 from forkgym.envs.registry import env_factory, registered
-from forkgym.envs.tasks import as_tasks, first_split, in_split, load_tasks
+from forkgym.envs.tasks import first_split, in_split, load_tasks
 
 log = logging.getLogger(__name__)
 
@@ -25,24 +26,29 @@ _SEEDED_EPISODES = 100
 
 
 class Workload:
-    def __init__(self, env: Any, arguments: dict[str, Any], data: Any) -> None:
+    def __init__(
+        self, env: Any, arguments: dict[str, Any], data: Any, columns: Columns | None = None
+    ) -> None:
         """`env` and `data` are names, or the Python objects given instead."""
         self.make = env_factory(env, arguments)
         self._env = env
         self._data = data
+        self._columns = columns
+        self._given: list[Task] | None = None
         self.tasks: list[Task] = []
         """Empty for an environment that makes its episodes from the seed."""
 
-    async def load(self) -> None:
+    async def load(self, eval_data: Any = None) -> None:
+        if self._columns and self._data is None and eval_data is None:
+            raise UsageError("`columns` names the columns of --data, which was not given.")
         env = self.make()
         self.kind = type(env.unwrapped)
         self.fork_mode = fork_mode(env)
         worker = Worker()
         try:
-            if self._data is not None:
-                self.tasks = read(self._data)
-            elif isinstance(base := env.unwrapped, Env):
-                self.tasks = await worker.call(lambda: as_tasks(base.load_tasks()))
+            self.tasks = await worker.call(self._read, env.unwrapped, self._data)
+            if eval_data is not None:
+                self._given = await worker.call(self._read, env.unwrapped, eval_data)
         except ForkgymError:
             raise
         except Exception as error:
@@ -50,6 +56,12 @@ class Workload:
         finally:
             worker.stop()
             await Driver(env).close()
+
+    def _read(self, env: object, data: Any) -> list[Task]:
+        rows = None if data is None else load_tasks(data, self._columns)
+        if rows == []:
+            raise UsageError("The data holds no tasks.")
+        return prepare(env, rows) if isinstance(env, Env) else rows or []
 
     @property
     def file(self) -> Path | None:
@@ -77,13 +89,15 @@ class Workload:
         if not self.tasks:
             return _seeded("test", limit or _SEEDED_EPISODES)
         whole = self._data is not None and not training_data
+        if whole and {"train"} < {task.split for task in self.tasks}:
+            log.warning("The data has several splits, `train` too. To take one, give --split.")
         held = [] if whole else first_split(self.tasks, *reversed(HELD_OUT))
         return (held or self.tasks)[:limit]
 
-    def for_training(self, eval_data: Any, count: int, seed: int) -> tuple[list[Task], list[Task]]:
+    def for_training(self, count: int, seed: int) -> tuple[list[Task], list[Task]]:
         """Tasks to train on, and at most `count` to validate on. No problem is in both."""
         if not self.tasks:
-            if eval_data is not None:
+            if self._given is not None:
                 raise UsageError("There is eval_data but nothing to train on. Give --data.")
             return _seeded("train", 1024), _seeded("test", count)
         named = {task.split for task in self.tasks} - {None, "train", *HELD_OUT}
@@ -94,9 +108,8 @@ class Workload:
             raise UsageError("No task is for training: its `split` must be 'train' or absent.")
         reserved = [task for task in self.tasks if task.split in HELD_OUT]
         held = first_split(reserved, *HELD_OUT)
-        if eval_data is not None:
-            given = read(eval_data)
-            held = first_split(given, *HELD_OUT) or given
+        if self._given is not None:
+            held = first_split(self._given, *HELD_OUT) or self._given
         if held:
             taken = {task.fingerprint for task in (*held, *reserved)}
             if repeats := sum(task.fingerprint in taken for task in train):
@@ -117,12 +130,6 @@ class Workload:
             chosen = sorted(random.Random(0).sample(range(len(held)), count))
             held = [held[index] for index in chosen]
         return train, held
-
-
-def read(data: Any) -> list[Task]:
-    if not (tasks := load_tasks(data)):
-        raise UsageError("The data holds no tasks.")
-    return tasks
 
 
 def batch_at(tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:

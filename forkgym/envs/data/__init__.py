@@ -1,0 +1,1 @@
+"""Data files in any of the usual formats, as rows."""

@@ -1,0 +1,83 @@
+"""Rows from Parquet files and from Hugging Face data sets."""
+
+import datetime
+import decimal
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from forkgym.core.errors import UsageError, describe, require, suggest
+from forkgym.core.task import Task
+
+
+def parquet_rows(file: IO[bytes], path: Path, limit: int | None) -> Iterator[Task]:
+    require("datasets", "Reading Parquet", "pyarrow")
+    import pyarrow
+    import pyarrow.parquet
+
+    def rows() -> Iterator[dict[str, Any]]:
+        size = 0
+        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024):
+            if limit and (size := size + batch.nbytes) > limit:
+                raise UsageError(f"{path} is over the limit of {limit >> 20} MiB.")
+            yield from batch.to_pylist()
+
+    try:
+        yield from _tasks(rows(), str(path))
+    except pyarrow.ArrowException as error:
+        raise UsageError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def hub_rows(source: str) -> Iterator[Task]:
+    """`hf:ID[:config][:split]`. Without a split, each row is marked with its own."""
+    require("datasets", "Reading a Hugging Face data set", "datasets")
+    import datasets
+
+    name, *rest = source.removeprefix("hf:").split(":")
+    if not name or len(rest) > 2:
+        raise UsageError(f"{source} is not of the form hf:ID[:config][:split].")
+    try:
+        if len(rest) == 1 and rest[0] not in datasets.get_dataset_config_names(name):
+            rest.insert(0, "")
+        config, split = [*rest, "", ""][:2]
+        splits = datasets.load_dataset(name, config or None)
+    except Exception as error:  # it has no error type of its own
+        raise UsageError(f"Cannot load {source}: {describe(error)}") from None
+    if split and split not in splits:
+        raise UsageError(f"{source}: there is no split {split!r}. {suggest(split, splits)}")
+    for each in [split] if split else splits:
+        for task in _tasks(splits[each], source if split else f"{source}:{each}"):
+            if not split:
+                task.setdefault("split", str(each))
+            yield task
+
+
+def _tasks(rows: Iterable[dict[str, Any]], source: str) -> Iterator[Task]:
+    for number, row in enumerate(rows, 1):
+        task = Task.at(f"{source}, row {number}", {})
+        for name, value in row.items():
+            try:
+                task[name] = _plain(value)
+            except TypeError as error:
+                raise UsageError(f"{task.origin}: the column {name!r} holds {error}.") from None
+        task.pop("__index_level_0__", None)  # pandas' row index
+        yield task
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and math.isnan(value):  # how pandas writes a missing value
+        return None
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, decimal.Decimal):
+        return str(value)
+    if isinstance(value, float) and math.isinf(value):
+        raise TypeError("a number that is not finite")
+    if not isinstance(value, str | int | float | None):
+        raise TypeError(f"a {type(value).__name__} value, which is neither text nor a number")
+    return value

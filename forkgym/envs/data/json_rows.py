@@ -1,0 +1,143 @@
+"""Rows from JSON Lines, and from the shapes of JSON that hold a table."""
+
+import itertools
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from forkgym.core.errors import UsageError
+from forkgym.core.task import Task
+from forkgym.envs.data.text import MAX_BYTES, too_large
+
+_WRAPPERS = ("data", "rows", "tasks", "examples", "items", "records", "questions", "passages")
+_SPLITS = {"train", "validation", "valid", "val", "dev", "test"}
+_SPACE = re.compile(r"[ \t\n]*")
+
+
+class Written(float):
+    """A number that remembers its spelling, for where `3.10` was meant as text."""
+
+    text: str
+
+
+def json_rows(lines: Iterator[str], path: Path, *, one_per_line: bool) -> Iterator[Task]:
+    """The format is told by the content: many a `.json` file holds JSON Lines, and the reverse."""
+    head: list[str] = []
+    filled: list[str] = []
+    while len(filled) < 2 and (line := next(lines, None)) is not None:
+        head.append(line)
+        filled += [line] if line.strip() else []
+    lines = itertools.chain(head, lines)
+    if not filled:
+        return
+    first = filled[0].strip()
+    if first[0] == "{" and first[-1] == "}" and (one_per_line or len(filled) > 1):
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield from _values(line, path, number)
+        return
+    pieces, size = [], 0
+    for line in lines:
+        pieces.append(line)
+        if (size := size + len(line)) > MAX_BYTES:
+            raise too_large(f"{path}, which is not JSON Lines,", MAX_BYTES)
+    rows = list(_values("".join(pieces), path, 1, arrays=True))
+    yield from _unwrapped(rows[0]) if len(rows) == 1 and first[0] == "{" else rows
+
+
+def _values(text: str, path: Path, line: int, *, arrays: bool = False) -> Iterator[Task]:
+    """The objects in a text, or in its arrays, each with the line that it starts on."""
+    counted = 0
+
+    def skip(position: int) -> int:
+        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+    def place(position: int) -> str:
+        nonlocal line, counted
+        position = min(position, len(text.rstrip())) if position >= len(text) - 1 else position
+        line, counted = line + text.count("\n", counted, position), position
+        return f"{path}, line {line}"
+
+    at, inside = skip(0), False
+    try:
+        while at < len(text) or inside:
+            if arrays and text.startswith("]" if inside else "[", at):
+                at, inside = skip(at + 1), not inside
+                continue
+            value, end = _DECODER.raw_decode(text, at)
+            if not isinstance(value, dict):
+                raise ValueError(f"found {json.dumps(value):.40} where a JSON object should be")
+            yield Task.at(place(at), value)
+            at = skip(end)
+            if inside and text.startswith(",", at):
+                at = skip(at + 1)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise UsageError(f"{place(error.pos)}: this is not valid JSON. {cause}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{place(at)}: {error}.") from None
+
+
+def _unwrapped(whole: Task) -> list[Task]:
+    """A file that is one object: rows under a key, under splits or by column; or a single row."""
+    file = whole.origin.rpartition(", line")[0]
+    if any(isinstance(whole.get(name), str) for name in ("question", "prompt", "problem")):
+        return [whole]
+    values = list(whole.values())
+    tables = {
+        key: rows
+        for key, rows in whole.items()
+        if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
+    }
+    if tables and all(key.lower() in _SPLITS for key in tables):
+        rows = [row | {"split": key} for key, table in tables.items() for row in table]
+    elif keys := [key for key in tables if key.lower() in _WRAPPERS or len(whole) == 1]:
+        if len(keys) > 1:
+            raise UsageError(f"{file} has rows under each of {keys}. Keep one list.")
+        rows = tables[keys[0]]
+    elif whole.keys() >= {"columns", "data"}:  # pandas, with orient="split"
+        rows = _zipped(file, whole["columns"], whole["data"])
+    elif values and all(isinstance(value, list) for value in values):
+        rows = _zipped(file, whole, itertools.zip_longest(*values, fillvalue=...))
+    elif values and all(isinstance(value, dict) for value in values):
+        if all(key.isdecimal() for key in values[0]):  # pandas, by default
+            rows = [{name: column.get(key) for name, column in whole.items()} for key in values[0]]
+        else:
+            rows = [{"id": key} | row for key, row in whole.items()]
+    else:
+        return [whole]
+    return [Task.at(f"{file}, row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _zipped(file: str, names: Any, table: Any) -> list[dict[str, Any]]:
+    try:
+        return [
+            dict(zip(map(str, names), (cell for cell in row if cell is not ...), strict=True))
+            for row in table
+        ]
+    except (TypeError, ValueError):
+        raise UsageError(f"{file} holds columns that differ in length.") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        raise ValueError(f"the key {Counter(k for k, _ in pairs).most_common(1)[0][0]!r} repeats")
+    return row
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number (write null for a missing one)")
+    if repr(number) == text:
+        return number
+    written = Written(number)
+    written.text = text
+    return written
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_finite, parse_float=_finite)

@@ -1,0 +1,87 @@
+"""The one reader of tasks and corpora."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from forkgym.core.errors import UsageError, suggest
+from forkgym.core.task import Task, plain_name
+from forkgym.envs.data.arrow import hub_rows, parquet_rows
+from forkgym.envs.data.json_rows import json_rows
+from forkgym.envs.data.tables import table_rows
+from forkgym.envs.data.text import read_lines, start_of, unzipped
+
+File = str | os.PathLike[str]
+Columns = Mapping[str, str]
+"""For each field that an environment reads, the column that holds it."""
+
+_REFUSED = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
+}
+
+
+def is_hub(source: object) -> bool:
+    return isinstance(source, str) and source.startswith("hf:")
+
+
+def read_rows(
+    source: File, columns: Columns | None = None, limit: int | None = None
+) -> Iterator[Task]:
+    """The rows of a file or an `hf:` data set, each knowing where it stands."""
+    path = Path(source).expanduser()
+    for row in hub_rows(str(source)) if is_hub(source) else _file_rows(path, columns or {}, limit):
+        if not row or any(value is not None and value != "" for value in row.values()):
+            yield mapped(row, columns or {})
+
+
+def mapped(row: Task, columns: Columns) -> Task:
+    """The row with its columns renamed. A dotted column reaches into nested objects."""
+    values = {}
+    for field, column in columns.items():
+        value: object = row
+        for name in [column] if column in row else column.split("."):
+            holder = Task(value if isinstance(value, dict) else {})
+            if name not in holder:
+                raise UsageError(
+                    f"{row.origin or 'A row'}: there is no column {column!r} for {field!r}. "
+                    f"{suggest(name, holder)}"
+                )
+            value = holder[name]
+        values[field] = value
+    replaced = {plain_name(name) for name in (*columns, *columns.values())}
+    for name in [name for name in row if plain_name(name) in replaced] if columns else ():
+        del row[name]
+    row.update(values)
+    for name in ("id", "split"):
+        if (typed := row.spelling(name)) is not None:
+            value = row[typed]
+            if typed != name or value == "":
+                del row[typed]
+            if value != "":  # an empty cell is no id and no split
+                row[name] = value
+    return row
+
+
+def _file_rows(path: Path, columns: Columns, limit: int | None) -> Iterator[Task]:
+    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
+    with unzipped(path) as file:
+        magic = start_of(file)[:4]
+        if magic in _REFUSED:
+            raise UsageError(f"{path} is {_REFUSED[magic]}.")
+        if magic == b"PAR1":
+            yield from parquet_rows(file, path, limit)
+            return
+        lines, head = read_lines(file, path, limit), []
+        for line in lines:
+            head.append(line)
+            if line.strip():
+                break
+        one_per_line = bool(suffixes & {".jsonl", ".ndjson"})
+        looks_json = "".join(head).lstrip().startswith(("{", "["))
+        lines = itertools.chain(head, lines)
+        if one_per_line or ".json" in suffixes or (looks_json and not suffixes & {".csv", ".tsv"}):
+            yield from json_rows(lines, path, one_per_line=one_per_line)
+        else:
+            yield from table_rows(lines, path, columns.values())

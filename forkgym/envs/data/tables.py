@@ -1,0 +1,123 @@
+"""Rows from CSV and TSV, as spreadsheets save them. Every cell stays text."""
+
+import csv
+import itertools
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from forkgym.core.errors import UsageError
+from forkgym.core.task import Task, plain_name
+from forkgym.envs.data.text import MAX_BYTES
+
+log = logging.getLogger(__name__)
+
+# Names that tell a header from a title above it.
+_USUAL = """id task_id split question answer answers query problem prompt solution test tests
+entry_point input output title text contents context label""".split()
+_LOOKAHEAD = 200
+
+Record = tuple[int, list[str]]
+
+
+def table_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Iterator[Task]:
+    """`names` are columns that the table is known to have."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    head = list(itertools.islice(lines, _LOOKAHEAD))
+    separators = "\t,;|" if {".tsv", ".tab"} & set(map(str.lower, path.suffixes)) else ",;\t|"
+    if head and (hint := re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE)):
+        separators, head[0] = hint[1], "\n"
+    known = {plain_name(name) for name in (*_USUAL, *names)}
+    guesses = {each: _header(_sample(head, each), known) for each in separators}
+    separator = max(guesses, key=lambda each: guesses[each][0])
+    start = guesses[separator][1]
+    # Programs that write tabs seldom quote, so a quote there may be part of the text.
+    quoted = separator != "\t" or _quotes_parse(head)
+    header: list[str] = []
+    for line, cells in _records(itertools.chain(head, lines), separator, path, quoted):
+        place = f"{path}, line {line}"
+        if line < start:
+            log.warning("%s is skipped as a title above the header.", place)
+        elif not header:
+            header = _names(cells, place)
+        elif [cell.strip() for cell in cells] != header:  # files that were joined repeat it
+            row = Task.at(place, _row(header, cells, separator, place))
+            row.decimal_comma = separator == ";"
+            yield row
+
+
+def _records(lines: Iterable[str], separator: str, path: Path, quoted: bool) -> Iterator[Record]:
+    """The rows that are not empty, with the line on which each starts."""
+    reader = csv.reader(
+        lines, delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, skipinitialspace=separator != "\t"
+    )
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f"{path}, line {line}: a quote is not closed, or text follows its end ({error}). "
+            'Inside a quoted cell, write a quote as "".'
+        ) from None
+
+
+def _sample(head: list[str], separator: str) -> list[Record]:
+    reader = csv.reader(head, delimiter=separator, skipinitialspace=separator != "\t")
+    records, line = [], 1
+    for cells in reader:
+        if filled := [cell for cell in cells if cell.strip()]:
+            records.append((line, filled))
+        line = reader.line_num + 1
+    return records
+
+
+def _quotes_parse(head: list[str]) -> bool:
+    try:
+        list(csv.reader(head, delimiter="\t", strict=True))
+    except csv.Error as error:
+        return len(head) == _LOOKAHEAD and "end of data" in str(error)
+    return True
+
+
+def _header(records: list[Record], known: set[str]) -> tuple[tuple[int, bool, int], int]:
+    """How well this separator fits, and the line of the header."""
+    if not records:
+        return (0, False, 0), 1
+    hits = [sum(plain_name(cell) in known for cell in cells) for _, cells in records[:20]]
+    widths = Counter(len(cells) for _, cells in records)
+    usual, count = widths.most_common(1)[0]
+    if hits[0] and len(records[0][1]) > 1:
+        index = 0
+    elif max(hits) > 1:
+        index = hits.index(max(hits))
+    elif hits[0] or usual == 1:  # a single column
+        index = 0 if hits[0] else next((i for i in range(min(len(hits), 2)) if hits[i]), 0)
+    else:
+        index = next(i for i, (_, cells) in enumerate(records) if len(cells) > 1)
+    line, cells = records[index]
+    return (hits[index] if index < len(hits) else 0, len(cells) > 1, count * (usual > 1)), line
+
+
+def _names(cells: list[str], place: str) -> list[str]:
+    header = [cell.strip() for cell in cells]
+    name, count = Counter(filter(None, header)).most_common(1)[0]
+    if count > 1:
+        raise UsageError(f"{place}: the column {name!r} occurs {count} times.")
+    return header
+
+
+def _row(header: list[str], cells: list[str], separator: str, place: str) -> dict[str, str]:
+    pairs = list(itertools.zip_longest(header, cells))
+    # A first column without a name is the row index that pandas writes.
+    stray = any(cell and cell.strip() and not name for name, cell in pairs[1:])
+    if stray or any(name and cell is None for name, cell in pairs):
+        raise UsageError(
+            f"{place}: the row has {len(cells)} cells, but the header names "
+            f"{[name for name in header if name]}. Quote any cell that holds a {separator!r}."
+        )
+    return {name: cell for name, cell in pairs if name}

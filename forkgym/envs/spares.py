@@ -1,0 +1,70 @@
+"""Resources that are too slow to start for every episode, kept for the next one."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from forkgym.core.concurrency import uninterrupted
+
+T = TypeVar("T")
+IDLE_SECONDS = 300
+
+
+@dataclass(eq=False)
+class _Spare:
+    key: Hashable
+    resource: Any
+    released: asyncio.Event
+    taken: bool = False
+
+
+_kept: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[_Spare, asyncio.Task[None]]]
+_kept = weakref.WeakKeyDictionary()
+
+
+def keep(key: Hashable, resource: Any, close: Callable[[], Awaitable[object]]) -> None:
+    """Hold an idle resource until it is taken, the run ends, or nobody has wanted it for long."""
+    spares = _spares()
+    spare = _Spare(key, resource, asyncio.Event())
+
+    async def hold() -> None:
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(spare.released.wait(), IDLE_SECONDS)
+        finally:
+            spare.released.set()
+            if not spare.taken:
+                await close()
+            del spares[spare]
+
+    spares[spare] = asyncio.create_task(hold())
+
+
+def take(key: Hashable) -> Any | None:
+    for spare in _spares():
+        if spare.key == key and not spare.released.is_set():
+            spare.taken = True
+            spare.released.set()
+            return spare.resource
+    return None
+
+
+async def tidied(run: Coroutine[Any, Any, T]) -> T:
+    """Run, and then close whatever is idle."""
+    try:
+        return await run
+    finally:
+        await uninterrupted(_close_all())
+
+
+async def _close_all() -> None:
+    for spare in _spares():
+        spare.released.set()
+    await asyncio.gather(*_spares().values())
+
+
+def _spares() -> dict[_Spare, asyncio.Task[None]]:
+    return _kept.setdefault(asyncio.get_running_loop(), {})
