@@ -9,7 +9,7 @@ from forkgym.core.tree_format import read_trees
 from forkgym.envs import Env, ToolEnv, fork, register, tool
 
 if TYPE_CHECKING:
-    from forkgym.harness.api import evaluate, train
+    from forkgym.harness.api import check, evaluate, train
 
 __all__ = [
     "Env",
@@ -20,6 +20,7 @@ __all__ = [
     "ToolCall",
     "ToolEnv",
     "UsageError",
+    "check",
     "evaluate",
     "fork",
     "read_trees",
@@ -31,7 +32,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that defining an environment does not import the harness.
-    if name in ("train", "evaluate"):
+    if name in ("train", "evaluate", "check"):
         from forkgym.harness import api
 
         return getattr(api, name)

@@ -1,11 +1,42 @@
 """Environments: their base classes, forking, the registry, and those that come with forkgym."""
 
+from forkgym.envs.code.code import Code
+from forkgym.envs.code.projects import write_repair_tasks
+from forkgym.envs.code.workspace import Workspace
 from forkgym.envs.env import Env
 from forkgym.envs.forking import fork
+from forkgym.envs.maths.maths import Math
 from forkgym.envs.registry import register
+from forkgym.envs.sandbox.base import Sandbox, Unconfined
+from forkgym.envs.sandbox.bubblewrap import Bubblewrap
+from forkgym.envs.sandbox.process import Limits
+from forkgym.envs.search.multi_answer import MultiAnswer
+from forkgym.envs.search.retriever import HttpRetriever, Passage, Retriever
+from forkgym.envs.search.search import Search
 from forkgym.envs.tasks import read_tasks
 from forkgym.envs.tool import tool
 from forkgym.envs.tool_env import ToolEnv
 from forkgym.envs.tools.directory import Directory
 
-__all__ = ["Directory", "Env", "ToolEnv", "fork", "read_tasks", "register", "tool"]
+__all__ = [
+    "Bubblewrap",
+    "Code",
+    "Directory",
+    "Env",
+    "HttpRetriever",
+    "Limits",
+    "Math",
+    "MultiAnswer",
+    "Passage",
+    "Retriever",
+    "Sandbox",
+    "Search",
+    "ToolEnv",
+    "Unconfined",
+    "Workspace",
+    "fork",
+    "read_tasks",
+    "register",
+    "tool",
+    "write_repair_tasks",
+]

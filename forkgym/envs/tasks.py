@@ -15,7 +15,8 @@ from forkgym.envs.data.text import MAX_BYTES
 TaskSource = File | Mapping[str, File] | Sequence[Mapping[str, Any]]
 """A file, a file per split, or the rows themselves."""
 
-_INSTRUCTION = "task.md"
+_MARKS = ("task.md", "question.txt")
+"""What a task's folder holds: for Workspace, and in APPS."""
 
 
 def load_tasks(source: TaskSource, columns: Columns | None = None) -> list[Task]:
@@ -59,10 +60,10 @@ def read_tasks(path: File, *, columns: Columns | None = None) -> list[Task]:
 
 def _folders(top: Path) -> list[Task]:
     inside = sorted(p for p in top.iterdir() if p.is_dir() and not p.name.startswith((".", "__")))
-    if (top / _INSTRUCTION).exists():
+    if any((top / mark).exists() for mark in _MARKS):
         inside = [top]
-    if not any((folder / _INSTRUCTION).exists() for folder in inside):
-        raise UsageError(f"{top} is a folder, and no task in it has a {_INSTRUCTION}. Name a file.")
+    if not any((folder / mark).exists() for folder in inside for mark in _MARKS):
+        raise UsageError(f"{top} is a folder, and no task in it has a task.md. Name a file.")
     return [Task.at(str(folder), {"id": folder.name, "folder": str(folder)}) for folder in inside]
 
 

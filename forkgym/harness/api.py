@@ -1,12 +1,14 @@
-"""`forkgym.train` and `forkgym.evaluate`."""
+"""`forkgym.train`, `forkgym.evaluate` and `forkgym.check`."""
 
 from typing import Any
 
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import UsageError
 from forkgym.core.loading import importing
+from forkgym.envs.check.report import Report
 from forkgym.envs.spares import tidied
 from forkgym.harness import sources
+from forkgym.harness.checking import run_check
 from forkgym.harness.config import RunConfig
 from forkgym.harness.evaluation import run_evaluation
 from forkgym.harness.progress import Display
@@ -41,6 +43,23 @@ def evaluate(
     checked, objects = sources.eval_config(config, settings)
     run = run_evaluation(checked, objects, _workload(checked, objects), Display(quiet))
     return run_sync(tidied(run))
+
+
+def check(
+    env: Any,
+    *,
+    env_args: dict[str, Any] | None = None,
+    data: Any = None,
+    columns: dict[str, str] | None = None,
+    limit: int = 8,
+    max_turns: int = 100,
+    seed: int = 0,
+    quiet: bool = False,
+) -> Report:
+    """Audit an environment on `limit` of its tasks. The report has `passed` and `findings`."""
+    _refuse_while_importing("check")
+    given = (env, env_args or {}, data, columns)
+    return run_sync(tidied(run_check(given, limit, seed, max_turns, Display(quiet))))
 
 
 def _workload(config: RunConfig, objects: dict[str, Any]) -> Workload:

@@ -26,7 +26,7 @@ def _option(metavar: str, help: str, *names: str) -> Any:
 
 Config = Annotated[str | None, typer.Argument(metavar="[CONFIG.toml]", help="Flags override it.")]
 Env = Annotated[str | None, _option("ID|FILE.py:Class", "The environment.")]
-Data = Annotated[str | None, _option("FILE", "Tasks as JSON Lines, instead of its own.")]
+Data = Annotated[str | None, _option("FILE", "Tasks, instead of its own: a file or hf:ID.")]
 Model = Annotated[str | None, _option("NAME|DIR", "A model id, a model folder or a run folder.")]
 Backend = Annotated[str | None, _option("local|vllm|openai", "What samples the turns.")]
 BaseUrl = Annotated[str | None, _option("URL", "The server, as in http://localhost:8000/v1.")]
@@ -37,6 +37,7 @@ Out = Annotated[str | None, _option("DIR", "The run folder. The same one again r
 Set = Annotated[
     list[str] | None, _option("KEY=VALUE", "Any setting, as in learner.lr=1e-4.", "--set")
 ]
+EnvSet = Annotated[list[str] | None, _option("KEY=VALUE", "Of env_args or columns.", "--set")]
 
 
 @app.callback(invoke_without_command=True)
@@ -126,18 +127,42 @@ def play(
     task: Annotated[str | None, _option("ID|N", "The task's id or index.")] = None,
     max_turns: MaxTurns = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the episode.")] = 0,
-    assignments: Annotated[list[str] | None, _option("env_args.KEY=VALUE", "", "--set")] = None,
+    assignments: EnvSet = None,
 ) -> None:
     """Play an episode yourself. End a line with a backslash to go on in the next."""
     from forkgym.harness.play import play
-    from forkgym.harness.sources import parse_assignments
     from forkgym.harness.workload import Workload
 
+    arguments, columns = _env_settings(assignments)
+    play(Workload(env, arguments, data, columns), task, seed, max_turns)
+
+
+@app.command()
+def check(
+    env: Annotated[str, typer.Argument(metavar="ID|FILE.py:Class", show_default=False)],
+    data: Data = None,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="Tasks to draw.")] = 8,
+    max_turns: Annotated[int, typer.Option(min=1, metavar="N", help="For the oracle.")] = 100,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the draw.")] = 0,
+    assignments: EnvSet = None,
+) -> None:
+    """Audit an environment: its interface, repeatability, forks and rewards."""
+    from forkgym.harness import api
+
+    arguments, columns = _env_settings(assignments)
+    options: dict[str, Any] = {"limit": limit, "max_turns": max_turns, "seed": seed}
+    if not api.check(env, env_args=arguments, data=data, columns=columns, **options).passed:
+        raise typer.Exit(3)
+
+
+def _env_settings(assignments: list[str] | None) -> tuple[dict[str, Any], dict[str, str]]:
+    from forkgym.harness.sources import parse_assignments
+
     settings = parse_assignments(assignments or ())
-    arguments = settings.pop("env_args", {})
-    if settings or not isinstance(arguments, dict):
-        raise UsageError("play takes only settings of the form env_args.KEY=VALUE.")
-    play(Workload(env, arguments, data), task, seed, max_turns)
+    arguments, columns = settings.pop("env_args", {}), settings.pop("columns", {})
+    if settings or not isinstance(arguments, dict) or not isinstance(columns, dict):
+        raise UsageError("This command takes only env_args.KEY=VALUE and columns.FIELD=NAME.")
+    return arguments, {field: str(name) for field, name in columns.items()}
 
 
 def _settings(flags: dict[str, Any]) -> dict[str, Any]:
@@ -153,7 +178,7 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    """Exits with 0, with 2 for bad input, and with 1 for any other failure."""
+    """Exits with 2 for bad input, 3 for a failed check, and 1 for any other failure."""
     logging.basicConfig(format="%(message)s")
     try:
         app(prog_name="forkgym")

@@ -51,7 +51,11 @@ def table_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Iter
 def _records(lines: Iterable[str], separator: str, path: Path, quoted: bool) -> Iterator[Record]:
     """The rows that are not empty, with the line on which each starts."""
     reader = csv.reader(
-        lines, delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, skipinitialspace=separator != "\t"
+        lines,
+        delimiter=separator,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=separator != "\t",
     )
     line = 1
     try:

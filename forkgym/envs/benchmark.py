@@ -1,0 +1,59 @@
+"""What the environments for benchmark files have in common."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from forkgym.core.errors import UsageError
+from forkgym.core.messages import Message, ToolCall
+from forkgym.core.task import digest
+from forkgym.envs.env import Env
+from forkgym.envs.tasks import TaskSource
+
+log = logging.getLogger(__name__)
+_told: set[str] = set()
+
+
+class Benchmark(Env):
+    system_prompt = ""
+    timeout = None
+    """Their sandboxes and retrievers keep deadlines that leave out time spent in a queue."""
+    _sizes: ClassVar[Mapping[str, int]] = {"train": 512, "test": 64}
+
+    def _use(self, data: TaskSource | None) -> None:
+        if data is not None:
+            self._family.source = data
+
+    def _generate(self, split: str, index: int) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    def load_tasks(self) -> Iterable[Mapping[str, Any]]:
+        if self._family.source is not None:
+            if not (tasks := list(super().load_tasks())):
+                raise UsageError("The data holds no tasks.")
+            return tasks
+        if (name := type(self).__name__) not in _told:
+            _told.add(name)
+            log.warning("%s has no data, so its tasks are generated. They are no benchmark.", name)
+        return [
+            {"id": f"generated-{split}-{index}", "split": split, **self._generate(split, index)}
+            for split, size in self._sizes.items()
+            for index in range(size)
+        ]
+
+
+def clipped(text: str, limit: int) -> str:
+    """The start and the end, where an error usually is."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+
+
+def exchange(name: str, arguments: dict[str, Any], result: str) -> tuple[Message, Message]:
+    """A call and its result, for a worked example."""
+    call = ToolCall(name, arguments, id=f"example_{digest(name, arguments)}")
+    return (
+        Message("assistant", tool_calls=(call,)),
+        Message("tool", result, name=name, tool_call_id=call.id),
+    )

@@ -1,0 +1,1 @@
+"""Audit an environment before anything is trained on it."""

@@ -1,0 +1,169 @@
+"""Scripted episodes, and what is compared between them."""
+
+import random
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from forkgym.core.concurrency import Worker, uninterrupted
+from forkgym.core.errors import EnvError, ForkgymError
+from forkgym.core.loading import located
+from forkgym.core.messages import Message, ToolCall, parameters
+from forkgym.core.python_calls import PYTHON_CALLS
+from forkgym.core.replies import parse_reply
+from forkgym.core.task import Task
+from forkgym.envs.driver import Driver, Outcome
+from forkgym.envs.forking import AnyEnv
+
+_PROBE_CALLS = 12
+
+
+@dataclass
+class Played:
+    outcomes: list[Outcome]
+    """Of the reset, and then of each reply."""
+    replies: list[Message] = field(default_factory=list)
+
+    @property
+    def done(self) -> bool:
+        return self.outcomes[-1].terminated or self.outcomes[-1].truncated
+
+    @property
+    def reward(self) -> float:
+        return sum(outcome.reward for outcome in self.outcomes)
+
+    @property
+    def success(self) -> bool:
+        said = self.outcomes[-1].success
+        return self.reward >= 1 if said is None and self.done else bool(said)
+
+    def conversation(self) -> list[Message]:
+        messages = list(self.outcomes[0].messages)
+        for reply, outcome in zip(self.replies, self.outcomes[1:], strict=True):
+            messages += [reply, *outcome.messages]
+        return messages
+
+    async def step(self, driver: Driver, reply: Message) -> None:
+        self.outcomes.append(await driver.step(reply))
+        self.replies.append(reply)
+
+
+@dataclass
+class Player:
+    """Plays one task from one seed, again and again."""
+
+    make: Callable[[], AnyEnv]
+    task: Task | None
+    seed: int
+    max_turns: int
+
+    @property
+    def name(self) -> str:
+        return f"seed {self.seed}" if self.task is None else f"task {self.task.id}"
+
+    @asynccontextmanager
+    async def started(self) -> AsyncIterator[tuple[Driver, Played]]:
+        async with driving(self.make()) as driver:
+            yield driver, Played([await driver.reset(self.seed, self.task)])
+
+    async def replay(self, replies: Sequence[Message]) -> Played:
+        async with self.started() as (driver, played):
+            return await go_on(driver, played, replies)
+
+    async def oracle(self) -> Played | None:
+        """None if the environment, or this task, has no solution."""
+        async with self.started() as (driver, played):
+            if (script := getattr(type(driver.env.unwrapped), "oracle", None)) is None:
+                return None
+            while not played.done and len(played.replies) < self.max_turns:
+                try:
+                    reply = await Worker().call(script, self.task or Task(), played.conversation())
+                except NotImplementedError:
+                    return None
+                except ForkgymError:
+                    raise
+                except Exception as error:
+                    raise EnvError(f"The oracle failed: {located(error)}") from error
+                if isinstance(reply, str):
+                    reply = parse_reply(reply, PYTHON_CALLS, played.outcomes[-1].tools)
+                if not isinstance(reply, Message):
+                    raise EnvError(f"The oracle must return text or a Message, not {reply!r:.60}.")
+                await played.step(driver, reply)
+            return played
+
+    async def probe(self) -> Played:
+        """Calls each tool with made-up arguments, twice, and then answers."""
+        async with self.started() as (driver, played):
+            rng, first = random.Random(self.seed), played.outcomes[0]
+            prompt = first.messages[-1].content
+            words = [*dict.fromkeys([*_texts(self.task or {}), *re.findall(r"\w+", prompt)])]
+            # Names that both the task and its prompt have are the likeliest arguments.
+            likely = [word for word in _texts(self.task or {}) if word in prompt and word != prompt]
+            tools = list(parameters(first.tools).items())
+            replies = []
+            for name, schema in (tools * 2)[:_PROBE_CALLS]:
+                arguments = {
+                    key: _made_up(schema["properties"][key], likely or words or ["x"], rng)
+                    for key in schema.get("required", ())
+                }
+                replies.append(Message("assistant", tool_calls=(ToolCall(name, arguments),)))
+            replies += [Message("assistant", rng.choice(words or ["x"])) for _ in range(3)]
+            return await go_on(driver, played, replies)
+
+
+@asynccontextmanager
+async def driving(env: AnyEnv, last: Outcome | None = None) -> AsyncIterator[Driver]:
+    driver = Driver(env, last)
+    try:
+        yield driver
+    finally:
+        await uninterrupted(driver.close())
+
+
+async def go_on(driver: Driver, played: Played, replies: Sequence[Message]) -> Played:
+    for reply in replies:
+        if not played.done:
+            await played.step(driver, reply)
+    return played
+
+
+def difference(expected: Sequence[Outcome], found: Sequence[Outcome]) -> str:
+    """The first, in words; empty if there is none."""
+    for turn, (ours, theirs) in enumerate(zip(expected, found, strict=False)):
+        for name in vars(ours):
+            a, b = (repr(_shown(getattr(outcome, name))) for outcome in (ours, theirs))
+            if getattr(ours, name) != getattr(theirs, name):
+                same = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), 0)
+                a, b = (text[max(0, same - 30) :][:90] for text in (a, b))
+                return f"{f'at turn {turn}' if turn else 'at reset'}, {name} {a} became {b}"
+    return "" if len(expected) == len(found) else "the episode had another length"
+
+
+def _shown(value: Any) -> Any:
+    return [message.content for message in value] if isinstance(value, tuple) else value
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [text for pair in value.items() for part in pair for text in _texts(part)]
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item)]
+    return [value] if isinstance(value, str) and 0 < len(value) < 80 else []
+
+
+def _made_up(schema: dict[str, Any], words: list[str], rng: random.Random) -> Any:
+    if "enum" in schema:
+        return rng.choice(schema["enum"])
+    if "anyOf" in schema:
+        return _made_up(schema["anyOf"][0], words, rng)
+    if schema.get("type") == "array":
+        return [_made_up(schema.get("items", {}), words, rng)]
+    plain = {
+        "integer": rng.randint(1, 3),
+        "number": rng.randint(1, 3),
+        "boolean": True,
+        "object": {},
+    }
+    return plain.get(str(schema.get("type")), rng.choice(words))

@@ -1,0 +1,81 @@
+"""Does an episode depend on nothing but its seed and its replies, also across a fork?
+
+Each check returns what is wrong and how to mend it, or nothing.
+"""
+
+import warnings
+from collections.abc import Callable
+
+from gymnasium.utils.env_checker import check_env
+
+from forkgym.core.errors import ForkgymError
+from forkgym.core.loading import located
+from forkgym.envs.check.episodes import Played, Player, difference, driving, go_on
+from forkgym.envs.forking import AnyEnv, afork
+
+_FORK_POINTS = 4
+_SHARED_STATE = (
+    "Keep an episode's state in attributes that `start` sets: a global, a class attribute, a file "
+    "or a `shared` attribute is common to all."
+)
+
+
+def conformance(make: Callable[[], AnyEnv]) -> str:
+    """Blocks, as Gymnasium's checker does."""
+    env = make()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            check_env(env.unwrapped, skip_render_check=True)
+    except Exception as error:
+        cause = str(error) if isinstance(error, ForkgymError) else located(error)
+        return f"Gymnasium's check_env says: {cause[:400]}"
+    finally:
+        env.close()
+    return ""
+
+
+async def determinism(player: Player, played: Played, other: Played) -> str:
+    if differs := difference(played.outcomes, (await player.replay(played.replies)).outcomes):
+        return (
+            f"With the same seed and replies, {differs}. Draw randomness from self.np_random, and "
+            f"do not use the clock. {_SHARED_STATE}"
+        )
+    async with player.started() as (driver, earlier):
+        await go_on(driver, earlier, other.replies)
+        again = Played([await driver.reset(player.seed, player.task)])
+        await go_on(driver, again, played.replies)
+    if differs := difference(played.outcomes, again.outcomes):
+        return f"After an earlier episode, {differs}. Let `start` set all of an episode's state."
+    async with player.started() as (driver, ours), player.started() as (beside, theirs):
+        for index, reply in enumerate(played.replies):
+            await go_on(beside, theirs, played.replies[index : index + 1])
+            await go_on(driver, ours, [reply])
+    if differs := difference(played.outcomes, ours.outcomes):
+        return f"Beside another episode, {differs}. {_SHARED_STATE}"
+    return ""
+
+
+async def forks(player: Player, played: Played, other: Played) -> str:
+    """At several points: one fork does something else and is closed, and one does the same."""
+    count = len(played.replies)
+    for point in sorted(
+        {count * step // _FORK_POINTS for step in range(_FORK_POINTS)} | {count - 1}
+    ):
+        rest = played.replies[point:]
+        async with player.started() as (driver, original):
+            await go_on(driver, original, played.replies[:point])
+            async with driving(await afork(driver.env), driver.last) as stray:
+                await go_on(stray, Played(original.outcomes[:]), [*other.replies[:-1], *rest])
+            async with driving(await afork(driver.env), driver.last) as twin:
+                copied = Played(original.outcomes[:])
+                await go_on(driver, original, rest)
+                await driver.close()
+                await go_on(twin, copied, rest)
+        if differs := difference(played.outcomes, original.outcomes):
+            return f"A fork after turn {point} changed its original: {differs}. {_SHARED_STATE}"
+        if differs := difference(played.outcomes, copied.outcomes):
+            return (
+                f"A fork after turn {point} did not go on as its original: {differs}. `snapshot` "
+                f"and `restore` must cover all that they take over. {_SHARED_STATE}"
+            )
+    return ""

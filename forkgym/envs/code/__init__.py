@@ -1,0 +1,1 @@
+"""Environments in which the model writes code, and tests judge it."""

@@ -1,0 +1,67 @@
+"""What a sandbox's processes have used together. The kernel's own limits hold for each alone."""
+
+import os
+import time
+
+MAX_FILES = 20_000
+PATIENCE = 10
+"""However busy the machine, a command is stopped after this many times its seconds."""
+
+
+class Meter:
+    def __init__(self, limits: "dict[str, float]", alone: bool) -> None:
+        """`alone` says that every other process in sight is the command's."""
+        self.limits, self.alone = limits, alone
+        self.started = self.checked = time.monotonic()
+        self.seconds = self.cpu = 0.0
+
+    def exceeded(self) -> str:
+        """The name of a limit that has been passed, if any."""
+        now = time.monotonic()
+        passed, self.checked = now - self.checked, now
+        cpu, memory, threads, runnable = _processes() if self.alone else (0.0, 0, 0, False)
+        # Waiting for a core is free, or right solutions would fail whenever the machine is busy.
+        self.seconds += max(cpu - self.cpu, 0.0 if runnable else passed)
+        self.cpu = cpu
+        if max(self.seconds, (now - self.started) / PATIENCE) > self.limits["seconds"]:
+            return "time"
+        if memory > self.limits["memory"]:
+            return "memory"
+        if threads > self.limits["processes"]:
+            return "processes"
+        for disk in map(os.statvfs, ("/tmp", "/dev/shm") if self.alone else ()):
+            used = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+            if used > self.limits["disk"] or disk.f_files - disk.f_ffree > MAX_FILES:
+                return "disk"
+        return ""
+
+
+def _processes() -> "tuple[float, int, int, bool]":
+    ticks = pages = threads = 0
+    runnable = False
+    for name in os.listdir("/proc"):
+        if name.isdecimal() and name != "1" and (fields := _stat(f"/proc/{name}")):
+            ticks += sum(map(int, fields[11:15]))
+            threads += int(fields[17])
+            pages += int(fields[21])
+            runnable |= fields[0] in b"RD" or (fields[17] != b"1" and _has_runnable(name))
+    ended = os.times()
+    cpu = ticks / os.sysconf("SC_CLK_TCK") + ended.children_user + ended.children_system
+    return cpu, pages * os.sysconf("SC_PAGE_SIZE"), threads, runnable
+
+
+def _has_runnable(process: str) -> bool:
+    try:
+        tasks = os.listdir(f"/proc/{process}/task")
+    except OSError:
+        return False
+    return any(_stat(f"/proc/{process}/task/{task}")[:1] == [b"R"] for task in tasks)
+
+
+def _stat(folder: str) -> "list[bytes]":
+    """The fields after the name, which the process chooses itself."""
+    try:
+        with open(f"{folder}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:  # it has just ended
+        return []

@@ -1,0 +1,141 @@
+"""Runs one cell of Python. The variables last between cells in a file of the working folder."""
+
+import ast
+import contextlib
+import decimal
+import functools
+import importlib
+import io
+import os
+import pickle
+import random
+import sys
+import traceback
+import types
+from typing import Any
+
+import cloudpickle
+
+_STATE = os.path.abspath(".variables")
+_MODULE = types.ModuleType("__main__")
+_NAMES = vars(_MODULE)
+_CACHED = type(functools.cache(int))
+
+
+class _Saver(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        # Functions must go on seeing the live variables, and not a copy of today's.
+        self.globals_ref[id(_NAMES)] = _NAMES
+
+    def persistent_id(self, value: object) -> str | None:
+        return "names" if value is _NAMES else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, io.IOBase):  # cloudpickle would turn it into something else
+            return NotImplemented if isinstance(value, io.StringIO | io.BytesIO) else _refuse()
+        if isinstance(value, _CACHED) and value.__module__ == "__main__":
+            return functools.lru_cache(**value.cache_parameters()), (value.__wrapped__,)
+        return super().reducer_override(value)
+
+
+class _Loader(pickle.Unpickler):
+    def persistent_load(self, key: Any) -> Any:
+        return _NAMES
+
+
+def _refuse() -> None:
+    raise pickle.PicklingError
+
+
+def _dumps(value: object) -> bytes:
+    _Saver(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def _save() -> None:
+    values = {name: value for name, value in _NAMES.items() if not name.startswith("__")}
+    modules = {v.__name__ for v in values.values() if isinstance(v, types.ModuleType)}
+    settings = {
+        "modules": [name for name in sys.modules if name.rpartition(".")[0] in modules],
+        "random": random.getstate(),
+        "decimal": decimal.getcontext(),
+        "recursion": sys.getrecursionlimit(),
+        "digits": sys.get_int_max_str_digits(),
+        "mpmath": "mpmath" in sys.modules and sys.modules["mpmath"].mp.prec,
+        "numpy": "numpy.random" in sys.modules and sys.modules["numpy.random"].get_state(),
+    }
+    try:
+        data = _dumps((settings, values))
+    except Exception:
+        for name, value in list(values.items()):
+            try:
+                _dumps(value)
+            except Exception:
+                del values[name]
+                if not getattr(value, "closed", False):
+                    print(
+                        f"[{name} is a {type(value).__name__}, which is not kept for later calls]"
+                    )
+        data = _dumps((settings, values))
+    with open(_STATE, "wb") as file:
+        file.write(data)
+
+
+def _restore() -> None:
+    with open(_STATE, "rb") as file:
+        settings, values = _Loader(file).load()
+    _NAMES.update(values)
+    for name in settings["modules"]:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    random.setstate(settings["random"])
+    decimal.setcontext(settings["decimal"])
+    sys.setrecursionlimit(settings["recursion"])
+    sys.set_int_max_str_digits(settings["digits"])
+    if settings["mpmath"]:
+        importlib.import_module("mpmath").mp.prec = settings["mpmath"]
+    if settings["numpy"]:
+        importlib.import_module("numpy.random").set_state(settings["numpy"])
+
+
+def _run(source: str) -> None:
+    """Shows the value of a last expression, as a notebook does."""
+    tree = ast.parse(source, "<code>")
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, "<code>", "exec"), _NAMES)
+    if isinstance(last, ast.Expr):
+        value = eval(compile(ast.Expression(last.value), "<code>", "eval"), _NAMES)
+        if value is not None:
+            print(repr(value))
+
+
+def main() -> None:
+    seed, _, source = sys.stdin.read().partition("\n")
+    print(flush=True)  # tells forkgym that whatever follows is the code's doing
+    os.dup2(1, 2)
+    sys.stderr = sys.stdout
+    sys.modules["__main__"] = _MODULE
+    sys.path.append(os.getcwd())
+    random.seed(seed)
+    if os.path.exists(_STATE):
+        try:
+            _restore()
+        except Exception as error:
+            print(f"[the earlier variables were lost: {error!r}]")
+    process, failed = os.getpid(), False
+    try:
+        _run(source)
+    except SystemExit:
+        pass
+    except BaseException as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == "<code>"
+        ]
+        said = "".join(traceback.format_exception_only(error)).strip()
+        print(said + (f" (line {lines[0]})" if lines else ""))
+        failed = True
+    if os.getpid() == process:
+        _save()
+    sys.stdout.flush()
+    os._exit(failed)  # without waiting for threads that the code left

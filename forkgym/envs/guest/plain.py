@@ -1,0 +1,85 @@
+"""Values as tagged JSON. Only built-in types come out, so no behaviour can travel with them."""
+
+import collections
+import decimal
+import fractions
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
+_SCALARS: dict[str, Callable[..., Any]] = {
+    "int": lambda digits: int(digits, 16),  # decimal conversion has a limit on digits
+    "complex": complex,
+    "bytes": bytes.fromhex,
+    "bytearray": bytearray.fromhex,
+    "Decimal": decimal.Decimal,
+    "Fraction": lambda *parts: fractions.Fraction(*map(decode, parts)),
+    "range": lambda *parts: range(*map(decode, parts)),
+}
+
+
+def encode(value: Any, refer: Callable[[Any], Any]) -> Any:
+    """`refer` encodes what is not plain data."""
+    kind = type(value)
+    if kind.__module__ == "numpy" and not hasattr(value, "__len__"):
+        return encode(value.item(), refer)
+    if value is None or issubclass(kind, bool | float | str):
+        return value
+    if issubclass(kind, int):
+        return ["int", hex(value)]
+    if issubclass(kind, dict):
+        return ["dict", *([encode(k, refer), encode(v, refer)] for k, v in value.items())]
+    for name, base in _COLLECTIONS.items():
+        if issubclass(kind, base) and not hasattr(kind, "_fields"):
+            return [name, *(encode(item, refer) for item in value)]
+    if issubclass(kind, tuple):
+        return ["named", list(value._fields), *(encode(item, refer) for item in value)]
+    if kind is type({}.keys()):
+        return encode(list(value), refer)
+    if kind in (bytes, bytearray):
+        return [kind.__name__, value.hex()]
+    if kind in (complex, decimal.Decimal):
+        return [kind.__name__, str(value)]
+    if kind is fractions.Fraction:
+        return ["Fraction", encode(value.numerator, refer), encode(value.denominator, refer)]
+    if kind is range:
+        return ["range", *(encode(end, refer) for end in (value.start, value.stop, value.step))]
+    return refer(value)
+
+
+def decode(data: Any, resolve: Callable[..., Any] | None = None) -> Any:
+    """`resolve` gets the parts of a `["ref", ...]`."""
+    if data is None or isinstance(data, bool | float | str):
+        return data
+    tag, *parts = data
+    if tag == "ref" and resolve:
+        return resolve(*parts)
+    if tag == "dict":
+        return {decode(key, resolve): decode(value, resolve) for key, value in parts}
+    if tag == "named":
+        named: Any = collections.namedtuple("named", parts[0], rename=True)  # type: ignore[misc]
+        return named(*(decode(part, resolve) for part in parts[1:]))
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](decode(part, resolve) for part in parts)
+    return _SCALARS[tag](*parts)
+
+
+class Channel:
+    """Takes the standard streams for messages, so that no `print` or `input` can touch them."""
+
+    def __init__(self) -> None:
+        self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        nothing = os.open(os.devnull, os.O_RDWR)
+        os.dup2(nothing, 0)
+        os.dup2(nothing, 1)
+
+    def send(self, **message: Any) -> None:
+        self._output.write(json.dumps(message).encode() + b"\n")
+        self._output.flush()
+
+    def receive(self) -> Any:
+        if not (line := self._input.readline()):
+            os._exit(0)
+        return json.loads(line)

@@ -1,0 +1,134 @@
+"""The tests' view of a solution that runs in another sandbox."""
+
+import builtins
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+from .plain import Channel, decode, encode
+
+
+class Raised(Exception):
+    """The base of every exception that comes from the solution."""
+
+
+class Solution:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.printed = self.outcome = ""
+        """For feedback: its output so far, and what its last call gave."""
+        self._objects: dict[int, Remote] = {}
+        self._errors: dict[tuple[str, ...], type[Exception]] = {}
+
+    def ask(self, operation: str, *arguments: Any) -> Any:
+        self.channel.send(ask=operation, arguments=encode(arguments, _refer))
+        try:
+            reply = self.channel.receive()
+            self.printed = (self.printed + reply["printed"])[:1000]
+            if "raised" in reply:
+                failure = self._error(reply["raised"])(str(reply["said"]))
+                self.outcome = f"It raised {type(failure).__name__}: {failure}{reply['at']}"
+            else:
+                value = decode(reply["value"], self._resolve)
+                if value is None and operation == "call":
+                    _change(arguments[1], decode(reply["changed"], self._resolve))
+                if operation == "call":
+                    self.outcome = f"It returned {_SHORT.repr(value)}"
+                return value
+        except Exception:
+            self.outcome = "Its result could not be read."
+            raise Raised(self.outcome) from None
+        raise failure
+
+    def _resolve(self, number: int, kind: str, lineage: list[str] | None = None) -> Any:
+        if lineage:
+            return self._error(lineage)
+        return self._objects.setdefault(number, Remote(self, int(number), str(kind)))
+
+    def _error(self, lineage: list[str]) -> type[Exception]:
+        """A class of the same name and ancestry, for tests that expect an exception."""
+        if (key := tuple(lineage)) not in self._errors:
+            bases: tuple[type, ...]
+            known = getattr(builtins, lineage[0], None)
+            if isinstance(known, type) and issubclass(known, BaseException):
+                # Those would end a test's loop, or the test itself, as if all were well.
+                harmless = issubclass(known, Exception) and not known.__name__.startswith("Stop")
+                bases = (Raised, known) if harmless and known is not Exception else (Raised,)
+            else:
+                bases = (self._error(lineage[1:]) if lineage[1:] else Raised,)
+            self._errors[key] = type(lineage[0], bases, {})
+        return self._errors[key]
+
+
+class Remote:
+    """An object that is not plain data. It is equal only to itself.
+
+    Comparisons and `in` are never passed on, since they would show it the expected value.
+    """
+
+    _solution: Solution
+    _number: int
+    _kind: str
+
+    def __init__(self, solution: Solution, number: int, kind: str) -> None:
+        vars(self).update(_solution=solution, _number=number, _kind=kind)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_pytest", "pytest")):  # questions from the test runner
+            raise AttributeError(name)
+        return self._solution.ask("get", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._solution.ask("set", self, name, value)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._solution.ask("call", self, arguments, keywords)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._solution.ask("item", self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._solution.ask("set_item", self, key, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._solution.ask("list", self)
+
+    def __next__(self) -> Any:
+        return next(iter(self._solution.ask("next", self)))
+
+    def __len__(self) -> int:
+        return int(self._solution.ask("len", self))
+
+    def __bool__(self) -> bool:
+        return self._solution.ask("bool", self) is True
+
+    def __str__(self) -> str:
+        return str(self._solution.ask("str", self))
+
+    def __repr__(self) -> str:
+        return f"<{self._kind} object>"
+
+
+def _refer(value: Any) -> Any:
+    if not isinstance(value, Remote):
+        raise NotPlainError(f"a test passes a {type(value).__name__}, which is not plain data")
+    return ["ref", value._number]
+
+
+class NotPlainError(TypeError):
+    """The task's fault, and not the solution's."""
+
+
+def _change(arguments: Any, changed: Any) -> None:
+    for old, new in zip(arguments, changed, strict=False):
+        if type(old) is type(new) and isinstance(old, list):
+            old[:] = new
+        elif type(old) is type(new) and isinstance(old, dict | set):
+            old.clear()
+            old.update(new)
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlist = _SHORT.maxtuple = _SHORT.maxdict = _SHORT.maxset = 30
+_SHORT.maxstring = _SHORT.maxother = 200
+_SHORT.repr_int = lambda x, level: str(x) if x.bit_length() < 999 else "<a huge int>"  # type: ignore[method-assign]

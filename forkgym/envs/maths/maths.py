@@ -1,0 +1,139 @@
+"""`forkgym/Math-v0`: maths problems, with Python as a tool."""
+
+import random
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import EnvError, require
+from forkgym.core.messages import Message, ToolCall
+from forkgym.core.settings import checked_options
+from forkgym.core.task import Task
+from forkgym.envs import guest
+from forkgym.envs.benchmark import Benchmark, clipped, exchange
+from forkgym.envs.data import fields
+from forkgym.envs.maths import answers
+from forkgym.envs.maths.verification import verify
+from forkgym.envs.registry import register
+from forkgym.envs.sandbox.base import Sandbox
+from forkgym.envs.sandbox.choice import choose
+from forkgym.envs.sandbox.files import Folder
+from forkgym.envs.tool import tool
+from forkgym.envs.tool_env import ToolEnv
+
+_ANSWER = ("answer", "answers", "final_answer", "ground_truth", "solution", "target")
+_OPERATIONS = {"plus": int.__add__, "minus": int.__sub__, "times": int.__mul__}
+
+
+@register("forkgym/Math-v0")
+class Math(Benchmark, ToolEnv):
+    r"""Solve the problem. You may run Python. End with the final answer in \boxed{}."""
+
+    @checked_options
+    def __init__(
+        self,
+        *,
+        data: Any = None,
+        examples: bool = False,
+        max_chars: PositiveInt = 2000,
+        check_seconds: PositiveFloat = 5.0,
+        sandbox: str | Sandbox = "bubblewrap",
+        limits: Mapping[str, Any] | None = None,
+        packages: Sequence[str] = (),
+    ) -> None:
+        require("math", "Math", "math_verify")
+        self._use(data)
+        self.max_chars = max_chars
+        self.check_seconds = check_seconds
+        self.sandbox = choose(sandbox, limits, ["cloudpickle", "sympy", *packages])
+        self.checker = choose(sandbox, None, ["math-verify"])
+        if examples:
+            self.worked_examples = _EXAMPLES
+
+    def _generate(self, split: str, index: int) -> dict[str, Any]:
+        rng = random.Random(f"{split}-{index}")
+        a, b, word = rng.randint(100, 999), rng.randint(100, 999), rng.choice([*_OPERATIONS])
+        return {"question": f"What is {a} {word} {b}?", "answer": _OPERATIONS[word](a, b)}
+
+    def prepare_tasks(self, rows: Sequence[Task]) -> list[Task]:
+        run_sync(self.sandbox.check())
+        return fields.convert(rows, _read)
+
+    def start(self, task: Task) -> str:
+        self.files: Folder = {}
+        """Among them the pickled variables, which are only ever opened in the sandbox."""
+        return str(task["question"])
+
+    @tool
+    async def python(self, code: str) -> str:
+        """Run Python and see what it prints. Variables last between calls."""
+        # The seed only serves until there are saved variables, which hold the generator's state.
+        stdin = f"{self.np_random.integers(2**63)}\n{code}"
+        result = await self.sandbox.arun(guest.command("notebook"), stdin=stdin, files=self.files)
+        if not result.stdout and result.stopped != "disk":
+            raise EnvError(f"Python did not start: {result.stderr[-300:] or result.ending}")
+        self.files = result.files
+        output = clipped(result.stdout[1:].rstrip(), self.max_chars)
+        if result.stopped or (result.exit_code and not output):
+            return f"{output}\n[{result.ending}; the variables are as they were before]".lstrip()
+        return output or "[no output]"
+
+    async def score(self, answer: str) -> float:
+        given = answers.stated(answer)
+        self.add_details(answer=given)
+        if not given:
+            return 0.0
+        if given in self.task["answers"]:
+            return 1.0
+        verdict = await verify(self.checker, self.task["answers"], given, self.check_seconds)
+        if verdict is None:
+            self.add_details(check_timed_out=True)
+        return float(bool(verdict))
+
+    @staticmethod
+    def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
+        """Tries the tool, and then gives the known answer."""
+        if messages[-1].role != "tool":
+            return Message("assistant", tool_calls=(ToolCall("python", {"code": "x = 6 * 7\nx"}),))
+        return Message("assistant", f"\\boxed{{{task['answers'][0]}}}")
+
+
+def _read(row: Task) -> dict[str, Any]:
+    question = fields.needed(row, "question", "problem", "prompt", "query", "input")
+    if (given := fields.first(row, *_ANSWER)) is None:
+        raise fields.missing(row, *_ANSWER)
+    # Only `answers` holds alternatives: in another column, `[1, 2]` is an interval.
+    many = given is row.get("answers") or (isinstance(given, list) and len(given) == 1)
+    values = fields.listed(given) if many else [given]
+    return {"question": question, "answers": [_expected(row, value) for value in values]}
+
+
+def _expected(row: Task, value: object) -> str:
+    text = fields.as_text(value, "answer").strip()
+    text = text.rpartition("####")[2].strip() if "####" in text else answers.boxes(text) or text
+    if "\n" in text and (marked := re.search(r"^(?:A|Answer):(.+)\Z", text, re.MULTILINE)):
+        text = marked[1].strip()
+    if not text or len(re.findall(r"(?<![\\\w])[a-zA-Z]{2,} ", text)) > 4:
+        raise ValueError(
+            f"the answer {text!r:.60} is no single value. In a worked solution, put the value "
+            "after #### or in \\boxed{}"
+        )
+    if row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+%?", text):
+        raise ValueError(
+            f"the answer {text} may have a decimal comma or be a list. Write a number with a "
+            "decimal point and no grouping, and a list with a space after each comma"
+        )
+    return answers.as_latex(text)
+
+
+_EXAMPLES = (
+    Message("user", "A box holds 6 eggs. Mia buys 4 boxes and uses 5 eggs. How many are left?"),
+    *exchange("python", {"code": "6 * 4 - 5"}, "19"),
+    Message("assistant", "\\boxed{19}"),
+    Message("user", "What is 812 plus 145?"),
+    *exchange("python", {"code": "812 + 145"}, "957"),
+    Message("assistant", "\\boxed{957}"),
+)

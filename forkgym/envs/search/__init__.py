@@ -1,0 +1,1 @@
+"""Environments in which the model searches a corpus to answer a question."""

@@ -1,0 +1,90 @@
+"""`forkgym check`: audit an environment on a sample of its tasks."""
+
+import os
+import pickle
+import random
+import subprocess
+import sys
+from typing import Any
+
+from forkgym.core.concurrency import Worker, run_sync
+from forkgym.core.errors import UsageError
+from forkgym.core.task import Task, digest
+from forkgym.envs.check.episodes import Player, difference
+from forkgym.envs.check.report import Checker, Finding, Report
+from forkgym.harness.progress import Display
+from forkgym.harness.workload import Workload
+
+_DEEP_TASKS = 3
+_CHILD = "from forkgym.harness.checking import replay_elsewhere; replay_elsewhere()"
+
+
+async def run_check(
+    given: tuple[Any, ...], limit: int, seed: int, max_turns: int, display: Display
+) -> Report:
+    """`given` are the arguments of a `Workload`."""
+    if limit < 1 or max_turns < 1 or seed < 0:
+        raise UsageError("limit and max_turns must be 1 or more, and seed 0 or more.")
+    workload = Workload(*given)
+    await workload.load()
+    count = len(workload.tasks)
+    indices = sorted(random.Random(seed).sample(range(count), min(limit, count)))
+    tasks: list[Task | None] = [workload.tasks[index] for index in indices] or [None] * limit
+    players = [Player(workload.make, task, seed + n, max_turns) for n, task in enumerate(tasks)]
+    sample = f"{len(tasks)} of its {count} tasks" if count else f"{limit} seeds"
+    display.say(f"Checking {workload.kind.__name__} on {sample}")
+
+    def said(finding: Finding) -> None:
+        status = "FAILED" if finding.status == "failed" else finding.status
+        display.say(f"{status:>8}  {finding.check:<12} {finding.text}")
+
+    checker = Checker(said)
+    await checker.run(players, workload.fork_mode, _DEEP_TASKS)
+    if any(f.check == "determinism" and f.status == "ok" for f in checker.report.findings):
+        await _another_process(checker, workload, given)
+    display.say("Passed." if checker.report.passed else "Failed.")
+    return checker.report
+
+
+async def _another_process(checker: Checker, workload: Workload, given: tuple[Any, ...]) -> None:
+    """A set of strings has another order in every process, which no check within one can see."""
+    cases = checker.cases[:_DEEP_TASKS]
+    episodes = [(case.player, played) for case in cases for played, _ in case.pairs()]
+    scripts = [(player.task, player.seed, played.replies) for player, played in episodes]
+    variables = os.environ | {"PYTHONHASHSEED": str(random.SystemRandom().randrange(1, 2**32))}
+    try:
+        job = pickle.dumps(((workload.source or given[0], *given[1:]), scripts))
+        command = [sys.executable, "-c", _CHILD]
+        done = await Worker().call(
+            lambda: subprocess.run(
+                command, input=job, capture_output=True, env=variables, check=True
+            )
+        )
+    except (pickle.PicklingError, AttributeError, TypeError, subprocess.CalledProcessError):
+        return checker.add(
+            "restart", "skipped", "the environment cannot be made in another process"
+        )
+    tasks, outcomes = pickle.loads(done.stdout)
+    problems = ["the tasks differ"] if tasks != digest(workload.tasks) else []
+    for (player, played), found in zip(episodes, outcomes, strict=True):
+        if differs := difference(played.outcomes, found):
+            problems.append(f"on {player.name}, {differs}")
+    if problems:
+        advice = (
+            "Sort a set before using its order, and do not use hash() or an unseeded generator."
+        )
+        return checker.add("restart", "failed", f"In another process, {problems[0]}. {advice}")
+    return checker.add("restart", "ok", "another process has the same tasks and episodes")
+
+
+def replay_elsewhere() -> None:
+    """The other process. Both pickles are forkgym's own."""
+    with os.fdopen(os.dup(1), "wb") as output:
+        os.dup2(2, 1)  # the environment may print
+        given, scripts = pickle.load(sys.stdin.buffer)
+        run_sync((workload := Workload(*given)).load())
+        outcomes = [
+            run_sync(Player(workload.make, task, seed, len(replies)).replay(replies)).outcomes
+            for task, seed, replies in scripts
+        ]
+        pickle.dump((digest(workload.tasks), outcomes), output)
