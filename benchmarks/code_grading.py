@@ -27,7 +27,8 @@ def plain(data):
     """The authors' way: solution and tests in one process. The solutions are the benchmark's."""
 
     def passes(row):
-        program = f"{row['prompt']}{row['canonical_solution']}\n{row['test']}\ncheck({row['entry_point']})"
+        solution = row["prompt"] + row["canonical_solution"]
+        program = f"{solution}\n{row['test']}\ncheck({row['entry_point']})"
         return subprocess.run([sys.executable, "-c", program]).returncode == 0
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

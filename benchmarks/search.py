@@ -20,7 +20,17 @@ import psutil
 import Stemmer
 
 from forkgym import Message, ToolCall
-from forkgym.envs import Search, read_tasks
+from forkgym.envs import Passage, Retriever, Search, read_tasks
+from forkgym.envs.env import prepare
+
+EPISODES = 1024
+
+
+class Fixed(Retriever):
+    """Shows what an episode costs when there is nothing to serve."""
+
+    def search(self, query, count):
+        return [Passage("Title", "word " * 80)] * count
 
 
 def searched(env, row, index):
@@ -76,19 +86,17 @@ def scale(rows, corpus, size):
     env.reset()
     print(f"{size} passages indexed in {time.perf_counter() - started:.0f} s")
     times = sorted(1000 * searched(env, row, n)[1] for n, row in enumerate(rows))
-    print(
-        f"a search step: median {statistics.median(times):.1f} ms, mean {statistics.fmean(times):.1f}, "
-        f"95th percentile {times[int(0.95 * len(times))]:.1f}, longest {times[-1]:.1f}"
-    )
-    live, tasks = [], env.prepare_tasks(rows)
-    for count in (1, 16, 256, 1024):
-        while len(live) < count:
-            # As the rollout loop does: a new environment for each episode.
-            live.append(Search(corpus=corpus))
-            task = tasks[len(live) % len(tasks)]
-            task.prepared = True
-            searched(live[-1], rows[len(live) % len(rows)], task)
-        print(f"{count} live episodes: {private_mib():.0f} MiB of private memory")
+    median, high = statistics.median(times), times[int(0.95 * len(times))]
+    print(f"a search step: median {median:.1f} ms, 95% within {high:.1f}, longest {times[-1]:.1f}")
+    tasks, live = prepare(env, rows), []
+    # As in the rollout loop, each episode has an environment, and so a thread, of its own.
+    for name, options in (("the index", {"corpus": corpus}), ("no index", {"retriever": Fixed()})):
+        before = private_mib()
+        for number in range(EPISODES):
+            live.append(Search(**options))
+            searched(live[-1], rows[number % len(rows)], tasks[number % len(rows)])
+        each = (private_mib() - before) * 1024 / EPISODES
+        print(f"{EPISODES} live episodes with {name}: {each:.0f} KiB each, from {before:.0f} MiB")
 
 
 if __name__ == "__main__":
