@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from forkgym import Message, Task
+from forkgym import Message, Task, ToolCall
 from forkgym.core.sampling import Completion
 from forkgym.core.tree import Tree, Turn
 from forkgym.harness.config import Budgets
@@ -124,3 +124,13 @@ def command(*arguments):
 
 def cli(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+
+
+def episode(env, task, *replies):
+    """Each step's result. A pair is a call: the tool's name and its arguments."""
+    env.reset(seed=0, options={"task": task})
+    return [env.step(call(*reply) if isinstance(reply, tuple) else reply) for reply in replies]
+
+
+def call(name, arguments):
+    return Message("assistant", tool_calls=(ToolCall(name, arguments),))

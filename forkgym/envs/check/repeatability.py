@@ -4,14 +4,15 @@ Each check returns what is wrong and how to mend it, or nothing.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from gymnasium.utils.env_checker import check_env
 
 from forkgym.core.errors import ForkgymError
 from forkgym.core.loading import located
 from forkgym.envs.check.episodes import Played, Player, difference, driving, go_on
-from forkgym.envs.forking import AnyEnv, afork
+from forkgym.envs.env import Env
+from forkgym.envs.forking import afork
 
 _FORK_POINTS = 4
 _SHARED_STATE = (
@@ -20,9 +21,11 @@ _SHARED_STATE = (
 )
 
 
-def conformance(make: Callable[[], AnyEnv]) -> str:
+def conformance(players: Sequence[Player]) -> str:
     """Blocks, as Gymnasium's checker does."""
-    env = make()
+    env = players[0].make()
+    if isinstance(env.unwrapped, Env):  # it resets without naming a task
+        env.unwrapped._family.tasks = [each.task for each in players if each.task is not None]
     try:
         with warnings.catch_warnings(action="ignore"):
             check_env(env.unwrapped, skip_render_check=True)

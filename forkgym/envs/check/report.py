@@ -53,7 +53,7 @@ class Checker:
 
     async def run(self, players: Sequence[Player], fork_mode: str, deep: int) -> None:
         """The slow checks take only the first `deep` tasks."""
-        problem = await Worker().call(repeatability.conformance, players[0].make)
+        problem = await Worker().call(repeatability.conformance, players)
         self.add("conformance", "failed" if problem else "ok", problem or "passes check_env")
         for player in players:
             try:

@@ -39,6 +39,7 @@ class Code(Benchmark):
         partial_credit: bool = False,
         tolerance: NonNegativeFloat = 1e-6,
         skip_untested: bool = False,
+        examples: bool = False,
         sandbox: str | Sandbox = "bubblewrap",
         limits: Mapping[str, Any] | None = None,
         packages: Sequence[str] = (),
@@ -50,6 +51,8 @@ class Code(Benchmark):
         self.tolerance = tolerance
         self.skip_untested = skip_untested
         self.sandbox = choose(sandbox, limits, packages)
+        if examples:
+            self.worked_examples = _EXAMPLES
 
     def _generate(self, split: str, index: int) -> dict[str, Any]:
         (made,) = exercises.draw(random.Random(f"{split}-{index}"), split, 1)
@@ -116,3 +119,12 @@ class Code(Benchmark):
         if not task["solution"]:
             raise NotImplementedError("the task has no reference solution")
         return Message("assistant", problems.fenced(task["solution"]))
+
+
+_SQUARES = 'def squares(xs):\n    """The square of each number."""\n'
+_EXAMPLES = (
+    Message("user", f"Complete this function.\n\n{problems.fenced(_SQUARES)}"),
+    Message("assistant", problems.fenced("def squares(xs):\n    return [n * n for n in xs]")),
+    Message("user", "Write a function to add two numbers.\n\nIt must pass:\nassert add(1, 2) == 3"),
+    Message("assistant", problems.fenced("def add(a, b):\n    return a + b")),
+)

@@ -17,6 +17,7 @@ from forkgym.envs.data import fields
 from forkgym.envs.data.text import decode_text
 from forkgym.envs.sandbox.files import Folder, as_folder, read_folder
 
+REPAIR = "A function in helpers.py has a bug, and `python -m pytest` fails. Fix it."
 _PARTS = ("files", "hidden", "solution")
 # History and compiled code may hold the answer, or the tests.
 _LEFT_OUT = (".git", ".hg", ".svn", "__pycache__", ".pytest_cache", ".DS_Store")
@@ -114,7 +115,7 @@ def repair_task(split: str, index: int, seed: int = 0) -> dict[str, Any]:
         return "\n\n".join([f"from helpers import {names}\n", *functions])
 
     return {
-        "instruction": "A function in helpers.py has a bug, and `python -m pytest` fails. Fix it.",
+        "instruction": REPAIR,
         "isolated": True,
         "files": {"helpers.py": module(broken), "test_helpers.py": tests(1)},
         "hidden": {"test_helpers.py": tests(None)},

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_IMPORTS = (ast.Import, ast.ImportFrom)
 
 
 def parse(source: str | bytes, what: str) -> ast.Module:
@@ -26,8 +25,8 @@ def cut(source: str, entry_point: str) -> tuple[str, list[str]]:
     setup: list[ast.stmt] = []
     steps: list[ast.stmt] = []
     body = parse(source, "the test code").body
-    calls = [node.value for node in body if isinstance(node, ast.Expr)]
-    called = {getattr(call.func, "id", "") for call in calls if isinstance(call, ast.Call)}
+    called = {*map(_called, body)}
+    checks = {n.name for n in body if isinstance(n, ast.FunctionDef) and any(map(_asserts, n.body))}
     for node in body:
         name = node.name if isinstance(node, ast.FunctionDef) else ""
         if isinstance(node, ast.ClassDef) and "TestCase" in ast.unparse(node).partition("\n")[0]:
@@ -37,12 +36,10 @@ def cut(source: str, entry_point: str) -> tuple[str, list[str]]:
             steps += _check_body(node, entry_point)
         elif name.startswith("test") and name not in called and not node.args.args:  # type: ignore[attr-defined]
             steps += [node, _asserting(f"{name}()")]
-        elif isinstance(node, (*_DEFINITIONS, *_IMPORTS)) and not steps:
-            setup.append(node)
-        elif isinstance(node, ast.Expr) and ast.unparse(node).startswith("check("):
+        elif _called(node) in {"check", *checks}:
             steps.append(_asserting(ast.unparse(node)))
         else:
-            (steps if steps or _asserts(node) or name in called else setup).append(node)
+            (steps if steps or _asserts(node) else setup).append(node)
     tests: list[list[ast.stmt]] = [[]]
     for node in steps:
         tests[-1].append(node)
@@ -53,6 +50,13 @@ def cut(source: str, entry_point: str) -> tuple[str, list[str]]:
             raise ValueError("the test code asserts nothing")
         tests[-1] += rest
     return _source(setup), [_source(test) for test in tests]
+
+
+def _called(node: ast.stmt) -> str | None:
+    """The function that the statement only calls."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return getattr(node.value.func, "id", None)
+    return None
 
 
 def _check_body(check: ast.FunctionDef, entry_point: str) -> list[ast.stmt]:

@@ -167,13 +167,16 @@ class Workspace(Benchmark, ToolEnv):
         return Message("assistant", tool_calls=calls)
 
 
+def _example(source: str, old: str, new: str) -> tuple[Message, ...]:
+    return (
+        Message("user", f"{projects.REPAIR}\n\nFiles: helpers.py, test_helpers.py"),
+        *exchange("read", {"path": "helpers.py"}, source),
+        *exchange("edit", {"path": "helpers.py", "old": old, "new": new}, "Wrote helpers.py."),
+        Message("assistant", "Done."),
+    )
+
+
 _EXAMPLES = (
-    Message("user", "A function in shapes.py has a bug. Fix it.\n\nFiles: shapes.py"),
-    *exchange(
-        "read",
-        {"path": "shapes.py"},
-        'def area(w, h):\n    """Width times height."""\n    return w + h',
-    ),
-    *exchange("edit", {"path": "shapes.py", "old": "w + h", "new": "w * h"}, "Wrote shapes.py."),
-    Message("assistant", "Done."),
+    *_example('def area(w, h):\n    """Width times height."""\n    return w + h', "w + h", "w * h"),
+    *_example('def top(xs):\n    """The largest number."""\n    return min(xs)', "min(", "max("),
 )

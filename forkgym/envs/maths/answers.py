@@ -1,5 +1,6 @@
 """Find the one answer that a text commits to."""
 
+import itertools
 import re
 
 MAX_CHARS = 1000
@@ -16,7 +17,7 @@ _NUMBER = re.compile(
 _NOT_PROSE = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _FUNCTIONS = r"sqrt|sin|cos|tan|log|ln|exp|pi"
 _WORD = re.compile(rf"\b(?!(?:{_FUNCTIONS})\b)(?:[^\W\d_]{{3,}}|or|is|to|of)\b")
-_SIDE_BY_SIDE = re.compile(r"\d\s+(?!\d+\s*/)-?\d")
+_SIDE_BY_SIDE = re.compile(r"\d\s+-?\d")
 
 
 def stated(text: str) -> str | None:
@@ -59,12 +60,18 @@ def boxes(text: str) -> str:
     return ", ".join(dict.fromkeys(contents))
 
 
+def _is_balanced(text: str) -> bool:
+    steps = ({"{": 1, "}": -1}.get(sign, 0) for sign in re.findall(r"\\.|[{}]", text))
+    depths = [0, *itertools.accumulate(steps)]
+    return min(depths) == depths[-1] == 0
+
+
 def _is_bare_value(line: str) -> bool:
     return bool(re.fullmatch(r"[\s*$-]*(?:\d+[.)]\s+)?\$?[\d.,/]+[\s$,;]*", line[:MAX_CHARS]))
 
 
 def _value(text: str, prose: bool) -> str | None:
-    if len(text) > MAX_CHARS:
+    if len(text) > MAX_CHARS or not _is_balanced(text):
         return None
     text = text.replace("\u2212", "-").strip().rstrip(".").strip(" *`").rstrip(".")
     if prose and _has_words(text):
@@ -83,7 +90,9 @@ def _value(text: str, prose: bool) -> str | None:
 
 def as_latex(text: str) -> str:
     """Without its delimiters and signs of money, and with Python's notation translated."""
-    text = re.sub(r"\\?\$|(?<!\\)\\[()\[\]]|[\u20ac\u00a3]", "", text).replace("**", "^").strip()
+    text = re.sub(r"\\?\$|(?<!\\)\\[()\[\]]|[\u20ac\u00a3]", "", text).strip()
+    text = re.sub(r"\*\*\s*(-?\d+(?:\.\d+)?)", r"^{\1}", text).replace("**", "^")
+    text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)
     text = re.sub(r"(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", text)
     text = re.sub(rf"(?<![\\a-zA-Z])({_FUNCTIONS})\b", r"\\\1", text)
     text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", text)

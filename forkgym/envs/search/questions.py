@@ -49,6 +49,7 @@ def read_set_question(row: Task) -> dict[str, Any]:
     )
     entities: dict[str, list[str]] = {}
     for names in filter(None, map(_names, listed)):
+        names = [" ".join(name.split()) for name in names]  # a newline would part a name in two
         known = entities.setdefault(normal(names[0]), [])  # a reply cannot tell such twins apart
         known += [name for name in dict.fromkeys(names) if name not in known]
     if not entities:
