@@ -162,8 +162,8 @@ def test_generated_tasks_are_broken_until_the_oracle_mends_them():
     write_repair_tasks("tasks", 6)
     run = {"env": Workspace, "data": "tasks", "quiet": True}
     assert forkgym.evaluate(model="oracle", **run)["success_rate"] == 1
-    idle = forkgym.evaluate(model=lambda *_: "Done.", **run)
-    assert (idle["success_rate"], idle["mean_details"]["tests_passed"]) == (0, pytest.approx(2 / 3))
+    idle = forkgym.evaluate(model=lambda *_: "Done.", env_args={"partial_credit": True}, **run)
+    assert (idle["success_rate"], idle["mean_reward"]) == (0, pytest.approx(2 / 3))
     env = Workspace(data="tasks")
     env.reset(seed=0)
     assert "1 failed, 2 passed" in shell(env, "python -m pytest")

@@ -17,6 +17,7 @@ from forkgym.core.task import Task
 from forkgym.envs.benchmark import Benchmark, clipped, exchange
 from forkgym.envs.code import diffs, hidden_tests, projects
 from forkgym.envs.data import fields
+from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.sandbox.base import Sandbox
 from forkgym.envs.sandbox.choice import choose
@@ -50,6 +51,7 @@ class Workspace(Benchmark, ToolEnv):
         self,
         *,
         data: Any = None,
+        partial_credit: bool = False,
         examples: bool = False,
         max_chars: PositiveInt = 4000,
         sandbox: str | Sandbox = "bubblewrap",
@@ -58,6 +60,7 @@ class Workspace(Benchmark, ToolEnv):
     ) -> None:
         require("workspace", "Workspace", "pytest")
         self._use(data)
+        self.partial_credit = partial_credit
         self.max_chars = max_chars
         self.sandbox = choose(sandbox, limits, ["pytest", *packages], seconds=60)
         if examples:
@@ -140,7 +143,7 @@ class Workspace(Benchmark, ToolEnv):
         patch = await asyncio.to_thread(diffs.diff, self.project.files, self.files.folder)
         self.add_details(diff=patch)
 
-    async def score(self, answer: str) -> float:
+    async def score(self, answer: str) -> Score:
         share, failure = await hidden_tests.grade(
             self.sandbox,
             self.files.folder,
@@ -150,7 +153,9 @@ class Workspace(Benchmark, ToolEnv):
         )
         await self._save_diff()
         self.add_details(tests_passed=share, first_failure=failure)
-        return float(not failure)
+        # Every test may pass in a run that does not end well, which earns no full reward.
+        partial = share if self.partial_credit and share < 1 else 0.0
+        return {"success": not failure, "tests": partial if failure else 1.0}
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
