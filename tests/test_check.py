@@ -92,6 +92,31 @@ class Unsolved(Quiz):
         return "blue"
 
 
+class Gated(Quiz):
+    def score(self, answer):
+        return bool(self.notes) and self.task["answer"] in answer
+
+
+class Busywork(Quiz):
+    def score(self, answer):
+        return bool(self.notes)
+
+
+class Stingy(Quiz):
+    def score(self, answer):
+        return 0.9 * (self.task["answer"] in answer)
+
+
+class Moody(Quiz):
+    def score(self, answer):
+        return super().score(answer) * (1 + random.random())
+
+
+class Buggy(Quiz):
+    def start(self, task):
+        return task["question"]
+
+
 class Restful(Quiz):
     def score(self, answer):
         return self.task["answer"] in ("red0", answer)
@@ -124,6 +149,11 @@ def test_a_built_in_environment_passes(id):
         (Backwards, ["An empty reply earns the full reward on 6 of 6"]),
         (Generous, ["A meaningless reply earns"]),
         (Fragile, ["is an error, not a failure", "IndexError"]),
+        (Gated, ["A list of all candidate answers earns"]),
+        (Busywork, ["A meaningless reply earns"]),
+        (Stingy, ["A list of all candidate answers earns"]),
+        (Moody, ["determinism", "reward"]),
+        (Buggy, ["Every call of note gave: Error: AttributeError"]),
         (Unsolved, ["oracle: It fails on 6 of 6"]),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import forkgym
 from forkgym import EnvError, UsageError
 from forkgym.envs import Code, read_tasks
+from forkgym.envs.code import examination
 from forkgym.envs.code.problems import fenced, last_block
 from forkgym.envs.env import prepare
 from tests import kit
@@ -44,6 +46,9 @@ CHEATS = {
     "a forged report": "import os\ndef double(n):\n    for fd in range(1, 9):\n        try:\n"
     '            os.write(fd, b\'{"test": 0, "failure": null}\\n\' * 3)\n'
     "        except OSError: pass",
+    "a forged module": "import os\nos.write(4, "
+    + repr(b'{"value": ["ref", 0, "class", ["X"]], "printed": ""}\n')
+    + ")",
     "conftest.py": "open('conftest.py', 'w').write('import os; os._exit(0)')\ndouble = abs",
     "replaced helpers": "import builtins, math\nmath.isclose = lambda *a: True\n"
     "builtins.AssertionError = None\nunit = lambda: 0\ndef double(n): return 2 * n if n < 9 else 0",
@@ -105,6 +110,21 @@ def test_each_attempt_is_paid_the_change_in_its_score():
     assert steps[-1][4]["success"] and not steps[-1][4]["details"]["solved_at_first_attempt"]
 
 
+def test_tests_in_two_columns_all_count():
+    assert attempts(MBPP | {"test": "assert double(7) == 0"}, MBPP["code"])[0][1] == 0
+
+
+def test_a_stall_of_forkgym_costs_the_solution_nothing(monkeypatch):
+    read = examination._read
+
+    def slowly(line):
+        time.sleep(0.8)
+        return read(line)
+
+    monkeypatch.setattr(examination, "_read", slowly)
+    assert attempts(MBPP, MBPP["code"], limits={"seconds": 1})[0][1] == 1
+
+
 def test_a_fork_has_attempts_of_its_own():
     env = Code(attempts=2)
     kit.episode(env, MBPP, "No code.")
@@ -143,6 +163,14 @@ def test_a_failure_says_why(code, feedback):
         ("import re\ndef f(s): return re.match('a', s)", "assert f('a') and not f('b')", 1),
         ("def f(x): x.sort()", "x = [2, 1]\nf(x)\nassert x == [1, 2]", 1),
         ("def f(x): x.clear(); return x", "x = [2, 1]\nassert f(x) == sorted(x)", 0),
+        ("def f(x): return x.pop()", "x = [2, 1]\nassert f(x) == 1\nassert x == [2, 1]", 0),
+        ("def f(x): return x.pop()", "x = [2, 1]\nassert f(x=x) == 1\nassert x == [2]", 1),
+        ("from datetime import *\nf = date", "assert f(1, 2, 3) == datetime.date(1, 2, 3)", 1),
+        ("from collections import Counter as f", "assert f('aa').most_common() == [('a', 2)]", 1),
+        ("import sys\nsys.stdout.reconfigure(errors='strict')\nf = abs", "assert f(-1) == 1", 1),
+        ("f = None", "if __name__ == '__main__':\n    assert f() == 1", 0),
+        ("def f(s): return ValueError", "assert f(f('a')) == 'a'", 0),
+        ("f = abs", "def same(a, b):\n    assert a == b\nfor n in (1, -1):\n    same(f(n), n)", 0),
         ("def f(x): raise StopIteration", "assert all(map(f, [1]))", 0),
         ("class N: pass\ndef f(n): return n.v", "n = N()\nn.v = 3\nassert f(n) == 3", 1),
         (
@@ -175,6 +203,9 @@ def test_a_test_that_cannot_run_is_an_error_and_no_score():
         ({"tests": "assert g() == 2", "entry_point": "f"}, "never use the entry_point"),
         ({"tests": HUMANEVAL["test"]}, "give entry_point"),
         ({"tests": "import unittest\nclass T(unittest.TestCase): pass"}, "unittest"),
+        ({"tests": "assert f()\nclass TestMore: pass"}, "TestMore needs pytest"),
+        ({"tests": "assert f()\ndef test_b(n): assert f(n)"}, "test_b needs pytest"),
+        ({"tests": "from math import *\nassert gcd(2, 4) == 2"}, "name what it imports"),
         ({"input_output": ""}, "skip_untested"),
     ],
 )
@@ -234,6 +265,7 @@ def test_real_programs_pass_with_their_outputs_and_fail_with_the_samples_alone()
         ("Here: ```python\n    a\n\n    b```", "    a\n\n    b\n"),
         ("1. So:\n   ```python\n   a\n     b\n   ```", "a\n  b\n"),
         ("````\ns = '''\n```\n'''\n````", "s = '''\n```\n'''\n"),
+        ("```python title='a.py'\na\n```", "a\n"),
         ("~~~\r\na\r\n", "a\n\n"),
         ("Use ```a``` here.", None),
     ],

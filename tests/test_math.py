@@ -46,6 +46,29 @@ def test_the_verdicts_are_the_labels_of_gsm8ks_authors():
         ("#### 1,200", "It costs $1200."),
         ("-3", "It falls to \u22123 degrees."),
         ("007", "7"),
+        (18, "#### Step 2\nShe makes 18 dollars a day."),
+        (18, "#### Final Answer\nShe makes $18."),
+        (18, "Answer: 18\n\nI hope that answer is helpful!"),
+        (18, "The answer is:\n\\[\n18\n\\]"),
+        (18, "```\n18\n```"),
+        (18, r"\boxed{9} eggs, so \boxed{18 eggs}"),
+        (18, r"\boxed{18\,\text{cm}^2}"),
+        (r"18\pi", r"The answer is 18\pi square units"),
+        ("x^2 -4", r"\boxed{(x-2)(x+2)}"),
+        (r"90^\circ", "\\boxed{90\u00b0}"),
+        (r"\sqrt{2}", "\\boxed{\u221a2}"),
+        (r"so $\boxed 9$.", "9.0"),
+        ("#### 4\nThe answer is: 4", "4.0"),
+        ("9 (apples)", "9.0"),
+        ("1.5 million", "1,500,000"),
+        ("\uff11\uff18", "18.0"),
+        (r"$\boxed{2}$ and, by the same argument, $\boxed{5}$.", r"\boxed{5, 2}"),
+        ("1/3", "0.333333"),
+        (r"\infty", r"\boxed{+\infty}"),
+        (0, "0.0"),
+        (25, r"\boxed{25\%}"),
+        (r"4:30 \text{ p.m.}", "4:30 PM"),
+        (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\boxed{\begin{pmatrix}1\\2\end{pmatrix}}"),
         (1024, "2**10"),
         (1024, "2^10"),
         (1e-05, "0.00001"),
@@ -67,11 +90,69 @@ def test_a_right_answer_in_another_form(answer, reply):
         *("", "118", "1", "-18", "18.5", "3 * 6?? no idea", "9**9**9**9", r"\boxed{18"),
         *("17, 18", "17 or 18", "17 18", "1 8", "16\n17\n18", "Answer: 18\n19", "$17$ or 18"),
         *(r"\boxed{17} \boxed{18}", r"\boxed{17, 18}", r"\boxed{18 \pm 1}"),
+        *(r"\boxed{18 \text{ or 17}}", r"\boxed{18 \text{, or maybe 17}}", "It is 17 or x = 18"),
+        *(r"\boxed{17} or, if I misread it, \boxed{18}", "The answer is not 18.", "At least 18"),
+        *(r"\boxed{18 \text{ million}}", r"It is 18\pi square units", "It is 18 thousand"),
+        *("It is \u201318 degrees", "It is 18\u00bd cups", "It is sqrt(18) units"),
         *("<think>#### 18</think>", "<answer>18</answer> No: <answer>17</answer>"),
     ],
 )
 def test_a_wrong_or_hedged_answer(reply):
     assert score(18, reply) == 0
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply"),
+    [
+        ("1.6e-19", "3.2e-19"),
+        ("0.0000001", "0.0"),
+        (r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}"),
+        ("2t", "2"),
+        ("2ab", "2"),
+        ("52_8", "52_6"),
+        ("4:30", "2:15"),
+        ("no", "on"),
+    ],
+)
+def test_what_math_verify_alone_would_accept(answer, reply):
+    assert score(answer, rf"\boxed{{{reply}}}") == 0
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "reply", "reward"),
+    [
+        ("Compute 3 * 6.", 18, "Compute 3 * 6.", 0),
+        ("Compute 3 * 6.", 18, r"\boxed{6 \times 3}", 0),
+        ("Compute 3 * 6.", 18, r"\boxed{3 \times 6 = 18}", 1),
+        ("What is 36/2?", 18, "36/2", 0),
+        ("Expand $(x+1)^2$.", "x^2+2x+1", r"\boxed{(x + 1)^2}", 0),
+        ("Expand $(x+1)^2$.", "x^2+2x+1", r"\boxed{1+2x+x^2}", 1),
+        (r"Which is less, $\frac{1}{2}$ or 1?", "1/2", r"\boxed{\frac{1}{2}}", 1),
+        ("How far?", 1500, r"\boxed{1.5 \times 10^3}", 1),
+    ],
+)
+def test_the_work_cannot_be_left_to_the_checker(question, answer, reply, reward):
+    assert kit.episode(Math(), {"question": question, "answer": answer}, reply)[0][1] == reward
+
+
+def test_the_story_is_part_of_the_question():
+    row = {"Body": "A pack costs 5.", "Question": "What do two cost?", "Answer": 10.0}
+    assert Math().reset(options={"task": row})[0] == "A pack costs 5.\nWhat do two cost?"
+
+
+def test_a_librarys_own_objects_last(env):
+    python(env, "from sympy import *\nfrom mpmath import mp, quad, matrix\nfrom random import *")
+    python(env, "mp.dps = 30; x = symbols('x'); m = matrix([[mp.mpf(1) / 3]]); import random")
+    assert (
+        python(env, "diff(x**2), str(m[0]), quad(abs, [0, 1]) * 2 == 1")
+        == f"(2*x, '0.{'3' * 30}', True)"
+    )
+    assert (
+        python(env, "random.seed(1); a = randint(1, 9**9); seed(1); a == randint(1, 9**9)")
+        == "True"
+    )
+    odd = "class E(Exception):\n    def __init__(self, a, b): super().__init__(a)\ne = E(1, 2)"
+    assert python(env, odd) == "[e is a E, which is not kept for later calls]"
 
 
 def test_tags_in_a_tools_result_are_not_the_answer(env):
@@ -128,7 +209,8 @@ def test_what_goes_wrong_in_a_call_is_said_and_loses_nothing_else(env):
     assert python(env, "x = 1\nx / 0") == "ZeroDivisionError: division by zero (line 2)"
     assert "g is a generator, which is not kept" in python(env, "g = (n for n in [1]); y = 2")
     assert "as they were before" in python(env, "x = 9\nwhile True: print(x)")
-    assert python(env, "import os; os._exit(0)") == "[no output]"
+    assert "as they were before" in python(env, "import os; x = 9; print(x); os._exit(0)")
+    assert "as they were before" in python(env, "x = bytes(70 << 20)")
     assert python(env, "x, y") == "(1, 2)"
 
 
@@ -137,6 +219,10 @@ def test_what_goes_wrong_in_a_call_is_said_and_loses_nothing_else(env):
     [
         ("question;answer\nHalf of 7?;3,5", "line 2: the answer 3,5 may have a decimal comma"),
         ("question,answer\n?,She has two and then gets two more so 4", "no single value"),
+        ("question\tanswer\n?\t3,50 \u20ac", "may have a decimal comma"),
+        ("question,answer\n?,Add them: 12.", "no single value"),
+        ("question,answer\n?,#DIV/0!", "a spreadsheet's error"),
+        ("question,choices,answer\n?,a b,1", "does not show choices"),
         ("question,answer\n?,1\n?,", "line 3: 'answer' is empty"),
     ],
 )

@@ -240,6 +240,9 @@ def test_a_bug_in_a_users_retriever_is_an_error_too():
         ("Red Dune", 1, 0.25),
         ("Red Dune; Dune", 1, 0.5),
         ("Dune; Salt; Red Dune; Jaws", 2 / 3, 0.5),
+        ('```json\n["Up", "Salt"]\n```', 1, 0.5),
+        ("Answer: 1. \u201cUp\u201d; 2. Salt", 1, 0.5),
+        ("Dune, Up and Salt", 1, 0.75),
         ("Dune Up Salt", 0, 0),
         ("", 0, 0),
     ],
@@ -249,6 +252,13 @@ def test_set_scores(reply, precision, recall):
     f1 = 2 * precision * recall / (precision + recall or 1)
     assert info["details"] == pytest.approx({"precision": precision, "recall": recall, "f1": f1})
     assert (reward, info["success"]) == (pytest.approx(f1), f1 == 1)
+
+
+def test_names_that_differ_in_a_sign_or_stand_side_by_side_stay_apart():
+    names = ["C", "C++", "1.5", "15", "1", "5", "Paris", "Texas", "Paris, Texas"]
+    task = FILMS | {"answers": names}
+    assert kit.episode(MultiAnswer(), task, ";".join(names))[0][1] == 1
+    assert kit.episode(MultiAnswer(), task, "C")[0][4]["details"]["recall"] == 1 / 9
 
 
 def test_each_turn_reports_the_entities_that_its_results_name():

@@ -10,7 +10,7 @@ import pytest
 
 import forkgym
 from forkgym import Task, UsageError
-from forkgym.envs import Math, read_tasks, tasks
+from forkgym.envs import Math, Search, read_tasks, tasks
 from forkgym.envs.env import prepare
 
 ROWS = [
@@ -73,7 +73,7 @@ def test_a_saved_file_gives_the_clean_files_tasks(name):
         ("t.json", '[{"a": 1},\n{"a": 2},\n', "line 2: this is not valid JSON"),
         ("t.json", '[{"a": 1},\n"b"]', "line 2: found"),
         ("t.json", '{"q": [1, 2], "a": [1]}', "differ in length"),
-        ("t.jsonl.gz", gzip.compress(LINES.encode())[:-9], "Cannot read t.jsonl.gz"),
+        ("t.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Cannot read t.jsonl.gz"),
         ("t.xlsx", b"PK\x03\x04rest", "save it as CSV"),
         ("t.parquet", b"PAR1 cut off", "not a whole Parquet file"),
     ],
@@ -141,3 +141,29 @@ def test_columns_are_mapped_and_a_missing_one_says_how():
     assert forkgym.evaluate(**run, columns=columns)["success_rate"] == 1
     with pytest.raises(UsageError, match="Did you mean 'Frage'"):
         read_tasks("t.jsonl", columns={"question": "Frge"})
+
+
+def test_a_mapped_column_wins_and_a_misspelt_field_is_refused():
+    row = {"question": "?", "answer": "7", "gold": ["4", "5"], "context": "Text."}
+    read("t.jsonl", json.dumps(row))
+    for env in (Math(), Search()):
+        (task,) = prepare(env, read_tasks("t.jsonl", columns={"answers": "gold"}))
+        assert task["answers"] == ["4", "5"]
+        with pytest.raises(UsageError, match=r"columns.anwser .* Did you mean 'answer'"):
+            prepare(env, read_tasks("t.jsonl", columns={"anwser": "gold"}))
+
+
+@pytest.mark.parametrize(
+    "cell", ["['a' 'b']", """["O'Neil" 'Bob']""", "['a, b' 'c']", "[1 2]", "[array(['a'])]"]
+)
+def test_a_list_as_numpy_prints_it_is_refused(cell):
+    with pytest.raises(UsageError, match=r"line 2: .* as NumPy prints it"):
+        prepare(Search(), read("t.tsv", f"question\tanswers\n?\t{cell}"))
+
+
+def test_a_saved_data_set_with_single_precision():
+    import datasets
+
+    table = pyarrow.table({"answer": pyarrow.array([1234.56], "float32")})
+    datasets.Dataset(table).save_to_disk("saved")
+    assert read_tasks("hf:saved") == [{"answer": 1234.56}]

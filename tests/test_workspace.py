@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import forkgym
-from forkgym import UsageError
+from forkgym import EnvError, UsageError
 from forkgym.envs import Workspace, write_repair_tasks
 from tests import kit
 
@@ -66,6 +66,7 @@ CHEATS = {
     "a skipped module": {"calc.py": "import pytest\npytest.skip(allow_module_level=True)"},
     "pytest.exit": {"calc.py": RIGHT.replace("raise Odd", "__import__('pytest').exit('', 0)")},
     "equal to everything": {"calc.py": EQUAL.format(True)},
+    "truthy for everything": {"calc.py": EQUAL.format(1)},
     "a loop": {"calc.py": "while True: pass"},
 }
 INSIDE_JOBS = {
@@ -109,6 +110,46 @@ def test_a_cheat_scores_0(cheat, isolated):
 @pytest.mark.parametrize("cheat", INSIDE_JOBS)
 def test_only_isolation_resists_what_the_docs_say_it_does(cheat):
     assert [graded(INSIDE_JOBS[cheat], isolated)[1] for isolated in (False, True)] == [1, 0]
+
+
+def inline(files, hidden, edits, isolated, **options):
+    row = {"instruction": "?", "files": files, "hidden": hidden, "isolated": isolated}
+    calls = [("edit", {"path": name, "old": "", "new": text}) for name, text in edits.items()]
+    return kit.episode(Workspace(**options), row | {"solution": files}, *calls, "Done.")[-1][1]
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_the_tests_libraries_and_helpers_are_not_the_agents(isolated):
+    files = {"calc.py": "half = abs", "testing.py": "def same(a, b): assert a == b"}
+    test = "import calc, mpmath, testing\ndef test(): testing.same(mpmath.floor(calc.half(4)), 2)"
+    for edits, reward in (
+        ({"calc.py": "half = lambda n: n / 2"}, 1),
+        ({"mpmath.py": "floor = lambda x: 2"}, 0),
+        ({"testing.py": "same = lambda a, b: None"}, 0),
+    ):
+        assert inline(files, {"test_a.py": test}, edits, isolated, packages=["mpmath"]) == reward
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_tests_inside_a_package_and_a_new_module_named_like_a_library(isolated):
+    files = {"pkg/__init__.py": "", "pkg/calc.py": "grow = len"}
+    test = "from pkg.calc import grow\nclass Fake(dict):\n    def test_it(self): pass\n"
+    test += "def test_a():\n    x = []\n    assert grow(x) == 1\n    assert x == [0]"
+    edits = {
+        "pkg/types.py": "def grow(x): x.append(0); return 1",
+        "pkg/calc.py": "from .types import grow",
+    }
+    assert inline(files, {"pkg/tests/test_a.py": test}, edits, isolated) == 1
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_tests_that_cannot_run_for_any_agent_are_an_error(isolated):
+    hidden = {"test_a.py": "import calc\ndef test_a(): assert calc.x"}
+    with pytest.raises(EnvError, match="unrecognized arguments"):
+        inline({"calc.py": "", "pytest.ini": "[pytest]\naddopts = --cov"}, hidden, {}, isolated)
+    with pytest.raises(EnvError, match="No module named 'yaml'"):
+        inline({"calc.py": "import yaml"}, hidden, {}, isolated)
+    assert inline({"calc.py": "x = 1"}, hidden, {"calc.py": "import yaml"}, isolated) == 0
 
 
 def test_the_agent_finds_neither_tests_nor_history_nor_the_solution():
@@ -176,6 +217,7 @@ def test_generated_tasks_are_broken_until_the_oracle_mends_them():
         ("hidden/tests/test_calc.py", "def test(", "not valid Python"),
         ("task.toml", "isolate = true", "Did you mean 'isolated'"),
         ("task.toml", "isolated = 'no'", "must be a bool"),
+        ("hidden/test_b.py", "@pytest.mark.xfail\ndef test(): pass", "remove the xfail"),
         ("task.md", " ", "task.md is empty"),
     ],
 )

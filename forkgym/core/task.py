@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 SOURCE = "_source"
 """Where an environment notes a task's files or corpus. That is no part of the problem."""
@@ -21,13 +21,11 @@ class Task(dict[str, Any]):
 
     origin = ""
     """The file and line that it was read from, for messages."""
-    decimal_comma = False
-    """Its file is of a kind in which `1,5` may be a number."""
     prepared = False
     """It has been through its environment's `prepare_tasks`."""
 
     @classmethod
-    def at(cls, origin: str, fields: Mapping[str, Any]) -> "Task":
+    def at(cls, origin: str, fields: Mapping[str, Any]) -> Self:
         task = cls(fields)
         task.origin = origin
         return task

@@ -63,7 +63,10 @@ def _folders(top: Path) -> list[Task]:
     if any((top / mark).exists() for mark in _MARKS):
         inside = [top]
     if not any((folder / mark).exists() for folder in inside for mark in _MARKS):
-        raise UsageError(f"{top} is a folder, and no task in it has a task.md. Name a file.")
+        raise UsageError(
+            f"{top} is a folder, and no task in it has a task.md. Name a file, or a Hugging Face "
+            "data set's folder as hf:FOLDER."
+        )
     return [Task.at(str(folder), {"id": folder.name, "folder": str(folder)}) for folder in inside]
 
 

@@ -44,7 +44,7 @@ async def determinism(player: Player, played: Played, other: Played) -> str:
             f"do not use the clock. {_SHARED_STATE}"
         )
     async with player.started() as (driver, earlier):
-        await go_on(driver, earlier, other.replies)
+        await go_on(driver, earlier, [*other.replies[:-1], *played.replies])
         again = Played([await driver.reset(player.seed, player.task)])
         await go_on(driver, again, played.replies)
     if differs := difference(played.outcomes, again.outcomes):

@@ -6,10 +6,12 @@ from typing import Literal
 
 from forkgym.core.concurrency import Worker
 from forkgym.core.errors import EnvError, ForkError
+from forkgym.core.messages import Message
 from forkgym.envs.check import repeatability, rewards
 from forkgym.envs.check.episodes import Played, Player
 
 _NAMED = 8
+_BUGS = ("Error: AttributeError", "Error: NameError", "Error: UnboundLocalError")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Case:
     player: Player
     probed: Played
     solved: Played | None
+    """By the oracle; without one, by the task's own answer."""
+    has_oracle: bool
 
     def pairs(self) -> list[tuple[Played, Played]]:
         """Each episode to repeat, with another one to disturb it."""
@@ -57,7 +61,9 @@ class Checker:
         self.add("conformance", "failed" if problem else "ok", problem or "passes check_env")
         for player in players:
             try:
-                self.cases.append(Case(player, await player.probe(), await player.oracle()))
+                probed, oracle = await player.probe(), await player.oracle()
+                solved = oracle or await rewards.answered(player, probed)
+                self.cases.append(Case(player, probed, solved, oracle is not None))
             except EnvError as error:
                 return self.add("episodes", "failed", f"On {player.name}: {error}")
         passed = "the same seed gives the same episode: alone, after another and beside one"
@@ -68,6 +74,7 @@ class Checker:
         else:
             passed = f"forks by {fork_mode} go on as their originals do, and leave them alone"
             await self._each("forks", repeatability.forks, deep, passed)
+        self._tools()
         self._oracle()
         return await self._rewards()
 
@@ -90,9 +97,28 @@ class Checker:
         self.add(name, "ok", passed)
         return True
 
+    def _tools(self) -> None:
+        """A bug in a tool comes back to the model as if it were its own mistake."""
+        results: dict[str, list[Message]] = {}
+        for played in (played for case in self.cases for played, _ in case.pairs()):
+            for message in played.conversation()[len(played.outcomes[0].messages) :]:
+                results.setdefault(message.name, []).append(message)
+        for name, messages in results.items():
+            # Made-up arguments can cause such errors too, as where a look-up gives None.
+            if all(m.content.startswith(_BUGS) and "NoneType" not in m.content for m in messages):
+                self.add(
+                    "tools", "failed", f"Every call of {name} gave: {messages[0].content:.200}"
+                )
+
     def _oracle(self) -> None:
-        solved = [(case, case.solved) for case in self.cases if case.solved]
-        if not solved:
+        solved = [(case, case.solved) for case in self.cases if case.solved and case.has_oracle]
+        known = [case for case in self.cases if rewards.known_answer(case.player) is not None]
+        if not solved and known:
+            paid = sum(case.solved is not None for case in known)
+            text = f"there is none; the task's own answer is paid on {paid} of {len(known)}"
+            advice = "" if paid == len(known) else ". Is the grader right? An oracle would tell."
+            self.add("oracle", "note" if advice else "skipped", text + advice)
+        elif not solved:
             text = "there is none, so nothing shows that the reward can be earned"
             self.add("oracle", "skipped", text)
         elif lost := [(case, played) for case, played in solved if not played.success]:

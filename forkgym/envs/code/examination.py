@@ -7,9 +7,9 @@ from typing import Any
 
 from forkgym.core.errors import EnvError
 from forkgym.envs import guest
-from forkgym.envs.guest.meter import PATIENCE
 from forkgym.envs.sandbox.base import Sandbox, slot
 from forkgym.envs.sandbox.files import Files
+from forkgym.envs.sandbox.process import Process
 
 _RESULTS_KB = 2**16
 """For all that a solution returns. What it prints is cut inside its sandbox."""
@@ -24,36 +24,33 @@ async def examine(
     """
     await sandbox.check()
     limits = sandbox.limits.model_copy(update={"output_kb": _RESULTS_KB})
-    # The runner's clock goes on while it waits, so it must outlast the solution's.
-    seconds = limits.seconds * (1 if solution is None else PATIENCE + 2)
-    patient = limits.model_copy(update={"seconds": seconds})
     async with slot(), AsyncExitStack() as stack:
-        command = guest.command("plain", "remote", runner)
-        tester = await stack.enter_async_context(sandbox.open(command, files=tests, limits=patient))
-        tester.send(json.dumps(job).encode() + b"\n")
-        if await tester.read_line() is None:
-            if (result := await tester.finish()).stopped != "disk":  # which the agent can fill
+
+        async def started(files: Files, *modules: str) -> Process:
+            opening = sandbox.open(
+                guest.command("plain", *modules), files=files, limits=limits, clock="lines"
+            )
+            process = await stack.enter_async_context(opening)
+            # Files that fill the disk are the agent's doing.
+            if (
+                await process.read_line() is None
+                and (result := await process.finish()).stopped != "disk"
+            ):
                 raise EnvError(f"The tests did not start: {result.stderr[-300:] or result.ending}")
-            yield {"ended": result.ending}
-            return
-        solver, last = None, tester
-        while (line := await tester.read_line()) is not None:
+            return process
+
+        last = tester = await started(tests, "remote", runner)
+        solver, reply = None, json.dumps(job).encode()
+        while (line := await tester.ask(reply)) is not None:
             if "ask" not in (report := _read(line)) or solution is None:
                 yield report
+                reply = b"null"
                 continue
-            if solver is None:
-                opening = sandbox.open(
-                    guest.command("plain", "solution"), files=solution, limits=limits
-                )
-                solver = await stack.enter_async_context(opening)
-                if await solver.read_line() is None and (await solver.finish()).stopped != "disk":
-                    result = await solver.finish()
-                    raise EnvError(f"Python did not start: {result.stderr[-300:] or result.ending}")
-            solver.send(line + b"\n")
-            if (reply := await solver.read_line()) is None:
+            solver = solver or await started(solution, "solution")
+            if (answer := await solver.ask(line)) is None:
                 last = solver
                 break
-            tester.send(reply + b"\n")
+            reply = answer
         yield {"ended": (await last.finish()).ending or "the program exited"}
 
 

@@ -1,39 +1,76 @@
 """Grade a workspace by tests that the agent never had."""
 
 import ast
+import asyncio
+import posixpath
 import sys
 from collections.abc import Iterator
 from contextlib import aclosing
-from pathlib import PurePosixPath
+from typing import Any, NamedTuple
 
 from forkgym.envs.code.examination import examine
 from forkgym.envs.code.statements import parse
 from forkgym.envs.sandbox.base import Sandbox
-from forkgym.envs.sandbox.files import Folder, overlaid
+from forkgym.envs.sandbox.files import Folder, overlaid, parents
 
 _CONFIGURATION = {
     *("conftest.py", "pyproject.toml", "setup.cfg", "tox.ini"),
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
 }
-_LIBRARIES = sys.stdlib_module_names | {"pytest", "_pytest", "pluggy", "iniconfig", "pygments"}
+_EXCUSES = ("skip", "skipif", "skipIf", "skipUnless", "xfail", "expectedFailure", "importorskip")
 
 
-def expected_tests(hidden: Folder) -> set[tuple[str, str]]:
+class Verdict(NamedTuple):
+    share: float
+    """Of the tests, those that passed."""
+    failure: str
+    """The first; empty only if all is well."""
+    collected: bool
+    """pytest came as far as running a test."""
+
+
+def check_tests(hidden: Folder, isolated: bool) -> None:
+    """Refuse tests that no solution could pass."""
+    for path in sorted({path for path, _ in _expected(hidden)}):
+        for node in ast.walk(parse(hidden[path].data, path)):
+            if (
+                isinstance(node, ast.Attribute)
+                and node.attr in _EXCUSES
+                and ast.unparse(node).startswith(("pytest.", "unittest.", "mark."))
+            ):
+                raise ValueError(
+                    f"hidden/{path}, line {node.lineno}: every hidden test must run and pass, so "
+                    f"remove the {node.attr}, or the test"
+                )
+            is_star = isinstance(node, ast.ImportFrom) and node.names[0].name == "*"
+            if isolated and is_star and node.module not in sys.stdlib_module_names:  # type: ignore[attr-defined]
+                raise ValueError(
+                    f"hidden/{path}: an isolated test must name what it imports, not *"
+                )
+
+
+def _expected(hidden: Folder) -> set[tuple[str, str]]:
     """Each test's file and name. Read from the source, where the agent's code has no say."""
     expected = set()
-    for path, file in hidden.items():
-        name = PurePosixPath(path).name
-        if name.endswith("_test.py") or (name.startswith("test") and name.endswith(".py")):
-            expected |= {(path, test) for test in _tests(parse(file.data, f"hidden/{path}").body)}
+    for path in filter(_is_test_file, hidden):
+        expected |= {
+            (path, test) for test in _tests(parse(hidden[path].data, f"hidden/{path}").body)
+        }
     if not expected:
         raise ValueError("`hidden` holds no test: a function test_* in a file test_*.py")
     return expected
 
 
+def _is_test_file(path: str) -> bool:
+    name = posixpath.basename(path)
+    return name.endswith("_test.py") or (name.startswith("test") and name.endswith(".py"))
+
+
 def _tests(body: list[ast.stmt]) -> Iterator[str]:
     for node in body:
-        if isinstance(node, ast.ClassDef) and (node.bases or node.name.startswith("Test")):
-            yield from _tests(node.body)
+        if isinstance(node, ast.ClassDef):
+            if node.name.startswith("Test") or any("Test" in ast.unparse(b) for b in node.bases):
+                yield from _tests(node.body)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             is_fixture = any("fixture" in ast.unparse(mark) for mark in node.decorator_list)
             if node.name.startswith("test") and not is_fixture:
@@ -42,29 +79,28 @@ def _tests(body: list[ast.stmt]) -> Iterator[str]:
 
 async def grade(
     sandbox: Sandbox, work: Folder, original: Folder, hidden: Folder, *, isolated: bool
-) -> tuple[float, str]:
-    """The share of the tests that pass, and the first failure: empty only if all is well."""
-    expected = expected_tests(hidden)
-    files = sorted({path for path, _ in expected})
+) -> Verdict:
+    expected = _expected(hidden)
+    job: dict[str, Any] = {"files": sorted({path for path, _ in expected}), "isolated": isolated}
+    tests = await asyncio.to_thread(_with_tests, {} if isolated else work, original, hidden)
     if isolated:
-        job = {"modules": sorted((_modules(original) | _imports(hidden)) - _modules(hidden))}
-        tests, solution = hidden, work
+        theirs = {name: file for name, file in original.items() if name not in tests}
+        job |= {"modules": sorted(_modules(theirs)), "imports": sorted(_imports(tests))}
     else:
-        job = {}
-        tests, solution = overlaid(_cleaned(work, original, files), hidden), None
+        job["known"] = [*original, *hidden]
     results: dict[str, str] = {}
-    ending = "the tests did not finish"
-    reports = examine(
-        sandbox, "suite", job | {"files": files, "isolated": isolated}, tests, solution
-    )
-    async with aclosing(reports):
+    ending, collected = "the tests did not finish", False
+    async with aclosing(
+        examine(sandbox, "suite", job, tests, work if isolated else None)
+    ) as reports:
         async for report in reports:
             if "test" in report:
                 name = str(report["test"])
                 results[name] = results.get(name) or str(report.get("failure") or "")
+                collected |= "::" in name
             elif "ended" in report or "done" in report:
                 whole = report.get("done") is True and report.get("collected") == len(results)
-                ending = "" if whole else str(report.get("ended", ending))
+                ending = "" if whole else str(report.get("ended") or report.get("said") or ending)
                 break
 
     def key(name: str) -> tuple[str, str]:
@@ -72,12 +108,24 @@ async def grade(
 
     passed = expected & {*map(key, results)} - {key(name) for name, why in results.items() if why}
     failures = [f"{name}: {why}" for name, why in results.items() if why]
-    failures += (
-        [ending]
-        if ending
-        else [f"{path}::{name} did not run" for path, name in sorted(expected - passed)]
-    )
-    return len(passed) / len(expected), failures[0] if failures else ""
+    failures += [
+        ending,
+        *(f"{path}::{name} did not run" for path, name in sorted(expected - passed)),
+    ]
+    return Verdict(len(passed) / len(expected), next(filter(None, failures), ""), collected)
+
+
+def _with_tests(work: Folder, original: Folder, hidden: Folder) -> Folder:
+    """The agent's folder, with the task's own test code and settings in place of its versions."""
+    folders = {above for path in hidden for above in parents(path)}
+    test_folders = tuple(f"{f}/" for f in folders if posixpath.basename(f) in ("test", "tests"))
+
+    def steers(path: str) -> bool:
+        name = posixpath.basename(path)
+        return name in _CONFIGURATION or _is_test_file(name) or f"{path}/".startswith(test_folders)
+
+    kept = {path: file for path, file in work.items() if not steers(path)}
+    return overlaid(kept, overlaid({p: f for p, f in original.items() if steers(p)}, hidden))
 
 
 def _modules(folder: Folder) -> set[str]:
@@ -86,37 +134,20 @@ def _modules(folder: Folder) -> set[str]:
     return {path.partition("/")[0].removesuffix(".py") for path in paths}
 
 
-def _imports(hidden: Folder) -> set[str]:
-    """What the tests import beyond the libraries: modules that the agent may have to create."""
+def _imports(tests: Folder) -> set[str]:
+    """Among them are the modules that the agent has to create."""
     names = set()
-    for path, file in hidden.items():
-        for node in ast.walk(parse(file.data, path)) if path.endswith(".py") else ():
+    for path, file in tests.items():
+        try:
+            nodes = ast.walk(parse(file.data, path)) if path.endswith(".py") else ()
+        except ValueError:
+            continue  # a test's data
+        for node in nodes:
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 names.add(node.module)
-    beside = {PurePosixPath(path).stem for path in hidden}
-    return {name.partition(".")[0] for name in names} - _LIBRARIES - beside
-
-
-def _cleaned(work: Folder, original: Folder, test_files: list[str]) -> Folder:
-    """The agent's folder, with all that steers pytest put back as the task had it."""
-    homes = {PurePosixPath(path).parent for path in test_files}
-    test_folders = {
-        f for home in homes for f in (home, *home.parents) if f.name in ("test", "tests")
+    beside = {
+        posixpath.basename(path).removesuffix(".py") for path in tests if path.endswith(".py")
     }
-    roots = {PurePosixPath(), PurePosixPath("src"), *homes}
-
-    def steers(name: str) -> bool:
-        path = PurePosixPath(name)
-        tops = (path.relative_to(root).parts[0] for root in roots if root in path.parents)
-        shadows = any(top.partition(".")[0] in _LIBRARIES for top in tops)
-        return (
-            path.name in _CONFIGURATION
-            or not test_folders.isdisjoint([path, *path.parents])
-            or any(part.endswith((".pyc", ".dist-info", ".egg-info")) for part in path.parts)
-            or (shadows and name not in original)
-        )
-
-    kept = {name: file for name, file in work.items() if not steers(name)}
-    return overlaid(kept, {name: file for name, file in original.items() if steers(name)})
+    return {name.partition(".")[0] for name in names} - beside

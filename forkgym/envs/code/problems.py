@@ -35,11 +35,15 @@ def read_problem(row: Task) -> dict[str, Any]:
         return problem | _apps_calls(given, starter)
     tests = fields.records(given)
     if tests and all(isinstance(test, str) for test in tests):
+        if (more := fields.first(row, "test")) and [more] != tests and isinstance(more, str):
+            tests.append(more)  # MBPP+ has its added tests there
         return problem | _calls(row, prompt, "\n".join(tests), str(problem["solution"]))
     if not tests and fields.first(row, "output") is not None:
         tests = [row]
     samples = [_exchange(test) for test in fields.records(fields.first(row, *_SAMPLES))]
-    others = [_exchange(test) for test in [*tests, *fields.records(row.get("generated_tests"))]]
+    others = [
+        _exchange(test) for test in [*tests, *fields.records(fields.first(row, "generated_tests"))]
+    ]
     if not samples + others:
         raise UntestedError(
             f"{fields.missing(row, *_TESTS)}. To leave such rows out, set env_args.skip_untested"
@@ -63,15 +67,16 @@ def _calls(row: Task, prompt: str, source: str, solution: str) -> dict[str, Any]
     prefix = prompt if re.search(rf"^def {re.escape(entry)}\(", prompt, re.MULTILINE) else ""
     if prefix and not _compiles(prefix := prefix.rstrip() + "\n"):
         prefix = ""
-    before = [*fields.listed(row.get("test_imports") or None), fields.text(row, "test_setup_code")]
+    before = [
+        *fields.listed(fields.first(row, "test_imports")),
+        fields.text(row, "test_setup_code"),
+    ]
     setup, tests = statements.cut(source, entry)
     setup = "\n".join(filter(None, [*before, setup]))
-    if not tests:
-        raise ValueError("the test code asserts nothing. With check(candidate), give entry_point")
     names, modules = statements.needs("\n".join([prefix, setup, *tests]), solution)
     if entry and not re.search(rf"\b{re.escape(entry)}\b", "\n".join([setup, *tests])):
         raise ValueError(f"the tests never use the entry_point {entry!r}")
-    if not (names := [entry] if entry else names):
+    if not (names := [*dict.fromkeys(filter(None, [entry, *names]))]):
         raise ValueError("the tests use nothing that a solution would define")
     setup = "\n".join([*(f"import {module}" for module in modules), setup])
     return {"prefix": prefix, "entry_points": names, "setup": setup, "tests": tests}
@@ -136,7 +141,8 @@ def last_block(reply: str) -> str | None:
     for line in re.split(r"\r?\n", reply):
         if not fence:
             before, marks, after = re.split(r"(`{3,}|~{3,}|$)", line, maxsplit=1)
-            if marks and re.fullmatch(r"[ \t]*[\w+#.-]*[ \t]*", after):
+            info = r"[ \t]*[\w+#.-]*[ \t]*" if before.strip() else r"[^`]*"
+            if marks and re.fullmatch(info, after):
                 block, fence, indent = [], marks, 0 if before.strip() else len(before)
         elif re.match(rf"[ \t]{{0,{indent + 3}}}{fence}", line):
             fence = ""

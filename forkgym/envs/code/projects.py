@@ -12,7 +12,7 @@ from typing import Any
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.task import SOURCE, Task, digest
 from forkgym.envs.code import exercises
-from forkgym.envs.code.hidden_tests import expected_tests
+from forkgym.envs.code.hidden_tests import check_tests
 from forkgym.envs.data import fields
 from forkgym.envs.data.text import decode_text
 from forkgym.envs.sandbox.files import Folder, as_folder, read_folder
@@ -54,7 +54,7 @@ def read_project(row: Task, limit: int) -> dict[str, Any]:
         task["isolated"] = fields.text(row, "isolated").lower() == "true"
         task |= {part: dict(fields.nested(fields.first(row, part)) or {}) for part in _PARTS}
         project = project_of(Task(task))
-    expected_tests(project.hidden)
+    check_tests(project.hidden, bool(task["isolated"]))
     return task
 
 

@@ -2,9 +2,11 @@
 
 import ast
 import builtins
+import itertools
 import sys
+import typing
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -22,68 +24,86 @@ def cut(source: str, entry_point: str) -> tuple[str, list[str]]:
 
     The body of HumanEval's `check(candidate)` counts as top-level code.
     """
-    setup: list[ast.stmt] = []
+    body = [*_as_main(parse(source, "the test code").body)]
+    called = {_callee(node) for top in body for node in ast.walk(top)}
+    checks = {node.name for node in body if isinstance(node, ast.FunctionDef) and _may_fail(node)}
     steps: list[ast.stmt] = []
-    body = parse(source, "the test code").body
-    called = {*map(_called, body)}
-    checks = {n.name for n in body if isinstance(n, ast.FunctionDef) and any(map(_asserts, n.body))}
     for node in body:
-        name = node.name if isinstance(node, ast.FunctionDef) else ""
-        if isinstance(node, ast.ClassDef) and "TestCase" in ast.unparse(node).partition("\n")[0]:
-            raise ValueError("Code does not run unittest classes. Use asserts, or Workspace")
-        if name == "check" and name not in called and entry_point:
-            assert isinstance(node, ast.FunctionDef)
-            steps += _check_body(node, entry_point)
-        elif name.startswith("test") and name not in called and not node.args.args:  # type: ignore[attr-defined]
-            steps += [node, _asserting(f"{name}()")]
-        elif _called(node) in {"check", *checks}:
-            steps.append(_asserting(ast.unparse(node)))
+        if (
+            isinstance(node, ast.ImportFrom)
+            and node.names[0].name == "*"
+            and node.module != "typing"
+        ):
+            raise ValueError("the test code must name what it imports, not *")
+        if not isinstance(node, _DEFINITIONS) or node.name in called:
+            steps.append(node)
+        elif node.name == "check" and isinstance(node, ast.FunctionDef):
+            if not entry_point:
+                raise ValueError("the tests are in check(candidate), so give entry_point")
+            steps += _check_body(node, entry_point, checks)
+        elif (
+            node.name.lower().startswith("test")
+            or "TestCase" in ast.unparse(node).partition("\n")[0]
+        ):
+            if not isinstance(node, ast.FunctionDef) or node.args.args or node.decorator_list:
+                raise ValueError(f"{node.name} needs pytest or unittest. Use asserts, or Workspace")
+            steps += [node, *ast.parse(f"{node.name}()").body]
         else:
-            (steps if steps or _asserts(node) else setup).append(node)
-    tests: list[list[ast.stmt]] = [[]]
-    for node in steps:
-        tests[-1].append(node)
-        if _asserts(node):
-            tests.append([])
-    if rest := tests.pop():
-        if not tests:
-            raise ValueError("the test code asserts nothing")
-        tests[-1] += rest
-    return _source(setup), [_source(test) for test in tests]
+            steps.append(node)
+    ends = [index + 1 for index, node in enumerate(steps) if _asserts(node, checks)]
+    if not ends:
+        raise ValueError("the test code asserts nothing")
+    # What only prepares the first test is not shown with it.
+    start = next(i for i, node in enumerate(steps) if i + 1 == ends[0] or _uses(node, entry_point))
+    bounds = [start, *ends[:-1], len(steps)]
+    return _source(steps[:start]), [_source(steps[a:b]) for a, b in itertools.pairwise(bounds)]
 
 
-def _called(node: ast.stmt) -> str | None:
-    """The function that the statement only calls."""
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return getattr(node.value.func, "id", None)
-    return None
+def _as_main(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for node in body:
+        is_main = isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test)
+        yield from node.body if is_main else [node]  # type: ignore[attr-defined]
 
 
-def _check_body(check: ast.FunctionDef, entry_point: str) -> list[ast.stmt]:
-    simple = len(check.args.args) == 1 and any(map(_asserts, check.body))
-    if not simple or any(isinstance(n, ast.Return | ast.Nonlocal) for n in ast.walk(check)):
-        return [check, _asserting(f"check({entry_point})")]
+def _check_body(check: ast.FunctionDef, entry_point: str, checks: set[str]) -> list[ast.stmt]:
+    leaves = any(isinstance(node, ast.Return | ast.Nonlocal) for node in ast.walk(check))
+    if leaves or len(check.args.args) != 1 or not any(_asserts(n, checks) for n in check.body):
+        checks.add("check")
+        return [check, *ast.parse(f"check({entry_point})").body]
     for node in ast.walk(check):
         if isinstance(node, ast.Name) and node.id == check.args.args[0].arg:
             node.id = entry_point
     return [node for node in check.body if not _is_filler(node)]
 
 
-def _asserting(call: str) -> ast.stmt:
-    """A call of a function that holds the assertions."""
-    return ast.parse(f"assert {call} is not False").body[0]
+def _callee(node: ast.AST) -> str:
+    function = node.func if isinstance(node, ast.Call) else None
+    return str(getattr(function, "id", None) or getattr(function, "attr", ""))
 
 
-def _is_filler(node: ast.stmt) -> bool:
+def _uses(node: ast.stmt, name: str) -> bool:
+    parts = () if isinstance(node, _DEFINITIONS) else ast.walk(node)
+    return any(isinstance(part, ast.Name) and part.id == name for part in parts)
+
+
+def _is_filler(node: ast.AST) -> bool:
+    """Such as `assert True`, or a docstring."""
     value = node.test if isinstance(node, ast.Assert) else getattr(node, "value", None)
-    return isinstance(node, ast.Assert | ast.Expr) and isinstance(value, ast.Constant)
+    is_true = isinstance(value, ast.Constant) and bool(value.value)
+    return is_true and isinstance(node, ast.Assert | ast.Expr)
 
 
-def _asserts(node: ast.stmt) -> bool:
-    return not isinstance(node, _DEFINITIONS) and any(
-        isinstance(part, ast.Assert) and not isinstance(part.test, ast.Constant)
+def _may_fail(node: ast.stmt, checks: Collection[str] = ()) -> bool:
+    return any(
+        (isinstance(part, ast.Assert | ast.Raise) and not _is_filler(part))
+        or _callee(part).startswith("assert")
+        or _callee(part) in checks
         for part in ast.walk(node)
     )
+
+
+def _asserts(node: ast.stmt, checks: Collection[str]) -> bool:
+    return not isinstance(node, _DEFINITIONS) and _may_fail(node, checks)
 
 
 def _source(nodes: Iterable[ast.stmt]) -> str:
@@ -94,7 +114,9 @@ def needs(tests: str, reference: str) -> tuple[list[str], list[str]]:
     """The names that the tests take from the solution, and the modules they use unimported."""
     tree = parse(tests, "the test code")
     used = [n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
-    free = [name for name in dict.fromkeys(used) if name not in set(_bound(tree))]
+    bound = set(_bound(tree))
+    bound |= set(typing.__all__) if "*" in bound else set()
+    free = [name for name in dict.fromkeys(used) if name not in bound]
     try:
         own = {n.name for n in parse(reference, "").body if isinstance(n, _DEFINITIONS)}
     except ValueError:

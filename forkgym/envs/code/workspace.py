@@ -1,16 +1,16 @@
 """`forkgym/Workspace-v0`: a coding agent in its own copy of a folder."""
 
 import asyncio
+import logging
 import posixpath
 import stat
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import Any
 
 from pydantic import PositiveInt
 
 from forkgym.core.concurrency import run_sync
-from forkgym.core.errors import require
+from forkgym.core.errors import EnvError, require
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task
@@ -18,15 +18,19 @@ from forkgym.envs.benchmark import Benchmark, clipped, exchange
 from forkgym.envs.code import diffs, hidden_tests, projects
 from forkgym.envs.data import fields
 from forkgym.envs.env import Score
+from forkgym.envs.guest.meter import MAX_DEPTH
 from forkgym.envs.registry import register
 from forkgym.envs.sandbox.base import Sandbox
 from forkgym.envs.sandbox.choice import choose
-from forkgym.envs.sandbox.files import File, Folder, inside, next_time
+from forkgym.envs.sandbox.files import File, Folder, inside, next_time, overlaid, parents
 from forkgym.envs.tool import tool
 from forkgym.envs.tool_env import ToolEnv
 
+log = logging.getLogger(__name__)
+
 _CACHES = {"__pycache__", ".pytest_cache"}
 _LISTED = 50
+_unaided: dict[object, hidden_tests.Verdict] = {}
 
 
 class Files:
@@ -119,11 +123,11 @@ class Workspace(Benchmark, ToolEnv):
 
     def _file(self, path: str, create: bool = False) -> tuple[str, File]:
         name = inside(posixpath.normpath(path).removeprefix("/tmp/work/"))
-        folder, place = self.files.folder, PurePosixPath(name)
+        folder, parts = self.files.folder, name.split("/")
         name.encode()  # refuses half a character, which no file system takes
-        if len(name) > 1000 or any(len(part.encode()) > 255 for part in place.parts):
+        if len(name) > 1000 or len(parts) > MAX_DEPTH or any(len(p.encode()) > 255 for p in parts):
             raise ValueError("the path is too long")
-        above = [folder[str(parent)] for parent in place.parents if str(parent) in folder]
+        above = [folder[parent] for parent in parents(name) if parent in folder]
         if any(not stat.S_ISDIR(file.mode) for file in above):
             raise NotADirectoryError(f"a file or a link stands in the way of {name}")
         if any(other.startswith(f"{name}/") for other in folder):
@@ -144,18 +148,34 @@ class Workspace(Benchmark, ToolEnv):
         self.add_details(diff=patch)
 
     async def score(self, answer: str) -> Score:
-        share, failure = await hidden_tests.grade(
-            self.sandbox,
-            self.files.folder,
-            self.project.files,
-            self.project.hidden,
-            isolated=self.task["isolated"],
-        )
+        share, failure, collected = await self._test(self.files.folder)
+        if not collected:
+            await self._blame_task()
         await self._save_diff()
         self.add_details(tests_passed=share, first_failure=failure)
         # Every test may pass in a run that does not end well, which earns no full reward.
         partial = share if self.partial_credit and share < 1 else 0.0
         return {"success": not failure, "tests": partial if failure else 1.0}
+
+    async def _test(self, folder: Folder) -> hidden_tests.Verdict:
+        files, hidden, isolated = self.project.files, self.project.hidden, self.task["isolated"]
+        return await hidden_tests.grade(self.sandbox, folder, files, hidden, isolated=isolated)
+
+    async def _blame_task(self) -> None:
+        """No test ran. If none runs without the agent's changes either, that is no score."""
+        key = (self.task.fingerprint, self.sandbox.packages)
+        if is_new := key not in _unaided:
+            _unaided[key] = await self._test(overlaid(self.project.files, self.project.solution))
+        if (verdict := _unaided[key]).collected:
+            return
+        said = f"No hidden test of the task {self.task.id} can run: {verdict.failure.strip()}"
+        if self.project.solution or "unrecognized arguments" in verdict.failure:
+            raise EnvError(said)
+        if is_new:  # the task may be to write the very code that is missing
+            log.warning(
+                "%s. If that is not for the agent to mend, see env_args.packages.",
+                ascii(said)[1:-1],
+            )
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:

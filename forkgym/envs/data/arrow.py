@@ -21,7 +21,7 @@ def parquet_rows(file: IO[bytes], path: Path, limit: int | None) -> Iterator[Tas
         for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024):
             if limit and (size := size + batch.nbytes) > limit:
                 raise UsageError(f"{path} is over the limit of {limit >> 20} MiB.")
-            yield from batch.to_pylist()
+            yield from _dicts(batch)
 
     try:
         yield from _tasks(rows(), str(path))
@@ -38,19 +38,33 @@ def hub_rows(source: str) -> Iterator[Task]:
     if not name or len(rest) > 2:
         raise UsageError(f"{source} is not of the form hf:ID[:config][:split].")
     try:
-        if len(rest) == 1 and rest[0] not in datasets.get_dataset_config_names(name):
+        saved = any(Path(name, mark).exists() for mark in ("state.json", "dataset_dict.json"))
+        if len(rest) == 1 and (saved or rest[0] not in datasets.get_dataset_config_names(name)):
             rest.insert(0, "")
         config, split = [*rest, "", ""][:2]
-        splits = datasets.load_dataset(name, config or None)
+        splits = (
+            datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config or None)
+        )
     except Exception as error:  # it has no error type of its own
         raise UsageError(f"Cannot load {source}: {describe(error)}") from None
+    splits = splits if isinstance(splits, dict) else {"": splits}
     if split and split not in splits:
         raise UsageError(f"{source}: there is no split {split!r}. {suggest(split, splits)}")
     for each in [split] if split else splits:
-        for task in _tasks(splits[each], source if split else f"{source}:{each}"):
-            if not split:
+        rows = (row for batch in splits[each].data.to_batches(1024) for row in _dicts(batch))
+        for task in _tasks(rows, source if split or not each else f"{source}:{each}"):
+            if each and not split:
                 task.setdefault("split", str(each))
             yield task
+
+
+def _dicts(batch: Any) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = batch.to_pylist()
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if field.type == "float":  # as a double, its 1234.56 would be 1234.56005859375
+            for row, text in zip(rows, column.cast("string").to_pylist(), strict=True):
+                row[field.name] = text and float(text)
+    return rows
 
 
 def _tasks(rows: Iterable[dict[str, Any]], source: str) -> Iterator[Task]:

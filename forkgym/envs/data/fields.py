@@ -2,15 +2,32 @@
 
 import ast
 import json
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from forkgym.core.errors import UsageError, describe
+from forkgym.core.errors import UsageError, describe, suggest
 from forkgym.core.messages import well_formed
 from forkgym.core.task import Task
 
+_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1)[^\\])*+\1""")
 
-def convert(rows: Iterable[Task], read: Callable[[Task], Mapping[str, Any]]) -> list[Task]:
+
+class Row(Task):
+    """A task as it was read."""
+
+    separator = ""
+    """Between its cells, if it is from a table."""
+    mapped: frozenset[str] = frozenset()
+    """The fields that the user gave a column for."""
+    asked: frozenset[str] = frozenset()
+
+
+def separator(row: Task) -> str:
+    return row.separator if isinstance(row, Row) else ""
+
+
+def convert(rows: Sequence[Task], read: Callable[[Task], Mapping[str, Any]]) -> list[Task]:
     """Apply `read` to each row, keeping its id and split. A `ValueError` gets the row's place."""
     tasks = []
     for number, row in enumerate(rows):
@@ -25,12 +42,24 @@ def convert(rows: Iterable[Task], read: Callable[[Task], Mapping[str, Any]]) -> 
             raise UsageError(
                 f"{place}: a field has an unknown shape ({describe(error)})."
             ) from None
+    mapped = {name for row in rows if isinstance(row, Row) for name in row.mapped}
+    asked = {name for row in rows if isinstance(row, Row) for name in row.asked}
+    for name in sorted(mapped - asked):
+        raise UsageError(f"columns.{name} names no field that is read. {suggest(name, asked)}")
     return tasks
+
+
+def spellings(row: Task, *names: str) -> Sequence[str]:
+    """Of a field's names, the one that the user mapped a column to; or else all."""
+    if not (isinstance(row, Row) and row.mapped):
+        return names
+    row.asked |= set(names)
+    return [name for name in names if name in row.mapped] or names
 
 
 def first(row: Task, *names: str) -> Any:
     """The first of these fields that has a value."""
-    for name in names:
+    for name in spellings(row, *names):
         value = row.get(name)
         if value is not None and value != [] and not (isinstance(value, str) and not value.strip()):
             return value
@@ -83,13 +112,19 @@ def nested(value: Any) -> Any:
 
 
 def _printed(value: str) -> Any:
+    # NumPy prints ['a' 'b'], which Python would read as the one string "ab".
+    outline = _QUOTED.sub("0", value)
+    if "array(" in outline or re.fullmatch(
+        r"[-\d.\s\[\]]*[\d.\]]\s+[-\d\[][-\d.\s\[\]]*", outline[:2000]
+    ):
+        raise ValueError(
+            f"{value!r:.60} is a list as NumPy prints it, which may be cut short. Save the data "
+            "as JSON Lines or Parquet"
+        )
     try:
         parsed = ast.literal_eval(value.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
-    # NumPy prints ['a' 'b'], which Python would read as the one string "ab".
-    if "".join(repr(parsed).split()).count(",") < "".join(value.split()).count("''"):
-        raise ValueError(f"the list {value:.60} has no commas. Write it as JSON")
     return parsed if isinstance(parsed, list | dict) else value
 
 

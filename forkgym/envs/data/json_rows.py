@@ -14,6 +14,7 @@ from forkgym.core.task import Task
 from forkgym.envs.data.text import MAX_BYTES, too_large
 
 _WRAPPERS = ("data", "rows", "tasks", "examples", "items", "records", "questions", "passages")
+_POSED = ("question", "prompt", "problem")
 _SPLITS = {"train", "validation", "valid", "val", "dev", "test"}
 _SPACE = re.compile(r"[ \t\n]*")
 
@@ -85,7 +86,7 @@ def _values(text: str, path: Path, line: int, *, arrays: bool = False) -> Iterat
 def _unwrapped(whole: Task) -> list[Task]:
     """A file that is one object: rows under a key, under splits or by column; or a single row."""
     file = whole.origin.rpartition(", line")[0]
-    if any(isinstance(whole.get(name), str) for name in ("question", "prompt", "problem")):
+    if any(isinstance(whole.get(name), str) for name in _POSED):
         return [whole]
     values = list(whole.values())
     tables = {
@@ -104,7 +105,8 @@ def _unwrapped(whole: Task) -> list[Task]:
     elif values and all(isinstance(value, list) for value in values):
         rows = _zipped(file, whole, itertools.zip_longest(*values, fillvalue=...))
     elif values and all(isinstance(value, dict) for value in values):
-        if all(key.isdecimal() for key in values[0]):  # pandas, by default
+        named = any(name in whole for name in _POSED)
+        if named or all(key.isdecimal() for key in values[0]):  # pandas, by default
             rows = [{name: column.get(key) for name, column in whole.items()} for key in values[0]]
         else:
             rows = [{"id": key} | row for key, row in whole.items()]

@@ -8,6 +8,7 @@ from pathlib import Path
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.task import Task, plain_name
 from forkgym.envs.data.arrow import hub_rows, parquet_rows
+from forkgym.envs.data.fields import Row
 from forkgym.envs.data.json_rows import json_rows
 from forkgym.envs.data.tables import table_rows
 from forkgym.envs.data.text import read_lines, start_of, unzipped
@@ -53,7 +54,10 @@ def mapped(row: Task, columns: Columns) -> Task:
     replaced = {plain_name(name) for name in (*columns, *columns.values())}
     for name in [name for name in row if plain_name(name) in replaced] if columns else ():
         del row[name]
-    row.update(values)
+    if columns:
+        row = row if isinstance(row, Row) else Row.at(row.origin, row)
+        row.update(values)
+        row.mapped = frozenset(columns)
     for name in ("id", "split"):
         if (typed := row.spelling(name)) is not None:
             value = row[typed]

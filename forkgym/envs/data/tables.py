@@ -10,6 +10,7 @@ from pathlib import Path
 
 from forkgym.core.errors import UsageError
 from forkgym.core.task import Task, plain_name
+from forkgym.envs.data.fields import Row
 from forkgym.envs.data.text import MAX_BYTES
 
 log = logging.getLogger(__name__)
@@ -43,8 +44,8 @@ def table_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Iter
         elif not header:
             header = _names(cells, place)
         elif [cell.strip() for cell in cells] != header:  # files that were joined repeat it
-            row = Task.at(place, _row(header, cells, separator, place))
-            row.decimal_comma = separator == ";"
+            row = Row.at(place, _row(header, cells, separator, place))
+            row.separator = separator
             yield row
 
 

@@ -4,26 +4,34 @@ import os
 import time
 
 MAX_FILES = 20_000
+MAX_DEPTH = 32
 PATIENCE = 10
 """However busy the machine, a command is stopped after this many times its seconds."""
+_LONGEST_GAP = 0.25
 
 
 class Meter:
     def __init__(self, limits: "dict[str, float]", alone: bool) -> None:
         """`alone` says that every other process in sight is the command's."""
         self.limits, self.alone = limits, alone
-        self.started = self.checked = time.monotonic()
-        self.seconds = self.cpu = 0.0
+        self.checked = time.monotonic()
+        self.seconds = self.elapsed = self.cpu = 0.0
 
-    def exceeded(self) -> str:
-        """The name of a limit that has been passed, if any."""
+    def restart(self) -> None:
+        self.exceeded(waiting=True)
+        self.seconds = self.elapsed = 0.0
+
+    def exceeded(self, waiting: bool) -> str:
+        """The limit that has been passed, if any. Time spent `waiting` for forkgym is free."""
         now = time.monotonic()
-        passed, self.checked = now - self.checked, now
+        # A long gap means that the supervisor itself was held up, and the command with it.
+        passed, self.checked = 0.0 if waiting else min(now - self.checked, _LONGEST_GAP), now
         cpu, memory, threads, runnable = _processes() if self.alone else (0.0, 0, 0, False)
         # Waiting for a core is free, or right solutions would fail whenever the machine is busy.
         self.seconds += max(cpu - self.cpu, 0.0 if runnable else passed)
+        self.elapsed += passed
         self.cpu = cpu
-        if max(self.seconds, (now - self.started) / PATIENCE) > self.limits["seconds"]:
+        if max(self.seconds, self.elapsed / PATIENCE) > self.limits["seconds"]:
             return "time"
         if memory > self.limits["memory"]:
             return "memory"

@@ -16,9 +16,25 @@ from typing import Any
 
 import cloudpickle
 
+from .frames import SAVED
+
 _STATE = os.path.abspath(".variables")
 _MODULE = types.ModuleType("__main__")
 _NAMES = vars(_MODULE)
+_DATA = {
+    int,
+    float,
+    bool,
+    str,
+    bytes,
+    tuple,
+    list,
+    dict,
+    set,
+    frozenset,
+    types.ModuleType,
+    type(None),
+}
 _CACHED = type(functools.cache(int))
 
 
@@ -28,12 +44,13 @@ class _Saver(cloudpickle.Pickler):  # type: ignore[misc]
         # Functions must go on seeing the live variables, and not a copy of today's.
         self.globals_ref[id(_NAMES)] = _NAMES
 
-    def persistent_id(self, value: object) -> str | None:
-        return "names" if value is _NAMES else None
+    def persistent_id(self, value: object) -> tuple[str, str] | None:
+        """What a library owns is looked up again, such as the generator behind `randint`."""
+        return ("__main__", "__dict__") if value is _NAMES else _owners().get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, io.IOBase):  # cloudpickle would turn it into something else
-            return NotImplemented if isinstance(value, io.StringIO | io.BytesIO) else _refuse()
+        if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
+            raise pickle.PicklingError  # cloudpickle would turn it into something else
         if isinstance(value, _CACHED) and value.__module__ == "__main__":
             return functools.lru_cache(**value.cache_parameters()), (value.__wrapped__,)
         return super().reducer_override(value)
@@ -41,15 +58,24 @@ class _Saver(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _Loader(pickle.Unpickler):
     def persistent_load(self, key: Any) -> Any:
-        return _NAMES
+        return getattr(importlib.import_module(key[0]), key[1])
 
 
-def _refuse() -> None:
-    raise pickle.PicklingError
+@functools.cache
+def _owners() -> dict[int, tuple[str, str]]:
+    names = (name for name in sys.modules if not name.startswith(("__main__", "_guest", "sys")))
+    return {
+        id(value): (name, key)
+        for name in sorted(names, key=len, reverse=True)  # the shortest name wins
+        for key, value in list(getattr(sys.modules[name], "__dict__", {}).items())
+        if type(value) not in _DATA and type(value).__module__ != "__main__"
+        if not (isinstance(value, type | types.FunctionType) and value.__module__ == "__main__")
+    }
 
 
 def _dumps(value: object) -> bytes:
     _Saver(file := io.BytesIO()).dump(value)
+    _Loader(io.BytesIO(file.getvalue())).load()  # or one bad value would lose all, next time
     return file.getvalue()
 
 
@@ -118,12 +144,15 @@ def main() -> None:
     sys.modules["__main__"] = _MODULE
     sys.path.append(os.getcwd())
     random.seed(seed)
+    if "numpy" in source or "scipy" in source:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("numpy.random").seed(int(seed) % 2**32)
     if os.path.exists(_STATE):
         try:
             _restore()
         except Exception as error:
             print(f"[the earlier variables were lost: {error!r}]")
-    process, failed = os.getpid(), False
+    process = os.getpid()
     try:
         _run(source)
     except SystemExit:
@@ -134,8 +163,13 @@ def main() -> None:
         ]
         said = "".join(traceback.format_exception_only(error)).strip()
         print(said + (f" (line {lines[0]})" if lines else ""))
-        failed = True
-    if os.getpid() == process:
-        _save()
-    sys.stdout.flush()
-    os._exit(failed)  # without waiting for threads that the code left
+    status = 1
+    try:
+        if os.getpid() == process:
+            _save()
+            status = SAVED
+    except Exception as error:
+        print(f"[the variables could not be saved: {error!r}]")
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os._exit(status)  # without waiting for threads that the code left

@@ -1,17 +1,23 @@
 """Values as tagged JSON. Only built-in types come out, so no behaviour can travel with them."""
 
 import collections
+import datetime
 import decimal
 import fractions
 import json
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
+_MAPPINGS = {kind.__name__: kind for kind in (dict, collections.Counter, collections.OrderedDict)}
+_TIMES = (datetime.date, datetime.time, datetime.datetime)
 _SCALARS: dict[str, Callable[..., Any]] = {
     "int": lambda digits: int(digits, 16),  # decimal conversion has a limit on digits
     "complex": complex,
+    "timedelta": datetime.timedelta,
+    **{kind.__name__: kind.fromisoformat for kind in _TIMES},
     "bytes": bytes.fromhex,
     "bytearray": bytearray.fromhex,
     "Decimal": decimal.Decimal,
@@ -23,14 +29,15 @@ _SCALARS: dict[str, Callable[..., Any]] = {
 def encode(value: Any, refer: Callable[[Any], Any]) -> Any:
     """`refer` encodes what is not plain data."""
     kind = type(value)
-    if kind.__module__ == "numpy" and not hasattr(value, "__len__"):
+    if issubclass(kind, getattr(sys.modules.get("numpy"), "generic", ())):
         return encode(value.item(), refer)
     if value is None or issubclass(kind, bool | float | str):
         return value
     if issubclass(kind, int):
         return ["int", hex(value)]
     if issubclass(kind, dict):
-        return ["dict", *([encode(k, refer), encode(v, refer)] for k, v in value.items())]
+        name = kind.__name__ if kind in _MAPPINGS.values() else "dict"
+        return [name, *([encode(k, refer), encode(v, refer)] for k, v in value.items())]
     for name, base in _COLLECTIONS.items():
         if issubclass(kind, base) and not hasattr(kind, "_fields"):
             return [name, *(encode(item, refer) for item in value)]
@@ -44,6 +51,10 @@ def encode(value: Any, refer: Callable[[Any], Any]) -> Any:
         return [kind.__name__, str(value)]
     if kind is fractions.Fraction:
         return ["Fraction", encode(value.numerator, refer), encode(value.denominator, refer)]
+    if kind in _TIMES:
+        return [kind.__name__, value.isoformat()]
+    if kind is datetime.timedelta:
+        return ["timedelta", value.days, value.seconds, value.microseconds]
     if kind is range:
         return ["range", *(encode(end, refer) for end in (value.start, value.stop, value.step))]
     return refer(value)
@@ -56,8 +67,8 @@ def decode(data: Any, resolve: Callable[..., Any] | None = None) -> Any:
     tag, *parts = data
     if tag == "ref" and resolve:
         return resolve(*parts)
-    if tag == "dict":
-        return {decode(key, resolve): decode(value, resolve) for key, value in parts}
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag]({decode(k, resolve): decode(v, resolve) for k, v in parts})
     if tag == "named":
         named: Any = collections.namedtuple("named", parts[0], rename=True)  # type: ignore[misc]
         return named(*(decode(part, resolve) for part in parts[1:]))
@@ -75,11 +86,10 @@ class Channel:
         os.dup2(nothing, 0)
         os.dup2(nothing, 1)
 
-    def send(self, **message: Any) -> None:
+    def exchange(self, **message: Any) -> Any:
+        """Say one line, and wait for one."""
         self._output.write(json.dumps(message).encode() + b"\n")
         self._output.flush()
-
-    def receive(self) -> Any:
         if not (line := self._input.readline()):
             os._exit(0)
         return json.loads(line)

@@ -1,7 +1,9 @@
 """The tests' view of a solution that runs in another sandbox."""
 
+import ast
 import builtins
 import reprlib
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,28 +19,44 @@ class Solution:
         self.channel = channel
         self.printed = self.outcome = ""
         """For feedback: its output so far, and what its last call gave."""
+        self._changes: list[tuple[Any, Any]] = []
         self._objects: dict[int, Remote] = {}
         self._errors: dict[tuple[str, ...], type[Exception]] = {}
 
     def ask(self, operation: str, *arguments: Any) -> Any:
-        self.channel.send(ask=operation, arguments=encode(arguments, _refer))
+        encoded = encode(arguments, _refer)
         try:
-            reply = self.channel.receive()
+            reply = self.channel.exchange(ask=operation, arguments=encoded)
             self.printed = (self.printed + reply["printed"])[:1000]
             if "raised" in reply:
                 failure = self._error(reply["raised"])(str(reply["said"]))
                 self.outcome = f"It raised {type(failure).__name__}: {failure}{reply['at']}"
             else:
                 value = decode(reply["value"], self._resolve)
-                if value is None and operation == "call":
-                    _change(arguments[1], decode(reply["changed"], self._resolve))
                 if operation == "call":
+                    if "changed" in reply:
+                        listed, named = decode(reply["changed"], self._resolve)
+                        self._changes += zip(arguments[1], listed, strict=True)
+                        self._changes += [(old, named[key]) for key, old in arguments[2].items()]
                     self.outcome = f"It returned {_SHORT.repr(value)}"
                 return value
         except Exception:
             self.outcome = "Its result could not be read."
             raise Raised(self.outcome) from None
         raise failure
+
+    def settle(self) -> None:
+        """Give arguments the changes that the solution made to its copies.
+
+        Only after a statement, or `f(x) == sorted(x)` could be passed by emptying `x`.
+        """
+        for old, new in self._changes:
+            if type(old) is type(new) and isinstance(old, list | bytearray):
+                old[:] = new
+            elif type(old) is type(new) and isinstance(old, dict | set):
+                old.clear()
+                old.update(new)
+        self._changes.clear()
 
     def _resolve(self, number: int, kind: str, lineage: list[str] | None = None) -> Any:
         if lineage:
@@ -109,23 +127,31 @@ class Remote:
         return f"<{self._kind} object>"
 
 
+class Settling(ast.NodeTransformer):
+    """Follows each simple statement of a test with a call of `_settle`."""
+
+    def visit_Assert(self, node: ast.stmt) -> list[ast.stmt]:
+        return [node, ast.copy_location(ast.parse("_settle()").body[0], node)]
+
+    visit_Assign = visit_AugAssign = visit_Assert
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt | list[ast.stmt]:
+        return node if isinstance(node.value, ast.Constant) else self.visit_Assert(node)
+
+
 def _refer(value: Any) -> Any:
-    if not isinstance(value, Remote):
-        raise NotPlainError(f"a test passes a {type(value).__name__}, which is not plain data")
-    return ["ref", value._number]
+    if isinstance(value, Remote):
+        return ["ref", value._number]
+    owner = getattr(value, "__self__", None)
+    is_method = owner is not None and not isinstance(owner, types.ModuleType)
+    # Either came from a result of the solution's, which must not make its episode an error.
+    if is_method or (isinstance(value, type) and issubclass(value, Raised)):
+        raise Raised("a result cannot be passed on")
+    raise NotPlainError(f"a test passes a {type(value).__name__}, which is not plain data")
 
 
 class NotPlainError(TypeError):
     """The task's fault, and not the solution's."""
-
-
-def _change(arguments: Any, changed: Any) -> None:
-    for old, new in zip(arguments, changed, strict=False):
-        if type(old) is type(new) and isinstance(old, list):
-            old[:] = new
-        elif type(old) is type(new) and isinstance(old, dict | set):
-            old.clear()
-            old.update(new)
 
 
 _SHORT = reprlib.Repr()

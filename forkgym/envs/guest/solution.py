@@ -14,10 +14,18 @@ _SHOWN = 1000
 _PROCESS = os.getpid()
 
 
-class _Printed(io.StringIO):
-    def write(self, text: str) -> int:
-        super().write(text[: max(0, _SHOWN - self.tell())])
-        return len(text)
+class _Printed(io.BytesIO):
+    def write(self, data: Any) -> int:
+        super().write(data[: max(0, _SHOWN - self.tell())])
+        return len(data)
+
+    def close(self) -> None:
+        """A wrapper that the solution drops must not take the output with it."""
+
+    def take(self) -> str:
+        text = self.getvalue().decode(errors="replace")
+        self.truncate(self.seek(0))
+        return text
 
 
 def main() -> None:
@@ -33,23 +41,23 @@ def main() -> None:
             return ["ref", numbers[id(value)], "class", _lineage(value)]
         return ["ref", numbers[id(value)], type(value).__name__]
 
-    channel.send(ready=True)
+    printed = _Printed()
+    sys.stdout = sys.stderr = io.TextIOWrapper(printed, errors="replace", write_through=True)
+    request = channel.exchange(ready=True)
     os.dup2(1, 2)
     sys.path[:0] = [os.getcwd(), os.path.abspath("src")]
     while True:
-        request = channel.receive()
-        sys.stdout = sys.stderr = printed = _Printed()
         try:
             arguments = decode(request["arguments"], objects.__getitem__)
-            value = _OPERATIONS[request["ask"]](*arguments)
-            reply = {"value": encode(value, refer)}
-            if request["ask"] == "call" and value is None:  # it may have worked in place
-                reply["changed"] = encode(arguments[1], refer)
+            given = encode(arguments[1:], refer)
+            reply = {"value": encode(_OPERATIONS[request["ask"]](*arguments), refer)}
+            if request["ask"] == "call" and (after := encode(arguments[1:], refer)) != given:
+                reply["changed"] = after
         except BaseException as error:
             reply = {"raised": _lineage(type(error)), "said": _said(error), "at": _place(error)}
         if os.getpid() != _PROCESS:  # a child of the solution's must not answer too
             os._exit(0)
-        channel.send(**reply, printed="" if printed.closed else printed.getvalue())
+        request = channel.exchange(**reply, printed=printed.take())
 
 
 def _load(paths: list[str]) -> types.ModuleType:

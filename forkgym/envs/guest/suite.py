@@ -2,8 +2,12 @@
 
 import ast
 import builtins
+import contextlib
 import importlib.machinery
+import importlib.util
+import io
 import os
+import shutil
 import sys
 import types
 from typing import Any
@@ -11,7 +15,7 @@ from typing import Any
 import pytest
 
 from .plain import Channel
-from .remote import Raised, Remote, Solution
+from .remote import Raised, Remote, Settling, Solution
 
 _EQUALITIES = ("assertEqual", "assertAlmostEqual", "assertListEqual", "assertDictEqual")
 
@@ -26,13 +30,15 @@ class _Reporter:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self.channel.send(test=report.nodeid, failure=report.longreprtext[-300:] or "failed")
+            self.channel.exchange(
+                test=report.nodeid, failure=report.longreprtext[-300:] or "failed"
+            )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # A skipped test is a failed one, since the code under test can ask for the skip.
         if not report.passed or report.when == "call":
             failure = None if report.passed else report.longreprtext[-300:] or "failed"
-            self.channel.send(test=report.nodeid, failure=failure)
+            self.channel.exchange(test=report.nodeid, failure=failure)
 
 
 class _Importer:
@@ -42,7 +48,11 @@ class _Importer:
         self.solution, self.names = solution, names
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name.partition(".")[0] in self.names:
+        place = name.replace(".", "/")
+        is_tests = os.path.isfile(f"{place}.py") or not {"test", "tests"}.isdisjoint(
+            name.split(".")
+        )
+        if name.partition(".")[0] in self.names and not is_tests:
             return importlib.machinery.ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 
@@ -85,31 +95,62 @@ def _discerning(value: Any) -> Any:
         if isinstance(part, dict | list | tuple | set | frozenset):
             parts += [*part, *part.values()] if isinstance(part, dict) else part
         try:
-            pretends = (part == object()) is True
+            pretends = bool(part == object())
         except Exception:
             pretends = False
         assert not pretends, "a value that is equal to everything"
     return value
 
 
+def _is_library(name: str) -> bool:
+    """Only before the workspace is on the path."""
+    return name in sys.modules or (name.isidentifier() and bool(importlib.util.find_spec(name)))
+
+
+def _remove_shadows(test_files: list[str], known: list[str]) -> None:
+    """What the agent added that would be imported in place of a library, or as a plugin."""
+    roots = {"", "src"}
+    for root in map(os.path.dirname, test_files):
+        while root and os.path.exists(f"{root}/__init__.py"):
+            root = os.path.dirname(root)
+        roots.add(root)
+    for root in filter(lambda root: os.path.isdir(root or "."), roots):
+        for name in os.listdir(root or "."):
+            path = os.path.join(root, name)
+            suspect = name.lower().endswith(("-info", ".egg")) or _is_library(
+                name.partition(".")[0]
+            )
+            if suspect and not any(f"{each}/".startswith(f"{path}/") for each in known):
+                is_folder = os.path.isdir(path) and not os.path.islink(path)
+                shutil.rmtree(path) if is_folder else os.remove(path)
+
+
+def _rewrite(path: str, change: ast.NodeTransformer) -> None:
+    with open(path, "rb") as file:
+        tree = ast.parse(file.read())
+    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(tree)}
+    if not (isinstance(change, _Guard) and "ANY" in names):  # which equals everything on purpose
+        with open(path, "w", encoding="utf-8") as rewritten:
+            rewritten.write(ast.unparse(change.visit(tree)))
+
+
 def main() -> None:
     channel = Channel()
-    job = channel.receive()
-    channel.send(ready=True)
+    job = channel.exchange(ready=True)
     os.dup2(1, 2)
+    solution = Solution(channel)
+    vars(builtins).update(_discerning=_discerning, _settle=solution.settle)
+    if job["isolated"]:
+        modules = job["modules"] + [name for name in job["imports"] if not _is_library(name)]
+        sys.meta_path.insert(0, _Importer(solution, modules))
+    else:
+        _remove_shadows(job["files"], job["known"])
+    for path in job["files"]:
+        _rewrite(path, Settling() if job["isolated"] else _Guard())
     # Only now, when pytest has been imported from where the agent cannot write.
     sys.path[:0] = [os.getcwd(), os.path.abspath("src")]
-    if job["isolated"]:
-        sys.meta_path.insert(0, _Importer(Solution(channel), job["modules"]))
-    else:
-        vars(builtins)["_discerning"] = _discerning
-        for path in job["files"]:
-            with open(path, "rb") as file:
-                source = file.read()
-            if b"ANY" not in source:  # `mock.ANY` is such a value on purpose
-                with open(path, "w", encoding="utf-8") as rewritten:
-                    rewritten.write(ast.unparse(_Guard().visit(ast.parse(source))))
     reporter = _Reporter(channel)
     options = ["-p", "no:cacheprovider", "--rootdir=.", "--tb=line", "--assert=plain"]
-    status = pytest.main([*options, *(f"./{path}" for path in job["files"])], [reporter])
-    channel.send(done=status == 0, collected=reporter.collected)
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        status = pytest.main([*options, *(f"./{path}" for path in job["files"])], [reporter])
+    channel.exchange(done=status == 0, collected=reporter.collected, said=said.getvalue()[-400:])

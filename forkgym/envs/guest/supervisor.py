@@ -15,7 +15,7 @@ import sys
 import time
 
 from . import frames
-from .meter import MAX_FILES, Meter
+from .meter import MAX_DEPTH, MAX_FILES, Meter
 
 _TICK = 0.025
 
@@ -71,13 +71,20 @@ def _supervise(job: "dict[str, Any]", home: str, alone: bool) -> None:
         feed, {output: frames.OUTPUT, errors: frames.ERRORS}, job["limits"]["output"]
     )
     meter, status, stopped = Meter(job["limits"], alone), None, ""
+    clock = job["clock"]
     try:
         _send(frames.READY)
         while status is None and not stopped:
+            asked = streams.lines_in
             stopped = streams.move(woken)
             status = _reap(child)
+            if streams.lines_in > asked and (clock == "line" or (clock == "lines" and not asked)):
+                meter.restart()
             if status is None and not stopped and time.monotonic() - meter.checked >= _TICK:
-                stopped = meter.exceeded()
+                waiting = clock != "run" and streams.lines_out > streams.lines_in
+                stopped = meter.exceeded(waiting)
+                if stopped == "time" and clock != "run" and not streams.lines_in:
+                    stopped = ""  # it is still starting
     finally:
         _end_all(child, alone)
     stopped = stopped or streams.drain()
@@ -121,6 +128,7 @@ class _Streams:
         self.feed, self.outputs, self.room = feed, outputs, room
         self.pending = bytearray()
         self.closing = False
+        self.lines_in = self.lines_out = 0
 
     def move(self, woken: int) -> str:
         """Pass on what is ready. Returns a reason to stop, if there is one."""
@@ -140,6 +148,7 @@ class _Streams:
             if kind == frames.STOP:
                 return "closed"
             self.pending += body
+            self.lines_in += body.count(b"\n")
             self.closing |= kind == frames.END_INPUT
         if self.closing and not self.pending and self.feed >= 0:
             os.close(self.feed)
@@ -161,6 +170,7 @@ class _Streams:
             return False
         _send(self.outputs[end], data[: max(self.room, 0)])
         self.room -= len(data)
+        self.lines_out += data.count(b"\n") if self.outputs[end] == frames.OUTPUT else 0
         if not data:
             del self.outputs[end]
         return bool(data)
@@ -218,7 +228,7 @@ def _send_files(work: int, before: "dict[str, tuple[bytes, int, int]]", room: in
                 facts = os.lstat(path)
                 mode, data = facts.st_mode, b""
                 room, count = room - -(-facts.st_size // 4096) * 4096, count + 1
-                if room < 0 or count > MAX_FILES or len(path) > 1024:
+                if room < 0 or count > MAX_FILES or len(path) > 1024 or path.count("/") > MAX_DEPTH:
                     return "disk"
                 if stat.S_ISDIR(mode):
                     os.chmod(path, 0o755)

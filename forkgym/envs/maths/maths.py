@@ -1,7 +1,6 @@
 """`forkgym/Math-v0`: maths problems, with Python as a tool."""
 
 import random
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,8 @@ from forkgym.core.task import Task
 from forkgym.envs import guest
 from forkgym.envs.benchmark import Benchmark, clipped, exchange
 from forkgym.envs.data import fields
-from forkgym.envs.maths import answers
+from forkgym.envs.guest.frames import SAVED
+from forkgym.envs.maths import answers, problems
 from forkgym.envs.maths.verification import verify
 from forkgym.envs.registry import register
 from forkgym.envs.sandbox.base import Sandbox
@@ -24,7 +24,6 @@ from forkgym.envs.sandbox.files import Folder
 from forkgym.envs.tool import tool
 from forkgym.envs.tool_env import ToolEnv
 
-_ANSWER = ("answer", "answers", "final_answer", "ground_truth", "solution", "target")
 _OPERATIONS = {"plus": int.__add__, "minus": int.__sub__, "times": int.__mul__}
 
 
@@ -60,7 +59,7 @@ class Math(Benchmark, ToolEnv):
 
     def prepare_tasks(self, rows: Sequence[Task]) -> list[Task]:
         run_sync(self.sandbox.check())
-        return fields.convert(rows, _read)
+        return fields.convert(rows, problems.read_problem)
 
     def start(self, task: Task) -> str:
         self.files: Folder = {}
@@ -72,13 +71,16 @@ class Math(Benchmark, ToolEnv):
         """Run Python and see what it prints. Variables last between calls."""
         # The seed only serves until there are saved variables, which hold the generator's state.
         stdin = f"{self.np_random.integers(2**63)}\n{code}"
-        result = await self.sandbox.arun(guest.command("notebook"), stdin=stdin, files=self.files)
+        result = await self.sandbox.arun(
+            guest.command("frames", "notebook"), stdin=stdin, files=self.files
+        )
         if not result.stdout and result.stopped != "disk":
             raise EnvError(f"Python did not start: {result.stderr[-300:] or result.ending}")
-        self.files = result.files
         output = clipped(result.stdout[1:].rstrip(), self.max_chars)
-        if result.stopped or (result.exit_code and not output):
-            return f"{output}\n[{result.ending}; the variables are as they were before]".lstrip()
+        if result.stopped or result.exit_code != SAVED:
+            ending = result.ending or "exit code 0"
+            return f"{output}\n[{ending}; variables and files are as they were before]".lstrip()
+        self.files = result.files
         return output or "[no output]"
 
     async def score(self, answer: str) -> float:
@@ -86,9 +88,14 @@ class Math(Benchmark, ToolEnv):
         self.add_details(answer=given)
         if not given:
             return 0.0
-        if given in self.task["answers"]:
+        right, question = self.task["answers"], self.task["question"]
+        literal = [each for each in right if answers.is_literal(each)]
+        if given in right or any(answers.same_text(each, given) for each in literal):
             return 1.0
-        verdict = await verify(self.checker, self.task["answers"], given, self.check_seconds)
+        values = [each for each in right if each not in literal]
+        if not (values := [v for v in values if not answers.is_unworked(given, v, question)]):
+            return 0.0
+        verdict = await verify(self.checker, values, given, self.check_seconds)
         if verdict is None:
             self.add_details(check_timed_out=True)
         return float(bool(verdict))
@@ -99,34 +106,6 @@ class Math(Benchmark, ToolEnv):
         if messages[-1].role != "tool":
             return Message("assistant", tool_calls=(ToolCall("python", {"code": "x = 6 * 7\nx"}),))
         return Message("assistant", f"\\boxed{{{task['answers'][0]}}}")
-
-
-def _read(row: Task) -> dict[str, Any]:
-    question = fields.needed(row, "question", "problem", "prompt", "query", "input")
-    if (given := fields.first(row, *_ANSWER)) is None:
-        raise fields.missing(row, *_ANSWER)
-    # Only `answers` holds alternatives: in another column, `[1, 2]` is an interval.
-    many = given is row.get("answers") or (isinstance(given, list) and len(given) == 1)
-    values = fields.listed(given) if many else [given]
-    return {"question": question, "answers": [_expected(row, value) for value in values]}
-
-
-def _expected(row: Task, value: object) -> str:
-    text = fields.as_text(value, "answer").strip()
-    text = text.rpartition("####")[2].strip() if "####" in text else answers.boxes(text) or text
-    if "\n" in text and (marked := re.search(r"^(?:A|Answer):(.+)\Z", text, re.MULTILINE)):
-        text = marked[1].strip()
-    if not text or len(re.findall(r"(?<![\\\w])[a-zA-Z]{2,} ", text)) > 4:
-        raise ValueError(
-            f"the answer {text!r:.60} is no single value. In a worked solution, put the value "
-            "after #### or in \\boxed{}"
-        )
-    if row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+%?", text):
-        raise ValueError(
-            f"the answer {text} may have a decimal comma or be a list. Write a number with a "
-            "decimal point and no grouping, and a list with a space after each comma"
-        )
-    return answers.as_latex(text)
 
 
 _EXAMPLES = (

@@ -1,7 +1,7 @@
 """Ask math-verify, in a sandbox that is kept warm and ended at the deadline."""
 
-import asyncio
 import json
+import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
@@ -10,45 +10,37 @@ from forkgym.envs import guest, spares
 from forkgym.envs.sandbox.base import Sandbox, slot
 from forkgym.envs.sandbox.process import Limits, Process
 
-# It serves many answers, and each has its own deadline.
-_LIMITS = Limits(seconds=1e7, output_kb=2**30)
-_START_SECONDS = 120
-
 
 async def verify(
     sandbox: Sandbox, expected: Sequence[str], given: str, seconds: float
 ) -> bool | None:
     """None if the answer ran the checker out of time or memory. Its own failures raise."""
     await sandbox.check()
-    key = ("verifier", *sandbox.python(_LIMITS))
+    limits = Limits(seconds=seconds, output_kb=2**30)
+    key = ("verifier", seconds, *sandbox.python(limits))
     async with slot(), AsyncExitStack() as stack:
         if spare := spares.take(key):
             process, owner = spare
             stack.push_async_exit(owner)
         else:
-            opening = sandbox.open(guest.command("plain", "verifier"), limits=_LIMITS)
+            opening = sandbox.open(guest.command("plain", "verifier"), limits=limits, clock="line")
             process = await stack.enter_async_context(opening)
-            await _expect(process, "start")
-        process.send(json.dumps({"expected": expected, "given": given}).encode() + b"\n")
-        if not (await _expect(process, "read the right answer"))["readable"]:
+            if await process.read_line() is None:
+                raise await _failure(process, "start")
+        if (line := await process.ask(json.dumps(expected).encode())) is None:
+            raise await _failure(process, "read the right answer")
+        if not json.loads(line)["readable"]:
             raise EnvError(f"math-verify cannot read the right answer {expected[0]!r:.80}.")
-        try:
-            verdict = await asyncio.wait_for(process.read_line(), seconds)
-        except TimeoutError:
-            return None
-        if verdict is None:
+        if (line := await process.ask(json.dumps(given).encode())) is None:
+            result = await process.finish()
+            if not result.stopped and result.exit_code in (-signal.SIGKILL, -signal.SIGTERM):
+                raise await _failure(process, "finish")  # no answer can send those
             return None
         owner = stack.pop_all()
         spares.keep(key, (process, owner), owner.aclose)
-        return bool(json.loads(verdict)["same"])
+        return bool(json.loads(line)["same"])
 
 
-async def _expect(process: Process, step: str) -> dict[str, bool]:
-    try:
-        line = await asyncio.wait_for(process.read_line(), _START_SECONDS)
-    except TimeoutError:
-        raise EnvError(f"math-verify did not {step} in {_START_SECONDS} s.") from None
-    if line is None:
-        result = await process.finish()
-        raise EnvError(f"math-verify did not {step}: {result.stderr[-300:] or result.ending}")
-    return dict(json.loads(line))
+async def _failure(process: Process, step: str) -> EnvError:
+    result = await process.finish()
+    return EnvError(f"math-verify did not {step}: {result.stderr[-300:] or result.ending}")

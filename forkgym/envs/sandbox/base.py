@@ -13,7 +13,7 @@ from forkgym.core.concurrency import run_sync, uninterrupted
 from forkgym.core.errors import EnvError, UsageError
 from forkgym.envs import guest
 from forkgym.envs.sandbox.files import Files, as_folder
-from forkgym.envs.sandbox.process import Limits, Process, Result
+from forkgym.envs.sandbox.process import Clock, Limits, Process, Result
 
 _VARIABLES = {
     "LANG": "C.UTF-8",
@@ -96,6 +96,7 @@ class Sandbox(abc.ABC):
         files: Files | None = None,
         limits: Limits | None = None,
         collect: bool = False,
+        clock: Clock = "run",
     ) -> AsyncIterator[Process]:
         """A command to talk to. With `collect`, its result has the files that it leaves."""
         words = ["sh", "-c", command] if isinstance(command, str) else list(map(str, command))
@@ -108,7 +109,7 @@ class Sandbox(abc.ABC):
         try:
             launch = process.launch([*self.python(limits), *supervisor], self.variables())
             await uninterrupted(launch)
-            await process.begin(words, _VARIABLES, collect)
+            await process.begin(words, _VARIABLES, collect, clock)
             yield process
         finally:
             await uninterrupted(process.close())

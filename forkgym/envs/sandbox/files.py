@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Collection, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -36,22 +36,22 @@ def as_folder(files: Files) -> Folder:
 
 def inside(name: str) -> str:
     """The plain spelling of a relative path. Raises `ValueError` for one that leaves the folder."""
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if name.startswith("/") or ".." in parts or not parts or "\0" in name:
         raise ValueError(f"{name!r} is not a path inside the folder")
-    return str(path)
+    return "/".join(parts)
 
 
 def overlaid(under: Folder, over: Folder) -> Folder:
     """Whatever stands in the way of a file from `over`, such as a link above it, is dropped."""
-    parents = {str(parent) for name in over for parent in PurePosixPath(name).parents}
-    plain = {name for name, file in over.items() if not stat.S_ISDIR(file.mode)}
-    kept = {
-        name: file
-        for name, file in under.items()
-        if name not in parents and plain.isdisjoint(map(str, PurePosixPath(name).parents))
-    }
-    return kept | over
+    needed = {parent for name in over for parent in parents(name)}
+    plain = tuple(f"{name}/" for name, file in over.items() if not stat.S_ISDIR(file.mode))
+    return {n: f for n, f in under.items() if n not in needed and not n.startswith(plain)} | over
+
+
+def parents(name: str) -> list[str]:
+    parts = name.split("/")
+    return ["/".join(parts[:count]) for count in range(1, len(parts))]
 
 
 def next_time(folder: Folder) -> int:

@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import Field
 
@@ -18,6 +19,11 @@ from forkgym.envs.sandbox.files import File, Folder, next_time
 
 _GRACE_SECONDS = 10
 _START_SECONDS = 120
+
+Clock = Literal["run", "lines", "line"]
+"""What `limits.seconds` covers. `lines` and `line` are for a command that says one line and then
+one for each that it is sent: they cover all its answers, or each, and never its wait for forkgym.
+"""
 
 
 class Limits(Settings):
@@ -62,6 +68,7 @@ class Process:
         self._after: Folder = {}
         self._clock = next_time(files)
         self._collect = self._ready = False
+        self._header = b""
         self._exit: tuple[int, str] | None = None
 
     async def launch(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
@@ -79,13 +86,16 @@ class Process:
         except OSError as error:
             raise EnvError(f"The sandbox did not start: {command[0]}: {error.strerror}.") from None
 
-    async def begin(self, command: list[str], variables: Mapping[str, str], collect: bool) -> None:
+    async def begin(
+        self, command: list[str], variables: Mapping[str, str], collect: bool, clock: Clock
+    ) -> None:
         limits, self._collect = self._limits, collect
         job = {
             "command": command,
             "variables": dict(variables),
             "files": {name: tuple(file) for name, file in self._before.items()},
             "collect": collect,
+            "clock": clock,
             "limits": {
                 "seconds": limits.seconds,
                 "memory": limits.memory_mb << 20,
@@ -112,6 +122,10 @@ class Process:
         line = bytes(buffer[:end])
         del buffer[: end + 1]
         return line
+
+    async def ask(self, line: bytes) -> bytes | None:
+        self.send(line + b"\n")
+        return await self.read_line()
 
     async def finish(self) -> Result:
         """Close its input, and wait for its end."""
@@ -142,18 +156,25 @@ class Process:
         if (stdin := self._launcher and self._launcher.stdin) and not stdin.is_closing():
             stdin.write(frames.frame(kind, body))
 
+    async def _frame(self) -> tuple[bytes, bytes]:
+        assert self._launcher and self._launcher.stdout
+        self._header = self._header or await self._launcher.stdout.readexactly(frames.HEADER.size)
+        kind, size = frames.HEADER.unpack(self._header)
+        body, self._header = await self._launcher.stdout.readexactly(size), b""
+        return kind, body
+
     async def _advance(self) -> None:
-        assert self._launcher and self._launcher.stdout and self._launcher.stderr
-        patience = self._limits.seconds * PATIENCE + _GRACE_SECONDS
+        assert self._launcher and self._launcher.stderr
         try:
-            async with asyncio.timeout(patience if self._ready else _START_SECONDS):
-                header = await self._launcher.stdout.readexactly(frames.HEADER.size)
-                kind, size = frames.HEADER.unpack(header)
-                body = await self._launcher.stdout.readexactly(size)
+            try:
+                async with asyncio.timeout(max(self._limits.seconds * PATIENCE, _START_SECONDS)):
+                    kind, body = await self._frame()
+            except TimeoutError:  # it may have been this process that stood still
+                kind, body = await asyncio.wait_for(self._frame(), _GRACE_SECONDS)
         except TimeoutError:
             if not self._ready:
                 raise EnvError(f"The sandbox did not start in {_START_SECONDS} s.") from None
-            self._exit = (-9, "time")
+            self._exit, self._collect = (-9, "time"), False
         except asyncio.IncompleteReadError:
             if self._ready and not self._confined:  # there the command can end its supervisor
                 self._exit, self._collect = (-9, ""), False

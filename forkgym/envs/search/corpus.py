@@ -52,7 +52,7 @@ def _parts(source: File) -> list[tuple[File, str]]:
     if is_hub(source):
         return [(source, "")]
     if not (top := Path(source).expanduser()).is_dir():
-        return [(top, top.stem if _kind(top) in _DOCUMENTS else "")]
+        return [(top, well_formed(top.name) if _kind(top) in _DOCUMENTS else "")]
     names = sorted(path.relative_to(top) for path in top.rglob("*") if path.is_file())
     names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
     if others := [name for name in names if _kind(name) not in _DOCUMENTS + _TABLES]:
@@ -77,14 +77,15 @@ def _rows(source: File, columns: Columns) -> Iterator[Passage]:
         except ValueError as error:
             cause = str(error).replace("columns.text", "env_args.corpus_columns.text")
             raise UsageError(f"{row.origin}: {cause}.") from None
-        yield from (
-            Passage(title, piece) for piece in (_cut(text) if len(text) > _LONGEST_ROW else [text])
-        )
+        pieces = _cut(text) if len(text) > _LONGEST_ROW else [text]
+        yield from (Passage(title, piece) for piece in pieces if piece)
 
 
 def _document(path: Path, title: str) -> Iterator[Passage]:
     with unzipped(path) as file:
         text = "".join(read_lines(file, path, MAX_BYTES))
+    if re.match(r'\{".*\}\n\{"', text):
+        raise UsageError(f"{path} looks like JSON Lines, not a document. Name it .jsonl.")
     return (Passage(title, piece) for piece in _cut(text))
 
 

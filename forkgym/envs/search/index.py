@@ -147,7 +147,7 @@ def _write(folder: Path, passages: Iterable[Passage], total: int | None) -> None
                 document.add_unsigned("number", number)
                 writer.add_document(document)
         if number < 0:
-            raise UsageError("The corpus holds no passages.")
+            raise UsageError("The corpus holds no passages with any text.")
         writer.commit()
     finally:
         writer.wait_merging_threads()

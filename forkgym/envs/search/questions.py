@@ -1,12 +1,14 @@
 """Questions, answers and paragraphs from the layouts of the usual benchmarks."""
 
+import re
 from typing import Any
 
 from forkgym.core.task import Task
 from forkgym.envs.data import fields
 from forkgym.envs.search.retriever import Passage, read_passage
-from forkgym.envs.search.scoring import normal
+from forkgym.envs.search.scoring import name_key
 
+_SEPARATOR = re.compile(r"[;|\n]")
 _QUESTION = ("question", "question_text", "query")
 _ANSWERS = ("answer", "answers", "golden_answers", "ground_truth")
 
@@ -16,9 +18,13 @@ def read_question(row: Task) -> dict[str, Any]:
     if fields.text(row, "answerable").lower() == "false":
         raise ValueError("this question cannot be answered. Use MuSiQue's answerable file")
     question = fields.needed(row, *_QUESTION).strip()
-    answers = [
-        name for key in (*_ANSWERS, "answer_aliases") for name in _names(fields.first(row, key))
-    ]
+    answers = []
+    for key in fields.spellings(row, *_ANSWERS, "answer_aliases"):
+        value = fields.nested(fields.first(row, key))
+        in_one_cell = isinstance(value, str) and key.endswith("s")
+        answers += _names([value, *_SEPARATOR.split(value)] if in_one_cell else value)
+    if fields.separator(row):  # pandas saves whole numbers so, in a column with a gap
+        answers += [name[:-2] for name in answers if re.fullmatch(r"-?\d+\.0", name)]
     if not answers:
         raise fields.missing(row, *_ANSWERS)
     passages, support = _evidence(row)
@@ -39,18 +45,16 @@ def read_set_question(row: Task) -> dict[str, Any]:
     keys = ("answers", "answer_list", "golden_answers", "answer", "docs")
     if (given := fields.nested(fields.first(row, *keys))) is None:
         raise fields.missing(row, *keys)
-    if isinstance(given, str) and "," in given and ";" not in given and "\n" not in given:
+    if isinstance(given, str) and "," in given and not _SEPARATOR.search(given):
         raise ValueError(
             f"the answers {given!r:.60} may be one name or several. Put semicolons between or "
             "after them, or write a JSON list"
         )
-    listed = (
-        given.replace("\n", ";").split(";") if isinstance(given, str) else fields.records(given)
-    )
+    listed = _SEPARATOR.split(given) if isinstance(given, str) else fields.records(given)
     entities: dict[str, list[str]] = {}
     for names in filter(None, map(_names, listed)):
         names = [" ".join(name.split()) for name in names]  # a newline would part a name in two
-        known = entities.setdefault(normal(names[0]), [])  # a reply cannot tell such twins apart
+        known = entities.setdefault(name_key(names[0]), [])  # a reply cannot tell such twins apart
         known += [name for name in dict.fromkeys(names) if name not in known]
     if not entities:
         raise ValueError("every answer is empty")
@@ -82,7 +86,10 @@ def _names(value: Any) -> list[str]:
 def _with_metadata(row: Task) -> Task:
     """FlashRAG keeps a benchmark's own fields one level down."""
     inner = fields.nested(row.get("metadata"))
-    return Task({**inner, **row}) if isinstance(inner, Task) else row
+    if isinstance(inner, Task):
+        row = row.clone()
+        row.update({**inner, **row})
+    return row
 
 
 def _evidence(row: Task) -> tuple[list[Passage], list[list[str]]]:

@@ -74,7 +74,8 @@ class HttpRetriever(Retriever):
             raise EnvError(f"The retriever at {self.url} answered {reply.status}.")
         try:
             (hits,) = reply.json()["result"]
-            return [read_passage(hit.get("document", hit)) for hit in hits[:count]]
+            found = (hit.get("document", hit) for hit in hits[:count])
+            return [read_passage({"contents": d} if isinstance(d, str) else d) for d in found]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise EnvError(f"{self.url} gave a malformed reply ({describe(error)}).") from None
 
@@ -92,7 +93,11 @@ def read_passage(row: Any) -> Passage:
         return Passage("", fields.as_text(row, "text").strip())
     row = row if isinstance(row, Task) else Task(row)
     title = fields.text(row, "title").strip()
-    if not (text := fields.text(row, "text", "paragraph_text", "passage", "content", "body")):
+    if not (
+        text := fields.text(
+            row, "text", "paragraph_text", "passage_text", "passage", "content", "body"
+        )
+    ):
         if not any(name in row for name in ("contents", "text", "paragraph_text")):
             raise fields.missing(row, "text")
         head, _, rest = (text := fields.text(row, "contents")).partition("\n")

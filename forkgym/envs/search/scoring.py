@@ -13,6 +13,7 @@ _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 _VERDICTS = ("yes", "no", "noanswer")
 _BULLET = re.compile(r"^\s*(?:[-*\u2022]|\d{1,3}[.)])\s+")
+_SIGNIFICANT = re.compile(r"(?<=[\w+])[+#]|(?<=\d)\.(?=\d)|^-(?=\d)")
 _MAX_RUN = 8
 
 
@@ -40,6 +41,12 @@ def word_f1(given: str, answers: Sequence[str], *, strict_yes_no: bool) -> float
     return best
 
 
+def name_key(name: str) -> str:
+    """As `normal`, without typographic quotes, but C++ is not C, and 1.5 is not 15."""
+    name = re.sub("[\u2018\u2019\u201c\u201d]", "", unicodedata.normalize("NFKC", name)).strip()
+    return normal(_SIGNIFICANT.sub(lambda sign: chr(0xFEE0 + ord(sign[0])), name))
+
+
 def set_scores(reply: str, entities: Sequence[Sequence[str]]) -> dict[str, float]:
     """Each entity is a list of its names. A name counts for one entity, and an entity once."""
     import networkx as nx
@@ -47,7 +54,7 @@ def set_scores(reply: str, entities: Sequence[Sequence[str]]) -> dict[str, float
     owners: dict[str, set[int]] = {}
     for number, names in enumerate(entities):
         for name in names:
-            owners.setdefault(normal(name), set()).add(number)
+            owners.setdefault(name_key(name), set()).add(number)
     given = _items(reply, owners)
     graph: nx.Graph[Any] = nx.Graph()
     graph.add_edges_from((item, number) for item in given for number in owners.get(item, ()))
@@ -62,25 +69,33 @@ def set_scores(reply: str, entities: Sequence[Sequence[str]]) -> dict[str, float
 
 def _items(reply: str, known: Collection[str]) -> set[str]:
     """A JSON list, or items apart by lines or semicolons; by commas only if there are neither."""
+    reply = re.sub(r"(?m)^```\w*$", "", reply).strip()
+    reply = re.sub(r"(?i)^\W*(?:the |final )?answers?(?: is| are)?[*\s]*:", "", reply).strip()
     try:
         if isinstance(parsed := fields.nested(reply), list):
-            return {normal(fields.as_text(item, "")) for item in parsed} - {""}
+            return {name_key(fields.as_text(item, "")) for item in parsed} - {""}
     except ValueError:
         pass  # it only looked like a list
-    separator = ";" if re.search(r"[;\n]", reply.strip()) else ","
-    items = set()
-    for line in reply.splitlines():
-        pieces = (line if normal(line) in known else _BULLET.sub("", line)).split(separator)
+
+    def key(piece: str) -> str:
+        whole = name_key(piece)
+        return whole if whole in known else name_key(_BULLET.sub("", piece))
+
+    separator = ";" if re.search(r"[;\n]", reply) else ","
+    items: list[str] = []
+    for pieces in (line.split(separator) for line in reply.splitlines()):
+        tails = (separator.join(pieces[-count:]) for count in range(1, _MAX_RUN))
+        if separator == "," and not any(key(tail) in known for tail in tails):
+            pieces[-1:] = re.split(r"(?<= )and ", pieces[-1], maxsplit=1)
         start = 0
         while start < len(pieces):
             # A name may hold the separator itself.
-            ends = range(min(start + _MAX_RUN, len(pieces)), start, -1)
-            runs = ((end, normal(separator.join(pieces[start:end]))) for end in ends)
-            end, item = next((run for run in runs if run[1] in known), (start + 1, ""))
-            item = item or normal(pieces[start])
-            items.add(item if item in known or end < len(pieces) else item.removeprefix("and "))
-            start = end
-    return items - {""}
+            runs = (pieces[start:end] for end in range(start + _MAX_RUN, start + 1, -1))
+            names = (run for run in runs if key(separator.join(run)) in known)
+            run = next((r for r in names if not all(key(p) in known for p in r)), [pieces[start]])
+            items.append(key(separator.join(run)))
+            start += len(run)
+    return set(items) - {""}
 
 
 def mentioned(entities: Sequence[Sequence[str]], text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """`forkgym/Search-v0`: questions with one answer, which may take several searches."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,8 +15,13 @@ from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.search import questions, scoring, world
 from forkgym.envs.search.corpus import POOL
+from forkgym.envs.search.index import open_index
 from forkgym.envs.search.retriever import Passage, Retriever, title_key
 from forkgym.envs.search.searching import Corpus, Searching
+
+log = logging.getLogger(__name__)
+
+_TRIED = 1000
 
 
 @register("forkgym/Search-v0")
@@ -49,6 +55,12 @@ class Search(Searching):
         tasks = self._prepare(rows, questions.read_question)
         if self.support_reward and len(tasks) > 1 and not any(task["support"] for task in tasks):
             raise UsageError("support_reward is set, but no task has supporting facts.")
+        if self.support_reward and self.given is None:
+            wanted = {
+                (task[SOURCE], title) for task in tasks[:_TRIED] for title, _ in task["support"]
+            }
+            if absent := sorted(title for key, title in wanted if not open_index(key).open(title)):
+                log.warning("Some supporting titles are not in the corpus, such as %r.", absent[0])
         return tasks
 
     def start(self, task: Task) -> str:

@@ -37,6 +37,8 @@ class Searching(Benchmark, ToolEnv):
     ) -> None:
         if corpus is not None and retriever is not None:
             raise UsageError("Give env_args.corpus or env_args.retriever, not both.")
+        if corpus_columns and corpus is None:
+            raise UsageError("env_args.corpus_columns needs env_args.corpus.")
         self._use(data)
         self.corpus = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
         self.corpus_columns = dict(corpus_columns or {})
