@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,12 +34,18 @@ class Index(Retriever):
         self._searcher = self._index.searcher()
 
     def search(self, query: str, count: int) -> list[Passage]:
+        return _threads(os.getpid()).submit(self._search, query, count).result()
+
+    def open(self, title: str) -> list[Passage]:
+        return _threads(os.getpid()).submit(self._open, title).result()
+
+    def _search(self, query: str, count: int) -> list[Passage]:
         from tantivy import Occur, Query
 
         # Terms, and never the query language, so that no character of a query has a meaning.
         terms = list(dict.fromkeys(_analyser().analyze(query)))[:_MAX_TERMS]
         if not terms:  # a title may be made of stop words
-            return self.open(query)[:count]
+            return self._open(query)[:count]
         schema = self._index.schema
         clauses = [Query.term_query(schema, "words", term, "freq") for term in terms]
         clauses += [
@@ -46,28 +53,34 @@ class Index(Retriever):
             for term in terms
         ]
         union = Query.boolean_query([(Occur.Should, clause) for clause in clauses])
+        hits = self._searcher.search(union, count + _TIES, count=False).hits
+        scores = [round(score, 4) for score, _ in hits]
+        lowest = scores[:count][-1] if hits else 0
         # Ties go to the earlier passage, however the index's segments were merged.
-        hits = sorted(self._hits(union, count + _TIES), key=lambda hit: (-round(hit[0], 4), hit[1]))
-        return [passage for _, _, passage in hits[:count]]
+        ranked = sorted(
+            (-s, *self._read(at)) for s, (_, at) in zip(scores, hits, strict=True) if s >= lowest
+        )
+        return [passage for _, _, passage in ranked[:count]]
 
-    def open(self, title: str) -> list[Passage]:
+    def _open(self, title: str) -> list[Passage]:
         from tantivy import Query
 
         if not title_key(title):
             return []
         query = Query.term_query(self._index.schema, "key", title_key(title), "basic")
-        hits = sorted(self._hits(query, _MAX_PASSAGES_OF_TITLE), key=lambda hit: hit[1])
-        exact = [passage for _, _, passage in hits if passage.title == title]
-        return exact or [passage for _, _, passage in hits]
+        hits = self._searcher.search(query, _MAX_PASSAGES_OF_TITLE, count=False).hits
+        found = [passage for _, passage in sorted(self._read(address) for _, address in hits)]
+        return [passage for passage in found if passage.title == title] or found
 
-    def _hits(self, query: "tantivy.Query", count: int) -> Iterable[tuple[float, int, Passage]]:
-        for score, address in self._searcher.search(query, count, count=False).hits:
-            stored: Any = self._searcher.doc(address)
-            yield (
-                score,
-                stored["number"][0],
-                Passage(stored["title"][0], stored["text"][0].decode()),
-            )
+    def _read(self, address: "tantivy.DocAddress") -> tuple[int, Passage]:
+        stored: Any = self._searcher.doc(address)
+        return stored["number"][0], Passage(stored["title"][0], stored["text"][0].decode())
+
+
+@functools.cache
+def _threads(pid: int) -> ThreadPoolExecutor:
+    """A search leaves memory with its thread, and every episode has a thread of its own."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
 
 
 def is_built(key: str) -> bool:
