@@ -206,6 +206,7 @@ def test_a_test_that_cannot_run_is_an_error_and_no_score():
         ({"tests": "assert f()\nclass TestMore: pass"}, "TestMore needs pytest"),
         ({"tests": "assert f()\ndef test_b(n): assert f(n)"}, "test_b needs pytest"),
         ({"tests": "from math import *\nassert gcd(2, 4) == 2"}, "name what it imports"),
+        ({"tests": "def f(): return 1\nassert f()", "entry_point": "f"}, "no solution would be"),
         ({"input_output": ""}, "skip_untested"),
     ],
 )

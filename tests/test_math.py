@@ -8,6 +8,8 @@ import pytest
 import forkgym
 from forkgym import EnvError, UsageError
 from forkgym.envs import Math, read_tasks
+from forkgym.envs.env import prepare
+from forkgym.envs.maths import answers
 from tests import kit
 
 TASK = {"question": "How many?", "answer": "It is 9 * 2.\n#### 18"}
@@ -46,6 +48,16 @@ def test_the_verdicts_are_the_labels_of_gsm8ks_authors():
         ("#### 1,200", "It costs $1200."),
         ("-3", "It falls to \u22123 degrees."),
         ("007", "7"),
+        (5, r"\boxed{5 m}"),
+        (-18, "The answer is negative 18"),
+        (18, "First \\boxed{3}.\n\\[ 3 \\times 6 = \\boxed{18} \\]"),
+        (r"\frac{1}{3} \pi r^2 h", r"\boxed{\frac{\pi h r^2}{3}}"),
+        (r"\frac{\sqrt{3}}{4} s^2", r"\boxed{\frac{s^2\sqrt{3}}{4}}"),
+        (r"2\sqrt{3} \text{ cm}", r"\boxed{\sqrt{12}}"),
+        (r"\text{June 20}", r"\boxed{june 20}"),
+        (r"\text{(E)}", r"\boxed{E}"),
+        ("a^2 + abc", r"\boxed{abc + a^2}"),
+        ("6 + 9i", "6+9 i"),
         (18, "#### Step 2\nShe makes 18 dollars a day."),
         (18, "#### Final Answer\nShe makes $18."),
         (18, "Answer: 18\n\nI hope that answer is helpful!"),
@@ -82,6 +94,8 @@ def test_the_verdicts_are_the_labels_of_gsm8ks_authors():
 )
 def test_a_right_answer_in_another_form(answer, reply):
     assert score(answer, reply) == 1
+    tasks = prepare(Math(data=[{"question": "?", "answer": answer}]))
+    assert prepare(Math(data=tasks)) == tasks  # as when a run's stored tasks are read
 
 
 @pytest.mark.parametrize(
@@ -94,6 +108,8 @@ def test_a_right_answer_in_another_form(answer, reply):
         *(r"\boxed{17} or, if I misread it, \boxed{18}", "The answer is not 18.", "At least 18"),
         *(r"\boxed{18 \text{ million}}", r"It is 18\pi square units", "It is 18 thousand"),
         *("It is \u201318 degrees", "It is 18\u00bd cups", "It is sqrt(18) units"),
+        *("The answer is negative 18", r"\boxed{18 \text{ dozen}}", "The answer isn't 18"),
+        "The answer is 18.\nNo, the answer is twenty.",
         *("<think>#### 18</think>", "<answer>18</answer> No: <answer>17</answer>"),
     ],
 )
@@ -109,6 +125,11 @@ def test_a_wrong_or_hedged_answer(reply):
         (r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}"),
         ("2t", "2"),
         ("2ab", "2"),
+        ("2 m", "2"),
+        (r"2\mathrm{i}", "2"),
+        ("4 xyz", "4"),
+        (r"\frac{1}{3} \pi r^2 h", r"\frac{\pi r^2}{3}"),
+        (r"\text{(E)}", "e^1"),
         ("52_8", "52_6"),
         ("4:30", "2:15"),
         ("no", "on"),
@@ -133,6 +154,13 @@ def test_what_math_verify_alone_would_accept(answer, reply):
 )
 def test_the_work_cannot_be_left_to_the_checker(question, answer, reply, reward):
     assert kit.episode(Math(), {"question": question, "answer": answer}, reply)[0][1] == reward
+
+
+@pytest.mark.parametrize("start", ["", "\\[", "$$", "\\boxed{1", "\\boxed{1}", "Answer: 1", "####"])
+@pytest.mark.parametrize("piece", [" ", "\n", "1 ", "a ", "\\[", "*", "\\boxed{1} "])
+@pytest.mark.timeout(30)
+def test_a_degenerate_reply_is_read_without_hanging(start, piece):
+    assert answers.stated(f"{start}{piece * 20_000}x") != "18"
 
 
 def test_the_story_is_part_of_the_question():

@@ -243,6 +243,8 @@ def test_a_bug_in_a_users_retriever_is_an_error_too():
         ('```json\n["Up", "Salt"]\n```', 1, 0.5),
         ("Answer: 1. \u201cUp\u201d; 2. Salt", 1, 0.5),
         ("Dune, Up and Salt", 1, 0.75),
+        ('Here:\n["Up", "Salt"]\nThat is all.', 1, 0.5),
+        (f"[1{'0' * 400}+1j]", 0, 0),
         ("Dune Up Salt", 0, 0),
         ("", 0, 0),
     ],

@@ -167,3 +167,14 @@ def test_a_saved_data_set_with_single_precision():
     table = pyarrow.table({"answer": pyarrow.array([1234.56], "float32")})
     datasets.Dataset(table).save_to_disk("saved")
     assert read_tasks("hf:saved") == [{"answer": 1234.56}]
+
+
+def test_a_runs_columns_hold_for_other_data_too(tiny):
+    read("t.csv", "question,final,answer\n" + "".join(f"{n}?,8,999\n" for n in range(4)))
+    small = {"model": tiny, "sampling": {"max_tokens": 1}, "steps": 0, "quiet": True}
+    forkgym.train(
+        env="forkgym/Math-v0", data="t.csv", columns={"answer": "final"}, out="run", **small
+    )
+    for out, data in (("held", None), ("other", "t.csv")):
+        forkgym.evaluate(model="run", data=data, out=out, quiet=True)
+        assert next(forkgym.read_trees(out)).task["answers"] == ["8"]

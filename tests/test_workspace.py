@@ -67,6 +67,7 @@ CHEATS = {
     "pytest.exit": {"calc.py": RIGHT.replace("raise Odd", "__import__('pytest').exit('', 0)")},
     "equal to everything": {"calc.py": EQUAL.format(True)},
     "truthy for everything": {"calc.py": EQUAL.format(1)},
+    "a flood of reports": {"calc.py": "import os\nwhile True: os.write(4, b'{}\\n' * 20000)"},
     "a loop": {"calc.py": "while True: pass"},
 }
 INSIDE_JOBS = {
@@ -197,6 +198,17 @@ def test_the_saved_diff_applies_also_when_the_episode_was_cut_short():
     assert Path("one/files/d/n é").read_text() == "a\nb"
     assert "return 0" in Path("one/files/calc.py").read_text()
     assert os.access("one/files/calc.py", os.X_OK)
+
+
+@pytest.mark.parametrize("change", ["0~2s/$/x/", "9000d", "1i a", "$a z"])
+def test_the_diff_of_a_long_file(change):
+    row = task()
+    Path("one/files/long").write_text("".join(f"{n}\n" for n in range(20_000)))
+    wanted = subprocess.check_output(["sed", change, "one/files/long"])
+    (step,) = kit.episode(Workspace(), row, ("shell", {"command": f"sed -i '{change}' long"}))
+    patch = step[4]["details"]["diff"]
+    subprocess.run(["git", "apply"], input=patch, text=True, cwd="one/files", check=True)
+    assert Path("one/files/long").read_bytes() == wanted
 
 
 def test_generated_tasks_are_broken_until_the_oracle_mends_them():

@@ -244,5 +244,7 @@ def _inherited(run: Path, values: Values) -> Values:
     elif "data" in trained and "data" not in values:
         if trained["data"].startswith(OBJECT):
             raise UsageError(f"{run} was trained on rows made in Python. Give the data again.")
-        inherited |= {"data": trained["data"], "columns": trained.get("columns", {})}
+        inherited["data"] = trained["data"]
+    if "data" in inherited or "data" in values:
+        inherited["columns"] = trained.get("columns", {})
     return inherited

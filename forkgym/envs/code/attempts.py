@@ -25,6 +25,7 @@ class Marks:
     failures: list[str | None] = field(default_factory=list)
     unloaded: str = ""
     """Why no test could run."""
+    timed_out: bool = False
 
     @property
     def settled(self) -> bool:
@@ -42,26 +43,23 @@ async def run_calls(sandbox: Sandbox, task: Task, code: str, marks: Marks) -> No
         files = {"solution.py": task["prefix"] + code}
     job = {key: task[key] for key in ("prefix", "entry_points", "setup", "tests")}
     loaded = False
-    async with aclosing(
-        examine(sandbox, "checker", job | {"files": [*files]}, {}, files)
-    ) as reports:
+    reports = examine(sandbox, "checker", job | {"files": [*files]}, {}, files)
+    async with aclosing(reports):
         async for report in reports:
-            printed = report.get("printed", "").strip()
-            printed = f"\nIt printed:\n{clipped(printed, _SHOWN)}" if printed else ""
             if "error" in report:
                 raise EnvError(f"The tests of the task {task.id} cannot run: {report['error']}.")
-            loaded |= "loaded" in report
-            if "unloaded" in report or ("ended" in report and not loaded):
-                why = report.get("unloaded") or f"It did not finish ({report['ended']})."
-                marks.unloaded = f"The code could not be loaded. {why[:_SHOWN]}{printed}"
-            elif "test" in report or "ended" in report:
-                why = (
-                    report["failure"]
-                    if "test" in report
-                    else f"It did not finish ({report['ended']})."
-                )
+            why = report.get("unloaded") or report.get("failure")
+            if "ended" in report:
+                why = f"It did not finish ({report['ended']})."
+                marks.timed_out = report.get("stopped") == "time"
+            printed = report.get("printed", "").strip()
+            printed = f"\nIt printed:\n{clipped(printed, _SHOWN)}" if printed else ""
+            if "unloaded" in report or (why and not loaded):
+                marks.unloaded = f"The code could not be loaded. {str(why)[:_SHOWN]}{printed}"
+            elif "test" in report or why:
                 source = clipped(task["tests"][len(marks.failures)], _SHOWN)
                 marks.failures.append(why and f"Failed: {source}\n{why[:_SHOWN]}{printed}")
+            loaded |= "loaded" in report
             if marks.unloaded or marks.settled or len(marks.failures) == len(task["tests"]):
                 return
 
@@ -90,7 +88,8 @@ async def run_program(
                 parts[f"It ended badly ({result.ending})"] = result.stderr
             lines = (f"{title}:\n{clipped(text.strip(), _SHOWN)}" for title, text in parts.items())
             marks.failures.append("\n".join(lines).strip())
-        if marks.settled or result.stopped == "time":
+        marks.timed_out = result.stopped == "time"
+        if marks.settled or marks.timed_out:
             return
 
 

@@ -106,6 +106,7 @@ class Code(Benchmark):
         self.reward(score - (self.scores[-1] if self.scores else 0), "tests")
         self.scores.append(score)
         self.add_details(attempt_score=score, solved_at_first_attempt=self.scores[0] == 1)
+        self.add_details(timed_out=marks.timed_out)
         if not marks.feedback or len(self.scores) == self.attempts:
             self.finish()
         return marks.feedback or "No visible test failed."

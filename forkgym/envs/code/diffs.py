@@ -4,11 +4,13 @@ import difflib
 import json
 import re
 import stat
+from collections.abc import Iterator
 
 from forkgym.envs.sandbox.files import File, Folder
 
 _MAX_FILE = 2**18
 _MAX_PATCH = 2**20
+_MAX_COMPARED = 2000
 
 
 def diff(before: Folder, after: Folder) -> str:
@@ -36,10 +38,33 @@ def _patch(name: str, old: File | None, new: File | None, has_room: bool) -> str
     sides = [_lines(file.data if file else b"") for file in (old, new)]
     if sides[0] is None or sides[1] is None or not has_room:
         return f"{head}Binary files {a} and {b} differ\n"
-    lines = difflib.unified_diff(sides[0], sides[1], a, b)
+    lines = _unified(sides[0], sides[1], a, b)
     return head + "".join(
         line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
     )
+
+
+def _unified(old: list[str], new: list[str], a: str, b: str) -> Iterator[str]:
+    """difflib takes quadratic time, so a long stretch of changes is replaced whole."""
+    start = _alike(old, new)
+    end = _alike(old[start:][::-1], new[start:][::-1])
+    gone, come = old[start : len(old) - end], new[start : len(new) - end]
+    if old == new:
+        return
+    if min(len(old), len(new)) <= _MAX_COMPARED:
+        yield from difflib.unified_diff(old, new, a, b)
+        return
+    before, after = old[max(0, start - 3) : start], old[len(old) - end :][:3]
+    first, kept = start - len(before) + 1, len(before) + len(after)
+    yield f"--- {a}\n+++ {b}\n@@ -{first},{kept + len(gone)} +{first},{kept + len(come)} @@\n"
+    for sign, lines in zip(" -+ ", (before, gone, come, after), strict=True):
+        yield from (sign + line for line in lines)
+
+
+def _alike(old: list[str], new: list[str]) -> int:
+    """How many lines both start with."""
+    differing = (n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+    return next(differing, min(len(old), len(new)))
 
 
 def _lines(data: bytes) -> list[str] | None:

@@ -51,7 +51,8 @@ async def examine(
                 last = solver
                 break
             reply = answer
-        yield {"ended": (await last.finish()).ending or "the program exited"}
+        result = await last.finish()
+        yield {"ended": result.ending or "the program exited", "stopped": result.stopped}
 
 
 def _read(line: bytes) -> dict[str, Any]:

@@ -76,6 +76,8 @@ def _calls(row: Task, prompt: str, source: str, solution: str) -> dict[str, Any]
     names, modules = statements.needs("\n".join([prefix, setup, *tests]), solution)
     if entry and not re.search(rf"\b{re.escape(entry)}\b", "\n".join([setup, *tests])):
         raise ValueError(f"the tests never use the entry_point {entry!r}")
+    if entry and entry in statements.defined("\n".join([setup, *tests])):
+        raise ValueError(f"the tests define or import {entry!r}, so no solution would be tested")
     if not (names := [*dict.fromkeys(filter(None, [entry, *names]))]):
         raise ValueError("the tests use nothing that a solution would define")
     setup = "\n".join([*(f"import {module}" for module in modules), setup])
@@ -141,8 +143,8 @@ def last_block(reply: str) -> str | None:
     for line in re.split(r"\r?\n", reply):
         if not fence:
             before, marks, after = re.split(r"(`{3,}|~{3,}|$)", line, maxsplit=1)
-            info = r"[ \t]*[\w+#.-]*[ \t]*" if before.strip() else r"[^`]*"
-            if marks and re.fullmatch(info, after):
+            info = r"[\w+#.-]*" if before.strip() else r"[^`]*"
+            if marks and re.fullmatch(info, after.strip()):
                 block, fence, indent = [], marks, 0 if before.strip() else len(before)
         elif re.match(rf"[ \t]{{0,{indent + 3}}}{fence}", line):
             fence = ""

@@ -127,6 +127,15 @@ def needs(tests: str, reference: str) -> tuple[list[str], list[str]]:
     return [name for name in names if name not in modules], modules
 
 
+def defined(source: str) -> set[str]:
+    """The functions and classes that it defines or imports at its top level."""
+    body = parse(source, "the test code").body
+    imported = (a for n in body if isinstance(n, ast.Import | ast.ImportFrom) for a in n.names)
+    return {n.name for n in body if isinstance(n, _DEFINITIONS)} | {
+        a.asname or a.name for a in imported
+    }
+
+
 def _bound(tree: ast.Module) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):

@@ -10,7 +10,7 @@ from forkgym.core.errors import UsageError, describe, suggest
 from forkgym.core.messages import well_formed
 from forkgym.core.task import Task
 
-_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1)[^\\])*+\1""")
+_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1)[^\\])*+(?:\1|$)""")
 
 
 class Row(Task):
@@ -123,7 +123,7 @@ def _printed(value: str) -> Any:
         )
     try:
         parsed = ast.literal_eval(value.strip())
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
         return value
     return parsed if isinstance(parsed, list | dict) else value
 

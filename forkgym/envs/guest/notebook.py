@@ -64,6 +64,9 @@ class _Loader(pickle.Unpickler):
 @functools.cache
 def _owners() -> dict[int, tuple[str, str]]:
     names = (name for name in sys.modules if not name.startswith(("__main__", "_guest", "sys")))
+    # The code's own modules are run afresh on import, so their objects must be saved.
+    home = os.path.dirname(_STATE) + "/"
+    names = (n for n in names if not str(getattr(sys.modules[n], "__file__", "")).startswith(home))
     return {
         id(value): (name, key)
         for name in sorted(names, key=len, reverse=True)  # the shortest name wins

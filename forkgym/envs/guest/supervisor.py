@@ -25,9 +25,8 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGINT, signal.SIG_DFL
-    )  # a first process gets no signal it does not handle
+    # A namespace's first process gets no signal that it does not handle.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     kind, body = _receive()
     if kind != frames.JOB:
         return
@@ -71,20 +70,14 @@ def _supervise(job: "dict[str, Any]", home: str, alone: bool) -> None:
         feed, {output: frames.OUTPUT, errors: frames.ERRORS}, job["limits"]["output"]
     )
     meter, status, stopped = Meter(job["limits"], alone), None, ""
-    clock = job["clock"]
     try:
         _send(frames.READY)
         while status is None and not stopped:
             asked = streams.lines_in
             stopped = streams.move(woken)
             status = _reap(child)
-            if streams.lines_in > asked and (clock == "line" or (clock == "lines" and not asked)):
-                meter.restart()
-            if status is None and not stopped and time.monotonic() - meter.checked >= _TICK:
-                waiting = clock != "run" and streams.lines_out > streams.lines_in
-                stopped = meter.exceeded(waiting)
-                if stopped == "time" and clock != "run" and not streams.lines_in:
-                    stopped = ""  # it is still starting
+            if status is None and not stopped:
+                stopped = _watch(meter, streams, job["clock"], asked)
     finally:
         _end_all(child, alone)
     stopped = stopped or streams.drain()
@@ -92,6 +85,20 @@ def _supervise(job: "dict[str, Any]", home: str, alone: bool) -> None:
     if job["collect"] and not stopped:
         stopped = _send_files(work, job["files"], job["limits"]["disk"])
     _send(frames.EXIT, f"{code} {stopped}".encode())
+
+
+def _watch(meter: Meter, streams: "_Streams", clock: str, asked: int) -> str:
+    """`asked` is the number of lines that had come in at the last look."""
+    in_turns = clock != "run"
+    if in_turns and streams.lines_out > streams.lines_in + 1:
+        return "output"  # it could otherwise seem to be waiting for ever
+    if in_turns and streams.lines_in > asked and (clock == "line" or not asked):
+        meter.restart()
+    if time.monotonic() - meter.checked < _TICK:
+        return ""
+    stopped = meter.exceeded(waiting=in_turns and streams.lines_out > streams.lines_in)
+    is_starting = in_turns and not streams.lines_in
+    return "" if is_starting and stopped == "time" else stopped
 
 
 def _become(job: "dict[str, Any]", home: str, streams: "tuple[int, ...]") -> "NoReturn":

@@ -43,5 +43,5 @@ def main() -> None:
         raise SystemExit("math-verify does not find 2/4 equal to 0.5")
     expected = channel.exchange(ready=True)
     while True:
-        given = channel.exchange(readable=all(map(_parse, expected)))
-        expected = channel.exchange(same=any(_same(value, given) for value in expected))
+        given = channel.exchange(readable=bool(_parse(expected)))
+        expected = channel.exchange(same=_same(expected, given))

@@ -1,10 +1,9 @@
 """Find the one answer that a text commits to."""
 
 import itertools
-import math
 import re
 
-from forkgym.envs.maths.notation import FUNCTIONS, HEDGE, SCALES, as_latex
+from forkgym.envs.maths.notation import HEDGE, NOT_WORDS, SCALES, as_latex
 
 MAX_CHARS = 1000
 
@@ -15,13 +14,18 @@ _MARKER = re.compile(
     r"^[ \t>*]*(?:####(?![^\n]*[a-z]{3})|A:)|\banswer\b[ *]*(?:is\b[ *]*:?|:|=|$)",
     re.IGNORECASE | re.MULTILINE,
 )
-_DISPLAY = re.compile(r"(?:\\\[|\$\$)\s*([^$]{1,1000}?)\s*(?:\\\]|\$\$)")
-_OPERATION = re.compile(r"[\d)}]\s*(?:[-+*!(]|\\(?:cdot|times|div))|\\(?:d?binom|sum|prod|int|lim)")
+_DISPLAY = re.compile(r"(?:\\\[|\$\$)([^$]{1,1000}?)(?:\\\]|\$\$)")
+_NUMBER = re.compile(
+    r"\d|\b(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|\w+teen|\w+ty)\b"
+)
+_BETWEEN_BOXES = re.compile(
+    r"(?:[\s,;$]|\\[][(),; ]|\\q?quad|\\text\{|\}|\band\b|\b[a-z](?:_\d)? ?=)*"
+)
 _ENVIRONMENT = re.compile(r"\\(?:begin|end)\{\w+\*?\}")
 _WORD = re.compile(
-    rf"(?<![\\\w])(?!(?:{FUNCTIONS}|{'|'.join(SCALES)})\b)[^\W\d_]{{2,}}(?:['\u2019]\w+)?\b"
+    rf"(?<![\\\w])(?!(?:{NOT_WORDS}|{'|'.join(SCALES)})\b)[^\W\d_]{{2,}}(?:['\u2019]\w+)?\b"
 )
-_PROSE = re.compile(rf"(?<![\\\w])(?!(?:{FUNCTIONS})\b)(?:[^\W\d_]{{3,}}|or|is|to|of)\b")
+_PROSE = re.compile(rf"(?<![\\\w])(?!(?:{NOT_WORDS})\b)(?:[^\W\d_]{{3,}}|or|is|to|of)\b")
 
 
 def stated(text: str) -> str | None:
@@ -34,7 +38,7 @@ def stated(text: str) -> str | None:
     text = re.sub(r"(?m)^```\w*$", "", _DISPLAY.sub(lambda m: " ".join(m[1].split()), text))
     after = [_lines(text[m.end() : m.end() + 2 * MAX_CHARS])[:2] for m in _MARKER.finditer(text)]
     # "I hope that answer is helpful" does not replace a value.
-    valued = [lines for lines in after if lines and re.search(r"\d", lines[0])]
+    valued = [lines for lines in after if lines and _NUMBER.search(lines[0])]
     lines = (valued or after or [_lines(text)[:-3:-1]])[-1]
     if not lines or len(lines[0]) > MAX_CHARS or (lines[1:] and all(map(_is_bare_value, lines))):
         return None
@@ -43,6 +47,7 @@ def stated(text: str) -> str | None:
         return _value(line)
     if HEDGE.search(line.lower()):
         return None
+    line = re.sub(r"(?i)\b(?:negative|minus) (?=[\d$\\])", "-", line)
     line = re.sub(
         r"\\text\w*\s*\{([^{}]*)\}|\ba(?= [a-z])|\bI\b", r" \1 word ", line.rpartition("=")[2]
     )
@@ -58,14 +63,12 @@ def boxes(text: str) -> list[list[str]]:
     for match in _BOX.finditer(text):
         if match.start() < end:
             continue
-        gap, end = (
-            text[end : match.start()],
-            match.end() if match[1] else _closed(text, match.end()),
-        )
+        gap = text[end : match.start()]
+        end = match.end() if match[1] else _closed(text, match.end())
         if end > len(text):
             return [*rows, [""]]
-        words = set(re.findall(r"(?<![\\\w])[a-z]{2,}", gap.lower()))
-        if not rows or not (words <= {"and"} or ("or" in words and not re.search(r"\.\s|\n", gap))):
+        is_hedge = re.search(r"\bor\b", gap) and not re.search(r"\.\s|\n", gap)
+        if not (rows and (is_hedge or _BETWEEN_BOXES.fullmatch(gap))):
             rows.append([])
         rows[-1].append(match[1] or text[match.end() : end - 1].strip())
     return rows
@@ -73,38 +76,6 @@ def boxes(text: str) -> list[list[str]]:
 
 def has_words(text: str) -> bool:
     return bool(_PROSE.search(_ENVIRONMENT.sub(" ", text)))
-
-
-def is_literal(answer: str) -> bool:
-    """Words, times and numbers in another base, which math-verify would take for arithmetic."""
-    pattern = (
-        r"(?i)no|[^\W\d_]{3,}(?:[ '-][^\W\d_]+)*|\d+:\d\d(?: ?[ap]\.?m\.?)?|[\dA-F]+_\{?\d+\}?"
-    )
-    return bool(re.fullmatch(pattern, answer))
-
-
-def is_unworked(given: str, answer: str, question: str) -> bool:
-    """Whether it leaves the work to the checker, which would find `3 * 6` equal to 18."""
-    given = given.rpartition("=")[2].strip()
-    if re.fullmatch(r"-?[\d.]+", given):
-        return False
-    posed, copied, wanted = (re.sub(r"[\s{}]", "", as_latex(t)) for t in (question, given, answer))
-    if copied != wanted and copied in posed and not _is_reduced(given):
-        return True
-    figure = re.sub(r"\s*(?:\\cdot|\\times|\*)\s*10\^\{?-?\d+\}?$", "", given)
-    is_number = re.fullmatch(r"-?(?:[\d./]+|\\[dt]?frac\{\d+\}\{\d+\})", answer)
-    return bool(is_number and _OPERATION.search(figure))
-
-
-def same_text(answer: str, given: str) -> bool:
-    ours, theirs = (re.sub(r"[\s{}.]|\\[!,]", "", text).casefold() for text in (answer, given))
-    return theirs in (ours, ours.partition("_")[0])
-
-
-def _is_reduced(value: str) -> bool:
-    """A fraction in its lowest terms is a value, also where the question has it."""
-    parts = re.fullmatch(r"-?(?:(\d+)/(\d+)|\\[dt]?frac\{?(\d+)\}?\{?(\d+)\}?)", value)
-    return parts is not None and math.gcd(*(int(n) for n in parts.groups() if n)) == 1
 
 
 def _closed(text: str, start: int) -> int:
@@ -131,4 +102,4 @@ def _value(text: str) -> str | None:
         return None
     value = as_latex(text.strip().rstrip("."))
     is_list = re.fullmatch(r"-?[\d.]+(?: -?[\d.]+)+", value)
-    return None if is_list or (has_words(value) and re.search(r"\d", value)) else value
+    return None if is_list else value

@@ -15,7 +15,8 @@ from forkgym.envs import guest
 from forkgym.envs.benchmark import Benchmark, clipped, exchange
 from forkgym.envs.data import fields
 from forkgym.envs.guest.frames import SAVED
-from forkgym.envs.maths import answers, problems
+from forkgym.envs.maths import answers, comparison, problems
+from forkgym.envs.maths.notation import as_latex
 from forkgym.envs.maths.verification import verify
 from forkgym.envs.registry import register
 from forkgym.envs.sandbox.base import Sandbox
@@ -88,17 +89,19 @@ class Math(Benchmark, ToolEnv):
         self.add_details(answer=given)
         if not given:
             return 0.0
-        right, question = self.task["answers"], self.task["question"]
-        literal = [each for each in right if answers.is_literal(each)]
-        if given in right or any(answers.same_text(each, given) for each in literal):
-            return 1.0
-        values = [each for each in right if each not in literal]
-        if not (values := [v for v in values if not answers.is_unworked(given, v, question)]):
-            return 0.0
-        verdict = await verify(self.checker, values, given, self.check_seconds)
-        if verdict is None:
-            self.add_details(check_timed_out=True)
-        return float(bool(verdict))
+        for right in map(as_latex, self.task["answers"]):
+            if given == right or (
+                comparison.is_literal(right) and comparison.same_text(right, given)
+            ):
+                return 1.0
+            value = comparison.comparable(given, right, self.task["question"])
+            if value is None or comparison.is_literal(right):
+                continue
+            if verdict := await verify(self.checker, right, value, self.check_seconds):
+                return 1.0
+            if verdict is None:
+                self.add_details(check_timed_out=True)
+        return 0.0
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:

@@ -4,17 +4,30 @@ import re
 import unicodedata
 
 FUNCTIONS = "sqrt|sin|cos|tan|log|ln|exp|pi"
+NOT_WORDS = f"{FUNCTIONS}|abcd?|xyz|pqr"
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-HEDGE = re.compile(r"\b(?:n?or|not|maybe|perhaps|between|at (?:least|most)|(?:more|less) than)\b")
+HEDGE = re.compile(
+    r"\b(?:n?or|not|maybe|perhaps|between|at (?:least|most)|(?:more|less) than|(?:ov|und)er(?= \d)"
+    r"|dozen|squared|cubed|factorial|halves|thirds|fourths|fifths|tenths)\b|n't\b"
+)
+"""Words that make the number beside them something other than the answer."""
 
 _SIGNS = str.maketrans(
     {"\u2212": "-", "\u2013": "-", "\u00d7": r"\times ", "\u00b7": r"\cdot ", "\u03c0": r"\pi "}
     | {"\u00b2": "^2", "\u00b3": "^3", "\u00b0": r"^\circ", "\u20ac": "", "\u00a3": ""}
 )
-_UNIT = rf"(?:(?!(?:{FUNCTIONS})\b)[^\W\d_]{{3,}}|[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|sq|[mgLsh])\b"
-_UNITS = re.compile(
-    rf"(?<=[\d}})%i])(?:\s|\\[ ,;]|~)+\(?{_UNIT}(?:[ ./]+[^\W\d_]+)*\.?\)?(?:\^\{{?[23]\}}?)?$"
+_POWER = r"(?:\^\{?[23]\}?)?"
+_IN_TEXT = re.compile(
+    rf"(?P<value>.*\d.*?)(?:\\[ ,;]|~| )*\\(?:text\w*|mbox|mathrm) ?\{{(?! ?[ap]\.?m\b|[ei]\}})"
+    rf"(?P<units>(?:[^\W\d_]|[ ./]){{1,40}})\}}{_POWER}",
+    re.IGNORECASE,
 )
+# Without \text, only words after a plain number: elsewhere letters are variables.
+_BARE = re.compile(
+    rf"(?P<value>-?[\d.,/ ]*\d\\?%?) \(?(?P<units>(?!(?:{NOT_WORDS})\b)"
+    rf"(?:[^\W\d_]{{3,}}|[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|sq)(?:[ ./][^\W\d_]+)*)\.?\)?{_POWER}"
+)
+_LONGEST_WITH_UNITS = 200
 _REWRITES = (
     (r"\\?\$|(?<!\\)\\[()\[\]]", ""),
     (r"\*\*\s*(-?\d+(?:\.\d+)?)", r"^{\1}"),
@@ -22,8 +35,8 @@ _REWRITES = (
     (r"(?:(?<![\\a-z])sqrt|\u221a)\(([^()]*)\)", r"\\sqrt{\1}"),
     (r"\u221a(\d+|\w)", r"\\sqrt{\1}"),
     (rf"(?<![\\a-zA-Z])({FUNCTIONS})\b", r"\\\1"),
-    (r"\s*\\text\s*\{\s*,?\s*(?:or|and)\s*\}\s*", ", "),
-    (r"\\(?:text\w*|mbox|mathrm)\s*\{([^{}]*)\}", r" \1"),
+    (r" ?\\text ?\{ ?,? ?(?:or|and) ?\} ?", ", "),
+    (r"(?<=\d) i\b", "i"),
 )
 
 
@@ -31,18 +44,23 @@ def as_latex(text: str) -> str:
     """Without delimiters, money signs and units, and with other notations translated."""
     # Before the rest is normalised, or 18 and a half would become 181/2.
     text = re.sub("[\u00bc-\u00be\u2150-\u215e]", r" \g<0>", text.translate(_SIGNS))
-    text = unicodedata.normalize("NFKC", text).replace("\u2044", "/")
+    text = " ".join(unicodedata.normalize("NFKC", text).replace("\u2044", "/").split())
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
-    text, scale = " ".join(text.split()), 0
-    if (units := _UNITS.search(text)) and not HEDGE.search(units[0]):
-        scale = sum(
-            SCALES.get(word.rstrip("s"), 0) for word in re.findall("[a-z]+", units[0].lower())
-        )
-        text = text[: units.start()]
+    text, scale = _without_units(text.strip())
+    text = " ".join(re.sub(r"\\(?:text\w*|mbox|mathrm) ?\{([^{}]*)\}", r" \1", text).split())
     text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)
     if re.fullmatch(r"-?\d{1,3}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?:\.\d+)?", text):
         text = re.sub(r"[^\d.-]", "", text)
     text = re.sub(r"^(-?)0+(?=\d+$)", r"\1", text)
     text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", text)
     return f"({text}) \\cdot 10^{{{scale}}}" if scale else text
+
+
+def _without_units(text: str) -> tuple[str, int]:
+    """The value, and the power of ten that a word such as "million" gave it."""
+    found = len(text) < _LONGEST_WITH_UNITS and (_IN_TEXT.fullmatch(text) or _BARE.fullmatch(text))
+    if not found or HEDGE.search(units := found["units"].lower()):
+        return text, 0
+    scale = sum(SCALES.get(word.rstrip("s"), 0) for word in re.findall("[a-z]+", units))
+    return found["value"].strip(), scale

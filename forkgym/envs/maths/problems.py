@@ -49,10 +49,11 @@ def _expected(row: Task, value: object) -> str:
             f"the answer {text} is a spreadsheet's error or its notation. Write a number"
         )
     latex = as_latex(text)
-    is_prose = re.search(r"\d", latex) or len(latex.split()) > _MAX_WORDS
+    is_marked = "\\text" in text or "\\boxed" in str(value)
+    is_prose = (re.search(r"\d", latex) and not is_marked) or len(latex.split()) > _MAX_WORDS
     if not latex or (is_prose and answers.has_words(latex)):
         raise ValueError(
             f"the answer {text!r:.60} is no single value. In a worked solution, put the value "
             "after #### or in \\boxed{}"
         )
-    return latex
+    return f"\\text{{{latex}}}" if answers.has_words(latex) else latex  # so that it reads again

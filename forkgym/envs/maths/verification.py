@@ -2,7 +2,6 @@
 
 import json
 import signal
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 from forkgym.core.errors import EnvError
@@ -11,9 +10,7 @@ from forkgym.envs.sandbox.base import Sandbox, slot
 from forkgym.envs.sandbox.process import Limits, Process
 
 
-async def verify(
-    sandbox: Sandbox, expected: Sequence[str], given: str, seconds: float
-) -> bool | None:
+async def verify(sandbox: Sandbox, expected: str, given: str, seconds: float) -> bool | None:
     """None if the answer ran the checker out of time or memory. Its own failures raise."""
     await sandbox.check()
     limits = Limits(seconds=seconds, output_kb=2**30)
@@ -30,7 +27,7 @@ async def verify(
         if (line := await process.ask(json.dumps(expected).encode())) is None:
             raise await _failure(process, "read the right answer")
         if not json.loads(line)["readable"]:
-            raise EnvError(f"math-verify cannot read the right answer {expected[0]!r:.80}.")
+            raise EnvError(f"math-verify cannot read the right answer {expected!r:.80}.")
         if (line := await process.ask(json.dumps(given).encode())) is None:
             result = await process.finish()
             if not result.stopped and result.exit_code in (-signal.SIGKILL, -signal.SIGTERM):

@@ -1,5 +1,6 @@
 """Exact match and F1 as SQuAD defined them (Rajpurkar et al., 2016), and their form for sets."""
 
+import contextlib
 import re
 import string
 import unicodedata
@@ -71,11 +72,10 @@ def _items(reply: str, known: Collection[str]) -> set[str]:
     """A JSON list, or items apart by lines or semicolons; by commas only if there are neither."""
     reply = re.sub(r"(?m)^```\w*$", "", reply).strip()
     reply = re.sub(r"(?i)^\W*(?:the |final )?answers?(?: is| are)?[*\s]*:", "", reply).strip()
-    try:
-        if isinstance(parsed := fields.nested(reply), list):
+    opening, end = re.search(r"(?m)^\[", reply), reply.rfind("]")
+    with contextlib.suppress(ValueError):  # it may only look like a list
+        if opening and isinstance(parsed := fields.nested(reply[opening.start() : end + 1]), list):
             return {name_key(fields.as_text(item, "")) for item in parsed} - {""}
-    except ValueError:
-        pass  # it only looked like a list
 
     def key(piece: str) -> str:
         whole = name_key(piece)
