@@ -51,7 +51,9 @@ def read_project(row: Task, limit: int) -> dict[str, Any]:
             raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
     else:
         task = {"instruction": fields.needed(row, "instruction", "prompt", "question")}
-        task["isolated"] = fields.text(row, "isolated").lower() == "true"
+        if (isolated := fields.text(row, "isolated").lower()) not in ("true", "false", ""):
+            raise ValueError(f"isolated must be true or false, not {isolated!r}")
+        task["isolated"] = isolated == "true"
         task |= {part: dict(fields.nested(fields.first(row, part)) or {}) for part in _PARTS}
         project = project_of(Task(task))
     check_tests(project.hidden, bool(task["isolated"]))
