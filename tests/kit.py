@@ -134,3 +134,21 @@ def episode(env, task, *replies):
 
 def call(name, arguments):
     return Message("assistant", tool_calls=(ToolCall(name, arguments),))
+
+
+def env_args(id):
+    """What a built-in environment cannot be made without."""
+    if id == "forkgym/Retail-v0":
+        return {"folder": str(shared("data/tau-bench/retail")), "user": "script"}
+    if id == "forkgym/MCP-v0":
+        rows = [
+            {
+                "question": f"How many {item}?",
+                "answer": units,
+                "solution": [{"name": "count", "arguments": {"item": item}}],
+            }
+            for item, units in (("bolts", 12), ("nuts", 7))
+        ]
+        server = {"command": [sys.executable, str(ROOT / "tests/mcp_server.py")]}
+        return {"server": server, "data": rows, "tools": ["count"], "safe_to_fork": True}
+    return {}

@@ -129,7 +129,7 @@ def findings(env, status):
 
 @pytest.mark.parametrize("id", [id for id in registered if id.startswith("forkgym/")])
 def test_a_built_in_environment_passes(id):
-    report = forkgym.check(id, limit=2, quiet=True)
+    report = forkgym.check(id, env_args=kit.env_args(id), limit=2, quiet=True)
     assert [(finding.check, finding.status) for finding in report.findings] == [
         (check, "ok")
         for check in ("conformance", "determinism", "forks", "oracle", "rewards", "restart")

@@ -14,6 +14,7 @@ import forkgym
 from forkgym import EnvError, Message, ToolCall, UsageError
 from forkgym.envs import Directory
 from forkgym.envs.registry import registered
+from tests import kit
 from tests.envs import Counter
 
 
@@ -26,7 +27,7 @@ def started(cls=Counter, **task):
 @pytest.mark.parametrize("id", [id for id in registered if id.startswith("forkgym/")])
 def test_gymnasiums_own_checker_passes(id):
     with warnings.catch_warnings(action="error"):
-        check_env(gymnasium.make(id).unwrapped, skip_render_check=True)
+        check_env(gymnasium.make(id, **kit.env_args(id)).unwrapped, skip_render_check=True)
 
 
 def test_a_schema_comes_from_hints_and_the_docstring():

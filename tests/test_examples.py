@@ -1,4 +1,5 @@
 import runpy
+import sys
 
 import gymnasium
 import pytest
@@ -25,12 +26,19 @@ def started(cls, task):
 @pytest.mark.parametrize(
     "file", sorted(EXAMPLES.rglob("*.toml")), ids=lambda f: f"{f.parent.name}/{f.name}"
 )
-def test_each_config_trains(file, tiny):
+def test_each_config_trains(file):
     build(*sources.train_config(file, {}))
     rows = [{"question": f"{n}+1?", "answer": f"#### {n + 1}"} for n in range(4)]
     small = {"tasks_per_step": 1, "validation": {"tasks": 1, "samples": 1}, "quiet": True}
+    if file.stem == "retail":
+        small["env_args"] = kit.env_args("forkgym/Retail-v0")
+    if file.parent.name == "mcp":
+        small["env_args"] = {
+            "server": {"command": [sys.executable, str(file.parent / "server.py")]}
+        }
+    model = kit.save_model("long", max_position_embeddings=2**16)
     summary = forkgym.train(
-        file, model=tiny, steps=1, data=rows if "gsm8k" in str(file) else None, **small
+        file, model=model, steps=1, data=rows if "gsm8k" in str(file) else None, **small
     )
     assert (summary["steps"], summary["eval_after"]["errors"]) == (1, 0)
 

@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from forkgym.agents import wire
-from forkgym.agents.client import Client
 from forkgym.agents.settings import Chat
+from forkgym.core.client import Client
 from forkgym.core.errors import ContextError, PolicyError, UsageError, suggest
 from forkgym.core.messages import Message
 from forkgym.core.replies import parse_reply

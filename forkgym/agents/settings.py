@@ -17,13 +17,3 @@ class Chat(Settings):
     """A Jinja file to use instead of the model's chat template."""
     template_args: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`."""
-
-
-class Server(Settings):
-    model: str | None = None
-    """The name that the server gives the model, if it is not the model's own."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds the key. The key itself is never stored."""
-    timeout: float = Field(600.0, gt=0)
-    """Seconds for one attempt."""
-    retries: int = Field(3, ge=0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from forkgym.agents.client import Client
+from forkgym.core.client import Client
 from forkgym.core.errors import ForkgymError, MismatchError, UsageError
 from forkgym.core.sampling import Completion, Sampling
 

@@ -10,6 +10,8 @@ from typing import Any, Self
 
 SOURCE = "_source"
 """Where an environment notes a task's files or corpus. That is no part of the problem."""
+GROUP = "_group"
+"""Equal for variants of one problem, which are held out together."""
 
 
 class Task(dict[str, Any]):

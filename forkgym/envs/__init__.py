@@ -16,9 +16,16 @@ from forkgym.envs.search.search import Search
 from forkgym.envs.tasks import read_tasks
 from forkgym.envs.tool import tool
 from forkgym.envs.tool_env import ToolEnv
+from forkgym.envs.tools.bfcl import BFCL
 from forkgym.envs.tools.directory import Directory
+from forkgym.envs.tools.mcp import MCP
+from forkgym.envs.tools.retail.retail import Retail
+from forkgym.envs.tools.tracker.tracker import Tracker
+from forkgym.envs.users import SimulatedUser
 
 __all__ = [
+    "BFCL",
+    "MCP",
     "Bubblewrap",
     "Code",
     "Directory",
@@ -28,10 +35,13 @@ __all__ = [
     "Math",
     "MultiAnswer",
     "Passage",
+    "Retail",
     "Retriever",
     "Sandbox",
     "Search",
+    "SimulatedUser",
     "ToolEnv",
+    "Tracker",
     "Unconfined",
     "Workspace",
     "fork",

@@ -55,6 +55,8 @@ class Env(gymnasium.Env[str, str]):
     """Attributes that copies share. `close` then runs once, for the last copy."""
     timeout: float | None = 60.0
     """Seconds for one call of a method or a tool; None where they keep deadlines themselves."""
+    max_turns: int | None = None
+    """What a run allows unless it says otherwise, for episodes that are long by nature."""
     system_prompt: str = ""
     worked_examples: Sequence[Message] = ()
     """Messages shown between the system prompt and the task, in each model's own call syntax."""

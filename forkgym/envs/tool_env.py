@@ -62,6 +62,10 @@ class ToolEnv(Env):
             return "this call was not run, because the episode had ended.", True
         if call.error:
             return f"this call was not run, because {call.error}.", True
+        return await self._invoke(call)
+
+    async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
+        """The result's text, and whether it is an error."""
         if call.name not in self._tools:
             return f"there is no tool {call.name!r}. The tools are: {', '.join(self._tools)}.", True
         tool = self._tools[call.name]
@@ -74,7 +78,7 @@ class ToolEnv(Env):
             return result_text(await self._worker.call(method, timeout=self.timeout)), False
         except DeadlineError as error:
             if self._worker.stuck:  # the call may still be changing the state
-                progress.cut = "timeout"
+                self._running().cut = "timeout"
             return f"{call.name} was stopped: {error}.", True
         except ForkgymError:
             raise

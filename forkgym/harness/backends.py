@@ -16,8 +16,8 @@ from forkgym.engine.settings import Learning
 from forkgym.harness.config import RunConfig
 
 if TYPE_CHECKING:
-    from forkgym.agents.client import Client
     from forkgym.agents.vllm import VllmSampler
+    from forkgym.core.client import Client
     from forkgym.engine.network import Network
     from forkgym.engine.sampler import LocalSampler
 
@@ -35,7 +35,7 @@ class Backend(AsyncExitStack):
         self.callback(self.worker.stop)
 
     def client(self) -> "Client":
-        from forkgym.agents.client import Client
+        from forkgym.core.client import Client
 
         client = Client(self.config.base_url, self.config.server)
         self.push_async_callback(client.close)

@@ -5,8 +5,9 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from forkgym.agents.settings import Chat, Server
+from forkgym.agents.settings import Chat
 from forkgym.core.sampling import Sampling
+from forkgym.core.server import Server
 from forkgym.core.settings import Settings
 from forkgym.engine.settings import Compute, Learning
 

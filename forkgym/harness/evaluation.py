@@ -50,6 +50,7 @@ async def run_evaluation(
     config: EvalConfig, objects: dict[str, Any], workload: Workload, display: Display
 ) -> dict[str, Any]:
     await workload.load()
+    config = workload.fitted(config)
     tasks = workload.for_eval(config.split, config.limit, training_data="training_data" in objects)
     described = run_folder.describe_run(config, "eval", workload, data_hash=digest(tasks))
     with run_folder.claim(config, "eval") as folder:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _RESULTS = ("trees.jsonl", "summary.json", "metrics.jsonl", "checkpoints", "adapters")
-_PACKAGES = ("forkgym", "gymnasium", "torch", "transformers", "peft", "openai")
+_PACKAGES = ("forkgym", "gymnasium", "torch", "transformers", "peft", "openai", "bfcl-eval")
 _HASHES = {
     "record.data_hash": "the tasks differ",
     "record.model_hash": "the model's files differ",

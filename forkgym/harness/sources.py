@@ -27,7 +27,7 @@ NONE = "<none>"
 """Stands for None, which TOML lacks."""
 VALIDATION_TASKS = "validation_tasks.jsonl"
 
-_FILE_ARGUMENTS = {"corpus", "data", "retriever", "sandbox"}
+_FILE_ARGUMENTS = {"corpus", "data", "folder", "retriever", "sandbox", "scorer", "user"}
 _INHERITED = ("max_turns", "max_episode_tokens", "max_context", "sampling", "chat", "seed")
 
 

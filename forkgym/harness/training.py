@@ -43,6 +43,7 @@ async def run_training(
         raise UsageError("The model to train must be a Hugging Face id or a folder.")
     algorithm, config = build(config, objects)
     await workload.load(objects.get("eval_data", config.eval_data))
+    config = workload.fitted(config)
     if workload.fork_mode == "none" and getattr(algorithm.growth, "forks", True):
         raise UsageError(
             f"{workload.kind.__name__} cannot be forked, which the growth rule "

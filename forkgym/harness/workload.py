@@ -6,21 +6,23 @@ import random
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from forkgym.core.concurrency import Worker
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.loading import located
-from forkgym.core.task import Task, derive_seed
+from forkgym.core.task import GROUP, Task, derive_seed
 from forkgym.envs.data.rows import Columns
 from forkgym.envs.driver import Driver
 from forkgym.envs.env import Env, prepare
 from forkgym.envs.forking import fork_mode
 from forkgym.envs.registry import env_factory, registered
 from forkgym.envs.tasks import first_split, in_split, load_tasks
+from forkgym.harness.config import Budgets
 
 log = logging.getLogger(__name__)
 
+C = TypeVar("C", bound=Budgets)
 HELD_OUT = ("validation", "valid", "val", "dev", "test")
 _SEEDED_EPISODES = 100
 
@@ -44,6 +46,7 @@ class Workload:
         env = self.make()
         self.kind = type(env.unwrapped)
         self.fork_mode = fork_mode(env)
+        self._max_turns = env.unwrapped.max_turns if isinstance(env.unwrapped, Env) else None
         worker = Worker()
         try:
             self.tasks = await worker.call(self._read, env.unwrapped, self._data)
@@ -56,6 +59,12 @@ class Workload:
         finally:
             worker.stop()
             await Driver(env).close()
+
+    def fitted(self, config: C) -> C:
+        """The config with the environment's own limit on turns, unless it has one."""
+        if self._max_turns is None or "max_turns" in config.model_fields_set:
+            return config
+        return config.model_copy(update={"max_turns": self._max_turns})
 
     def _read(self, env: object, data: Any) -> list[Task]:
         rows = None if data is None else load_tasks(data, self._columns)
@@ -116,10 +125,11 @@ class Workload:
                 log.warning("%d training tasks are also held out, and are not trained on.", repeats)
         else:
             # By content, so that the order of the rows does not matter and copies stay together.
-            distinct = {task.fingerprint: task for task in train}
-            order = sorted(distinct, key=lambda mark: derive_seed(seed, "held out", mark))
-            taken = set(order[: min(count, max(1, len(order) // 10))])
-            held = [task for mark, task in distinct.items() if mark in taken]
+            marks = {task.fingerprint: str(task.get(GROUP, task.fingerprint)) for task in train}
+            order = sorted({*marks.values()}, key=lambda mark: derive_seed(seed, "held out", mark))
+            groups = set(order[: min(count, max(1, len(order) // 10))])
+            distinct = {t.fingerprint: t for t in train if marks[t.fingerprint] in groups}
+            taken, held = set(distinct), list(distinct.values())
         if not (train := [task for task in train if task.fingerprint not in taken]):
             raise UsageError(
                 "No task is left to train on once the validation tasks are held out. Add tasks, "

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import openai
 
-from forkgym.agents.settings import Server
 from forkgym.core.errors import ContextError, PolicyError, UsageError, describe
+from forkgym.core.server import Server
 
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|max_model_len|prompt is too long", re.I

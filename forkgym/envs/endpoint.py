@@ -1,0 +1,50 @@
+"""A chat model that serves an environment, as its user or its judge."""
+
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from pydantic import Field, model_validator
+
+from forkgym.core.errors import ContextError, EnvError, PolicyError
+from forkgym.core.messages import Message, well_formed
+from forkgym.core.replies import parse_reply
+from forkgym.core.server import Server
+from forkgym.envs import spares
+
+
+class Endpoint(Server):
+    """Any OpenAI-compatible server. Its failure is the episode's error, and never a score."""
+
+    model: str = Field(min_length=1)
+    base_url: str | None = None
+    temperature: float = Field(0, ge=0)
+    max_tokens: int = Field(1024, ge=1)
+
+    @model_validator(mode="after")
+    def _has_no_secret(self) -> "Endpoint":
+        url = urlsplit(self.base_url or "https://default")
+        if url.username or url.password or url.query or url.scheme not in ("http", "https"):
+            raise ValueError("base_url must look like http://localhost:8000/v1, with no key in it")
+        return self
+
+    async def reply(self, messages: Sequence[Message], seed: int) -> str:
+        from forkgym.core.client import Client
+
+        body = {
+            "model": self.model,
+            "messages": [{"role": m.role, "content": well_formed(m.content)} for m in messages],
+            "temperature": self.temperature,
+            "max_tokens": self.max_tokens,
+            "seed": seed,
+        }
+        client = spares.take(self) or Client(self.base_url, self)
+        try:
+            choice, _ = await client.choice("/chat/completions", body)
+            if choice.get("finish_reason") in ("length", "content_filter"):
+                raise PolicyError(f"its reply ended with {choice['finish_reason']!r}.")
+            with client.reading():
+                return parse_reply(choice["message"]["content"] or "", None, ()).content
+        except (PolicyError, ContextError) as error:
+            raise EnvError(f"The environment's model {self.model} failed: {error}") from None
+        finally:
+            spares.keep(self, client, client.close)

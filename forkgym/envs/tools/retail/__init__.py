@@ -1,0 +1,1 @@
+"""The retail domain of tau-bench (Yao et al., 2024)."""

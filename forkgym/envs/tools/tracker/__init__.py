@@ -1,0 +1,1 @@
+"""A generated issue tracker and wiki."""

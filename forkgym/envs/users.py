@@ -1,0 +1,145 @@
+"""A simulated user, played by a chat endpoint or by a script."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsFloat
+
+import gymnasium
+
+from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import EnvError, ForkgymError, UsageError
+from forkgym.core.loading import load_object, located
+from forkgym.core.messages import Message, Role
+from forkgym.core.python_calls import PYTHON_CALLS
+from forkgym.core.replies import parse_reply
+from forkgym.core.settings import checked
+from forkgym.core.task import digest
+from forkgym.envs.endpoint import Endpoint
+from forkgym.envs.spaces import Reply
+
+STOP = "###STOP###"
+Player = str | Mapping[str, Any] | Callable[..., Any]
+"""`"script"`, an endpoint's settings, or `function(brief, messages)`, also as `FILE.py:name`."""
+
+_ROLE = """You are a customer who is writing to a company's agent. Who you are, and what you want:
+
+{brief}
+
+Write only your next message, in your own words. Tell the agent what the next step needs, and keep
+the rest until you are asked. If you are asked for something that is not written above, say that you
+do not know it. When you have all that you wanted, or cannot get it, write only {stop}"""
+_CONFIRMATIONS = 10
+
+
+def scripted(brief: str, messages: Sequence[Message]) -> str:
+    """Says the whole brief, agrees to any question, and leaves when it is asked none."""
+    if not messages:
+        return brief
+    asked = messages[-1].content.rstrip().endswith("?") and len(messages) <= 2 * _CONFIRMATIONS
+    return "Yes." if asked else STOP
+
+
+def _resolved(player: Player) -> Endpoint | Callable[..., Any]:
+    if isinstance(player, Mapping):
+        return checked(Endpoint, player, "env_args.user")
+    if player == "script":
+        return scripted
+    found = load_object(player) if isinstance(player, str) and ":" in player else player
+    if not callable(found):
+        raise UsageError('The user must be "script", FILE.py:function, or a table with a model.')
+    return found
+
+
+class User:
+    """Its state is plain data, so a fork goes on from the same conversation."""
+
+    def __init__(self, player: Player) -> None:
+        self.player = _resolved(player)
+        self.brief = ""
+        self.messages: list[Message] = []
+        """The user's own have the role `user`, and the agent's `assistant`."""
+
+    async def begin(self, brief: str, seed: int) -> str:
+        self.brief, self.messages = brief, []
+        if (first := await self._next(seed)) is None:
+            raise EnvError("The simulated user left before saying anything.")
+        return first
+
+    async def answer(self, text: str, seed: int) -> str | None:
+        """None when the user has left."""
+        self.messages.append(Message("assistant", text))
+        return await self._next(seed)
+
+    async def _next(self, seed: int) -> str | None:
+        try:
+            said = await self._ask(seed)
+        except ForkgymError:
+            raise
+        except Exception as error:
+            raise EnvError(f"The simulated user failed: {located(error)}") from error
+        if not isinstance(said, str) or not said.strip():
+            raise EnvError(f"The simulated user said {said!r:.60}.")
+        self.messages.append(Message("user", said.strip()))
+        return None if STOP in said else said.strip()
+
+    async def _ask(self, seed: int) -> object:
+        if not isinstance(self.player, Endpoint):
+            said = self.player(self.brief, [*self.messages])
+            return await said if inspect.isawaitable(said) else said
+        seen = [Message("system", _ROLE.format(brief=self.brief, stop=STOP))]
+        seen.append(Message("user", "Hello. How can I help?"))
+        for message in self.messages:  # to the model that plays the user, the sides are swapped
+            role: Role = "assistant" if message.role == "user" else "user"
+            seen.append(Message(role, message.content or "(nothing)"))
+        return await self.player.reply(seen, seed)
+
+
+class SimulatedUser(gymnasium.Wrapper[str, str, str, str]):
+    """Puts a user between the agent and any environment.
+
+    The user gets the first observation as a brief, and answers each reply that has no call. When
+    the user leaves, the environment gets the agent's last reply as its final answer.
+    """
+
+    def __init__(self, env: gymnasium.Env[str, str], user: Player) -> None:
+        super().__init__(env)
+        self.user = User(user)
+        self._last: dict[str, Any] = {}
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        brief, info = self.env.reset(seed=seed, options=options)
+        said = run_sync(self.user.begin(brief, self._seed()))
+        before = list(info.get("messages") or ())[:-1]
+        return said, self._info(info | {"messages": [*before, Message("user", said).to_dict()]})
+
+    def step(self, action: Any) -> tuple[str, SupportsFloat, bool, bool, dict[str, Any]]:
+        message = action.message if isinstance(action, Reply) else action
+        if isinstance(message, str):
+            message = parse_reply(message, PYTHON_CALLS, self._last.get("tools") or ())
+        message = Message.from_dict(message)
+        if not message.tool_calls and (
+            said := run_sync(self.user.answer(message.content, self._seed()))
+        ):
+            kept = {key: self._last[key] for key in self._last.keys() & {"tools", "state_key"}}
+            return (
+                said,
+                0.0,
+                False,
+                False,
+                self._info(kept | {"messages": [Message("user", said).to_dict()]}),
+            )
+        seen, reward, terminated, truncated, info = self.env.step(action)
+        return seen, reward, terminated, truncated, self._info(info)
+
+    def _info(self, info: dict[str, Any]) -> dict[str, Any]:
+        self._last = info
+        if "state_key" not in info:
+            return info
+        return info | {
+            "state_key": digest(info["state_key"], [m.content for m in self.user.messages])
+        }
+
+    def _seed(self) -> int:
+        return int(self.np_random.integers(2**31))

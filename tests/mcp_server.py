@@ -1,0 +1,39 @@
+"""A real MCP server. With a port it speaks HTTP, and else stdio."""
+
+import asyncio
+import os
+import sys
+
+from mcp.server import MCPServer
+
+app = MCPServer("warehouse", log_level="CRITICAL")
+notes = {}
+
+
+@app.tool()
+def count(item: str) -> int:
+    """Units of an item in stock."""
+    return {"bolts": 12, "nuts": 7}[item]
+
+
+@app.tool()
+def note(key: str, text: str = "") -> str:
+    """Keep a note, and give the earlier one."""
+    earlier, notes[key] = notes.get(key, "none"), text
+    return earlier
+
+
+@app.tool()
+async def misbehave(how: str) -> str:
+    """For the tests of faults."""
+    if how == "crash":
+        os._exit(1)
+    await asyncio.sleep(600 if how == "hang" else 0)
+    return f"{os.getpid()} {os.environ.get(how)}"
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        app.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+    else:
+        app.run()
