@@ -7,6 +7,7 @@ from forkgym.envs.env import Env
 from forkgym.envs.forking import fork
 from forkgym.envs.maths.maths import Math
 from forkgym.envs.registry import register
+from forkgym.envs.rubric import Rubric
 from forkgym.envs.sandbox.base import Sandbox, Unconfined
 from forkgym.envs.sandbox.bubblewrap import Bubblewrap
 from forkgym.envs.sandbox.process import Limits
@@ -22,14 +23,18 @@ from forkgym.envs.tools.mcp import MCP
 from forkgym.envs.tools.retail.retail import Retail
 from forkgym.envs.tools.tracker.tracker import Tracker
 from forkgym.envs.users import SimulatedUser
+from forkgym.envs.wrappers import CallCost, ClipObservations, FormatPenalty, TurnLimit
 
 __all__ = [
     "BFCL",
     "MCP",
     "Bubblewrap",
+    "CallCost",
+    "ClipObservations",
     "Code",
     "Directory",
     "Env",
+    "FormatPenalty",
     "HttpRetriever",
     "Limits",
     "Math",
@@ -37,11 +42,13 @@ __all__ = [
     "Passage",
     "Retail",
     "Retriever",
+    "Rubric",
     "Sandbox",
     "Search",
     "SimulatedUser",
     "ToolEnv",
     "Tracker",
+    "TurnLimit",
     "Unconfined",
     "Workspace",
     "fork",

@@ -47,7 +47,9 @@ def clipped(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     half = limit // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+    return (
+        f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[len(text) - half :]}"
+    )
 
 
 def exchange(name: str, arguments: dict[str, Any], result: str) -> tuple[Message, Message]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, SupportsFloat
+from typing import Any
 
 import gymnasium
 
@@ -10,12 +10,10 @@ from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import EnvError, ForkgymError, UsageError
 from forkgym.core.loading import load_object, located
 from forkgym.core.messages import Message, Role
-from forkgym.core.python_calls import PYTHON_CALLS
-from forkgym.core.replies import parse_reply
 from forkgym.core.settings import checked
 from forkgym.core.task import digest
 from forkgym.envs.endpoint import Endpoint
-from forkgym.envs.spaces import Reply
+from forkgym.envs.wrappers import Info, Step, TextWrapper
 
 STOP = "###STOP###"
 Player = str | Mapping[str, Any] | Callable[..., Any]
@@ -94,7 +92,7 @@ class User:
         return await self.player.reply(seen, seed)
 
 
-class SimulatedUser(gymnasium.Wrapper[str, str, str, str]):
+class SimulatedUser(TextWrapper):
     """Puts a user between the agent and any environment.
 
     The user gets the first observation as a brief, and answers each reply that has no call. When
@@ -104,42 +102,28 @@ class SimulatedUser(gymnasium.Wrapper[str, str, str, str]):
     def __init__(self, env: gymnasium.Env[str, str], user: Player) -> None:
         super().__init__(env)
         self.user = User(user)
-        self._last: dict[str, Any] = {}
+        self._key: object = None
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[str, dict[str, Any]]:
-        brief, info = self.env.reset(seed=seed, options=options)
-        said = run_sync(self.user.begin(brief, self._seed()))
+    def _started(self, first: str, info: Info) -> tuple[str, Info]:
+        said = run_sync(self.user.begin(first, self._seed()))
         before = list(info.get("messages") or ())[:-1]
-        return said, self._info(info | {"messages": [*before, Message("user", said).to_dict()]})
+        return said, self._keyed(info | {"messages": [*before, Message("user", said).to_dict()]})
 
-    def step(self, action: Any) -> tuple[str, SupportsFloat, bool, bool, dict[str, Any]]:
-        message = action.message if isinstance(action, Reply) else action
-        if isinstance(message, str):
-            message = parse_reply(message, PYTHON_CALLS, self._last.get("tools") or ())
-        message = Message.from_dict(message)
-        if not message.tool_calls and (
-            said := run_sync(self.user.answer(message.content, self._seed()))
-        ):
-            kept = {key: self._last[key] for key in self._last.keys() & {"tools", "state_key"}}
-            return (
-                said,
-                0.0,
-                False,
-                False,
-                self._info(kept | {"messages": [Message("user", said).to_dict()]}),
-            )
-        seen, reward, terminated, truncated, info = self.env.step(action)
-        return seen, reward, terminated, truncated, self._info(info)
+    def step(self, action: Any) -> Step:
+        message = self._read(action)
+        said = not message.tool_calls and run_sync(self.user.answer(message.content, self._seed()))
+        if not said:
+            return super().step(action)
+        info = {"messages": [Message("user", said).to_dict()], "tools": self.tools}
+        return said, 0.0, False, False, self._keyed(info | {"state_key": self._key})
 
-    def _info(self, info: dict[str, Any]) -> dict[str, Any]:
-        self._last = info
-        if "state_key" not in info:
-            return info
-        return info | {
-            "state_key": digest(info["state_key"], [m.content for m in self.user.messages])
-        }
+    def _stepped(self, message: Message, step: Step) -> Step:
+        return (*step[:4], self._keyed(step[4]))
+
+    def _keyed(self, info: Info) -> Info:
+        self._key = info.get("state_key")
+        talk = [message.content for message in self.user.messages]
+        return info | {"state_key": self._key and digest(self._key, talk)}
 
     def _seed(self) -> int:
         return int(self.np_random.integers(2**31))

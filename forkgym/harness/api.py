@@ -64,7 +64,7 @@ def check(
 
 def _workload(config: RunConfig, objects: dict[str, Any]) -> Workload:
     env, data = objects.get("env", config.env), objects.get("data", config.data)
-    return Workload(env, config.env_args, data, config.columns)
+    return Workload(env, config.env_args, data, config.columns, config.wrappers)
 
 
 def _refuse_while_importing(name: str) -> None:

@@ -28,6 +28,8 @@ class Budgets(Settings):
 class RunConfig(Budgets):
     env: str = Field(min_length=1)
     env_args: dict[str, Any] = Field(default_factory=dict)
+    wrappers: list[dict[str, Any]] = Field(default_factory=list)
+    """Each a `name` and its arguments, innermost first."""
     data: str | None = None
     columns: dict[str, str] = Field(default_factory=dict)
     """For each field that the environment reads, the column of the data that holds it."""

@@ -175,6 +175,13 @@ def _anchored(values: Values, home: Path) -> Values:
         values["env_args"] = arguments | {
             key: existing(arguments[key]) for key in arguments.keys() & _FILE_ARGUMENTS
         }
+    if isinstance(wrappers := values.get("wrappers"), list):
+        values["wrappers"] = [
+            each | {key: source(each[key]) for key in each.keys() & {"name", "user"}}
+            if isinstance(each, dict)
+            else each
+            for each in wrappers
+        ]
     if isinstance(model := values.get("model"), str) and os.path.isdir(path(model)):
         values["model"] = path(model)
     if isinstance(chat := values.get("chat"), dict) and "template" in chat:
@@ -234,6 +241,7 @@ def _inherited(run: Path, values: Values) -> Values:
     inherited |= {
         "env": env if env in registered else source or env,
         "env_args": trained["env_args"],
+        "wrappers": trained.get("wrappers", []),
     }
     # The environment's own tasks may depend on its arguments.
     same_tasks = "data" in trained or trained["env_args"] == trained["env_args"] | values.get(

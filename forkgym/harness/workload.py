@@ -18,6 +18,7 @@ from forkgym.envs.env import Env, prepare
 from forkgym.envs.forking import fork_mode
 from forkgym.envs.registry import env_factory, registered
 from forkgym.envs.tasks import first_split, in_split, load_tasks
+from forkgym.envs.wrapping import wrapped
 from forkgym.harness.config import Budgets
 
 log = logging.getLogger(__name__)
@@ -29,10 +30,15 @@ _SEEDED_EPISODES = 100
 
 class Workload:
     def __init__(
-        self, env: Any, arguments: dict[str, Any], data: Any, columns: Columns | None = None
+        self,
+        env: Any,
+        arguments: dict[str, Any],
+        data: Any,
+        columns: Columns | None = None,
+        wrappers: Sequence[dict[str, Any]] = (),
     ) -> None:
         """`env` and `data` are names, or the Python objects given instead."""
-        self.make = env_factory(env, arguments)
+        self.make = wrapped(env_factory(env, arguments), wrappers)
         self._env = env
         self._data = data
         self._columns = columns
