@@ -112,7 +112,9 @@ class Replies:
 
 def grow(growth, make_env, policy, tasks=({},), seed=0, **budgets):
     async def run():
-        async with Rollouts(make_env, policy, Budgets(**budgets), seed) as rollouts:
+        async with Rollouts(
+            lambda task: (make_env(), task), policy, Budgets(**budgets), seed
+        ) as rollouts:
             return await growth([Task(task) for task in tasks], rollouts)
 
     return asyncio.run(run())

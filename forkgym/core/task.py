@@ -10,6 +10,8 @@ from typing import Any, Self
 
 SOURCE = "_source"
 """Where an environment notes a task's files or corpus. That is no part of the problem."""
+ENV = "_env"
+"""In a mix, the member that the task belongs to."""
 GROUP = "_group"
 """Equal for variants of one problem, which are held out together."""
 
@@ -73,7 +75,7 @@ class Task(dict[str, Any]):
     @property
     def fingerprint(self) -> str:
         """Equal for rows that pose the same problem under other ids or splits."""
-        content = {k: v for k, v in self.items() if k not in ("id", "split", SOURCE)}
+        content = {k: v for k, v in self.items() if k not in ("id", "split", SOURCE, ENV)}
         return digest(content or self)
 
 

@@ -11,6 +11,7 @@ from forkgym.harness import sources
 from forkgym.harness.checking import run_check
 from forkgym.harness.config import RunConfig
 from forkgym.harness.evaluation import run_evaluation
+from forkgym.harness.mix import Mix
 from forkgym.harness.progress import Display
 from forkgym.harness.training import run_training
 from forkgym.harness.workload import Workload
@@ -64,6 +65,8 @@ def check(
 
 def _workload(config: RunConfig, objects: dict[str, Any]) -> Workload:
     env, data = objects.get("env", config.env), objects.get("data", config.data)
+    if config.mix:
+        return Mix(config, data)
     return Workload(env, config.env_args, data, config.columns, config.wrappers)
 
 

@@ -11,6 +11,9 @@ from forkgym.core.server import Server
 from forkgym.core.settings import Settings
 from forkgym.engine.settings import Compute, Learning
 
+MIX = "mix"
+"""The `env` of a run that has several."""
+
 
 class Budgets(Settings):
     """An episode that reaches one of these ends truncated, and keeps the rewards it has."""
@@ -25,6 +28,20 @@ class Budgets(Settings):
     """Episodes in progress at once. It changes no random draw."""
 
 
+class Member(Settings):
+    """One environment of a mix."""
+
+    env: str = Field(min_length=1)
+    name: str | None = None
+    weight: float = Field(1, gt=0)
+    """Its share of the training tasks, against the others' weights."""
+    env_args: dict[str, Any] = Field(default_factory=dict)
+    wrappers: list[dict[str, Any]] = Field(default_factory=list)
+    data: str | None = None
+    eval_data: str | None = None
+    columns: dict[str, str] = Field(default_factory=dict)
+
+
 class RunConfig(Budgets):
     env: str = Field(min_length=1)
     env_args: dict[str, Any] = Field(default_factory=dict)
@@ -33,6 +50,7 @@ class RunConfig(Budgets):
     data: str | None = None
     columns: dict[str, str] = Field(default_factory=dict)
     """For each field that the environment reads, the column of the data that holds it."""
+    mix: list[Member] = Field(default_factory=list)
     model: str = Field(min_length=1)
     backend: Literal["local", "vllm", "openai"] = "local"
     base_url: str | None = None
@@ -41,6 +59,15 @@ class RunConfig(Budgets):
     chat: Chat = Field(default_factory=Chat)
     server: Server = Field(default_factory=Server)
     compute: Compute = Field(default_factory=Compute)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_env_or_a_mix(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and values.get("mix")):
+            return values
+        if values.get("env", MIX) != MIX or values.get("env_args") or values.get("columns"):
+            raise ValueError("With a mix, give env, env_args and columns in each member's table")
+        return values | {"env": MIX}
 
     @model_validator(mode="after")
     def _server_matches_backend(self) -> Self:

@@ -68,13 +68,7 @@ async def run_evaluation(
                     _rewrite(path, trees)
                 run_folder.write_config(folder, described)
                 display.say(f"Evaluating {config.model} on {len(tasks)} tasks, into {folder}")
-                rollouts = Rollouts(
-                    workload.make,
-                    policy,
-                    config,
-                    eval_seed(config.seed),
-                    pass_tasks=bool(workload.tasks),
-                )
+                rollouts = Rollouts(workload.begin, policy, config, eval_seed(config.seed))
                 roots = [rollouts.plant(task) for task in tasks]
                 for index, root in enumerate(roots):
                     root.tree.meta["index"] = index
@@ -88,7 +82,8 @@ async def run_evaluation(
         files.replace_json(folder / "summary.json", summary)
     stats.check_played(ordered)
     display.say(headline(summary))
-    if details := summary["mean_details"]:
+    display.members(summary)
+    if (details := summary["mean_details"]) and not config.mix:
         display.say("  ".join(f"{name} {value:.2f}" for name, value in details.items()))
     if summary["errors"]:
         display.say(f"Errors are left out of the means. The first: {summary['first_error']}")

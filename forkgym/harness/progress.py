@@ -26,6 +26,10 @@ class Display:
         encoding = self._console.encoding
         self._console.print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
 
+    def members(self, stats: Mapping[str, Any]) -> None:
+        for name, own in stats.get("by_env", {}).items():
+            self.say(f"  {name}: {headline(own)}")
+
     @contextmanager
     def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
         """Yields a function to call for each unit done. Without a terminal there is no bar."""

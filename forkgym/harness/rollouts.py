@@ -40,18 +40,17 @@ class Rollouts:
 
     def __init__(
         self,
-        make_env: Callable[[], forking.AnyEnv],
+        begin: Callable[[Task], tuple[forking.AnyEnv, Task | None]],
         policy: protocols.Policy,
         budgets: Budgets,
         seed: int,
         *,
-        pass_tasks: bool = True,
         meta: dict[str, Any] | None = None,
     ) -> None:
-        self.make_env = make_env
+        self.begin = begin
+        """Makes a task's environment, and says what to reset it with."""
         self.policy = policy
         self.budgets = budgets
-        self.pass_tasks = pass_tasks
         self.saved: list[forking.Saved[Any]] = []
         self._seed = seed
         self._meta = {"sampling": budgets.sampling.model_dump(mode="json"), **(meta or {})}
@@ -116,8 +115,9 @@ class Branch:
                 self.driver = Driver(await node.saved.open(self._seed), node.outcome)
             else:
                 # A task's episodes start alike, so that they can be compared, and then diverge.
-                self.driver = Driver(rollouts.make_env())
-                await self.driver.reset(node.seed, node.tree.task if rollouts.pass_tasks else None)
+                env, task = rollouts.begin(node.tree.task)
+                self.driver = Driver(env)
+                await self.driver.reset(node.seed, task)
                 forking.reseed(self.driver.env, self._seed)
         except EnvError as error:
             self._add(Turn(parent=self._last, error=str(error)))

@@ -77,7 +77,7 @@ def describe_run(config: RunConfig, kind: str, workload: Workload, **record: Any
     record |= {
         "model_hash": _fingerprint(Path(config.model)) if os.path.isdir(config.model) else None,
         "template_hash": config.chat.template and _fingerprint(Path(config.chat.template)),
-        "env_hash": workload.file and _fingerprint(workload.file),
+        "env_hash": "".join(map(_fingerprint, workload.files)),
     }
     known = {key: value for key, value in record.items() if value}
     values["record"] = {"format": FORMAT, "kind": kind, **known, "versions": versions}

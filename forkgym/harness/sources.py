@@ -175,6 +175,8 @@ def _anchored(values: Values, home: Path) -> Values:
         values["env_args"] = arguments | {
             key: existing(arguments[key]) for key in arguments.keys() & _FILE_ARGUMENTS
         }
+    if isinstance(mix := values.get("mix"), list):
+        values["mix"] = [_anchored(each, home) if isinstance(each, dict) else each for each in mix]
     if isinstance(wrappers := values.get("wrappers"), list):
         values["wrappers"] = [
             each | {key: source(each[key]) for key in each.keys() & {"name", "user"}}
@@ -241,6 +243,7 @@ def _inherited(run: Path, values: Values) -> Values:
     inherited |= {
         "env": env if env in registered else source or env,
         "env_args": trained["env_args"],
+        "mix": trained.get("mix", []),
         "wrappers": trained.get("wrappers", []),
     }
     # The environment's own tasks may depend on its arguments.

@@ -6,10 +6,21 @@ from statistics import fmean
 from typing import Any
 
 from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.core.task import ENV
 from forkgym.core.tree import Episode, Tree
 
 
 def summarize(trees: Sequence[Tree]) -> dict[str, Any]:
+    """For a mix, `by_env` has the same figures for each member."""
+    members: dict[str, list[Tree]] = {}
+    for tree in trees:
+        if ENV in tree.task:
+            members.setdefault(str(tree.task[ENV]), []).append(tree)
+    by_env = {name: _figures(members[name]) for name in sorted(members)}
+    return _figures(trees) | ({"by_env": by_env} if by_env else {})
+
+
+def _figures(trees: Sequence[Tree]) -> dict[str, Any]:
     """Counts cover every episode. Means leave out errors, and forks, which are no fair sample."""
     episodes = [e for tree in trees for e in tree.episodes() if e.last.done]
     fair = [e for e in episodes if not e.forked]

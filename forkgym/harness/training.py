@@ -25,7 +25,7 @@ from forkgym.harness.evaluation import eval_seed, play_all
 from forkgym.harness.progress import Display, headline, transcript
 from forkgym.harness.rollouts import Rollouts
 from forkgym.harness.sources import VALIDATION_TASKS
-from forkgym.harness.workload import Workload, batch_at
+from forkgym.harness.workload import Workload
 
 if TYPE_CHECKING:
     from forkgym.harness.trainee import Trainee
@@ -163,14 +163,12 @@ class _Run:
 
     async def _rollouts(self, budgets: Budgets, seed: int, step: int) -> Rollouts:
         await self.trainee.publish(self._probe)
-        make, given = self.workload.make, bool(self.workload.tasks)
-        return Rollouts(
-            make, self.trainee.policy, budgets, seed, pass_tasks=given, meta={"step": step}
-        )
+        begin = self.workload.begin
+        return Rollouts(begin, self.trainee.policy, budgets, seed, meta={"step": step})
 
     async def _step(self) -> None:
         config, step, began = self.config, self.state.step + 1, time.monotonic()
-        tasks = batch_at(self.tasks, step - 1, config.tasks_per_step, config.seed)
+        tasks = self.workload.batch(self.tasks, step - 1, config.tasks_per_step, config.seed)
         async with await self._rollouts(config, derive_seed(config.seed, step), step) as rollouts:
             trees = await self.algorithm.grow(tasks, rollouts)
         # A batch of overlong prompts is bad luck if others have fitted, and bad input if not.
@@ -196,6 +194,7 @@ class _Run:
         )
         seconds = time.monotonic() - began
         self.display.say(f"step {state.step}/{self.config.steps}  {headline(row)}  {seconds:.1f} s")
+        self.display.members(row)
         if row["errors"]:
             self.display.say(f"  first error: {row['first_error']}")
 
@@ -231,6 +230,7 @@ class _Run:
         state.validations.append(row)
         self._consistent = True
         self.display.say(f"validation at step {state.step}  {headline(row)}")
+        self.display.members(row)
         await self._save()
 
     async def _save(self) -> None:

@@ -15,7 +15,7 @@ from forkgym.core.task import GROUP, Task, derive_seed
 from forkgym.envs.data.rows import Columns
 from forkgym.envs.driver import Driver
 from forkgym.envs.env import Env, prepare
-from forkgym.envs.forking import fork_mode
+from forkgym.envs.forking import AnyEnv, fork_mode
 from forkgym.envs.registry import env_factory, registered
 from forkgym.envs.tasks import first_split, in_split, load_tasks
 from forkgym.envs.wrapping import wrapped
@@ -66,6 +66,22 @@ class Workload:
             worker.stop()
             await Driver(env).close()
 
+    def begin(self, task: Task) -> tuple[AnyEnv, Task | None]:
+        """A new environment, and what to reset it with."""
+        return self.make(), task if self.tasks else None
+
+    def batch(self, tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
+        return batch_at(tasks, step, size, seed)
+
+    def prepared(self, rows: list[Task]) -> list[Task]:
+        """Tasks that an earlier run stored, ready for episodes again."""
+        if not self.tasks:
+            return rows
+        known = {task.fingerprint: task for task in (*self.tasks, *(self._given or ()))}
+        if missing := [row.id for row in rows if row.fingerprint not in known]:
+            raise UsageError(f"The task {missing[0]} is no longer in its data. Give --split.")
+        return [known[row.fingerprint] for row in rows]
+
     def fitted(self, config: C) -> C:
         """The config with the environment's own limit on turns, unless it has one."""
         if self._max_turns is None or "max_turns" in config.model_fields_set:
@@ -88,6 +104,10 @@ class Workload:
         return Path(file) if file and not self.kind.__module__.startswith("forkgym.") else None
 
     @property
+    def files(self) -> list[Path]:
+        return [self.file] if self.file else []
+
+    @property
     def source(self) -> str | None:
         """How another process could make the same environment, if its name here is not enough."""
         if self.file and self._env in list(registered):
@@ -99,6 +119,9 @@ class Workload:
         self, split: str | None, limit: int | None, *, training_data: bool = False
     ) -> list[Task]:
         """A file given for evaluation is taken whole; of any other tasks, those held out."""
+        if self._given is not None:
+            held = in_split(self._given, split) if split else first_split(self._given, *HELD_OUT)
+            return (held or self._given)[:limit]
         if split is not None:
             return in_split(self.tasks, split)[:limit]
         if not self.tasks:
