@@ -68,6 +68,8 @@ def test_nothing_leaks_between_episodes():
         ("power", {"base": 9, "exponent": 10**12}),
         ("logarithm", {"value": 2, "base": 3, "precision": 10**9}),
         ("place_order", {"order_type": "Buy", "symbol": "AAPL", "price": "x", "amount": 10**12}),
+        ("logarithm", {"value": 2, "base": 3, "precision": "100000000"}),
+        ("power", {"base": 10**4000, "exponent": 10_000}),
         ("_load_scenario", {"scenario": {}}),
         ("open", {"file": "made", "mode": "w"}),
     ],
@@ -92,3 +94,9 @@ def test_a_scenarios_variants_are_held_out_together():
     assert len(train) == 180 and held and not train & held
     with pytest.raises(UsageError, match="Did you mean 'miss_func'"):
         BFCL(categories="base,mis_func")
+
+
+def test_a_file_tree_cannot_outgrow_a_fork():
+    env = BFCL()
+    steps = kit.episode(env, "multi_turn_base_0", "mkdir('a')\ncd('a')\n" * 200)
+    assert "too large" in steps[0][0] and forkgym.fork(env).step("pwd()")[0].count("/a") < 30

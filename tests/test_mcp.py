@@ -69,7 +69,7 @@ def test_a_run_shares_one_server_starts_it_again_and_leaves_none():
 def test_a_slow_tool_is_an_observation_and_only_named_variables_pass(monkeypatch):
     monkeypatch.setenv("GIVEN", "yes")
     monkeypatch.setenv("SECRET", "no")
-    env = MCP(server=ARGS["server"] | {"pass_env": ["GIVEN"], "timeout": 2})
+    env = MCP(server=ARGS["server"] | {"pass_env": ["GIVEN"], "timeout": 8})
     steps = kit.episode(env, TASK, *(f"misbehave({how!r})" for how in ("hang", "GIVEN", "SECRET")))
     assert [step[0].split()[-1] for step in steps] == ["long.", "yes", "None"]
 
@@ -101,3 +101,25 @@ def test_a_server_that_cannot_start_is_named():
         kit.episode(MCP(server={"command": ["no-such-server"]}), TASK)
     with pytest.raises(UsageError, match="with no key in it"):
         MCP(server={"url": "http://localhost/mcp?key=1"})
+
+
+def test_episodes_that_share_a_servers_state_are_played_one_at_a_time():
+    def scorer(task, answer, calls, call):  # a blocking one
+        return call("note", {"key": "k"}) == task["question"]
+
+    def policy(task, messages):
+        return "Done." if messages[-1].role == "tool" else f"note('k', {task['question']!r})"
+
+    rows = [{"question": f"q{n}"} for n in range(6)]
+    run = {"env": MCP, "env_args": {"server": ARGS["server"], "scorer": scorer}, "data": rows}
+    assert forkgym.evaluate(**run, model=policy, quiet=True)["success_rate"] == 1
+    with pytest.raises(UsageError, match="concurrency must be 1"):
+        forkgym.evaluate(**run, model=policy, concurrency=2)
+
+
+def test_half_a_character_is_the_models_error_and_a_timeout_ends_the_server():
+    env = MCP(server=ARGS["server"] | {"timeout": 8})
+    broken = ("count", {"item": "\ud83d"})
+    steps = kit.episode(env, TASK, broken, "misbehave('PID')", "misbehave('hang')")
+    assert steps[0][0].startswith("Error: an argument")
+    assert kit.episode(env, TASK, "misbehave('PID')")[0][0] != steps[1][0]

@@ -56,7 +56,7 @@ def test_dropping_or_adding_a_write_that_changes_the_state_earns_0(env, tasks):
 
 def test_an_output_must_be_told_whole(env, tasks):
     task = next(task for task in tasks if task["outputs"] == ["10"])
-    replies = ("There are 10.", "There are 110.", "It is 10.5", "")
+    replies = ("There are **10.00**.", "There are 110.", "It is 10.5", "")
     assert [played(env, task, task["actions"], said)[0] for said in replies] == [1, 0, 0, 0]
 
 
@@ -96,9 +96,10 @@ def test_the_authors_python_file_of_tasks_is_read_and_not_run():
 
 
 def test_an_endpoint_plays_the_user_and_its_failure_is_an_error(tasks):
-    replies = [faulty_server.chat(text) for text in ("<think>Hm</think>Hello", "Bo")] + [
-        (500, "down")
-    ]
+    replies = [
+        faulty_server.chat(text)
+        for text in ("<think>Hm</think>Hello", "No ###STOP### yet.</think>Bo")
+    ] + [(500, "down")]
     asked = []
 
     def answer(path, body):

@@ -3,7 +3,7 @@ import random
 import re
 
 import forkgym
-from forkgym import Message
+from forkgym import Message, ToolCall
 from forkgym.envs import Tracker
 from tests import kit
 
@@ -82,3 +82,20 @@ def test_the_order_of_reads_does_not_change_the_state_key():
         == key("list_pages()", "list_users()")
         != key("list_users()")
     )
+
+
+def test_guessing_and_destroying_do_not_pay():
+    task = task_of("report")
+    *reads, create = task["calls"]
+    junk = ("create_issue", {"fields": create[1]["fields"] | {"title": "x"}})
+    assert rewards(task, *reads, junk)[0] == {"goal": 0, "read_first": 0, "collateral": -0.25}
+    assert rewards(task, reads[-1], create) == (
+        {"goal": 0.75, "read_first": 0, "collateral": 0},
+        False,
+    )
+    task = task_of("label")
+    *reads, (name, given) = task["calls"]
+    replaced = given | {"fields": {"labels": given["fields"]["labels"][-1:]}}
+    assert rewards(task, *reads, (name, replaced))[0]["collateral"] == -0.25
+    at_once = Message("assistant", tool_calls=tuple(ToolCall(*call) for call in task["calls"]))
+    assert kit.episode(Tracker(), task, at_once, "Done.")[-1][1] == 0.75

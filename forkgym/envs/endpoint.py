@@ -43,7 +43,9 @@ class Endpoint(Server):
             if choice.get("finish_reason") in ("length", "content_filter"):
                 raise PolicyError(f"its reply ended with {choice['finish_reason']!r}.")
             with client.reading():
-                return parse_reply(choice["message"]["content"] or "", None, ()).content
+                text = choice["message"]["content"] or ""
+                opened_by_prompt = "</think>" in text and "<think>" not in text
+                return parse_reply(text, None, (), thinking=opened_by_prompt).content
         except (PolicyError, ContextError) as error:
             raise EnvError(f"The environment's model {self.model} failed: {error}") from None
         finally:

@@ -57,6 +57,8 @@ class Env(gymnasium.Env[str, str]):
     """Seconds for one call of a method or a tool; None where they keep deadlines themselves."""
     max_turns: int | None = None
     """What a run allows unless it says otherwise, for episodes that are long by nature."""
+    exclusive = False
+    """Its episodes share outside state, so a run plays them one at a time."""
     system_prompt: str = ""
     worked_examples: Sequence[Message] = ()
     """Messages shown between the system prompt and the task, in each model's own call syntax."""

@@ -25,7 +25,9 @@ _kept: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[_Spare, asyncio
 _kept = weakref.WeakKeyDictionary()
 
 
-def keep(key: Hashable, resource: Any, close: Callable[[], Awaitable[object]]) -> None:
+def keep(
+    key: Hashable, resource: Any, close: Callable[[], Awaitable[object]], *, expires: bool = True
+) -> None:
     """Hold an idle resource until it is taken, the run ends, or nobody has wanted it for long."""
     spares = _spares()
     spare = _Spare(key, resource, asyncio.Event())
@@ -33,7 +35,7 @@ def keep(key: Hashable, resource: Any, close: Callable[[], Awaitable[object]]) -
     async def hold() -> None:
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(spare.released.wait(), IDLE_SECONDS)
+                await asyncio.wait_for(spare.released.wait(), IDLE_SECONDS if expires else None)
         finally:
             spare.released.set()
             if not spare.taken:

@@ -41,6 +41,7 @@ class Mix(Workload):
         parts = self._parts
         self.tasks = [task for name in parts for task in _tagged(name, parts[name].tasks)]
         self.fork_mode = "none" if any(p.fork_mode == "none" for p in parts.values()) else "copy"
+        self.exclusive = any(part.exclusive for part in parts.values())
         self._max_turns = max(part.fitted(Budgets()).max_turns for part in parts.values())
 
         def oracle(task: Task, messages: Sequence[Message]) -> Any:

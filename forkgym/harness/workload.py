@@ -52,7 +52,8 @@ class Workload:
         env = self.make()
         self.kind = type(env.unwrapped)
         self.fork_mode = fork_mode(env)
-        self._max_turns = env.unwrapped.max_turns if isinstance(env.unwrapped, Env) else None
+        base = env.unwrapped if isinstance(env.unwrapped, Env) else Env
+        self._max_turns, self.exclusive = base.max_turns, base.exclusive
         worker = Worker()
         try:
             self.tasks = await worker.call(self._read, env.unwrapped, self._data)
@@ -83,10 +84,14 @@ class Workload:
         return [known[row.fingerprint] for row in rows]
 
     def fitted(self, config: C) -> C:
-        """The config with the environment's own limit on turns, unless it has one."""
-        if self._max_turns is None or "max_turns" in config.model_fields_set:
-            return config
-        return config.model_copy(update={"max_turns": self._max_turns})
+        """The config with the environment's own limits, where it sets none."""
+        limits = {"max_turns": self._max_turns, "concurrency": 1 if self.exclusive else None}
+        given = config.model_fields_set
+        if self.exclusive and "concurrency" in given and config.concurrency > 1:
+            raise UsageError(
+                f"{self.kind.__name__} has episodes that share state, so concurrency must be 1."
+            )
+        return config.model_copy(update={k: v for k, v in limits.items() if v and k not in given})
 
     def _read(self, env: object, data: Any) -> list[Task]:
         rows = None if data is None else load_tasks(data, self._columns)

@@ -49,6 +49,8 @@ async def determinism(player: Player, played: Played, other: Played) -> str:
         await go_on(driver, again, played.replies)
     if differs := difference(played.outcomes, again.outcomes):
         return f"After an earlier episode, {differs}. Let `start` set all of an episode's state."
+    if isinstance(base := driver.env.unwrapped, Env) and base.exclusive:
+        return ""
     async with player.started() as (driver, ours), player.started() as (beside, theirs):
         for index, reply in enumerate(played.replies):
             await go_on(beside, theirs, played.replies[index : index + 1])

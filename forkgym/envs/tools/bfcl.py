@@ -56,6 +56,13 @@ class BFCL(ToolEnv):
                     task["split"] = "train" if scenario % self.test_every else "test"
                 yield task
 
+    def prepare_tasks(self, rows: Sequence[Task]) -> Sequence[Task]:
+        if not all(row.keys() >= {"classes", "turns", "gold"} for row in rows):
+            raise UsageError(
+                "BFCL takes its tasks from bfcl-eval. Choose with env_args.categories."
+            )
+        return rows
+
     def start(self, task: Task) -> str:
         self.world, self.gold = bfcl_worlds.World(task), bfcl_worlds.World(task)
         self.turn = self.steps = 0

@@ -9,6 +9,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import json
+import math
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from forkgym.envs.tasks import read_tasks
 
 _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 _LARGEST = 10_000
+_DEEPEST = 24
 # The simulators write to module globals, such as mpmath's precision.
 _calling = threading.Lock()
 
@@ -115,7 +117,7 @@ class World:
         if method is None or name.startswith("_"):
             return f"there is no tool {name!r}.", True
         if _is_unbounded(method, arguments):
-            return "an argument is too large.", True
+            return "an argument or the result is too large.", True
         # Or a list that is a default would carry one episode's changes into the next.
         defaults = {
             key: parameter.default
@@ -139,15 +141,38 @@ class World:
 
 def _is_unbounded(method: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether it would take the whole process's time or memory, which no deadline can stop."""
-    large = {
-        key for key, v in arguments.items() if isinstance(v, int | float) and abs(v) > _LARGEST
-    }
+    sizes = {key: _size(value) for key, value in arguments.items()}
+    large = {key for key, size in sizes.items() if size > _LARGEST}
     parameters = inspect.signature(method).parameters
     repeats = any(  # text times a number
         isinstance(value, str | list) and key in parameters and parameters[key].annotation is float
         for key, value in arguments.items()
     )
-    return bool(large & {"precision", "exponent", "decimal_places"} or (large and repeats))
+    numbers = [key for key in large if not isinstance(arguments[key], str)]
+    if large & {"precision", "exponent", "decimal_places"} or (numbers and repeats):
+        return True
+    if len(str(arguments.get("base", ""))) * sizes.get("exponent", 0) > 10 * _LARGEST:
+        return True
+    return method.__name__ in ("cp", "mv", "mkdir") and _is_overgrown(method.__self__.root)
+
+
+def _size(value: Any) -> float:
+    try:
+        return abs(float(value))
+    except (TypeError, ValueError):
+        return 0
+    except OverflowError:
+        return math.inf
+
+
+def _is_overgrown(root: Any) -> bool:
+    """Copies of a folder share its entries, so the tree can double with every few calls."""
+    level, count = [root], 0
+    for _ in range(_DEEPEST):
+        level = [entry for folder in level for entry in getattr(folder, "contents", {}).values()]
+        if (count := count + len(level)) > _LARGEST:
+            return True
+    return bool(level)
 
 
 def _worded(result: object) -> str:

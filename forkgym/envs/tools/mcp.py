@@ -1,8 +1,10 @@
 """`forkgym/MCP-v0`: any MCP server's tools, with the user's tasks and scorer."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import EnvError, UsageError, require, suggest
 from forkgym.core.loading import load_object
 from forkgym.core.messages import Message, ToolCall, ToolSchema, parameters
@@ -43,6 +45,7 @@ class MCP(ToolEnv):
         self.wanted = tools
         self.system_prompt = self.system_prompt if system_prompt is None else system_prompt
         self.fork_mode = "copy" if safe_to_fork else "none"
+        self.exclusive = not safe_to_fork
 
     def load_tasks(self) -> Iterable[Mapping[str, Any]]:
         if self._family.source is None:
@@ -67,6 +70,9 @@ class MCP(ToolEnv):
 
     async def start(self, task: Task) -> str:
         self.calls: list[dict[str, Any]] = []
+        async with connected(self.server) as connection:
+            if self.exclusive and connection.is_unsettled:
+                await connection.close()
         async with connected(self.server) as connection:
             self.connection_number = connection.number
             known = parameters(connection.tools)
@@ -110,9 +116,9 @@ class MCP(ToolEnv):
                 " ".join(t.casefold().split()).rstrip(".") for t in (answer, self.task["answer"])
             )
             return float(given == right)
-        score: Score = await self._worker.call(
-            self.scorer, self.task, answer, self.calls, self._trusted
-        )
+        is_async = inspect.iscoroutinefunction(self.scorer)
+        call = self._trusted if is_async else lambda *given: run_sync(self._trusted(*given))
+        score: Score = await self._worker.call(self.scorer, self.task, answer, self.calls, call)
         return score
 
     @staticmethod

@@ -5,15 +5,16 @@ import contextlib
 import itertools
 import json
 import os
+import shlex
 import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from forkgym.core.errors import EnvError, describe
-from forkgym.core.messages import ToolSchema
+from forkgym.core.messages import ToolSchema, well_formed
 from forkgym.core.settings import Settings
 from forkgym.envs import spares
 
@@ -28,6 +29,11 @@ class McpServer(Settings):
     pass_env: tuple[str, ...] = ()
     api_key_env: str | None = None
     timeout: float = Field(60, gt=0)
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _words(cls, command: object) -> object:
+        return shlex.split(command) if isinstance(command, str) else command
 
     @model_validator(mode="after")
     def _is_one_server(self) -> "McpServer":
@@ -47,6 +53,8 @@ class Connection:
         self.server, self.number, self.users = server, next(_numbers), 0
         self.tools: list[ToolSchema] = []
         self.failure = ""
+        self.is_unsettled = False
+        """A call was given up on, and may still be changing the server's state."""
         self._client: Any = None
         self._ready, self._closing = asyncio.Event(), asyncio.Event()
         # The SDK's client must be entered and left by one task.
@@ -112,10 +120,13 @@ class Connection:
 
     async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
         """A failed call is the model's doing as long as the server still answers."""
+        if (text := json.dumps(arguments, ensure_ascii=False)) != well_formed(text):
+            return "an argument holds half a character.", True  # which would end the connection
         try:
             async with asyncio.timeout(self.server.timeout):
                 result = await self._client.call_tool(name, arguments)
         except Exception as error:
+            self.is_unsettled |= isinstance(error, TimeoutError)
             try:
                 await asyncio.wait_for(self._list(), self.server.timeout)
             except Exception:
@@ -160,4 +171,6 @@ async def connected(server: McpServer) -> AsyncIterator[Connection]:
             if live.get(server) is connection:
                 del live[server]
             # A failed one is kept under a key that nobody takes, so the run's end waits for it.
-            spares.keep(connection if connection.failure else server, connection, connection.close)
+            key = connection if connection.failure else server
+            # It must not expire between two calls of an episode.
+            spares.keep(key, connection, connection.close, expires=False)

@@ -226,7 +226,7 @@ class Retail(ToolEnv):
                     getattr(gold, action["name"])(**action["kwargs"])
         is_right = self.store.changes() == gold.store.changes()
         said = "\n".join(m.content for m in self.user.messages if m.role == "assistant")
-        # An agent that has looked nothing up can only have guessed.
+        # An agent that has used no tool can only have guessed.
         said = said if self.learned or not self.task["actions"] else ""
         has_told = all(_tells(said, output) for output in self.task["outputs"])
         self.add_details(database_right=is_right, outputs_told=has_told)
@@ -257,17 +257,20 @@ def _address(*parts: str) -> Record:
 
 def _tells(said: str, output: str) -> bool:
     """As a whole word or number, so that 110 does not tell 10."""
-    said, output = (re.sub(r"(?<=\d),(?=\d{3})", "", text.lower()) for text in (said, output))
-    zeros = "0*" if re.fullmatch(r"\d+\.\d+", output) else r"(?:\.0+)?"
-    return bool(re.search(rf"(?<!\w)(?<!\d\.){re.escape(output)}{zeros}(?!\w|\.\d)", said))
+
+    def plain(text: str) -> str:
+        text = re.sub(r"[*`]|(?<=\d),(?=\d{3})", "", text.lower())
+        return re.sub(r"\d+\.\d+", lambda number: number[0].rstrip("0").rstrip("."), text)
+
+    return bool(re.search(rf"(?<!\w)(?<!\d\.){re.escape(plain(output))}(?!\w|\.\d)", plain(said)))
 
 
 def _value(node: ast.expr) -> float:
     match node:
         case ast.Constant(value=int() | float() as number):
             return float(number)
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return -_value(operand)
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as unary, operand=operand):
+            return _value(operand) * (-1 if isinstance(unary, ast.USub) else 1)
         case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
             return float(_OPERATORS[type(sign)](_value(left), _value(right)))
     raise ValueError("use only numbers, + - * / and parentheses")

@@ -140,6 +140,10 @@ class Service:
         facts = {(key, name): value for key, i in self.issues.items() for name, value in i.items()}
         for id, page in self.pages.items():
             facts[id, "body"] = [line.strip() for line in page["body"].splitlines() if line.strip()]
+        # Being open is the default, which a new issue meets without anyone's doing.
+        facts = {
+            key: value for key, value in facts.items() if (key[1], value) != ("status", "open")
+        }
         return {k: list(v) if isinstance(v, list) else v for k, v in facts.items() if v}
 
     def _checked(self, fields: Changes) -> Record:

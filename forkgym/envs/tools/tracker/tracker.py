@@ -4,11 +4,13 @@ import copy
 import itertools
 import random
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task, digest
@@ -63,21 +65,39 @@ class Tracker(ToolEnv):
                     "calls": [*map(list, calls)],
                 }
 
+    def prepare_tasks(self, rows: Sequence[Task]) -> Sequence[Task]:
+        if not all(row.keys() >= {"seed", "request", "calls"} for row in rows):
+            raise UsageError("Tracker generates its own tasks, and cannot play this data.")
+        return rows
+
     def start(self, task: Task) -> str:
         self.service = Service(task["seed"])
         self.results: set[str] = set()
         self.known: set[str] = set()
         """The ids that results have shown."""
+        self.pages_read: set[str] = set()
         self.guessed = False
         return str(task["request"])
+
+    async def _respond(self, message: Message) -> list[Message]:
+        results = await super()._respond(message)
+        # Only now, since a reply's calls are written before any of their results is seen.
+        for result in (result for result in results if not result.is_error):
+            self.known.update(_ID.findall(result.content))
+        self.pages_read |= {
+            c.arguments["id"]
+            for c, r in zip(message.tool_calls, results, strict=False)
+            if c.name == "get_page" and not r.is_error
+        }
+        return results
 
     async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
         text, failed = await super()._invoke(call)
         self.results.add(digest(call.name, call.arguments, text))
-        if not failed:
+        if call.name in _WRITES and not failed:
             targets = {call.arguments.get("key"), call.arguments.get("id")} - {None}
-            self.guessed |= call.name in _WRITES and not targets <= self.known
-            self.known.update(_ID.findall(text))
+            pages = {given["id"] for name, given in self.task["calls"] if name == "get_page"}
+            self.guessed |= not (targets <= self.known and pages <= self.pages_read)
         return text.removeprefix("ApiError: "), failed
 
     @tool
@@ -151,10 +171,19 @@ class Tracker(ToolEnv):
         for name, arguments in self.task["calls"]:
             getattr(gold, name)(**self._tools[name].check(arguments))
         wanted, found = gold.service.facts(), self.service.facts()
+        # An issue filed under another title is not the one that was asked for.
+        strays = {
+            key
+            for (key, name), title in found.items()
+            if name == "title" and wanted.get((key, name)) != title
+        }
         asked = {key for key in before | wanted if before.get(key) != wanted.get(key)}
-        share = sum(found.get(key) == wanted.get(key) for key in asked) / len(asked)
-        harmed = {
-            key[0] for key in (before | found).keys() - asked if found.get(key) != before.get(key)
+        done = [key for key in asked if found.get(key) == wanted.get(key) and key[0] not in strays]
+        share = len(done) / len(asked)
+        harmed = strays | {
+            key[0]
+            for key in before | found
+            if _is_harm(before.get(key), wanted.get(key), found.get(key))
         }
         return {
             "success": share == 1 and not harmed and not self.guessed,
@@ -176,3 +205,11 @@ class Tracker(ToolEnv):
             if left
             else Message("assistant", "Done.")
         )
+
+
+def _is_harm(before: Any, wanted: Any, found: Any) -> bool:
+    """Whether a field has lost or gained something that the request did not ask for."""
+    if isinstance(before or wanted or found, list):
+        old, asked, now = (Counter(each or ()) for each in (before, wanted, found))
+        return not (old & asked <= now <= old | asked) or (before == wanted != found)
+    return bool(before == wanted != found)
