@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-vllm lint
+.PHONY: install quickstart test test-vllm test-worlds lint
 
 install: .venv/.installed
 
@@ -27,6 +27,11 @@ test: install
 
 test-vllm: install .venv-vllm/.installed
 	$(BIN)/pytest -m vllm
+
+# These compile for minutes, and ScienceWorld needs Java, so routine CI leaves them out.
+test-worlds: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[textworld,alfworld,scienceworld]'
+	$(BIN)/pytest -m worlds --timeout 1800
 
 lint: install
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from forkgym import Message, Task, ToolCall
 from forkgym.core.sampling import Completion
 from forkgym.core.tree import Tree, Turn
+from forkgym.envs.registry import registered
 from forkgym.harness.config import Budgets
 from forkgym.harness.rollouts import Rollouts
 
@@ -153,4 +154,13 @@ def env_args(id):
         ]
         server = {"command": [sys.executable, str(ROOT / "tests/mcp_server.py")]}
         return {"server": server, "data": rows, "tools": ["count"], "safe_to_fork": True}
+    if id == "forkgym/ALFWorld-v0":
+        return {"folder": str(shared("data/alfworld"))}
+    if id == "forkgym/ScienceWorld-v0":
+        return {"kinds": ["lifespan-longest-lived"]}
     return {}
+
+
+def built_in_ids():
+    ids = (id for id in registered if id.startswith("forkgym/"))
+    return [pytest.param(id, marks=[pytest.mark.worlds] * ("World" in id)) for id in ids]

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import forkgym
-from forkgym.envs.registry import registered
 from tests import kit
 
 ROWS = [{"question": f"Is it red{n} or blue{n}?", "answer": f"red{n}"} for n in range(6)]
@@ -127,7 +126,7 @@ def findings(env, status):
     return "\n".join(f"{f.check}: {f.text}" for f in report.findings if f.status == status)
 
 
-@pytest.mark.parametrize("id", [id for id in registered if id.startswith("forkgym/")])
+@pytest.mark.parametrize("id", kit.built_in_ids())
 def test_a_built_in_environment_passes(id):
     report = forkgym.check(id, env_args=kit.env_args(id), limit=2, quiet=True)
     assert [(finding.check, finding.status) for finding in report.findings] == [

@@ -13,7 +13,6 @@ from gymnasium.utils.env_checker import check_env
 import forkgym
 from forkgym import EnvError, Message, ToolCall, UsageError
 from forkgym.envs import Directory
-from forkgym.envs.registry import registered
 from tests import kit
 from tests.envs import Counter
 
@@ -24,7 +23,7 @@ def started(cls=Counter, **task):
     return env
 
 
-@pytest.mark.parametrize("id", [id for id in registered if id.startswith("forkgym/")])
+@pytest.mark.parametrize("id", kit.built_in_ids())
 def test_gymnasiums_own_checker_passes(id):
     with warnings.catch_warnings(action="error"):
         check_env(gymnasium.make(id, **kit.env_args(id)).unwrapped, skip_render_check=True)

@@ -30,6 +30,8 @@ def test_each_config_trains(file):
     build(*sources.train_config(file, {}))
     rows = [{"question": f"{n}+1?", "answer": f"#### {n + 1}"} for n in range(4)]
     small = {"tasks_per_step": 1, "validation": {"tasks": 1, "samples": 1}, "quiet": True}
+    if file.parent.name == "worlds":
+        pytest.skip("tests/test_worlds.py runs it")
     if file.stem == "retail":
         small["env_args"] = kit.env_args("forkgym/Retail-v0")
     if file.parent.name == "mcp":

@@ -23,11 +23,15 @@ from forkgym.envs.tools.mcp import MCP
 from forkgym.envs.tools.retail.retail import Retail
 from forkgym.envs.tools.tracker.tracker import Tracker
 from forkgym.envs.users import SimulatedUser
+from forkgym.envs.worlds.alf_world import ALFWorld
+from forkgym.envs.worlds.science_world import ScienceWorld
+from forkgym.envs.worlds.text_world import TextWorld
 from forkgym.envs.wrappers import CallCost, ClipObservations, FormatPenalty, TurnLimit
 
 __all__ = [
     "BFCL",
     "MCP",
+    "ALFWorld",
     "Bubblewrap",
     "CallCost",
     "ClipObservations",
@@ -44,8 +48,10 @@ __all__ = [
     "Retriever",
     "Rubric",
     "Sandbox",
+    "ScienceWorld",
     "Search",
     "SimulatedUser",
+    "TextWorld",
     "ToolEnv",
     "Tracker",
     "TurnLimit",

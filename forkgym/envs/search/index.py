@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forkgym.core.errors import UsageError, require
+from forkgym.envs.cache import cache_folder
 from forkgym.envs.search.retriever import Passage, Retriever, title_key
 
 if TYPE_CHECKING:
@@ -184,8 +185,5 @@ def _analyser() -> "tantivy.TextAnalyzer":
 
 
 def _home() -> Path:
-    require("search", "Searching", "tantivy", "platformdirs")
-    import platformdirs
-
-    top = os.environ.get("FORKGYM_CACHE") or platformdirs.user_cache_dir("forkgym")
-    return Path(top).expanduser().absolute() / _FORMAT
+    require("search", "Searching", "tantivy")
+    return cache_folder(_FORMAT)

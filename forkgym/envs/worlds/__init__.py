@@ -1,0 +1,1 @@
+"""Adapters for text worlds. Each needs its own extra."""
