@@ -191,11 +191,11 @@ print(json.dumps([summary["episodes"], summary["errors"], summary["mean_reward"]
 """
 
 
-def start_unruly_run(seconds):
-    """Half are functions and half are programs. Each sandbox's process names its own folder."""
+def start_unruly_run(seconds, solutions=UNRULY):
+    """Half are functions and half are programs."""
     tests = (["assert f() == 1"], [{"input": "", "output": "1"}])
     rows = [
-        {"id": n, "prompt": "?", "tests": tests[n % 2], "solution": UNRULY[n % 5]}
+        {"id": n, "prompt": "?", "tests": tests[n % 2], "solution": solutions[n % len(solutions)]}
         for n in range(200)
     ]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -238,10 +238,13 @@ def test_200_unruly_solutions_leave_nothing():
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_run_stopped_by_a_signal_leaves_nothing(sent):
-    run = start_unruly_run(1000)
-    while len(seen := descendants(run)) < 35:  # a fork bomb is at its limit
-        assert run.poll() is None
-        time.sleep(0.1)
-    run.send_signal(sent)
+    # Only fork bombs: they never end, so any other kind could keep them out of every slot.
+    run = start_unruly_run(1000, UNRULY[1:2])
+    try:
+        while len(seen := descendants(run)) < 35:  # one is at its limit
+            assert run.poll() is None
+            time.sleep(0.1)
+    finally:
+        run.send_signal(sent)
     assert run.wait(60) != 0
     assert not survivors(seen) and not os.listdir("temp")
