@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveFloat
+
 from forkgym.core.errors import UsageError, require, suggest
 from forkgym.core.messages import Message
 from forkgym.core.settings import checked_options
 from forkgym.core.task import SOURCE, Task, digest
 from forkgym.envs.registry import register
-from forkgym.envs.worlds.engine import Game
-from forkgym.envs.worlds.world import next_command
+from forkgym.envs.worlds.engine import SECONDS, Engine
+from forkgym.envs.worlds.world import Game, next_command
 
 KINDS = """look_at_obj_in_light pick_and_place_simple pick_clean_then_place_in_recep
 pick_cool_then_place_in_recep pick_heat_then_place_in_recep pick_two_obj_and_place""".split()
@@ -30,6 +32,7 @@ class ALFWorld(Game):
         folder: str | os.PathLike[str] | None = None,
         kinds: Sequence[str] = tuple(KINDS),
         show_commands: bool = True,
+        engine_seconds: PositiveFloat = SECONDS,
     ) -> None:
         require("alfworld", "ALFWorld", "alfworld", "textworld")
         if not (folder := folder or os.environ.get("ALFWORLD_DATA")):
@@ -39,25 +42,30 @@ class ALFWorld(Game):
         self.folder = Path(folder).expanduser().absolute()
         self.kinds = kinds
         self.show_commands = show_commands
+        self.engine = Engine("ALFWorld", engine_seconds)
 
     def load_tasks(self) -> Iterator[dict[str, Any]]:
         if not (paths := sorted(self.folder.rglob("game.tw-pddl"))):
             raise UsageError(f"{self.folder} holds no game.tw-pddl.")
         for path in paths:
             home, name, trial = ("", "", "", *path.parts)[-4:-1]
-            if name.partition("-")[0] in self.kinds and (game := _read(path)).get("solvable"):
+            kind = name.partition("-")[0]
+            # ALFWorld's own loader leaves out the tasks with sliced objects too.
+            if (
+                kind in self.kinds
+                and "Sliced" not in name
+                and (game := _read(path)).get("solvable")
+            ):
                 yield {
                     "id": f"{name}/{trial}",
                     "split": _SPLITS.get(home, home),
-                    "kind": name.partition("-")[0],
+                    "kind": kind,
                     "problem": digest(game["pddl_problem"]),
                     SOURCE: str(path),
                 }
 
-    def start(self, task: Task) -> str:
-        from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
-
-        return self._opening(self._load(task[SOURCE], [AlfredDemangler(shuffle=False)]))
+    async def start(self, task: Task) -> str:
+        return await self._open(str(Path(task[SOURCE]).absolute()))
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:

@@ -2,14 +2,11 @@
 
 import importlib.metadata
 import json
-import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from forkgym.core.errors import require
 from forkgym.core.messages import Message
@@ -17,8 +14,10 @@ from forkgym.core.settings import checked_options
 from forkgym.core.task import Task, derive_seed, digest
 from forkgym.envs.cache import cache_folder
 from forkgym.envs.registry import register
-from forkgym.envs.worlds.engine import Game, engine_lock
-from forkgym.envs.worlds.world import Moment, next_command
+from forkgym.envs.worlds.engine import SECONDS, Engine
+from forkgym.envs.worlds.world import Game, next_command
+
+_RECIPE = ("seed", "rooms", "objects", "quest_length")
 
 
 @register("forkgym/TextWorld-v0")
@@ -35,11 +34,13 @@ class TextWorld(Game):
         show_commands: bool = True,
         train_tasks: PositiveInt = 100,
         test_tasks: PositiveInt = 20,
+        engine_seconds: PositiveFloat = SECONDS,
     ) -> None:
         require("textworld", "TextWorld", "textworld")
         self.shape = {"rooms": rooms, "objects": objects, "quest_length": quest_length}
         self.show_commands = show_commands
         self.sizes = {"train": train_tasks, "test": test_tasks}
+        self.engine = Engine("TextWorld", engine_seconds)
 
     def load_tasks(self) -> Iterator[dict[str, Any]]:
         shape = self.shape | {"version": importlib.metadata.version("textworld")}
@@ -48,44 +49,19 @@ class TextWorld(Game):
                 seed = derive_seed(split, index) % 2**31
                 yield {"id": f"{split}-{index}", "split": split, "seed": seed, **shape}
 
-    def start(self, task: Task) -> str:
-        opening = self._load(str(_made(task)), verbs=True, objective=True, description=True)
-        # Without the title, which is drawn in dollar signs.
-        text = f"{self.state['objective']}\n\n{self.state['description'].strip()}"
-        return self._opening(opening._replace(text=text))
-
-    def _play(self, command: str) -> Moment:
-        # The interpreter's own commands, such as `save` and `script`, would write files.
-        words = re.split("[ ,]", command)
-        if words[0] not in self.state["verbs"] or "then" in words or "," in command:
-            refusal = f"Give one command, with one of: {', '.join(sorted(self.state['verbs']))}."
-            return self._moment(False)._replace(text=refusal)
-        return super()._play(command)
-
-    def _text(self) -> str:
-        # The status line counts moves, which would make equal states look different.
-        return re.sub(r"(?s)\n>.*", "", str(self.state.feedback))
+    async def start(self, task: Task) -> str:
+        # A game takes seconds to compile, so it is made once, when it is first played.
+        if not (path := _path(task)).exists():
+            await self.engine.begin("make", str(path), *(task[key] for key in _RECIPE))
+        return await self._open(str(path))
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:
         """The game's walkthrough."""
-        game = json.loads(_made(task).with_suffix(".json").read_text("utf-8"))
+        game = json.loads(_path(task).with_suffix(".json").read_text("utf-8"))
         return next_command(game["metadata"]["walkthrough"], messages)
 
 
-def _made(task: Mapping[str, Any]) -> Path:
-    """A game takes seconds to compile, so it is made once, when it is first played."""
-    import textworld
-
-    recipe = [task[key] for key in ("version", "seed", "rooms", "objects", "quest_length")]
-    folder = cache_folder("textworld") / digest(recipe)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            options = textworld.GameOptions()
-            options.seeds, options.nb_rooms, options.nb_objects, options.quest_length = recipe[1:]
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, engine_lock:
-                options.path = str(Path(scratch, "made", "game.z8"))
-                textworld.make(options)
-                Path(scratch, "made").rename(folder)
-    return folder / "game.z8"
+def _path(task: Mapping[str, Any]) -> Path:
+    recipe = [task[key] for key in ("version", *_RECIPE)]
+    return (cache_folder("textworld") / digest(recipe) / "game.z8").absolute()

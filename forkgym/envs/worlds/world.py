@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forkgym.core.messages import Message
 from forkgym.core.replies import final_answer
+from forkgym.core.task import digest
 from forkgym.envs.env import Env, Score
+from forkgym.envs.worlds.engine import Engine
 
 _PLAIN = re.compile(r"[a-z0-9][a-z0-9 ,()'-]{0,149}")
 
@@ -16,38 +18,56 @@ class Moment(NamedTuple):
     progress: float
     """Of the task, from 0 to 1."""
     is_over: bool
+    is_won: bool
     commands: Sequence[str] = ()
+    facts: Sequence[str] = ()
 
 
 class World(Env):
     fork_mode = "replay"
     max_turns = 50
-    timeout = None  # waiting for another episode's turn at the engine is not the model's doing
+    timeout = None  # the engine keeps a deadline, and missing it is not the model's doing
     system_prompt = "You are in a text game. Reply with one command, and nothing else."
+    engine: Engine
+    show_commands = False
 
-    def _play(self, command: str) -> Moment:
-        raise NotImplementedError
+    async def _open(self, *game: Any) -> str:
+        self.now = Moment(**await self.engine.begin("start", *game))
+        self.first_progress = self.now.progress
+        self.seen: set[str] = set()
+        return self._shown()
 
-    def _opening(self, moment: Moment) -> str:
-        self.progress = moment.progress
-        self.first_progress = moment.progress
-        return _shown(moment)
-
-    def respond(self, message: Message) -> str:
+    async def respond(self, message: Message) -> str:
         # The engines read other signs as several commands, or as escapes of their own.
         if not _PLAIN.fullmatch(command := read_command(message)):
             return "That is not a command. Use a few plain words."
-        moment = self._play(command)
-        # As a share of what was left at the start, so that a won game adds up to 1.
-        if gained := (moment.progress - self.progress) / (1 - self.first_progress):
-            self.reward(gained, "progress")
-        self.progress = moment.progress
-        if moment.is_over:
+        before, self.now = self.now, Moment(**await self.engine.step(command))
+        self.seen.add(digest(command, self.now.text))
+        if gained := self.now.progress - before.progress:
+            # As a share of what was left at the start, so that a won game adds up to 1.
+            self.reward(gained / (1 - self.first_progress), "progress")
+        if self.now.is_over:
             self.finish()
-        return _shown(moment)
+        return self._shown()
 
     def score(self, answer: str) -> Score:
-        return {"success": self.progress == 1, "progress": 0.0}
+        return {"success": self.now.is_won, "progress": 0.0}
+
+    async def close(self) -> None:
+        self.engine.release()
+
+    def _shown(self) -> str:
+        text = self.now.text.strip()
+        if self.show_commands and not self.now.is_over:
+            return f"{text}\n\nCommands: {'; '.join(self.now.commands)}"
+        return text
+
+
+class Game(World):
+    """A world whose engine lists the facts of its state."""
+
+    def state_key(self) -> str:
+        return digest(self.task.fingerprint, self.now.facts, sorted(self.seen))
 
 
 def read_command(message: Message) -> str:
@@ -60,8 +80,3 @@ def read_command(message: Message) -> str:
 def next_command(walkthrough: Sequence[str], messages: Sequence[Message]) -> str:
     done = sum(message.role == "assistant" for message in messages)
     return walkthrough[done] if done < len(walkthrough) else "look"
-
-
-def _shown(moment: Moment) -> str:
-    offered = f"\n\nCommands: {'; '.join(moment.commands)}" if moment.commands else ""
-    return moment.text.strip() + ("" if moment.is_over else offered)
