@@ -14,7 +14,7 @@ from forkgym.core.settings import checked_options
 from forkgym.core.task import SOURCE, Task, digest
 from forkgym.envs.registry import register
 from forkgym.envs.worlds.engine import SECONDS, Engine
-from forkgym.envs.worlds.world import Game, next_command
+from forkgym.envs.worlds.world import Game, find_walkthrough, next_command
 
 KINDS = """look_at_obj_in_light pick_and_place_simple pick_clean_then_place_in_recep
 pick_cool_then_place_in_recep pick_heat_then_place_in_recep pick_two_obj_and_place""".split()
@@ -65,14 +65,16 @@ class ALFWorld(Game):
                 }
 
     async def start(self, task: Task) -> str:
-        return await self._open(str(Path(task[SOURCE]).absolute()))
+        return await self._open(_path(task))
 
     @staticmethod
-    def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:
+    async def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:
         """The game's walkthrough."""
-        if not (walkthrough := _read(Path(task[SOURCE])).get("walkthrough")):
-            raise NotImplementedError("the game has no walkthrough")
-        return next_command(walkthrough, messages)
+        return next_command(await find_walkthrough("ALFWorld", _path(task)), messages)
+
+
+def _path(task: Mapping[str, Any]) -> str:
+    return str(Path(task[SOURCE]).absolute())
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -105,6 +105,14 @@ class ALFWorld(Game):
         self.state = self.game.reset()
         return self.moment()
 
+    def walkthrough(self, path: str) -> list[str]:
+        """Some games' have the planner's ids where the player must say a name."""
+        self.game.load(path)
+        planner = self.game.unwrapped
+        names = {id: info.name for id, info in planner._entity_infos.items() if "_bar_" in id}
+        commands = planner.walkthrough or ()
+        return [" ".join(names.get(word, word) for word in each.split()) for each in commands]
+
 
 class ScienceWorld:
     # The simulator keeps objects in sets, ordered by Java's random identity hashes. That order
@@ -136,7 +144,7 @@ class ScienceWorld:
         splits = ("train", "dev", "test")
         return {split: getattr(self.simulator, f"get_variations_{split}")() for split in splits}
 
-    def gold(self, kind: str, variation: int, simplifications: str) -> list[str]:
+    def walkthrough(self, kind: str, variation: int, simplifications: str) -> list[str]:
         self.load(kind, variation, simplifications, gold=True)
         return list(self.simulator.get_gold_action_sequence())
 

@@ -13,18 +13,16 @@ from forkgym.core.settings import checked_options
 from forkgym.core.task import Task
 from forkgym.envs.registry import register
 from forkgym.envs.worlds.engine import SECONDS, Engine, ask_once
-from forkgym.envs.worlds.world import World, next_command
+from forkgym.envs.worlds.world import World, find_walkthrough, next_command
 
 _NAME = "ScienceWorld"
-_GOLD_SECONDS = 600  # to find a gold path, the simulator plays the whole task
-_gold_paths: dict[tuple[str, int, str], list[str]] = {}
 
 
 @register("forkgym/ScienceWorld-v0")
 class ScienceWorld(World):
     """You are in a house with a science task to do. Reply with one command, and nothing else."""
 
-    max_turns = 100
+    max_turns = 200
 
     @checked_options
     def __init__(
@@ -63,10 +61,7 @@ class ScienceWorld(World):
     @staticmethod
     async def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:
         """The simulator's gold path."""
-        if (game := _game(task)) not in _gold_paths:
-            path = await ask_once(_NAME, "gold", *game, seconds=_GOLD_SECONDS)
-            _gold_paths.setdefault(game, path)  # another episode may be following one by now
-        return next_command(_gold_paths[game], messages)
+        return next_command(await find_walkthrough(_NAME, *_game(task)), messages)
 
 
 def _game(task: Mapping[str, Any]) -> tuple[str, int, str]:

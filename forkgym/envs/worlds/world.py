@@ -8,9 +8,11 @@ from forkgym.core.messages import Message
 from forkgym.core.replies import final_answer
 from forkgym.core.task import digest
 from forkgym.envs.env import Env, Score
-from forkgym.envs.worlds.engine import Engine
+from forkgym.envs.worlds.engine import Engine, ask_once
 
 _PLAIN = re.compile(r"[a-z0-9][a-z0-9 ,()'-]{0,149}")
+_SOLVING_SECONDS = 600  # to find a walkthrough, an engine may play the whole task
+_walkthroughs: dict[tuple[Any, ...], list[str]] = {}
 
 
 class Moment(NamedTuple):
@@ -77,6 +79,16 @@ def read_command(message: Message) -> str:
     return " ".join(line.removeprefix("action:").strip(' >`*".').split())
 
 
+async def find_walkthrough(name: str, *game: Any) -> list[str]:
+    """Asks the engine `name`, once for each game."""
+    if (key := (name, *game)) not in _walkthroughs:
+        found = await ask_once(name, "walkthrough", *game, seconds=_SOLVING_SECONDS)
+        _walkthroughs.setdefault(key, found)  # another episode may be following one by now
+    return _walkthroughs[key]
+
+
 def next_command(walkthrough: Sequence[str], messages: Sequence[Message]) -> str:
+    if not walkthrough:
+        raise NotImplementedError("the game has no walkthrough")
     done = sum(message.role == "assistant" for message in messages)
     return walkthrough[done] if done < len(walkthrough) else "look"
