@@ -53,7 +53,7 @@ def processes(env):
 def walkthrough(env, task):
     """All that the oracle's episode returns."""
     steps, said = [env.reset(seed=0, options={"task": task})], []
-    while "success" not in steps[-1][-1] and len(said) < 30:
+    while "success" not in steps[-1][-1] and len(said) < 100:
         reply = env.oracle(task, said)
         said.append(Message("assistant", run_sync(reply) if inspect.iscoroutine(reply) else reply))
         steps.append(env.step(said[-1]))
@@ -244,3 +244,10 @@ def test_a_state_key_tells_where_the_agent_is_and_what_it_has_seen():
             kit.episode(env, task, *route)[-1][4]["state_key"] for route in routes
         )
     assert round_trip == direct and len({direct, unexplored, elsewhere}) == 3
+
+
+@pytest.mark.worlds
+def test_the_oracle_waits_out_a_slow_slide():
+    task = experiment("inclined-plane-friction-named-surfaces") | {"variation": 283}
+    with ScienceWorld() as env:
+        walkthrough(env, task)  # the gold path has 318 commands

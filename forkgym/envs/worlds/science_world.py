@@ -1,5 +1,6 @@
 """`forkgym/ScienceWorld-v0`: the experiments of ScienceWorld (Wang et al., 2022)."""
 
+import itertools
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -61,7 +62,17 @@ class ScienceWorld(World):
     @staticmethod
     async def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:
         """The simulator's gold path."""
-        return next_command(await find_walkthrough(_NAME, *_game(task)), messages)
+        return next_command(_shortened(await find_walkthrough(_NAME, *_game(task))), messages)
+
+
+def _shortened(path: Sequence[str]) -> list[str]:
+    """Gold paths watch a block slide for hundreds of turns. One `wait` lasts for ten."""
+    short = []
+    for command, repeats in itertools.groupby(path):
+        count = len(list(repeats))
+        waits = (count - 1) // 10 if command.startswith("look at inclined plane") else 0
+        short += ["wait"] * waits + [command] * (count - 10 * waits)
+    return short
 
 
 def _game(task: Mapping[str, Any]) -> tuple[str, int, str]:
