@@ -4,6 +4,7 @@ It is run by its path and imports nothing of forkgym, so that it starts quickly.
 """
 
 import functools
+import importlib
 import json
 import os
 import re
@@ -89,10 +90,10 @@ class TextWorld(Game):
 
 class ALFWorld(Game):
     def __init__(self) -> None:
-        import fast_downward
         import textworld
         from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
+        fast_downward: Any = importlib.import_module("fast_downward")
         # Translating a game for the planner is most of a start, and textworld does it four times:
         # to load and to reset, each also in an optimised form for plans that nobody asks for.
         translate = functools.lru_cache(8)(fast_downward.pddl2sas)

@@ -55,7 +55,7 @@ class World(Env):
     def score(self, answer: str) -> Score:
         return {"success": self.now.is_won, "progress": 0.0}
 
-    async def close(self) -> None:
+    async def close(self) -> None:  # type: ignore[override]
         self.engine.release()
 
     def _shown(self) -> str:
