@@ -154,6 +154,8 @@ def env_args(id):
         ]
         server = {"command": [sys.executable, str(ROOT / "tests/mcp_server.py")]}
         return {"server": server, "data": rows, "tools": ["count"], "safe_to_fork": True}
+    if id == "forkgym/MiniWoB-v0":
+        return {"kinds": ["click-link"]}
     if id == "forkgym/ALFWorld-v0":
         return {"folder": str(shared("data/alfworld"))}
     if id == "forkgym/ScienceWorld-v0":

@@ -25,8 +25,8 @@ def started(cls=Counter, **task):
 
 @pytest.mark.parametrize("id", kit.built_in_ids())
 def test_gymnasiums_own_checker_passes(id):
-    with warnings.catch_warnings(action="error"):
-        check_env(gymnasium.make(id, **kit.env_args(id)).unwrapped, skip_render_check=True)
+    with warnings.catch_warnings(action="error"), gymnasium.make(id, **kit.env_args(id)) as env:
+        check_env(env.unwrapped, skip_render_check=True)
 
 
 def test_a_schema_comes_from_hints_and_the_docstring():

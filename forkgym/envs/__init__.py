@@ -23,6 +23,8 @@ from forkgym.envs.tools.mcp import MCP
 from forkgym.envs.tools.retail.retail import Retail
 from forkgym.envs.tools.tracker.tracker import Tracker
 from forkgym.envs.users import SimulatedUser
+from forkgym.envs.web.miniwob.miniwob import MiniWoB
+from forkgym.envs.web.shop.shop import Shop
 from forkgym.envs.worlds.alf_world import ALFWorld
 from forkgym.envs.worlds.science_world import ScienceWorld
 from forkgym.envs.worlds.text_world import TextWorld
@@ -42,6 +44,7 @@ __all__ = [
     "HttpRetriever",
     "Limits",
     "Math",
+    "MiniWoB",
     "MultiAnswer",
     "Passage",
     "Retail",
@@ -50,6 +53,7 @@ __all__ = [
     "Sandbox",
     "ScienceWorld",
     "Search",
+    "Shop",
     "SimulatedUser",
     "TextWorld",
     "ToolEnv",

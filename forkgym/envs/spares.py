@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from forkgym.core.concurrency import uninterrupted
 
@@ -52,6 +53,41 @@ def take(key: Hashable) -> Any | None:
             spare.released.set()
             return spare.resource
     return None
+
+
+class Service(Protocol):
+    """A resource that many episodes use at once."""
+
+    failure: str
+    """Empty while it works."""
+
+    async def close(self) -> None: ...
+
+
+S = TypeVar("S", bound=Service)
+_busy: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Counter[tuple[Hashable, Any]]]
+_busy = weakref.WeakKeyDictionary()
+
+
+def join(key: Hashable, start: Callable[[], S]) -> S:
+    """The service that is running under this key. One that has failed is started again."""
+    users = _busy.setdefault(asyncio.get_running_loop(), Counter())
+    service: Any = next((s for k, s in users if k == key and not s.failure), None) or take(key)
+    if service is not None and service.failure:  # while it was idle
+        keep(id(service), service, service.close)
+    if service is None or service.failure:
+        service = start()
+    users[key, service] += 1
+    return cast(S, service)
+
+
+def leave(key: Hashable, service: Service, *, expires: bool = True) -> None:
+    users = _busy[asyncio.get_running_loop()]
+    users[key, service] -= 1
+    if not users[key, service]:
+        del users[key, service]
+        # A failed one is kept under a key that nobody takes, so the run's end waits for it.
+        keep(id(service) if service.failure else key, service, service.close, expires=expires)
 
 
 async def tidied(run: Coroutine[Any, Any, T]) -> T:

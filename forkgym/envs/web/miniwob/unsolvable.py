@@ -1,0 +1,13 @@
+"""The tasks that the text view and its actions cannot solve, or only by luck."""
+
+_NEEDS = {
+    "dragging": """daily-calendar drag-box drag-circle drag-cube drag-items drag-items-grid
+        drag-shapes drag-shapes-2 drag-single-shape drag-sort-numbers draw-circle draw-line
+        form-sequence highlight-text highlight-text-2 resize-textarea text-editor use-slider
+        use-slider-2""",
+    "hovering": "chase-circle click-menu hot-cold hover-shape",
+    "a place to click": "bisect-angle circle-center find-midpoint grid-coordinate right-angle",
+    "sight": "count-sides number-checkboxes use-colorwheel-2",
+    "quick reactions": "moving-items simon-says stock-market",
+}
+UNSOLVABLE = {kind: need for need, kinds in _NEEDS.items() for kind in kinds.split()}
