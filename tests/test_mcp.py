@@ -99,7 +99,7 @@ def test_forks_are_refused_unless_declared_safe(tiny):
 def test_a_server_that_cannot_start_is_named():
     with pytest.raises(EnvError, match="FileNotFoundError"):
         kit.episode(MCP(server={"command": ["no-such-server"]}), TASK)
-    with pytest.raises(UsageError, match="with no key in it"):
+    with pytest.raises(UsageError, match="cannot hold a password"):
         MCP(server={"url": "http://localhost/mcp?key=1"})
 
 

@@ -5,8 +5,12 @@ import pytest
 
 import forkgym
 from forkgym import UsageError
+from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import ForkgymError
 from forkgym.envs import read_tasks
-from tests import kit
+from forkgym.harness import sources
+from forkgym.harness.mix import Mix
+from tests import faulty_server, kit
 
 DIRECTORY = {"env": "forkgym/Directory-v0", "weight": 3}
 LETTERS = {"env": f"{kit.ENVS}:Letters"}
@@ -37,6 +41,8 @@ def test_training_follows_the_weights_resumes_and_is_evaluated_as_validated(tiny
     assert all("by_env" in row for row in read_tasks("parts/metrics.jsonl"))
     again = forkgym.evaluate(model="parts", quiet=True)
     assert again["by_env"] == summary["eval_after"]["by_env"] and again["tasks_trained_on"] == 0
+    more = forkgym.evaluate(model="parts", mix=[*run["mix"], LETTERS | {"name": "c"}], limit=1)
+    assert [*more["by_env"]] == ["Directory", "Letters", "c"]
     with pytest.raises(UsageError, match="other settings"):
         forkgym.train(**run | {"mix": [DIRECTORY | {"weight": 1}, LETTERS]}, steps=4, out="parts")
 
@@ -55,3 +61,24 @@ def test_training_follows_the_weights_resumes_and_is_evaluated_as_validated(tiny
 def test_a_wrong_mix_is_named(settings, message):
     with pytest.raises(UsageError, match=message):
         forkgym.evaluate(**settings, model="oracle", quiet=True)
+
+
+def test_what_one_member_holds_out_no_other_trains_on():
+    rows = [json.dumps({"question": f"{n}+1?", "answer": n + 1}) for n in range(20)]
+    Path("all.jsonl").write_text("\n".join(rows))
+    Path("held.jsonl").write_text("\n".join(rows[:5]))
+    member = {"env": "forkgym/Math-v0", "data": "all.jsonl"}
+    mix = [member | {"name": "a", "eval_data": "held.jsonl"}, member]
+    workload = Mix(sources.train_config(None, {"mix": mix, "model": "m"})[0], None)
+    run_sync(workload.load())
+    train, held = ({t["question"] for t in tasks} for tasks in workload.for_training(4, 0))
+    assert len(train) >= 13 and not train & (held | {f"{n}+1?" for n in range(5)})
+
+
+def test_a_member_with_nothing_but_errors_does_not_pass_unnoticed():
+    with faulty_server.serve(lambda path, body: (500, "down")) as url:
+        judge = {"model": "m", "base_url": url, "retries": 0}
+        rubric = {"name": "rubric", "judge": judge, "criteria": {"a": "?"}}
+        mix = [DIRECTORY, DIRECTORY | {"name": "judged", "wrappers": [rubric]}]
+        with pytest.raises(ForkgymError, match="In judged: All 2 episodes ended in an error"):
+            forkgym.evaluate(mix=mix, model="oracle", limit=2, quiet=True)

@@ -1,5 +1,6 @@
 import copy
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import forkgym
 from forkgym import EnvError, UsageError
 from forkgym.envs import Retail, SimulatedUser
 from forkgym.envs.env import prepare
+from forkgym.envs.tools.retail.outputs import tells
 from forkgym.envs.users import STOP
 from tests import faulty_server, kit
 from tests.envs import Counter
@@ -130,3 +132,51 @@ def test_the_wrapper_puts_a_user_before_any_environment():
     env.step("add(amount=3)")
     fork = forkgym.fork(env)
     assert (env.step("3")[4]["success"], fork.step("4")[4]["success"]) == (True, False)
+
+
+def test_a_list_of_guesses_tells_nothing(env, tasks):
+    task = next(task for task in tasks if task["outputs"] == ["10"])
+    replies = ("98765, 10 or 98766", "98765\n10", "10", "Sure, there are 10, madam.")
+    assert [played(env, task, task["actions"], said)[0] for said in replies] == [0, 0, 1, 1]
+    rows = [task for task in tasks if task["outputs"]][:6]
+    assert forkgym.check(ID, env_args=kit.env_args(ID), data=rows, quiet=True).passed
+
+
+def test_no_recorded_success_of_a_real_model_counts_as_a_guess():
+    runs = forkgym.envs.read_tasks(kit.shared("data/tau-bench/airline/gpt-4o-airline.json.gz"))
+    told = []
+    for run in runs:
+        found = ((run["info"]["reward_info"] or {}).get("info") or {}).get("outputs") or {}
+        said, known = (
+            [m["content"] or "" for m in run["traj"] if m["role"] in roles]
+            for roles in (["assistant"], ["tool", "user"])
+        )
+        told += [tells(said, [output], known) for output, is_found in found.items() if is_found]
+    assert told and all(told), told
+
+
+def test_the_user_leaves_a_replays_randomness_alone():
+    class Dice(forkgym.ToolEnv):
+        fork_mode = "replay"
+
+        def start(self, task):
+            return "Roll."
+
+        @forkgym.tool
+        def roll(self) -> int:
+            return int(self.np_random.integers(10**9))
+
+    env = SimulatedUser(Dice(), "script")
+    kit.episode(env, {}, "Now?", "roll()")
+    assert forkgym.fork(env).step("roll()")[0] == env.step("roll()")[0]
+
+
+def test_a_user_function_that_hangs_is_an_error(tasks, monkeypatch):
+    def user(brief, messages):
+        return threading.Event().wait(30) if messages else "Hello"
+
+    env = Retail(**kit.env_args(ID) | {"user": user})
+    env.reset(options={"task": tasks[0]})
+    monkeypatch.setattr("forkgym.envs.users.DEADLINE", 0.1)
+    with pytest.raises(EnvError, match="user failed: it took more than"):
+        env.step("Well?")

@@ -7,7 +7,7 @@ import pytest
 
 from forkgym import UsageError
 from forkgym.envs import read_tasks
-from forkgym.harness.workload import Workload, batch_at
+from forkgym.harness.workload import Workload, drawn_at
 from tests.envs import Counter
 
 TEXT = '{"q": "é\u2028"}\r\n\r\n{"q": "b"}'
@@ -68,6 +68,6 @@ def test_one_task_cannot_be_both_trained_on_and_held_out():
 
 
 def test_each_pass_takes_every_task_once_in_a_new_order():
-    taken = [task for step in range(8) for task in batch_at(range(12), step, 3, seed=0)]
+    taken = drawn_at(range(12), range(24), seed=0)
     assert sorted(taken[:12]) == sorted(taken[12:]) == list(range(12))
     assert taken[:12] != taken[12:]

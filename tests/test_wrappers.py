@@ -33,7 +33,7 @@ def test_costs_and_penalties_are_named_parts():
         (-4, {"format": -4}),
     ]
     with pytest.raises(UsageError, match="Did you mean 'team'"):
-        CallCost(Directory(), cost={"teem": 1}).reset()
+        CallCost(Directory(), cost={"city": 1, "teem": 1}).reset()
 
 
 def test_each_result_is_clipped_by_itself():
@@ -79,7 +79,14 @@ def test_a_rubric_pays_each_criterion_that_is_met():
 
 
 @pytest.mark.parametrize(
-    "reply", [(500, "down"), faulty_server.chat("Yes or no."), faulty_server.chat("YES", "length")]
+    "reply",
+    [
+        (500, "down"),
+        faulty_server.chat("Yes or no."),
+        faulty_server.chat("YES", "length"),
+        faulty_server.chat("<think>\nYES"),
+        faulty_server.chat(f"YES {'-' * 100} or NO"),
+    ],
 )
 def test_a_judges_failure_is_an_error(reply):
     with pytest.raises(EnvError):
@@ -100,6 +107,7 @@ def test_a_config_lists_wrappers_and_a_run_keeps_them(tiny):
     ("entry", "message"),
     [
         ({"name": "turn_limt"}, "Did you mean 'turn_limit'"),
+        ({"name": "gymnasium.wrappers:TimeLimit", "max_episode_steps": 0}, "In the wrapper gym"),
         ({"name": "turn_limit"}, "missing a required .*'turns'"),
         ({"name": "turn_limit", "turns": 0}, "In the wrapper turn_limit: turns = 0"),
         ({"name": "format_penalty", "cost": 1}, "unexpected keyword argument 'cost'"),
@@ -115,3 +123,53 @@ def test_a_stack_passes_the_check():
         return TurnLimit(FormatPenalty(CallCost(Directory(), cost=0.01)), turns=9)
 
     assert forkgym.check(stack, limit=2, quiet=True).passed
+
+
+def test_a_tool_that_only_some_tasks_have_may_be_charged_for(caplog):
+    (step,) = kit.episode(CallCost(forkgym.envs.BFCL(), cost={"pwd": 1, "nope": 2}), 0, "pwd()")
+    assert step[4]["rewards"]["call_cost"] == -1 and "no tool 'nope'" in caplog.text
+
+
+@pytest.mark.parametrize("said", ["Yes\n<think> it wrote.\nNO", "<think>\nYES</think>NO"])
+def test_only_the_judges_last_line_counts(said):
+    assert judged(lambda path, body: faulty_server.chat(said))[1] == 0
+
+
+def test_messages_are_clipped_where_they_differ_from_the_text():
+    class Talker(gymnasium.Env):
+        def reset(self, *, seed=None, options=None):
+            return "Go.", {}
+
+        def step(self, action):
+            return "y" * 99, 0, False, False, {"messages": [{"role": "user", "content": "x" * 99}]}
+
+    ((seen, *_, info),) = kit.episode(ClipObservations(Talker(), max_chars=2), {}, "Hi")
+    assert (seen[:3], info["messages"][0]["content"][:3]) == ("y\n[", "x\n[")
+
+
+def test_wrappers_that_would_silently_be_wrong_are_refused():
+    with pytest.raises(UsageError, match="TurnLimit would miss the turns"):
+        forkgym.envs.SimulatedUser(CallCost(TurnLimit(Directory(), turns=2), cost=1), "script")
+    judge = {"model": "m", "base_url": "http://judge.invalid/v1"}
+    with pytest.raises(UsageError, match="has a part 'score' already"):
+        kit.episode(Rubric(Directory(), judge=judge, criteria={"score": "Good?"}), 0, "Paris")
+
+
+def test_a_resumed_run_notices_a_wrappers_code_but_not_its_servers_address():
+    code = "import gymnasium\nclass W(gymnasium.RewardWrapper):\n  def reward(self, r): return r\n"
+    Path("w.py").write_text(code)
+
+    def run(url):
+        rubric = {
+            "name": "rubric",
+            "criteria": {"a": "?"},
+            "judge": {"model": "m", "base_url": url},
+        }
+        settings = {"wrappers": [rubric, {"name": "w.py:W"}], "limit": 1, "out": "run"}
+        return forkgym.evaluate(env=ID, model="oracle", quiet=True, **settings)["mean_reward"]
+
+    with faulty_server.serve(lambda path, body: faulty_server.chat("YES")) as url:
+        assert run(url) == run(f"{url}/moved") == 2
+        Path("w.py").write_text(code.replace("return r", "return 100 * r"))
+        with pytest.raises(UsageError, match="or a wrapper's, differs"):
+            run(url)

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
@@ -47,7 +48,8 @@ def checked(model: type[S], values: Mapping[str, Any], section: str = "") -> S:
             if problem["type"] == "extra_forbidden":
                 lines.append(f"Unknown setting {key!r}. {suggest(key, _keys(model, prefix))}")
             elif problem["type"] == "missing":
-                lines.append(f"{key} is required: give --{key} or set it in the config file.")
+                flag = "" if "." in key else f"give --{key} or "
+                lines.append(f"{key} is required: {flag}set it in the config file.")
             elif problem["loc"] and not isinstance(problem["input"], Mapping):
                 lines.append(f"{key} = {problem['input']!r}: {message}.")
             else:
@@ -77,6 +79,18 @@ def checked_options(constructor: F) -> F:
         constructor(*args, **kwargs)
 
     return construct  # type: ignore[return-value]
+
+
+def check_url(url: str, name: str, example: str) -> None:
+    """The complaint does not repeat the URL, which may hold a secret."""
+    parts = urlsplit(url)
+    if parts.username or parts.password or parts.query:
+        raise ValueError(
+            f"{name} is stored with the run, so it cannot hold a password or a query. A key "
+            "belongs in an environment variable"
+        )
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"{name} must look like http://localhost:8000/{example}")
 
 
 def _keys(model: type[BaseModel], prefix: str) -> Iterator[str]:

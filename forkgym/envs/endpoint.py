@@ -1,14 +1,13 @@
 """A chat model that serves an environment, as its user or its judge."""
 
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
 from forkgym.core.errors import ContextError, EnvError, PolicyError
 from forkgym.core.messages import Message, well_formed
-from forkgym.core.replies import parse_reply
 from forkgym.core.server import Server
+from forkgym.core.settings import check_url
 from forkgym.envs import spares
 
 
@@ -22,9 +21,8 @@ class Endpoint(Server):
 
     @model_validator(mode="after")
     def _has_no_secret(self) -> "Endpoint":
-        url = urlsplit(self.base_url or "https://default")
-        if url.username or url.password or url.query or url.scheme not in ("http", "https"):
-            raise ValueError("base_url must look like http://localhost:8000/v1, with no key in it")
+        if self.base_url is not None:
+            check_url(self.base_url, "base_url", "v1")
         return self
 
     async def reply(self, messages: Sequence[Message], seed: int) -> str:
@@ -43,9 +41,9 @@ class Endpoint(Server):
             if choice.get("finish_reason") in ("length", "content_filter"):
                 raise PolicyError(f"its reply ended with {choice['finish_reason']!r}.")
             with client.reading():
-                text = choice["message"]["content"] or ""
-                opened_by_prompt = "</think>" in text and "<think>" not in text
-                return parse_reply(text, None, (), thinking=opened_by_prompt).content
+                # Only what follows the reasoning. A later tag may be a quotation of the agent.
+                text: str = (choice["message"]["content"] or "").rpartition("</think>")[2]
+                return "" if text.lstrip().startswith("<think>") else text
         except (PolicyError, ContextError) as error:
             raise EnvError(f"The environment's model {self.model} failed: {error}") from None
         finally:

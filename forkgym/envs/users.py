@@ -1,17 +1,17 @@
 """A simulated user, played by a chat endpoint or by a script."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
-from forkgym.core.concurrency import run_sync
+from forkgym.core.concurrency import DeadlineError, Worker, run_sync
 from forkgym.core.errors import EnvError, ForkgymError, UsageError
 from forkgym.core.loading import load_object, located
 from forkgym.core.messages import Message, Role
 from forkgym.core.settings import checked
-from forkgym.core.task import digest
+from forkgym.core.task import derive_seed, digest
 from forkgym.envs.endpoint import Endpoint
 from forkgym.envs.wrappers import Info, Step, TextWrapper
 
@@ -27,6 +27,8 @@ Write only your next message, in your own words. Tell the agent what the next st
 the rest until you are asked. If you are asked for something that is not written above, say that you
 do not know it. When you have all that you wanted, or cannot get it, write only {stop}"""
 _CONFIRMATIONS = 10
+DEADLINE = 600.0
+"""Seconds for a user that is a function."""
 
 
 def scripted(brief: str, messages: Sequence[Message]) -> str:
@@ -71,6 +73,8 @@ class User:
     async def _next(self, seed: int) -> str | None:
         try:
             said = await self._ask(seed)
+        except DeadlineError as error:  # which an environment would take for the model's doing
+            raise EnvError(f"The simulated user failed: {error}.") from None
         except ForkgymError:
             raise
         except Exception as error:
@@ -82,8 +86,8 @@ class User:
 
     async def _ask(self, seed: int) -> object:
         if not isinstance(self.player, Endpoint):
-            said = self.player(self.brief, [*self.messages])
-            return await said if inspect.isawaitable(said) else said
+            # On a thread, or a function that waits for a server would hold up every episode.
+            return await Worker().call(self.player, self.brief, [*self.messages], timeout=DEADLINE)
         seen = [Message("system", _ROLE.format(brief=self.brief, stop=STOP))]
         seen.append(Message("user", "Hello. How can I help?"))
         for message in self.messages:  # to the model that plays the user, the sides are swapped
@@ -103,6 +107,20 @@ class SimulatedUser(TextWrapper):
         super().__init__(env)
         self.user = User(user)
         self._key: object = None
+        # Not the environment's generator, since its replay would lack the user's draws.
+        self._rng = np.random.default_rng()
+        while isinstance(env, gymnasium.Wrapper):
+            if isinstance(env, TextWrapper) and env.needs_every_turn:
+                raise UsageError(
+                    f"{type(env).__name__} would miss the turns that the user answers. Put it "
+                    "outside the simulated user, which in a config is after it."
+                )
+            env = env.env
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
+        if seed is not None:
+            self._rng = np.random.default_rng(derive_seed(seed, "user"))
+        return super().reset(seed=seed, options=options)
 
     def _started(self, first: str, info: Info) -> tuple[str, Info]:
         said = run_sync(self.user.begin(first, self._seed()))
@@ -126,4 +144,4 @@ class SimulatedUser(TextWrapper):
         return info | {"state_key": self._key and digest(self._key, talk)}
 
     def _seed(self) -> int:
-        return int(self.np_random.integers(2**31))
+        return int(self._rng.integers(2**31))

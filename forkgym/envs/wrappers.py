@@ -1,6 +1,9 @@
 """Wrappers that change any text environment's limits, rewards or observations."""
 
+import functools
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -14,6 +17,9 @@ from forkgym.core.settings import checked_options
 from forkgym.core.task import digest
 from forkgym.envs.benchmark import clipped
 from forkgym.envs.spaces import Reply
+from forkgym.envs.tool_env import ToolEnv
+
+log = logging.getLogger(__name__)
 
 Info = dict[str, Any]
 Step = tuple[str, SupportsFloat, bool, bool, Info]
@@ -23,6 +29,8 @@ class TextWrapper(gymnasium.Wrapper[str, str, str, str]):
     """Knows the tools on offer, and so can read an action as a message."""
 
     tools: list[ToolSchema]
+    needs_every_turn = False
+    """It would be wrong inside a wrapper that answers some turns itself."""
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
         first, info = self.env.reset(seed=seed, options=options)
@@ -65,6 +73,8 @@ def messages_of(seen: str, info: Info) -> list[Message]:
 class TurnLimit(TextWrapper):
     """Truncates an episode after so many turns."""
 
+    needs_every_turn = True
+
     @checked_options
     def __init__(self, env: Any, *, turns: PositiveInt) -> None:
         super().__init__(env)
@@ -96,9 +106,12 @@ class CallCost(TextWrapper):
 
     def _started(self, first: str, info: Info) -> tuple[str, Info]:
         known = parameters(self.tools)
-        if isinstance(self.cost, Mapping) and self.cost and known.keys().isdisjoint(self.cost):
-            name = next(iter(self.cost))
-            raise UsageError(f"There is no tool {name!r} to charge for. {suggest(name, known)}")
+        for name in sorted(self.cost.keys() - known) if isinstance(self.cost, Mapping) else ():
+            kind = type(self.unwrapped)
+            problem = f"{kind.__name__} has no tool {name!r} to charge for."
+            if getattr(kind, "_tool_schemas", None) is ToolEnv._tool_schemas:
+                raise UsageError(f"{problem} {suggest(name, known)}")
+            _warn_once(f"{problem} That holds for at least one task: is it spelt right?")
         return first, info
 
     def _stepped(self, message: Message, step: Step) -> Step:
@@ -107,6 +120,11 @@ class CallCost(TextWrapper):
             for call in message.tool_calls
         )
         return paid(step, "call_cost", -total) if (total := sum(prices)) else step
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
 
 
 class FormatPenalty(TextWrapper):
@@ -151,10 +169,9 @@ class ClipObservations(TextWrapper):
     def _stepped(self, message: Message, step: Step) -> Step:
         seen, reward, terminated, truncated, info = step
         said = [*map(Message.from_dict, info.get("messages") or ())]
-        if not said or observation_text(said) != seen:  # only the text is what the model sees
-            return clipped(seen, self.max_chars), reward, terminated, truncated, info
-        info["messages"] = [
-            m.to_dict() | {"content": clipped(m.content, self.max_chars)} for m in said
-        ]
-        seen = "\n".join(each["content"] for each in info["messages"])
+        short = [replace(m, content=clipped(m.content, self.max_chars)) for m in said]
+        if said:
+            info["messages"] = [each.to_dict() for each in short]
+        agree = said and observation_text(said) == seen
+        seen = observation_text(short) if agree else clipped(seen, self.max_chars)
         return seen, reward, terminated, truncated, info

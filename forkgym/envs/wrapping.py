@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from forkgym.core.errors import UsageError, suggest
+from forkgym.core.errors import UsageError, describe, suggest
 from forkgym.core.loading import load_object
 from forkgym.envs.forking import AnyEnv
 from forkgym.envs.rubric import Rubric
@@ -32,8 +32,8 @@ def wrapped(
         for name, kind, arguments in layers:
             try:
                 env = kind(env, **arguments)
-            except UsageError as error:
-                cause = str(error).removeprefix("env_args.")
+            except Exception as error:
+                cause = describe(error).removeprefix("env_args.")
                 raise UsageError(f"In the wrapper {name}: {cause}") from None
         return env
 

@@ -1,14 +1,13 @@
 """The settings of a run. A flag and a top-level key of a config file have the same name."""
 
 from typing import Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
 from forkgym.agents.settings import Chat
 from forkgym.core.sampling import Sampling
 from forkgym.core.server import Server
-from forkgym.core.settings import Settings
+from forkgym.core.settings import Settings, check_url
 from forkgym.engine.settings import Compute, Learning
 
 MIX = "mix"
@@ -77,14 +76,7 @@ class RunConfig(Budgets):
             raise ValueError("The local backend uses no server. Drop base_url or backend")
         if self.base_url is not None:
             # Checked here and not as a field, whose complaint would repeat a secret in it.
-            url = urlsplit(self.base_url)
-            if url.username or url.password or url.query:
-                raise ValueError(
-                    "base_url is stored with the run, so it cannot hold a password or a query. "
-                    f"Put the key in ${self.server.api_key_env}"
-                )
-            if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-                raise ValueError("base_url must look like http://localhost:8000/v1")
+            check_url(self.base_url, "base_url", "v1")
         return self
 
 

@@ -80,7 +80,7 @@ async def run_evaluation(
         if run := checkpoints.run_of(Path(config.model)):
             summary["tasks_trained_on"] = _trained_on(run, tasks) if workload.tasks else 0
         files.replace_json(folder / "summary.json", summary)
-    stats.check_played(ordered)
+    stats.check_measured(ordered)
     display.say(headline(summary))
     display.members(summary)
     if (details := summary["mean_details"]) and not config.mix:

@@ -1,5 +1,6 @@
 """Several environments in one run. Each task names its own, in its `_env` field."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +13,9 @@ from forkgym.core.task import ENV, Task
 from forkgym.envs.forking import AnyEnv
 from forkgym.envs.tasks import load_tasks
 from forkgym.harness.config import Budgets, Member, RunConfig
-from forkgym.harness.workload import Workload, batch_at
+from forkgym.harness.workload import Workload, drawn_at
+
+log = logging.getLogger(__name__)
 
 
 class Mix(Workload):
@@ -79,19 +82,31 @@ class Mix(Workload):
             own, kept = part.for_training(count and max(1, count // len(self._parts)), seed)
             train += _tagged(name, own)
             held += _tagged(name, kept)
-        return train, held
+        # Members may share a file. Seeded tasks are equal only in name, and are left alone.
+        parts = self._parts.values()
+        reserved = (task for task in held if self._parts[task[ENV]].tasks)
+        taken = {t.fingerprint for t in (*reserved, *(t for p in parts for t in p.reserved()))}
+        kept = [task for task in train if task.fingerprint not in taken]
+        if repeats := len(train) - len(kept):
+            log.warning("%d tasks are held out by another member, and are not trained on.", repeats)
+        for name in self._parts.keys() - {task[ENV] for task in kept}:
+            raise UsageError(f"In {name}: other members hold out all of its training tasks.")
+        return kept, held
 
     def batch(self, tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
         """Members take turns by their weights, so that their shares are exact and not drawn."""
         own = {name: [task for task in tasks if task[ENV] == name] for name in self._parts}
         taken: Counter[str] = Counter()
-        batch = []
-        for place in range((step + 1) * size):
-            name = min(own, key=lambda each: (taken[each] + 0.5) / self._members[each].weight)
-            if place >= step * size:
-                batch += batch_at(own[name], taken[name], 1, seed)
-            taken[name] += 1
-        return batch
+        names = []
+        for _ in range((step + 1) * size):
+            names.append(min(own, key=lambda n: (taken[n] + 0.5) / self._members[n].weight))
+            taken[names[-1]] += 1
+        names = names[step * size :]
+        drawn = {
+            name: iter(drawn_at(own[name], range(taken[name] - count, taken[name]), seed))
+            for name, count in Counter(names).items()
+        }
+        return [next(drawn[name]) for name in names]
 
 
 def _tagged(name: str, tasks: list[Task]) -> list[Task]:

@@ -27,19 +27,29 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _RESULTS = ("trees.jsonl", "summary.json", "metrics.jsonl", "checkpoints", "adapters")
-_PACKAGES = ("forkgym", "gymnasium", "torch", "transformers", "peft", "openai", "bfcl-eval")
+_PACKAGES = (
+    "forkgym",
+    "gymnasium",
+    "torch",
+    "transformers",
+    "peft",
+    "openai",
+    "bfcl-eval",
+    "playwright",
+)
 _HASHES = {
     "record.data_hash": "the tasks differ",
     "record.model_hash": "the model's files differ",
     "record.template_hash": "the chat template differs",
-    "record.env_hash": "the environment's file differs",
+    "record.env_hash": "the environment's file, or a wrapper's, differs",
 }
 # These change where, how fast or how long a run goes, but not what it computes. Data files may
 # move, since their content is compared.
 _FREE = re.compile(
     r"(steps|time_limit|concurrency|base_url|data|eval_data|checkpoint_every|keep_checkpoints"
     r"|validation\.every|server\.(?!model).*|compute\.(?!dtype).*|record\.(versions\..*|env_source)"
-    r"|learner\.(pack_tokens|recompute|max_logprob_gap))"
+    r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
+    r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries))"
 )
 
 
@@ -77,7 +87,7 @@ def describe_run(config: RunConfig, kind: str, workload: Workload, **record: Any
     record |= {
         "model_hash": _fingerprint(Path(config.model)) if os.path.isdir(config.model) else None,
         "template_hash": config.chat.template and _fingerprint(Path(config.chat.template)),
-        "env_hash": "".join(map(_fingerprint, workload.files)),
+        "env_hash": "".join(map(_fingerprint, [*workload.files, *_named_code(values)])),
     }
     known = {key: value for key, value in record.items() if value}
     values["record"] = {"format": FORMAT, "kind": kind, **known, "versions": versions}
@@ -136,6 +146,18 @@ def write_config(folder: Path, described: dict[str, Any]) -> None:
     files.replace(folder / "config.toml", [tomli_w.dumps(described)])
 
 
+def _named_code(values: Mapping[str, Any]) -> Iterator[Path]:
+    """The files of wrappers, users and scorers that are given as `FILE.py:name`."""
+    for key, value in _leaves(values):
+        is_argument = re.match(r"(mix\.\d+\.)?(env_args|wrappers)\.", key)
+        if (
+            is_argument
+            and isinstance(value, str)
+            and (match := re.fullmatch(r"(.+\.py):\w+", value))
+        ):
+            yield Path(match[1])
+
+
 def _fresh(config: RunConfig, kind: str) -> Path:
     name = re.sub(r"\W+", "-", re.split(r"[/: ]", config.env)[-1]).strip("-").lower()
     stem = f"runs/{kind}-{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
@@ -183,5 +205,7 @@ def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from _leaves(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and value and all(isinstance(v, Mapping) for v in value):
+            yield from _leaves({str(n): item for n, item in enumerate(value)}, f"{prefix}{key}.")
         else:
             yield prefix + key, value

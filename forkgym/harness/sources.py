@@ -16,7 +16,7 @@ from forkgym.envs.data.rows import is_hub
 from forkgym.envs.data.text import decode_text
 from forkgym.envs.registry import registered
 from forkgym.harness import checkpoints
-from forkgym.harness.config import EvalConfig, TrainConfig
+from forkgym.harness.config import MIX, EvalConfig, TrainConfig
 
 Values = dict[str, Any]
 File = str | os.PathLike[str]
@@ -27,7 +27,7 @@ NONE = "<none>"
 """Stands for None, which TOML lacks."""
 VALIDATION_TASKS = "validation_tasks.jsonl"
 
-_FILE_ARGUMENTS = {"corpus", "data", "folder", "retriever", "sandbox", "scorer", "user"}
+_FILE_ARGUMENTS = {"chromium", "corpus", "data", "folder", "retriever", "sandbox", "scorer", "user"}
 _INHERITED = ("max_turns", "max_episode_tokens", "max_context", "sampling", "chat", "seed")
 
 
@@ -238,6 +238,8 @@ def _inherited(run: Path, values: Values) -> Values:
     env, source = trained["env"], trained["record"].get("env_source")
     if values.get("env", env) not in (env, source):
         return inherited
+    if values.get("mix") and _mixed_tasks(values) != _mixed_tasks(trained):
+        return inherited | {"wrappers": trained.get("wrappers", []) if env == MIX else []}
     if "env" not in values and env.startswith(OBJECT) and not source:
         raise UsageError(f"{run} was trained on a Python object. Give the environment again.")
     inherited |= {
@@ -259,3 +261,11 @@ def _inherited(run: Path, values: Values) -> Values:
     if "data" in inherited or "data" in values:
         inherited["columns"] = trained.get("columns", {})
     return inherited
+
+
+def _mixed_tasks(values: Values) -> object:
+    """All that decides which tasks a mix has."""
+    if not isinstance(mix := values.get("mix", []), list):
+        return mix
+    keys = ("env", "name", "env_args", "data", "eval_data", "columns")
+    return [[m.get(key) or None for key in keys] if isinstance(m, dict) else m for m in mix]

@@ -12,12 +12,16 @@ from forkgym.core.tree import Episode, Tree
 
 def summarize(trees: Sequence[Tree]) -> dict[str, Any]:
     """For a mix, `by_env` has the same figures for each member."""
+    by_env = {name: _figures(own) for name, own in _members(trees).items()}
+    return _figures(trees) | ({"by_env": by_env} if by_env else {})
+
+
+def _members(trees: Sequence[Tree]) -> dict[str, list[Tree]]:
     members: dict[str, list[Tree]] = {}
     for tree in trees:
         if ENV in tree.task:
             members.setdefault(str(tree.task[ENV]), []).append(tree)
-    by_env = {name: _figures(members[name]) for name in sorted(members)}
-    return _figures(trees) | ({"by_env": by_env} if by_env else {})
+    return dict(sorted(members.items()))
 
 
 def _figures(trees: Sequence[Tree]) -> dict[str, Any]:
@@ -69,6 +73,16 @@ def check_played(trees: Sequence[Tree]) -> None:
             "max_context if the model and the server allow it."
         )
     raise ForkgymError("The growth rule sampled no turns.")
+
+
+def check_measured(trees: Sequence[Tree]) -> None:
+    """Refuse also a mix's scores where a member has none: the mean would be of the others."""
+    check_played(trees)
+    for name, own in _members(trees).items():
+        try:
+            check_played(own)
+        except ForkgymError as error:
+            raise type(error)(f"In {name}: {error}") from None
 
 
 def _mean_details(episodes: list[Episode]) -> dict[str, float]:

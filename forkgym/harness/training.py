@@ -217,7 +217,7 @@ class _Run:
         roots = [rollouts.plant(task) for task in self.held]
         await play_all(rollouts, roots, config.validation.samples, lambda _: None)
         trees = [root.tree for root in roots]
-        stats.check_played(trees)
+        stats.check_measured(trees)
 
         row = {"step": state.step, **stats.summarize(trees)}
         firsts = [tree.episodes()[0] for tree in trees]

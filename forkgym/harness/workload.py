@@ -72,7 +72,8 @@ class Workload:
         return self.make(), task if self.tasks else None
 
     def batch(self, tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
-        return batch_at(tasks, step, size, seed)
+        """The tasks of a step, counted from 0."""
+        return drawn_at(tasks, range(step * size, (step + 1) * size), seed)
 
     def prepared(self, rows: list[Task]) -> list[Task]:
         """Tasks that an earlier run stored, ready for episodes again."""
@@ -137,6 +138,12 @@ class Workload:
         held = [] if whole else first_split(self.tasks, *reversed(HELD_OUT))
         return (held or self.tasks)[:limit]
 
+    def reserved(self) -> list[Task]:
+        """The tasks that the data itself sets aside."""
+        given = self._given or []
+        own = [task for task in self.tasks if task.split in HELD_OUT]
+        return own + (first_split(given, *HELD_OUT) or given)
+
     def for_training(self, count: int, seed: int) -> tuple[list[Task], list[Task]]:
         """Tasks to train on, and at most `count` to validate on. No problem is in both."""
         if not self.tasks:
@@ -149,7 +156,7 @@ class Workload:
         train = [task for task in self.tasks if task.split in (None, "train")]
         if not train:
             raise UsageError("No task is for training: its `split` must be 'train' or absent.")
-        reserved = [task for task in self.tasks if task.split in HELD_OUT]
+        reserved = self.reserved()
         held = first_split(reserved, *HELD_OUT)
         if self._given is not None:
             held = first_split(self._given, *HELD_OUT) or self._given
@@ -176,8 +183,8 @@ class Workload:
         return train, held
 
 
-def batch_at(tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
-    """The tasks of a step, counted from 0. Each pass over them has an order of its own."""
+def drawn_at(tasks: Sequence[Task], places: range, seed: int) -> list[Task]:
+    """A stretch of the endless order of training. Each pass over the tasks is shuffled anew."""
 
     @cache
     def order(epoch: int) -> list[int]:
@@ -185,8 +192,7 @@ def batch_at(tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Tas
             range(len(tasks)), len(tasks)
         )
 
-    places = (divmod(place, len(tasks)) for place in range(step * size, (step + 1) * size))
-    return [tasks[order(epoch)[index]] for epoch, index in places]
+    return [tasks[order(place // len(tasks))[place % len(tasks)]] for place in places]
 
 
 def _seeded(split: str, count: int) -> list[Task]:

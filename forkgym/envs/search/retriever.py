@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from forkgym.core.errors import EnvError, UsageError, describe, require
+from forkgym.core.settings import check_url
 from forkgym.core.task import Task
 from forkgym.envs.data import fields
 
@@ -43,12 +44,11 @@ class HttpRetriever(Retriever):
 
     def __init__(self, url: str, *, timeout: float = 30, retries: int = 3) -> None:
         require("search", "An HTTP retriever", "urllib3")
-        parts = urlsplit(url)
-        if parts.username or parts.password or parts.query:
-            raise UsageError("A retriever's URL is stored with the run: it cannot hold a secret.")
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise UsageError("A retriever's URL must look like http://localhost:8000/retrieve.")
-        self.url = url if parts.path.strip("/") else url.rstrip("/") + "/retrieve"
+        try:
+            check_url(url, "A retriever's URL", "retrieve")
+        except ValueError as error:
+            raise UsageError(f"{error}.") from None
+        self.url = url if urlsplit(url).path.strip("/") else url.rstrip("/") + "/retrieve"
         self.timeout, self.retries = timeout, retries
 
     def search(self, query: str, count: int) -> list[Passage]:

@@ -17,6 +17,8 @@ from forkgym.envs.tasks import load_tasks
 from forkgym.envs.tool_env import ToolEnv
 from forkgym.envs.tools.mcp_client import McpServer, connected
 
+_SCORER_SECONDS = 600
+
 
 @register("forkgym/MCP-v0")
 class MCP(ToolEnv):
@@ -118,7 +120,8 @@ class MCP(ToolEnv):
             return float(given == right)
         is_async = inspect.iscoroutinefunction(self.scorer)
         call = self._trusted if is_async else lambda *given: run_sync(self._trusted(*given))
-        score: Score = await self._worker.call(self.scorer, self.task, answer, self.calls, call)
+        inputs = (self.task, answer, self.calls, call)
+        score: Score = await self._worker.call(self.scorer, *inputs, timeout=_SCORER_SECONDS)
         return score
 
     @staticmethod

@@ -6,16 +6,14 @@ import itertools
 import json
 import os
 import shlex
-import weakref
 from collections.abc import AsyncIterator
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
 from forkgym.core.errors import EnvError, describe
 from forkgym.core.messages import ToolSchema, well_formed
-from forkgym.core.settings import Settings
+from forkgym.core.settings import Settings, check_url
 from forkgym.envs import spares
 
 _numbers = itertools.count()
@@ -39,9 +37,8 @@ class McpServer(Settings):
     def _is_one_server(self) -> "McpServer":
         if bool(self.command) == bool(self.url):
             raise ValueError("give either a command, as a list of words, or a url")
-        url = urlsplit(self.url or "http://none")
-        if url.username or url.password or url.query or url.scheme not in ("http", "https"):
-            raise ValueError("url must look like http://localhost:8000/mcp, with no key in it")
+        if self.url:
+            check_url(self.url, "url", "mcp")
         for name in filter(None, (*self.pass_env, self.api_key_env)):
             if name not in os.environ:
                 raise ValueError(f"the variable {name} is not set")
@@ -50,7 +47,7 @@ class McpServer(Settings):
 
 class Connection:
     def __init__(self, server: McpServer) -> None:
-        self.server, self.number, self.users = server, next(_numbers), 0
+        self.server, self.number = server, next(_numbers)
         self.tools: list[ToolSchema] = []
         self.failure = ""
         self.is_unsettled = False
@@ -149,28 +146,12 @@ def _text(part: Any) -> str:
     return f"[{part.type} left out]" if text is None else str(text)
 
 
-_live: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[McpServer, Connection]]
-_live = weakref.WeakKeyDictionary()
-
-
 @contextlib.asynccontextmanager
 async def connected(server: McpServer) -> AsyncIterator[Connection]:
     """A server that has failed is started again."""
-    live = _live.setdefault(asyncio.get_running_loop(), {})
-    connection = live.get(server) or spares.take(server)
-    if connection is None or connection.failure:
-        connection = Connection(server)
-    live[server] = connection
-    connection.users += 1
+    connection = spares.join(server, lambda: Connection(server))
     try:
         await connection.wait()
         yield connection
     finally:
-        connection.users -= 1
-        if not connection.users:
-            if live.get(server) is connection:
-                del live[server]
-            # A failed one is kept under a key that nobody takes, so the run's end waits for it.
-            key = connection if connection.failure else server
-            # It must not expire between two calls of an episode.
-            spares.keep(key, connection, connection.close, expires=False)
+        spares.leave(server, connection, expires=False)  # not between two calls of an episode

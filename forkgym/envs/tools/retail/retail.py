@@ -5,7 +5,6 @@ import contextlib
 import copy
 import operator
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -22,6 +21,7 @@ from forkgym.envs.registry import register
 from forkgym.envs.tool import tool
 from forkgym.envs.tool_env import ToolEnv
 from forkgym.envs.tools.retail import files
+from forkgym.envs.tools.retail.outputs import tells
 from forkgym.envs.tools.retail.store import Record, Store
 from forkgym.envs.users import Player, User
 
@@ -75,7 +75,7 @@ class Retail(ToolEnv):
 
     async def start(self, task: Task) -> str:
         self.store = Store(self.domain)
-        self.learned: set[str] = set()
+        self.learned: dict[str, str] = {}
         return await self.user.begin(task["instruction"], int(self.np_random.integers(2**31)))
 
     async def respond(self, message: Message) -> str | None:
@@ -86,7 +86,7 @@ class Retail(ToolEnv):
 
     async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
         text, failed = await super()._invoke(call)
-        self.learned.add(digest(call.name, call.arguments, text))
+        self.learned[digest(call.name, call.arguments, text)] = "" if failed else text
         return text, failed
 
     @tool
@@ -225,10 +225,11 @@ class Retail(ToolEnv):
                 with contextlib.suppress(LookupError, ValueError, SyntaxError):
                     getattr(gold, action["name"])(**action["kwargs"])
         is_right = self.store.changes() == gold.store.changes()
-        said = "\n".join(m.content for m in self.user.messages if m.role == "assistant")
+        said = [m.content for m in self.user.messages if m.role == "assistant"]
         # An agent that has used no tool can only have guessed.
-        said = said if self.learned or not self.task["actions"] else ""
-        has_told = all(_tells(said, output) for output in self.task["outputs"])
+        said = said if self.learned or not self.task["actions"] else []
+        heard = [m.content for m in self.user.messages if m.role == "user"]
+        has_told = tells(said, self.task["outputs"], [*self.learned.values(), *heard])
         self.add_details(database_right=is_right, outputs_told=has_told)
         return {"success": is_right and has_told}
 
@@ -246,23 +247,13 @@ class Retail(ToolEnv):
             return Message(
                 "assistant", tool_calls=(*calls,) or (ToolCall("think", {"thought": ""}),)
             )
-        return Message("assistant", "; ".join(task["outputs"]) or "That is all I can do.")
+        return Message("assistant", "; ".join(task["outputs"]) or "Goodbye")
 
 
 def _address(*parts: str) -> Record:
     return dict(
         zip(("address1", "address2", "city", "country", "state", "zip"), parts, strict=True)
     )
-
-
-def _tells(said: str, output: str) -> bool:
-    """As a whole word or number, so that 110 does not tell 10."""
-
-    def plain(text: str) -> str:
-        text = re.sub(r"[*`]|(?<=\d),(?=\d{3})", "", text.lower())
-        return re.sub(r"\d+\.\d+", lambda number: number[0].rstrip("0").rstrip("."), text)
-
-    return bool(re.search(rf"(?<!\w)(?<!\d\.){re.escape(plain(output))}(?!\w|\.\d)", plain(said)))
 
 
 def _value(node: ast.expr) -> float:
