@@ -14,7 +14,7 @@ import pytest
 import forkgym
 from forkgym import EnvError
 from forkgym.core.concurrency import run_sync
-from forkgym.envs import Shop, spares
+from forkgym.envs import MiniWoB, Shop, spares
 from forkgym.envs.web import browser, browser_tab
 from forkgym.envs.web.browser_tab import BrowserTab
 from forkgym.envs.web.shop.store import Store
@@ -189,3 +189,18 @@ def test_a_stopped_run_leaves_no_process(stop):
 def test_the_chromium_driver_passes_the_check():
     arguments = RUN["env_args"]
     assert forkgym.check(Shop, env_args=arguments, limit=1, quiet=True).passed
+
+
+def test_an_action_waits_for_the_pictures_that_it_shows(monkeypatch):
+    answer = browser.Browser._answer
+
+    async def slowly(self, request):
+        await asyncio.sleep(0.5 * request.path.endswith(".png"))
+        return await answer(self, request)
+
+    monkeypatch.setattr(browser.Browser, "_answer", slowly)
+    run_sync(spares.tidied(asyncio.sleep(0)))  # an idle browser has the quick one
+    with MiniWoB() as env:
+        steps = kit.episode(env, {"kind": "email-inbox-delete", "seed": 0}, "click(2)", "click(1)")
+    run_sync(spares.tidied(asyncio.sleep(0)))
+    assert "icon left-arrow" in steps[0][0] and "# Primary" in steps[1][0]

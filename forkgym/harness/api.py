@@ -53,7 +53,7 @@ def check(
     data: Any = None,
     columns: dict[str, str] | None = None,
     limit: int = 8,
-    max_turns: int = 100,
+    max_turns: int | None = None,
     seed: int = 0,
     quiet: bool = False,
 ) -> Report:

@@ -12,21 +12,25 @@ from forkgym.core.errors import UsageError
 from forkgym.core.task import Task, digest
 from forkgym.envs.check.episodes import Player, difference
 from forkgym.envs.check.report import Checker, Finding, Report
+from forkgym.envs.spares import tidied
+from forkgym.harness.config import Budgets
 from forkgym.harness.progress import Display
 from forkgym.harness.workload import Workload
 
 _DEEP_TASKS = 3
+_TURNS = 100
 _CHILD = "from forkgym.harness.checking import replay_elsewhere; replay_elsewhere()"
 
 
 async def run_check(
-    given: tuple[Any, ...], limit: int, seed: int, max_turns: int, display: Display
+    given: tuple[Any, ...], limit: int, seed: int, max_turns: int | None, display: Display
 ) -> Report:
     """`given` are the arguments of a `Workload`."""
-    if limit < 1 or max_turns < 1 or seed < 0:
+    if limit < 1 or (max_turns is not None and max_turns < 1) or seed < 0:
         raise UsageError("limit and max_turns must be 1 or more, and seed 0 or more.")
     workload = Workload(*given)
     await workload.load()
+    max_turns = max_turns or max(_TURNS, workload.fitted(Budgets()).max_turns)
     count = len(workload.tasks)
     indices = sorted(random.Random(seed).sample(range(count), min(limit, count)))
     tasks: list[Task | None] = [workload.tasks[index] for index in indices] or [None] * limit
@@ -79,12 +83,15 @@ async def _another_process(checker: Checker, workload: Workload, given: tuple[An
 
 def replay_elsewhere() -> None:
     """The other process. Both pickles are forkgym's own."""
-    with os.fdopen(os.dup(1), "wb") as output:
-        os.dup2(2, 1)  # the environment may print
-        given, scripts = pickle.load(sys.stdin.buffer)
-        run_sync((workload := Workload(*given)).load())
+
+    async def replay(given: tuple[Any, ...], scripts: list[Any]) -> tuple[str, list[Any]]:
+        await (workload := Workload(*given)).load()
         outcomes = [
-            run_sync(Player(workload.make, task, seed, len(replies)).replay(replies)).outcomes
+            (await Player(workload.make, task, seed, len(replies)).replay(replies)).outcomes
             for task, seed, replies in scripts
         ]
-        pickle.dump((digest(workload.tasks), outcomes), output)
+        return digest(workload.tasks), outcomes
+
+    with os.fdopen(os.dup(1), "wb") as output:
+        os.dup2(2, 1)  # the environment may print
+        pickle.dump(run_sync(tidied(replay(*pickle.load(sys.stdin.buffer)))), output)

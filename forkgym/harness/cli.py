@@ -142,7 +142,7 @@ def check(
     env: Annotated[str, typer.Argument(metavar="ID|FILE.py:Class", show_default=False)],
     data: Data = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Tasks to draw.")] = 8,
-    max_turns: Annotated[int, typer.Option(min=1, metavar="N", help="For the oracle.")] = 100,
+    max_turns: MaxTurns = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the draw.")] = 0,
     assignments: EnvSet = None,
 ) -> None:

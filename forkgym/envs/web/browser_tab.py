@@ -27,7 +27,6 @@ _SCROLL = """([handle, direction]) => {
   const element = forkgym.find(handle);
   const distance = /up|down/.test(direction) ? element.clientHeight : element.scrollHeight;
   element.scrollTop += /down|bottom/.test(direction) ? distance : -distance;
-  element.dispatchEvent(new Event("scroll"));  // its own comes only with the next frame
 }"""
 
 _FITS = """(element, text) => {
@@ -51,6 +50,7 @@ class BrowserTab:
         self._skipped, self._tick = skipped, tick
         self._context: Any = None
         self._page: Any = None
+        self._pending: set[Any] = set()
         self._fault = ""
 
     @property
@@ -87,12 +87,14 @@ class BrowserTab:
     async def _begin(self) -> None:
         self._context = await self._browser.context()
         self._context.set_default_timeout(0)
+        await self._context.add_init_script(_script())  # first, to see the real clock
         if self._tick:
             await self._context.clock.install(time=0)
             await self._context.clock.pause_at(_EPOCH)
-        await self._context.add_init_script(_script())
         self._page = await self._context.new_page()
         self._page.on("domcontentloaded", self._loaded)
+        self._page.on("request", lambda request: self._pending.add(request))
+        self._page.on("requestfinished", lambda request: self._pending.discard(request))
         self._page.on("requestfailed", self._unanswered)
 
     def _loaded(self, _: object) -> None:
@@ -100,6 +102,7 @@ class BrowserTab:
 
     def _unanswered(self, request: Any) -> None:
         """Chromium would show its own error page, and the episode would go on in it."""
+        self._pending.discard(request)
         is_own = urlsplit(request.url).netloc == self._host
         if request.failure != "net::ERR_ABORTED" and (is_own or request.is_navigation_request()):
             self._note(f"a page did not load ({request.failure})")
@@ -123,7 +126,16 @@ class BrowserTab:
     async def _settle(self) -> None:
         await self._page.wait_for_load_state()
         if self._tick:
+            await self._drawn()
             await self._context.clock.run_for(self._tick)
+            await self._drawn()
+
+    async def _drawn(self) -> None:
+        """Scroll events and hovering wait for a frame, and an icon has no size until it loads."""
+        while True:
+            await self._page.evaluate("forkgym.frame()")
+            if not self._pending:
+                return
 
     async def click(self, node: Node) -> None:
         async with self._guarded():

@@ -3,6 +3,7 @@
   const CLICKS = new Set(["click", "mousedown", "mouseup", "pointerdown", "pointerup"]);
   const KEPT = /^(type|role|href|alt|title|placeholder|multiple|contenteditable|aria-.*)$/;
   const CHOSEN = /^(selected|active)(-|$)/;
+  const [onFrame, later] = [requestAnimationFrame, setTimeout];
   const listening = new WeakSet();
   let elements = [];
 
@@ -153,5 +154,9 @@
     return "covered";
   }
 
-  Object.defineProperty(window, "forkgym", { value: { read, aim, find: (handle) => elements[handle] } });
+  // Resolves once the page has been laid out and drawn.
+  const frame = () => new Promise((resolve) => onFrame(() => later(resolve)));
+
+  const find = (handle) => elements[handle];
+  Object.defineProperty(window, "forkgym", { value: { read, aim, frame, find } });
 })();
