@@ -89,6 +89,6 @@ def test_the_docs_list_the_tasks_that_are_left_out():
 
 
 def test_tasks_come_from_a_file_too():
-    Path("t.csv").write_text("kind,seed\nclick-button,7\nclick-buton,7\n")
+    Path("t.csv").write_text("kind,seed\nclick-button,7.0\nclick-buton,7\n")
     with pytest.raises(UsageError, match=r"line 3.*Did you mean 'click-button'"):
         forkgym.evaluate(env=MiniWoB, data="t.csv", model="oracle", quiet=True)

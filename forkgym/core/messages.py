@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from forkgym.core.task import digest
+
 Role = Literal["system", "user", "assistant", "tool"]
 ToolSchema = dict[str, Any]
 """OpenAI's form: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -123,3 +125,22 @@ def parameters(tools: Iterable[ToolSchema]) -> dict[str, dict[str, Any]]:
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which JSON escapes can make and no encoder accepts."""
     return text if text.isascii() else text.encode("utf-8", "replace").decode()
+
+
+def clipped(text: str, limit: int) -> str:
+    """The start and the end, where an error usually is."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return (
+        f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[len(text) - half :]}"
+    )
+
+
+def exchange(name: str, arguments: dict[str, Any], result: str) -> tuple[Message, Message]:
+    """A call and its result, for a worked example."""
+    call = ToolCall(name, arguments, id=f"example_{digest(name, arguments)}")
+    return (
+        Message("assistant", tool_calls=(call,)),
+        Message("tool", result, name=name, tool_call_id=call.id),
+    )

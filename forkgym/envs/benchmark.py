@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from forkgym.core.errors import UsageError
-from forkgym.core.messages import Message, ToolCall
-from forkgym.core.task import digest
 from forkgym.envs.env import Env
 from forkgym.envs.tasks import TaskSource
 
@@ -40,22 +38,3 @@ class Benchmark(Env):
             for split, size in self._sizes.items()
             for index in range(size)
         ]
-
-
-def clipped(text: str, limit: int) -> str:
-    """The start and the end, where an error usually is."""
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    return (
-        f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[len(text) - half :]}"
-    )
-
-
-def exchange(name: str, arguments: dict[str, Any], result: str) -> tuple[Message, Message]:
-    """A call and its result, for a worked example."""
-    call = ToolCall(name, arguments, id=f"example_{digest(name, arguments)}")
-    return (
-        Message("assistant", tool_calls=(call,)),
-        Message("tool", result, name=name, tool_call_id=call.id),
-    )

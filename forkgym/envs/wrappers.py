@@ -10,12 +10,11 @@ import gymnasium
 from pydantic import NonNegativeFloat, PositiveInt
 
 from forkgym.core.errors import UsageError, suggest
-from forkgym.core.messages import Message, ToolSchema, observation_text, parameters
+from forkgym.core.messages import Message, ToolSchema, clipped, observation_text, parameters
 from forkgym.core.python_calls import PYTHON_CALLS
 from forkgym.core.replies import parse_reply
 from forkgym.core.settings import checked_options
 from forkgym.core.task import digest
-from forkgym.envs.benchmark import clipped
 from forkgym.envs.spaces import Reply
 from forkgym.envs.tool_env import ToolEnv
 

@@ -6,8 +6,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from forkgym.core.errors import EnvError
+from forkgym.core.messages import clipped
 from forkgym.core.task import Task
-from forkgym.envs.benchmark import clipped
 from forkgym.envs.code.examination import examine
 from forkgym.envs.sandbox.base import Sandbox
 

@@ -11,10 +11,10 @@ from pydantic import PositiveInt
 
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import EnvError, require
-from forkgym.core.messages import Message, ToolCall
+from forkgym.core.messages import Message, ToolCall, clipped, exchange
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task
-from forkgym.envs.benchmark import Benchmark, clipped, exchange
+from forkgym.envs.benchmark import Benchmark
 from forkgym.envs.code import diffs, hidden_tests, projects
 from forkgym.envs.data import fields
 from forkgym.envs.env import Score

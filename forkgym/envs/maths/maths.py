@@ -8,11 +8,11 @@ from pydantic import PositiveFloat, PositiveInt
 
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import EnvError, require
-from forkgym.core.messages import Message, ToolCall
+from forkgym.core.messages import Message, ToolCall, clipped, exchange
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task
 from forkgym.envs import guest
-from forkgym.envs.benchmark import Benchmark, clipped, exchange
+from forkgym.envs.benchmark import Benchmark
 from forkgym.envs.data import fields
 from forkgym.envs.guest.frames import SAVED
 from forkgym.envs.maths import answers, comparison, problems

@@ -7,10 +7,9 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, PositiveInt
 
 from forkgym.core.errors import UsageError
-from forkgym.core.messages import Message, ToolCall
+from forkgym.core.messages import Message, ToolCall, exchange
 from forkgym.core.settings import checked_options
 from forkgym.core.task import SOURCE, Task
-from forkgym.envs.benchmark import exchange
 from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.search import questions, scoring, world

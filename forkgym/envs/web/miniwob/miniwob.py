@@ -85,7 +85,10 @@ class MiniWoB(Browsing):
         def read(row: Task) -> dict[str, Any]:
             if (kind := fields.needed(row, "kind").strip()) not in all_kinds():
                 raise ValueError(f"there is no task {kind!r}. {suggest(kind, all_kinds())}")
-            if not (seed := fields.needed(row, "seed").strip()).isdecimal() or len(seed) > 15:
+            if (
+                not (seed := fields.needed(row, "seed").strip().removesuffix(".0")).isdecimal()
+                or len(seed) > 15
+            ):
                 raise ValueError(f"a seed is a whole number of up to 15 digits, not {seed!r}")
             return {"kind": kind, "seed": int(seed), "version": version}
 
