@@ -123,6 +123,7 @@ FAULTS = {
     "browser killed": lambda processes: processes[1].kill(),
     "browser hangs": lambda processes: processes[1].suspend(),
     "driver killed": lambda processes: processes[0].kill(),
+    "driver hangs": lambda processes: processes[0].suspend(),
     "page killed": kill_renderers,
     "server stopped": stop_server,
 }
@@ -131,13 +132,13 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_fails_only_its_episode_and_leaves_no_process(fault, monkeypatch):
     seen = []
+    if "hangs" in fault:
+        monkeypatch.setattr(browser, "_CLOSE_SECONDS", 2)
 
     async def policy(task, messages):
         seen.extend(processes := helpers())
         if task.id == "test-1" and len(messages) == 4:
-            if fault == "browser hangs":
-                monkeypatch.setattr(browser_tab, "DEADLINE", 1)
-                monkeypatch.setattr(browser, "_CLOSE_SECONDS", 1)
+            monkeypatch.setattr(browser_tab, "DEADLINE", 1 if "hangs" in fault else 60)
             await (FAULTS[fault](processes) or asyncio.sleep(0))
         return Shop.oracle(task, messages)
 
@@ -146,11 +147,10 @@ def test_a_fault_fails_only_its_episode_and_leaves_no_process(fault, monkeypatch
     async def close_and_undo(tab):
         await close(tab)
         if tab._fault:
-            monkeypatch.undo()
+            monkeypatch.setattr(browser_tab, "DEADLINE", 60)
 
     monkeypatch.setattr(BrowserTab, "close", close_and_undo)
-    out = os.path.abspath("run")
-    summary = forkgym.evaluate(model=policy, limit=3, concurrency=1, out=out, **RUN)
+    summary = forkgym.evaluate(model=policy, limit=3, concurrency=1, **RUN)
     assert (summary["errors"], summary["mean_reward"]) == (1, 1), summary["first_error"]
     assert summary["first_error"].startswith("The browser failed") and all_end(seen)
 

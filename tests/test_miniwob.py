@@ -92,3 +92,9 @@ def test_tasks_come_from_a_file_too():
     Path("t.csv").write_text("kind,seed\nclick-button,7.0\nclick-buton,7\n")
     with pytest.raises(UsageError, match=r"line 3.*Did you mean 'click-button'"):
         forkgym.evaluate(env=MiniWoB, data="t.csv", model="oracle", quiet=True)
+
+
+def test_the_test_split_poses_the_held_out_variants(env):
+    splits = ("train", "test")
+    tasks = (task("click-test-transfer") | {"split": split} for split in splits)
+    assert [env.reset(options={"task": each})[0][13:16] for each in tasks] == ["ONE", "TWO"]

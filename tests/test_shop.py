@@ -158,3 +158,9 @@ def test_a_missing_browser_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UsageError, match="apt-get install chromium"):
         Shop(driver="chromium")
+
+
+def test_a_search_finds_each_kind_by_its_plural():
+    for product in PRODUCTS:
+        wish = {"kind": product.kind, "quantity": 2, "features": [], "options": {}, "max_price": 1}
+        assert catalogue.words(product.kind) <= catalogue.words(orders._worded(wish))

@@ -9,6 +9,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import signal
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -86,15 +87,13 @@ class Browser:
 
     @contextlib.asynccontextmanager
     async def _launched(self, port: int) -> AsyncIterator[Any]:
-        from playwright.async_api import async_playwright
-
         flags = [
             f"--host-resolver-rules=MAP *.{DOMAIN}:80 127.0.0.1:{port}, MAP * ~NOTFOUND",
             "--no-proxy-server",
             "--webrtc-ip-handling-policy=disable_non_proxied_udp",
             "--disable-gpu",
         ]
-        async with async_playwright() as playwright:
+        async with _playwright() as playwright:
             chromium = await playwright.chromium.launch(
                 executable_path=self._program,
                 args=flags,
@@ -111,7 +110,7 @@ class Browser:
                 # A browser that hangs would not close, and one that crashed leaves its helpers.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     if group != os.getpgrp():
-                        os.killpg(group, 9)
+                        os.killpg(group, signal.SIGKILL)
                 with contextlib.suppress(Exception):
                     await asyncio.wait_for(chromium.close(), _CLOSE_SECONDS)
 
@@ -174,6 +173,20 @@ class Browser:
     async def close(self) -> None:
         self.fail("it was closed")
         await uninterrupted(asyncio.wait([self._owner]))
+
+
+@contextlib.asynccontextmanager
+async def _playwright() -> AsyncIterator[Any]:
+    from playwright.async_api import async_playwright
+
+    playwright: Any = await async_playwright().start()
+    try:
+        yield playwright
+    finally:
+        stopping = asyncio.ensure_future(playwright.stop())
+        if not (await asyncio.wait([stopping], timeout=_CLOSE_SECONDS))[0]:
+            playwright._impl_obj._connection._transport._proc.kill()  # it offers no other way
+        await stopping
 
 
 def first_line(error: BaseException) -> str:

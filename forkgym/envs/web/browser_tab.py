@@ -7,7 +7,7 @@ import json
 from collections.abc import AsyncIterator
 from importlib import resources
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from forkgym.core.errors import EnvError
 from forkgym.envs import spares
@@ -48,6 +48,7 @@ class BrowserTab:
         self._browser = spares.join(self._key, lambda: Browser(program))
         self._host = self._browser.host(site)
         self._skipped, self._tick = skipped, tick
+        self._making: asyncio.Future[Any] | None = None
         self._context: Any = None
         self._page: Any = None
         self._pending: set[Any] = set()
@@ -55,7 +56,9 @@ class BrowserTab:
 
     @property
     def address(self) -> str:
-        return urlsplit(str(self._page.url))._replace(scheme="", netloc="", fragment="").geturl()
+        """Spelt as Python does, which escapes other signs than Chromium."""
+        url = urlsplit(str(self._page.url))
+        return f"{url.path}?{urlencode(parse_qsl(url.query, True))}".removesuffix("?")
 
     @contextlib.asynccontextmanager
     async def _guarded(self) -> AsyncIterator[None]:
@@ -85,7 +88,8 @@ class BrowserTab:
             await self._page.goto(f"http://{self._host}{address}")
 
     async def _begin(self) -> None:
-        self._context = await self._browser.context()
+        self._making = asyncio.ensure_future(self._browser.context())
+        self._context = await asyncio.shield(self._making)  # if cancelled, `close` must find it
         self._context.set_default_timeout(0)
         await self._context.add_init_script(_script())  # first, to see the real clock
         if self._tick:
@@ -140,6 +144,11 @@ class BrowserTab:
     async def click(self, node: Node) -> None:
         async with self._guarded():
             element, place = await self._find(node)
+            if self._tick:  # under the mouse, an icon may give way to one that has yet to load
+                await element.hover(position=place, force=True)
+                await self._drawn()
+                with contextlib.suppress(Refused):
+                    element, place = await self._find(node)
             await element.click(position=place, force=True)
             await self._settle()
 
@@ -174,11 +183,14 @@ class BrowserTab:
 
     async def close(self) -> None:
         try:
-            if self._context is not None and not self._browser.failure:
-                await asyncio.wait_for(self._context.close(), DEADLINE)
+            if self._making and not self._browser.failure:
+                async with asyncio.timeout(DEADLINE):
+                    await (await self._making).close()
         except Exception as error:
             self._browser.fail(first_line(error))
         finally:
+            if self._making:
+                self._making.cancel()
             self._browser.drop(self._host)
             spares.leave(self._key, self._browser)
 

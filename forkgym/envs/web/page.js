@@ -158,5 +158,5 @@
   const frame = () => new Promise((resolve) => onFrame(() => later(resolve)));
 
   const find = (handle) => elements[handle];
-  Object.defineProperty(window, "forkgym", { value: { read, aim, frame, find } });
+  Object.defineProperty(window, "forkgym", { value: { read, look, aim, frame, find } });
 })();

@@ -5,7 +5,7 @@ import importlib.metadata
 import importlib.util
 import mimetypes
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,14 +30,18 @@ _TICK = 1000
 _FIRST_TRAINING_SEED = 1_000_000
 # The request is given apart, and the others are the benchmark's own display.
 _SKIPPED = "#query, #reward-display, #sync-task-cover, #click-canvas"
-_START = """seed => {
+_START = """([seed, mode]) => {
   addEventListener("submit", event => event.preventDefault());  // it would load the page anew
   core.endEpisode(0);
+  core.setDataMode(mode);
   Math.seedrandom(seed);
   core.EPISODE_MAX_TIME = 1e9;
   core.startEpisodeReal();
   const said = core.getUtterance();
-  return said.utterance ?? said;  // some pages add the answer's fields
+  const swatches = [...document.querySelectorAll("#query *")]
+    .map(element => forkgym.look(element, getComputedStyle(element))).filter(Boolean);
+  // Some pages add the answer's fields to the utterance.
+  return [said.utterance ?? said, ...swatches.map(colour => `(${colour})`)].join(" ");
 }"""
 _REWARD = "() => WOB_DONE_GLOBAL ? WOB_RAW_REWARD_GLOBAL : null"
 
@@ -90,7 +94,8 @@ class MiniWoB(Browsing):
                 or len(seed) > 15
             ):
                 raise ValueError(f"a seed is a whole number of up to 15 digits, not {seed!r}")
-            return {"kind": kind, "seed": int(seed), "version": version}
+            mode = "test" if row.split == "test" else "train"
+            return {"kind": kind, "seed": int(seed), "mode": mode, "version": version}
 
         return fields.convert(rows, read)
 
@@ -100,7 +105,7 @@ class MiniWoB(Browsing):
         self.actions = task.fingerprint
         self.tab = tab = BrowserTab(self.program, _pages, skipped=_SKIPPED, tick=_TICK)
         await self._visit(f"/miniwob/{task['kind']}.html")
-        request = await tab.run(_START, task["seed"])
+        request = await tab.run(_START, [task["seed"], task["mode"]])
         await tab.scroll(None, "top")  # a tick, for the pages that build themselves in a timer
         return f"{request}\n\n{await self._look()}"
 
@@ -108,10 +113,13 @@ class MiniWoB(Browsing):
         if call.name == "type" and "<" in str(call.arguments.get("text")):
             # Some pages paste typed text into their HTML, where it could set its own reward.
             return "the sign < cannot be typed here.", True
-        text, failed = await super()._invoke(call)
-        if not failed:
-            self.actions = digest(self.actions, call.name, call.arguments, self.view.lines)
-        return text, failed
+        self.call = call
+        return await super()._invoke(call)
+
+    async def _act(self, action: Awaitable[None]) -> str:
+        # Also if the page refuses it, since it may have scrolled by then.
+        self.actions = digest(self.actions, self.call.name, self.call.arguments, self.view.lines)
+        return await super()._act(action)
 
     async def _acted(self) -> None:
         assert self.tab is not None
@@ -134,7 +142,9 @@ class MiniWoB(Browsing):
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
         """A script for the task's kind, which sees only what a model does."""
         if task["kind"] not in SCRIPTS:
-            raise NotImplementedError(f"there is no script for {task['kind']}")
+            raise NotImplementedError(
+                f"{task['kind']} has no script. Set env_args.kinds to some of: {', '.join(SCRIPTS)}"
+            )
         return scripting.next_reply(SCRIPTS[task["kind"]], messages)
 
 

@@ -88,7 +88,9 @@ def _text(screen: Screen) -> Script:
 
 @_solves("copy-paste")
 def _copy(screen: Screen) -> Script:
-    yield from _fill(screen, screen.all("textbox")[0].value)
+    empty, full = sorted(screen.all("textbox"), key=lambda box: len(box.value))
+    yield typed(empty, full.value)
+    yield from _submit(screen)
 
 
 @_solves("read-table")
@@ -169,7 +171,7 @@ def _forward(screen: Screen) -> Script:
 def _terminal(screen: Screen) -> Script:
     yield from screen.type(None, "ls", enter=True)
     files = _parts(r"ls\n(.*)", screen.text)[0].split()
-    wanted = "".join(re.findall(r"extension \.(\w+)", screen.request))
+    wanted = "".join(re.findall(r"extension \.(\S+)", screen.request))
     name = next(file for file in files if file.partition(".")[2] == wanted)
     yield from screen.type(None, f"rm {name}", enter=True)
 
@@ -179,4 +181,19 @@ def _menu(screen: Screen) -> Script:
     _, label, *_ = *_quotes(screen), ""
     yield from screen.click("button", "Menu")
     yield from screen.click("menuitem", "Playback")
-    yield from screen.click("menuitem", label)
+    items = screen.all("menuitem")
+    yield click(next(i for i in items if i.name == label or f"({i.look})" in screen.request))
+
+
+@_solves("use-colorwheel-2")
+def _colour(screen: Screen) -> Script:
+    yield from _fill(screen, *_parts(r"#(\w{6})", screen.request))
+
+
+@_solves("social-media")
+def _post(screen: Screen) -> Script:
+    (user,), (action,) = _parts(r"(@\w+)", screen.request), _quotes(screen)
+    icon = action.lower() if action in ("Reply", "Retweet", "Like") else "more"
+    (number,) = _parts(rf"(?s){user}\b.*?\[(\d+)\] clickable \(icon {icon}", screen.text)
+    yield ToolCall("click", {"element": int(number)})
+    yield click(next(each for each in screen.all("clickable") if each.name.startswith(action)))

@@ -7,7 +7,7 @@ _NEEDS = {
         use-slider-2""",
     "hovering": "chase-circle click-menu hot-cold hover-shape",
     "a place to click": "bisect-angle circle-center find-midpoint grid-coordinate right-angle",
-    "sight": "count-sides number-checkboxes use-colorwheel-2",
+    "sight": "count-sides number-checkboxes",
     "quick reactions": "moving-items simon-says stock-market",
 }
 UNSOLVABLE = {kind: need for need, kinds in _NEEDS.items() for kind in kinds.split()}

@@ -10,7 +10,7 @@ COLOURS = ("black", "blue", "green", "grey", "orange", "red", "white", "yellow")
 # For each department: its kinds of product, their features, and the option that is not a colour.
 DEPARTMENTS = {
     "Clothing": (
-        ("jacket", "shirt", "sweater", "scarf"),
+        ("jacket", "shirt", "sweater", "cardigan"),
         ("breathable", "washable", "organic", "reversible", "wrinkle-free", "lined"),
         ("Size", ("XS", "S", "M", "L", "XL")),
     ),

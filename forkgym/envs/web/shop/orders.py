@@ -52,8 +52,7 @@ def _wish(product: Product, level: int, rng: random.Random) -> Wish:
 
 
 def _worded(wish: Wish) -> str:
-    kind = "scarves" if wish["kind"] == "scarf" else f"{wish['kind']}s"
-    kind = wish["kind"] if wish["quantity"] == 1 else kind
+    kind = wish["kind"] + ("s" if wish["quantity"] > 1 else "")
     options = ", ".join(f"{name.lower()} {value}" for name, value in wish["options"].items())
     return (
         f"{wish['quantity']} {', '.join(wish['features'])} {kind} ({options}) for at most "
