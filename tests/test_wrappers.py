@@ -171,5 +171,5 @@ def test_a_resumed_run_notices_a_wrappers_code_but_not_its_servers_address():
     with faulty_server.serve(lambda path, body: faulty_server.chat("YES")) as url:
         assert run(url) == run(f"{url}/moved") == 2
         Path("w.py").write_text(code.replace("return r", "return 100 * r"))
-        with pytest.raises(UsageError, match="or a wrapper's, differs"):
+        with pytest.raises(UsageError, match="differs, or a wrapper's"):
             run(url)

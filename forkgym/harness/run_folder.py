@@ -41,7 +41,7 @@ _HASHES = {
     "record.data_hash": "the tasks differ",
     "record.model_hash": "the model's files differ",
     "record.template_hash": "the chat template differs",
-    "record.env_hash": "the environment's file, or a wrapper's, differs",
+    "record.env_hash": "the environment's file differs, or a wrapper's",
 }
 # These change where, how fast or how long a run goes, but not what it computes. Data files may
 # move, since their content is compared.
