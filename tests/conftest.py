@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Two workers on two cores. Set before torch is imported, here and in every subprocess.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -6,6 +7,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 
 from tests import kit
+
+# A shell's background job ignores Ctrl-C, and so would the runs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,7 @@ _HEADERS = {
 
 
 def find_chromium(given: str | os.PathLike[str] | None, purpose: str, extra: str) -> str:
-    require(extra, purpose, "playwright")
+    require(extra, purpose, "playwright", "psutil")
     given = given or os.environ.get("FORKGYM_CHROMIUM")
     for name in [os.path.expanduser(given)] if given else _PROGRAMS:
         if path := shutil.which(name):
@@ -87,13 +87,18 @@ class Browser:
 
     @contextlib.asynccontextmanager
     async def _launched(self, port: int) -> AsyncIterator[Any]:
+        import psutil
+        from playwright.async_api import async_playwright
+
         flags = [
             f"--host-resolver-rules=MAP *.{DOMAIN}:80 127.0.0.1:{port}, MAP * ~NOTFOUND",
             "--no-proxy-server",
             "--webrtc-ip-handling-policy=disable_non_proxied_udp",
             "--disable-gpu",
         ]
-        async with _playwright() as playwright:
+        playwright = await async_playwright().start()
+        driver = None
+        try:
             chromium = await playwright.chromium.launch(
                 executable_path=self._program,
                 args=flags,
@@ -104,6 +109,8 @@ class Browser:
             processes = (await session.send("SystemInfo.getProcessInfo"))["processInfo"]
             (pid,) = (each["id"] for each in processes if each["type"] == "browser")
             group = os.getpgid(pid)
+            above = psutil.Process(pid).parents()
+            driver = next((each for each in above if each.ppid() == os.getpid()), None)
             try:
                 yield chromium
             finally:
@@ -113,6 +120,11 @@ class Browser:
                         os.killpg(group, signal.SIGKILL)
                 with contextlib.suppress(Exception):
                     await asyncio.wait_for(chromium.close(), _CLOSE_SECONDS)
+        finally:
+            stopping = asyncio.ensure_future(playwright.stop())
+            if not (await asyncio.wait([stopping], timeout=_CLOSE_SECONDS))[0] and driver:
+                driver.kill()
+            await stopping
 
     async def _answer(self, request: Any) -> Any:
         from aiohttp import web
@@ -173,20 +185,6 @@ class Browser:
     async def close(self) -> None:
         self.fail("it was closed")
         await uninterrupted(asyncio.wait([self._owner]))
-
-
-@contextlib.asynccontextmanager
-async def _playwright() -> AsyncIterator[Any]:
-    from playwright.async_api import async_playwright
-
-    playwright: Any = await async_playwright().start()
-    try:
-        yield playwright
-    finally:
-        stopping = asyncio.ensure_future(playwright.stop())
-        if not (await asyncio.wait([stopping], timeout=_CLOSE_SECONDS))[0]:
-            playwright._impl_obj._connection._transport._proc.kill()  # it offers no other way
-        await stopping
 
 
 def first_line(error: BaseException) -> str:
