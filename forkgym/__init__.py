@@ -9,7 +9,7 @@ from forkgym.core.tree_format import read_trees
 from forkgym.envs import Env, ToolEnv, fork, register, tool
 
 if TYPE_CHECKING:
-    from forkgym.harness.api import check, evaluate, train
+    from forkgym.harness.api import check, compare, evaluate, export, run, train
 
 __all__ = [
     "Env",
@@ -21,10 +21,13 @@ __all__ = [
     "ToolEnv",
     "UsageError",
     "check",
+    "compare",
     "evaluate",
+    "export",
     "fork",
     "read_trees",
     "register",
+    "run",
     "tool",
     "train",
 ]
@@ -32,7 +35,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that defining an environment does not import the harness.
-    if name in ("train", "evaluate", "check"):
+    if name in ("train", "evaluate", "check", "compare", "export", "run"):
         from forkgym.harness import api
 
         return getattr(api, name)

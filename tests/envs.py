@@ -60,3 +60,21 @@ class Counter(forkgym.ToolEnv):
 
     def score(self, answer):
         return float(answer == "3")
+
+
+class Sums(forkgym.ToolEnv):
+    """Add."""
+
+    def load_tasks(self):
+        return [{"id": f"t{n}", "n": n, "level": n % 2, "tags": ["any"]} for n in range(40)]
+
+    def start(self, task):
+        return f"Say {task['n']}"
+
+    @forkgym.tool
+    def echo(self, text: str) -> str:
+        """Say it back."""
+        return text
+
+    def score(self, answer):
+        return float(answer == str(self.task["n"]))

@@ -6,7 +6,7 @@ import threading
 
 from aiohttp import web
 
-HANG = object()
+HANG, RESET, TRICKLE = object(), object(), object()
 
 
 def chat(content=None, finish="stop", **message):
@@ -16,12 +16,22 @@ def chat(content=None, finish="stop", **message):
 
 @contextlib.contextmanager
 def serve(answer, models=({"id": "m"},)):
-    """`answer(path, body)` gives a JSON reply, a status with a message, or HANG."""
+    """`answer(path, body)` gives a JSON reply, a status with a message, a response, or a fault."""
 
     async def handle(request):
         if request.method == "GET":
             return web.json_response({"data": list(models)})
         reply = answer(request.path, await request.json())
+        if isinstance(reply, web.Response):
+            return reply
+        if reply is RESET:
+            request.transport.abort()
+            return web.Response()
+        if reply is TRICKLE:  # as gateways do to keep a connection open
+            await (stream := web.StreamResponse()).prepare(request)
+            for _ in range(600):
+                await stream.write(b" ")
+                await asyncio.sleep(0.1)
         if reply is HANG:
             await asyncio.sleep(60)
         if isinstance(reply, tuple):

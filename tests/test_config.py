@@ -62,12 +62,12 @@ def test_flags_beat_the_file_and_the_files_paths_are_its_own(tmp_path):
 def test_a_server_means_vllm_for_training_and_a_chat_endpoint_for_evaluation():
     given = {"env": "e", "model": "m", "base_url": "http://localhost:1"}
     assert sources.train_config(None, given)[0].backend == "vllm"
-    assert sources.eval_config(None, given)[0].backend == "openai"
+    assert sources.eval_config({}, given)[0].backend == "openai"
 
 
 def test_evaluating_a_training_config_takes_its_held_out_file():
     Path("a.toml").write_text('env = "e"\nmodel = "m"\ndata = "t"\neval_data = "v"\nout = "run"')
-    made, _ = sources.eval_config("a.toml", {})
+    made, _ = sources.eval_config(sources.read_config("a.toml"), {})
     assert (Path(made.data).name, made.out) == ("v", None)
 
 

@@ -76,3 +76,13 @@ def test_a_training_config_is_evaluated_on_its_held_out_split(letters):
     Path("c.toml").write_text('data = "rows.jsonl"\nsteps = 1')
     assert forkgym.evaluate("c.toml", **letters)["tasks"] == 1
     assert forkgym.evaluate("c.toml", data="rows.jsonl", **letters)["tasks"] == 2
+
+
+def test_an_edit_to_an_environments_base_class_is_noticed(letters):
+    shutil.copy(kit.ENVS, "base_of_mine.py")
+    Path("mine.py").write_text("import base_of_mine\nclass Mine(base_of_mine.Letters): pass\n")
+    settings = letters | {"env": "mine.py:Mine", "limit": 1, "out": "run"}
+    forkgym.evaluate(**settings)
+    Path("base_of_mine.py").write_text(kit.ENVS.read_text().replace("/ 2", "/ 3"))
+    with pytest.raises(UsageError, match="the environment's file differs"):
+        forkgym.evaluate(**settings)

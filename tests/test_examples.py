@@ -12,6 +12,7 @@ from forkgym.harness.algorithm import build
 from tests import kit
 
 EXAMPLES = kit.ROOT / "examples"
+SUITE = EXAMPLES / "suites/tools.toml"
 Calculator = load_object(f"{EXAMPLES}/gsm8k/calculator.py:Calculator")
 Shop = load_object(f"{EXAMPLES}/sql/shop.py:Shop")
 PRICE = {"question": "Price?", "sql": "SELECT price FROM products WHERE name = 'saw'"}
@@ -24,7 +25,7 @@ def started(cls, task):
 
 
 @pytest.mark.parametrize(
-    "file", sorted(EXAMPLES.rglob("*.toml")), ids=lambda f: f"{f.parent.name}/{f.name}"
+    "file", sorted({*EXAMPLES.rglob("*.toml")} - {SUITE}), ids=lambda f: f"{f.parent.name}/{f.name}"
 )
 def test_each_config_trains(file):
     build(*sources.train_config(file, {}))
@@ -51,6 +52,14 @@ def test_the_real_model_learns_from_the_quickstarts_first_step():
     row = read_tasks("run/metrics.jsonl")[0]
     assert row["tool_calls"] > row["tool_errors"] and row["forks"] and row["merged_turns"] == 1
     assert row["grad_norm"] > 0 and row["logprob_gap_max"] < 1e-3
+
+
+def test_the_suite_runs():
+    summary = forkgym.evaluate(SUITE, models=[{"model": "oracle"}], limit=2, quiet=True)
+    assert [(run["env"], run["pass^4"]) for run in summary["runs"]] == [
+        ("Tracker", 1),
+        ("Shop, level 1", 1),
+    ]
 
 
 def test_stock():

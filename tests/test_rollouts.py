@@ -22,6 +22,10 @@ from tests import kit
 from tests.envs import Counter
 
 
+def figures(trees):
+    return summarize(trees).figures()
+
+
 def saying(*replies):
     return ScriptedPolicy(lambda _, seen: replies[sum(m.role == "assistant" for m in seen)])
 
@@ -72,7 +76,7 @@ def test_every_turn_of_a_chain_gets_its_rivals(concurrency):
 def test_errors_are_counted_apart_from_the_score():
     policy = ScriptedPolicy(lambda task, _: task["say"] or 1 / 0)
     tasks = [{"say": say} for say in ("3", "4", "outage()", None)]
-    summary = summarize(kit.grow(Flat(episodes=1), Counter, policy, tasks))
+    summary = figures(kit.grow(Flat(episodes=1), Counter, policy, tasks))
     assert (summary["episodes"], summary["errors"], summary["truncated"]) == (4, 2, 0)
     assert (summary["success_rate"], summary["success_rate_with_errors"]) == (0.5, 0.25)
     assert summary["first_error"] == "the service is down"
@@ -93,7 +97,7 @@ def test_forks_stay_out_of_the_mean():
         (False, "continue"),
         (True, "retry"),
     ]
-    assert (summarize([tree])["mean_reward"], summarize([tree])["forks"]) == (0, 1)
+    assert (figures([tree])["mean_reward"], figures([tree])["forks"]) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +163,7 @@ def test_a_plain_gymnasium_environment_is_played_and_forked():
             return self.said, float(self.said == "abc"), len(self.said) == 3, False, {}
 
     trees = kit.grow(RandomForks(rounds=2), Plain, saying(*"abc"))
-    summary = summarize(trees)
+    summary = figures(trees)
     assert (summary["mean_reward"], summary["success_rate"]) == (1, None)
     assert [episode.reward for episode in trees[0].episodes()] == [1] * 10
 
@@ -192,7 +196,7 @@ def test_two_hundred_bad_episodes_leak_no_thread_and_no_file():
     policy = ScriptedPolicy(lambda task, _: task["say"] or 1 / 0)
     threads, files = census()
     trees = kit.grow(Flat(episodes=50), Messy, policy, tasks, concurrency=50)
-    assert summarize(trees)["episodes"] == 200
+    assert figures(trees)["episodes"] == 200
     deadline = time.monotonic() + 20
     while census()[0] > threads and time.monotonic() < deadline:
         time.sleep(0.05)

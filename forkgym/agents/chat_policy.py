@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 from forkgym.agents import wire
 from forkgym.agents.settings import Chat
-from forkgym.core.client import Client
+from forkgym.core.client import Client, UnreadableCall
 from forkgym.core.errors import ContextError, PolicyError, UsageError, suggest
-from forkgym.core.messages import Message
+from forkgym.core.messages import Message, ToolCall
 from forkgym.core.replies import parse_reply
 from forkgym.core.sampling import Request, Sampling
 from forkgym.core.tree import Turn
@@ -49,6 +49,9 @@ class ChatPolicy:
         cause = "turn_tokens"
         try:
             choice, usage = await self.client.choice("/chat/completions", body)
+        except UnreadableCall as error:  # the model's mistake, which must be scored
+            call = ToolCall("", error="it could not be read", text=error.written)
+            return Turn(message=Message("assistant", tool_calls=(call,)))
         except ContextError:
             if not self.vllm:
                 raise
@@ -69,7 +72,7 @@ class ChatPolicy:
         if not usage and not self._warned:
             self._warned = True
             log.warning("The server counts no tokens, so only a turn's own budget can be kept.")
-        turn = Turn(message=message, sampled_tokens=sampled)
+        turn = Turn(message=message, sampled_tokens=sampled, prompt_tokens=asked)
         if limit := request.max_context:
             if asked >= limit:
                 raise ContextError(f"The prompt has {asked} tokens, and the context holds {limit}.")

@@ -73,6 +73,14 @@ class Template:
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], *, prompt: bool = True
     ) -> list[int]:
         """The conversation; with `prompt`, followed by the opening of the next reply."""
+        options = {"add_generation_prompt": prompt, "sanitize_control_tokens": True}
+        wires, listed = self.wires(messages, tools)
+        return list(self._render(wires, listed, return_dict=False, **options))
+
+    def wires(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema]
+    ) -> tuple[list[wire.Wire], Sequence[ToolSchema]]:
+        """The messages and the tools as the template is given them."""
         if tools and self._unread:
             whose = next((name for mark, name in _UNREAD.items() if mark in self._unread), "a")
             raise UsageError(
@@ -85,13 +93,10 @@ class Template:
             messages = wire.with_tools_described(messages, tools, self.syntax)
         if not self._has_system:
             messages = [Message("user", m.content) if m.role == "system" else m for m in messages]
-        if self.native:
-            messages = [self._renderable(message) for message in messages]
-            wires = wire.with_native_calls(messages, json_arguments=self._json_arguments)
-        else:
-            wires = wire.with_text_calls(messages, self.syntax)
-        options = {"add_generation_prompt": prompt, "sanitize_control_tokens": True}
-        return list(self._render(wires, listed, return_dict=False, **options))
+        if not self.native:
+            return wire.with_text_calls(messages, self.syntax), listed
+        messages = [self._renderable(message) for message in messages]
+        return wire.with_native_calls(messages, json_arguments=self._json_arguments), listed
 
     def probe(self) -> list[int]:
         """A short prompt of no consequence."""

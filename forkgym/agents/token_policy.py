@@ -35,7 +35,7 @@ class TokenPolicy:
         turn.logprobs += completion.logprobs
         turn.versions += completion.versions
         turn.top_logprobs += completion.top_logprobs
-        turn.sampled_tokens = len(completion.ids)
+        turn.sampled_tokens, turn.prompt_tokens = len(completion.ids), used
         turn.message = self.renderer.read(context, turn.action_ids, request.tools)
         if not completion.stopped:
             turn.truncated, turn.reason = True, "context" if room < budget else "turn_tokens"

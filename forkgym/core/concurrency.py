@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import ctypes
 import inspect
 import os
@@ -133,7 +134,8 @@ class Worker:
         if inspect.iscoroutinefunction(function):
             result = function(*args)
         else:
-            result = await self._run(_Job(lambda: function(*args), Future()), timeout)
+            context = contextvars.copy_context()  # which says whose episode pays for a model call
+            result = await self._run(_Job(lambda: context.run(function, *args), Future()), timeout)
         if not inspect.isawaitable(result):
             return result
         try:

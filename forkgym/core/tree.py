@@ -52,6 +52,9 @@ class Turn:
     reused: int = 0
     sampled_tokens: int = 0
     """Newly sampled, which a chat endpoint reports without giving ids."""
+    prompt_tokens: int = 0
+    cost: float = 0.0
+    """By the user's prices, with the calls of judges and simulated users."""
     message: Message | None = None
 
     observation: tuple[Message, ...] = ()
@@ -67,6 +70,8 @@ class Turn:
     error: str | None = None
     """What went wrong in the infrastructure. Such an episode has no score."""
     next_state_key: str = ""
+    advantages: list[tuple[int, float | None]] = field(default_factory=list, repr=False)
+    """What training gave the action ids, as runs of a length and a value; None is no loss."""
 
     @property
     def done(self) -> bool:

@@ -77,7 +77,7 @@ def _read_turn(row: dict[str, Any], earlier: dict[int, Turn]) -> Turn:
             row[name] = tuple(map(Message.from_dict, value))
         elif name == "message":
             row[name] = Message.from_dict(value)
-        elif name == "spans":
+        elif name in ("spans", "advantages"):
             row[name] = [tuple(span) for span in value]
         elif name == "top_logprobs":
             row[name] = [[tuple(pair) for pair in top] for top in value]

@@ -2,7 +2,10 @@
 
 import contextlib
 import inspect
+import itertools
 import json
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,7 +19,7 @@ from forkgym.core.loading import load_object, located
 from forkgym.core.protocols import Credit, Growth, Learner, Loss, Rollouts, Schedule, Stateful
 from forkgym.core.settings import checked
 from forkgym.core.task import Task
-from forkgym.core.tree import Tree
+from forkgym.core.tree import Tree, Turn
 from forkgym.harness.config import TrainConfig
 
 T = TypeVar("T")
@@ -37,6 +40,7 @@ class Algorithm:
 
     def learn(self, trees: Sequence[Tree], learner: Learner) -> dict[str, float]:
         paths = _listed(self.credit(trees), Path, "A credit rule")
+        _note_advantages(paths)
         return {
             k: float(v) if not isinstance(v, int) else v
             for k, v in self.schedule(paths, self.loss, learner).items()
@@ -56,6 +60,22 @@ class Algorithm:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for kind, own in state.items():
             getattr(self, kind).load_state_dict(own)
+
+
+def _note_advantages(paths: Sequence[Path]) -> None:
+    """A token on several paths is pushed by their weighted mean."""
+    given: defaultdict[Turn, list[tuple[float, list[float], list[bool]]]] = defaultdict(list)
+    for path in paths:
+        for turn, values, counts in zip(path.turns, path.advantages, path.counts, strict=True):
+            given[turn].append((path.weight, values, counts))
+    for turn, shares in given.items():
+        means: list[float | None] = []
+        for place in range(len(turn.action_ids)):
+            counted = [(w, values[place]) for w, values, counts in shares if counts[place]]
+            weight = sum(w for w, _ in counted)
+            mean = float(sum(w * value for w, value in counted) / weight) if weight else math.nan
+            means.append(round(mean, 6) if math.isfinite(mean) else None)
+        turn.advantages = [(len([*run]), value) for value, run in itertools.groupby(means)]
 
 
 def _listed(made: Any, kind: type[T], maker: str) -> list[T]:

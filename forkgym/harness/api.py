@@ -1,18 +1,37 @@
-"""`forkgym.train`, `forkgym.evaluate` and `forkgym.check`."""
+"""The functions of the `forkgym` package that run or read a whole job."""
 
-from typing import Any
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
 from forkgym.core.concurrency import run_sync
-from forkgym.core.errors import UsageError
+from forkgym.core.errors import UsageError, suggest
 from forkgym.core.loading import importing
+from forkgym.core.tree import Episode
+from forkgym.core.tree_format import read_trees
 from forkgym.envs.check.report import Report
 from forkgym.envs.spares import tidied
-from forkgym.harness import sources
+from forkgym.harness import (
+    checkpoints,
+    comparison,
+    curves,
+    export_data,
+    export_model,
+    files,
+    sources,
+    suite,
+)
+from forkgym.harness.attempts import last_attempts
 from forkgym.harness.checking import run_check
-from forkgym.harness.config import RunConfig
-from forkgym.harness.evaluation import run_evaluation
+from forkgym.harness.config import EvalConfig, RunConfig
+from forkgym.harness.evaluation import requirements_of, run_evaluation
 from forkgym.harness.mix import Mix
 from forkgym.harness.progress import Display
+from forkgym.harness.sources import Values
+from forkgym.harness.stored_run import StoredRun
 from forkgym.harness.training import run_training
 from forkgym.harness.workload import Workload
 
@@ -38,12 +57,21 @@ def evaluate(
     """Evaluate `model` on `env`, and return what `summary.json` holds.
 
     Settings are given as to `train`. `model` may also be a training run's folder, `"oracle"`, a
-    policy, or a function `script(task, messages)` that returns the next reply.
+    policy, or a function `script(task, messages)` that returns the next reply. With `envs` or
+    `models`, which are lists of settings, it evaluates a suite.
     """
     _refuse_while_importing("evaluate")
-    checked, objects = sources.eval_config(config, settings)
-    run = run_evaluation(checked, objects, _workload(checked, objects), Display(quiet))
-    return run_sync(tidied(run))
+    stored, display = sources.read_config(config) if config else {}, Display(quiet)
+
+    def prepare(checked: EvalConfig, objects: Values) -> Callable[[EvalConfig], dict[str, Any]]:
+        requirements_of(checked)
+        workload = _workload(checked, objects)
+        return lambda final: run_sync(tidied(run_evaluation(final, objects, workload, display)))
+
+    if suite.is_suite(stored, settings):
+        return suite.run_suite(stored, settings, prepare, display)
+    checked, objects = sources.eval_config(stored, settings)
+    return prepare(checked, objects)(checked)
 
 
 def check(
@@ -61,6 +89,101 @@ def check(
     _refuse_while_importing("check")
     given = (env, env_args or {}, data, columns)
     return run_sync(tidied(run_check(given, limit, seed, max_turns, Display(quiet))))
+
+
+def compare(
+    *runs: sources.File,
+    metric: str | None = None,
+    x: str | None = None,
+    out: sources.File | Sequence[sources.File] = (),
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Compare evaluations with the first of them, or training runs' curves of `metric` over `x`."""
+    found = [StoredRun.open(run) for run in runs]
+    paths = [
+        files.destination(each) for each in ([out] if isinstance(out, str | os.PathLike) else out)
+    ]
+    if len({run.kind for run in found}) != 1:
+        raise UsageError(
+            "Give either evaluations or training runs. To score one, use forkgym eval."
+        )
+    if len({run.folder.resolve() for run in found}) < len(found):
+        raise UsageError("A run is given twice.")
+    if found[0].kind == "train":
+        return curves.compare(found, metric, x or "steps", paths, Display(quiet))
+    if metric or x:
+        raise UsageError("metric and x are for training runs.")
+    return comparison.compare(found, paths, Display(quiet))
+
+
+def export(
+    run: sources.File,
+    format: Literal["sft", "messages", "preferences", "model"],
+    out: sources.File,
+    *,
+    model: str | None = None,
+    min_reward: float | None = None,
+    margin: float | None = None,
+    force: bool = False,
+    quiet: bool = False,
+) -> None:
+    """Write a run's good episodes, its better and worse sibling turns, or its merged model.
+
+    The data is worded for the chat template of `model`, by default the run's own.
+    """
+    uses = {
+        "sft": {"model", "min_reward", "force"},
+        "messages": {"model", "min_reward", "force"},
+        "preferences": {"model", "margin", "force"},
+        "model": set(),
+    }
+    if format not in uses:
+        raise UsageError(f"Unknown format {format!r}. {suggest(format, uses)}")
+    given = {"model": model, "min_reward": min_reward, "margin": margin, "force": force or None}
+    for name, value in given.items():
+        if value is not None and name not in uses[format]:
+            raise UsageError(f"{name} has no effect on the format {format}.")
+    source, path, display = Path(run).expanduser(), Path(out).expanduser(), Display(quiet)
+    if format == "model":
+        if not (trained := checkpoints.run_of(source)):
+            raise UsageError(f"{source} is neither a training run nor one of its checkpoints.")
+        command = export_model.write(StoredRun.open(trained), source, path)
+        return display.say(
+            f"Wrote {path}. Its prompt is in {sources.AGENT}. To serve it: {command}"
+        )
+    stored = StoredRun.open(source)
+    if files.destination(path).exists() and not force:
+        raise UsageError(f"{path} exists already. Give another --out, or --force.")
+    word = export_data.Wording(stored, model)
+    if format != "preferences":
+        rows = partial(export_data.demonstrations, min_reward=min_reward, by_turn=format == "sft")
+        missing = "finished episode that succeeded, or reached --min-reward if that is given"
+    else:
+        rows = partial(export_data.preferences, margin=max(margin or 0, 1e-9))
+        missing = "sibling turns that differ in value. An evaluation needs --samples 2 or more"
+    return display.say(
+        f"Wrote {export_data.write(stored, path, word, rows, missing)} rows to {path}."
+    )
+
+
+def run(env: Any, model: Any, task: Mapping[str, Any], **settings: Any) -> Episode:
+    """Play one task, and store nothing. `model` and `settings` are as for `evaluate`.
+
+    An episode that ends in an error raises it, since it has no score.
+    """
+    _refuse_while_importing("run")
+    if not isinstance(task, Mapping):
+        raise UsageError(
+            "task must be a row, as a dict with the fields that the environment reads."
+        )
+    for key in sorted(settings.keys() & {"data", "out", "samples", "limit", "split", "quiet"}):
+        raise UsageError(
+            f"forkgym.run plays one task once and stores nothing, so it takes no {key}."
+        )
+    with tempfile.TemporaryDirectory() as out:
+        evaluate(env=env, model=model, data=[dict(task)], out=out, quiet=True, **settings)
+        (tree,) = read_trees(out)
+    return last_attempts(tree)[0]
 
 
 def _workload(config: RunConfig, objects: dict[str, Any]) -> Workload:

@@ -80,7 +80,14 @@ def evaluate(
     data: Data = None,
     split: Annotated[str | None, _option("NAME", "Only the tasks of this split.")] = None,
     limit: Annotated[int | None, _option("N", "Only the first tasks.")] = None,
+    shuffle: Annotated[
+        bool | None, typer.Option("--shuffle", help="--limit draws at random.")
+    ] = None,
     samples: Annotated[int | None, _option("N", "Episodes per task.")] = None,
+    by: Annotated[list[str] | None, _option("FIELD", "Break the scores down by it.")] = None,
+    max_cost: Annotated[float | None, _option("AMOUNT", "Stop there, by your prices.")] = None,
+    require: Annotated[list[str] | None, _option("RULE", "As in 'success_rate>=0.6'.")] = None,
+    max_error_rate: Annotated[float | None, _option("SHARE", "Of the episodes.")] = None,
     model: Model = None,
     backend: Backend = None,
     base_url: BaseUrl = None,
@@ -90,11 +97,62 @@ def evaluate(
     out: Out = None,
     assignments: Set = None,
 ) -> None:
-    """Evaluate a model. `--model oracle` runs the environment's own solution."""
+    """Evaluate a model, or a suite. `--model oracle` runs the environment's own solution."""
     settings = _settings(locals())
     from forkgym.harness import api
 
-    api.evaluate(config, **settings)
+    summary = api.evaluate(config, **settings)
+    if not summary["complete"]:
+        raise typer.Exit(1)
+    if not all(each["met"] for each in summary.get("requirements", ())):
+        raise typer.Exit(3)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="The first is the baseline.")],
+    metric: Annotated[str | None, _option("KEY", "Of training runs, as in train/loss.")] = None,
+    x: Annotated[str | None, _option("steps|tokens|seconds", "The curves' axis.", "--x")] = None,
+    out: Annotated[list[str] | None, _option("FILE", ".json; for curves .png, .pdf, .csv.")] = None,
+) -> None:
+    """Compare evaluations task by task, or training runs by their curves."""
+    from forkgym.harness import api
+
+    api.compare(*runs, metric=metric, x=x, out=out or ())
+
+
+@app.command()
+def view(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, finished or live.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 is any.")] = 0,
+    html: Annotated[str | None, _option("FILE", "Write a report instead of serving.")] = None,
+    trees: Annotated[int, typer.Option(min=0, metavar="N", help="In a report, at most.")] = 200,
+) -> None:
+    """Browse a run's scores, curves and trees."""
+    from forkgym.harness.view import page, server
+    from forkgym.harness.view.source import Source
+
+    if html:
+        print(page.write_report(Source(run), html, trees))
+    else:
+        server.serve(Source(run), port)
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or a checkpoint.")],
+    format: Annotated[str, _option("sft|messages|preferences|model", "What to write.", "--format")],
+    out: Annotated[str, _option("PATH", "A .jsonl file, or a folder for a model.")],
+    model: Annotated[str | None, _option("NAME|DIR", "Word the data for this model.")] = None,
+    min_reward: Annotated[float | None, _option("R", "For sft, in place of success.")] = None,
+    margin: Annotated[float | None, _option("R", "The least gap in a pair's values.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file.")] = False,
+) -> None:
+    """Write a run's episodes as training data, or its model for serving."""
+    from forkgym.harness import api
+
+    options: dict[str, Any] = {"model": model, "min_reward": min_reward, "margin": margin}
+    api.export(run, format=format, out=out, force=force, **options)  # type: ignore[arg-type]
 
 
 @app.command("list")
@@ -178,7 +236,7 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    """Exits with 2 for bad input, 3 for a failed check, and 1 for any other failure."""
+    """Exits with 2 for bad input, 3 for a missed check or requirement, and 1 for the rest."""
     logging.basicConfig(format="%(message)s")
     try:
         app(prog_name="forkgym")

@@ -80,12 +80,40 @@ class RunConfig(Budgets):
         return self
 
 
+class Attempts(Settings):
+    """Each sample may be a series of attempts, in which the later ones learn from the earlier."""
+
+    count: int = Field(1, ge=1)
+    method: Literal["reflect", "icrl", "icrl_choice"] = "reflect"
+    max_chars: int = Field(8000, ge=100)
+    """Of what a prompt says about earlier attempts. The oldest are dropped first."""
+
+    @model_validator(mode="after")
+    def _has_a_use(self) -> Self:
+        if self.count == 1 and self.method != "reflect":
+            raise ValueError("with a count of 1 the method has no effect")
+        return self
+
+
 class EvalConfig(RunConfig):
     samples: int = Field(1, ge=1)
     """Episodes per task."""
     limit: int | None = Field(None, ge=1)
     """Take only the first tasks."""
+    shuffle: bool = False
+    """Put the tasks in a random order first, by the seed."""
     split: str | None = None
+    by: tuple[str, ...] | None = None
+    """The tasks' fields to break the scores down by."""
+    max_cost: float | None = Field(None, ge=0)
+    require: tuple[str, ...] = ()
+    max_error_rate: float | None = Field(None, ge=0, le=1)
+    attempts: Attempts = Field(default_factory=Attempts)
+
+    @field_validator("by", "require", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
 
 
 class Validation(Settings):
@@ -115,8 +143,15 @@ class TrainConfig(RunConfig):
     credit: dict[str, Any] = Field(default_factory=dict)
     loss: dict[str, Any] = Field(default_factory=dict)
     schedule: dict[str, Any] = Field(default_factory=dict)
+    track: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where the metrics also go."""
     learner: Learning = Field(default_factory=Learning)
     validation: Validation = Field(default_factory=Validation)
+
+    @field_validator("track", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
 
     @field_validator("backend")
     @classmethod

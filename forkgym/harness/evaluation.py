@@ -1,24 +1,25 @@
 """Evaluate a policy on tasks."""
 
 import contextlib
-import io
 import json
 import logging
+import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from forkgym.algos.growth.flat import play_out
-from forkgym.core import tree_format
 from forkgym.core.concurrency import gather
-from forkgym.core.errors import ForkgymError, UsageError, describe
-from forkgym.core.task import Task, derive_seed, digest
-from forkgym.core.tree import Tree
-from forkgym.harness import checkpoints, files, run_folder, stats
+from forkgym.core.spending import CostLimit
+from forkgym.core.task import ENV, Task, derive_seed, digest
+from forkgym.core.tree import Tree, Turn
+from forkgym.harness import checkpoints, files, report, results, run_folder, stats
+from forkgym.harness.attempts import play_sample, samples_of
 from forkgym.harness.backends import open_policy
-from forkgym.harness.config import EvalConfig
+from forkgym.harness.config import Attempts, EvalConfig
 from forkgym.harness.progress import Display, headline
+from forkgym.harness.requirements import Requirement
 from forkgym.harness.rollouts import Node, Rollouts
 from forkgym.harness.workload import Workload
 
@@ -32,90 +33,174 @@ def eval_seed(seed: int) -> int:
     return derive_seed(seed, "eval")
 
 
+@dataclass(eq=False)
+class Job:
+    """A task, and the samples that its tree lacks."""
+
+    root: Node
+    samples: list[int]
+    unfinished: set[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.unfinished = set(self.samples)
+
+
 async def play_all(
-    rollouts: Rollouts, roots: Iterable[Node], samples: int, finished: Callable[[Tree], None]
-) -> None:
-    queue = iter(roots)
+    rollouts: Rollouts, jobs: Iterator[Job], attempts: Attempts, keep: Callable[[Tree], None]
+) -> bool:
+    """`keep` gets each tree when it is whole, or, if the run stops, with its finished samples.
 
-    async def work() -> None:
-        for root in queue:
-            await gather(play_out(rollouts, root) for _ in range(samples))
-            finished(root.tree)
+    Returns whether all were played, which a limit on the cost can prevent.
+    """
+    begun: dict[Job, None] = {}
 
-    async with rollouts:
-        await gather(work() for _ in range(rollouts.budgets.concurrency))
+    def samples() -> Iterator[tuple[Job, int]]:
+        for job in jobs:
+            begun[job] = None
+            yield from ((job, sample) for sample in job.samples)
+
+    async def work(queue: Iterator[tuple[Job, int]]) -> None:
+        with contextlib.suppress(CostLimit):
+            for job, sample in queue:
+                await play_sample(rollouts, job.root, sample, attempts)
+                job.unfinished.remove(sample)
+                if not job.unfinished:
+                    del begun[job]
+                    keep(job.root.tree)
+
+    try:
+        async with rollouts:
+            queue = samples()
+            await gather(work(queue) for _ in range(rollouts.budgets.concurrency))
+    finally:
+        for job in (job for job in begun if len(job.unfinished) < len(job.samples)):
+            _drop(job.root.tree, job.unfinished)
+            keep(job.root.tree)
+    return not begun
 
 
 async def run_evaluation(
     config: EvalConfig, objects: dict[str, Any], workload: Workload, display: Display
 ) -> dict[str, Any]:
+    requirements = requirements_of(config)
     await workload.load()
     config = workload.fitted(config)
-    tasks = workload.for_eval(config.split, config.limit, training_data="training_data" in objects)
+    tasks = _tasks(config, workload, "training_data" in objects)
+    tags = stats.chosen_tags(tasks, config.by)
     described = run_folder.describe_run(config, "eval", workload, data_hash=digest(tasks))
     with run_folder.claim(config, "eval") as folder:
-        path = folder / "trees.jsonl"
-        same = run_folder.resumes(folder, described, lambda: any(map(_answered, _stored(path))))
-        # A task with an episode in error is played again, whole.
-        trees = {t.meta["index"]: t for t in (_stored(path) if same else ()) if not _failed(t)}
-
-        if trees:
-            display.say(f"{len(trees)} of {len(tasks)} tasks are in {folder} already.")
-        if len(trees) < len(tasks):
+        store = results.Results(folder, len(tasks))
+        same = run_folder.resumes(folder, described, lambda: _has_answers(store.path))
+        is_done = bytearray(len(tasks))
+        for tree in store.load() if same else ():
+            is_done[tree.meta["index"]] = not _lacking(tree, config.samples)
+        account = results.open_account(folder, config.max_cost)
+        if done := sum(is_done):
+            display.say(f"{done} of {len(tasks)} tasks are in {folder} already.")
+        if not (is_complete := done == len(tasks)):
             async with open_policy(config, objects.get("model"), workload.kind) as policy:
-                (folder / "summary.json").unlink(missing_ok=True)
-                if path.exists():
-                    _rewrite(path, trees)
+                store.begin()
                 run_folder.write_config(folder, described)
                 display.say(f"Evaluating {config.model} on {len(tasks)} tasks, into {folder}")
-                rollouts = Rollouts(workload.begin, policy, config, eval_seed(config.seed))
-                roots = [rollouts.plant(task) for task in tasks]
-                for index, root in enumerate(roots):
-                    root.tree.meta["index"] = index
-                await _play(rollouts, roots, config.samples, trees, path, display)
+                seed = eval_seed(config.seed)
+                rollouts = Rollouts(workload.begin, policy, config, seed, account=account)
+                with _keeping(store, display, len(tasks), done) as keep:
+                    jobs = _jobs(rollouts, tasks, is_done, store, config)
+                    is_complete = await play_all(rollouts, jobs, config.attempts, keep)
 
-        _rewrite(path, trees)
-        ordered = [trees[index] for index in sorted(trees)]
-        summary = {"format": run_folder.FORMAT, **stats.summarize(ordered), "out": str(folder)}
+        tally = stats.Summary(config.samples, tags)
+        store.finish(tags, tally.add)
+        summary = {"format": run_folder.FORMAT, **tally.figures()}
+        summary |= {"planned_episodes": len(tasks) * config.samples, "complete": is_complete}
+        summary |= {"spent": account.spent, "out": str(folder)}
         if run := checkpoints.run_of(Path(config.model)):
             summary["tasks_trained_on"] = _trained_on(run, tasks) if workload.tasks else 0
+        if requirements:
+            summary["requirements"] = [each.judge(summary) for each in requirements]
         files.replace_json(folder / "summary.json", summary)
-    stats.check_measured(ordered)
-    display.say(headline(summary))
-    display.members(summary)
-    if (details := summary["mean_details"]) and not config.mix:
-        display.say("  ".join(f"{name} {value:.2f}" for name, value in details.items()))
-    if summary["errors"]:
-        display.say(f"Errors are left out of the means. The first: {summary['first_error']}")
+    if summary["complete"]:
+        tally.check()
+    report.show(summary, display)
     if seen := summary.get("tasks_trained_on"):
         log.warning("The model's run trained on %d of these %d tasks.", seen, len(tasks))
     return summary
 
 
-async def _play(
-    rollouts: Rollouts,
-    roots: list[Node],
-    samples: int,
-    trees: dict[int, Tree],
-    path: Path,
-    display: Display,
-) -> None:
-    """Play the roots that `trees` lacks, and store each as soon as it is done."""
-    spoke = time.monotonic()
+def requirements_of(config: EvalConfig) -> list[Requirement]:
+    rules = [*config.require]
+    if config.max_error_rate is not None:
+        rules.append(f"error_rate<={config.max_error_rate}")
+    example, tree = stats.Tally(config.samples), Tree(Task())
+    for rank in range(config.samples):
+        tree.add(Turn(rank=rank, terminated=True, success=True))
+    example.add(tree)
+    return [Requirement.read(rule, example.figures() | {"spent": 0}) for rule in rules]
 
-    def finished(tree: Tree) -> None:
+
+def _tasks(config: EvalConfig, workload: Workload, training_data: bool) -> list[Task]:
+    # Tasks that are only seeds are a random sample as they are.
+    limit = None if config.shuffle and workload.tasks else config.limit
+    tasks = workload.for_eval(config.split, limit, training_data=training_data)
+    if not config.shuffle:
+        return tasks
+    members: dict[object, list[Task]] = {}
+    for task in tasks:
+        members.setdefault(task.get(ENV), []).append(task)
+    # Shuffled whole, so that a larger sample holds a smaller one.
+    shuffled = (random.Random(config.seed).sample(own, len(own)) for own in members.values())
+    return [task for own in shuffled for task in own[: config.limit]]
+
+
+def _jobs(
+    rollouts: Rollouts,
+    tasks: Sequence[Task],
+    is_done: bytearray,
+    store: results.Results,
+    config: EvalConfig,
+) -> Iterator[Job]:
+    for index, task in enumerate(tasks):
+        root = rollouts.plant(task)  # also if it is done: a repeated task's seed counts its copies
+        if is_done[index]:
+            continue
+        tree = root.tree
+        tree.meta["index"] = index
+        if config.attempts.count > 1:
+            tree.meta["attempts"] = config.attempts.count
+        if earlier := store.get(index):
+            tree.roots, tree.meta = earlier.roots, earlier.meta
+        _drop(tree, set(lacking := _lacking(tree, config.samples)))
+        yield Job(root, lacking)
+
+
+def _lacking(tree: Tree, samples: int) -> list[int]:
+    """The samples that are missing, or ended in an error."""
+    played = samples_of(tree)
+    return [n for n in range(samples) if n not in played or played[n][-1].last.error is not None]
+
+
+def _drop(tree: Tree, samples: set[int]) -> None:
+    count = tree.meta.get("attempts", 1)
+    tree.roots = [root for root in tree.roots if root.rank // count not in samples]
+
+
+@contextlib.contextmanager
+def _keeping(
+    store: results.Results, display: Display, total: int, done: int
+) -> Iterator[Callable[[Tree], None]]:
+    spoke, so_far = time.monotonic(), stats.Tally()
+
+    def keep(tree: Tree) -> None:
         nonlocal spoke
-        trees[tree.meta["index"]] = tree
-        files.append(path, [tree_format.dumps(tree)])
+        store.put(tree)
+        so_far.add(tree)
         advance()
         if time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
-            so_far = stats.summarize(list(trees.values()))
-            display.say(f"{len(trees)}/{len(roots)} tasks  {headline(so_far)}")
+            figures = so_far.figures()
+            display.say(f"{done + figures['tasks']}/{total} tasks  {headline(figures)}")
             spoke = time.monotonic()
 
-    with display.bar("tasks", len(roots), len(trees)) as advance:
-        left = [root for index, root in enumerate(roots) if index not in trees]
-        await play_all(rollouts, left, samples, finished)
+    with display.bar("tasks", total, done) as advance:
+        yield keep
 
 
 def _trained_on(run: Path, tasks: list[Task]) -> int:
@@ -127,26 +212,5 @@ def _trained_on(run: Path, tasks: list[Task]) -> int:
     return sum(task.fingerprint in seen for task in tasks)
 
 
-def _stored(path: Path) -> list[Tree]:
-    """The trees written so far, less a last line that a crash cut short."""
-    trees = []
-    with path.open("rb") if path.exists() else io.BytesIO() as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if line.endswith(b"\n") and line.strip():
-                    trees.append(tree_format.loads(line.decode("utf-8-sig")))
-            except (ForkgymError, ValueError) as error:
-                raise UsageError(f"{path}, line {number}: {describe(error)}") from None
-    return trees
-
-
-def _rewrite(path: Path, trees: dict[int, Tree]) -> None:
-    files.replace(path, (tree_format.dumps(trees[index]) + "\n" for index in sorted(trees)))
-
-
-def _failed(tree: Tree) -> bool:
-    return any(turn.error for turn in tree.turns())
-
-
-def _answered(tree: Tree) -> bool:
-    return any(episode.turns for episode in tree.scored())
+def _has_answers(path: Path) -> bool:
+    return any(episode.turns for *_, tree in results.stored(path) for episode in tree.scored())

@@ -1,16 +1,28 @@
 """Writes that a crash at any moment cannot leave half done."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TextIO
+
+from forkgym.core.errors import UsageError
+
+_OWN = ("trees", "scores", "summary", "metrics", "validation", "tasks")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    draft = path.with_name(f".{path.name}.draft")
+    with _synced(draft, "w") as file:
+        yield file
+    draft.replace(path)
 
 
 def replace(path: Path, pieces: Iterable[str]) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    _write(draft, "w", pieces)
-    draft.replace(path)
+    with replacing(path) as file:
+        file.writelines(pieces)
 
 
 def replace_json(path: Path, value: Any) -> None:
@@ -19,7 +31,19 @@ def replace_json(path: Path, value: Any) -> None:
 
 def append(path: Path, lines: Iterable[str]) -> None:
     """A crash may leave the last line cut short. Whoever resumes drops it."""
-    _write(path, "a", (line + "\n" for line in lines))
+    with _synced(path, "a") as file:
+        file.writelines(line + "\n" for line in lines)
+
+
+def destination(given: str | os.PathLike[str]) -> Path:
+    """A file that the user asks for. It must never be one of a run's own."""
+    path = Path(given).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"Cannot write {path}: it must be a file, in a folder that exists.")
+    is_record = path.suffix in (".json", ".jsonl") and path.stem.removeprefix("validation_") in _OWN
+    if is_record and (path.parent / "config.toml").exists():
+        raise UsageError(f"{path} belongs to a run. Give another name.")
+    return path
 
 
 def size(path: Path) -> int:
@@ -33,8 +57,9 @@ def flush_folder(folder: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def _write(path: Path, mode: str, pieces: Iterable[str]) -> None:
+@contextlib.contextmanager
+def _synced(path: Path, mode: Literal["w", "a"]) -> Iterator[TextIO]:
     with path.open(mode, encoding="utf-8", newline="\n") as file:
-        file.writelines(pieces)
+        yield file
         file.flush()
         os.fsync(file.fileno())

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -25,6 +26,18 @@ class Display:
     def say(self, text: str) -> None:
         encoding = self._console.encoding
         self._console.print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        """As plain columns, which are never wrapped or cut, whatever the terminal's width."""
+        cells = [[harmless(" ".join(self.cell(c).split())) for c in row] for row in (header, *rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+        self.say("")
+        for row in cells:
+            self.say("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+    @staticmethod
+    def cell(value: object) -> str:
+        return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
     def members(self, stats: Mapping[str, Any]) -> None:
         for name, own in stats.get("by_env", {}).items():

@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from forkgym.core import protocols
+from forkgym.core import protocols, spending
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.messages import Message
@@ -46,11 +46,13 @@ class Rollouts:
         seed: int,
         *,
         meta: dict[str, Any] | None = None,
+        account: spending.Account | None = None,
     ) -> None:
         self.begin = begin
         """Makes a task's environment, and says what to reset it with."""
         self.policy = policy
         self.budgets = budgets
+        self.account = account
         self.saved: list[forking.Saved[Any]] = []
         self._seed = seed
         self._meta = {"sampling": budgets.sampling.model_dump(mode="json"), **(meta or {})}
@@ -72,18 +74,20 @@ class Rollouts:
         return Node(Tree(task, meta={**self._meta, "seed": seed}), None, seed)
 
     def branch(
-        self, node: protocols.Node, origin: str = "fork"
+        self, node: protocols.Node, origin: str = "fork", *, rank: int | None = None
     ) -> AbstractAsyncContextManager["Branch"]:
+        """A `rank` plays that very episode, as when the others are stored already."""
         assert isinstance(node, Node)
-        place = node.turn or node.tree
-        # Below the root, rank 0 belongs to the episode that saved the node.
-        rank = self._branches[place] + (node.turn is not None)
-        self._branches[place] += 1
+        if rank is None:
+            place = node.turn or node.tree
+            # Below the root, rank 0 belongs to the episode that saved the node.
+            rank = self._branches[place] + (node.turn is not None)
+            self._branches[place] += 1
         return self._run(Branch(self, node, rank, origin if node.turn else "start"))
 
     @asynccontextmanager
     async def _run(self, branch: "Branch") -> AsyncIterator["Branch"]:
-        async with self._slots:
+        async with self._slot(branch.meter):
             try:
                 await branch.open()
                 yield branch
@@ -91,10 +95,41 @@ class Rollouts:
                 if branch.driver:
                     await _tidy(branch.driver.close())
 
+    @asynccontextmanager
+    async def _slot(self, meter: spending.Meter) -> AsyncIterator[None]:
+        async with self._slots:
+            earlier = spending.meter.get()
+            spending.meter.set(meter)
+            try:
+                yield
+            finally:
+                spending.meter.set(earlier)
+
+    async def reflect(self, root: Node, prompt: Message, rank: int) -> Turn:
+        """A model call outside any episode. It becomes a root that is done only if it failed."""
+        request = Request(
+            task=root.tree.task,
+            prompt=(prompt,),
+            sampling=self.budgets.sampling,
+            seed=derive_seed(root.seed, rank, "reflection"),
+            max_context=self.budgets.max_context,
+        )
+        async with self._slot(meter := spending.Meter(self.account)):
+            try:
+                turn = await self.policy.act(request)
+            except ContextError:
+                turn = Turn(message=Message("assistant"))
+            except PolicyError as error:
+                turn = Turn(error=str(error))
+        turn.kind, turn.origin, turn.rank = "reflection", "start", rank
+        turn.prompt, turn.truncated, turn.cost = request.prompt, False, meter.take()
+        return root.tree.add(turn)
+
 
 class Branch:
     def __init__(self, rollouts: Rollouts, node: Node, rank: int, origin: str) -> None:
         self.driver: Driver | None = None
+        self.meter = spending.Meter(rollouts.account)
         self._rollouts = rollouts
         self._start = node
         self._place = (rank, origin)
@@ -105,6 +140,11 @@ class Branch:
     @property
     def done(self) -> bool:
         return self._last is not None and self._last.done
+
+    @property
+    def last(self) -> Turn:
+        assert self._last is not None
+        return self._last
 
     async def open(self) -> None:
         node, rollouts = self._start, self._rollouts
@@ -141,7 +181,9 @@ class Branch:
         request = Request(
             task=self._start.tree.task,
             parent=parent,
-            prompt=prefix[0].prompt if prefix else (*(() if parent else outcome.messages), *advice),
+            prompt=prefix[0].prompt
+            if prefix
+            else _joined(() if parent else outcome.messages, advice),
             tools=outcome.tools,
             tools_changed=outcome.tools != offered,
             sampling=sampling,
@@ -211,6 +253,7 @@ class Branch:
     def _add(self, turn: Turn) -> None:
         if self._last is self._start.turn:
             turn.rank, turn.origin = self._place
+        turn.cost = self.meter.take()
         self._last = self._start.tree.add(turn)
 
     def _tokens_left(self, turns: list[Turn]) -> int | None:
@@ -223,6 +266,14 @@ class Branch:
             return "max_turns"
         left = self._tokens_left(turns)
         return "episode_tokens" if left is not None and left <= 0 else None
+
+
+def _joined(opening: Sequence[Message], advice: Sequence[Message]) -> tuple[Message, ...]:
+    """Some chat templates refuse two messages of the user in a row."""
+    if not (opening and advice and opening[-1].role == advice[0].role == "user"):
+        return (*opening, *advice)
+    both = Message("user", f"{opening[-1].content}\n\n{advice[0].content}")
+    return (*opening[:-1], both, *advice[1:])
 
 
 async def _tidy(closing: Any) -> None:

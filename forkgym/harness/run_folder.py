@@ -45,11 +45,12 @@ _HASHES = {
 }
 # These change where, how fast or how long a run goes, but not what it computes. Data files may
 # move, since their content is compared.
-_FREE = re.compile(
+FREE = re.compile(
     r"(steps|time_limit|concurrency|base_url|data|eval_data|checkpoint_every|keep_checkpoints"
-    r"|validation\.every|server\.(?!model).*|compute\.(?!dtype).*|record\.(versions\..*|env_source)"
+    r"|track|by|max_cost|require|max_error_rate"
+    r"|validation\.every|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
     r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
-    r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries))"
+    r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"
 )
 
 
@@ -70,7 +71,7 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
         yield folder
     finally:
         lock.release()
-        if not (folder / "config.toml").exists():
+        if not (folder / "config.toml").exists() and not (folder / "summary.json").exists():
             with contextlib.suppress(OSError):
                 (folder / ".lock").unlink(missing_ok=True)
                 if not existed:
@@ -112,7 +113,7 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
         raise UsageError(f"{folder} was written by a newer forkgym. Upgrade to resume it.")
     if kind != described["record"]["kind"]:
         raise UsageError(f"{folder} holds the results of `forkgym {kind}`. Give another --out.")
-    before, now = dict(_leaves(stored)), dict(_leaves(described))
+    before, now = dict(leaves(stored)), dict(leaves(described))
     for values in (before, now):  # a file may move, where its content is compared
         if "record.model_hash" in values:
             values["model"] = ""
@@ -122,7 +123,7 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
     changed = [
         key
         for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key) and not _FREE.fullmatch(key)
+        if before.get(key) != now.get(key) and not FREE.fullmatch(key)
     ]
     if kind == "train" and changed == ["record.env_hash"] and has_results():
         # Mending an environment must not cost the steps done so far.
@@ -139,6 +140,10 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
             f"{folder} holds a run with other settings: {'; '.join(changes)}. Give another --out, "
             "or the same settings to resume it."
         )
+    if not changes and now["backend"] == "openai" and before.get("base_url") != now.get("base_url"):
+        log.warning(
+            "Warning: the results in %s so far came from %s.", folder, before.get("base_url")
+        )
     return not changes
 
 
@@ -148,7 +153,7 @@ def write_config(folder: Path, described: dict[str, Any]) -> None:
 
 def _named_code(values: Mapping[str, Any]) -> Iterator[Path]:
     """The files of wrappers, users and scorers that are given as `FILE.py:name`."""
-    for key, value in _leaves(values):
+    for key, value in leaves(values):
         is_argument = re.match(r"(mix\.\d+\.)?(env_args|wrappers)\.", key)
         if (
             is_argument
@@ -201,11 +206,11 @@ def _storable(value: Any) -> Any:
     return value if plain else object_name(value)
 
 
-def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         elif isinstance(value, list) and value and all(isinstance(v, Mapping) for v in value):
-            yield from _leaves({str(n): item for n, item in enumerate(value)}, f"{prefix}{key}.")
+            yield from leaves({str(n): item for n, item in enumerate(value)}, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -1,5 +1,7 @@
 """Where settings come from. Later ones win: a trained run, a config file, flags or arguments."""
 
+import json
+import logging
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -10,13 +12,15 @@ from pydantic import BaseModel
 
 from forkgym.algos.recipes import PARTS
 from forkgym.core.errors import UsageError, describe
-from forkgym.core.models import adapter_config
+from forkgym.core.models import adapter_config, loading
 from forkgym.core.settings import checked
 from forkgym.envs.data.rows import is_hub
 from forkgym.envs.data.text import decode_text
 from forkgym.envs.registry import registered
 from forkgym.harness import checkpoints
 from forkgym.harness.config import MIX, EvalConfig, TrainConfig
+
+log = logging.getLogger(__name__)
 
 Values = dict[str, Any]
 File = str | os.PathLike[str]
@@ -26,6 +30,8 @@ OBJECT = "<python> "
 NONE = "<none>"
 """Stands for None, which TOML lacks."""
 VALIDATION_TASKS = "validation_tasks.jsonl"
+AGENT = "agent.json"
+"""In an exported model, how it was prompted and sampled."""
 
 _FILE_ARGUMENTS = {"chromium", "corpus", "data", "folder", "retriever", "sandbox", "scorer", "user"}
 _INHERITED = ("max_turns", "max_episode_tokens", "max_context", "sampling", "chat", "seed")
@@ -39,14 +45,20 @@ def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConf
     return _with_adapters_shape(checked(TrainConfig, _with_model_found(values))), objects
 
 
-def eval_config(file: File | None, given: Mapping[str, Any]) -> tuple[EvalConfig, Values]:
-    stored = read_config(file) if file else {}
+def eval_config(stored: Values, given: Mapping[str, Any]) -> tuple[EvalConfig, Values]:
+    """`stored` is what a config file holds."""
+    stored = dict(stored)
     held_out = "eval_data" in stored
     # A training config can be evaluated as it is, on its held-out file and into a new folder.
     if (
         training_keys := stored.keys()
         & TrainConfig.model_fields.keys() - EvalConfig.model_fields.keys()
     ):
+        if "out" in stored and given.get("out") is None:
+            log.warning(
+                "The config is for training, by its %s, so its `out` is not used.",
+                min(training_keys),
+            )
         if held_out:
             stored["data"] = stored["eval_data"]
         stored = {k: v for k, v in stored.items() if k not in {*training_keys, "out"}}
@@ -56,9 +68,15 @@ def eval_config(file: File | None, given: Mapping[str, Any]) -> tuple[EvalConfig
     if isinstance(model := values.get("model"), str) and (run := checkpoints.run_of(Path(model))):
         if training_keys and not held_out and given.get("data") is None:
             values.pop("data", None)  # the training rows; the run knows which it held out
-        values = _merged(_inherited(run, values), values)
+        values = merged(_inherited(run, values), values)
         if values.get("data") == str(run / VALIDATION_TASKS):
             values.pop("columns", None)  # those rows were stored after the renaming
+    elif isinstance(model, str) and os.path.isfile(agent := os.path.join(model, AGENT)):
+        with loading(model):
+            exported = json.loads(Path(agent).read_bytes())
+            trained = _with_nones(exported["environment"])
+            is_same = _is_same_env(values.get("env"), trained["env"])
+            values = merged(exported["settings"] | (trained if is_same else {}), values)
     if (training_keys or "data" not in stored) and not held_out and given.get("data") is None:
         objects["training_data"] = True
     return checked(EvalConfig, _with_model_found(values)), objects
@@ -91,7 +109,7 @@ def parse_assignments(assignments: Iterable[str]) -> Values:
             value = {"true": True, "false": False}.get(text.strip().lower(), text)
         for name in reversed(names):
             value = {name: value}
-        values = _merged(values, _with_nones(value))
+        values = merged(values, _with_nones(value))
     return values
 
 
@@ -118,7 +136,7 @@ def _gather(stored: Values, given: Mapping[str, Any]) -> tuple[Values, Values]:
             objects[key], plain[key] = value, object_name(value)
         elif value is not None:
             plain[key] = value
-    values = _merged(stored, _anchored(plain, Path()))
+    values = merged(stored, _anchored(plain, Path()))
     for key, value in values.items():
         name = value.get("name") if key in PARTS and isinstance(value, dict) else value
         if isinstance(name, str) and name.startswith(OBJECT) and key not in objects:
@@ -131,19 +149,19 @@ def object_name(value: Any) -> str:
     return f"{OBJECT}{getattr(value, '__qualname__', type(value).__qualname__)}"
 
 
-def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
-    merged = dict(under)
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
+    result = dict(under)
     for key, value in over.items():
-        below = merged.get(key)
+        below = result.get(key)
         if isinstance(value, Mapping) and isinstance(below, Mapping):
             other_part = (
                 key in PARTS
                 and "name" in below
                 and value.get("name", below["name"]) != below["name"]
             )
-            value = value if other_part else _merged(below, value)
-        merged[key] = value
-    return merged
+            value = value if other_part else merged(below, value)
+        result[key] = value
+    return result
 
 
 def _anchored(values: Values, home: Path) -> Values:
@@ -175,8 +193,9 @@ def _anchored(values: Values, home: Path) -> Values:
         values["env_args"] = arguments | {
             key: existing(arguments[key]) for key in arguments.keys() & _FILE_ARGUMENTS
         }
-    if isinstance(mix := values.get("mix"), list):
-        values["mix"] = [_anchored(each, home) if isinstance(each, dict) else each for each in mix]
+    for key in ("mix", "envs", "models"):
+        if isinstance(tables := values.get(key), list):
+            values[key] = [_anchored(t, home) if isinstance(t, dict) else t for t in tables]
     if isinstance(wrappers := values.get("wrappers"), list):
         values["wrappers"] = [
             each | {key: source(each[key]) for key in each.keys() & {"name", "user"}}
@@ -236,7 +255,7 @@ def _inherited(run: Path, values: Values) -> Values:
     if (temperature := trained.get("validation", {}).get("temperature")) is not None:
         inherited["sampling"]["temperature"] = temperature
     env, source = trained["env"], trained["record"].get("env_source")
-    if values.get("env", env) not in (env, source):
+    if not any(_is_same_env(values.get("env", env), name) for name in (env, source)):
         return inherited
     if values.get("mix") and _mixed_tasks(values) != _mixed_tasks(trained):
         return inherited | {"wrappers": trained.get("wrappers", []) if env == MIX else []}
@@ -261,6 +280,14 @@ def _inherited(run: Path, values: Values) -> Values:
     if "data" in inherited or "data" in values:
         inherited["columns"] = trained.get("columns", {})
     return inherited
+
+
+def _is_same_env(given: object, trained: str | None) -> bool:
+    """A class that is given as an object is known only by its name."""
+    if not trained:
+        return False
+    kind = registered.get(trained)
+    return given in (trained, object_name(kind) if kind else OBJECT + trained.rpartition(":")[2])
 
 
 def _mixed_tasks(values: Values) -> object:

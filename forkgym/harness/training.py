@@ -17,11 +17,12 @@ from forkgym.core.errors import UsageError, require
 from forkgym.core.models import base_of
 from forkgym.core.task import Task, derive_seed, digest
 from forkgym.core.tree import Tree
-from forkgym.harness import checkpoints, files, run_folder, stats
+from forkgym.harness import checkpoints, files, run_folder, stats, tracking
 from forkgym.harness.algorithm import Algorithm, build
 from forkgym.harness.backends import Backend
-from forkgym.harness.config import Budgets, TrainConfig
-from forkgym.harness.evaluation import eval_seed, play_all
+from forkgym.harness.config import Attempts, Budgets, TrainConfig
+from forkgym.harness.evaluation import Job, eval_seed, play_all
+from forkgym.harness.health import Health
 from forkgym.harness.progress import Display, headline, transcript
 from forkgym.harness.rollouts import Rollouts
 from forkgym.harness.sources import VALIDATION_TASKS
@@ -51,8 +52,15 @@ async def run_training(
         )
     tasks, held = workload.for_training(config.validation.tasks, config.seed)
     require("train", "Training", "torch", "transformers", "peft")
+    tracking.check(config.track)
     described = run_folder.describe_run(
-        config, "train", workload, data_hash=digest(tasks, held), env_source=workload.source
+        config,
+        "train",
+        workload,
+        data_hash=digest(tasks, held),
+        env_source=workload.source,
+        # Unlike the other, this is the same for all seeds, which hold out different tasks.
+        tasks_hash=digest(sorted(task.fingerprint for task in workload.tasks)),
     )
 
     if config.learner.lora_rank and checkpoints.run_of(base := Path(base_of(config.model))):
@@ -82,8 +90,11 @@ async def run_training(
             run_folder.write_config(folder, described)
             if workload.tasks and held:
                 files.replace(folder / VALIDATION_TASKS, (json.dumps(t) + "\n" for t in held))
-            run = _Run(config, algorithm, workload, tasks, held, trainee, folder, state, display)
-            await run.train(deadline=started + (config.time_limit or float("inf")))
+            with tracking.sinks(config.track, folder, described, state.step + bool(last)) as track:
+                run = _Run(
+                    config, algorithm, workload, tasks, held, trainee, folder, state, display, track
+                )
+                await run.train(deadline=started + (config.time_limit or float("inf")))
         summary = run.summary(time.monotonic() - started)
         files.replace_json(folder / "summary.json", summary)
     for title, shown in zip(("Before training", "After training"), state.shown, strict=False):
@@ -134,6 +145,8 @@ class _Run:
     folder: Path
     state: checkpoints.State
     display: Display
+    track: tracking.Track
+    _health: Health = field(default_factory=Health)
     _probe: list[int] = field(default_factory=list)
     _consistent: bool = True
     """Whether the weights and the files are those of `state`; not so during an update."""
@@ -174,7 +187,7 @@ class _Run:
         # A batch of overlong prompts is bad luck if others have fitted, and bad input if not.
         fitted = self.state.step or self.state.validations
         if not fitted or any(turn.error for tree in trees for turn in tree.turns()):
-            stats.check_played(trees)
+            stats.summarize(trees).whole.check()
         await uninterrupted(self._learn(trees, began))
 
     async def _learn(self, trees: Sequence[Tree], began: float) -> None:
@@ -182,7 +195,7 @@ class _Run:
         sampled = time.monotonic()
         self._consistent = False
         learnt = await self.trainee.backend.run(algorithm.learn, trees, learner)
-        row = {"step": state.step + 1, **stats.summarize(trees), **learnt}
+        row = {"step": state.step + 1, **stats.summarize(trees).figures(), **learnt}
         row |= {"rollout_seconds": sampled - began, "update_seconds": time.monotonic() - sampled}
         files.append(self.folder / "trees.jsonl", map(tree_format.dumps, trees))
         files.append(self.folder / "metrics.jsonl", [json.dumps(row)])
@@ -197,6 +210,9 @@ class _Run:
         self.display.members(row)
         if row["errors"]:
             self.display.say(f"  first error: {row['first_error']}")
+        for warning in self._health.warnings(row, trees):
+            log.warning("Warning: %s", warning)
+        self.track("train", row)
 
     async def _validate_if_due(self) -> None:
         step, every = self.state.step, self.config.validation.every
@@ -215,11 +231,13 @@ class _Run:
             budgets = config.model_copy(update={"sampling": sampling})
         rollouts = await self._rollouts(budgets, eval_seed(config.seed), state.step)
         roots = [rollouts.plant(task) for task in self.held]
-        await play_all(rollouts, roots, config.validation.samples, lambda _: None)
+        samples = config.validation.samples
+        jobs = (Job(root, [*range(samples)]) for root in roots)
+        await play_all(rollouts, jobs, Attempts(), lambda _: None)
         trees = [root.tree for root in roots]
-        stats.check_measured(trees)
+        (summary := stats.summarize(trees, samples)).check()
 
-        row = {"step": state.step, **stats.summarize(trees)}
+        row = {"step": state.step, **summary.figures()}
         firsts = [tree.episodes()[0] for tree in trees]
         if not state.validations:
             state.example = next((i for i, e in enumerate(firsts) if not e.success), 0)
@@ -231,6 +249,7 @@ class _Run:
         self._consistent = True
         self.display.say(f"validation at step {state.step}  {headline(row)}")
         self.display.members(row)
+        self.track("validation", row)
         await self._save()
 
     async def _save(self) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import random
+import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -103,15 +104,12 @@ class Workload:
     @property
     def file(self) -> Path | None:
         """Where a user's own environment is written."""
-        try:
-            file = inspect.getsourcefile(self.kind)
-        except (TypeError, OSError):
-            return None
-        return Path(file) if file and not self.kind.__module__.startswith("forkgym.") else None
+        return _file_of(self.kind)
 
     @property
     def files(self) -> list[Path]:
-        return [self.file] if self.file else []
+        """With those of its base classes."""
+        return [*dict.fromkeys(filter(None, map(_file_of, self.kind.__mro__)))]
 
     @property
     def source(self) -> str | None:
@@ -193,6 +191,16 @@ def drawn_at(tasks: Sequence[Task], places: range, seed: int) -> list[Task]:
         )
 
     return [tasks[order(place // len(tasks))[place % len(tasks)]] for place in places]
+
+
+def _file_of(kind: type) -> Path | None:
+    if kind.__module__.partition(".")[0] in ("forkgym", "gymnasium", *sys.stdlib_module_names):
+        return None
+    try:
+        file = inspect.getsourcefile(kind)
+    except (TypeError, OSError):
+        return None
+    return Path(file) if file else None
 
 
 def _seeded(split: str, count: int) -> list[Task]:

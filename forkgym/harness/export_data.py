@@ -1,0 +1,158 @@
+"""A run's trees as data for other trainers, in TRL's conversational formats."""
+
+import itertools
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from forkgym.agents import wire
+from forkgym.agents.renderer import Renderer
+from forkgym.agents.settings import Chat
+from forkgym.agents.template import Template
+from forkgym.core.errors import UsageError, require
+from forkgym.core.messages import Message, ToolSchema
+from forkgym.core.replies import parse_reply
+from forkgym.core.task import digest
+from forkgym.core.tree import Tree, Turn
+from forkgym.core.tree_format import read_trees
+from forkgym.harness import files
+from forkgym.harness.backends import ORACLE
+from forkgym.harness.sources import OBJECT, VALIDATION_TASKS
+from forkgym.harness.stored_run import StoredRun
+from forkgym.harness.workload import HELD_OUT
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+_CUT_OFF = ("turn_tokens", "episode_tokens", "context")
+
+
+class Wording:
+    """Conversations as a model is shown them. A template without tools would drop native calls."""
+
+    def __init__(self, run: StoredRun, model: str | None) -> None:
+        own = run.config["model"]
+        is_tokenless = run.config["backend"] == "openai" or own == ORACLE or own.startswith(OBJECT)
+        self._chat = Chat() if model else Chat(**run.config["chat"])
+        self._template: Template | None = None
+        self._syntax = wire.SYNTAXES.get(self._chat.syntax)
+        self.control_tokens: list[str] = []
+        if model or not is_tokenless:
+            require("vllm", "Reading a model's chat template", "transformers", "jinja2")
+            self._template = Renderer.load(model or own, self._chat).template
+            self._syntax = self._template.syntax
+            added = self._template.tokenizer.added_tokens_decoder.values()
+            self.control_tokens = [token.content for token in added if token.special]
+
+    def __call__(self, turn: Turn) -> tuple[list[Row], Row]:
+        """The messages up to this turn's reply, and the row's other fields."""
+        tools: Sequence[ToolSchema] = offered(turn)
+        said = turn.conversation()
+        messages = [self._fitted(m, tools) for m in said[: len(said) - len(turn.observation)]]
+        if self._template:
+            wires, tools = self._template.wires(messages, tools)
+        elif syntax := self._syntax:
+            messages, tools = wire.with_tools_described(messages, tools, syntax), ()
+            wires = wire.with_text_calls(messages, syntax)
+        else:
+            wires = wire.with_native_calls(messages, json_arguments=False)
+        # As text, since a table would give every schema the keys of all the others.
+        fields: Row = {"tools": json.dumps(wire.encodable(tools), ensure_ascii=False)}
+        if self._chat.template_args:
+            fields["chat_template_kwargs"] = self._chat.template_args
+        return wires, fields
+
+    def _fitted(self, message: Message, tools: Sequence[ToolSchema]) -> Message:
+        """A broken call stays broken, and text in another syntax is written anew."""
+        if not self._syntax and any(call.error for call in message.tool_calls):
+            text = wire.written(message, wire.SYNTAXES["hermes"])
+            return replace(message, content=text, tool_calls=())
+        if self._syntax and not parse_reply(message.text, self._syntax, tools).tool_calls:
+            return replace(message, text="")
+        return message
+
+
+def write(
+    run: StoredRun,
+    out: Path,
+    word: Wording,
+    rows: Callable[[Tree, Wording], Iterator[Row]],
+    missing: str,
+) -> int:
+    """Equal rows are written once, or a confident policy's favourite would drown the rest."""
+    seen: set[str] = set()
+    held_out, skipped = set(), 0
+    is_validation = run.config.get("data", "").endswith(VALIDATION_TASKS)
+
+    def lines() -> Iterator[str]:
+        nonlocal skipped
+        for tree in read_trees(run.folder):
+            # A later attempt's prompt tells how the earlier ones went.
+            tree.roots = [r for r in tree.roots if r.rank % tree.meta.get("attempts", 1) == 0]
+            for row in rows(tree, word):
+                line = json.dumps(wire.encodable(row), ensure_ascii=False) + "\n"
+                if any(token in line for token in word.control_tokens):
+                    skipped += 1
+                elif (mark := digest(line)) not in seen:
+                    seen.add(mark)
+                    if is_validation or tree.task.split in HELD_OUT:
+                        held_out.add(tree.task.id)
+                    yield line
+
+    all_lines = lines()
+    if (first := next(all_lines, None)) is not None:
+        files.replace(out, itertools.chain([first], all_lines))
+    if skipped:
+        log.warning(
+            "%d rows are left out: a trainer would read control tokens in their text.", skipped
+        )
+    if first is None:
+        raise UsageError(f"{run.folder} has no {missing}.")
+    if held_out:
+        log.warning(
+            "%d of the tasks are held out. Training on them spoils their scores.", len(held_out)
+        )
+    return len(seen)
+
+
+def demonstrations(
+    tree: Tree, word: Wording, *, min_reward: float | None, by_turn: bool
+) -> Iterator[Row]:
+    for episode in tree.scored():
+        is_good = episode.success if min_reward is None else episode.reward >= min_reward
+        if not (is_good and episode.last.terminated):
+            continue
+        for messages, fields in map(word, episode.turns if by_turn else [episode.last]):
+            split = {"prompt": messages[:-1], "completion": messages[-1:]}
+            yield (split if by_turn else {"messages": messages}) | fields
+
+
+def preferences(tree: Tree, word: Wording, *, margin: float) -> Iterator[Row]:
+    """At each point where turns were sampled side by side, the best reply against the worst."""
+    rewards: dict[Turn, list[float]] = {}
+    for episode in tree.scored():
+        for turn in (turn for turn in episode.turns if turn.reason not in _CUT_OFF):
+            rewards.setdefault(turn, []).append(episode.reward)
+    points: dict[object, dict[str, list[Turn]]] = {}
+    for turn in rewards:
+        messages, _ = word(turn)
+        # As worded, in which two replies may have become one. Servers draw the calls' ids.
+        calls = [call["function"] for call in messages[-1].get("tool_calls", ())]
+        reply = digest(messages[-1] | {"tool_calls": calls})
+        points.setdefault((turn.parent, digest(messages[:-1])), {}).setdefault(reply, []).append(
+            turn
+        )
+    for replies in points.values():
+        values = {same[0]: fmean(r for t in same for r in rewards[t]) for same in replies.values()}
+        best, worst = max(values, key=values.__getitem__), min(values, key=values.__getitem__)
+        if values[best] - values[worst] > margin:
+            (chosen, fields), (rejected, _) = word(best), word(worst)
+            yield {"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]} | fields
+
+
+def offered(turn: Turn) -> list[ToolSchema]:
+    return next((t.tools for t in reversed(turn.lineage()) if t.tools is not None), [])

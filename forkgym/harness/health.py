@@ -1,0 +1,54 @@
+"""Signs that a training run is not learning, in plain words."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from forkgym.core.tree import Tree
+
+_STEPS = 3
+_REPEAT = 25
+_NOTABLE_GAP = 0.02
+_CURES = {
+    "max_turns": "Raise max_turns, or see in `forkgym view` whether the model is going in circles.",
+    "turn_tokens": "Raise sampling.max_tokens.",
+    "episode_tokens": "Raise max_episode_tokens.",
+    "context": "Raise max_context, or shorten the observations.",
+}
+
+
+class Health:
+    """A sign must hold for some steps in a row, since one batch can be bad luck."""
+
+    def __init__(self) -> None:
+        self._streaks: Counter[str] = Counter()
+
+    def warnings(self, row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[str]:
+        signs = dict(_signs(row, trees))
+        self._streaks = Counter({name: self._streaks[name] + 1 for name in signs})
+        for name, steps in self._streaks.items():
+            if steps % _REPEAT == _STEPS:
+                yield f"For {steps} steps, {signs[name]}"
+
+
+def _signs(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[tuple[str, str]]:
+    if all(len({round(e.reward, 9) for e in tree.scored()}) <= 1 for tree in trees):
+        cure = (
+            "They all succeed: use harder tasks."
+            if row["success_rate"] == 1
+            else "Use easier tasks, worked examples, partial rewards or larger groups."
+        )
+        text = "all episodes of each task have earned the same, which gives little or no signal."
+        yield "variance", f"{text} {cure}"
+    if row["truncated"] > 0.75 * row["episodes"]:
+        reason = max(row["truncated_by"], key=row["truncated_by"].get)
+        cure = _CURES.get(reason, "")
+        yield "truncated", f"most episodes have been cut short, mainly by {reason}. {cure}".strip()
+    if 4 * row["errors"] > row["episodes"]:
+        text = "over a quarter of the episodes have been errors, so the rest may be no fair sample."
+        yield "errors", text
+    if (gap := row.get("logprob_gap") or 0) > _NOTABLE_GAP:
+        text = (
+            f"the sampler and the learner have disagreed, by {gap:.3f} in log-probability a token."
+        )
+        yield "gap", f"{text} Check that the server has the same model, dtype and quantisation."

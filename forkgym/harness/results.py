@@ -1,0 +1,142 @@
+"""An evaluation's trees on disk. Memory holds only where each one is."""
+
+import array
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from forkgym.core import tree_format
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.spending import Account
+from forkgym.core.task import ENV, digest
+from forkgym.core.tree import Tree
+from forkgym.harness import files
+from forkgym.harness.attempts import last_attempts
+from forkgym.harness.stats import USUAL_TAGS, tag_values
+
+TREES, SCORES, SPENDING = "trees.jsonl", "scores.jsonl", "spending.txt"
+_SECONDS_BETWEEN_SYNCS = 1
+
+
+def stored(path: Path, start: int = 0) -> Iterator[tuple[int, int, Tree]]:
+    """Each tree with where its line starts and ends, less a last line that is not whole yet."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        file.seek(start)
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n") and line.strip():
+                try:
+                    tree = tree_format.loads(line.decode("utf-8-sig"))
+                except ValueError as error:
+                    raise UsageError(f"{path}, line {number}: {describe(error)}") from None
+                yield start, start + len(line), tree
+            start += len(line)
+
+
+def tree_at(path: Path, offset: int) -> Tree:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return tree_format.loads(file.readline().decode("utf-8-sig"))
+
+
+def score_row(tree: Tree, offset: int, tags: Sequence[str] = USUAL_TAGS) -> dict[str, Any]:
+    """One task in brief, for tables and comparisons."""
+    fair = [episode for episode in last_attempts(tree) if not episode.forked]
+    scored = [episode for episode in fair if episode.last.error is None]
+    task = tree.task
+    is_drawn = task.keys() <= {"id", ENV}  # from its seed, which is then the problem
+    return {
+        "id": task.id,
+        "env": task.get(ENV),
+        "problem": digest(task.fingerprint, task.get(ENV), is_drawn and tree.meta.get("seed")),
+        "tags": {tag: values for tag in tags if (values := tag_values(task, tag))},
+        "rewards": [episode.reward for episode in scored],
+        "successes": [episode.last.success for episode in scored],
+        "errors": len(fair) - len(scored),
+        "truncated": sum(episode.last.truncated for episode in scored),
+        "turns": sum(len(episode.turns) for episode in scored),
+        "tokens": sum(turn.sampled_tokens for turn in tree.turns()),
+        "offset": offset,
+    }
+
+
+class Results:
+    """A task's tree is appended whenever it has grown. Its last line is the one that counts."""
+
+    def __init__(self, folder: Path, tasks: int) -> None:
+        self.path = folder / TREES
+        self._offsets = array.array("q", [-1]) * tasks
+        self._end = 0
+        self._synced = time.monotonic()
+
+    def load(self) -> Iterator[Tree]:
+        for start, end, tree in stored(self.path):
+            if not 0 <= (index := tree.meta.get("index", -1)) < len(self._offsets):
+                raise UsageError(f"{self.path} holds a tree of another run. Give another --out.")
+            self._offsets[index], self._end = start, end
+            yield tree
+
+    def begin(self) -> None:
+        """Drop what `load` did not read, and the figures that are about to be outdated."""
+        for name in ("summary.json", SCORES):
+            self.path.with_name(name).unlink(missing_ok=True)
+        self.path.touch()
+        os.truncate(self.path, self._end)
+
+    def get(self, index: int) -> Tree | None:
+        return None if (offset := self._offsets[index]) < 0 else tree_at(self.path, offset)
+
+    def put(self, tree: Tree) -> None:
+        line = tree_format.dumps(tree).encode() + b"\n"
+        with self.path.open("ab") as file:
+            file.write(line)
+            if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
+                file.flush()
+                os.fsync(file.fileno())
+                self._synced = time.monotonic()
+        self._offsets[tree.meta["index"]] = self._end
+        self._end += len(line)
+
+    def finish(self, tags: list[str], each: Callable[[Tree], None]) -> None:
+        """Put the trees in the tasks' order, write their scores, and pass each one to `each`."""
+        scores = self.path.with_name(SCORES)
+        scores.unlink(missing_ok=True)  # its offsets are those of the file that is replaced
+        self.path.touch()
+        place = 0
+        with (
+            files.replacing(scores) as rows,
+            files.replacing(self.path) as ordered,
+            self.path.open("rb") as file,
+        ):
+            for offset in (offset for offset in self._offsets if offset >= 0):
+                file.seek(offset)
+                line = file.readline().decode("utf-8-sig")
+                each(tree := tree_format.loads(line))
+                rows.write(json.dumps(score_row(tree, place, tags)) + "\n")
+                ordered.write(line)
+                place += len(line.encode())
+
+
+def open_account(folder: Path, limit: float | None) -> Account:
+    """Each call's cost is written at once, so that episodes which were lost still count."""
+    path = folder / SPENDING
+
+    def record(amount: float) -> None:
+        with path.open("a") as file:
+            file.write(f"{amount:.12f}\n")
+
+    return Account(limit, spent_in(folder), record)
+
+
+def spent_in(folder: Path) -> float:
+    if not (path := folder / SPENDING).exists():
+        return 0.0
+    try:
+        with path.open() as file:
+            return sum(float(line) for line in file if line.strip())
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}.") from None
