@@ -93,6 +93,8 @@ def test_paired_intervals_cover_the_truth():
 def test_a_perfect_or_a_zero_score_is_not_certain():
     assert mean_of([[0] * 4] * 50).fitting_interval() == pytest.approx((0, 0.0713), abs=1e-4)
     assert mean_of([[1]] * 50).fitting_interval() == pytest.approx((0.9287, 1), abs=1e-4)
+    nearly = mean_of([[1 - 1e-16], [1 + 2e-16]] * 25)
+    assert nearly.fitting_interval() == pytest.approx((0.9287, 1), abs=1e-4)
     assert mean_of([[7]] * 50).fitting_interval() is None
     _, (low, high) = paired([0] * 50, 1)
     assert low < -0.04 and high > 0.04

@@ -8,6 +8,8 @@ Interval = tuple[float, float]
 _Z = 1.959963984540054
 _FEW_DEGREES = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706)
 _NOISE = 1e-12
+_DIGITS = 12
+"""Rewards that differ only beyond these are equal, as where parts add up to nearly 1."""
 
 
 def pass_at(k: int, successes: int, episodes: int) -> float:
@@ -54,7 +56,7 @@ class Mean:
             return
         if not self.tasks:
             self._origin = values[0]
-        n, y = len(values), math.fsum(value - self._origin for value in values)
+        n, y = len(values), math.fsum(round(value - self._origin, _DIGITS) for value in values)
         yy, yn, nn = self._squares
         self._squares = (yy + y * y, yn + y * n, nn + n * n)
         self.tasks, self.count = self.tasks + 1, self.count + n
@@ -85,9 +87,9 @@ class Mean:
 
     def rate_interval(self) -> Interval | None:
         """For values from 0 to 1: Wilson's, for as many coin tosses as would have this variance."""
-        if (p := self.value) is None:
+        if self.value is None:
             return None
-        if variance := self.variance:
+        if 0 < (p := round(self.value, _DIGITS)) < 1 and (variance := self.variance):
             # Fewer, by as much as Student's quantile exceeds the normal one (Korn and Graubard).
             tosses = p * (1 - p) / variance * (_Z / t_quantile(self.tasks - 1)) ** 2
         else:
@@ -98,7 +100,8 @@ class Mean:
         return (max(0.0, low) if p else 0.0), (min(1.0, high) if p < 1 else 1.0)
 
     def fitting_interval(self) -> Interval | None:
-        return self.rate_interval() if self.least >= 0 and self.most <= 1 else self.interval()
+        is_rate = round(self.least, _DIGITS) >= 0 and round(self.most, _DIGITS) <= 1
+        return self.rate_interval() if is_rate else self.interval()
 
 
 def flip_size(tasks: list[list[float]]) -> float:
