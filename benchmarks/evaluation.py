@@ -88,7 +88,7 @@ def throughput(folder, tasks=CONCURRENCY * 30):
 
 
 def opening(run):
-    """Seconds from the command to the table on the page. The browser is open already."""
+    """Seconds from the command to the table, and to all of its rows. The browser is open already."""
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         time.sleep(2)  # for its own start to end
@@ -98,7 +98,9 @@ def opening(run):
             try:
                 page.goto(server.stdout.readline().split()[3])
                 page.wait_for_selector("td.task a")
-                return time.perf_counter() - started
+                first = time.perf_counter() - started
+                page.wait_for_selector(".pager:not(:has-text('so far'))")
+                return first, time.perf_counter() - started
             finally:
                 server.terminate()
 
@@ -109,5 +111,5 @@ if __name__ == "__main__":
         for tasks, samples in ((10_000, 1), (10_000, 10), (100_000, 1)):
             out = Path(scratch, f"{tasks}x{samples}")
             seconds, peak = evaluate(out, tasks, "--model", "oracle", "--samples", samples)
-            shown = f"the viewer opens in {opening(out):.2f} s"
+            shown = "the viewer opens in {:.1f} s, with all rows in {:.1f} s".format(*opening(out))
             print(f"{tasks} tasks x {samples}: {seconds:.0f} s, {peak:.0f} MB at most; {shown}")

@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import forkgym
+from forkgym.harness.view import source
 from tests import kit
 from tests.envs import Sums
 
@@ -113,6 +114,16 @@ def test_a_training_run_is_followed_down_to_its_tokens(page, letters):
         expect(page.locator(".given")).to_contain_text(tree.task["prompt"])
         page.get_by_role("button", name="siblings").click()
         assert page.locator(".siblings > div").count() > 1
+
+
+def test_a_large_table_comes_in_two_parts(monkeypatch):
+    evaluated()
+    monkeypatch.setattr(source, "_FIRST_BYTES", 2000)
+    index = source.Source("run").indexes["trees"]
+    first = index.rows()
+    rest = index.rows(first["version"], len(first["rows"]))
+    assert first["rows"] and (first["whole"], rest["whole"]) == (False, True)
+    assert [row[0] for row in first["rows"] + rest["rows"]] == list(range(60))
 
 
 def test_a_live_evaluation_shows_each_task_once(page):

@@ -53,8 +53,12 @@ def size(path: Path) -> int:
 def flush_folder(folder: Path) -> None:
     for path in folder.rglob("*"):
         if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+            flush(path)
+
+
+def flush(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError), path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

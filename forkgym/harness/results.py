@@ -3,6 +3,7 @@
 import array
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from forkgym.harness.attempts import last_attempts
 from forkgym.harness.stats import USUAL_TAGS, tag_values
 
 TREES, SCORES, SPENDING = "trees.jsonl", "scores.jsonl", "spending.txt"
-_SECONDS_BETWEEN_SYNCS = 1
+_SECONDS_BETWEEN_SYNCS = 5
 
 
 def stored(path: Path, start: int = 0) -> Iterator[tuple[int, int, Tree]]:
@@ -94,10 +95,10 @@ class Results:
         line = tree_format.dumps(tree).encode() + b"\n"
         with self.path.open("ab") as file:
             file.write(line)
-            if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
-                file.flush()
-                os.fsync(file.fileno())
-                self._synced = time.monotonic()
+        if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
+            # On a thread, since every episode would wait for the disk.
+            threading.Thread(target=files.flush, args=(self.path,), daemon=True).start()
+            self._synced = time.monotonic()
         self._offsets[tree.meta["index"]] = self._end
         self._end += len(line)
 

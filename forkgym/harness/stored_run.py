@@ -45,10 +45,11 @@ class StoredRun:
         except (ValueError, TypeError) as error:
             raise UsageError(f"{self.folder / 'summary.json'} is damaged: {error}.") from None
 
-    def lines(self, name: str) -> list[dict[str, Any]]:
+    def lines(self, name: str, most_bytes: int = -1) -> list[dict[str, Any]]:
         """Of a JSON Lines file, less a last one that is still being written."""
         try:
-            text = (self.folder / name).read_bytes().rpartition(b"\n")[0]
+            with (self.folder / name).open("rb") as file:
+                text = file.read(most_bytes).rpartition(b"\n")[0]
             # As one array, which is parsed several times faster.
             return list(
                 json.loads(b"[%s]" % b",".join(line for line in text.split(b"\n") if line.strip()))

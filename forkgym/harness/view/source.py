@@ -1,5 +1,6 @@
 """What the page shows of a run, as JSON data."""
 
+import gc
 import json
 import os
 import secrets
@@ -11,13 +12,14 @@ from typing import Any
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.tree import Tree, Turn
-from forkgym.harness import results
+from forkgym.harness import files, results
 from forkgym.harness.run_folder import leaves
 from forkgym.harness.stored_run import StoredRun
 from forkgym.harness.view.tokens import Speller
 
 _FILES = {"trees": results.TREES, "validation": "validation_trees.jsonl"}
 _SECONDS_TO_READ = 0.5
+_FIRST_BYTES = 2**18
 _MARK = 64
 
 
@@ -74,7 +76,11 @@ class Index:
 
     def rows(self, version: int = -1, since: int = 0) -> dict[str, Any]:
         """Those from `since` on, if the caller has the earlier ones of this version."""
-        is_whole = self._catch_up()
+        gc.disable()  # it would go through all the new rows again and again, for most of the time
+        try:
+            is_whole = self._catch_up()
+        finally:
+            gc.enable()
         start = since if version == self._version else 0
         return {
             "version": self._version,
@@ -87,8 +93,14 @@ class Index:
         end, mark = self._read
         if mark != _mark(self.path, end):
             self._rows, self._version, end = [], self._version + 1, 0
-        if not end and self._run.kind == "eval" and (scores := self._run.lines(results.SCORES)):
+        size = files.size(self._run.folder / results.SCORES)
+        if not end and size:
+            # A large table's first rows go out alone, so that the page does not wait for all.
+            is_part = not self._rows and size > _FIRST_BYTES
+            scores = self._run.lines(results.SCORES, _FIRST_BYTES if is_part else -1)
             self._rows = [_row(score, number) for number, score in enumerate(scores)]
+            if is_part:
+                return False
             end = self.path.stat().st_size if self.path.exists() else 0
         deadline, is_whole = time.monotonic() + _SECONDS_TO_READ, True
         for start, stop, tree in results.stored(self.path, end):

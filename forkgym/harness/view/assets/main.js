@@ -21,7 +21,7 @@ const rowsOf = (set) => [...(tasks[set]?.rows.values() ?? [])];
 async function follow(set) {
   const known = (tasks[set] ??= { version: -1, since: 0, rows: new Map() });
   const found = await ask("tasks", { set, version: known.version, since: known.since });
-  const isNew = found.version !== known.version;
+  const isNew = found.version !== known.version, hasEnded = found.whole !== known.whole;
   if (isNew) known.rows.clear();
   for (const values of found.rows) {
     const row = {};
@@ -29,7 +29,7 @@ async function follow(set) {
     known.rows.set(row.key, row);
   }
   Object.assign(known, { version: found.version, since: found.start + found.rows.length, whole: found.whole });
-  return isNew || found.rows.length > 0;
+  return isNew || hasEnded || found.rows.length > 0;
 }
 
 function showRun(run) {
@@ -40,7 +40,8 @@ function showRun(run) {
   refill(board, scoreboard(run, rowsOf("trees")));
   refill(settings, el("summary", {}, "Settings"), table(["key", "value"], Object.entries(run.config)));
   if (taskList) return;
-  taskList = taskTable(run.sets, rowsOf, (set, offset) => !report || `${set}:${offset}` in report.trees);
+  taskList = taskTable(run.sets, rowsOf, (set, offset) => !report || `${set}:${offset}` in report.trees,
+    (set) => tasks[set]?.whole);
   runPage.append(taskList.node, settings);
 }
 

@@ -87,7 +87,7 @@ function scoreboard(run, rows) {
 }
 
 // The controls are made once, so that an update never takes the focus from the search box.
-function taskTable(sets, rowsOf, hasTree) {
+function taskTable(sets, rowsOf, hasTree, isWhole) {
   const state = { set: sets[0], text: "", filter: "all", sort: "key", sign: sets.length > 1 ? -1 : 1, page: 0 };
   const [holder, pager] = [el("div", { class: "scroll" }), el("span", { class: "pager" })];
   const change = (changes) => { Object.assign(state, { page: 0 }, changes); draw(); };
@@ -118,6 +118,7 @@ function taskTable(sets, rowsOf, hasTree) {
       el("thead", {}, el("tr", {}, columns.map(heading))),
       el("tbody", {}, shown.map((row) => el("tr", {}, columns.map((name) => cell(row, name)))))));
     refill(pager, rows.length ? `${number(start + 1)} to ${number(start + shown.length)} of ${number(rows.length)}` : "No tasks",
+      !isWhole(state.set) && " so far",
       el("button", { disabled: !start, onclick: () => change({ page: state.page - 1 }) }, "Previous"),
       el("button", { disabled: start + PAGE >= rows.length, onclick: () => change({ page: state.page + 1 }) }, "Next"));
   }
