@@ -88,7 +88,7 @@ def throughput(folder, tasks=CONCURRENCY * 30):
 
 
 def opening(run):
-    """Seconds from the command to the table, and to all of its rows. The browser is open already."""
+    """Seconds from the command to the table, and to all its rows, in an open browser."""
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         time.sleep(2)  # for its own start to end
