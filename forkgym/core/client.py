@@ -3,9 +3,9 @@
 import asyncio
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import openai
@@ -16,7 +16,6 @@ from forkgym.core.quirks import Quirks
 from forkgym.core.retrying import Transient, asked_wait, paced, retried
 from forkgym.core.server import Server
 
-T = TypeVar("T")
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum (model|prompt) length|max_model_len"
     r"|(prompt|input) is too long|token count.{0,40}exceeds|max_new_tokens.{0,5} must be <=",
@@ -78,7 +77,7 @@ class Client:
         return [model for model in models or () if isinstance(model, dict) and "id" in model]
 
     async def post(self, path: str, body: dict[str, Any]) -> Any:
-        return await self._retried(lambda: self._send(path, body))
+        return await retried(lambda: self._send(path, body), self.settings.retries)
 
     async def choice(self, path: str, body: dict[str, Any]) -> tuple[Any, Any]:
         """A finished generation and its usage. vLLM reports an aborted one as a success."""
@@ -95,9 +94,6 @@ class Client:
                     raise Transient(f"{self.url} ended the generation with {finish!r}.")
                 return choice, usage
 
-        return await self._retried(attempt)
-
-    async def _retried(self, attempt: Callable[[], Awaitable[T]]) -> T:
         return await retried(attempt, self.settings.retries)
 
     async def _generate(self, path: str, body: dict[str, Any]) -> Any:

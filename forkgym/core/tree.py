@@ -103,6 +103,12 @@ class Turn:
         return [token for piece in reversed(pieces) for token in piece]
 
 
+def offered(turn: Turn | None) -> list[ToolSchema]:
+    """The tools on offer at a turn, which stores them only where they changed."""
+    earlier = reversed(turn.lineage()) if turn else ()
+    return next((each.tools for each in earlier if each.tools is not None), [])
+
+
 @dataclass(frozen=True)
 class Episode:
     """A path from the root to a leaf."""

@@ -1,8 +1,8 @@
 """The settings of a run. A flag and a top-level key of a config file have the same name."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from forkgym.agents.settings import Chat
 from forkgym.core.sampling import Sampling
@@ -12,6 +12,7 @@ from forkgym.engine.settings import Compute, Learning
 
 MIX = "mix"
 """The `env` of a run that has several."""
+_ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class Budgets(Settings):
@@ -103,17 +104,12 @@ class EvalConfig(RunConfig):
     shuffle: bool = False
     """Put the tasks in a random order first, by the seed."""
     split: str | None = None
-    by: tuple[str, ...] | None = None
+    by: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
     """The tasks' fields to break the scores down by."""
     max_cost: float | None = Field(None, ge=0)
-    require: tuple[str, ...] = ()
+    require: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
     max_error_rate: float | None = Field(None, ge=0, le=1)
     attempts: Attempts = Field(default_factory=Attempts)
-
-    @field_validator("by", "require", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
 
 class Validation(Settings):
@@ -143,15 +139,10 @@ class TrainConfig(RunConfig):
     credit: dict[str, Any] = Field(default_factory=dict)
     loss: dict[str, Any] = Field(default_factory=dict)
     schedule: dict[str, Any] = Field(default_factory=dict)
-    track: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _ONE_OR_MORE] = ()
     """Where the metrics also go."""
     learner: Learning = Field(default_factory=Learning)
     validation: Validation = Field(default_factory=Validation)
-
-    @field_validator("track", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("backend")
     @classmethod

@@ -17,7 +17,7 @@ from forkgym.core.errors import UsageError, require
 from forkgym.core.messages import Message, ToolSchema
 from forkgym.core.replies import parse_reply
 from forkgym.core.task import digest
-from forkgym.core.tree import Tree, Turn
+from forkgym.core.tree import Tree, Turn, offered
 from forkgym.core.tree_format import read_trees
 from forkgym.harness import files
 from forkgym.harness.backends import ORACLE
@@ -152,7 +152,3 @@ def preferences(tree: Tree, word: Wording, *, margin: float) -> Iterator[Row]:
         if values[best] - values[worst] > margin:
             (chosen, fields), (rejected, _) = word(best), word(worst)
             yield {"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]} | fields
-
-
-def offered(turn: Turn) -> list[ToolSchema]:
-    return next((t.tools for t in reversed(turn.lineage()) if t.tools is not None), [])

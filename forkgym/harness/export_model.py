@@ -8,10 +8,10 @@ from typing import Any
 from forkgym.agents.renderer import Renderer
 from forkgym.core.errors import UsageError, require
 from forkgym.core.task import ENV
+from forkgym.core.tree import offered
 from forkgym.core.tree_format import read_trees
 from forkgym.engine.settings import Compute, Learning
 from forkgym.harness import files, run_folder, sources
-from forkgym.harness.export_data import offered
 from forkgym.harness.stored_run import StoredRun
 
 _PARSERS = {"hermes": "hermes", "xml": "qwen3_xml", "json": "llama3_json"}

@@ -17,7 +17,7 @@ from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.messages import Message
 from forkgym.core.sampling import Request
 from forkgym.core.task import Task, derive_seed
-from forkgym.core.tree import Tree, Turn
+from forkgym.core.tree import Tree, Turn, offered
 from forkgym.envs import forking
 from forkgym.envs.driver import Driver, Outcome
 from forkgym.harness.config import Budgets
@@ -168,7 +168,6 @@ class Branch:
         _, outcome = self._live()
         parent, budgets = self._last, self._rollouts.budgets
         earlier = parent.lineage() if parent else []
-        offered = next((t.tools for t in reversed(earlier) if t.tools is not None), [])
         sampling = budgets.sampling
         left = self._tokens_left(earlier)
         if left is not None and left < sampling.max_tokens:
@@ -185,7 +184,7 @@ class Branch:
             if prefix
             else _joined(() if parent else outcome.messages, advice),
             tools=outcome.tools,
-            tools_changed=outcome.tools != offered,
+            tools_changed=outcome.tools != offered(parent),
             sampling=sampling,
             seed=derive_seed(self._seed, "sample", self._samples),
             max_context=budgets.max_context,
