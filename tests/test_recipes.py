@@ -13,7 +13,7 @@ from forkgym import UsageError
 from forkgym.algos.recipes import PARTS, RECIPES
 from forkgym.core import tree_format
 from tests import kit
-from tests.toy import Agree, one_step
+from tests.toy import Agree, one_step, save_babbler
 
 # So that each recipe plays some 30 episodes a step.
 TASKS = {"reinforce_pp": 32, "rloo": 8, "tree_grpo": 4, "trace": 4, "r3l": 8}
@@ -26,7 +26,8 @@ CREDITS = {
     "ppo": CRITIC,
     "steppo": CRITIC,
     "sao": CRITIC | {"warmup_steps": 2},
-    "archer-critic": CRITIC | {"warmup_steps": 3, "critic_steps": 6, "actor_batch": 32, "tau": 0.5},
+    "archer-critic": {"critic_lr": 0.002, "warmup_steps": 5, "critic_steps": 16, "tau": 0.5}
+    | {"critic_batch": 64},
     "sweet_rl": CRITIC | {"warmup_steps": 3, "contexts": 2, "candidates": 8},
 }
 
@@ -43,6 +44,10 @@ def recipe(request):
         }
         if algo in ("distill", "gkd"):
             found["teacher"] = request.getfixturevalue("master")
+        if algo == "archer-critic":
+            # Q depends on the action and its state together, which one layer can hardly learn.
+            found |= {"model": save_babbler("deeper", layers=2), "steps": 14}
+            found["learner"] = {"lr": 0.003, "lora_rank": 0}
         if algo == "rc_sft":
             found |= {"demonstrations": request.getfixturevalue("master"), "tasks_per_step": 16}
             # Long, or a random model could not tell the cues apart.
@@ -60,9 +65,7 @@ def rises(toy, seed, **settings):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("algo", RECIPES)
-def test_a_recipe_raises_the_reward(toy, recipe, algo, seed, request):
-    if (algo, seed) == ("archer-critic", 2):
-        request.applymarker(pytest.mark.xfail(reason="the policy collapses before Q is sound"))
+def test_a_recipe_raises_the_reward(toy, recipe, algo, seed):
     assert rises(toy, seed, **recipe(algo))
 
 

@@ -41,11 +41,11 @@ class Agree(forkgym.ToolEnv):
         return "a"
 
 
-def save_babbler(folder):
+def save_babbler(folder, layers=1):
     """A random model whose output bias lets it say only the words above."""
     tokenizer = kit.tokenizer()
     tokenizer.add_tokens(WORDS)
-    model = kit.model("Phi", len(tokenizer), num_hidden_layers=1, initializer_range=0.1)
+    model = kit.model("Phi", len(tokenizer), num_hidden_layers=layers, initializer_range=0.1)
     with torch.no_grad():
         model.lm_head.bias.fill_(-100)[tokenizer.convert_tokens_to_ids(WORDS)] = 0
     tokenizer.save_pretrained(folder)
