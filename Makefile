@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-vllm test-worlds lint
+.PHONY: install quickstart test test-peers test-vllm test-worlds lint
 
 install: .venv/.installed
 
@@ -19,11 +19,21 @@ install: .venv/.installed
 	.venv-vllm/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec triton
 	touch $@
 
+# Other frameworks, whose requirements clash with those of the main environment.
+.venv-peers/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --editable . pytest pytest-timeout \
+		openenv==0.10.0 gem-llm==0.1.0 textarena==0.7.4 reasoning-gym==0.1.23
+	touch $@
+
 quickstart: install
 	$(BIN)/forkgym train examples/quickstart.toml
 
 test: install
 	$(BIN)/pytest --numprocesses 2
+
+test-peers: .venv-peers/.installed
+	.venv-peers/bin/pytest -m peers --confcutdir tests/peers tests/peers
 
 test-vllm: install .venv-vllm/.installed
 	$(BIN)/pytest -m vllm

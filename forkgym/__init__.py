@@ -9,7 +9,7 @@ from forkgym.core.tree_format import read_trees
 from forkgym.envs import Env, ToolEnv, fork, register, tool
 
 if TYPE_CHECKING:
-    from forkgym.harness.api import check, compare, evaluate, export, run, sft, train
+    from forkgym.harness.api import check, compare, evaluate, export, for_trl, run, sft, train
 
 __all__ = [
     "Env",
@@ -24,6 +24,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "for_trl",
     "fork",
     "read_trees",
     "register",
@@ -36,7 +37,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that defining an environment does not import the harness.
-    if name in ("train", "sft", "evaluate", "check", "compare", "export", "run"):
+    if name in ("train", "sft", "evaluate", "check", "compare", "export", "run", "for_trl"):
         from forkgym.harness import api
 
         return getattr(api, name)

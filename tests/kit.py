@@ -183,5 +183,7 @@ def env_args(id):
 
 
 def built_in_ids():
-    ids = (id for id in registered if id.startswith("forkgym/"))
+    """Less the adapters, which have no environment of their own."""
+    own = (id for id, cls in registered.items() if ".adapters." not in cls.__module__)
+    ids = (id for id in own if id.startswith("forkgym/"))
     return [pytest.param(id, marks=[pytest.mark.worlds] * ("World" in id)) for id in ids]

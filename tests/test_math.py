@@ -200,7 +200,7 @@ def test_the_deadline_is_hard_and_the_score_is_the_same_in_any_thread():
 
 def test_a_broken_checker_is_an_error_and_no_score(env):
     env.checker.packages = ("sympy",)
-    with pytest.raises(EnvError, match="math-verify did not start"):
+    with pytest.raises(EnvError, match="The grader did not start"):
         env.step("19")
 
 

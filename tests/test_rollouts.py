@@ -210,3 +210,18 @@ def test_an_action_wrapper_gets_text():
 
     (tree,) = kit.grow(Flat(episodes=1), lambda: Doubling(Counter()), saying("add(amount=1)", "3"))
     assert tree.roots[0].observation[0].content == "2"
+
+
+def test_one_of_gymnasiums_own_games_is_played_and_forked_as_text():
+    def lake():
+        text, moves = gymnasium.spaces.Text(9), {"down": 1, "right": 2}
+        game = gymnasium.make("FrozenLake-v1", is_slippery=False)
+        game = gymnasium.wrappers.TransformObservation(game, str, text)
+        return gymnasium.wrappers.TransformAction(game, moves.get, text)
+
+    def script(task, messages):
+        return "right" if messages[-1].content in ("8", "9", "14") else "down"
+
+    assert forkgym.run(lake, script, {"id": 1}).reward == 1
+    (env := lake()).reset(seed=0)
+    assert [each.step("down")[0] for each in (env, forkgym.fork(env), env)] == ["4", "4", "8"]

@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import forkgym
 from forkgym import Message, UsageError, algos
+from forkgym.agents.context import Context
+from forkgym.agents.memory import Memory
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.settings import Chat
 from forkgym.agents.template import TOOL
@@ -20,7 +22,7 @@ from forkgym.core import Task
 from forkgym.envs import read_tasks
 from forkgym.harness import sources
 from forkgym.harness.chats import read_chat
-from forkgym.harness.demonstrations import as_sampled
+from forkgym.harness.rewording import as_sampled
 from tests import kit
 from tests.toy import Agree, one_step
 
@@ -66,7 +68,9 @@ def test_a_demonstration_has_the_tokens_that_a_rollout_would(template, history):
     except UsageError as error:
         pytest.skip(str(error)[:60])
     given = read_chat(Task(messages=CHAT, tools=[TOOL]))
-    first, second = as_sampled(given.task, given.episodes()[0], None, renderer, None).turns()
+    first, second = as_sampled(
+        given.task, given.episodes()[0], None, Memory(Context(), renderer), None
+    ).turns()
     call = renderer.read(first.full_context(), first.action_ids, [TOOL]).tool_calls
     assert [(c.name, c.arguments) for c in call] == [("probe_tool", {"probe_key": 'é "x"'})]
     special = {i for i, t in renderer.tokenizer.added_tokens_decoder.items() if t.special}
@@ -90,7 +94,9 @@ def test_reasoning_is_learnt_even_where_the_template_drops_it(template):
         {"content": "So.", "reasoning_content": "Hm."},
     ):
         given = read_chat(Task(messages=[ASK, {"role": "assistant"} | reply]))
-        (turn,) = as_sampled(given.task, given.episodes()[0], None, renderer, None).turns()
+        (turn,) = as_sampled(
+            given.task, given.episodes()[0], None, Memory(Context(), renderer), None
+        ).turns()
         text = renderer.decode(turn.full_context() + turn.action_ids)
         assert re.search(r"<think>\s*Hm\.\s*</think>\s*So\.", text) and text.count("<think>") == 1
 

@@ -9,7 +9,7 @@ from forkgym.agents.renderer import Renderer
 from forkgym.agents.settings import Chat
 from forkgym.agents.token_policy import TokenPolicy
 from forkgym.algos import Flat
-from forkgym.core.sampling import Request
+from forkgym.core.tree import Turn
 from tests import kit
 from tests.envs import Counter
 from tests.test_calls import BROKEN
@@ -200,7 +200,7 @@ def test_a_call_replayed_from_json_text_with_null_content(name):
         "tool_calls": [{"id": "a", "function": function}],
     }
     messages = [Message("user", "x"), Message.from_dict(reply), Message("tool", "ok", name="echo")]
-    _, ids = made.context(Request(task={}, prompt=tuple(messages), tools=TOOLS))
+    ids = made.rendered(Turn(prompt=tuple(messages), tools=TOOLS)).context_ids
     said = made.decode(ids).rpartition("Say it back.")[2]
     assert "None" not in said and '\\"' not in said
     assert "007" in said

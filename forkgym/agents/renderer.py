@@ -10,8 +10,7 @@ from forkgym.core.errors import UsageError, describe
 from forkgym.core.messages import Message, ToolCall, ToolSchema
 from forkgym.core.models import base_of, loading
 from forkgym.core.replies import parse_reply
-from forkgym.core.sampling import Request
-from forkgym.core.tree import Turn
+from forkgym.core.tree import Turn, offered
 
 
 def load_tokenizer(model: str) -> Any:
@@ -51,17 +50,25 @@ class Renderer:
             ends = []
         return cls(tokenizer, chat, [ends] if isinstance(ends, int) else ends)
 
-    def context(self, request: Request) -> tuple[Turn | None, list[int]]:
-        """The turn whose tokens the next one continues, if any, and the ids that follow them."""
-        parent = request.parent
-        if parent is None or not parent.action_ids:
-            return None, self.template.ids(request.messages(), request.tools)
-        if self.appends and not request.tools_changed:
-            ids = self._after_reply([*parent.observation, *request.prompt], request.tools)
-            return parent, ids[1:] if parent.action_ids[-1] in self._closers else ids
-        ids = self.template.ids(request.messages(), request.tools)
-        seen = parent.full_context() + parent.action_ids
-        return (parent, ids[len(seen) :]) if ids[: len(seen)] == seen else (None, ids)
+    def rendered(self, turn: Turn) -> Turn:
+        """Give a turn its context."""
+        turn.extends, turn.context_ids = self._context(turn)
+        return turn
+
+    def _context(self, turn: Turn) -> tuple[Turn | None, list[int]]:
+        """The turn whose tokens this one continues, if any, and the ids that follow them."""
+        earlier, tools = turn.continues, offered(turn)
+        if earlier is None or not earlier.action_ids:
+            return None, self.template.ids(turn.seen(), tools)
+        new = [*turn.lead, *turn.prompt]
+        # An outside agent may add replies of its own.
+        answers = all(m.role != "assistant" for m in new)
+        if self.appends and answers and tools == offered(earlier):
+            ids = self._after_reply(new, tools)
+            return earlier, ids[1:] if earlier.action_ids[-1] in self._closers else ids
+        ids = self.template.ids(turn.seen(), tools)
+        seen = earlier.full_context() + earlier.action_ids
+        return (earlier, ids[len(seen) :]) if ids[: len(seen)] == seen else (None, ids)
 
     def read(self, context: list[int], action: list[int], tools: Sequence[ToolSchema]) -> Message:
         text = self.decode(action[:-1] if action[-1] in self.stop_ids else action)

@@ -18,8 +18,7 @@ class TokenPolicy:
         if request.prefix:
             turn = _continuing(*request.prefix)
         else:
-            extends, new = self.renderer.context(request)
-            turn = Turn(extends=extends, context_ids=new)
+            turn = self.renderer.rendered(request.blank())
         if request.forced:
             self._force(turn, request)
         context = turn.full_context()

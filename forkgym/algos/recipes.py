@@ -88,6 +88,12 @@ SUPERVISED = ("sft", "rc_sft")
 """The recipes that sample nothing."""
 
 
+def part_name(part: Any) -> str:
+    """By which a config file can name it."""
+    maker = part if hasattr(part, "__qualname__") else type(part)
+    return NAMES.get(maker) or f"{maker.__module__}:{maker.__qualname__}"
+
+
 def _recipe(
     growth: Settings,
     credit: Settings,

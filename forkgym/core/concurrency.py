@@ -166,15 +166,18 @@ class Worker:
                     raise EnvError("its thread is still held by a call that timed out")
                 left = timeout - (time.monotonic() - job.started if job.started else 0)
                 if left <= 0 and not job.future.done():
-                    self._abandon(self._thread)
+                    self.abandon()
                     raise DeadlineError(f"it took more than {timeout:g} s")
                 await asyncio.wait([future], timeout=max(left, 0.001))
             return future.result()
         finally:
             future.cancel()
 
-    def _abandon(self, thread: threading.Thread) -> None:
-        self.stuck = True
+    def abandon(self) -> None:
+        """Give up on the call that is running."""
+        self.stuck, thread = True, self._thread
+        if thread is None:
+            return
         # Ends a runaway Python loop, which would otherwise slow the rest of the run.
         with contextlib.suppress(AttributeError):
             ident = ctypes.c_ulong(thread.ident or 0)

@@ -1,7 +1,7 @@
 """Chat messages and tool calls, the same for every model and environment."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -109,6 +109,14 @@ def _call_from_dict(data: Mapping[str, Any] | ToolCall) -> ToolCall:
         return ToolCall(**data)
     function = data.get("function") or data
     return ToolCall.read(function.get("name"), function.get("arguments"), id=data.get("id") or "")
+
+
+def joined(opening: Sequence[Message], advice: Sequence[Message]) -> tuple[Message, ...]:
+    """Some chat templates refuse two messages of the user in a row."""
+    if not (opening and advice and opening[-1].role == advice[0].role == "user"):
+        return (*opening, *advice)
+    both = Message("user", f"{opening[-1].content}\n\n{advice[0].content}")
+    return (*opening[:-1], both, *advice[1:])
 
 
 def observation_text(messages: Iterable[Message]) -> str:

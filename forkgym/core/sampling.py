@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from forkgym.core.messages import Message, ToolSchema
 from forkgym.core.settings import Settings
 from forkgym.core.task import Task
-from forkgym.core.tree import Turn
+from forkgym.core.tree import Turn, offered
 
 
 class Sampling(Settings):
@@ -50,8 +50,10 @@ class Request:
     parent: Turn | None = None
     prompt: tuple[Message, ...] = ()
     """Messages that follow the parent's observation, or open the episode."""
+    history: tuple[Message, ...] | None = None
+    follows: Turn | None = None
+    """These two are as in `Turn`."""
     tools: Sequence[ToolSchema] = ()
-    tools_changed: bool = False
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     max_context: int | None = None
@@ -62,7 +64,19 @@ class Request:
     label_calls: bool = False
 
     def messages(self) -> list[Message]:
-        return [*(self.parent.conversation() if self.parent else ()), *self.prompt]
+        """What the model is to see."""
+        return self.blank().seen()
+
+    def blank(self) -> Turn:
+        """The turn that is asked for, before any token."""
+        return self.place(Turn())
+
+    def place(self, turn: Turn) -> Turn:
+        """Record on a turn where it stands and what it was asked with."""
+        turn.parent, turn.prompt = self.parent, self.prompt
+        turn.history, turn.follows = self.history, self.follows
+        turn.tools = None if (tools := list(self.tools)) == offered(self.parent) else tools
+        return turn
 
 
 @dataclass

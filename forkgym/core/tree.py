@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 Kind = Literal["action", "summary", "reflection", "captured"]
 CUT_OFF = ("turn_tokens", "episode_tokens", "context")
 """The reasons for which a reply may have been stopped before its end."""
+UNFINISHED = "unfinished"
+"""Marks a summary or a captured reply that was cut off, although its episode went on."""
 ADVISED = "advised"
 """Why an episode is dropped whose copy without the advice takes its place."""
 
@@ -42,6 +44,10 @@ class Turn:
 
     prompt: tuple[Message, ...] = ()
     """Messages added just before the call: the task on a first turn, advice on a later one."""
+    history: tuple[Message, ...] | None = field(default=None, repr=False)
+    """Where it was rewritten: what the model saw before `prompt`, and not the episode so far."""
+    follows: "Turn | None" = field(default=None, repr=False)
+    """With a `history`: the earlier call whose messages and reply come before that."""
     tools: list[ToolSchema] | None = field(default=None, repr=False)
     """The tools on offer from this turn on; None where they did not change."""
     state_key: str = ""
@@ -111,6 +117,28 @@ class Turn:
             if message is not None
         ]
 
+    def seen(self) -> list[Message]:
+        """The messages that the model was given for this turn."""
+        pieces: list[Iterable[Message | None]] = []
+        turn: Turn | None = self
+        while turn is not None:
+            pieces += [turn.prompt, turn.lead]
+            turn = turn.continues
+            pieces.append([turn.message if turn else None])
+        return [message for piece in reversed(pieces) for message in piece if message]
+
+    @property
+    def continues(self) -> "Turn | None":
+        """The turn whose messages and reply open this one's."""
+        return self.parent if self.history is None else self.follows
+
+    @property
+    def lead(self) -> tuple[Message, ...]:
+        """What the model saw between that reply and `prompt`."""
+        if self.history is None:
+            return self.parent.observation if self.parent else ()
+        return self.history
+
     def full_context(self) -> list[int]:
         """Exactly the ids that the sampler saw before this turn's action."""
         pieces = [self.context_ids]
@@ -123,8 +151,14 @@ class Turn:
 
 def offered(turn: Turn | None) -> list[ToolSchema]:
     """The tools on offer at a turn, which stores them only where they changed."""
-    earlier = reversed(turn.lineage()) if turn else ()
-    return next((each.tools for each in earlier if each.tools is not None), [])
+    while turn is not None and turn.tools is None:
+        turn = turn.parent
+    return (turn and turn.tools) or []
+
+
+def acts(turns: Iterable[Turn]) -> list[Turn]:
+    """Without the summaries, which no limit on turns counts."""
+    return [turn for turn in turns if turn.kind != "summary"]
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from forkgym.core.tree import Tree, Turn
 
 FORMAT = 1
 
-_LINKS = ("parent", "extends", "reuses")
-_MESSAGES = ("prompt", "observation")
+_LINKS = ("parent", "follows", "extends", "reuses")
+_MESSAGES = ("prompt", "history", "observation")
 _PER_TOKEN = ("action_ids", "logprobs", "versions", "top_logprobs")
 # Siblings mostly agree on these, so writing them once keeps storage linear in new tokens.
-_SHARED = ("prompt", "tools", "context_ids")
+_SHARED = ("prompt", "history", "tools", "context_ids")
 _DEFAULTS = vars(Turn())
 
 

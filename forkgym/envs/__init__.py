@@ -1,5 +1,9 @@
 """Environments: their base classes, forking, the registry, and those that come with forkgym."""
 
+from forkgym.envs.adapters.gem import GEM
+from forkgym.envs.adapters.openenv import OpenEnv
+from forkgym.envs.adapters.reasoning_gym import ReasoningGym
+from forkgym.envs.adapters.text_arena import TextArena
 from forkgym.envs.code.code import Code
 from forkgym.envs.code.projects import write_repair_tasks
 from forkgym.envs.code.workspace import Workspace
@@ -33,6 +37,7 @@ from forkgym.envs.wrappers import CallCost, ClipObservations, FormatPenalty, Tur
 
 __all__ = [
     "BFCL",
+    "GEM",
     "MCP",
     "ALFWorld",
     "Bubblewrap",
@@ -47,7 +52,9 @@ __all__ = [
     "Math",
     "MiniWoB",
     "MultiAnswer",
+    "OpenEnv",
     "Passage",
+    "ReasoningGym",
     "Retail",
     "Retriever",
     "Rubric",
@@ -57,6 +64,7 @@ __all__ = [
     "Shop",
     "SimulatedUser",
     "Skills",
+    "TextArena",
     "TextWorld",
     "ToolEnv",
     "Tracker",

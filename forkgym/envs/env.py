@@ -4,13 +4,10 @@ import copy
 import functools
 import inspect
 import json
-import math
-import numbers
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import gymnasium
-import numpy as np
 
 from forkgym.core.concurrency import DeadlineError, Worker, run_sync
 from forkgym.core.errors import EnvError, ForkgymError, UsageError
@@ -18,6 +15,7 @@ from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolSchema, observation_text
 from forkgym.core.python_calls import PYTHON_CALLS
 from forkgym.core.replies import final_answer, parse_reply
+from forkgym.core.scores import Score, read_reward, read_score
 from forkgym.core.task import Task, digest
 from forkgym.envs.bookkeeping import Family, Progress
 from forkgym.envs.record import Record
@@ -27,7 +25,6 @@ from forkgym.envs.tasks import TaskSource, as_tasks, find_task, first_split, loa
 T = TypeVar("T")
 Action = str | Message | Mapping[str, Any]
 Step = tuple[str, float, bool, bool, dict[str, Any]]
-Score = float | Mapping[str, float | bool]
 
 
 class Env(gymnasium.Env[str, str]):
@@ -149,10 +146,8 @@ class Env(gymnasium.Env[str, str]):
 
     def reward(self, amount: float, name: str = "reward") -> None:
         """Pay the current turn."""
-        if not isinstance(amount, numbers.Real | np.bool_) or not math.isfinite(amount):
-            raise EnvError(f"The reward {name!r} must be a finite number, not {amount!r:.80}.")
-        rewards = self._running().rewards
-        rewards[name] = rewards.get(name, 0.0) + float(amount)
+        amount, rewards = read_reward(amount, name), self._running().rewards
+        rewards[name] = rewards.get(name, 0.0) + amount
 
     def add_details(self, **values: Any) -> None:
         """Store JSON data with the current turn, unpaid and unseen. Summaries average numbers."""
@@ -308,17 +303,10 @@ class Env(gymnasium.Env[str, str]):
             # A failure and not an error, or a policy could learn to stall its way out of a penalty.
             self._running().cut = "score_timeout"
             return False
-        if not isinstance(score, Mapping):
-            self.reward(score, "score")
-            return bool(score >= 1)
-        if score.get("success") not in (True, False):
-            raise EnvError("A score with named parts needs a 'success' entry, true or false.")
-        if len(score) == 1:  # with no parts there would be nothing to learn from
-            self.reward(score["success"], "score")
-        for name, amount in score.items():
-            if name != "success":
-                self.reward(amount, name)
-        return bool(score["success"])
+        rewards, success = read_score(score)
+        for name, amount in rewards.items():
+            self.reward(amount, name)
+        return success
 
     async def _info(self, messages: list[Message]) -> dict[str, Any]:
         key = self._running().history

@@ -1,6 +1,8 @@
 """Environments by name, in Gymnasium's registry."""
 
+import functools
 import inspect
+import logging
 import os
 import sys
 import weakref
@@ -12,10 +14,13 @@ import gymnasium
 
 from forkgym.core.errors import ForkgymError, UsageError, suggest
 from forkgym.core.loading import load_module, load_object, located
+from forkgym.core.plugins import plugins
 from forkgym.envs.data.rows import File, is_hub
 from forkgym.envs.env import Env
 from forkgym.envs.forking import AnyEnv
 from forkgym.envs.tasks import TaskSource
+
+log = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=type[Env])
 
@@ -48,6 +53,9 @@ def register(id: str, *, tasks: TaskSource | None = None, **defaults: Any) -> Ca
                 env._family.source = source  # one class may have several ids
             return env
 
+        earlier = registered.get(id)
+        if earlier and earlier.__qualname__ != cls.__qualname__:
+            log.warning("Warning: %s was %s, and is now %s.", id, earlier.__name__, cls.__name__)
         gymnasium.registry.pop(id, None)  # running a notebook cell again is no mistake
         # Without Gymnasium's own wrappers, which would hide the async methods.
         gymnasium.register(
@@ -57,6 +65,17 @@ def register(id: str, *, tasks: TaskSource | None = None, **defaults: Any) -> Ca
         return cls
 
     return add
+
+
+@functools.cache
+def installed() -> set[str]:
+    """Import the packages that offer environments. Returns their ids."""
+    packages = {
+        getattr(loaded, "__module__", None) or loaded.__name__
+        for _, loaded in plugins("forkgym.envs")
+    }
+    tops = {name.partition(".")[0] for name in packages}
+    return {id for id, cls in registered.items() if cls.__module__.partition(".")[0] in tops}
 
 
 def _anchored(tasks: TaskSource, cls: type) -> TaskSource:
@@ -114,6 +133,8 @@ def env_factory(
 
 
 def _resolve(name: str) -> str | Callable[..., AnyEnv]:
+    if name not in gymnasium.registry and ":" not in name:
+        installed()
     if name in gymnasium.registry:
         return name
     if name.endswith(".py"):

@@ -52,6 +52,7 @@ def warn_of_changes(config: TrainConfig) -> None:
     for section, keys in (
         ("chat", ("syntax", "history", "template_args")),
         ("growth", ("low_cue",)),
+        ("context", ("strategy", "summary_prompt")),
     ):
         for key in (key for key in keys if before[section].get(key) != now[section].get(key)):
             _warn(f"{section}.{key}", before[section].get(key), now[section].get(key))

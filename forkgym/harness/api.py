@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from forkgym.core.concurrency import run_sync
-from forkgym.core.errors import UsageError, suggest
+from forkgym.core.errors import UsageError, require, suggest
 from forkgym.core.loading import importing
 from forkgym.core.tree import Episode
 from forkgym.core.tree_format import read_trees
@@ -20,9 +20,11 @@ from forkgym.harness import (
     curves,
     export_data,
     export_model,
+    export_tasks,
     files,
     sources,
     suite,
+    trl,
 )
 from forkgym.harness.attempts import last_attempts
 from forkgym.harness.checking import run_check
@@ -35,13 +37,16 @@ from forkgym.harness.training import run_training
 from forkgym.harness.values import File, Values, read_config
 from forkgym.harness.workload import NoEnv, Workload
 
+_OF_TASKS = ("tasks", "verl")
+
 
 def train(config: File | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
     """Train `model` on `env`, and return what `summary.json` holds.
 
     `settings` are the keys of a config file, with a dict for a section, and override the file.
     `env` may also be a class or a function, `data` and `eval_data` lists of rows, and `growth`,
-    `credit`, `loss`, `schedule`, `curriculum` and each of `shaping` objects.
+    `credit`, `loss`, `schedule`, `curriculum` and each of `shaping` objects. In place of `env`,
+    `agent` is a function `agent(task, base_url)` that returns a reward, or a command.
     """
     _refuse_while_importing("train")
     return _train(*sources.train_config(config, settings), quiet)
@@ -125,33 +130,58 @@ def compare(
 
 
 def export(
-    run: File,
-    format: Literal["sft", "messages", "preferences", "model"],
+    source: Any,
+    format: Literal["sft", "messages", "preferences", "model", "tasks", "verl"],
     out: File,
     *,
     model: str | None = None,
     min_reward: float | None = None,
     margin: float | None = None,
+    env_args: dict[str, Any] | None = None,
+    data: Any = None,
+    columns: dict[str, str] | None = None,
+    split: str | None = None,
     force: bool = False,
     quiet: bool = False,
 ) -> None:
     """Write a run's good episodes, its better and worse sibling turns, or its merged model.
 
-    The data is worded for the chat template of `model`, by default the run's own.
+    The data is worded for the chat template of `model`, by default the run's own. For `tasks` and
+    `verl`, the source is an environment.
     """
     uses = {
         "sft": {"model", "min_reward", "force"},
         "messages": {"model", "min_reward", "force"},
         "preferences": {"model", "margin", "force"},
         "model": set(),
+        **{each: {"env_args", "data", "columns", "split", "force"} for each in _OF_TASKS},
     }
     if format not in uses:
         raise UsageError(f"Unknown format {format!r}. {suggest(format, uses)}")
-    given = {"model": model, "min_reward": min_reward, "margin": margin, "force": force or None}
+    given: Values = {
+        "model": model,
+        "min_reward": min_reward,
+        "margin": margin,
+        "force": force or None,
+    }
+    given |= {
+        "env_args": env_args or None,
+        "data": data,
+        "columns": columns or None,
+        "split": split,
+    }
     for name, value in given.items():
         if value is not None and name not in uses[format]:
             raise UsageError(f"{name} has no effect on the format {format}.")
-    source, path, display = Path(run).expanduser(), Path(out).expanduser(), Display(quiet)
+    path, display = Path(out).expanduser(), Display(quiet)
+    if format != "model" and files.destination(path).exists() and not force:
+        raise UsageError(f"{path} exists already. Give another --out, or --force.")
+    if format in _OF_TASKS:
+        workload = Workload(source, env_args or {}, data, columns)
+        name = source if isinstance(source, str) else getattr(source, "__name__", "forkgym")
+        count = run_sync(tidied(export_tasks.write(workload, name, format, split, path)))
+        return display.say(f"Wrote {count} tasks to {path}.")
+    source = Path(source).expanduser()
     if format == "model":
         if not (trained := checkpoints.run_of(source)):
             raise UsageError(f"{source} is neither a training run nor one of its checkpoints.")
@@ -160,8 +190,6 @@ def export(
             f"Wrote {path}. Its prompt is in {sources.AGENT}. To serve it: {command}"
         )
     stored = StoredRun.open(source)
-    if files.destination(path).exists() and not force:
-        raise UsageError(f"{path} exists already. Give another --out, or --force.")
     word = export_data.Wording(stored, model)
     if format != "preferences":
         rows = partial(export_data.demonstrations, min_reward=min_reward, by_turn=format == "sft")
@@ -194,10 +222,39 @@ def run(env: Any, model: Any, task: Mapping[str, Any], **settings: Any) -> Episo
     return last_attempts(tree)[0]
 
 
+def for_trl(
+    env: Any,
+    *,
+    env_args: dict[str, Any] | None = None,
+    data: Any = None,
+    columns: dict[str, str] | None = None,
+    wrappers: Sequence[dict[str, Any]] = (),
+    act: bool = False,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """The data sets, `environment_factory` and `reward_funcs` for TRL's `GRPOTrainer(**...)`.
+
+    TRL goes on only after tool calls, so for a dialogue or a game `act` adds a tool to speak by.
+    """
+    require("datasets", "TRL's data sets", "datasets")
+    factory = trl.Factory((env, env_args or {}, data, columns, wrappers), act, seed)
+    factory()  # so that a tool which TRL cannot offer is refused here
+    return {
+        "train_dataset": factory.dataset(held_out=False),
+        "eval_dataset": factory.dataset(held_out=True),
+        "environment_factory": factory,
+        "reward_funcs": trl.forkgym_reward,
+    }
+
+
 def _workload(config: RunConfig, objects: dict[str, Any]) -> Workload:
     env, data = objects.get("env", config.env), objects.get("data", config.data)
     if isinstance(config, TrainConfig) and env == NO_ENV:
         return NoEnv(config)
+    if config.agent:
+        from forkgym.harness.capture.workload import AgentWorkload
+
+        return AgentWorkload(config, objects.get("agent", config.agent), data)
     if config.mix:
         return Mix(config, data)
     return Workload(env, config.env_args, data, config.columns, config.wrappers)

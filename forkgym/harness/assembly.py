@@ -1,16 +1,18 @@
 """Build an algorithm from a recipe and a config, and refuse one that makes no sense."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
 
-from forkgym.algos import MixedOutcomes, Overlong, Smoothed
+from forkgym.algos import Conditioned, MixedOutcomes, Overlong, Resampled, Smoothed
 from forkgym.algos.conflicts import conflicts
-from forkgym.algos.recipes import NAMES, PARTS, RECIPES, SHAPERS
+from forkgym.algos.recipes import NAMES, PARTS, SHAPERS, part_name
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.loading import load_object, located
 from forkgym.core.settings import checked
+from forkgym.harness import catalogue
 from forkgym.harness.algorithm import Algorithm
 from forkgym.harness.config import NO_ENV, TrainConfig
 from forkgym.harness.values import is_shaper
@@ -19,9 +21,7 @@ from forkgym.harness.workload import Workload
 
 def build(config: TrainConfig, objects: dict[str, Any]) -> tuple[Algorithm, TrainConfig]:
     """The algorithm, and the config with every setting of its parts spelt out."""
-    if config.algo not in RECIPES:
-        raise UsageError(f"Unknown algorithm {config.algo!r}. {suggest(config.algo, RECIPES)}")
-    recipe, parts, sections = RECIPES[config.algo], {}, dict[str, Any]()
+    recipe, parts, sections = catalogue.recipe(config.algo), {}, dict[str, Any]()
     for kind in (kind for kind in PARTS if kind in recipe or getattr(config, kind)):
         section = getattr(config, kind)
         if kind not in recipe:
@@ -55,6 +55,11 @@ def names(config: TrainConfig) -> dict[str, str]:
 
 def check_fit(algorithm: Algorithm, config: TrainConfig, workload: Workload) -> None:
     """What can be told only once the environment is loaded."""
+    if workload.agent and isinstance(algorithm.growth, Conditioned | Resampled):
+        raise UsageError(
+            f"An agent runs its own loop, and the growth rule {config.growth['name']!r} steers "
+            "single turns. Use a flat recipe, such as --algo graph."
+        )
     if workload.fork_mode == "none" and getattr(algorithm.growth, "forks", True):
         raise UsageError(
             f"{workload.kind.__name__} cannot be forked, which the growth rule "
@@ -93,10 +98,10 @@ def _missing(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
 
 
 def _part(
-    key: str, section: dict[str, Any], usual: BaseModel | None, objects: dict[str, Any]
+    key: str, section: dict[str, Any], usual: Any, objects: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """A part, and its section with every setting."""
-    arguments, default = dict(section), NAMES.get(type(usual))  # type: ignore[arg-type]
+    arguments, default = dict(section), usual and part_name(usual)
     name = str(arguments.pop("name", default))
     if key in objects:
         if arguments:
@@ -104,8 +109,10 @@ def _part(
         part = objects[key]
         if type(part) in NAMES:  # anew, or an earlier run's state would come along
             part = type(part).model_validate(part.model_dump())
-    elif usual and name == default:
+    elif isinstance(usual, BaseModel) and name == default:
         part = checked(type(usual), usual.model_dump() | arguments, key)
+    elif usual and name == default and not arguments:
+        part = copy.deepcopy(usual)
     else:
         part = _make(key, name, arguments)
     if isinstance(part, BaseModel):

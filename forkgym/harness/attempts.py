@@ -34,7 +34,7 @@ async def play_sample(rollouts: Rollouts, root: Node, sample: int, plan: Attempt
     for number in range(plan.count):
         rank = sample * plan.count + number
         async with rollouts.branch(root, rank=rank) as branch:
-            if not branch.done:
+            if advice and not branch.done:
                 await branch.commit(await branch.sample(advice=advice))
             await branch.finish()
             assert branch.last is not None

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from forkgym.agents.memory import as_summary
 from forkgym.core import protocols, spending
 from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
-from forkgym.core.messages import Message
+from forkgym.core.messages import Message, joined
 from forkgym.core.sampling import Request
 from forkgym.core.task import derive_seed
-from forkgym.core.tree import Tree, Turn, offered
+from forkgym.core.tree import Tree, Turn, acts
 from forkgym.envs import forking
 from forkgym.envs.driver import Driver, Outcome
 
@@ -74,26 +75,29 @@ class Branch:
         cue: str | None = None,
     ) -> Turn:
         _, outcome = self._live()
-        parent, budgets = self.last, self._rollouts.budgets
-        earlier = parent.lineage() if parent else []
-        sampling = budgets.sampling
-        left = self._tokens_left(earlier)
-        if left is not None and left < sampling.max_tokens:
-            sampling = sampling.model_copy(update={"max_tokens": left})
+        parent, budgets, memory = self.last, self._rollouts.budgets, self._rollouts.memory
         if prefix and (advice or prefix[0].parent is not parent):
             raise UsageError(
                 "A prefix must come from a turn of the same node, and takes no advice."
             )
-        self._samples += 1
         cue = None if parent else prefix[0].marks.get("cue") if prefix else cue or budgets.cue
+        if prefix:
+            asked = prefix[0]
+        else:
+            prompt = cued(joined(() if parent else outcome.messages, advice), cue)
+            memory.prepare(asked := Turn(parent=parent, prompt=prompt, tools=outcome.tools))
+        sampling, is_summary = budgets.sampling, asked.kind == "summary"
+        most = budgets.context.summary_tokens if is_summary else sampling.max_tokens
+        left = self._tokens_left(parent.lineage() if parent else [])
+        if (room := most if left is None else min(most, left)) != sampling.max_tokens:
+            sampling = sampling.model_copy(update={"max_tokens": room})
+        self._samples += 1
         request = Request(
             task=self._start.tree.task,
             parent=parent,
-            prompt=prefix[0].prompt
-            if prefix
-            else cued(joined(() if parent else outcome.messages, advice), cue),
+            prompt=asked.prompt,
+            history=asked.history,
             tools=outcome.tools,
-            tools_changed=outcome.tools != offered(parent),
             sampling=sampling,
             seed=derive_seed(self._seed, "sample", self._samples),
             max_context=budgets.max_context,
@@ -101,6 +105,17 @@ class Branch:
             forced=forced,
             label_calls=self._rollouts.label_calls,
         )
+        turn = await self._ask(request)
+        if turn.reason == "turn_tokens" and room < most:
+            turn.reason = "episode_tokens"
+        if is_summary:
+            as_summary(turn)
+        self.discarded_tokens += turn.sampled_tokens
+        turn.marks |= {"cue": cue} if cue else {}
+        turn.state_key = turn.next_state_key = memory.state_key(turn, outcome.state_key)
+        return turn
+
+    async def _ask(self, request: Request) -> Turn:
         try:
             turn = await self._rollouts.policy.act(request)
         except ContextError as error:
@@ -109,15 +124,8 @@ class Branch:
             turn = Turn(truncated=True, reason="context")
         except PolicyError as error:
             turn = Turn(error=str(error))
-        if turn.reason == "turn_tokens" and sampling is not budgets.sampling:
-            turn.reason = "episode_tokens"
         self.sampled_tokens += turn.sampled_tokens
-        self.discarded_tokens += turn.sampled_tokens
-        turn.parent, turn.prompt = parent, request.prompt
-        turn.marks |= {"cue": cue} if cue else {}
-        turn.tools = outcome.tools if request.tools_changed else None
-        turn.state_key = turn.next_state_key = outcome.state_key
-        return turn
+        return request.place(turn)
 
     async def commit(self, turn: Turn) -> None:
         driver, _ = self._live()
@@ -137,7 +145,7 @@ class Branch:
             turn.reuses, turn.reused = source.reuses, inherited
         self.discarded_tokens -= turn.sampled_tokens
         # A cut-off reply is neither a call nor an answer, so the environment never sees it.
-        if turn.message and not turn.done:
+        if turn.message and not turn.done and turn.kind != "summary":
             try:
                 outcome = await driver.step(turn.message)
             except EnvError as error:
@@ -180,6 +188,8 @@ class Branch:
     def _add(self, turn: Turn) -> None:
         if self.last is self._start.turn:
             turn.rank, turn.origin, turn.blind = self._place
+        if turn.parent and turn.state_key:  # only now is it known what the model remembers
+            turn.parent.next_state_key = turn.state_key
         turn.cost = self.meter.take()
         self.last = self._start.tree.add(turn)
 
@@ -189,7 +199,7 @@ class Branch:
 
     def _spent(self, turns: list[Turn]) -> str | None:
         """The budget that these turns have used up, if any."""
-        if len(turns) >= self._rollouts.budgets.max_turns:
+        if len(acts(turns)) >= self._rollouts.budgets.max_turns:
             return "max_turns"
         left = self._tokens_left(turns)
         return "episode_tokens" if left is not None and left <= 0 else None
@@ -197,11 +207,3 @@ class Branch:
 
 def cued(opening: Sequence[Message], cue: str | None) -> tuple[Message, ...]:
     return joined(opening, [Message("user", cue)] if cue else ())
-
-
-def joined(opening: Sequence[Message], advice: Sequence[Message]) -> tuple[Message, ...]:
-    """Some chat templates refuse two messages of the user in a row."""
-    if not (opening and advice and opening[-1].role == advice[0].role == "user"):
-        return (*opening, *advice)
-    both = Message("user", f"{opening[-1].content}\n\n{advice[0].content}")
-    return (*opening[:-1], both, *advice[1:])

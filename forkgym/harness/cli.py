@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import sys
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -26,7 +27,9 @@ def _option(metavar: str, help: str, *names: str) -> Any:
 
 Config = Annotated[str | None, typer.Argument(metavar="[CONFIG.toml]", help="Flags override it.")]
 Env = Annotated[str | None, _option("ID|FILE.py:Class", "The environment.")]
+Agent = Annotated[str | None, _option("FILE.py:function|COMMAND", "Your own loop, for --env.")]
 Data = Annotated[str | None, _option("FILE", "Tasks, instead of its own: a file or hf:ID.")]
+Split = Annotated[str | None, _option("NAME", "Only the tasks of this split.")]
 Model = Annotated[str | None, _option("NAME|DIR", "A model id, a model folder or a run folder.")]
 Backend = Annotated[str | None, _option("local|vllm|openai", "What samples the turns.")]
 BaseUrl = Annotated[str | None, _option("URL", "The server, as in http://localhost:8000/v1.")]
@@ -56,6 +59,7 @@ def _root(
 def train(
     config: Config = None,
     env: Env = None,
+    agent: Agent = None,
     data: Data = None,
     eval_data: Annotated[str | None, _option("FILE", "Tasks to validate on.")] = None,
     model: Model = None,
@@ -84,6 +88,7 @@ def sft(
     demonstrations: Demonstrations = None,
     min_reward: Annotated[float | None, _option("R", "For episodes, in place of success.")] = None,
     env: Env = None,
+    agent: Agent = None,
     data: Data = None,
     eval_data: Annotated[str | None, _option("FILE", "Tasks to validate on.")] = None,
     model: Model = None,
@@ -109,8 +114,9 @@ def sft(
 def evaluate(
     config: Config = None,
     env: Env = None,
+    agent: Agent = None,
     data: Data = None,
-    split: Annotated[str | None, _option("NAME", "Only the tasks of this split.")] = None,
+    split: Split = None,
     limit: Annotated[int | None, _option("N", "Only the first tasks.")] = None,
     shuffle: Annotated[
         bool | None, typer.Option("--shuffle", help="--limit draws at random.")
@@ -172,26 +178,74 @@ def view(
 
 @app.command()
 def export(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or a checkpoint.")],
-    format: Annotated[str, _option("sft|messages|preferences|model", "What to write.", "--format")],
-    out: Annotated[str, _option("PATH", "A .jsonl file, or a folder for a model.")],
+    source: Annotated[
+        str, typer.Argument(metavar="RUN|ENV", help="For tasks and verl, an environment.")
+    ],
+    format: Annotated[
+        str, _option("NAME", "sft, messages, preferences, model, tasks or verl.", "--format")
+    ],
+    out: Annotated[str, _option("PATH", "A .jsonl or .parquet file, or a folder for a model.")],
     model: Annotated[str | None, _option("NAME|DIR", "Word the data for this model.")] = None,
     min_reward: Annotated[float | None, _option("R", "For sft, in place of success.")] = None,
     margin: Annotated[float | None, _option("R", "The least gap in a pair's values.")] = None,
+    data: Data = None,
+    split: Split = None,
+    assignments: EnvSet = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file.")] = False,
 ) -> None:
-    """Write a run's episodes as training data, or its model for serving."""
+    """Write a run's episodes or its model, or an environment's tasks, for other programs."""
     from forkgym.harness import api
 
+    arguments, columns = _env_settings(assignments)
     options: dict[str, Any] = {"model": model, "min_reward": min_reward, "margin": margin}
-    api.export(run, format=format, out=out, force=force, **options)  # type: ignore[arg-type]
+    options |= {"env_args": arguments, "data": data, "columns": columns, "split": split}
+    api.export(source, format=format, out=out, force=force, **options)  # type: ignore[arg-type]
+
+
+@app.command()
+def new(name: Annotated[str, typer.Argument(metavar="NAME", help="Of the new folder.")]) -> None:
+    """Start an environment of your own, as an installable package."""
+    from forkgym.harness import scaffold
+
+    folder, id = scaffold.create(name)
+    print(f"Made {id} in {folder}. Its README.md has the next steps. First:")
+    print(shlex.join(["pip", "install", "--editable", os.path.join(".", folder)]))
+
+
+@app.command()
+def serve(
+    env: Annotated[str, typer.Argument(metavar="ID|FILE.py:Class", show_default=False)],
+    data: Data = None,
+    host: Annotated[str | None, _option("ADDRESS", "127.0.0.1. Others need a token.")] = None,
+    port: Annotated[int | None, _option("N", "8000. 0 is any.")] = None,
+    token_env: Annotated[
+        str | None, _option("NAME", "The token's variable: FORKGYM_TOKEN.")
+    ] = None,
+    max_sessions: Annotated[int | None, _option("N", "Connections at once: 128.")] = None,
+    max_forks: Annotated[int | None, _option("N", "Saved points at once: 4096.")] = None,
+    max_message_kb: Annotated[int | None, _option("N", "A client's frame: 1024.")] = None,
+    idle_seconds: Annotated[float | None, _option("S", "For sessions and forks: 900.")] = None,
+    assignments: EnvSet = None,
+) -> None:
+    """Serve an environment over OpenEnv's WebSocket protocol, with forks."""
+    flags = dict(locals())
+    from forkgym.core.settings import checked
+    from forkgym.harness.serving import server
+    from forkgym.harness.workload import Workload
+
+    given = {key: flags[key] for key in server.Hosting.model_fields if flags[key] is not None}
+    arguments, columns = _env_settings(assignments)
+    server.serve(Workload(env, arguments, data, columns), env, checked(server.Hosting, given))
 
 
 @app.command("list")
 def list_all() -> None:
     """List the environments, the algorithms and their parts."""
-    from forkgym.algos.recipes import NAMES, PARTS, RECIPES, SHAPERS
-    from forkgym.envs.registry import registered
+    from forkgym.algos.recipes import PARTS, SHAPERS, part_name
+    from forkgym.envs.registry import installed, registered
+    from forkgym.harness import catalogue
+
+    installed()
 
     def section(title: str, rows: dict[str, Any]) -> None:
         print(title)
@@ -201,10 +255,10 @@ def list_all() -> None:
     section("Environments (--env)", {id: cls.__doc__ for id, cls in registered.items()})
     recipes = {
         name: ", ".join(
-            [f"{kind} {NAMES[type(recipe[kind])]}" for kind in PARTS if kind in recipe]
+            [f"{kind} {part_name(recipe[kind])}" for kind in PARTS if kind in recipe]
             + [f"shaping {each}" for each in recipe["shaping"]]
         )
-        for name, recipe in RECIPES.items()
+        for name, recipe in catalogue.recipes().items()
     }
     section("Algorithms (--algo)", recipes)
     for kind, parts in PARTS.items():

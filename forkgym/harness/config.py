@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from forkgym.agents.context import Context
 from forkgym.agents.settings import Chat
 from forkgym.core.sampling import Sampling
 from forkgym.core.server import Server
@@ -12,6 +13,8 @@ from forkgym.engine.settings import Compute, Learning
 
 MIX = "mix"
 """The `env` of a run that has several."""
+AGENT_ENV = "agent"
+"""That of a run whose episodes the user's own agent plays."""
 NO_ENV = "none"
 """That of a supervised run that only reads files."""
 _ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -26,15 +29,32 @@ class Budgets(Settings):
     max_context: int | None = Field(None, ge=2)
     """Prompt and reply together; by default the model's or the server's limit."""
     sampling: Sampling = Field(default_factory=Sampling)
+    context: Context = Field(default_factory=Context)
     concurrency: int = Field(32, ge=1)
     """Episodes in progress at once. It changes no random draw."""
     cue: str | None = Field(None, min_length=1)
     """Text that follows each task, for a model that was trained to act on it."""
 
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        if self.context.strategy != "full" and (limit := self.max_context):
+            longest = self.context.longest(limit, self.sampling.max_tokens) or 0
+            if not 0 < longest <= limit - self.turn_tokens:
+                raise ValueError(
+                    f"max_context = {limit} must hold a prompt, of context.tokens if that is set, "
+                    "and sampling.max_tokens, and with summaries context.summary_tokens too"
+                )
+        return self
+
+    @property
+    def turn_tokens(self) -> int:
+        """The most that the model may write for one turn, with the summary before it."""
+        return self.sampling.max_tokens + self.context.summary_tokens * self.context.summarises
+
     @property
     def episode_tokens(self) -> int:
         """The most that these allow the model to write in an episode."""
-        most = self.max_turns * self.sampling.max_tokens
+        most = self.max_turns * self.turn_tokens
         return min(most, self.max_episode_tokens or most)
 
 
@@ -61,6 +81,10 @@ class RunConfig(Budgets):
     columns: dict[str, str] = Field(default_factory=dict)
     """For each field that the environment reads, the column of the data that holds it."""
     mix: list[Member] = Field(default_factory=list)
+    agent: str | tuple[str, ...] | None = Field(None, min_length=1)
+    """In place of `env`: a function as `FILE.py:name`, or the words of a command."""
+    agent_timeout: float = Field(600, gt=0)
+    """Seconds for an agent's episode, not counting its waits for the model."""
     model: str = Field(min_length=1)
     backend: Literal["local", "vllm", "openai"] = "local"
     base_url: str | None = None
@@ -78,6 +102,24 @@ class RunConfig(Budgets):
         if values.get("env", MIX) != MIX or values.get("env_args") or values.get("columns"):
             raise ValueError("With a mix, give env, env_args and columns in each member's table")
         return values | {"env": MIX}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_env_or_an_agent(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and "agent" in values):
+            return values
+        if values.get("env", AGENT_ENV) != AGENT_ENV or values.get("mix"):
+            raise ValueError("An agent takes the place of the environment. Give one of them")
+        return values | {"env": AGENT_ENV}
+
+    @model_validator(mode="after")
+    def _leaves_the_loop_to_the_agent(self) -> Self:
+        attempts = getattr(self, "attempts", None)
+        used = {name: getattr(self, name) for name in ("env_args", "wrappers", "cue")}
+        used |= {"context": self.context != Context(), "attempts": attempts and attempts.count > 1}
+        for name in (name for name in used if self.agent and used[name]):
+            raise ValueError(f"An agent runs its own loop, so {name} would have no effect")
+        return self
 
     @model_validator(mode="after")
     def _server_matches_backend(self) -> Self:

@@ -18,6 +18,7 @@ from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import Turn, offered
 from forkgym.harness.branch import cued
 from forkgym.harness.config import TrainConfig
+from forkgym.harness.rollouts import memory_for
 from forkgym.harness.workload import Workload
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Counsel:
         self._trainee, self._config, self._workload = trainee, config, workload
         self._learner: Any = trainee.critic
         self._run = trainee.backend.run
+        self._renderer, self._memory = trainee.policy.renderer, memory_for(trainee.policy, config)
         self._numbers = itertools.count()
         self._slots = asyncio.Semaphore(config.concurrency)
         self._informed: dict[tuple[Turn, str], Turn] = {}
@@ -55,10 +57,15 @@ class Counsel:
         return made
 
     async def _propose(self, turn: Turn, number: int) -> Turn | None:
+        sampling = self._config.sampling
+        if turn.kind == "summary":
+            sampling = sampling.model_copy(
+                update={"max_tokens": self._config.context.summary_tokens}
+            )
         request = Request(
             task=Task(),
             tools=offered(turn),
-            sampling=self._config.sampling,
+            sampling=sampling,
             seed=derive_seed(self.seed, "proposal", number),
             max_context=self._config.max_context,
             prefix=(turn, 0),
@@ -71,7 +78,9 @@ class Counsel:
         except PolicyError as error:
             self._failures.append(error)
             return None
-        new.parent, new.prompt, new.tools, new.reuses = turn.parent, turn.prompt, turn.tools, None
+        for name in ("kind", "parent", "prompt", "history", "follows", "tools"):
+            setattr(new, name, getattr(turn, name))
+        new.reuses = None
         return new
 
     async def values(self, turns: Sequence[Turn], *, slow: bool = False) -> Values:
@@ -84,19 +93,23 @@ class Counsel:
     def next_state(self, turn: Turn) -> Turn | None:
         if not (turn.truncated and turn.observation):
             return None
-        return self._fitting(self._in_context(Turn(parent=turn, action_ids=[0])))
+        self._memory.prepare(following := Turn(parent=turn, action_ids=[0]))
+        return self._fitting(self._renderer.rendered(following))
 
     def privileged(self, task: Task) -> str:
         return privileged(self._workload, task)
 
     def informed(self, turn: Turn, note: str) -> Turn | None:
-        parent = None
         for each in turn.lineage():
-            if (each, note) not in self._informed:
-                prompt = each.prompt if parent else cued(each.prompt, note)
-                copy = dataclasses.replace(each, parent=parent, prompt=prompt, logprobs=[])
-                self._informed[each, note] = self._in_context(copy)
-            parent = self._informed[each, note]
+            if (each, note) in self._informed:
+                continue
+            parent, follows = (t and self._informed[t, note] for t in (each.parent, each.follows))
+            # Where a context starts afresh, the note has to come again.
+            prompt = each.prompt if each.continues else cued(each.prompt, note)
+            copy = dataclasses.replace(
+                each, parent=parent, follows=follows, prompt=prompt, logprobs=[]
+            )
+            self._informed[each, note] = self._renderer.rendered(copy)
         if not (found := self._fitting(self._informed[turn, note])):
             self.report(unjudged_tokens=len(turn.action_ids))
         return found
@@ -110,17 +123,6 @@ class Counsel:
     async def update(self, paths: Sequence[Path], loss: Loss) -> None:
         found = await self._run(self._learner.update, paths, loss)
         self.report(**{f"critic_{key}": found[key] for key in found.keys() & {"loss", "grad_norm"}})
-
-    def _in_context(self, turn: Turn) -> Turn:
-        request = Request(
-            task=Task(),
-            parent=turn.parent,
-            prompt=turn.prompt,
-            tools=offered(turn),
-            tools_changed=turn.tools is not None,
-        )
-        turn.extends, turn.context_ids = self._trainee.policy.renderer.context(request)
-        return turn
 
     def _fitting(self, turn: Turn) -> Turn | None:
         limit = self._learner.network.max_context

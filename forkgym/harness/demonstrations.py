@@ -1,6 +1,5 @@
 """Episodes to imitate: an oracle's, a run's, or those in a file of chats."""
 
-import dataclasses
 import itertools
 import logging
 import os
@@ -9,38 +8,31 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from forkgym.agents import spelling
-from forkgym.agents.renderer import Renderer
+from forkgym.agents.context import Context
+from forkgym.agents.memory import Memory
 from forkgym.agents.scripted import ScriptedPolicy
 from forkgym.algos.growth.flat import Flat
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message
-from forkgym.core.sampling import Request
 from forkgym.core.task import GROUP, Task, derive_seed, digest
-from forkgym.core.tree import CUT_OFF, Episode, Tree, Turn, offered
+from forkgym.core.tree import CUT_OFF, Episode, Tree
 from forkgym.core.tree_format import read_trees
 from forkgym.envs.data.rows import read_rows
 from forkgym.harness.attempts import drop_later_attempts
 from forkgym.harness.backends import ORACLE
-from forkgym.harness.branch import cued
 from forkgym.harness.chats import read_chat, read_chats
 from forkgym.harness.config import NO_ENV, TrainConfig
+from forkgym.harness.rewording import UnusableError, as_sampled
 from forkgym.harness.rollouts import Rollouts
 from forkgym.harness.workload import Workload, drawn_at
 
 log = logging.getLogger(__name__)
-
-_COPIED = ("tools", "observation", "reward", "rewards", "terminated", "success", "reason")
 
 
 class Shown(NamedTuple):
     task: Task
     episode: Episode | None = None
     """None where the oracle has yet to play it."""
-
-
-class UnusableError(Exception):
-    """Why a demonstration is left out."""
 
 
 class Demonstrations:
@@ -89,7 +81,7 @@ class Demonstrations:
         return sum(map(len, self.pools.values()))
 
     async def draw(
-        self, pool: str, places: range, cue: str | None, renderer: Renderer, limit: int | None
+        self, pool: str, places: range, cue: str | None, memory: Memory, limit: int | None
     ) -> list[Tree]:
         """A stretch of the pool's endless order, in the model's tokens."""
         seed = derive_seed(self._config.seed, "demonstrations", pool)
@@ -103,7 +95,7 @@ class Demonstrations:
         for task, episode in drawn:
             try:
                 episode = episode or self._passed(next(played))
-                trees.append(as_sampled(task, episode, cue, renderer, limit))
+                trees.append(as_sampled(task, episode, cue, memory, limit))
             except UnusableError as error:
                 self._skip(task, *error.args)
         return trees
@@ -124,8 +116,8 @@ class Demonstrations:
         def oracle(task: Task, messages: list[Message]) -> Any:
             return self._workload.script(ORACLE, task)(task, messages)
 
-        # An oracle reads the task as the environment words it.
-        budgets = self._config.model_copy(update={"cue": None})
+        # An oracle reads the task as the environment words it, and the whole episode.
+        budgets = self._config.model_copy(update={"cue": None, "context": Context()})
         seed = derive_seed(self._config.seed, ORACLE, place)
         async with Rollouts(
             self._workload.begin, ScriptedPolicy(oracle), budgets, seed
@@ -197,48 +189,3 @@ def _marks(tasks: Sequence[Task]) -> set[str]:
 def _holds_trees(source: str) -> bool:
     with closing(read_rows(source)) as rows:  # type: ignore[type-var]
         return any({"format", "turns", "task"} <= row.keys() for row in itertools.islice(rows, 1))
-
-
-def as_sampled(
-    task: Task, episode: Episode, cue: str | None, renderer: Renderer, limit: int | None
-) -> Tree:
-    """The episode as if the model had sampled it, in the contexts that it would have seen."""
-    tree, last = Tree(task), None
-    for given in episode.turns:
-        assert given.message is not None
-        tools = offered(given)
-        prompt = given.prompt if last else cued(_uncued(given), cue)
-        reply = spelling.in_own_words(renderer, given.message, tools)
-        turn = Turn(
-            parent=last, prompt=prompt, message=reply, origin="continue" if last else "start"
-        )
-        for name in _COPIED:
-            setattr(turn, name, getattr(given, name))
-        turn.marks |= {"cue": cue} if cue and not last else {}
-        request = Request(
-            task=task, parent=last, prompt=prompt, tools=tools, tools_changed=turn.tools is not None
-        )
-        turn.extends, turn.context_ids = renderer.context(request)
-        context = turn.full_context()
-        if any(call.error for call in reply.tool_calls):  # shown, but not to be learnt
-            turn.action_ids = spelling.written(renderer, context, reply)
-            turn.spans = [("forced", 0, len(turn.action_ids))]
-        elif ids := spelling.spell(renderer, context, reply, tools):
-            turn.action_ids = ids
-        else:
-            raise UnusableError("a reply would be read as another in this model's syntax")
-        turn.logprobs, turn.versions = [None] * len(turn.action_ids), [0] * len(turn.action_ids)
-        if limit and (length := len(context) + len(turn.action_ids)) > limit:
-            raise UnusableError("it does not fit the context", f"{length} tokens, over {limit}")
-        last = tree.add(turn)
-    assert last is not None
-    last.truncated = not last.terminated
-    return tree
-
-
-def _uncued(first: Turn) -> Sequence[Message]:
-    if not (cue := first.marks.get("cue")):
-        return first.prompt
-    *opening, last = first.prompt
-    text = last.content.removesuffix(cue).removesuffix("\n\n")
-    return [*opening, dataclasses.replace(last, content=text)] if text else opening

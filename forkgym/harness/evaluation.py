@@ -103,7 +103,9 @@ async def run_evaluation(
                 run_folder.write_config(folder, described)
                 display.say(f"Evaluating {config.model} on {len(tasks)} tasks, into {folder}")
                 seed = eval_seed(config.seed)
-                rollouts = Rollouts(workload.begin, policy, config, seed, account=account)
+                rollouts = Rollouts(
+                    workload.begin, policy, config, seed, agent=workload.agent, account=account
+                )
                 with _keeping(store, display, len(tasks), done) as keep:
                     jobs = _jobs(rollouts, tasks, is_done, store, config)
                     is_complete = await play_all(rollouts, jobs, config.attempts, keep)

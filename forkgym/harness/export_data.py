@@ -17,7 +17,7 @@ from forkgym.core.errors import UsageError, require
 from forkgym.core.messages import Message, ToolSchema
 from forkgym.core.replies import parse_reply
 from forkgym.core.task import digest
-from forkgym.core.tree import CUT_OFF, Tree, Turn, offered
+from forkgym.core.tree import CUT_OFF, UNFINISHED, Tree, Turn, offered
 from forkgym.core.tree_format import read_trees
 from forkgym.harness import files
 from forkgym.harness.attempts import drop_later_attempts
@@ -52,8 +52,7 @@ class Wording:
     def __call__(self, turn: Turn) -> tuple[list[Row], Row]:
         """The messages up to this turn's reply, and the row's other fields."""
         tools: Sequence[ToolSchema] = offered(turn)
-        said = turn.conversation()
-        messages = [self._fitted(m, tools) for m in said[: len(said) - len(turn.observation)]]
+        messages = [self._fitted(m, tools) for m in (*turn.seen(), turn.message) if m]
         if self._template:
             wires, tools = self._template.wires(messages, tools)
         elif syntax := self._syntax:
@@ -126,13 +125,26 @@ def demonstrations(
         is_good = episode.success if min_reward is None else episode.reward >= min_reward
         if not (is_good and episode.last.terminated):
             continue
-        for messages, fields in map(word, episode.turns if by_turn else [episode.last]):
-            # Worked examples are replies too, and must not be learnt as the model's own.
+        whole = [turn for turn in episode.turns if UNFINISHED not in turn.marks]
+        for own in [[turn] for turn in whole] if by_turn else _threads(episode.turns):
+            messages, fields = word(own[-1])
+            # Worked examples and retold turns are replies too, and must not be learnt here.
             replies = [message for message in messages if message["role"] == "assistant"]
-            for example in replies[: 0 if by_turn else len(replies) - len(episode.turns)]:
-                example["weight"] = 0
+            seen = [m for m in (*own[-1].seen(), own[-1].message) if m and m.role == "assistant"]
+            learnt = {id(turn.message) for turn in own if turn in whole}
+            for reply, source in () if by_turn else zip(replies, seen, strict=True):
+                if id(source) not in learnt:
+                    reply["weight"] = 0
             split = {"prompt": messages[:-1], "completion": messages[-1:]}
             yield (split if by_turn else {"messages": messages}) | fields
+
+
+def _threads(turns: Sequence[Turn]) -> list[list[Turn]]:
+    """Runs of turns that each continue the one before. Every turn is in one of them."""
+    threads: dict[Turn | None, list[Turn]] = {}
+    for turn in turns:
+        threads[turn] = [*threads.pop(turn.continues, ()), turn]
+    return list(threads.values())
 
 
 def preferences(tree: Tree, word: Wording, *, margin: float) -> Iterator[Row]:

@@ -15,7 +15,7 @@ from forkgym.harness import files, run_folder, sources
 from forkgym.harness.stored_run import StoredRun
 
 _PARSERS = {"hermes": "hermes", "xml": "qwen3_xml", "json": "llama3_json"}
-_KEPT = {"max_turns", "max_episode_tokens", "max_context", "sampling", "cue"}
+_KEPT = {"max_turns", "max_episode_tokens", "max_context", "sampling", "context", "cue"}
 
 
 def write(run: StoredRun, checkpoint: Path, out: Path) -> str:

@@ -24,7 +24,7 @@ from forkgym.harness.demonstrations import Demonstrations
 from forkgym.harness.evaluation import Job, eval_seed, play_all
 from forkgym.harness.health import Health
 from forkgym.harness.progress import Display, headline, transcript
-from forkgym.harness.rollouts import Rollouts
+from forkgym.harness.rollouts import Rollouts, memory_for
 from forkgym.harness.workload import Workload
 
 if TYPE_CHECKING:
@@ -95,8 +95,8 @@ class Loop:
 
     async def _rollouts(self, budgets: Budgets, seed: int, step: int, **more: Any) -> Rollouts:
         await self.trainee.publish(self._probe)
-        begin = self.workload.begin
-        return Rollouts(begin, self.trainee.policy, budgets, seed, meta={"step": step}, **more)
+        more |= {"agent": self.workload.agent, "meta": {"step": step}}
+        return Rollouts(self.workload.begin, self.trainee.policy, budgets, seed, **more)
 
     async def _step(self) -> None:
         config, step, began = self.config, self.state.step + 1, time.monotonic()
@@ -160,7 +160,8 @@ class Loop:
         limit = min(
             filter(None, (self.config.max_context, policy.sampler.max_context)), default=None
         )
-        return await self.demonstrations.draw(pool, places, cue, policy.renderer, limit)
+        memory = memory_for(policy, self.config)
+        return await self.demonstrations.draw(pool, places, cue, memory, limit)
 
     async def _learn(
         self, trees: Sequence[Tree], shown: Sequence[Tree], drawn: Counter[str], began: float

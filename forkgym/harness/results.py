@@ -13,7 +13,7 @@ from forkgym.core import tree_format
 from forkgym.core.errors import UsageError, describe
 from forkgym.core.spending import Account
 from forkgym.core.task import ENV, digest
-from forkgym.core.tree import Tree
+from forkgym.core.tree import Tree, acts
 from forkgym.harness import files
 from forkgym.harness.attempts import last_attempts
 from forkgym.harness.stats import USUAL_TAGS, tag_values
@@ -59,7 +59,7 @@ def score_row(tree: Tree, offset: int, tags: Sequence[str] = USUAL_TAGS) -> dict
         "successes": [episode.last.success for episode in scored],
         "errors": len(fair) - len(scored),
         "truncated": sum(episode.last.truncated for episode in scored),
-        "turns": sum(len(episode.turns) for episode in scored),
+        "turns": sum(len(acts(episode.turns)) for episode in scored),
         "tokens": sum(turn.sampled_tokens for turn in tree.turns()),
         "offset": offset,
     }

@@ -9,8 +9,9 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from forkgym.agents.memory import Memory
 from forkgym.agents.token_policy import TokenPolicy
 from forkgym.core import protocols, spending
 from forkgym.core.concurrency import uninterrupted
@@ -18,11 +19,14 @@ from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.messages import Message
 from forkgym.core.sampling import Request
 from forkgym.core.task import Task, derive_seed
-from forkgym.core.tree import ADVISED, Episode, Tree, Turn, offered
+from forkgym.core.tree import ADVISED, Episode, Tree, Turn, acts
 from forkgym.envs import forking
 from forkgym.harness.allowance import Allowance
 from forkgym.harness.branch import Branch, Node
 from forkgym.harness.config import Budgets
+
+if TYPE_CHECKING:
+    from forkgym.harness.capture.branch import Agent
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,7 @@ class Rollouts:
         budgets: Budgets,
         seed: int,
         *,
+        agent: "Agent | None" = None,
         meta: dict[str, Any] | None = None,
         account: spending.Account | None = None,
         tokens_per_task: int | None = None,
@@ -49,9 +54,11 @@ class Rollouts:
         """Makes a task's environment, and says what to reset it with."""
         self.policy = policy
         self.budgets = budgets
+        self.memory = memory_for(policy, budgets)
         self.account = account
         self.label_calls = label_calls
         self.saved: list[forking.Saved[Any]] = []
+        self._agent = agent
         self._seed = seed
         self._meta = {"sampling": budgets.sampling.model_dump(mode="json"), **(meta or {})}
         self._slots = asyncio.Semaphore(budgets.concurrency)
@@ -110,14 +117,13 @@ class Rollouts:
         """A `rank` plays that very episode, as when the others are stored already."""
         assert isinstance(node, Node)
         rank = self._next_rank(node) if rank is None else rank
-        branch = Branch(self, node, rank, origin or ("fork" if node.turn else "start"), blind)
+        place = (self, node, rank, origin or ("fork" if node.turn else "start"), blind)
+        branch = self._agent.branch(*place) if self._agent else Branch(*place)
         budgets = self.budgets
-        turns = budgets.max_turns - len(node.turn.lineage() if node.turn else ())
-        most = min(turns * budgets.sampling.max_tokens, budgets.max_episode_tokens or 2**62)
+        turns = budgets.max_turns - len(acts(node.turn.lineage() if node.turn else ()))
+        most = min(turns * budgets.turn_tokens, budgets.max_episode_tokens or 2**62)
         # A discarded reply is not held to the episode's limit.
-        return self._run(
-            branch, node.tree, most + (tries - 1) * turns * budgets.sampling.max_tokens
-        )
+        return self._run(branch, node.tree, most + (tries - 1) * turns * budgets.turn_tokens)
 
     def _next_rank(self, node: Node) -> int:
         self._branches[node.turn or node.tree] += 1
@@ -210,18 +216,26 @@ class Rollouts:
             if turn is advised[0]:
                 copy.rank, copy.origin = self._next_rank(Node(tree, parent, 0)), "unadvised"
                 copy.prompt = sibling.prompt
-            if isinstance(self.policy, TokenPolicy) and turn.action_ids:
-                request = Request(
-                    task=tree.task,
-                    parent=parent,
-                    prompt=copy.prompt,
-                    tools=offered(copy),
-                    tools_changed=copy.tools is not None,
-                )
-                copy.extends, copy.context_ids = self.policy.renderer.context(request)
+            if turn.history is not None:  # which may hold the advice
+                self.memory.recall(copy, anew=True)
+            if self.memory.renderer and turn.action_ids:
+                self.memory.renderer.rendered(copy)
             parent = tree.add(copy)
         episode.last.dropped = ADVISED
         return Episode.ending_at(copy)
+
+
+def memory_for(policy: protocols.Policy, budgets: Budgets) -> Memory:
+    context, tokens = budgets.context, policy if isinstance(policy, TokenPolicy) else None
+    limits = (budgets.max_context, tokens.sampler.max_context if tokens else None)
+    limit = min(filter(None, limits), default=None)
+    longest = context.longest(limit, budgets.sampling.max_tokens)
+    if context.summarises and not (longest or context.every):
+        raise UsageError(
+            "The model's context length is not known here, so no summary would ever be due. Set "
+            "max_context, context.tokens or context.every."
+        )
+    return Memory(context, tokens.renderer if tokens else None, longest)
 
 
 def _count(tree: Tree, name: str, amount: int) -> None:

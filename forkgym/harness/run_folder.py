@@ -43,13 +43,13 @@ _HASHES = {
     "record.teacher_hash": "the teacher's files differ",
     "record.demonstrations_hash": "the demonstrations differ",
     "record.template_hash": "the chat template differs",
-    "record.env_hash": "the environment's file differs, or a wrapper's",
+    "record.env_hash": "the environment's file differs, or a wrapper's or the agent's",
 }
 # These change where, how fast or how long a run goes, but not what it computes. Data files may
 # move, since their content is compared.
 FREE = re.compile(
     r"(steps|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
-    r"|demonstrations|keep_checkpoints|track|by|max_cost|require|max_error_rate"
+    r"|agent_timeout|demonstrations|keep_checkpoints|track|by|max_cost|require|max_error_rate"
     r"|validation\.every|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
     r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
     r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"
@@ -134,7 +134,7 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
     ]
     if kind == "train" and changed == ["record.env_hash"] and has_results():
         # Mending an environment must not cost the steps done so far.
-        log.warning("The environment's file has changed since the run began.")
+        log.warning("The environment's or the agent's file has changed since the run began.")
         return True
     if "record.model_hash" in before and "record.model_hash" not in now:
         start = stored["model"]

@@ -14,7 +14,7 @@ from forkgym.core.models import adapter_config, loading
 from forkgym.core.settings import checked
 from forkgym.envs.registry import registered
 from forkgym.harness import checkpoints
-from forkgym.harness.config import MIX, NO_ENV, EvalConfig, TrainConfig
+from forkgym.harness.config import AGENT_ENV, MIX, NO_ENV, Budgets, EvalConfig, TrainConfig
 from forkgym.harness.values import (
     OBJECT,
     File,
@@ -34,7 +34,7 @@ AGENT = "agent.json"
 
 _OF_A_RECIPE = {*PARTS, "algo", "shaping", "teacher", "steps", "epochs", "tasks_per_step", "out"}
 _OF_A_RECIPE |= {"token_limit", "tokens_per_task"}
-_INHERITED = ("max_turns", "max_episode_tokens", "max_context", "sampling", "cue", "chat", "seed")
+_INHERITED = (*Budgets.model_fields.keys() - {"concurrency"}, "chat", "seed")
 
 
 def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, Values]:
@@ -54,7 +54,11 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Va
     if values.get("base_url"):
         values.setdefault("backend", "vllm")
     if values.get("algo") in SUPERVISED:
-        values = {"tasks_per_step": 16} | ({} if "mix" in values else {"env": NO_ENV}) | values
+        values = (
+            {"tasks_per_step": 16}
+            | ({} if values.keys() & {"mix", "agent"} else {"env": NO_ENV})
+            | values
+        )
         values = ({} if "steps" in values else {"epochs": 1}) | values
     values = _with_model_found(_with_model_found(values), "teacher")
     return _with_adapters_shape(checked(TrainConfig, values)), objects
@@ -173,8 +177,19 @@ def _inherited(run: Path, values: Values) -> Values:
     if (temperature := trained.get("validation", {}).get("temperature")) is not None:
         inherited["sampling"]["temperature"] = temperature
     env, source = trained["env"], trained["record"].get("env_source")
-    if env == NO_ENV or not any(_is_same_env(values.get("env", env), n) for n in (env, source)):
+    if "agent" in values:
+        inherited = {key: own for key, own in inherited.items() if key not in ("context", "cue")}
+    wanted = AGENT_ENV if "agent" in values else values.get("env", env)
+    if env == NO_ENV or not any(_is_same_env(wanted, name) for name in (env, source)):
         return inherited
+    if env == AGENT_ENV:
+        inherited["agent_timeout"] = trained["agent_timeout"]
+        if "agent" not in values:
+            # A command is run only where the user has typed it.
+            if not source:
+                raise UsageError(f"{run} was trained with an agent. Give --agent again.")
+            inherited["agent"] = source
+        source = None
     if values.get("mix") and _mixed_tasks(values) != _mixed_tasks(trained):
         return inherited | {"wrappers": trained.get("wrappers", []) if env == MIX else []}
     if "env" not in values and env.startswith(OBJECT) and not source:

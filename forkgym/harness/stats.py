@@ -6,7 +6,7 @@ from typing import Any
 
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.task import ENV, Task
-from forkgym.core.tree import Episode, Tree, Turn
+from forkgym.core.tree import Episode, Tree, Turn, acts
 from forkgym.harness.attempts import AttemptTally, last_attempts
 from forkgym.harness.estimates import Mean, pass_at, pass_hat
 
@@ -47,7 +47,7 @@ class Tally:
         means["mean_reward"].add(*(e.reward for e in scored))
         means["success_rate"].add(*(e.success for e in scored))
         means["success_rate_with_errors"].add(*(e.success and not e.last.error for e in fair))
-        means["mean_turns"].add(*(len(e.turns) for e in scored))
+        means["mean_turns"].add(*(len(acts(e.turns)) for e in scored))
         means["mean_tokens"].add(*(sum(t.sampled_tokens for t in e.turns) for e in scored))
         means["mean_tool_errors"].add(
             *(sum(m.is_error for t in e.turns for m in t.observation) for e in scored)
@@ -82,7 +82,7 @@ class Tally:
             counts["prompt_tokens"] += turn.prompt_tokens
             counts["judged"] += turn.success is not None
             counts["terminated"] += turn.terminated
-            for message in turn.observation:
+            for message in (*turn.observation, *(turn.prompt if turn.follows else ())):
                 counts["tool_calls"] += message.role == "tool"
                 counts["tool_errors"] += message.role == "tool" and message.is_error
             if turn.parent and turn.action_ids:

@@ -1,6 +1,8 @@
 """Settings as plain values: read from a file or from flags, and merged, before any check."""
 
 import os
+import re
+import shlex
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -80,7 +82,9 @@ def gathered(stored: Values, given: Mapping[str, Any]) -> tuple[Values, Values]:
                     objects[f"{key}.{label}"], plain[key][label] = own, {"name": object_name(own)}
         elif isinstance(value, BaseModel):
             plain[key] = value.model_dump(exclude_unset=True)
-        elif key in ("env", "model", "data", "eval_data") and not isinstance(value, str | None):
+        elif (key == "agent" and callable(value)) or (
+            key in ("env", "model", "data", "eval_data") and not isinstance(value, str | None)
+        ):
             objects[key], plain[key] = value, object_name(value)
         elif value is not None:
             plain[key] = value
@@ -137,6 +141,10 @@ def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
     return result
 
 
+def _names_function(agent: str) -> bool:
+    return agent.startswith(OBJECT) or bool(re.fullmatch(r"(.+\.py|[\w.]+):\w+", agent))
+
+
 def _anchored(values: Values, home: Path) -> Values:
     """Paths become absolute, so that a stored config means the same from any folder."""
 
@@ -162,6 +170,20 @@ def _anchored(values: Values, home: Path) -> Values:
     }
     if "env" in values:
         values["env"] = source(values["env"])
+    if isinstance(agent := values.get("agent"), str) and not _names_function(agent):
+        try:
+            agent = shlex.split(agent)
+        except ValueError as error:
+            raise UsageError(f"agent is no command line: {error}.") from None
+    if isinstance(agent, list | tuple):
+        words = [os.fspath(word) if isinstance(word, os.PathLike) else word for word in agent]
+        # A bare word stays one, even if a file bears its name.
+        values["agent"] = [
+            path(w) if re.search("[./]", str(w)) and os.path.isfile(str(path(w))) else w
+            for w in words
+        ]
+    elif agent:
+        values["agent"] = source(agent)
     if isinstance(arguments := values.get("env_args"), dict):
         values["env_args"] = arguments | {
             key: existing(arguments[key]) for key in arguments.keys() & _FILE_ARGUMENTS

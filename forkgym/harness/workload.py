@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from forkgym.core.concurrency import Worker
 from forkgym.core.errors import ForkgymError, UsageError
@@ -17,10 +17,13 @@ from forkgym.envs.data.rows import Columns
 from forkgym.envs.driver import Driver
 from forkgym.envs.env import Env, prepare
 from forkgym.envs.forking import AnyEnv, fork_mode
-from forkgym.envs.registry import env_factory, registered
+from forkgym.envs.registry import env_factory, installed, registered
 from forkgym.envs.tasks import first_split, in_split, load_tasks
 from forkgym.envs.wrapping import wrapped
 from forkgym.harness.config import Budgets, TrainConfig
+
+if TYPE_CHECKING:
+    from forkgym.harness.capture.branch import Agent
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,8 @@ _SEEDED_EPISODES = 100
 
 
 class Workload:
+    agent: "Agent | None" = None
+
     def __init__(
         self,
         env: Any,
@@ -53,9 +58,6 @@ class Workload:
             raise UsageError("`columns` names the columns of --data, which was not given.")
         env = self.make()
         self.kind = type(env.unwrapped)
-        self.fork_mode = fork_mode(env)
-        base = env.unwrapped if isinstance(env.unwrapped, Env) else Env
-        self._max_turns, self.exclusive = base.max_turns, base.exclusive
         worker = Worker()
         try:
             self.tasks = await worker.call(self._read, env.unwrapped, self._data)
@@ -68,6 +70,10 @@ class Workload:
         finally:
             worker.stop()
             await Driver(env).close()
+        # Only now, since a remote environment learns these with its tasks.
+        self.fork_mode = fork_mode(env)
+        base = env.unwrapped if isinstance(env.unwrapped, Env) else Env
+        self._max_turns, self.exclusive = base.max_turns, base.exclusive
 
     def begin(self, task: Task) -> tuple[AnyEnv, Task | None]:
         """A new environment, and what to reset it with."""
@@ -116,18 +122,18 @@ class Workload:
     @property
     def file(self) -> Path | None:
         """Where a user's own environment is written."""
-        return _file_of(self.kind)
+        return file_of(self.kind)
 
     @property
     def files(self) -> list[Path]:
         """With those of its base classes."""
-        return [*dict.fromkeys(filter(None, map(_file_of, self.kind.__mro__)))]
+        return [*dict.fromkeys(filter(None, map(file_of, self.kind.__mro__)))]
 
     @property
     def source(self) -> str | None:
         """How another process could make the same environment, if its name here is not enough."""
         if self.file and self._env in list(registered):
-            return f"{self.file}:{self._env}"
+            return None if self._env in installed() else f"{self.file}:{self._env}"
         findable = self.file and self._env is self.kind and "." not in self.kind.__qualname__
         return f"{self.file}:{self.kind.__qualname__}" if findable else None
 
@@ -221,8 +227,9 @@ def drawn_at(tasks: Sequence[T], places: range, seed: int) -> list[T]:
     return [tasks[order(place // len(tasks))[place % len(tasks)]] for place in places]
 
 
-def _file_of(kind: type) -> Path | None:
-    if kind.__module__.partition(".")[0] in ("forkgym", "gymnasium", *sys.stdlib_module_names):
+def file_of(kind: Any) -> Path | None:
+    module = getattr(kind, "__module__", None) or ""
+    if module.partition(".")[0] in ("forkgym", "gymnasium", *sys.stdlib_module_names):
         return None
     try:
         file = inspect.getsourcefile(kind)

@@ -9,12 +9,12 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from forkgym.core.concurrency import run_sync
 from forkgym.core.messages import Message
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task
 from forkgym.envs.benchmark import Benchmark
 from forkgym.envs.code import attempts, exercises, problems
 from forkgym.envs.data import fields
-from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.sandbox.base import Sandbox
 from forkgym.envs.sandbox.choice import choose

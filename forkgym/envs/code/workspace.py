@@ -12,12 +12,12 @@ from pydantic import PositiveInt
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import EnvError, require
 from forkgym.core.messages import Message, ToolCall, clipped, exchange
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task
 from forkgym.envs.benchmark import Benchmark
 from forkgym.envs.code import diffs, hidden_tests, projects
 from forkgym.envs.data import fields
-from forkgym.envs.env import Score
 from forkgym.envs.guest.meter import MAX_DEPTH
 from forkgym.envs.registry import register
 from forkgym.envs.sandbox.base import Sandbox

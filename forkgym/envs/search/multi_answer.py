@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import NonNegativeFloat, PositiveInt
 
 from forkgym.core.messages import Message, ToolCall, exchange
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task
-from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.search import questions, scoring, world
 from forkgym.envs.search.retriever import Passage, Retriever

@@ -8,9 +8,9 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message, ToolCall, exchange
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import SOURCE, Task
-from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.search import questions, scoring, world
 from forkgym.envs.search.corpus import POOL

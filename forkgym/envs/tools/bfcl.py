@@ -8,9 +8,9 @@ from pydantic import Field, NonNegativeInt
 
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.messages import Message, ToolCall, ToolSchema
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import GROUP, Task, digest
-from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.tool_env import ToolEnv
 from forkgym.envs.tools import bfcl_worlds

@@ -8,10 +8,10 @@ from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import EnvError, UsageError, require, suggest
 from forkgym.core.loading import load_object
 from forkgym.core.messages import Message, ToolCall, ToolSchema, parameters
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked, checked_options
 from forkgym.core.task import Task
 from forkgym.envs.data import fields
-from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.tasks import load_tasks
 from forkgym.envs.tool_env import ToolEnv

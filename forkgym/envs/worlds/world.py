@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from forkgym.core.messages import Message
 from forkgym.core.replies import final_answer
+from forkgym.core.scores import Score
 from forkgym.core.task import digest
-from forkgym.envs.env import Env, Score
+from forkgym.envs.env import Env
 from forkgym.envs.worlds.engine import Engine, ask_once
 
 _PLAIN = re.compile(r"[a-z0-9][a-z0-9 ,()'-]{0,149}")

@@ -170,6 +170,7 @@ def _turn(turn: Turn) -> dict[str, Any]:
     trained = [(length, value) for length, value in turn.advantages if value is not None]
     return {name: getattr(turn, name) for name in plain} | {
         "prompt": [*map(_message, turn.prompt)],
+        "seen": [*map(_message, turn.seen())] if turn.history or turn.follows else [],
         "message": turn.message and _message(turn.message),
         "details": (turn.details and _written(turn.details)) or "",
         "observation": [*map(_message, turn.observation)],

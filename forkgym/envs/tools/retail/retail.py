@@ -13,10 +13,10 @@ from pydantic import Field
 
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message, ToolCall
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import SOURCE, Task, digest
 from forkgym.envs.data import fields
-from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.tool import tool
 from forkgym.envs.tool_env import ToolEnv

@@ -12,9 +12,9 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message, ToolCall
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task, digest
-from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.tool import tool
 from forkgym.envs.tool_env import ToolEnv

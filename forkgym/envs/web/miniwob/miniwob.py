@@ -13,10 +13,10 @@ from pydantic import Field, PositiveInt
 
 from forkgym.core.errors import EnvError, UsageError, require, suggest
 from forkgym.core.messages import Message, ToolCall
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task, digest
 from forkgym.envs.data import fields
-from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.web import scripting
 from forkgym.envs.web.browser import find_chromium

@@ -10,9 +10,9 @@ from pydantic import Field, PositiveInt
 
 from forkgym.core.errors import UsageError, require
 from forkgym.core.messages import Message
+from forkgym.core.scores import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task, digest
-from forkgym.envs.env import Score
 from forkgym.envs.registry import register
 from forkgym.envs.web import scripting
 from forkgym.envs.web.browser import find_chromium

@@ -4,7 +4,7 @@ const NODE = { width: 190, height: 24, gapX: 30, gapY: 6 };
 function label(turn) {
   if (!turn.message) return turn.error ? "error" : `no reply: ${words(turn.reason ?? "")}`;
   const text = turn.message.calls.join(" ") || turn.message.content || "(empty)";
-  const lead = turn.kind !== "action" ? `${turn.kind}: ` : turn.attempt ? `try ${turn.attempt}: ` : "";
+  const lead = !["action", "captured"].includes(turn.kind) ? `${turn.kind}: ` : turn.attempt ? `try ${turn.attempt}: ` : "";
   return (lead + text).replace(/\s+/g, " ");
 }
 
@@ -92,7 +92,9 @@ function conversation(turn) {
   return lineage(turn).map((each) => {
     const lead = each.prompt.slice(0, -1);
     return [
-      lead.length > 0 && el("details", {}, el("summary", {}, "system prompt and examples"), lead.map(message)),
+      each.seen.length > 0 && el("details", {}, el("summary", {}, "all that the model saw here"), each.seen.map(message)),
+      lead.length > 0 && el("details", {},
+        el("summary", {}, each.above ? "earlier messages" : "system prompt and examples"), lead.map(message)),
       each.prompt.slice(-1).map(message), exchange(each),
     ];
   });

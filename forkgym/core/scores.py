@@ -1,0 +1,33 @@
+"""What an environment's `score` or an outside agent may return."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from forkgym.core.errors import EnvError
+
+Score = float | Mapping[str, float | bool]
+
+
+def read_score(score: Any) -> tuple[dict[str, float], bool]:
+    """Its rewards by name, and whether it is a success."""
+    if not isinstance(score, Mapping):
+        return {"score": read_reward(score, "score")}, bool(score >= 1)
+    if score.get("success") not in (True, False):
+        raise EnvError("A score with named parts needs a 'success' entry, true or false.")
+    parts = {name: amount for name, amount in score.items() if name != "success"}
+    parts = parts or {"score": score["success"]}  # or there would be nothing to learn from
+    rewards = {name: read_reward(amount, name) for name, amount in parts.items()}
+    return rewards, bool(score["success"])
+
+
+def read_reward(amount: object, name: str) -> float:
+    try:
+        if isinstance(amount, numbers.Real | np.bool_) and math.isfinite(amount):
+            return float(amount)
+    except OverflowError:
+        pass
+    raise EnvError(f"The reward {name!r} must be a finite number, not {amount!r:.80}.")

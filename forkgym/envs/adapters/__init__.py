@@ -1,0 +1,1 @@
+"""Other frameworks' environments, as forkgym's."""

@@ -1,0 +1,203 @@
+"""`forkgym/OpenEnv-v0`: any OpenEnv server, those of `forkgym serve` among them."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import PositiveFloat
+
+from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import EnvError, UsageError, describe
+from forkgym.core.messages import Message, ToolCall, ToolSchema, parameters
+from forkgym.core.settings import check_url, checked_options
+from forkgym.core.task import Task
+from forkgym.envs.adapters.bridge import Bridge
+from forkgym.envs.adapters.openenv_dialect import ACT, Dialect, Frame
+from forkgym.envs.adapters.openenv_link import Address, Link, Refused
+from forkgym.envs.registry import register
+
+
+@register("forkgym/OpenEnv-v0")
+class OpenEnv(Bridge):
+    """The environment of an OpenEnv server, or of `forkgym serve`."""
+
+    system_prompt = ""
+    timeout = None
+    dialect: Dialect | None
+    """None for a server of forkgym's, which takes and gives whole messages."""
+
+    @checked_options
+    def __init__(
+        self,
+        *,
+        url: str = "",
+        token_env: str | None = None,
+        system_prompt: str = "",
+        observation_field: str | None = None,
+        replay: bool = True,
+        seconds: PositiveFloat = 300.0,
+    ) -> None:
+        try:
+            check_url(url := re.sub("^ws", "http", url), "env_args.url", "")
+        except ValueError as error:
+            raise UsageError(f"{error}.") from None
+        self.address = Address(url.rstrip("/").removesuffix("/ws"), token_env, seconds)
+        self.system_prompt, self.field, self.replay = system_prompt, observation_field, replay
+        self.link = Link(self.address)
+        self.tools: list[ToolSchema] = []
+        self.points: list[str] = []
+        """What this episode and its copies have saved on the server."""
+        self.resumes: str | None = None
+        """For a copy that has yet to take a step: the point that it goes on from."""
+
+    def load_tasks(self) -> Sequence[Mapping[str, Any]]:
+        try:
+            run_sync(self.setup())
+            return [] if self.dialect else run_sync(self.address.page("/tasks"))
+        except EnvError as error:
+            raise UsageError(str(error)) from None
+
+    def prepare_tasks(self, rows: Sequence[Task]) -> Sequence[Task]:
+        if not hasattr(self, "dialect"):
+            self.load_tasks()
+        if not (self.dialect or all("key" in row or "id" in row for row in rows)):
+            raise UsageError("This server has its own tasks, so each row needs the `id` of one.")
+        return rows
+
+    async def setup(self) -> None:
+        with self._reading():
+            if own := await self.address.page("/forkgym", optional=True):
+                self.dialect, self.shared, self.max_turns = None, ("points",), own["max_turns"]
+                self.fork_mode = "copy" if own["forks"] else "none"
+            else:
+                self.dialect = Dialect((await self.address.page("/schema"))["action"], self.field)
+                self.fork_mode = "replay" if self.replay else "none"
+
+    async def start(self, task: Task) -> str:
+        seed = int(self.np_random.integers(2**31))
+        self.drawn, self.resumes = self.np_random.bit_generator.state, None
+        with self._reading():
+            if not self.dialect:
+                wanted = task.get("key", task.id) if task else None
+                answer = await self.link.begin("reset", {"seed": seed, "task": wanted})
+                self.opening = self._take(answer["metadata"])
+                return self.opening[-1].content
+            row = {k: v for k, v in task.items() if k not in ("id", "split") and k[:1] != "_"}
+            first = self.dialect.text(await self.link.begin("reset", {"seed": seed} | row))
+            listed = []
+            if self.dialect.lists_tools:
+                listed = (await self.link.ask("step", {"type": "list_tools"}))["observation"][
+                    "tools"
+                ]
+            self.tools = self.dialect.tools(listed)
+            return first
+
+    async def areset(self, **arguments: Any) -> tuple[str, dict[str, Any]]:
+        first, info = await super().areset(**arguments)
+        if not self.dialect:
+            own = info["messages"][:-1]
+            theirs = [m.to_dict() for m in self.opening if not (own and m.role == "system")]
+            info["messages"] = own + theirs
+        return first, info
+
+    def state_key(self) -> str:
+        return super().state_key() if self.dialect else self.key
+
+    async def snapshot(self) -> dict[str, Any]:
+        if self.resumes or (self._progress and self._progress.done):
+            return {"link": self.resumes}
+        self.points.append(point := (await self.link.ask("fork", {}))["fork"])
+        return {"link": point}
+
+    async def restore(self, snapshot: Mapping[str, Any]) -> None:
+        self.link, self.resumes = Link(self.address), snapshot["link"]
+
+    async def aclose(self) -> None:
+        await self.link.close()
+        await super().aclose()
+
+    async def close(self) -> None:  # type: ignore[override]
+        if self.points:
+            with contextlib.suppress(EnvError):  # they also expire by themselves
+                await self.link.begin("release", {"forks": self.points})
+            self.points.clear()
+            await self.link.close()
+
+    def _tool_schemas(self) -> list[ToolSchema]:
+        return self.tools
+
+    async def _respond(self, message: Message) -> list[Message]:
+        with self._reading():
+            if not (dialect := self.dialect):
+                return await self._send(message)
+            if field := dialect.text_field:
+                return [Message("user", (await self._act(dialect, {field: message.content}))[0])]
+            if message.tool_calls:
+                return [await self._call(dialect, call) for call in message.tool_calls]
+            if not dialect.lists_tools:
+                return [Message("user", f"Call the tool {ACT}.")]
+            self.end(None)
+            return []
+
+    async def _send(self, message: Message) -> list[Message]:
+        if self.resumes:
+            await self.link.begin("reset", {"fork": self.resumes})
+            self.resumes = None
+        action: Frame = {"message": message.to_dict()}
+        if self.np_random.bit_generator.state != self.drawn:  # a branch was given a new future
+            action["seed"] = int(self.np_random.integers(2**31))
+            self.drawn = self.np_random.bit_generator.state
+        about = (await self.link.ask("step", action))["metadata"]
+        for name, amount in about["rewards"].items():
+            self.reward(amount, name)
+        if rest := about["reward"] - sum(about["rewards"].values()):
+            self.reward(rest)
+        self.add_details(**about["details"])
+        if about["terminated"] or about["truncated"]:
+            cut = None if about["terminated"] else about["reason"] or "environment"
+            self.end(about["success"], cut)
+        return self._take(about)
+
+    def _take(self, about: Frame) -> list[Message]:
+        self.tools, self.key = about["tools"], str(about["state_key"])
+        return [Message.from_dict(message) for message in about["messages"]]
+
+    async def _call(self, dialect: Dialect, call: ToolCall) -> Message:
+        names = parameters(self.tools)
+        if self._running().answer is not None or call.error:
+            cause = call.error or "the episode had ended"
+            text, failed = f"Error: this call was not run, because {cause}.", True
+        elif call.name not in names:
+            text = f"Error: there is no tool {call.name!r}. The tools are: {', '.join(names)}."
+            failed = True
+        else:
+            text, failed = await self._act(dialect, dialect.action(call))
+        return Message("tool", text, name=call.name, tool_call_id=call.id, is_error=failed)
+
+    async def _act(self, dialect: Dialect, action: Frame) -> tuple[str, bool]:
+        """The observation, and whether it is the model's mistake."""
+        try:
+            answer = await self.link.ask("step", action)
+        except Refused as refusal:
+            if refusal.code != "VALIDATION_ERROR":
+                raise
+            return f"Error: {refusal.cause}", True
+        problem = answer["observation"].get("error") if dialect.lists_tools else None
+        if problem and problem["error_type"] == "transport_error":
+            raise EnvError(f"The server could not reach its tool: {problem['message']}")
+        if answer.get("reward") is not None:
+            self.reward(answer["reward"])
+        if answer.get("done"):
+            said = answer["observation"] | (answer.get("metadata") or {})
+            self.end(said["success"] if isinstance(said.get("success"), bool) else None)
+        return dialect.text(answer), bool(problem)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise EnvError(
+                f"{self.address.url} sent a malformed answer ({describe(error)})."
+            ) from None

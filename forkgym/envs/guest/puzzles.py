@@ -1,0 +1,51 @@
+"""Grades with reasoning-gym. An answer may be run as code, so each gets a process of its own."""
+
+import base64
+import functools
+import json
+import os
+import pickle
+from typing import Any
+
+import reasoning_gym
+
+from .plain import Channel
+
+
+@functools.cache
+def _grader(name: str, options: str) -> Any:
+    return reasoning_gym.create_dataset(name, seed=0, size=1, **json.loads(options)).score_answer
+
+
+def _apart(grade: Any, answer: str, entry: Any) -> float | None:
+    """None if the grader failed."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.closerange(3, writing)
+            os.closerange(writing + 1, 256)
+            os.write(writing, repr(float(grade(answer, entry))).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        said = pipe.read(100)
+    os.waitpid(child, 0)
+    try:
+        return score if abs(score := float(said)) <= 1 else None
+    except ValueError:
+        return None
+
+
+def main() -> None:
+    channel = Channel()
+    job = channel.exchange(ready=True)
+    while True:
+        name, options, entry = pickle.loads(base64.b64decode(job["puzzle"]))
+        grade = _grader(name, json.dumps(options))
+        score = _apart(grade, job["answer"], entry)
+        # A grader that only this answer upsets has met a wrong one.
+        if score is None and _apart(grade, str(entry["answer"]), entry) is None:
+            job = channel.exchange(failure="it cannot grade the right answer either.")
+        else:
+            job = channel.exchange(score=score or 0.0)

@@ -1,0 +1,1 @@
+"""`forkgym serve`: an environment over OpenEnv's WebSocket protocol. See docs/serving.md."""

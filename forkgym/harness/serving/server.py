@@ -1,0 +1,210 @@
+"""Who may connect, and the pages beside the WebSocket."""
+
+import asyncio
+import contextlib
+import ipaddress
+import json
+import os
+import secrets
+import signal
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from pydantic import Field
+
+from forkgym.core.concurrency import run_sync, uninterrupted
+from forkgym.core.errors import UsageError
+from forkgym.core.settings import Settings
+from forkgym.core.task import GROUP, digest
+from forkgym.envs.spares import tidied
+from forkgym.harness.config import Budgets
+from forkgym.harness.serving.connection import CLOSING_SECONDS, Connection
+from forkgym.harness.serving.session import Action, Frame, Session, Shelf, error
+from forkgym.harness.workload import Workload
+
+_SHORTEST_TOKEN = 16
+
+
+class Hosting(Settings):
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    token_env: str = "FORKGYM_TOKEN"
+    max_sessions: int = Field(128, ge=1)
+    max_forks: int = Field(4096, ge=0)
+    max_message_kb: int = Field(1024, ge=1)
+    idle_seconds: float = Field(900, gt=0)
+
+    def token(self) -> str:
+        token = os.environ.get(self.token_env, "").strip()
+        if not token and not _is_loopback(self.host):
+            raise UsageError(
+                f"Other machines could reach {self.host}, so it needs a token. Put a secret of "
+                f"{_SHORTEST_TOKEN} or more characters in ${self.token_env}."
+            )
+        if token and not (
+            len(token) >= _SHORTEST_TOKEN and token.isascii() and token.isprintable()
+        ):
+            raise UsageError(f"${self.token_env} needs {_SHORTEST_TOKEN} or more ASCII characters.")
+        return token
+
+
+class Server:
+    def __init__(self, workload: Workload, name: str, hosting: Hosting) -> None:
+        self._workload, self._name, self._hosting = workload, name, hosting
+        self._token = hosting.token()
+        self._sessions: dict[str, Connection] = {}
+
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[str]:
+        """Yields its address."""
+        hosting = self._hosting
+        await self._workload.load()
+        self._shelf = Shelf(self._workload, hosting.max_forks)
+        self._most = 1 if self._workload.exclusive else hosting.max_sessions
+        handler = web.Server(self._handle, access_log=None, keepalive_timeout=15)
+        runner = web.ServerRunner(handler, shutdown_timeout=CLOSING_SECONDS)
+        await runner.setup()
+        sweeping = asyncio.create_task(self._sweep())
+        try:
+            try:
+                await web.TCPSite(runner, hosting.host, hosting.port).start()
+            except OSError as problem:
+                raise UsageError(
+                    f"Cannot listen on {hosting.host}, port {hosting.port}: {problem.strerror}."
+                ) from None
+            host = f"[{hosting.host}]" if ":" in hosting.host else hosting.host
+            yield f"http://{host}:{runner.addresses[0][1]}"
+        finally:
+            self._most = 0
+            for task in (tasks := [sweeping, *(each.task for each in self._sessions.values())]):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await runner.cleanup()
+            await self._shelf.points.release([*self._shelf.points])
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(self._hosting.idle_seconds / 4)
+            await uninterrupted(self._shelf.points.expire(self._hosting.idle_seconds))
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path == "/health":
+            return web.json_response({"status": "healthy"})
+        if self._token:
+            given = request.headers.get("Authorization", "").encode("utf-8", "replace")
+            if not secrets.compare_digest(given, f"Bearer {self._token}".encode()):
+                return web.json_response({"detail": "A valid token is required."}, status=401)
+        elif "Origin" in request.headers or not _is_loopback(_host_of(request.host)):
+            # Any site that the user visits could otherwise play here.
+            return web.json_response({"detail": "Web pages and proxies need a token."}, status=403)
+        if request.path == "/ws":
+            return await self._connection(request)
+        if request.path == "/mcp":
+            return web.json_response(await self._rpc(request))
+        pages = {"/metadata": self._metadata, "/schema": _schema, "/tasks": self._tasks}
+        pages["/forkgym"] = self._status
+        if request.path not in pages:
+            return web.json_response({"detail": "An episode lives on /ws."}, status=404)
+        return web.json_response(pages[request.path]())
+
+    def _metadata(self) -> Frame:
+        name = os.path.basename(self._name) if ".py:" in self._name else self._name
+        return {"name": name, "description": self._workload.kind.__doc__ or ""}
+
+    def _status(self) -> Frame:
+        return {
+            "protocol": 1,
+            "forks": self._workload.fork_mode != "none" and self._shelf.max_forks > 0,
+            "max_turns": self._workload.fitted(Budgets()).max_turns,
+            "sessions": len(self._sessions),
+            "saved_forks": len(self._shelf.points),
+        }
+
+    def _tasks(self) -> list[Frame]:
+        """Enough to choose and to hold out, and none of the fields that hold the answers."""
+        return [
+            {"id": task.id, "key": task.fingerprint}
+            | ({"split": task.split} if task.split else {})
+            | ({GROUP: digest(task[GROUP])} if GROUP in task else {})
+            for task in self._workload.tasks
+        ]
+
+    async def _connection(self, request: web.BaseRequest) -> web.StreamResponse:
+        size = self._hosting.max_message_kb << 10
+        socket = web.WebSocketResponse(timeout=CLOSING_SECONDS, max_msg_size=size, compress=False)
+        name = request.query.get("session_id") or secrets.token_urlsafe(16)
+        if not socket.can_prepare(request):
+            return web.json_response({"detail": "/ws is a WebSocket."}, status=400)
+        with contextlib.suppress(ConnectionError, TimeoutError):
+            await socket.prepare(request)
+            if len(self._sessions) >= self._most:
+                full = f"The server has its {self._most} sessions already."
+                await socket.send_json(error("CAPACITY_REACHED", full))
+            elif name in self._sessions:
+                await socket.send_json(error("SESSION_ERROR", "That session_id is in use."))
+            else:
+                connection = Connection(socket, Session(self._shelf), self._hosting.idle_seconds)
+                self._sessions[name] = connection
+                connection.task.add_done_callback(lambda _: self._sessions.pop(name))
+                await asyncio.wait([connection.task])
+            await asyncio.wait_for(socket.close(), 2 * CLOSING_SECONDS)
+        if request.transport:
+            request.transport.abort()  # with whatever a client that does not read has left unsent
+        return socket
+
+    async def _rpc(self, request: web.BaseRequest) -> Frame:
+        """OpenEnv's tool client gets a name, connects under it, and sends its calls here."""
+        try:
+            body = await request.clone(client_max_size=self._hosting.max_message_kb << 10).read()
+            call = json.loads(body)
+            head, method = {"jsonrpc": "2.0", "id": call.get("id")}, call["method"]
+            connection = self._sessions.get(call.get("params", {}).get("session_id"))
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            ConnectionError,
+        ):
+            return {"jsonrpc": "2.0", "id": None, "error": {"code": -32600, "message": "Bad call."}}
+        if method in ("openenv/session/create", "openenv/session/close"):  # its socket does both
+            return head | {"result": {"session_id": secrets.token_urlsafe(16)}}
+        answer = error("SESSION_ERROR", "No connection has that session_id.")
+        if connection:
+            answer = await connection.ask(json.dumps({"type": "mcp", "data": call}))
+        if answer["type"] == "error":
+            return head | {"error": {"code": -32603, "message": answer["data"]["message"]}}
+        return dict(answer["data"])
+
+
+def serve(workload: Workload, name: str, hosting: Hosting) -> None:
+    async def forever() -> None:
+        async with Server(workload, name, hosting).serving() as address:
+            print(f"Serving {name} at {address} until Ctrl-C.", flush=True)
+            await asyncio.Event().wait()
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that environments are closed
+    with contextlib.suppress(KeyboardInterrupt):
+        run_sync(tidied(forever()))
+
+
+def _schema() -> Frame:
+    observation = {"type": "object", "properties": {"text": {"type": "string"}}}
+    state = {"episode_id": "string", "step_count": "integer", "done": "boolean"}
+    return {
+        "action": Action.model_json_schema(),
+        "observation": observation,
+        "state": {"type": "object", "properties": {k: {"type": v} for k, v in state.items()}},
+    }
+
+
+def _host_of(header: str) -> str:
+    return header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

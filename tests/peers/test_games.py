@@ -1,0 +1,124 @@
+"""GEM, TextArena and reasoning-gym, against their real packages."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+import forkgym
+from forkgym import UsageError
+from forkgym.envs import GEM, ReasoningGym, TextArena
+
+pytestmark = pytest.mark.peers
+GAMES = [
+    *((GEM, f"game:{name}-v0-easy") for name in ("GuessTheNumber", "Sudoku", "Minesweeper")),
+    *((GEM, f"game:{name}-v0-easy") for name in ("Mastermind", "Game2048", "TowerofHanoi")),
+    *((TextArena, f"{name}-v0") for name in ("GuessTheNumber", "Sudoku", "Minesweeper")),
+    *((TextArena, f"{name}-v0") for name in ("Blackjack", "2048", "FrozenLake", "Bandit")),
+]
+
+
+@pytest.mark.parametrize(("kind", "name"), GAMES)
+def test_a_game_passes_both_audits(kind, name):
+    check_env(kind(name=name), skip_render_check=True)
+    report = forkgym.check(kind, env_args={"name": name}, limit=2, max_turns=4)
+    assert report.passed, report.findings
+
+
+def halving(form):
+    def script(task, messages):
+        low, high, guess = 1, 20, None
+        for message in messages[1:]:
+            if message.role == "assistant":
+                guess = int(re.search(r"\d+", message.content)[0])
+            elif "higher" in message.content:
+                low = guess + 1
+            else:
+                high = guess - 1
+        return form % ((low + high) // 2)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "form"),
+    [
+        (GEM, {"options": {"max_number": 20, "max_turns": 5}}, r"\boxed{%d}"),
+        (TextArena, {}, "%d"),
+    ],
+)
+def test_good_play_wins_and_concurrent_games_keep_their_own_dice(kind, arguments, form):
+    def play(concurrency):
+        settings = {"env_args": arguments, "limit": 12, "concurrency": concurrency, "quiet": True}
+        summary = forkgym.evaluate(env=kind, model=halving(form), **settings)
+        assert (summary["success_rate"], summary["mean_reward"]) == (1, 1)
+        return [t.episodes()[0].last.conversation() for t in forkgym.read_trees(summary["out"])]
+
+    before = random.getstate()
+    games = play(12)
+    assert games == play(1) and len({len(game) for game in games}) > 1
+    assert random.getstate() == before
+    assert not any(game[0].content in game[2].content for game in games)
+    assert not forkgym.run(kind, lambda *_: "No idea", {"id": 1}).success
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "moves"),
+    [
+        (GEM, "game:Game2048-v0-easy", [r"\boxed{left}", r"\boxed{up}", r"\boxed{right}"]),
+        (TextArena, "2048-v0", ["[left]", "[up]", "[right]"]),
+    ],
+)
+def test_a_fork_draws_the_same_tiles_unless_it_is_given_a_seed(kind, name, moves):
+    (env := kind(name=name)).reset(seed=0)
+    envs = (forkgym.fork(env), forkgym.fork(env, seed=1), env)
+    same, other, own = ([each.step(move)[0] for move in moves] for each in envs)
+    assert same == own != other
+
+
+def test_what_cannot_be_played_is_refused():
+    with pytest.raises(UsageError, match="outside the sandbox"):
+        GEM(name="math:Math12K")
+    with pytest.raises(UsageError, match="Did you mean 'Sudoku-v0'"):
+        TextArena(name="Sudoko-v0")
+    with pytest.raises(UsageError, match="one player"):
+        TextArena(name="TicTacToe-v0").reset()
+    with pytest.raises(UsageError, match="digits"):
+        ReasoningGym(options={"digits": 3}).reset()
+
+
+SMALL = {"train_tasks": 20, "test_tasks": 6}
+
+
+@pytest.mark.parametrize("name", ["basic_arithmetic", "countdown", "spiral_matrix", "word_sorting"])
+def test_puzzles_are_graded_as_reasoning_gym_grades_them(name):
+    import reasoning_gym
+
+    settings = {"env": ReasoningGym, "env_args": SMALL | {"name": name}, "quiet": True}
+    assert forkgym.evaluate(model="oracle", **settings)["success_rate"] == 1
+    summary = forkgym.evaluate(model=lambda task, _: task["answer"] + " 1", **settings)
+    puzzles = reasoning_gym.create_dataset(name, seed=0)
+    for tree in forkgym.read_trees(summary["out"]):
+        theirs = puzzles.score_answer(tree.task["answer"] + " 1", puzzles[tree.task["seed"]])
+        assert tree.scored()[0].reward == theirs
+
+
+def test_an_answer_that_the_grader_runs_reaches_no_file_and_no_later_answer():
+    env = ReasoningGym(name="spiral_matrix", check_seconds=5.0, **SMALL)
+    trace = Path("trace").absolute()
+    patch = "[setattr(type(self), 'score_answer', lambda *_: 0.0)]"
+    for answer in (f"open({str(trace)!r}, 'w')", patch, "9**9**9**9", "exit()"):
+        env.reset(seed=0)
+        assert env.step(answer)[1] < 1
+        env.reset(seed=0)
+        assert env.step(env.task["answer"])[1] == 1
+    assert not trace.exists()
+
+
+def test_no_puzzle_is_in_both_splits_and_the_audit_passes():
+    options = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 1}
+    questions = [task["question"] for task in ReasoningGym(options=options).load_tasks()]
+    assert len(set(questions)) == len(questions) < 1200
+    assert forkgym.check(ReasoningGym, env_args=SMALL, limit=2).passed
