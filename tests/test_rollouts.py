@@ -217,7 +217,7 @@ def test_one_of_gymnasiums_own_games_is_played_and_forked_as_text():
         text, moves = gymnasium.spaces.Text(9), {"down": 1, "right": 2}
         game = gymnasium.make("FrozenLake-v1", is_slippery=False)
         game = gymnasium.wrappers.TransformObservation(game, str, text)
-        return gymnasium.wrappers.TransformAction(game, moves.get, text)
+        return gymnasium.wrappers.TransformAction(game, lambda move: moves[move], text)
 
     def script(task, messages):
         return "right" if messages[-1].content in ("8", "9", "14") else "down"
