@@ -18,6 +18,7 @@ from forkgym.core import tree_format
 from forkgym.core.errors import PolicyError
 from forkgym.envs import Directory, read_tasks
 from tests import kit
+from tests.test_context import assert_no_credit
 
 EXAMPLES = kit.ROOT / "examples/agents"
 COMPANY = list(Directory(train_tasks=6, test_tasks=3).load_tasks())
@@ -393,3 +394,74 @@ def test_what_cannot_work_is_refused(settings, complaint):
 def test_a_run_in_which_every_agent_fails_says_why():
     with pytest.raises(ForkgymError, match=r"All 1 episodes.*oops"):
         evaluate(misbehaving, data=[{"fault": "raises"}])
+
+
+def test_a_call_that_the_client_gave_up_on_is_no_turn():
+    waits = iter([30, 0, 0])
+
+    async def script(task, seen):
+        await asyncio.sleep(wait := next(waits))
+        return f"after {wait}"
+
+    async def agent(task, base_url):
+        await asker(base_url)(user("One"), timeout=2)
+        await asker(base_url)(user("Two"))
+        return 1
+
+    _, (episode,) = evaluate(agent, script, max_turns=2)
+    assert [turn.message.content for turn in episode.turns] == ["after 0"] * 2 and episode.success
+
+
+def test_a_failure_that_only_comes_after_a_refusal_is_an_error():
+    async def agent(task, base_url):
+        await asker(base_url)(user("One"))
+        with pytest.raises(openai.BadRequestError):
+            await asker(base_url)(user("Two"))
+        raise ConnectionError("the grader is down")
+
+    with pytest.raises(ForkgymError, match="the grader is down"):
+        evaluate(agent, max_turns=1)
+
+
+def test_a_call_goes_on_from_the_sample_whose_reasoning_it_repeats():
+    thoughts = iter("ABC")
+
+    async def agent(task, base_url):
+        ask = asker(base_url)
+        await ask(user("Go"))
+        await ask(user("Go"), await ask(user("Go")), user("More"))
+        return 1
+
+    _, (episode,) = evaluate(agent, lambda *_: f"<think>{next(thoughts)}</think>yes")
+    assert episode.last.seen()[1].reasoning == "B"
+
+
+def test_equal_episodes_get_no_credit_from_gigpo():
+    async def agent(task, base_url):
+        for text in "ABC":
+            await asker(base_url)(user(text))
+        return 1
+
+    assert_no_credit(evaluate(agent, samples=2)[0]["out"])
+
+
+def test_a_global_client_stops_the_run():
+    client, both = openai.OpenAI(base_url="http://127.0.0.1", api_key="none"), threading.Barrier(2)
+
+    def agent(task, base_url):
+        client.base_url = base_url
+        both.wait()
+        client.chat.completions.create(model="m", messages=[user("Go")])
+        both.wait()
+        return 1
+
+    with pytest.raises(UsageError, match="another episode's base URL"):
+        evaluate(agent, data=ROWS[:2])
+
+
+def test_two_agents_make_a_suite_and_are_compared_task_by_task():
+    envs = [{"name": name, "agent": f"{EXAMPLES}/{name}.py:agent"} for name in ("plain", "sdk")]
+    settings = {"model": Directory.oracle, "data": COMPANY, "split": "test", "quiet": True}
+    runs = forkgym.evaluate(envs=envs, **settings)["runs"]
+    assert [run["success_rate"] for run in runs] == [1, 1]
+    assert len(forkgym.compare(*(run["out"] for run in runs), quiet=True)["comparisons"]) == 1

@@ -115,3 +115,10 @@ def test_ctrl_c_and_kill_lose_nothing_that_was_saved(letters):
     for out in ("run", "whole"):
         forkgym.train("c.toml", steps=steps, out=out, quiet=True)
     assert_same_run("whole", "run")
+
+
+def test_a_flag_unsets_a_key_and_the_oracle_needs_no_server():
+    lines = ['env = "forkgym/Directory-v0"', "limit = 3", 'base_url = "http://127.0.0.1:9/v1"']
+    Path("eval.toml").write_text("\n".join([*lines, "env_args.test_tasks = 5"]))
+    done = kit.cli("eval", "eval.toml", "--model", "oracle", "--set", "limit=<none>")
+    assert "success 1.00" in done.stdout and "episodes 5" in done.stdout

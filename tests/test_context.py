@@ -8,10 +8,12 @@ import transformers
 
 import forkgym
 from forkgym import Message, UsageError
+from forkgym.agents import ScriptedPolicy
 from forkgym.agents.context import ELIDED
-from forkgym.algos import Graph
+from forkgym.algos import GiGPO, Graph
 from forkgym.algos.credit.state_graph import StateGraph
 from forkgym.algos.recipes import PARTS
+from forkgym.core.tree import Episode
 from forkgym.envs import read_tasks
 from tests import kit
 from tests.toy import Agree, one_step
@@ -217,3 +219,49 @@ def test_without_a_tokenizer_the_size_is_estimated():
 def test_settings_that_would_do_nothing_are_refused(settings, complaint):
     with pytest.raises(UsageError, match=complaint):
         forkgym.run(Long, lambda *_: Message("assistant"), {"id": 1}, **settings)
+
+
+def assert_no_credit(run):
+    (tree,) = forkgym.read_trees(run)
+    for turn in tree.turns():
+        turn.action_ids = [1]
+    paths = GiGPO()([tree])
+    assert {value for path in paths for (value,) in path.advantages} == {0}
+
+
+def test_equal_episodes_get_no_credit_from_gigpo():
+    settings = {"env_args": {"turns": 4}, "context": EVERY_TURN["summary"], "quiet": True}
+    forkgym.evaluate(env=Long, model=lambda *_: "odd", limit=1, samples=2, out="run", **settings)
+    assert_no_credit("run")
+
+
+def test_a_summary_that_is_all_reasoning_is_remembered():
+    script = lambda *_: "<think>The key is red"  # noqa: E731
+    episode = forkgym.run(Long, script, {"id": 1}, max_turns=2, context=EVERY_TURN["summary"])
+    assert episode.last.seen()[-1].content.endswith("The key is red")
+
+
+@pytest.mark.parametrize("name", EVERY_TURN)
+def test_advice_goes_to_an_action_and_its_copy_holds_none(name):
+    async def retry(tasks, rollouts):
+        root = rollouts.plant(tasks[0])
+        async with rollouts.branch(root) as first:
+            node = (await first.finish(save=True))[0]
+        async with rollouts.branch(node) as second:
+            await second.commit(advised := await second.sample(advice=[Message("user", "Beware")]))
+            await second.finish()
+        copy = rollouts.add_unadvised(
+            root.tree, Episode.ending_at(second.last), node.turn.children[0]
+        )
+        return advised, copy
+
+    policy = ScriptedPolicy(lambda *_: "reply")
+    advised, copy = kit.grow(retry, Long, policy, max_turns=4, context=EVERY_TURN[name])
+    assert (advised.kind, advised.seen()[-1].content) == ("action", "Beware")
+    assert not any("Beware" in m.content for turn in copy.turns for m in turn.seen())
+    assert all(bool(turn.prompt) == (turn.kind == "summary") for turn in copy.turns[1:])
+
+
+def test_the_models_own_limit_must_leave_room_too(tiny):
+    with pytest.raises(UsageError, match="context of 2048 tokens must hold"):
+        forkgym.run(Long, tiny, {"id": 1}, context={"strategy": "window", "tokens": 5000})

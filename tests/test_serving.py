@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import socket
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 
 import forkgym
 from forkgym import EnvError, UsageError
-from forkgym.envs import Directory, OpenEnv
+from forkgym.envs import Directory, OpenEnv, read_tasks
 from tests import kit
 from tests.serving import eventually, page, served
 from tests.toy import one_step
@@ -237,3 +238,22 @@ def test_a_token_is_needed_beyond_loopback_and_is_never_stored(dice_file, monkey
     assert not any(TOKEN in path.read_text() for path in Path("run").iterdir())
     with pytest.raises(UsageError, match="No OpenEnv server answers"):
         forkgym.evaluate(env_args=arguments, **settings)
+
+
+def test_rows_choose_among_the_servers_tasks_and_keep_their_splits():
+    with served("forkgym/Directory-v0") as server:
+        rows = [{"id": "test-1", "split": "train"}, {"id": "train-0"}]
+        forkgym.export(OpenEnv, "tasks", "tasks.jsonl", env_args={"url": server.url}, data=rows)
+        with pytest.raises(UsageError, match="one of the server's tasks"):
+            forkgym.run(OpenEnv, lambda *_: "", {"id": "none"}, env_args={"url": server.url})
+    assert [task.split for task in read_tasks("tasks.jsonl")] == ["test", "train"]
+
+
+def test_forks_that_were_closed_do_not_pile_up(dice):
+    env = OpenEnv(url=dice.url)
+    for _ in range(5):
+        env.reset()
+        forkgym.fork(env).close()
+        gc.collect()
+    assert load(dice) == (1, 1)
+    env.close()

@@ -131,3 +131,21 @@ def test_verls_file_has_the_training_tasks_and_what_is_needed_to_play_them():
     assert read_tasks("tasks.jsonl")[0] == task and len(read_tasks("tasks.jsonl")) == 7
     with pytest.raises(UsageError, match="exists already"):
         forkgym.export("forkgym/Directory-v0", "verl", "train.parquet")
+
+
+def test_the_limit_on_turns_holds_and_bad_input_stops_the_run(monkeypatch):
+    given = forkgym.for_trl(Long, act=True, max_turns=2)
+    env = given["environment_factory"]()
+    env.reset(**given["train_dataset"][0])
+    for _ in range(5):
+        env.act(text="odd")
+    assert reward(given, env, "odd") == 2
+
+    def refuse(self, message):
+        raise UsageError("the key is wrong")
+
+    monkeypatch.setattr(Long, "respond", refuse)
+    env.reset(**given["train_dataset"][0])
+    env.act(text="odd")
+    with pytest.raises(UsageError, match="the key is wrong"):
+        reward(given, env, "odd")

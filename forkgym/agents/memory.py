@@ -57,7 +57,9 @@ def as_summary(turn: Turn) -> None:
     turn.kind = "summary"
     if said := turn.message:
         text = said.text or write_reply(said, PYTHON_CALLS)
-        turn.message = Message("assistant", text, reasoning=said.reasoning)
+        # One that ends inside its reasoning has nothing else to remember by.
+        reasoning = said.reasoning if text.strip() else ""
+        turn.message = Message("assistant", text.strip() or said.reasoning, reasoning=reasoning)
         turn.spans = [span for span in turn.spans if span[0] == "forced"]
         if turn.reason in ("turn_tokens", "context"):
             turn.truncated, turn.reason, turn.marks[UNFINISHED] = False, None, True

@@ -7,7 +7,7 @@ from typing import Any
 
 from forkgym.agents import wire
 from forkgym.agents.settings import Chat
-from forkgym.core.errors import UsageError, describe
+from forkgym.core.errors import TemplateError, UsageError, describe
 from forkgym.core.messages import Message, ToolCall, ToolSchema
 from forkgym.core.python_calls import PYTHON_CALLS
 from forkgym.core.replies import Syntax
@@ -140,4 +140,4 @@ class Template:
                 wire.encodable(wires), wire.encodable(tools) or None, **how, **self._arguments
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise UsageError(f"The chat template failed: {describe(error)}") from error
+            raise TemplateError(f"The chat template failed: {describe(error)}") from error

@@ -25,6 +25,10 @@ class ForkError(UsageError):
     """The environment cannot be forked as it is declared."""
 
 
+class TemplateError(UsageError):
+    """The model's chat template does not take these messages."""
+
+
 class MismatchError(ForkgymError):
     """Sampler and learner disagree about log-probabilities, so training would be wrong."""
 

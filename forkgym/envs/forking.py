@@ -173,7 +173,8 @@ def _holds_state(value: object, layers: list[AnyEnv]) -> bool:
     """Whether it is a function tied to this episode's state. `deepcopy` keeps those as they are."""
     mutable = (dict, list, set, deque)
     if isinstance(value, types.BuiltinMethodType):
-        return isinstance(value.__self__, (*mutable, random.Random))
+        is_global = value.__self__ is random.random.__self__  # type: ignore[attr-defined]
+        return isinstance(value.__self__, (*mutable, random.Random)) and not is_global
     if not isinstance(value, types.FunctionType) or not value.__closure__:
         return False
     held = gc.get_referents(*value.__closure__)

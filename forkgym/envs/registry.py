@@ -137,6 +137,8 @@ def _resolve(name: str) -> str | Callable[..., AnyEnv]:
         installed()
     if name in gymnasium.registry:
         return name
+    if "://" in name:
+        raise UsageError("For a server, give --env forkgym/OpenEnv-v0 --set env_args.url=URL.")
     if name.endswith(".py"):
         raise UsageError(f"Name the class too, as in {name}:MyEnv.")
     if ":" not in name:
@@ -156,6 +158,8 @@ def _resolve(name: str) -> str | Callable[..., AnyEnv]:
 
 def _check_arguments(maker: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
     parameters = inspect.signature(maker.__init__ if isinstance(maker, type) else maker).parameters  # type: ignore[misc]
+    if [*parameters] == ["task", "base_url"]:
+        raise UsageError("That function takes a base URL. Give an agent with --agent.")
     if all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
         known = parameters.keys() - {"self"}
         for key in arguments.keys() - known:

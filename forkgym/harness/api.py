@@ -230,14 +230,17 @@ def for_trl(
     columns: dict[str, str] | None = None,
     wrappers: Sequence[dict[str, Any]] = (),
     act: bool = False,
+    max_turns: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
     """The data sets, `environment_factory` and `reward_funcs` for TRL's `GRPOTrainer(**...)`.
 
     TRL goes on only after tool calls, so for a dialogue or a game `act` adds a tool to speak by.
     """
+    if max_turns is not None and max_turns < 1:
+        raise UsageError("max_turns must be 1 or more.")
     require("datasets", "TRL's data sets", "datasets")
-    factory = trl.Factory((env, env_args or {}, data, columns, wrappers), act, seed)
+    factory = trl.Factory((env, env_args or {}, data, columns, wrappers), act, seed, max_turns)
     factory()  # so that a tool which TRL cannot offer is refused here
     return {
         "train_dataset": factory.dataset(held_out=False),

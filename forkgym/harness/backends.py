@@ -78,7 +78,7 @@ class Backend(AsyncExitStack):
 @asynccontextmanager
 async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator[Policy]:
     """The policy to evaluate. `given` is a Python object passed as the model, if one was."""
-    if given is None and config.model == ORACLE and config.backend == "local":
+    if given is None and config.model == ORACLE:
         given = getattr(env, ORACLE, None)
         if given is None:
             raise UsageError(f"{env.__name__} has no `oracle` script.")

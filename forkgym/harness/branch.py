@@ -85,11 +85,14 @@ class Branch:
             asked = prefix[0]
         else:
             prompt = cued(joined(() if parent else outcome.messages, advice), cue)
-            memory.prepare(asked := Turn(parent=parent, prompt=prompt, tools=outcome.tools))
-        sampling, is_summary = budgets.sampling, asked.kind == "summary"
-        most = budgets.context.summary_tokens if is_summary else sampling.max_tokens
+            asked = Turn(parent=parent, prompt=prompt, tools=outcome.tools)
+            # Those two are meant for an action, so a summary waits.
+            (memory.recall if advice or forced else memory.prepare)(asked)
+        is_summary = asked.kind == "summary"
+        sampling = budgets.summary_sampling if is_summary else budgets.sampling
+        most = sampling.max_tokens
         left = self._tokens_left(parent.lineage() if parent else [])
-        if (room := most if left is None else min(most, left)) != sampling.max_tokens:
+        if (room := most if left is None else min(most, left)) != most:
             sampling = sampling.model_copy(update={"max_tokens": room})
         self._samples += 1
         request = Request(

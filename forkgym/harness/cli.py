@@ -313,7 +313,7 @@ def _env_settings(assignments: list[str] | None) -> tuple[dict[str, Any], dict[s
 
 
 def _settings(flags: dict[str, Any]) -> dict[str, Any]:
-    from forkgym.harness.values import parse_assignments
+    from forkgym.harness.values import NONE, parse_assignments
 
     given = {k: v for k, v in flags.items() if v is not None and k not in ("config", "assignments")}
     assigned = parse_assignments(flags["assignments"] or ())
@@ -321,7 +321,7 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(f"{key} is given twice: as a flag and with --set.")
     if "config" in assigned:
         raise UsageError("Give the config file as the first argument, not with --set.")
-    return given | assigned
+    return given | {key: NONE if value is None else value for key, value in assigned.items()}
 
 
 def main() -> None:

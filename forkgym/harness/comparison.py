@@ -1,5 +1,6 @@
 """Evaluations compared task by task."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -9,12 +10,14 @@ from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.harness import estimates, files, results
+from forkgym.harness.config import AGENT_ENV
 from forkgym.harness.progress import Display
 from forkgym.harness.report import with_interval
 from forkgym.harness.run_folder import FORMAT, FREE, leaves
 from forkgym.harness.stored_run import StoredRun
 
 Row = dict[str, Any]
+log = logging.getLogger(__name__)
 _MEASURES = {"success_rate": "successes", "mean_reward": "rewards"}
 _OF_THE_PROBLEM = re.compile(r"env|(env_args|wrappers|mix)\..*|record\.env_hash")
 # These choose tasks, which are compared by their content.
@@ -55,7 +58,10 @@ def differences(a: StoredRun, b: StoredRun, keys: re.Pattern[str]) -> list[str]:
 
 
 def check_same_problem(a: StoredRun, b: StoredRun) -> None:
-    if found := differences(a, b, _OF_THE_PROBLEM):
+    if a.config["env"] == b.config["env"] == AGENT_ENV:
+        if differences(a, b, _OF_THE_PROBLEM):
+            log.warning("The agents differ, and each gives its own rewards. They must grade alike.")
+    elif found := differences(a, b, _OF_THE_PROBLEM):
         raise UsageError(f"{a.folder} and {b.folder} cannot be compared: {'; '.join(found)}.")
 
 

@@ -37,14 +37,23 @@ class Budgets(Settings):
 
     @model_validator(mode="after")
     def _has_room(self) -> Self:
-        if self.context.strategy != "full" and (limit := self.max_context):
+        self.check_room(self.max_context)
+        return self
+
+    def check_room(self, limit: int | None) -> None:
+        if self.context.strategy != "full" and limit:
             longest = self.context.longest(limit, self.sampling.max_tokens) or 0
             if not 0 < longest <= limit - self.turn_tokens:
                 raise ValueError(
-                    f"max_context = {limit} must hold a prompt, of context.tokens if that is set, "
-                    "and sampling.max_tokens, and with summaries context.summary_tokens too"
+                    f"The context of {limit} tokens must hold a prompt and {self.turn_tokens} for "
+                    "the replies. Lower sampling.max_tokens, or context.tokens or summary_tokens"
                 )
-        return self
+
+    @property
+    def summary_sampling(self) -> Sampling:
+        """Without the stop strings, which are for actions."""
+        own = {"max_tokens": self.context.summary_tokens, "stop": ()}
+        return self.sampling.model_copy(update=own)
 
     @property
     def turn_tokens(self) -> int:

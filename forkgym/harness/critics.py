@@ -57,15 +57,11 @@ class Counsel:
         return made
 
     async def _propose(self, turn: Turn, number: int) -> Turn | None:
-        sampling = self._config.sampling
-        if turn.kind == "summary":
-            sampling = sampling.model_copy(
-                update={"max_tokens": self._config.context.summary_tokens}
-            )
+        config = self._config
         request = Request(
             task=Task(),
             tools=offered(turn),
-            sampling=sampling,
+            sampling=config.summary_sampling if turn.kind == "summary" else config.sampling,
             seed=derive_seed(self.seed, "proposal", number),
             max_context=self._config.max_context,
             prefix=(turn, 0),

@@ -167,9 +167,9 @@ class Demonstrations:
             drop_later_attempts(tree)
             for episode in tree.scored():
                 # A reply that was cut off has no ending to learn.
-                turns = [
-                    turn for turn in episode.turns if turn.observation or turn.reason not in CUT_OFF
-                ]
+                turns = episode.turns
+                if turns and turns[-1].reason in CUT_OFF and not turns[-1].observation:
+                    turns = turns[:-1]
                 said = [m.to_dict() for m in turns[-1].conversation()] if turns else []
                 if said and (mark := digest(said)) not in seen:
                     seen.add(mark)

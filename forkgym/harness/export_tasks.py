@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 async def write(workload: Workload, name: str, format: str, split: str | None, out: Path) -> int:
+    if out.suffix != (suffix := ".jsonl" if format == "tasks" else ".parquet"):
+        raise UsageError(f"The format {format} is written to a {suffix} file.")
     await workload.load()
     if format == "tasks":
         if not (tasks := workload.for_eval(split, None) if split else workload.tasks):

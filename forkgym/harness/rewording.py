@@ -38,7 +38,7 @@ def as_sampled(
             **{name: getattr(given, name) for name in _COPIED},
         )
         if given.kind == "captured":
-            turn.history, turn.follows = given.history, copies.get(given.follows)
+            turn.history, turn.follows = given.history, given.follows and copies[given.follows]
         else:
             memory.recall(turn)
         _spell(renderer, renderer.rendered(turn), is_whole=UNFINISHED not in given.marks)

@@ -19,7 +19,7 @@ from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.messages import Message
 from forkgym.core.sampling import Request
 from forkgym.core.task import Task, derive_seed
-from forkgym.core.tree import ADVISED, Episode, Tree, Turn, acts
+from forkgym.core.tree import ADVISED, UNFINISHED, Episode, Tree, Turn, acts
 from forkgym.envs import forking
 from forkgym.harness.allowance import Allowance
 from forkgym.harness.branch import Branch, Node
@@ -204,7 +204,7 @@ class Rollouts:
                 turn,
                 parent=parent,
                 children=[],
-                marks={"copy": True},
+                marks={"copy": True} | {k: v for k, v in turn.marks.items() if k == UNFINISHED},
                 dropped=None,
                 # They were sampled in another context, and are paid for once.
                 logprobs=[None] * len(turn.action_ids),
@@ -215,7 +215,7 @@ class Rollouts:
             )
             if turn is advised[0]:
                 copy.rank, copy.origin = self._next_rank(Node(tree, parent, 0)), "unadvised"
-                copy.prompt = sibling.prompt
+                copy.prompt = () if sibling.kind == "summary" else sibling.prompt
             if turn.history is not None:  # which may hold the advice
                 self.memory.recall(copy, anew=True)
             if self.memory.renderer and turn.action_ids:
@@ -229,6 +229,10 @@ def memory_for(policy: protocols.Policy, budgets: Budgets) -> Memory:
     context, tokens = budgets.context, policy if isinstance(policy, TokenPolicy) else None
     limits = (budgets.max_context, tokens.sampler.max_context if tokens else None)
     limit = min(filter(None, limits), default=None)
+    try:
+        budgets.check_room(limit)
+    except ValueError as error:
+        raise UsageError(f"{error}.") from None
     longest = context.longest(limit, budgets.sampling.max_tokens)
     if context.summarises and not (longest or context.every):
         raise UsageError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.harness import files, report, results, run_folder, sources
-from forkgym.harness.config import EvalConfig
+from forkgym.harness.config import AGENT_ENV, EvalConfig
 from forkgym.harness.progress import Display
 from forkgym.harness.values import Values, merged
 
@@ -112,11 +112,14 @@ def _named(section: str, entries: object) -> dict[str, Values]:
         raise UsageError(f"Write each of a suite's {section} as a table under [[{section}]].")
     named: dict[str, Values] = {}
     for entry in entries:
-        if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
+        title = entry.get(key) if isinstance(entry, dict) else None
+        if key == "env" and isinstance(entry, dict) and (agent := entry.get("agent")):
+            title = agent if isinstance(agent, str) else AGENT_ENV
+        if not isinstance(title, str):
             raise UsageError(f'Each table under [[{section}]] needs {key} = "...".')
         for whole in entry.keys() & {*_WHOLE_SUITE, *SECTIONS, *SECTIONS.values()} - {key}:
             raise UsageError(f"{whole} does not belong under [[{section}]].")
-        name = str(entry.get("name") or _short(entry[key]))
+        name = str(entry.get("name") or _short(title))
         if _file_name(name).casefold() in {_file_name(each).casefold() for each in named}:
             raise UsageError(f"Two {section} are called {name!r}. Give each a name.")
         named[name] = {k: v for k, v in entry.items() if k != "name"}

@@ -17,6 +17,7 @@ from forkgym.core.replies import parse_reply
 from forkgym.core.task import Task, derive_seed
 from forkgym.envs import forking
 from forkgym.envs.driver import Driver, Outcome
+from forkgym.harness.config import Budgets
 from forkgym.harness.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,13 @@ class Factory:
     """The arguments of a `Workload`."""
     act: bool
     seed: int
+    max_turns: int | None
 
     def __call__(self) -> "Episodes":
         return self._kind(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Factory, (self.given, self.act, self.seed)
+        return Factory, (self.given, self.act, self.seed, self.max_turns)
 
     @functools.cached_property
     def workload(self) -> Workload:
@@ -102,10 +104,14 @@ class Episodes:
         self._factory = factory
         self._driver: Driver | None = None
         self._reward: float | None = None
+        self._turns_left = 0
+        self._fatal: Exception | None = None
 
     def reset(self, task: int, held_out: bool, **_: Any) -> str:
         self._close()
-        example, self._reward = self._factory.example, 0.0
+        example, self._reward, self._fatal = self._factory.example, 0.0, None
+        usual = self._factory.workload.fitted(Budgets()).max_turns
+        self._turns_left = self._factory.max_turns or usual
         try:
             self._driver, outcome = self._factory.begin(self._factory.splits[held_out][task])
         except EnvError as error:
@@ -122,8 +128,11 @@ class Episodes:
             outcome = run_sync(self._driver.step(message))
         except EnvError as error:
             return self._fail(error)
-        self._reward = (self._reward or 0) + outcome.reward
-        if outcome.terminated or outcome.truncated:
+        except Exception as error:  # TRL would show it to the model, and go on
+            self._fatal = error
+            return self._fail(error)
+        self._reward, self._turns_left = (self._reward or 0) + outcome.reward, self._turns_left - 1
+        if outcome.terminated or outcome.truncated or not self._turns_left:
             self._close()
         return observation_text(outcome.messages)
 
@@ -135,9 +144,11 @@ class Episodes:
                     "A reply did not end the episode, and TRL has no next turn. Set act=True."
                 )
         self._close()
+        if self._fatal:
+            raise self._fatal
         return self._reward
 
-    def _fail(self, error: EnvError) -> str:
+    def _fail(self, error: Exception) -> str:
         """TRL leaves an episode without a reward out of its baseline."""
         log.warning("An episode is not scored: %s", error)
         self._reward = None

@@ -88,6 +88,8 @@ def gathered(stored: Values, given: Mapping[str, Any]) -> tuple[Values, Values]:
             objects[key], plain[key] = value, object_name(value)
         elif value is not None:
             plain[key] = value
+    unset = {key for key, value in plain.items() if isinstance(value, str) and value == NONE}
+    stored, plain = ({k: v for k, v in each.items() if k not in unset} for each in (stored, plain))
     values = merged(stored, _anchored(plain, Path()))
     shapers = {f"shaping.{label}": own for label, own in values.get("shaping", {}).items()}
     for key, value in (values | shapers).items():

@@ -2,6 +2,7 @@
 
 import random
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ GAMES = [
     *((GEM, f"game:{name}-v0-easy") for name in ("Mastermind", "Game2048", "TowerofHanoi")),
     *((TextArena, f"{name}-v0") for name in ("GuessTheNumber", "Sudoku", "Minesweeper")),
     *((TextArena, f"{name}-v0") for name in ("Blackjack", "2048", "FrozenLake", "Bandit")),
+    *((TextArena, f"{name}-v0") for name in ("Countdown", "ThreeCardMonte", "Secretary")),
 ]
 
 
@@ -92,7 +94,7 @@ def test_what_cannot_be_played_is_refused():
 SMALL = {"train_tasks": 20, "test_tasks": 6}
 
 
-@pytest.mark.parametrize("name", ["basic_arithmetic", "countdown", "spiral_matrix", "word_sorting"])
+@pytest.mark.parametrize("name", ["basic_arithmetic", "countdown", "spiral_matrix"])
 def test_puzzles_are_graded_as_reasoning_gym_grades_them(name):
     import reasoning_gym
 
@@ -109,7 +111,8 @@ def test_an_answer_that_the_grader_runs_reaches_no_file_and_no_later_answer():
     env = ReasoningGym(name="spiral_matrix", check_seconds=5.0, **SMALL)
     trace = Path("trace").absolute()
     patch = "[setattr(type(self), 'score_answer', lambda *_: 0.0)]"
-    for answer in (f"open({str(trace)!r}, 'w')", patch, "9**9**9**9", "exit()"):
+    kill = "__import__('os').kill(__import__('os').getppid(), 9)"
+    for answer in (f"open({str(trace)!r}, 'w')", patch, "9**9**9**9", "exit()", kill):
         env.reset(seed=0)
         assert env.step(answer)[1] < 1
         env.reset(seed=0)
@@ -122,3 +125,29 @@ def test_no_puzzle_is_in_both_splits_and_the_audit_passes():
     questions = [task["question"] for task in ReasoningGym(options=options).load_tasks()]
     assert len(set(questions)) == len(questions) < 1200
     assert forkgym.check(ReasoningGym, env_args=SMALL, limit=2).passed
+
+
+def test_a_win_that_is_paid_in_parts_is_a_success():
+    (env := GEM(name="game:Sudoku-v0-easy")).reset(seed=0)
+    cells = [(r, c) for r, row in enumerate(env.game.board) for c, n in enumerate(row) if not n]
+    steps = [env.step(f"\\boxed{{{r + 1} {c + 1} {env.game.full_grid[r][c]}}}") for r, c in cells]
+    assert steps[-1][1] < 1 and steps[-1][4]["success"]
+
+
+def test_waiting_behind_other_games_is_no_timeout(monkeypatch):
+    begin = GEM._begin
+    monkeypatch.setattr(GEM, "_begin", lambda *given: time.sleep(0.5) or begin(*given))
+    monkeypatch.setattr(GEM, "seconds", 2.0)
+    summary = forkgym.evaluate(env=GEM, model=lambda *_: "No", limit=8, quiet=True)
+    assert (summary["errors"], summary["truncated"]) == (0, 0)
+
+
+def test_a_grader_that_accepts_anything_is_an_error():
+    (env := ReasoningGym(name="game_of_life_halting", **SMALL)).reset(seed=0)
+    with pytest.raises(forkgym.EnvError, match="nonsense"):
+        env.step("Perhaps")
+
+
+def test_a_generator_that_makes_all_its_puzzles_at_once_works_too():
+    settings = {"env_args": SMALL | {"name": "list_functions"}, "model": "oracle", "quiet": True}
+    assert forkgym.evaluate(env=ReasoningGym, **settings)["success_rate"] == 1

@@ -88,8 +88,10 @@ def test_we_fork_their_server_by_replay():
         env.step("0")
         copy = forkgym.fork(env)
         assert env.fork_mode == "replay" and copy.step("5")[:3] == env.step("5")[:3]
-        with pytest.raises(EnvError, match="the database is down"):
-            forkgym.fork(env, seed=2).step("crash")
+        for action, complaint in (("crash", "the database is down"), ("garble", "valid string")):
+            env.reset()
+            with pytest.raises(EnvError, match=complaint):
+                env.step(action)
         copy.close(), env.close()
 
 

@@ -38,6 +38,8 @@ class Guess(Environment):
     def step(self, action):
         if action.words == "crash":
             raise RuntimeError("the database is down")
+        if action.words == "garble":
+            return Seen(text=None, reward=1, done=True)
         guess = int(action.words) if action.words.isdecimal() else 0
         if guess == self.number:
             return Seen(text="Yes.", reward=1, done=True, metadata={"success": True})

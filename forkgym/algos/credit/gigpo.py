@@ -58,7 +58,12 @@ class GiGPO(Settings):
     def _state(self, turn: Turn) -> str:
         if self.anchor == "state":
             return turn.state_key
-        return observation_text(turn.parent.observation if turn.parent else turn.prompt[-1:])
+        before = turn.parent
+        if before and before.kind == "summary":  # which has no observation of its own
+            before = before.parent
+        if before is None or (turn.kind == "captured" and turn.history is not None):
+            return turn.kind + observation_text(turn.prompt[-1:])
+        return turn.kind + observation_text(before.observation)
 
     def _compare(self, values: list[float]) -> list[float]:
         return standardized(values, divide=self.divide_by_std, eps=self.eps)

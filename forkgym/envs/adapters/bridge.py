@@ -1,15 +1,6 @@
 """The base of environments whose rewards and endings are another program's."""
 
-import contextlib
-import random
-import threading
-from collections.abc import Iterator
-
-import numpy as np
-
 from forkgym.envs.env import Action, Env, Step
-
-_global_random = threading.Lock()
 
 
 class Bridge(Env):
@@ -33,24 +24,3 @@ class Bridge(Env):
 
     async def _grade(self, answer: str) -> bool:
         return False
-
-
-class Dice:
-    """Private generators for code that seeds and draws from the global ones."""
-
-    def __init__(self, seed: int) -> None:
-        self.python, self.numpy = random.Random(seed), np.random.RandomState(seed)
-
-    @contextlib.contextmanager
-    def as_global(self) -> Iterator[None]:
-        with _global_random:
-            outside = random.getstate(), np.random.get_state()
-            random.setstate(self.python.getstate())
-            np.random.set_state(self.numpy.get_state())
-            try:
-                yield
-            finally:
-                self.python.setstate(random.getstate())
-                self.numpy.set_state(np.random.get_state())
-                random.setstate(outside[0])
-                np.random.set_state(outside[1])

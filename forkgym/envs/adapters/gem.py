@@ -6,19 +6,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forkgym.core.errors import UsageError, require, suggest
-from forkgym.core.messages import Message
 from forkgym.core.settings import checked_options
-from forkgym.core.task import Task
-from forkgym.envs.adapters.bridge import Bridge, Dice
+from forkgym.envs.adapters.game import Game
 from forkgym.envs.registry import register
 
 
 @register("forkgym/GEM-v0")
-class GEM(Bridge):
+class GEM(Game):
     """A game of GEM, or an environment that you have registered there."""
 
     system_prompt = ""
-    max_turns = 200
 
     @checked_options
     def __init__(
@@ -43,22 +40,22 @@ class GEM(Bridge):
             )
         self.name, self.options = name, dict(options or {})
 
-    def start(self, task: Task) -> str:
+    def _begin(self, seed: int) -> str:
         import gem
 
-        self.dice = Dice(seed := int(self.np_random.integers(2**31)))
-        with self.dice.as_global():
-            self.game = gem.make(self.name, **self.options)
-            return _text(*self.game.reset(seed=seed))
+        self.game, self.total = gem.make(self.name, **self.options), 0.0
+        return _text(*self.game.reset(seed=seed))
 
-    def respond(self, message: Message) -> str:
-        with self.dice.as_global():
-            seen, reward, terminated, truncated, info = self.game.step(message.content)
+    def _move(self, text: str) -> str:
+        seen, reward, terminated, truncated, info = self.game.step(text)
         self.reward(reward, "game")
+        self.total += reward
         if not (terminated or truncated):
             return _text(seen, info)
-        # GEM sets both flags at its limit on turns, and also for a last move that wins.
-        self.end(bool(reward >= 1), None if terminated else "environment")
+        # Its games report a win only in words, and their partial credit can add up to 1.
+        is_own = type(self.game).__module__.startswith("gem.envs.game_env.")
+        won = str(seen).startswith("Congratulations") if is_own else bool(self.total >= 1 - 1e-9)
+        self.end(won, None if terminated else "environment")  # at its limit on turns, it sets both
         return str(seen)
 
 

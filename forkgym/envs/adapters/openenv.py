@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import PositiveFloat
@@ -16,6 +18,14 @@ from forkgym.envs.adapters.bridge import Bridge
 from forkgym.envs.adapters.openenv_dialect import ACT, Dialect, Frame
 from forkgym.envs.adapters.openenv_link import Address, Link, Refused
 from forkgym.envs.registry import register
+
+
+@dataclass(eq=False)
+class Point:
+    id: str
+
+    def __deepcopy__(self, memo: object) -> "Point":
+        return self  # so that it lives for as long as any copy holds it
 
 
 @register("forkgym/OpenEnv-v0")
@@ -46,9 +56,10 @@ class OpenEnv(Bridge):
         self.system_prompt, self.field, self.replay = system_prompt, observation_field, replay
         self.link = Link(self.address)
         self.tools: list[ToolSchema] = []
-        self.points: list[str] = []
-        """What this episode and its copies have saved on the server."""
-        self.resumes: str | None = None
+        self.points: weakref.WeakValueDictionary[str, Point] = weakref.WeakValueDictionary()
+        """Of those saved on the server, the ones that a copy may still go on from."""
+        self.saved: set[str] = set()
+        self.resumes: Point | None = None
         """For a copy that has yet to take a step: the point that it goes on from."""
 
     def load_tasks(self) -> Sequence[Mapping[str, Any]]:
@@ -58,17 +69,32 @@ class OpenEnv(Bridge):
         except EnvError as error:
             raise UsageError(str(error)) from None
 
-    def prepare_tasks(self, rows: Sequence[Task]) -> Sequence[Task]:
-        if not hasattr(self, "dialect"):
-            self.load_tasks()
-        if not (self.dialect or all("key" in row or "id" in row for row in rows)):
-            raise UsageError("This server has its own tasks, so each row needs the `id` of one.")
-        return rows
+    def prepare_tasks(self, rows: Sequence[Task]) -> Sequence[Mapping[str, Any]]:
+        """A server of forkgym's has its own tasks, among which rows can only choose."""
+        if hasattr(self, "dialect") and (self.dialect or all("key" in row for row in rows)):
+            return rows
+        served = self.load_tasks()
+        if self.dialect:
+            return rows
+        chosen = []
+        for row in rows:
+            names = {name: str(row[name]) for name in ("id", "key") if name in row}
+            found = [task for task in served if names and names.items() <= task.items()]
+            if len(found) != 1:
+                raise UsageError(
+                    f"{row.origin or row.id}: its `id` must name one of the server's tasks."
+                )
+            chosen += found
+        return chosen
 
     async def setup(self) -> None:
         with self._reading():
             if own := await self.address.page("/forkgym", optional=True):
-                self.dialect, self.shared, self.max_turns = None, ("points",), own["max_turns"]
+                self.dialect, self.shared, self.max_turns = (
+                    None,
+                    ("points", "saved"),
+                    own["max_turns"],
+                )
                 self.fork_mode = "copy" if own["forks"] else "none"
             else:
                 self.dialect = Dialect((await self.address.page("/schema"))["action"], self.field)
@@ -107,21 +133,27 @@ class OpenEnv(Bridge):
     async def snapshot(self) -> dict[str, Any]:
         if self.resumes or (self._progress and self._progress.done):
             return {"link": self.resumes}
-        self.points.append(point := (await self.link.ask("fork", {}))["fork"])
+        if unused := self.saved.difference(self.points):
+            self.saved -= unused
+            await self.link.ask("release", {"forks": [*unused]})
+        point = Point((await self.link.ask("fork", {}))["fork"])
+        self.points[point.id] = point
+        self.saved.add(point.id)
         return {"link": point}
 
     async def restore(self, snapshot: Mapping[str, Any]) -> None:
         self.link, self.resumes = Link(self.address), snapshot["link"]
 
     async def aclose(self) -> None:
+        self.resumes = None
         await self.link.close()
         await super().aclose()
 
     async def close(self) -> None:  # type: ignore[override]
-        if self.points:
+        if self.saved:
             with contextlib.suppress(EnvError):  # they also expire by themselves
-                await self.link.begin("release", {"forks": self.points})
-            self.points.clear()
+                await self.link.begin("release", {"forks": [*self.saved]})
+            self.saved.clear()
             await self.link.close()
 
     def _tool_schemas(self) -> list[ToolSchema]:
@@ -142,7 +174,7 @@ class OpenEnv(Bridge):
 
     async def _send(self, message: Message) -> list[Message]:
         if self.resumes:
-            await self.link.begin("reset", {"fork": self.resumes})
+            await self.link.begin("reset", {"fork": self.resumes.id})
             self.resumes = None
         action: Frame = {"message": message.to_dict()}
         if self.np_random.bit_generator.state != self.drawn:  # a branch was given a new future
@@ -180,7 +212,7 @@ class OpenEnv(Bridge):
         try:
             answer = await self.link.ask("step", action)
         except Refused as refusal:
-            if refusal.code != "VALIDATION_ERROR":
+            if not refusal.is_about(action):
                 raise
             return f"Error: {refusal.cause}", True
         problem = answer["observation"].get("error") if dialect.lists_tools else None
@@ -199,5 +231,5 @@ class OpenEnv(Bridge):
             yield
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise EnvError(
-                f"{self.address.url} sent a malformed answer ({describe(error)})."
+                f"{self.address.url} does not answer as OpenEnv does ({describe(error)})."
             ) from None

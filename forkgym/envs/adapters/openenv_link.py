@@ -25,9 +25,18 @@ class Refused(EnvError):
     def __init__(self, data: Frame) -> None:
         self.code = data.get("code")
         listed = data["errors"] if isinstance(data.get("errors"), list) else []
+        self._inputs = [each.get("input") for each in listed]
         causes = [f"{'.'.join(map(str, e.get('loc', ())))}: {e.get('msg')}" for e in listed]
         self.cause = "; ".join(causes) or str(data.get("message"))
         super().__init__(f"The server answered {self.code}: {self.cause:.400}")
+
+    def is_about(self, action: Frame) -> bool:
+        """OpenEnv gives the same code where the environment's own observation is invalid."""
+        parts: list[Any] = [action]
+        for part in parts:
+            if isinstance(part, dict | list):
+                parts += part.values() if isinstance(part, dict) else part
+        return self.code == "VALIDATION_ERROR" and all(each in parts for each in self._inputs)
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,9 @@ class Link:
                     raise
                 await self.close()
                 if time.monotonic() > deadline:
-                    raise EnvError(f"{url} had no free session. Lower --concurrency.") from None
+                    raise EnvError(
+                        f"{url} had no free session. Allow it more, or lower --concurrency."
+                    ) from None
                 if url not in _told:
                     _told.add(url)
                     log.warning("%s is full, so episodes wait for their turn.", url)

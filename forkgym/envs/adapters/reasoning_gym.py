@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import EnvError, UsageError, describe, require, suggest
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task
-from forkgym.envs.adapters.bridge import Dice
+from forkgym.envs.adapters.game import Dice
 from forkgym.envs.env import Env
 from forkgym.envs.registry import register
 from forkgym.envs.sandbox.base import Sandbox
@@ -21,6 +22,7 @@ from forkgym.envs.sandbox.choice import choose
 from forkgym.envs.sandbox.warm import warm
 
 _FIRST_SEEDS = {"test": 10**9, "train": 0}
+_BY_HASH_ORDER = ("isomorphic_strings", "polynomial_multiplication", "ransom_note")
 
 
 @register("forkgym/ReasoningGym-v0")
@@ -41,6 +43,8 @@ class ReasoningGym(Env):
         sandbox: str | Sandbox = "bubblewrap",
     ) -> None:
         require("reasoning-gym", "ReasoningGym", "reasoning_gym")
+        if name in _BY_HASH_ORDER and not os.environ.get("PYTHONHASHSEED", "").isdecimal():
+            raise UsageError(f"{name} would differ in each run. Set PYTHONHASHSEED=0 for it.")
         self.name, self.options = name, json.dumps(options or {}, sort_keys=True)
         self.sizes = {"test": test_tasks, "train": train_tasks}
         self.check_seconds = check_seconds
@@ -73,7 +77,7 @@ class ReasoningGym(Env):
         entry = _puzzle(self.name, self.options, self.task["seed"])
         puzzle = base64.b64encode(pickle.dumps((self.name, json.loads(self.options), entry)))
         async with warm(self.checker, "puzzles", self.check_seconds) as program:
-            verdict = await program.ask({"puzzle": puzzle.decode(), "answer": answer})
+            verdict = await program.ask({"puzzle": puzzle.decode(), "answer": answer}, is_code=True)
         if verdict is None:
             self.add_details(check_timed_out=True)
             return 0.0
@@ -89,16 +93,23 @@ class ReasoningGym(Env):
 @functools.lru_cache(2**14)
 def _puzzle(name: str, options: str, seed: int) -> dict[str, Any]:
     with Dice(seed % 2**32).as_global():
-        return dict(_generator(name, options)[seed])
+        try:
+            return dict(_first(name, options)[seed])
+        except IndexError:  # it makes all of its puzzles at once
+            return dict(_generator(name, options, seed)[0])
 
 
 @functools.cache
-def _generator(name: str, options: str) -> Any:
+def _first(name: str, options: str) -> Any:
+    return _generator(name, options, 0)
+
+
+def _generator(name: str, options: str, seed: int) -> Any:
     from reasoning_gym.factory import DATASETS, create_dataset
 
     if name not in DATASETS:
         raise UsageError(f"reasoning-gym has no {name!r}. {suggest(name, DATASETS)}")
     try:
-        return create_dataset(name, seed=0, size=1, **json.loads(options))
+        return create_dataset(name, seed=seed, size=1, **json.loads(options))
     except (TypeError, ValueError, AssertionError) as error:
         raise UsageError(f"env_args.options: {describe(error)}") from None

@@ -47,5 +47,7 @@ def main() -> None:
         # A grader that only this answer upsets has met a wrong one.
         if score is None and _apart(grade, str(entry["answer"]), entry) is None:
             job = channel.exchange(failure="it cannot grade the right answer either.")
+        elif score == 1 and _apart(grade, "qzx jvk", entry) == 1:
+            job = channel.exchange(failure="it gives full marks to nonsense too.")
         else:
             job = channel.exchange(score=score or 0.0)

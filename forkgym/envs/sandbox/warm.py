@@ -12,19 +12,21 @@ from forkgym.envs import guest, spares
 from forkgym.envs.sandbox.base import Sandbox, slot
 from forkgym.envs.sandbox.process import Limits, Process
 
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
+
 
 @dataclass
 class Program:
     process: Process
     has_ended: bool = False
 
-    async def ask(self, question: Any) -> Any:
-        """None if the question ran it out of time or memory."""
+    async def ask(self, question: Any, *, is_code: bool = False) -> Any:
+        """None if the question ran it out of time or memory or, being code, ended it."""
         if (line := await self.process.ask(json.dumps(question).encode())) is not None:
             return json.loads(line)
         self.has_ended, result = True, await self.process.finish()
-        if not result.stopped and result.exit_code in (-signal.SIGKILL, -signal.SIGTERM):
-            raise await self.failure("finish")  # no answer can send those
+        if not (result.stopped or is_code) and result.exit_code in _FROM_OUTSIDE:
+            raise await self.failure("finish")
         return None
 
     async def failure(self, step: str) -> EnvError:

@@ -17,9 +17,14 @@ from forkgym.core.concurrency import Worker, uninterrupted
 from forkgym.core.errors import EnvError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.task import Task
+from forkgym.harness.capture.crossing import kept_to
 
 _GRACE_SECONDS = 2.0
 _KEPT_BYTES = 2**16
+
+
+class Upset(EnvError):
+    """The agent failed, and a refused call may have been the cause."""
 
 
 @dataclass
@@ -29,6 +34,8 @@ class Function:
     function: Callable[[Task, str], Any]
 
     def __post_init__(self) -> None:
+        if isinstance(self.function, type):
+            raise UsageError("agent is a class. Give an environment with --env.")
         try:
             inspect.signature(self.function).bind("task", "base_url")
         except (TypeError, ValueError):
@@ -37,6 +44,10 @@ class Function:
             ) from None
 
     async def __call__(self, task: Task, base_url: str) -> Any:
+        with kept_to(base_url):
+            return await self._play(task, base_url)
+
+    async def _play(self, task: Task, base_url: str) -> Any:
         worker, ended = Worker(), threading.Event()
         cancels: list[Callable[[], object]] = []
 
@@ -56,7 +67,8 @@ class Function:
         try:
             return await worker.call(run)
         except Exception as error:
-            raise EnvError(f"The agent failed: {located(error)}") from error
+            kind = Upset if _follows_a_refusal(error) else EnvError
+            raise kind(f"The agent failed: {located(error)}") from error
         finally:
             for cancel in cancels * (not ended.is_set()):
                 with contextlib.suppress(RuntimeError):  # its loop has just closed
@@ -99,12 +111,12 @@ class Command:
             await uninterrupted(output.stop())
         if output.code:
             ending = f"status {output.code}" if output.code > 0 else f"signal {-output.code}"
-            raise EnvError(f"The agent ended with {ending}: {output.last_line(2):.300}")
+            raise Upset(f"The agent ended with {ending}: {output.last_line(2):.300}")
         try:
             return json.loads(output.last_line(1))
         except (ValueError, RecursionError):
             raise EnvError(
-                f"The agent's last line must be its reward, not {output.last_line(1)!r:.80}."
+                f"The agent must end with its reward as JSON, not {output.last_line(1)!r:.80}."
             ) from None
 
 
@@ -150,3 +162,15 @@ class _Output(asyncio.SubprocessProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._drained.set()
+
+
+def _follows_a_refusal(error: BaseException) -> bool:
+    """Whether the status 400 is among its causes, as any HTTP client would hold it."""
+    causes = [error]
+    for cause in causes:
+        holders = (cause, getattr(cause, "response", None))
+        if any(getattr(h, key, None) == 400 for h in holders for key in ("status_code", "status")):
+            return True
+        earlier = (cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ()))
+        causes += [each for each in earlier if each is not None and each not in causes]
+    return False

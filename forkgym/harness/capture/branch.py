@@ -13,6 +13,7 @@ from forkgym.core.scores import read_score
 from forkgym.core.task import Task
 from forkgym.core.tree import Turn
 from forkgym.harness.branch import Branch
+from forkgym.harness.capture.agents import Upset
 from forkgym.harness.capture.endpoint import Endpoint
 from forkgym.harness.capture.recording import Recording
 
@@ -45,20 +46,18 @@ class CapturedBranch(Branch):
         recording = Recording(self._sample, task, budgets, self._seed, self.agent.warned)
         endpoint = Endpoint(recording, self.agent.model)
         rewards, success, problem = dict[str, float](), None, None
-        details = {}
+        details: dict[str, Any] = {}
         try:
-            rewards, success = read_score(await self._play(endpoint))
+            rewards, success = _read(await self._play(endpoint))
         except (EnvError, PolicyError) as error:
             # An agent need not survive a refusal. That is the model's doing, so it is scored.
-            if endpoint.failure.done() or not recording.refusal:
+            if not (isinstance(error, Upset) and recording.refusal):
                 problem = str(error)
             else:
-                details["after_refusal"] = str(error)
+                details = {"ended_by_refusal": True, "failure": str(error)}
         turns = recording.turns()
         if not (turns or problem or recording.refusal):
             problem = "The agent made no call to its base URL."
-        if problem and endpoint.unknown_path:
-            problem = f"Only chat completions are served, not {endpoint.unknown_path}. {problem}"
         last = turns[-1] if turns else Turn(kind="captured")
         if problem:
             last.error = problem
@@ -88,6 +87,8 @@ class CapturedBranch(Branch):
             finally:
                 playing.cancel()
                 await uninterrupted(_ended(playing))
+        if not playing.cancelled() and isinstance(playing.exception(), UsageError):
+            playing.result()
         if endpoint.failure.done():
             raise endpoint.failure.result()
         return playing.result()
@@ -99,6 +100,13 @@ class CapturedBranch(Branch):
         raise UsageError(
             "An agent runs its own loop, so a growth rule can only `finish` its episodes."
         )
+
+
+def _read(returned: object) -> tuple[dict[str, float], bool]:
+    try:
+        return read_score(returned)
+    except EnvError as error:
+        raise EnvError(f"The agent returned no reward. {error}") from None
 
 
 async def _ended(playing: asyncio.Future[Any]) -> None:

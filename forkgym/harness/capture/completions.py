@@ -14,7 +14,7 @@ from forkgym.core.python_calls import PYTHON_CALLS
 from forkgym.core.task import digest
 from forkgym.core.tree import Turn
 
-_UNSUPPORTED = ("functions", "logit_bias", "logprobs", "audio", "web_search_options")
+_UNSUPPORTED = ("functions", "logit_bias", "logprobs", "audio", "continue_final_message")
 _Stops = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
     BeforeValidator(lambda value: [value] if isinstance(value, str) and value else value or ()),

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from forkgym.core.errors import EnvError
+from forkgym.core.errors import EnvError, TemplateError
 from forkgym.harness.capture.completions import Ask, BadRequest, events
 from forkgym.harness.capture.recording import Recording, Spent
 
@@ -20,7 +20,6 @@ class Endpoint:
     def __init__(self, recording: Recording, model: str) -> None:
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         """Ends the episode. The agent might swallow the error, and return a reward of 0."""
-        self.unknown_path: str | None = None
         self._recording, self._model = recording, model
         # Other users of the machine, and agents of ended episodes, can reach the port too.
         self._root = f"/{secrets.token_urlsafe(16)}/v1"
@@ -37,7 +36,9 @@ class Endpoint:
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
         """Yields the base URL. Calls that are unanswered at the end are dropped."""
-        runner = web.ServerRunner(web.Server(self._handle, access_log=None), shutdown_timeout=0.1)
+        # A reply that the agent has stopped waiting for has no part in the episode.
+        server = web.Server(self._handle, access_log=None, handler_cancellation=True)
+        runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await runner.setup()
         try:
             try:
@@ -66,8 +67,8 @@ class Endpoint:
             model = {"id": self._model, "object": "model", "created": 0, "owned_by": "forkgym"}
             return web.json_response({"object": "list", "data": [model]})
         if route != ("POST", "/chat/completions"):
-            self.unknown_path = route[1][:80]
-            return _error(404, "forkgym serves only /chat/completions and /models.")
+            text = f"Only /chat/completions is served below the base URL, not {route[1]:.80}."
+            return self._fail(EnvError(text)) if request.method == "POST" else _error(404, text)
         try:
             ask = Ask.read(await request.clone(client_max_size=MAX_BYTES).read())
             whole = await self._answer(ask)
@@ -80,7 +81,7 @@ class Endpoint:
             return _error(400, "The request was cut off.")
         except web.HTTPRequestEntityTooLarge:
             return self._fail(EnvError(f"The agent sent a request of over {MAX_BYTES >> 20} MB."))
-        except BadRequest as error:
+        except (BadRequest, TemplateError) as error:
             return self._fail(EnvError(f"The agent's request was refused: {error}."))
         except Exception as error:
             return self._fail(error)
@@ -97,7 +98,7 @@ class Endpoint:
         try:
             return await call
         finally:
-            self._calls.remove(call)
+            self._calls.discard(call)
             self._since = time.monotonic()
 
     def _fail(self, error: Exception) -> web.Response:

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
 from forkgym.core.concurrency import gather
-from forkgym.core.errors import PolicyError
+from forkgym.core.errors import EnvError, PolicyError
 from forkgym.core.messages import Message
 from forkgym.core.sampling import Request
 from forkgym.core.task import Task, derive_seed, digest
@@ -43,7 +43,8 @@ class Recording:
         self._sample, self._task, self._budgets, self._seed = sample, task, budgets, seed
         self._warned = warned
         self._turns: list[Turn | None] = []
-        self._replies: dict[str, Turn] = {}
+        self._replies: dict[str, dict[str, Turn]] = {}
+        self._abandoned = 0
         self._asked: Counter[str] = Counter()
         # What is left for a call is known only when those before it have ended.
         self._order = asyncio.Lock() if budgets.max_episode_tokens else contextlib.nullcontext()
@@ -53,20 +54,26 @@ class Recording:
         self._warn(ask)
         marks = [*itertools.accumulate(messages, _marked, initial="")]
         end = next((n for n in reversed(range(len(marks))) if marks[n] in self._replies), 0)
+        follows = None
+        if end:  # equal replies may differ in their reasoning
+            alike = self._replies[marks[end]]
+            follows = alike.get(messages[end - 1].reasoning) or next(iter(alike.values()))
         calls = []
         for _ in range(ask.n):
             # By its content, so that the timing of concurrent calls changes no draw.
             self._asked[key := digest(marks[-1], ask.offered())] += 1
             seed = derive_seed(self._seed, key, self._asked[key])
-            calls.append(self._call(ask, messages[end:], marks[end], marks[-1], seed))
+            calls.append(self._call(ask, messages[end:], follows, marks[-1], seed))
         answers = await gather(calls)
         return completion(ask, answers, digest(seed))
 
     async def _call(
-        self, ask: Ask, new: Sequence[Message], known: str, mark: str, seed: int
+        self, ask: Ask, new: Sequence[Message], follows: Turn | None, mark: str, seed: int
     ) -> tuple[Turn, Choice]:
-        budgets, follows = self._budgets, self._replies.get(known)
-        if (place := len(self._turns)) >= budgets.max_turns:
+        budgets = self._budgets
+        if self._abandoned > budgets.max_turns:
+            raise EnvError("The agent keeps giving up on its calls. Raise its client's timeout.")
+        if (place := len(self._turns)) - self._abandoned >= budgets.max_turns:
             raise self._refused("max_turns")
         self._turns.append(None)
         async with self._order:
@@ -89,7 +96,11 @@ class Recording:
                 seed=seed,
                 max_context=budgets.max_context,
             )
-            turn = await self._sample(request)
+            try:
+                turn = await self._sample(request)
+            except asyncio.CancelledError:
+                self._abandoned += 1
+                raise
             if turn.error is not None:
                 raise PolicyError(turn.error)
             if turn.message is None:
@@ -103,7 +114,8 @@ class Recording:
             # The agent's own limit is its plan, and no truncation.
             turn.reason = "episode_tokens" if own["max_tokens"] != ask.limit else None
         if choice.is_verbatim:
-            self._replies.setdefault(_marked(mark, choice.message), turn)
+            alike = self._replies.setdefault(_marked(mark, choice.message), {})
+            alike.setdefault(choice.message.reasoning, turn)
         if self.refusal == "context":
             self.refusal = None
         return turn, choice
@@ -138,6 +150,10 @@ class Recording:
         for name in _SAMPLING:
             if getattr(ask, name, None) not in (None, own := getattr(sampling, name, 0)):
                 notes[name] = f"The agent's {name} is not used: the run samples with {own}."
+        if getattr(ask, "chat_template_kwargs", None):
+            notes["template"] = (
+                "The agent's chat_template_kwargs are not used: set chat.template_args."
+            )
         if any(ask.demands()):
             notes["demands"] = (
                 "The agent's response_format or tool_choice is put into the prompt, and is not "

@@ -86,6 +86,8 @@ class Session:
 
     async def answer(self, text: str | bytes) -> Frame:
         """No frame, whatever it holds, ends more than its own episode."""
+        for point in filter(None, map(self._shelf.points.get, self._points)):
+            point.used = time.monotonic()
         try:
             return await self._dispatch(*read_frame(text))
         except Refusal as refusal:

@@ -1,0 +1,68 @@
+"""Games that seed and draw from the global random generators."""
+
+import contextlib
+import random
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from forkgym.core.concurrency import Worker
+from forkgym.core.messages import Message
+from forkgym.core.task import Task
+from forkgym.envs.adapters.bridge import Bridge
+
+_global_random = threading.Lock()
+
+
+class Dice:
+    """Private generators, which can stand in for the global ones."""
+
+    def __init__(self, seed: int) -> None:
+        self.python, self.numpy = random.Random(seed), np.random.RandomState(seed)
+
+    @contextlib.contextmanager
+    def as_global(self) -> Iterator[None]:
+        with _global_random:
+            outside = random.getstate(), np.random.get_state()
+            random.setstate(self.python.getstate())
+            np.random.set_state(self.numpy.get_state())
+            try:
+                yield
+            finally:
+                self.python.setstate(random.getstate())
+                self.numpy.set_state(np.random.get_state())
+                random.setstate(outside[0])
+                np.random.set_state(outside[1])
+
+
+class Game(Bridge):
+    """All games queue for one thread, where the wait does not count against `seconds`."""
+
+    max_turns = 200
+    timeout = None
+    seconds = 60.0
+    _table: ClassVar[Worker] = Worker()
+
+    def _begin(self, seed: int) -> str:
+        raise NotImplementedError
+
+    def _move(self, text: str) -> str:
+        raise NotImplementedError
+
+    async def start(self, task: Task) -> str:
+        self.dice = Dice(seed := int(self.np_random.integers(2**31)))
+        return await self._play(self._begin, seed)
+
+    async def respond(self, message: Message) -> str:
+        return await self._play(self._move, message.content)
+
+    async def _play(self, method: Callable[[Any], str], argument: Any) -> str:
+        def call() -> str:
+            with self.dice.as_global():
+                return method(argument)
+
+        if Game._table.stuck:
+            Game._table = Worker()
+        return str(await Game._table.call(call, timeout=self.seconds))
