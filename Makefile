@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-peers test-vllm test-worlds lint
+.PHONY: install quickstart test test-gpu test-peers test-vllm test-worlds lint
 
 install: .venv/.installed
 
@@ -31,6 +31,9 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
 
 test-peers: .venv-peers/.installed
 	.venv-peers/bin/pytest -m peers --confcutdir tests/peers tests/peers

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("FORKGYM_SHARED", ROOT.parent / "shared"))
 CHATML = (ROOT / "tests/templates/chatml.jinja").read_text()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 ENVS = ROOT / "tests/envs.py"
 
 

@@ -39,6 +39,8 @@ def test_each_config_trains(file):
         small["env_args"] = {
             "server": {"command": [sys.executable, str(file.parent / "server.py")]}
         }
+    if file.parent.name == "scale":
+        small |= dict.fromkeys(("vllm", "ray", "base_url"), "<none>")
     if file.parent.name == "agents":
         pytest.skip("tests/test_capture.py runs it")
     model = kit.save_model("long", max_position_embeddings=2**16)

@@ -19,7 +19,7 @@ from tests import kit
 
 DEVICES = [
     "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+    pytest.param("cuda", marks=kit.GPU),
 ]
 LOSSES = [
     Clipped(),

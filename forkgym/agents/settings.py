@@ -1,10 +1,10 @@
 """How messages reach a model."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from forkgym.core.settings import Settings
+from forkgym.core.settings import Settings, check_url
 
 
 class Chat(Settings):
@@ -17,3 +17,33 @@ class Chat(Settings):
     """A Jinja file to use instead of the model's chat template."""
     template_args: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`."""
+
+
+class Vllm(Settings):
+    """The vLLM servers: the user's at `base_url` and `replicas`, or those that forkgym starts."""
+
+    replicas: tuple[str, ...] = ()
+    """Further servers with the same model."""
+    start: int = Field(0, ge=0)
+    """How many to start on this machine, and to stop at the end."""
+    python: str | None = None
+    """The interpreter that has vLLM; by default forkgym's own."""
+    args: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    """Each started server's `CUDA_VISIBLE_DEVICES`."""
+    sleep: bool = False
+    """Have the servers free their memory while the learner works."""
+    patience: float = Field(600, gt=0)
+    """Seconds to wait for a server to start, or for any to return."""
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        for url in self.replicas:
+            check_url(url, "each of replicas", "v1")
+        if self.start and self.replicas:
+            raise ValueError("give start or replicas, not both")
+        if not self.start and (self.python or self.args or self.devices):
+            raise ValueError("python, args and devices are for servers that it is told to start")
+        if len(self.devices) not in (0, self.start):
+            raise ValueError("devices needs one entry for each server")
+        return self

@@ -36,7 +36,7 @@ class TokenPolicy:
             stop_ids=self.renderer.stop_ids,
         )
         sampled = len(completion.ids)
-        if turn.action_ids and request.sampling.stop:
+        if request.sampling.stop and (turn.action_ids or len(set(completion.versions)) > 1):
             completion = self._stopped(turn.action_ids, completion, request.sampling.stop)
         turn.action_ids += completion.ids
         turn.logprobs += completion.logprobs
@@ -53,7 +53,9 @@ class TokenPolicy:
     def _stopped(self, begun: list[int], new: Completion, stops: Sequence[str]) -> Completion:
         """A sampler sees only its own tokens, and misses a stop string that began before them."""
         start = len(self.renderer.decode(begun))
-        for count in range(1, min(len(new.ids), max(map(len, stops)) * 4) + 1):
+        # New weights may have cut the reply into several requests, anywhere.
+        reach = len(new.ids) if len(set(new.versions)) > 1 else max(map(len, stops)) * 4
+        for count in range(1, min(len(new.ids), reach) + 1):
             text = self.renderer.decode(begun + new.ids[:count])
             if any(stop in text[max(0, start - len(stop) + 1) :] for stop in stops):
                 del new.ids[count:], new.logprobs[count:]

@@ -79,8 +79,17 @@ class Client:
     async def post(self, path: str, body: dict[str, Any]) -> Any:
         return await retried(lambda: self._send(path, body), self.settings.retries)
 
-    async def choice(self, path: str, body: dict[str, Any]) -> tuple[Any, Any]:
-        """A finished generation and its usage. vLLM reports an aborted one as a success."""
+    async def page(self, url: str) -> Any:
+        """One attempt, and a short one."""
+        try:
+            return await self._api.with_options(timeout=20).get(url, cast_to=object)
+        except (openai.APIError, ValueError) as error:
+            raise self._sorted(error) from None
+
+    async def choice(
+        self, path: str, body: dict[str, Any], *, partial: bool = False
+    ) -> tuple[Any, Any]:
+        """A finished generation and its usage or, with `partial`, also an aborted one."""
 
         async def attempt() -> tuple[Any, Any]:
             reply = await self._generate(path, body)
@@ -90,7 +99,8 @@ class Client:
                     raise self._by_status(code if isinstance(code, int) else 500, reply["error"])
                 self._charge(usage := reply.get("usage") or {})
                 choice = reply["choices"][0]
-                if (finish := choice.get("finish_reason")) in ("abort", "error"):
+                finish = choice.get("finish_reason")
+                if finish == "error" or (finish == "abort" and not partial):  # both with a 200
                     raise Transient(f"{self.url} ended the generation with {finish!r}.")
                 return choice, usage
 

@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from forkgym.core.errors import EnvError, UsageError
 
 T = TypeVar("T")
 _LOOP_THREAD = "forkgym-loop"
+_HELD = "its thread is still held by a call that timed out"
 _starting = threading.Lock()
 
 
@@ -59,6 +60,15 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+async def on_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Like `run_sync`, from another event loop."""
+    with _starting:
+        loop = _loop(os.getpid())
+    return await asyncio.wrap_future(
+        asyncio.run_coroutine_threadsafe(_without_exit(coroutine), loop)
+    )
+
+
 async def _without_exit(awaitable: Awaitable[T]) -> T:
     try:
         return await awaitable
@@ -68,13 +78,18 @@ async def _without_exit(awaitable: Awaitable[T]) -> T:
 
 async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Run together. The first failure cancels the rest and is raised as itself."""
+    return [task.result() for task in await gather_surviving(coroutines)]
+
+
+async def gather_surviving(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[asyncio.Task[T]]:
+    """Like `gather`, where some may be cancelled. It returns the ended tasks."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]
     except ExceptionGroup as failures:
         first = failures.exceptions[0]
     else:
-        return [task.result() for task in tasks]
+        return tasks
     raise first
 
 
@@ -90,20 +105,36 @@ async def uninterrupted(coroutine: Coroutine[Any, Any, T]) -> T:
 
 @dataclass
 class _Job:
+    """It wakes its loop itself. Chained futures would cost several times as much, at every turn."""
+
     call: Callable[[], Any]
-    future: Future[Any]
+    future: asyncio.Future[Any]
     started: float | None = None
+    ended: bool = False
+    timer: asyncio.TimerHandle = field(init=False)
 
     def run(self) -> None:
-        if not self.future.set_running_or_notify_cancel():
+        if self.future.done():  # given up while it waited
             return
         self.started = time.monotonic()
+        result, failure = None, None
         try:
-            self.future.set_result(self.call())
+            result = self.call()
         except BaseException as error:
+            failure = error
             if isinstance(error, StopIteration) or not isinstance(error, Exception):
-                error = RuntimeError(f"the code raised {error!r}")  # asyncio cannot carry these
-            self.future.set_exception(error)
+                failure = RuntimeError(f"the code raised {error!r}")  # asyncio cannot carry these
+        self.ended = True
+        with contextlib.suppress(RuntimeError):  # its loop has been closed
+            self.future.get_loop().call_soon_threadsafe(self.settle, result, failure)
+
+    def settle(self, result: Any, failure: BaseException | None) -> None:
+        if self.future.done():
+            return
+        if failure is None:
+            self.future.set_result(result)
+        else:
+            self.future.set_exception(failure)
 
 
 def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
@@ -135,7 +166,7 @@ class Worker:
             result = function(*args)
         else:
             context = contextvars.copy_context()  # which says whose episode pays for a model call
-            result = await self._run(_Job(lambda: context.run(function, *args), Future()), timeout)
+            result = await self._run(lambda: context.run(function, *args), timeout)
         if not inspect.isawaitable(result):
             return result
         try:
@@ -150,28 +181,35 @@ class Worker:
                 raise DeadlineError(f"it took more than {timeout:g} s") from None
             raise
 
-    async def _run(self, job: _Job, timeout: float | None) -> Any:
+    async def _run(self, call: Callable[[], Any], timeout: float | None) -> Any:
         if self._thread is None or not self._thread.is_alive():
             self._jobs = queue.SimpleQueue()
             self._thread = threading.Thread(target=_serve, args=(self._jobs,), daemon=True)
             self._thread.start()
             weakref.finalize(self, self._jobs.put, None)
-        self._jobs.put(job)
-        future = asyncio.wrap_future(job.future)
+        if self.stuck and timeout is not None:
+            raise EnvError(_HELD)
+        loop = asyncio.get_running_loop()
+        self._jobs.put(job := _Job(call, loop.create_future()))
+        if timeout is None:
+            return await job.future
+        job.timer = loop.call_later(timeout, self._watch, job, timeout)
         try:
-            if timeout is None:
-                return await future
-            while not future.done():
-                if self.stuck:
-                    raise EnvError("its thread is still held by a call that timed out")
-                left = timeout - (time.monotonic() - job.started if job.started else 0)
-                if left <= 0 and not job.future.done():
-                    self.abandon()
-                    raise DeadlineError(f"it took more than {timeout:g} s")
-                await asyncio.wait([future], timeout=max(left, 0.001))
-            return future.result()
+            return await job.future
         finally:
-            future.cancel()
+            job.timer.cancel()
+
+    def _watch(self, job: _Job, timeout: float) -> None:
+        if job.ended:
+            return
+        left = timeout - (time.monotonic() - job.started if job.started else 0)
+        if self.stuck:
+            job.settle(None, EnvError(_HELD))
+        elif left > 0:
+            job.timer = job.future.get_loop().call_later(left, self._watch, job, timeout)
+        else:
+            job.settle(None, DeadlineError(f"it took more than {timeout:g} s"))
+            self.abandon()
 
     def abandon(self) -> None:
         """Give up on the call that is running."""

@@ -12,6 +12,7 @@ ToolSchema = dict[str, Any]
 """OpenAI's form: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
 
 MAX_NESTING = 64
+_strict_json = json.JSONEncoder(allow_nan=False).encode
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class ToolCall:
 
 def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
     """Only what JSON holds, and not too deep, so that any call can be stored and shown again."""
-    plain: dict[str, Any] = json.loads(json.dumps(arguments, allow_nan=False))
+    plain: dict[str, Any] = json.loads(_strict_json(arguments))
     level: list[Any] = [plain]
     for _ in range(MAX_NESTING):
         nested = (v.values() if isinstance(v, dict) else v for v in level)

@@ -126,6 +126,7 @@ class Growth(Protocol):
     """Decides where turns are sampled. The harness reads these optional attributes:
 
     - `forks`: False for a rule that never saves a node.
+    - `whole_batch`: True for a rule that must be given a step's tasks together.
     - `top_logprobs`: how many candidates it needs at each token.
     - `needs`: `"demonstrations"` for a rule that samples nothing, and `"failures"` among them.
     - `cue`: the run's `cue`.

@@ -105,6 +105,8 @@ class _JsonWords(ast.NodeTransformer):
 
 
 def _literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.Constant):
+        return node.value
     try:
         return ast.literal_eval(_JsonWords().visit(node))
     except ValueError:

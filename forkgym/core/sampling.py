@@ -1,6 +1,7 @@
 """What is asked of a policy, and what a token sampler gives back."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,6 +11,9 @@ from forkgym.core.messages import Message, ToolSchema
 from forkgym.core.settings import Settings
 from forkgym.core.task import Task
 from forkgym.core.tree import Turn, offered
+
+affinity: ContextVar[int] = ContextVar("affinity", default=0)
+"""Equal for the requests of one tree, which share prefixes and so belong on one server."""
 
 
 class Sampling(Settings):
@@ -53,6 +57,10 @@ class Request:
     history: tuple[Message, ...] | None = None
     follows: Turn | None = None
     """These two are as in `Turn`."""
+    earlier: Sequence[Message] | None = None
+    earlier_tools: Sequence[ToolSchema] | None = None
+    """The messages before `prompt` and the parent's tools, where they are at hand. Finding them
+    takes a walk to the root."""
     tools: Sequence[ToolSchema] = ()
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
@@ -65,7 +73,7 @@ class Request:
 
     def messages(self) -> list[Message]:
         """What the model is to see."""
-        return self.blank().seen()
+        return self.blank().seen() if self.earlier is None else [*self.earlier, *self.prompt]
 
     def blank(self) -> Turn:
         """The turn that is asked for, before any token."""
@@ -75,7 +83,8 @@ class Request:
         """Record on a turn where it stands and what it was asked with."""
         turn.parent, turn.prompt = self.parent, self.prompt
         turn.history, turn.follows = self.history, self.follows
-        turn.tools = None if (tools := list(self.tools)) == offered(self.parent) else tools
+        before = offered(self.parent) if self.earlier_tools is None else self.earlier_tools
+        turn.tools = None if (tools := list(self.tools)) == before else tools
         return turn
 
 

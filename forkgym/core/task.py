@@ -14,6 +14,7 @@ ENV = "_env"
 """In a mix, the member that the task belongs to."""
 GROUP = "_group"
 """Equal for variants of one problem, which are held out together."""
+_canonical = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
 class Task(dict[str, Any]):
@@ -92,8 +93,7 @@ def plain_name(name: str) -> str:
 
 def digest(*values: object) -> str:
     """A short hash of JSON-like data that is the same in every process."""
-    text = json.dumps(values, sort_keys=True, default=repr)
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(_canonical(values).encode(), digest_size=8).hexdigest()
 
 
 def derive_seed(*parts: object) -> int:

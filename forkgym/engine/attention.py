@@ -14,6 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from forkgym.engine import flex
+
 NAME = "forkgym_trie"
 
 _MAX_QUERIES = 512
@@ -64,6 +66,8 @@ class Plan:
     """Without one, the pass must hold every slot, in order."""
     layers: set[int] = field(default_factory=set)
     """Those that have used it."""
+    flex: Any = None
+    """FlexAttention's block mask, in place of the blocks."""
 
     @classmethod
     def of(
@@ -156,6 +160,8 @@ def _attend(
     ) -> Tensor:
         return attend(queries, keys.index_select(0, slots), values.index_select(0, slots), mask)
 
+    if plan.flex:
+        return flex.attend(query, key, value, plan.flex, scaling), None
     if not plan.masks:
         return attend(query, key[0].transpose(0, 1), value[0].transpose(0, 1), None), None
     queries = query.split([len(mask) for mask in plan.masks], dim=2)

@@ -31,8 +31,11 @@ class ValueLearner(Descent):
         super().__init__(network, settings, {"head.weight": self._weight, "head.bias": self._bias})
         self.slow = self._copies() if slow_copy else []
 
-    @torch.no_grad()
     def values(self, turns: Sequence[Turn], slow: bool = False) -> Values:
+        return self._within_memory(lambda: self._values(turns, slow))
+
+    @torch.no_grad()
+    def _values(self, turns: Sequence[Turn], slow: bool) -> Values:
         found: dict[Turn, list[list[float]]] = {}
         with self._using(self.slow) if slow else nullcontext(), self.network.attention():
             for each in self._pack(list(dict.fromkeys(turns))):
@@ -42,7 +45,7 @@ class ValueLearner(Descent):
 
     def fit(self, targets: Sequence[Target], follow: float = 0.0) -> dict[str, float]:
         try:
-            loss = self.backward(targets)
+            loss = self._within_memory(lambda: self.backward(targets))
             metrics = {"critic_loss": loss, "critic_grad_norm": self._step()}
         finally:
             self.optimizer.zero_grad()

@@ -31,6 +31,7 @@ class Layout:
         """Each turn with a counted token, and its first column."""
         self.advantaged: set[Turn] = set()
         recorded: list[float] = []
+        versions: list[int] = []
         index: list[int] = []
         advantages: list[float] = []
         sizes: list[int] = []
@@ -46,6 +47,7 @@ class Layout:
                 if turn not in self.starts:
                     self.starts[turn] = len(recorded)
                     logprobs = turn.logprobs or [None] * len(turn.action_ids)
+                    versions += turn.versions or [0] * len(turn.action_ids)
                     recorded += [torch.nan if value is None else value for value in logprobs]
                 if any(values[i] for i in counted):
                     self.advantaged.add(turn)
@@ -56,6 +58,7 @@ class Layout:
 
         self.recorded = self._floats(recorded)
         """The sampler's log-probability by column; not finite where it gave none."""
+        self.versions = self._ints(versions)
         self.index = self._ints(index)
         self._advantages = self._floats(advantages)
         self._turn_ids = torch.repeat_interleave(self._ints(sizes))
@@ -86,7 +89,7 @@ class Layout:
     def spread(self, scores: Scores, turns: Sequence[Turn]) -> Tensor:
         """The turns' scores by column."""
         values = self.blank()
-        values[self.columns(turns)] = torch.cat([scores[turn] for turn in turns])
+        values[self.columns(turns)] = torch.cat([scores[turn] for turn in turns]).to(self.device)
         return values
 
     def batch(self, scores: Mapping[str, Tensor]) -> TokenBatch:

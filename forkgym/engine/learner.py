@@ -1,5 +1,6 @@
 """The learner: gradients of any loss over trees of turns, one pack at a time."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -15,9 +16,13 @@ from forkgym.engine.layout import Layout
 from forkgym.engine.network import Network
 from forkgym.engine.packing import Pack, pack
 from forkgym.engine.settings import Learning
+from forkgym.engine.team import Team
+
+_FEW_TOKENS = 32
+"""Among stale ones, fewer fresh tokens than these say little beside bfloat16's noise."""
 
 
-class _Scored(dict[Turn, Tensor]):
+class Scored(dict[Turn, Tensor]):
     def __init__(self, names: Sequence[str]) -> None:
         self.reduced: dict[str, dict[Turn, Tensor]] = {name: {} for name in names}
 
@@ -34,16 +39,23 @@ class PackedLearner(Descent):
         reference: bool = False,
         teacher: Network | None = None,
         decode: Callable[[list[int]], str] | None = None,
+        team: Team | None = None,
     ) -> None:
         """With `reference`, keep a copy of the trained weights as they are now."""
-        super().__init__(network, settings)
+        super().__init__(network, settings, team=team)
+        self._fresh = 0
         self.temperature = temperature
         self._initial = self._copies() if reference else []
         self._teacher = teacher
         self._decode = decode
 
     def score(self, turns: Sequence[Turn], loss: Loss | None = None) -> Scores:
-        return self._score(self.network, turns, getattr(loss, "old_reductions", {}))
+        reductions = getattr(loss, "old_reductions", {})
+        return self._within_memory(lambda: self._score(self.network, turns, reductions))
+
+    def begin_step(self) -> None:
+        """From now on, tokens of earlier weights are stale, and say nothing about the sampler."""
+        self._fresh = self.network.version
 
     def reference(self, turns: Sequence[Turn]) -> Scores:
         """Under the weights that training started from."""
@@ -56,7 +68,7 @@ class PackedLearner(Descent):
         self, paths: Sequence[Path], loss: Loss, old: Scores | None = None, *, moved: bool = False
     ) -> dict[str, float]:
         try:
-            metrics = self.backward(paths, loss, old)
+            metrics = self._within_memory(lambda: self.backward(paths, loss, old))
             if moved:
                 metrics = {k: v for k, v in metrics.items() if not k.startswith("logprob_gap")}
             if not metrics["trained_tokens"]:
@@ -102,31 +114,54 @@ class PackedLearner(Descent):
                 layout.batch(fixed | dict(zip(("logprobs", *reductions), scores, strict=True)))
             )
 
+        team, share = self.team, self.team.share([each for each, _ in packs])
+        is_own = torch.zeros_like(layout.recorded, dtype=torch.bool)
+        for own in (place for place in share if place is not None):
+            is_own[packs[own][1]] = True
         with self.network.attention():
             if len(packs) > 1 and not getattr(loss, "separable", False):
                 # A token's gradient may depend on any other pack, so all are scored first.
                 with torch.no_grad():
-                    for each, columns in packs:
-                        scores[:, columns] = score(each)
-            for each, columns in packs:
-                live = scores.index_copy(1, columns, score(each))
-                value = value_of(live)
-                if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
-                    raise UsageError("A loss must return a scalar tensor that has a gradient.")
-                value.backward()
-                scores = live.detach()
+                    for place in share:
+                        found = team.run(
+                            partial(score, _idle() if place is None else packs[place][0])
+                        )
+                        if place is not None:
+                            scores[:, packs[place][1]] = found
+                scores = team.joined(scores, is_own)
+            for count, place in enumerate(share, 1):
+                with team.accumulating(count < len(share)):
+                    if place is None:
+                        (team.run(partial(score, _idle()))[0].sum() * 0).backward()
+                        continue
+                    each, columns = packs[place]
+                    live = scores.index_copy(1, columns, team.run(partial(score, each)))
+                    value = value_of(live)
+                    if not (
+                        isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad
+                    ):
+                        raise UsageError("A loss must return a scalar tensor that has a gradient.")
+                    (value * team.size).backward()  # torch averages over the ranks
+                    scores = live.detach()
+        scores = team.joined(scores, is_own)
 
         columns, sampled = layout.counted(turns), layout.counted(turns, sampled=True)
         gaps = (fixed.get("old", scores[0]) - layout.recorded)[sampled].abs()
-        known = gaps[layout.recorded[sampled].isfinite()]
+        is_known, is_stale = (
+            layout.recorded[sampled].isfinite(),
+            layout.versions[sampled] < self._fresh,
+        )
+        known, stale = gaps[is_known & ~is_stale], gaps[is_known & is_stale]
         metrics = {
             "loss": value_of(scores).item(),
             "trained_tokens": len(columns),
             "packed_tokens": sum(len(each.trie) for each, _ in packs),
             "advantage_share": len(layout.advantaged) / len(layout.starts),
-            "missing_logprobs": len(sampled) - len(known),
+            "missing_logprobs": len(sampled) - len(known) - len(stale),
         }
-        if len(known):
+        if len(stale):
+            metrics["stale_gap"] = stale.mean().item()
+        if len(known) and (len(known) >= _FEW_TOKENS or not len(stale)):
             metrics |= {"logprob_gap": known.mean().item(), "logprob_gap_max": known.max().item()}
         means = dict(zip(reductions, scores[1:], strict=True))
         gaps_to = {"kl": "reference", "teacher_kl": "teacher"}
@@ -158,19 +193,36 @@ class PackedLearner(Descent):
     def _score(
         self, network: Network, turns: Sequence[Turn], reductions: Mapping[str, Reduction]
     ) -> Scores:
-        scores = _Scored([*reductions])
+        scores, team = Scored([*reductions]), self.team
+        packs = self._pack(list(dict.fromkeys(turns)))
+        ends = [0, *itertools.accumulate(len(each.targets) for each in packs)]
+        rows = torch.zeros(1 + len(reductions), ends[-1], device=self.network.device)
+        is_own = torch.zeros_like(rows[0], dtype=torch.bool)
         with network.attention():
-            for each in self._pack(list(dict.fromkeys(turns))):
-                rows = network.score(each, self.temperature, [*reductions.values()])
-                lengths = [len(turn.action_ids) for turn in each.turns]
-                for found, row in zip((scores, *scores.reduced.values()), rows, strict=True):
-                    found.update(zip(each.turns, row.split(lengths), strict=True))
+            for place in team.share(packs):
+                each = _idle() if place is None else packs[place]
+                call = partial(network.score, each, self.temperature, [*reductions.values()])
+                found = team.run(call) if network is self.network else call()
+                if place is not None:
+                    rows[:, ends[place] : ends[place + 1]] = found
+                    is_own[ends[place] : ends[place + 1]] = True
+        ordered = [turn for each in packs for turn in each.turns]
+        lengths = [len(turn.action_ids) for turn in ordered]
+        for own, row in zip(
+            (scores, *scores.reduced.values()), team.joined(rows, is_own), strict=True
+        ):
+            own.update(zip(ordered, row.split(lengths), strict=True))
         return scores
 
     def _pack(self, turns: Sequence[Turn]) -> list[Pack]:
         """The teacher reads the same packs."""
         plain = self._teacher and not self._teacher.packs
+        self._fullest = 0
         return pack(turns, 0) if plain else super()._pack(turns)
+
+
+def _idle() -> Pack:
+    return pack([Turn(context_ids=[0], action_ids=[0])], 0)[0]
 
 
 def _reductions(loss: Loss, *, on_policy: bool) -> dict[str, Reduction]:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from forkgym.core.batch import Logits, Reduction
 from forkgym.core.errors import describe
 from forkgym.core.tree import Turn
+from forkgym.engine import flex
 from forkgym.engine.attention import NAME, Cache, Chain, Plan
 from forkgym.engine.packing import Pack, pack
 
@@ -23,7 +24,7 @@ LOGITS_PER_CHUNK = 2**24
 class Network:
     """Runs a model over tries where a probe shows that this is exact, else over plain sequences."""
 
-    def __init__(self, model: Any, *, packing: bool = True) -> None:
+    def __init__(self, model: Any, *, packing: bool = True, attention: str = "auto") -> None:
         # Dropout would make the learner's log-probabilities differ from the sampler's.
         self.model = model.eval()
         self.config = model.config.get_text_config()
@@ -39,6 +40,11 @@ class Network:
         self._head = model.get_output_embeddings()
         self._own_head = self._probe_head()
         self.packs = False
+        self.flex = attention == "flex" or (attention == "auto" and self.device.type == "cuda")
+        if packing and self.flex and (obstacle := self._obstacle()):
+            self.flex = False
+            if not self._obstacle():
+                log.warning("FlexAttention is not used: %s.", obstacle)
         if packing and (obstacle := self._obstacle()):
             log.warning("Shared prefixes are computed apart for this model: %s.", obstacle)
         else:
@@ -74,6 +80,9 @@ class Network:
         return logits
 
     def plan(self, chains: Sequence[Chain], cache: Cache | None = None) -> Plan:
+        if self.flex and cache is None and len(chains) > 1:
+            mask = flex.block_mask([chain.path for chain in chains], self.device)
+            return Plan(none := self.tensor([]), 0, none, [], flex=mask)
         return Plan.of(chains, self.device, self.model.dtype, cache)
 
     def tensor(self, ids: Sequence[Any]) -> Tensor:
@@ -92,6 +101,7 @@ class Network:
         teacher: "Network | None" = None,
     ) -> Tensor:
         """One column per target of the pack: its log-probability, then each reduction."""
+        assert self.packs or len(pack.chains) == 1, "a trie would be read as one sequence"
         plan = self.plan(pack.chains) if self.packs else None
         return self._score(pack, plan, temperature, reductions, teacher)
 
@@ -194,6 +204,8 @@ class Network:
         try:
             with self.attention():
                 packed = self._score(joined, plan)
+                if self.flex and self.device.type == "cuda":
+                    self._try_backward(joined)
         except Exception as error:  # a model that is built differently can fail in any way
             return describe(error).removeprefix("UnsupportedError: ")
         finally:
@@ -203,3 +215,10 @@ class Network:
         if (packed - plain).abs().mean() > (1e-3 if self.model.dtype == torch.float32 else 0.2):
             return "a probe gave different log-probabilities when packed"
         return None
+
+    @torch.enable_grad()
+    def _try_backward(self, probe: Pack) -> None:
+        """FlexAttention compiles that pass apart, and it may fail by itself."""
+        if (scores := self._score(probe, self.plan(probe.chains))).requires_grad:
+            scores.sum().backward()
+            self.model.zero_grad()

@@ -122,6 +122,8 @@ class LocalSampler:
 
     @torch.inference_mode()
     def _advance(self) -> dict[_Job, Choice]:
+        if self._version != self.network.version:  # an update came in ahead of this pass
+            self._clear()
         choices: dict[_Job, Choice] = {}
         with self._prepacked.use(self._version):
             rows = self._over_trie() if self.network.packs else self._one_by_one()

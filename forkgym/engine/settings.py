@@ -1,5 +1,6 @@
 """The engine's settings, apart from its code so that a config can be checked without torch."""
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -18,6 +19,10 @@ class Compute(Settings):
     """Of frozen weights; `auto` is bfloat16 on a GPU. Trained weights are always float32."""
     packing: bool = True
     """Compute shared prefixes once, if the model allows it."""
+    attention: Literal["auto", "blocks", "flex"] = "auto"
+    """Of the learner over a trie. `auto` is FlexAttention on a GPU, if a probe agrees with it."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """Under torchrun or accelerate: whether each rank has all the weights, or a slice."""
     cache_gb: float = Field(2.0, gt=0)
     """The built-in sampler's key-value cache."""
 
@@ -48,3 +53,8 @@ class Learning(Settings):
     def _slower_for_full_weights(cls, values: Any) -> Any:
         full = isinstance(values, dict) and values.get("lora_rank") in (0, "0")
         return {"lr": 1e-6} | values if full else values
+
+
+def place() -> tuple[int, int]:
+    """This process's rank, and how many there are, as torchrun and accelerate say."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -1,15 +1,16 @@
 """Load and save weights, in the folders that plain transformers and peft read."""
 
 import copy
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as hf_logging
@@ -22,12 +23,13 @@ from forkgym.engine.learner import PackedLearner
 from forkgym.engine.settings import Compute, Learning
 
 _OPTIMIZER = "optimizer.safetensors"
+_SHARD = "optimizer-{}-of-{}.safetensors"
 _CRITIC = "critic.safetensors"
 
 
 def load_model(name: str, compute: Compute, learning: Learning | None = None, seed: int = 0) -> Any:
     """A model or an adapter on its base. With `learning`, it is ready to train."""
-    device = _device(compute.device)
+    device = device_of(compute.device)
     full = learning is not None and not learning.lora_rank
     if full and compute.dtype == "bfloat16":
         raise UsageError(
@@ -111,9 +113,10 @@ def _no_bars_in_logs() -> Iterator[None]:
             hf_logging.enable_progress_bar()
 
 
-def _device(name: str) -> torch.device:
+def device_of(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        return torch.device(gpu if torch.cuda.is_available() else "cpu")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name not in (choices := ["cpu", *(["cuda", *gpus] if gpus else [])]):
         raise UsageError(f"compute.device = {name!r}: this machine has {', '.join(choices)}.")
@@ -129,11 +132,16 @@ def save_weights(model: Any, folder: Path) -> None:
 
 def save_learner(learner: PackedLearner, folder: Path) -> None:
     save_weights(learner.network.model, folder)
-    save_file(learner.moments(), folder / _OPTIMIZER)
+    save_moments(learner, folder)
 
 
 def restore_learner(learner: PackedLearner, folder: Path, version: int) -> None:
-    model = learner.network.model
+    restore_weights(learner.network.model, folder)
+    restore_moments(learner, folder)
+    learner.network.version = version
+
+
+def restore_weights(model: Any, folder: Path) -> None:
     with _reading(folder):
         if isinstance(model, peft.PeftModel):
             peft.set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
@@ -141,8 +149,30 @@ def restore_learner(learner: PackedLearner, folder: Path, version: int) -> None:
             with _no_bars_in_logs():
                 saved = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
             model.load_state_dict(saved.state_dict())
-        learner.load_moments(load_file(folder / _OPTIMIZER))
-    learner.network.version = version
+
+
+def save_moments(learner: PackedLearner, folder: Path) -> None:
+    """Where the weights are sharded, each rank writes its own rows."""
+    team, moments = learner.team, learner.moments()
+    if team.is_sharded:
+        own = {k: getattr(value, "to_local", lambda v=value: v)() for k, value in moments.items()}
+        save_file(own, folder / _SHARD.format(team.rank, team.size))
+    elif not team.rank:
+        save_file(moments, folder / _OPTIMIZER)
+
+
+def restore_moments(learner: PackedLearner, folder: Path) -> None:
+    """From any number of ranks. Only one tensor is whole at a time."""
+
+    def whole(label: str) -> torch.Tensor:
+        parts = [file.get_tensor(label) for file in files]
+        return torch.cat(parts) if parts[0].dim() else parts[0]
+
+    with _reading(folder), ExitStack() as stack:
+        count = len([*folder.glob(_SHARD.format("*", "*"))])
+        names = [_SHARD.format(rank, count) for rank in range(count)] or [_OPTIMIZER]
+        files: list[Any] = [stack.enter_context(safe_open(folder / n, "pt")) for n in names]
+        learner.load_moments((label, whole(label)) for label in files[0].keys())  # noqa: SIM118
 
 
 def save_critic(critic: Descent, folder: Path) -> None:
@@ -154,7 +184,7 @@ def restore_critic(critic: Descent, folder: Path) -> None:
         stored = load_file(folder / _CRITIC)
         for name, tensor in _tensors(critic).items():
             tensor.copy_(stored.pop(name))
-        critic.load_moments(stored)
+        critic.load_moments(stored.items())
 
 
 def _tensors(critic: Descent) -> dict[str, torch.Tensor]:

@@ -314,7 +314,7 @@ class Env(gymnasium.Env[str, str]):
             key = str(await self._hook(self.state_key))
         return {
             "messages": [message.to_dict() for message in messages],
-            "tools": copy.deepcopy(self._tool_schemas()),  # a wrapper may edit them
+            "tools": _copied(self._tool_schemas()),  # a wrapper may edit them
             "state_key": key,
         }
 
@@ -360,6 +360,13 @@ def prepare(env: Env, rows: Sequence[Task] | None = None) -> list[Task]:
     for task in tasks:
         task.prepared = True
     return tasks
+
+
+def _copied(data: Any) -> Any:
+    """Of JSON data. `deepcopy` takes several times as long, at every turn."""
+    if isinstance(data, dict):
+        return {key: _copied(value) for key, value in data.items()}
+    return [_copied(item) for item in data] if isinstance(data, list) else data
 
 
 def _managed(close: Callable[[Any], Any]) -> Callable[[Env], Any]:

@@ -83,9 +83,12 @@ class Algorithm:
         shown: Sequence[Tree],
         trainee: "Trainee",
         counsel: "Counsel | None",
+        staleness: int,
     ) -> dict[str, float]:
         if self.curriculum:
             self.curriculum.observe(trees)
+        if staleness:
+            await trainee.backend.run(trainee.learner.begin_step)
         with _paid(trees, self.shaping.values(), trainee.backend.config.episode_tokens):
             if counsel:
                 made = self.credit(trees, counsel)

@@ -1,7 +1,8 @@
 """A tree's budget in sampled tokens."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -46,3 +47,17 @@ async def _come_to_less(claims: list[Claim], budget: int) -> bool:
             return False
         await next(claim for claim in claims if not claim.settled.is_set()).settled.wait()
     return True
+
+
+@dataclass
+class Usage:
+    """What some rollouts have spent so far, whether or not they will be finished."""
+
+    tokens: int = 0
+    oldest: float = math.inf
+    """The earliest version of the weights that sampled any of the tokens."""
+
+    def add(self, tokens: int, versions: Sequence[int]) -> None:
+        """`versions` end with those of the new tokens."""
+        self.tokens += tokens
+        self.oldest = min([self.oldest, *versions[max(0, len(versions) - tokens) :]])

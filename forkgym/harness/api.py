@@ -1,8 +1,11 @@
 """The functions of the `forkgym` package that run or read a whole job."""
 
 import os
+import signal
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +15,7 @@ from forkgym.core.errors import UsageError, require, suggest
 from forkgym.core.loading import importing
 from forkgym.core.tree import Episode
 from forkgym.core.tree_format import read_trees
+from forkgym.engine.settings import place
 from forkgym.envs.check.report import Report
 from forkgym.envs.spares import tidied
 from forkgym.harness import (
@@ -28,28 +32,31 @@ from forkgym.harness import (
 )
 from forkgym.harness.attempts import last_attempts
 from forkgym.harness.checking import run_check
-from forkgym.harness.config import NO_ENV, EvalConfig, RunConfig, TrainConfig
+from forkgym.harness.config import EvalConfig, TrainConfig
 from forkgym.harness.evaluation import requirements_of, run_evaluation
-from forkgym.harness.mix import Mix
 from forkgym.harness.progress import Display
 from forkgym.harness.stored_run import StoredRun
 from forkgym.harness.training import run_training
 from forkgym.harness.values import File, Values, read_config
-from forkgym.harness.workload import NoEnv, Workload
+from forkgym.harness.workload import Workload
+from forkgym.harness.workloads import workload_of
 
 _OF_TASKS = ("tasks", "verl")
 
 
-def train(config: File | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
+def train(
+    config: File | None = None, *, dry_run: bool = False, quiet: bool = False, **settings: Any
+) -> dict[str, Any]:
     """Train `model` on `env`, and return what `summary.json` holds.
 
     `settings` are the keys of a config file, with a dict for a section, and override the file.
     `env` may also be a class or a function, `data` and `eval_data` lists of rows, and `growth`,
     `credit`, `loss`, `schedule`, `curriculum` and each of `shaping` objects. In place of `env`,
     `agent` is a function `agent(task, base_url)` that returns a reward, or a command.
+    A `dry_run` saves nothing, and returns the peak memory and the projected time.
     """
     _refuse_while_importing("train")
-    return _train(*sources.train_config(config, settings), quiet)
+    return _train(*sources.train_config(config, settings), quiet, dry_run)
 
 
 def sft(config: File | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
@@ -61,9 +68,15 @@ def sft(config: File | None = None, *, quiet: bool = False, **settings: Any) -> 
     return _train(*sources.sft_config(config, settings), quiet)
 
 
-def _train(checked: TrainConfig, objects: Values, quiet: bool) -> dict[str, Any]:
-    run = run_training(checked, objects, _workload(checked, objects), Display(quiet))
-    return run_sync(tidied(run))
+def _train(checked: TrainConfig, objects: Values, quiet: bool, dry: bool = False) -> dict[str, Any]:
+    if place()[0] and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first rank needs the others to save
+    with (
+        tempfile.TemporaryDirectory(prefix=".dry-run-", dir=".") if dry else nullcontext() as trial
+    ):
+        trial = trial and os.path.abspath(trial)  # here, where a server or a rank can see it too
+        run = run_training(checked, objects, workload_of(checked, objects), Display(quiet), trial)
+        return run_sync(tidied(run))
 
 
 def evaluate(config: File | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
@@ -78,7 +91,7 @@ def evaluate(config: File | None = None, *, quiet: bool = False, **settings: Any
 
     def prepare(checked: EvalConfig, objects: Values) -> Callable[[EvalConfig], dict[str, Any]]:
         requirements_of(checked)
-        workload = _workload(checked, objects)
+        workload = workload_of(checked, objects)
         return lambda final: run_sync(tidied(run_evaluation(final, objects, workload, display)))
 
     if suite.is_suite(stored, settings):
@@ -248,19 +261,6 @@ def for_trl(
         "environment_factory": factory,
         "reward_funcs": trl.forkgym_reward,
     }
-
-
-def _workload(config: RunConfig, objects: dict[str, Any]) -> Workload:
-    env, data = objects.get("env", config.env), objects.get("data", config.data)
-    if isinstance(config, TrainConfig) and env == NO_ENV:
-        return NoEnv(config)
-    if config.agent:
-        from forkgym.harness.capture.workload import AgentWorkload
-
-        return AgentWorkload(config, objects.get("agent", config.agent), data)
-    if config.mix:
-        return Mix(config, data)
-    return Workload(env, config.env_args, data, config.columns, config.wrappers)
 
 
 def _refuse_while_importing(name: str) -> None:

@@ -1,22 +1,27 @@
 """Build an algorithm from a recipe and a config, and refuse one that makes no sense."""
 
 import copy
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
 
-from forkgym.algos import Conditioned, MixedOutcomes, Overlong, Resampled, Smoothed
+from forkgym.algos import CPPO, Conditioned, MixedOutcomes, Overlong, Resampled, Smoothed, TwoSided
 from forkgym.algos.conflicts import conflicts
+from forkgym.algos.losses.objective import Corrected
 from forkgym.algos.recipes import NAMES, PARTS, SHAPERS, part_name
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.loading import load_object, located
+from forkgym.core.protocols import Stateful
 from forkgym.core.settings import checked
 from forkgym.harness import catalogue
 from forkgym.harness.algorithm import Algorithm
 from forkgym.harness.config import NO_ENV, TrainConfig
 from forkgym.harness.values import is_shaper
 from forkgym.harness.workload import Workload
+
+log = logging.getLogger(__name__)
 
 
 def build(config: TrainConfig, objects: dict[str, Any]) -> tuple[Algorithm, TrainConfig]:
@@ -26,6 +31,8 @@ def build(config: TrainConfig, objects: dict[str, Any]) -> tuple[Algorithm, Trai
         section = getattr(config, kind)
         if kind not in recipe:
             section = {"name": next(iter(PARTS[kind]))} | section
+        if kind == "loss" and config.staleness:
+            section = _decoupled(section, recipe["loss"])
         parts[kind], sections[kind] = _part(kind, section, recipe.get(kind), objects)
     shapers, shaping = {}, dict[str, Any]()
     for label, own in (dict.fromkeys(recipe["shaping"], True) | config.shaping).items():
@@ -44,6 +51,15 @@ def build(config: TrainConfig, objects: dict[str, Any]) -> tuple[Algorithm, Trai
     for reason in (*conflicts(algorithm.parts, names(config)), *_missing(algorithm, config)):
         raise UsageError(f"{reason[0].upper()}{reason[1:]}.")
     return algorithm, config
+
+
+def _decoupled(section: dict[str, Any], usual: Any) -> dict[str, Any]:
+    """Stale tokens get decoupled PPO's correction, unless the loss is told otherwise."""
+    kind = PARTS["loss"].get(section["name"]) if "name" in section else type(usual)
+    own = section.get("correction") or getattr(usual, "correction", "none") != "none"
+    if own or not (kind and issubclass(kind, Corrected)):
+        return section
+    return {"correction": "token", "correction_cap": 5.0, "correction_mode": "mask"} | section
 
 
 def names(config: TrainConfig) -> dict[str, str]:
@@ -72,6 +88,10 @@ def check_fit(algorithm: Algorithm, config: TrainConfig, workload: Workload) -> 
                 f"The {kind} {names(config)[kind]!r} remembers tasks, and an environment without "
                 "tasks poses a new problem each time."
             )
+    loss = algorithm.loss
+    corrects = getattr(loss, "correction", "none") != "none" or isinstance(loss, CPPO | TwoSided)
+    if config.staleness and not corrects:
+        log.warning("Warning: the loss %r does not correct for stale tokens.", config.loss["name"])
     most = config.episode_tokens
     for shaper in (each for each in algorithm.shaping.values() if isinstance(each, Overlong)):
         if not 0 <= (free := shaper.span(most)[0]) < most:
@@ -93,6 +113,11 @@ def _missing(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
             "no part learns from demonstrations, so that setting and min_reward have no effect. "
             "Use forkgym sft or the shaper 'chord'; expert iteration takes credit.min_reward"
         )
+    growth = algorithm.growth
+    if config.ray.workers and (getattr(growth, "whole_batch", 0) or isinstance(growth, Stateful)):
+        yield "this growth rule needs a whole batch or its own state, which Ray's workers lack"
+    if config.staleness and not algorithm.samples:
+        yield "staleness has no effect where nothing is sampled"
     if config.env == NO_ENV and algorithm.samples:
         yield f"the recipe {config.algo!r} plays episodes, so it needs --env"
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.scripted import ScriptedPolicy
 from forkgym.agents.token_policy import TokenPolicy
-from forkgym.core.concurrency import Worker, uninterrupted
+from forkgym.core.concurrency import Worker, gather, uninterrupted
 from forkgym.core.errors import UsageError, require
 from forkgym.core.models import base_of
 from forkgym.core.protocols import Policy
 from forkgym.engine.settings import Learning
-from forkgym.harness.config import RunConfig
+from forkgym.harness.config import RunConfig, TrainConfig
 
 if TYPE_CHECKING:
-    from forkgym.agents.vllm import VllmSampler
+    from forkgym.agents.replicas import Replicas
     from forkgym.core.client import Client
     from forkgym.engine.network import Network
     from forkgym.engine.sampler import LocalSampler
@@ -34,31 +34,43 @@ class Backend(AsyncExitStack):
         """The one thread that touches the model."""
         self.callback(self.worker.stop)
 
-    def client(self) -> "Client":
+    def client(self, url: str | None = None) -> "Client":
         from forkgym.core.client import Client
 
-        client = Client(self.config.base_url, self.config.server)
+        client = Client(url or self.config.base_url, self.config.server)
         self.push_async_callback(client.close)
         return client
 
-    async def vllm(self) -> "VllmSampler":
+    async def vllm(self) -> "Replicas":
+        from forkgym.agents.replicas import Replicas
         from forkgym.agents.vllm import VllmSampler
+        from forkgym.harness.launcher import Launcher
 
-        sampler = await VllmSampler.connect(self.client(), base_of(self.config.model))
-        self.push_async_callback(sampler.drop_adapter)
-        return sampler
+        config = self.config
+        started = {e.url: e for e in (Launcher(config, n) for n in range(config.vllm.start))}
+        self.push_async_callback(lambda: uninterrupted(gather(e.stop() for e in started.values())))
+        await gather(each.start() for each in started.values())
+        urls = [*started] or [config.base_url or "", *config.vllm.replicas]
+        members = [await VllmSampler.connect(self.client(u), base_of(config.model)) for u in urls]
+        if not isinstance(config, TrainConfig) or config.learner.lora_rank:
+            await gather(member.check_is_base() for member in members)
+        restart = (lambda member: started[member.client.url].start()) if started else None
+        replicas = Replicas(members, config.vllm.patience, restart)
+        self.push_async_callback(replicas.close)
+        return replicas
 
     async def renderer(self) -> Renderer:
         renderer: Renderer = await self.run(Renderer.load, self.config.model, self.config.chat)
         return renderer
 
-    async def network(self, learning: Learning | None = None) -> "Network":
+    async def network(self, learning: Learning | None = None, device: str = "") -> "Network":
         def load() -> "Network":
             from forkgym.engine.network import Network
             from forkgym.engine.weights import load_model
 
-            model = load_model(self.config.model, self.config.compute, learning, self.config.seed)
-            return Network(model, packing=self.config.compute.packing)
+            compute = self.config.compute.model_copy(update={"device": device} if device else {})
+            model = load_model(self.config.model, compute, learning, self.config.seed)
+            return Network(model, packing=compute.packing, attention=compute.attention)
 
         network: Network = await self.run(load)
         return network
@@ -97,7 +109,8 @@ async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator
             sampler = await backend.vllm()
             renderer = await backend.renderer()
             if base_of(config.model) != config.model:
-                await sampler.use_trained_adapter(Path(config.model), renderer.template.probe())
+                folder, probe = Path(config.model), renderer.template.probe()
+                await sampler.load(lambda member: member.use_trained_adapter(folder, probe))
             yield TokenPolicy(renderer, sampler)
         else:
             require("train", "The local backend", "torch", "transformers", "peft")

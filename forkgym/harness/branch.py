@@ -10,7 +10,7 @@ from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.messages import Message, joined
 from forkgym.core.sampling import Request
 from forkgym.core.task import derive_seed
-from forkgym.core.tree import Tree, Turn, acts
+from forkgym.core.tree import Tree, Turn, acts, offered
 from forkgym.envs import forking
 from forkgym.envs.driver import Driver, Outcome
 
@@ -45,6 +45,11 @@ class Branch:
         self._place = (rank, origin, blind)
         self._seed = derive_seed(node.seed, rank)
         self._samples = 0
+        # Kept up turn by turn, so that a turn's cost does not grow with the episode.
+        self._said, self._tools = Turn(parent=node.turn).seen(), offered(node.turn)
+        earlier = node.turn.lineage() if node.turn else []
+        self._acts = len(acts(earlier))
+        self._written = sum(turn.reused + turn.sampled_tokens for turn in earlier)
 
     @property
     def done(self) -> bool:
@@ -91,7 +96,7 @@ class Branch:
         is_summary = asked.kind == "summary"
         sampling = budgets.summary_sampling if is_summary else budgets.sampling
         most = sampling.max_tokens
-        left = self._tokens_left(parent.lineage() if parent else [])
+        left = self._tokens_left()
         if (room := most if left is None else min(most, left)) != most:
             sampling = sampling.model_copy(update={"max_tokens": room})
         self._samples += 1
@@ -100,6 +105,8 @@ class Branch:
             parent=parent,
             prompt=asked.prompt,
             history=asked.history,
+            earlier=self._said if asked.history is None else None,
+            earlier_tools=self._tools,
             tools=outcome.tools,
             sampling=sampling,
             seed=derive_seed(self._seed, "sample", self._samples),
@@ -128,6 +135,7 @@ class Branch:
         except PolicyError as error:
             turn = Turn(error=str(error))
         self.sampled_tokens += turn.sampled_tokens
+        self._rollouts.usage.add(turn.sampled_tokens, turn.versions)
         return request.place(turn)
 
     async def commit(self, turn: Turn) -> None:
@@ -159,7 +167,12 @@ class Branch:
                 turn.terminated, turn.truncated = outcome.terminated, outcome.truncated
                 turn.success, turn.details = outcome.success, outcome.details
                 turn.reason = outcome.reason or ("environment" if outcome.truncated else None)
-        if not turn.done and (budget := self._spent(turn.lineage())):
+        said = filter(None, (*turn.prompt, turn.message, *turn.observation))
+        self._said = [*(self._said if turn.history is None else turn.history), *said]
+        self._tools = self._tools if turn.tools is None else turn.tools
+        self._acts += len(acts([turn]))
+        self._written += turn.reused + turn.sampled_tokens
+        if not turn.done and (budget := self._spent()):
             turn.truncated, turn.reason = True, budget
         self._add(turn)
 
@@ -196,15 +209,15 @@ class Branch:
         turn.cost = self.meter.take()
         self.last = self._start.tree.add(turn)
 
-    def _tokens_left(self, turns: list[Turn]) -> int | None:
+    def _tokens_left(self) -> int | None:
         budget = self._rollouts.budgets.max_episode_tokens
-        return budget and budget - sum(turn.reused + turn.sampled_tokens for turn in turns)
+        return budget and budget - self._written
 
-    def _spent(self, turns: list[Turn]) -> str | None:
-        """The budget that these turns have used up, if any."""
-        if len(acts(turns)) >= self._rollouts.budgets.max_turns:
+    def _spent(self) -> str | None:
+        """The budget that the episode has used up, if any."""
+        if self._acts >= self._rollouts.budgets.max_turns:
             return "max_turns"
-        left = self._tokens_left(turns)
+        left = self._tokens_left()
         return "episode_tokens" if left is not None and left <= 0 else None
 
 

@@ -26,6 +26,10 @@ class State(BaseModel):
     """Optimiser steps so far."""
     sampled_tokens: int = 0
     """In training steps so far."""
+    started: int = 0
+    """How many lots of tasks have begun to grow."""
+    carried: list[int] = Field(default_factory=list)
+    """Of those, the ones that no step has used or dropped. Resuming grows them anew."""
     demonstrated: dict[str, int] = Field(default_factory=dict)
     """How many `good` and `failed` demonstrations have been drawn."""
     skipped: int = 0

@@ -65,6 +65,9 @@ def train(
     model: Model = None,
     algo: Annotated[str | None, _option("NAME", "A recipe from `forkgym list`.")] = None,
     steps: Annotated[int | None, _option("N", "Batches to sample and learn from.")] = None,
+    dry_run: Annotated[
+        bool | None, typer.Option("--dry-run", help="Only measure its memory and its length.")
+    ] = None,
     teacher: Annotated[str | None, _option("NAME|DIR", "A model to distil.")] = None,
     demonstrations: Demonstrations = None,
     backend: Backend = None,

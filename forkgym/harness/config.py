@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from forkgym.agents.context import Context
-from forkgym.agents.settings import Chat
+from forkgym.agents.settings import Chat, Vllm
 from forkgym.core.sampling import Sampling
 from forkgym.core.server import Server
 from forkgym.core.settings import Settings, check_url
@@ -17,6 +17,7 @@ AGENT_ENV = "agent"
 """That of a run whose episodes the user's own agent plays."""
 NO_ENV = "none"
 """That of a supervised run that only reads files."""
+_MOST_STOPS = 4
 _ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
@@ -81,6 +82,19 @@ class Member(Settings):
     columns: dict[str, str] = Field(default_factory=dict)
 
 
+class Ray(Settings):
+    workers: int = Field(0, ge=0)
+    """Actors that play the episodes, with their environments. 0 is this process."""
+    address: str | None = None
+    """Of the cluster; by default a new one on this machine."""
+
+    @model_validator(mode="after")
+    def _has_workers(self) -> Self:
+        if self.address and not self.workers:
+            raise ValueError("address has no effect without workers")
+        return self
+
+
 class RunConfig(Budgets):
     env: str = Field(min_length=1)
     env_args: dict[str, Any] = Field(default_factory=dict)
@@ -101,6 +115,8 @@ class RunConfig(Budgets):
     out: str | None = Field(None, min_length=1)
     chat: Chat = Field(default_factory=Chat)
     server: Server = Field(default_factory=Server)
+    vllm: Vllm = Field(default_factory=Vllm)
+    ray: Ray = Field(default_factory=Ray)
     compute: Compute = Field(default_factory=Compute)
 
     @model_validator(mode="before")
@@ -132,8 +148,17 @@ class RunConfig(Budgets):
 
     @model_validator(mode="after")
     def _server_matches_backend(self) -> Self:
-        if self.backend == "vllm" and not self.base_url:
-            raise ValueError("The vllm backend needs --base-url, such as http://localhost:8000/v1")
+        if self.backend == "vllm" and bool(self.base_url) == bool(self.vllm.start):
+            raise ValueError(
+                "The vllm backend needs --base-url, such as http://localhost:8000/v1, or else "
+                "vllm.start=1"
+            )
+        if self.backend == "vllm" and len(self.sampling.stop) > _MOST_STOPS:
+            raise ValueError(f"vLLM takes at most {_MOST_STOPS} strings in sampling.stop")
+        if self.backend != "vllm" and self.vllm != Vllm():
+            raise ValueError("The vllm settings need --backend vllm")
+        if self.ray.workers and getattr(self, "max_cost", None) is not None:
+            raise ValueError("max_cost cannot be kept across Ray's workers")
         if self.backend == "local" and self.base_url:
             raise ValueError("The local backend uses no server. Drop base_url or backend")
         if self.base_url is not None:
@@ -193,6 +218,8 @@ class TrainConfig(RunConfig):
     tasks_per_step: int = Field(4, ge=1)
     tokens_per_task: int | None = Field(None, ge=1)
     """Sampled tokens after which a task's tree starts no new episode or fork."""
+    staleness: int = Field(0, ge=0)
+    """How many steps the weights that sampled a token may lag behind. 0 is synchronous."""
     eval_data: str | None = None
     time_limit: float | None = Field(None, gt=0)
     """Seconds after which no new step starts. The run is then validated and saved as usual."""
@@ -244,6 +271,6 @@ class TrainConfig(RunConfig):
                 "Training needs samples from the model's own distribution: a temperature above 0, "
                 "and no top_p, top_k, min_p or repetition_penalty"
             )
-        if self.backend == "vllm" and not self.learner.lora_rank:
-            raise ValueError("Only LoRA adapters can be sent to vLLM. Set learner.lora_rank")
+        if self.vllm.sleep and self.staleness:
+            raise ValueError("A server that sleeps cannot sample ahead. Unset staleness")
         return self

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forkgym.core.concurrency import gather
 from forkgym.core.spending import CostLimit
@@ -22,6 +22,10 @@ from forkgym.harness.progress import Display, headline
 from forkgym.harness.requirements import Requirement
 from forkgym.harness.rollouts import Rollouts
 from forkgym.harness.workload import Workload
+from forkgym.harness.workloads import workers_of
+
+if TYPE_CHECKING:
+    from forkgym.harness.workers.pool import Workers
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +50,11 @@ class Job:
 
 
 async def play_all(
-    rollouts: Rollouts, jobs: Iterator[Job], attempts: Attempts, keep: Callable[[Tree], None]
+    rollouts: Rollouts,
+    jobs: Iterator[Job],
+    attempts: Attempts,
+    keep: Callable[[Tree], None],
+    workers: "Workers | None" = None,
 ) -> bool:
     """`keep` gets each tree when it is whole, or, if the run stops, with its finished samples.
 
@@ -62,7 +70,9 @@ async def play_all(
     async def work(queue: Iterator[tuple[Job, int]]) -> None:
         with contextlib.suppress(CostLimit):
             for job, sample in queue:
-                await play_sample(rollouts, job.root, sample, attempts)
+                await (workers.play if workers else play_sample)(
+                    rollouts, job.root, sample, attempts
+                )
                 job.unfinished.remove(sample)
                 if not job.unfinished:
                     del begun[job]
@@ -98,7 +108,10 @@ async def run_evaluation(
         if done := sum(is_done):
             display.say(f"{done} of {len(tasks)} tasks are in {folder} already.")
         if not (is_complete := done == len(tasks)):
-            async with open_policy(config, objects.get("model"), workload.kind) as policy:
+            async with (
+                open_policy(config, objects.get("model"), workload.kind) as policy,
+                workers_of(config, objects, workload, policy) as workers,
+            ):
                 store.begin()
                 run_folder.write_config(folder, described)
                 display.say(f"Evaluating {config.model} on {len(tasks)} tasks, into {folder}")
@@ -108,7 +121,7 @@ async def run_evaluation(
                 )
                 with _keeping(store, display, len(tasks), done) as keep:
                     jobs = _jobs(rollouts, tasks, is_done, store, config)
-                    is_complete = await play_all(rollouts, jobs, config.attempts, keep)
+                    is_complete = await play_all(rollouts, jobs, config.attempts, keep, workers)
 
         tally = stats.Summary(config.samples, tags)
         store.finish(tags, tally.add)

@@ -9,6 +9,7 @@ from forkgym.core.tree import Tree
 _STEPS = 3
 _REPEAT = 25
 _NOTABLE_GAP = 0.02
+_NOTABLE_DRIFT = 0.5
 _CURES = {
     "max_turns": "Raise max_turns, or see in `forkgym view` whether the model is going in circles.",
     "turn_tokens": "Raise sampling.max_tokens.",
@@ -62,6 +63,12 @@ def _signs(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[tuple[str,
     if skipped and 3 * sum(skipped.values()) > row["demonstrations"]:
         reason = max(skipped, key=skipped.get)
         yield "skipped", f"over a quarter of the demonstrations have been left out, as {reason}."
+    if 3 * row.get("stale_tasks", 0) > row["tasks"]:
+        text = "over a quarter of the tasks have been dropped as stale, so slow ones go untrained."
+        yield "stale", f"{text} Raise staleness."
+    if (drift := row.get("stale_gap", 0)) > _NOTABLE_DRIFT:
+        text = f"stale tokens have been {drift:.2f} in log-probability from the current weights."
+        yield "drift", f"{text} Lower staleness or learner.lr."
     if row.get("unjudged_tokens"):
         yield "unjudged", "turns have not fitted the judge's context. Shorten what it is told."
     reflections = [turn for tree in trees for turn in tree.roots if turn.kind == "reflection"]

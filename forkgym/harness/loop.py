@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +18,12 @@ from forkgym.core.task import ENV, Task, derive_seed
 from forkgym.core.tree import Tree
 from forkgym.harness import checkpoints, files, run_folder, stats, tracking
 from forkgym.harness.algorithm import Algorithm
+from forkgym.harness.allowance import Usage
 from forkgym.harness.config import Attempts, Budgets, TrainConfig
 from forkgym.harness.critics import Counsel
 from forkgym.harness.demonstrations import Demonstrations
 from forkgym.harness.evaluation import Job, eval_seed, play_all
+from forkgym.harness.feed import Batch, Feed
 from forkgym.harness.health import Health
 from forkgym.harness.progress import Display, headline, transcript
 from forkgym.harness.rollouts import Rollouts, memory_for
@@ -29,6 +31,7 @@ from forkgym.harness.workload import Workload
 
 if TYPE_CHECKING:
     from forkgym.harness.trainee import Trainee
+    from forkgym.harness.workers.pool import Workers
 
 log = logging.getLogger(__name__)
 
@@ -58,26 +61,47 @@ class Loop:
     state: checkpoints.State
     display: Display
     track: tracking.Track
+    workers: "Workers | None"
     _health: Health = field(default_factory=Health)
     _probe: list[int] = field(default_factory=list)
     _consistent: bool = True
     """Whether the weights and the files are those of `state`; not so during an update."""
+    _drawn: Counter[str] = field(default_factory=Counter)
+    _unused_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        config = self.config
+        self._slots = asyncio.Semaphore(config.concurrency)
+        # Task by task where that is of use, so that a slow one holds up no other.
+        apart = config.staleness and not getattr(self.algorithm.growth, "whole_batch", False)
+        self._lots_per_step = config.tasks_per_step if apart else 1
+        self._batch = lru_cache(1)(self._tasks_of)
+
+    def _tasks_of(self, step: int) -> list[Task]:
+        config = self.config
+        usual = self.workload.batch(self.tasks, step, config.tasks_per_step, config.seed)
+        return self._chosen(usual, derive_seed(config.seed, step + 1))
 
     async def train(self, deadline: float) -> None:
         config, state = self.config, self.state
+        lots = (self._lots_per_step, config.tasks_per_step // self._lots_per_step)
+        feed = Feed(self._grow, *lots, config.staleness, state.started, state.carried)
         every = config.checkpoint_every or (1 if config.learner.lora_rank else 10)
         try:
             await self._validate_if_due()
             with self.display.bar("steps", config.steps, state.step) as advance:
                 while not self._limit() and time.monotonic() < deadline:
-                    await self._step()
+                    await self._step(feed)
                     advance()
                     if state.step % every == 0:
                         await self._save()
                     await self._validate_if_due()
+            self._unused_tokens = feed.unused_tokens
+            await feed.close()
             await self._validate()
             await self._save()
         except (Exception, asyncio.CancelledError):
+            await feed.close()
             if self._consistent and state.step:
                 await self._save()
                 self.display.say(
@@ -93,31 +117,43 @@ class Loop:
         spent = self.state.sampled_tokens >= (self.config.token_limit or float("inf"))
         return "token_limit" if spent else None
 
-    async def _rollouts(self, budgets: Budgets, seed: int, step: int, **more: Any) -> Rollouts:
-        await self.trainee.publish(self._probe)
-        more |= {"agent": self.workload.agent, "meta": {"step": step}}
+    def _rollouts(self, budgets: Budgets, seed: int, **more: Any) -> Rollouts:
+        more |= {"agent": self.workload.agent, "slots": self._slots}
         return Rollouts(self.workload.begin, self.trainee.policy, budgets, seed, **more)
 
-    async def _step(self) -> None:
-        config, step, began = self.config, self.state.step + 1, time.monotonic()
-        seed, spare = derive_seed(config.seed, step), derive_seed(config.seed, step, "spare")
-        tasks = self.workload.batch(self.tasks, step - 1, config.tasks_per_step, config.seed)
-        drawn = Counter(self.state.demonstrated)
-        rollouts = await self._rollouts(
-            self.algorithm.budgets(config),
+    def _sampling(self, seed: int, spare: int, usage: Usage | None = None) -> Rollouts:
+        return self._rollouts(
+            self.algorithm.budgets(self.config),
             seed,
-            step,
-            tokens_per_task=config.tokens_per_task,
+            usage=usage,
+            tokens_per_task=self.config.tokens_per_task,
             label_calls="spans" in getattr(self.algorithm.credit, "needs", ()),
             vocabulary=self.trainee.vocabulary,
             spare_tasks=lambda start, end: self._chosen(
                 self.workload.batch(self.tasks, 0, end, spare)[start:], derive_seed(spare, start)
             ),
-            demonstrate=partial(self._demonstrate, drawn) if self.demonstrations else None,
+            demonstrate=self._demonstrate if self.demonstrations else None,
         )
-        async with rollouts:
-            trees = await self.algorithm.grow(self._chosen(tasks, seed), rollouts)
-            shown = await self.algorithm.mixed_in(trees, rollouts)
+
+    async def _grow(self, number: int, usage: Usage) -> list[Tree]:
+        config, (step, place) = self.config, divmod(number, self._lots_per_step)
+        tasks, where = self._batch(step), [step + 1]
+        if self._lots_per_step > 1:
+            tasks, where = [tasks[place]], [step + 1, place]
+        seed, spare = derive_seed(config.seed, *where), derive_seed(config.seed, *where, "spare")
+        async with self._sampling(seed, spare, usage) as rollouts:
+            if self.workers and self.algorithm.samples:
+                return await self.workers.grow(self.algorithm.growth, tasks, rollouts)
+            return await self.algorithm.grow(tasks, rollouts)
+
+    async def _step(self, feed: Feed) -> None:
+        step, began = self.state.step + 1, time.monotonic()
+        drawn = self._drawn = Counter(self.state.demonstrated)
+        await self.trainee.publish(self._probe)
+        trees, figures = await feed.take(self.trainee.network.version)
+        shown = await self.algorithm.mixed_in(trees, self._sampling(0, 0))
+        for tree in (*trees, *shown):
+            tree.meta["step"] = step
         if self.demonstrations:
             self._check_demonstrations(drawn.total())
         # A batch of overlong prompts is bad luck if others have fitted, and bad input if not.
@@ -126,7 +162,7 @@ class Loop:
             turn.error for tree in trees for turn in tree.turns()
         ):
             stats.summarize(trees).whole.check()
-        await uninterrupted(self._learn(trees, shown, drawn, began))
+        await uninterrupted(self._learn(Batch(trees, figures), shown, feed, began))
 
     def _check_demonstrations(self, drawn: int) -> None:
         assert self.demonstrations is not None
@@ -148,10 +184,9 @@ class Loop:
             chosen += curriculum(own, count, derive_seed(seed, "curriculum", name))
         return chosen
 
-    async def _demonstrate(
-        self, drawn: Counter[str], count: int, failed: bool, cue: str | None
-    ) -> list[Tree]:
+    async def _demonstrate(self, count: int, failed: bool, cue: str | None) -> list[Tree]:
         assert self.demonstrations is not None
+        drawn = self._drawn
         pool, policy = "failed" if failed else "good", self.trainee.policy
         if not self.demonstrations.pools[pool]:
             raise UsageError('To draw failed episodes, a part must list "failures" in its `needs`.')
@@ -163,18 +198,18 @@ class Loop:
         memory = memory_for(policy, self.config)
         return await self.demonstrations.draw(pool, places, cue, memory, limit)
 
-    async def _learn(
-        self, trees: Sequence[Tree], shown: Sequence[Tree], drawn: Counter[str], began: float
-    ) -> None:
-        algorithm, trainee, state = self.algorithm, self.trainee, self.state
+    async def _learn(self, batch: Batch, shown: Sequence[Tree], feed: Feed, began: float) -> None:
+        algorithm, trainee, state, trees = self.algorithm, self.trainee, self.state, batch.trees
         sampled, seed = time.monotonic(), derive_seed(self.config.seed, state.step + 1, "critic")
         counsel = Counsel(trainee, self.config, self.workload, seed) if trainee.critic else None
+        if trainee.publisher:
+            await trainee.publisher.make_room()
         self._consistent = False
-        learnt = await algorithm.learn(trees, shown, trainee, counsel)
+        learnt = await algorithm.learn(trees, shown, trainee, counsel, self.config.staleness)
         summary = stats.summarize(trees)
         row = {"step": state.step + 1, **summary.figures(), **summary.whole.growth_figures()}
-        row |= learnt
-        row["sampled_tokens"] += row.get("proposed_tokens", 0)
+        row |= learnt | batch.figures
+        row["sampled_tokens"] += row.get("proposed_tokens", 0) + row.get("stale_tokens", 0)
         if self.demonstrations:
             row["demonstrations"] = len(shown if algorithm.samples else trees)
             row["skipped_demonstrations"] = dict(self.demonstrations.skipped)
@@ -190,8 +225,9 @@ class Loop:
         _forget_candidates(trees, self.config.sampling.top_logprobs)
         files.append(self.folder / "trees.jsonl", map(tree_format.dumps, trees))
         files.append(self.folder / "metrics.jsonl", [json.dumps(row)])
-        state.step, state.version = row["step"], trainee.learner.network.version
-        state.demonstrated = dict(drawn)
+        state.step, state.version = row["step"], trainee.network.version
+        state.started, state.carried = feed.started, feed.carried
+        state.demonstrated = dict(self._drawn)
         state.sampled_tokens += row["sampled_tokens"]
         state.parts = algorithm.state_dict()
         self._consistent = True
@@ -226,11 +262,12 @@ class Loop:
                 update={"temperature": config.validation.temperature}
             )
             budgets = config.model_copy(update={"sampling": sampling})
-        rollouts = await self._rollouts(budgets, eval_seed(config.seed), state.step)
+        await self.trainee.publish(self._probe)
+        rollouts = self._rollouts(budgets, eval_seed(config.seed), meta={"step": state.step})
         roots = [rollouts.plant(task) for task in self.held]
         samples = config.validation.samples
         jobs = (Job(root, [*range(samples)]) for root in roots)
-        await play_all(rollouts, jobs, Attempts(), lambda _: None)
+        await play_all(rollouts, jobs, Attempts(), lambda _: None, self.workers)
         trees = [root.tree for root in roots]
         (summary := stats.summarize(trees, samples)).check()
 
@@ -262,6 +299,7 @@ class Loop:
             "updates": state.version,
             "demonstrations": sum(state.demonstrated.values()) - state.skipped,
             "skipped_demonstrations": state.skipped,
+            "unused_tokens": self._unused_tokens,
             "stopped_by": self._limit() or "time_limit",
             "seconds": seconds,
             "eval_before": state.validations[0] if best else None,

@@ -17,11 +17,11 @@ from forkgym.core import protocols, spending
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.messages import Message
-from forkgym.core.sampling import Request
+from forkgym.core.sampling import Request, affinity
 from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import ADVISED, UNFINISHED, Episode, Tree, Turn, acts
 from forkgym.envs import forking
-from forkgym.harness.allowance import Allowance
+from forkgym.harness.allowance import Allowance, Usage
 from forkgym.harness.branch import Branch, Node
 from forkgym.harness.config import Budgets
 
@@ -43,6 +43,8 @@ class Rollouts:
         *,
         agent: "Agent | None" = None,
         meta: dict[str, Any] | None = None,
+        slots: asyncio.Semaphore | None = None,
+        usage: Usage | None = None,
         account: spending.Account | None = None,
         tokens_per_task: int | None = None,
         label_calls: bool = False,
@@ -56,12 +58,16 @@ class Rollouts:
         self.budgets = budgets
         self.memory = memory_for(policy, budgets)
         self.account = account
+        self.usage = usage or Usage()
         self.label_calls = label_calls
         self.saved: list[forking.Saved[Any]] = []
+        self.settings = {"budgets": budgets, "seed": seed, "meta": meta}
+        """What makes its like in another process."""
+        self.settings |= {"tokens_per_task": tokens_per_task, "label_calls": label_calls}
         self._agent = agent
         self._seed = seed
         self._meta = {"sampling": budgets.sampling.model_dump(mode="json"), **(meta or {})}
-        self._slots = asyncio.Semaphore(budgets.concurrency)
+        self._slots = slots or asyncio.Semaphore(budgets.concurrency)
         self._planted: Counter[tuple[str, str]] = Counter()
         self._branches: Counter[Tree | Turn] = Counter()
         self._allowances: dict[Tree, Allowance] = defaultdict(lambda: Allowance(tokens_per_task))
@@ -138,7 +144,7 @@ class Rollouts:
                 _count(tree, "unplayed", 1)
                 yield branch
                 return
-            async with self._slot(branch.meter):
+            async with self._slot(branch.meter, tree):
                 try:
                     await branch.open()
                     yield branch
@@ -149,8 +155,9 @@ class Rollouts:
                         await _tidy(branch.driver.close())
 
     @asynccontextmanager
-    async def _slot(self, meter: spending.Meter) -> AsyncIterator[None]:
+    async def _slot(self, meter: spending.Meter, tree: Tree) -> AsyncIterator[None]:
         async with self._slots:
+            affinity.set(tree.meta.get("seed", 0))
             earlier = spending.meter.get()
             spending.meter.set(meter)
             try:
@@ -182,7 +189,7 @@ class Rollouts:
         async with self._allowances[root.tree].claim(request.sampling.max_tokens) as claim:
             if not claim.granted:
                 return None
-            async with self._slot(meter := spending.Meter(self.account)):
+            async with self._slot(meter := spending.Meter(self.account), root.tree):
                 try:
                     turn = await self.policy.act(request)
                 except ContextError:
@@ -190,6 +197,7 @@ class Rollouts:
                 except PolicyError as error:
                     turn = Turn(error=str(error))
             claim.tokens = turn.sampled_tokens
+            self.usage.add(turn.sampled_tokens, turn.versions)
         turn.kind, turn.origin, turn.rank = "reflection", "start", rank
         turn.prompt, turn.truncated, turn.cost = request.prompt, False, meter.take()
         return root.tree.add(turn)

@@ -50,6 +50,7 @@ _HASHES = {
 FREE = re.compile(
     r"(steps|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
     r"|agent_timeout|demonstrations|keep_checkpoints|track|by|max_cost|require|max_error_rate"
+    r"|(vllm|ray)\..*"
     r"|validation\.every|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
     r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
     r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"

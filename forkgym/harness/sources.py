@@ -33,7 +33,7 @@ AGENT = "agent.json"
 """In an exported model, how it was prompted and sampled."""
 
 _OF_A_RECIPE = {*PARTS, "algo", "shaping", "teacher", "steps", "epochs", "tasks_per_step", "out"}
-_OF_A_RECIPE |= {"token_limit", "tokens_per_task"}
+_OF_A_RECIPE |= {"token_limit", "tokens_per_task", "staleness"}
 _INHERITED = (*Budgets.model_fields.keys() - {"concurrency"}, "chat", "seed")
 
 
@@ -51,7 +51,7 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Va
     if given.get("steps") is not None or given.get("epochs") is not None:
         stored = {key: value for key, value in stored.items() if key not in ("steps", "epochs")}
     values, objects = gathered(stored, given)
-    if values.get("base_url"):
+    if values.get("base_url") or _starts_vllm(values):
         values.setdefault("backend", "vllm")
     if values.get("algo") in SUPERVISED:
         values = (
@@ -119,6 +119,8 @@ def eval_config(stored: Values, given: Mapping[str, Any]) -> tuple[EvalConfig, V
     values, objects = gathered(stored, given)
     if values.get("base_url"):
         values.setdefault("backend", "openai")
+    elif _starts_vllm(values):
+        values.setdefault("backend", "vllm")
     if isinstance(model := values.get("model"), str) and (run := checkpoints.run_of(Path(model))):
         if training_keys and not held_out and given.get("data") is None:
             values.pop("data", None)  # the training rows; the run knows which it held out
@@ -134,6 +136,10 @@ def eval_config(stored: Values, given: Mapping[str, Any]) -> tuple[EvalConfig, V
     if (training_keys or "data" not in stored) and not held_out and given.get("data") is None:
         objects["training_data"] = True
     return checked(EvalConfig, _with_model_found(values)), objects
+
+
+def _starts_vllm(values: Values) -> bool:
+    return isinstance(own := values.get("vllm"), dict) and bool(own.get("start"))
 
 
 def _with_model_found(values: Values, key: str = "model") -> Values:

@@ -93,7 +93,7 @@ class Tally:
     def _count_growth(self, tree: Tree, episodes: list[Episode]) -> None:
         discarded = tree.meta.get("discarded_tokens", 0)
         self._counts.update(sampled_tokens=discarded, discarded_tokens=discarded)
-        self._counts["unplayed"] += tree.meta.get("unplayed", 0)
+        self._counts.update({name: tree.meta.get(name, 0) for name in ("unplayed", "stragglers")})
         for episode in episodes:
             self._dropped.update([t.dropped for t in episode.last.lineage() if t.dropped][:1])
         turns = _played(tree)
@@ -107,7 +107,7 @@ class Tally:
             "forks_by": dict(self._origins),
             "dropped_by": dict(self._dropped),
             "shared_states": _number(self._means["shared_states"].value),
-            **{name: self._counts[name] for name in ("unplayed", "discarded_tokens")},
+            **{name: self._counts[name] for name in ("unplayed", "stragglers", "discarded_tokens")},
         }
 
     def figures(self) -> dict[str, Any]:

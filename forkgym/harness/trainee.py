@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from forkgym.agents.renderer import Renderer, load_tokenizer
 from forkgym.agents.token_policy import TokenPolicy
@@ -9,11 +10,13 @@ from forkgym.agents.vocabulary import ModelVocabulary
 from forkgym.core.critics import CriticSpec
 from forkgym.core.errors import UsageError
 from forkgym.core.task import derive_seed
-from forkgym.engine import weights
+from forkgym.engine import team, weights
 from forkgym.engine.critic import ValueLearner
 from forkgym.engine.descent import Descent
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
+from forkgym.engine.ranks import Ranks
+from forkgym.engine.settings import place
 from forkgym.harness.algorithm import Algorithm
 from forkgym.harness.backends import Backend
 from forkgym.harness.config import TrainConfig
@@ -24,7 +27,9 @@ from forkgym.harness.publisher import Publisher
 class Trainee:
     backend: Backend
     policy: TokenPolicy
-    learner: PackedLearner
+    network: Network
+    """The whole model, with the learner's current weights."""
+    learner: PackedLearner | Ranks
     critic: Descent | None = None
     publisher: Publisher | None = None
 
@@ -34,8 +39,16 @@ class Trainee:
     ) -> "Trainee":
         remote = await backend.vllm() if config.backend == "vllm" else None
         renderer = await backend.renderer()
-        network = await backend.network(config.learner)
-        teacher = await backend.run(_teacher, config, renderer) if config.teacher else None
+        own, teacher, orders = await _learner(backend, config, algorithm, renderer)
+        network = own.network
+        learner: PackedLearner | Ranks = own
+        if own.team.is_sharded:
+            # Beside a server it is only saved and probed, for which the CPU will do.
+            device = "cpu" if remote and not algorithm.critic else ""
+            network = await backend.network(config.learner, device)
+        if orders:
+            learner = Ranks(own, orders, network)
+            backend.push_async_callback(backend.run, learner.dismiss)
         limits = (network, teacher, remote)
         limit = min(
             (each.max_context for each in limits if each and each.max_context), default=None
@@ -43,19 +56,12 @@ class Trainee:
         critic = None
         if algorithm.critic:
             critic = await backend.run(_critic, network, config, algorithm.critic)
-        learner = PackedLearner(
-            network,
-            config.learner,
-            # Nothing is sampled from a tempered policy there, so the model itself is fitted.
-            temperature=config.sampling.temperature if algorithm.samples else 1.0,
-            reference="reference" in algorithm.needs,
-            teacher=teacher,
-            decode=renderer.decode,
-        )
         sampler = remote or backend.local(network, renderer)
         sampler.max_context = limit
-        publisher = Publisher(backend, remote, learner, folder / "adapters") if remote else None
-        return cls(backend, TokenPolicy(renderer, sampler), learner, critic, publisher)
+        publisher = None
+        if remote:
+            publisher = Publisher(backend, remote, network, config, folder / "adapters")
+        return cls(backend, TokenPolicy(renderer, sampler), network, learner, critic, publisher)
 
     async def publish(self, context: list[int] | None = None) -> None:
         """Make the policy sample from the learner's current weights."""
@@ -64,18 +70,57 @@ class Trainee:
 
     @property
     def vocabulary(self) -> ModelVocabulary:
-        return ModelVocabulary(self.policy.renderer, self.learner.network.embed)
+        return ModelVocabulary(self.policy.renderer, self.network.embed)
 
     def save(self, folder: Path) -> None:
-        weights.save_learner(self.learner, folder)
+        if isinstance(self.learner, Ranks):
+            self.learner.save(folder)
+        else:
+            weights.save_learner(self.learner, folder)
         if self.critic:
             weights.save_critic(self.critic, folder)
         self.policy.renderer.tokenizer.save_pretrained(folder)
 
     async def restore(self, folder: Path, version: int) -> None:
-        await self.backend.run(weights.restore_learner, self.learner, folder, version)
+        if isinstance(self.learner, Ranks):
+            await self.backend.run(self.learner.restore, folder, version)
+        else:
+            await self.backend.run(weights.restore_learner, self.learner, folder, version)
         if self.critic:
             await self.backend.run(weights.restore_critic, self.critic, folder)
+
+
+async def follow(config: TrainConfig, algorithm: Algorithm) -> None:
+    """What every rank but the first does."""
+    async with Backend(config) as backend:
+        learner, _, orders = await _learner(backend, config, algorithm, await backend.renderer())
+        await backend.run(Ranks(learner, orders, None).follow)
+
+
+async def _learner(
+    backend: Backend, config: TrainConfig, algorithm: Algorithm, renderer: Renderer
+) -> tuple[PackedLearner, Network | None, Any]:
+    """This process's learner, the teacher, and among several ranks the group for orders."""
+    network = await backend.network(config.learner)
+    if network.flex and network.device.type == "cpu":
+        raise UsageError("FlexAttention has no backward pass on a CPU. Unset compute.attention.")
+    teacher = await backend.run(_teacher, config, renderer) if config.teacher else None
+    orders, members = None, None
+    if place()[1] > 1:
+        orders = await backend.run(team.join, network.device)
+        kind = team.Sharded if config.compute.parallel == "fsdp" else team.Replicated
+        members = await backend.run(kind, network)
+    learner = PackedLearner(
+        network,
+        config.learner,
+        # Nothing is sampled from a tempered policy there, so the model itself is fitted.
+        temperature=config.sampling.temperature if algorithm.samples else 1.0,
+        reference="reference" in algorithm.needs,
+        teacher=teacher,
+        decode=renderer.decode,
+        team=members,
+    )
+    return learner, teacher, orders
 
 
 def _critic(policy: Network, config: TrainConfig, spec: CriticSpec) -> Descent:
@@ -83,7 +128,7 @@ def _critic(policy: Network, config: TrainConfig, spec: CriticSpec) -> Descent:
     model = weights.twin(policy.model, seed, frozen_attention=spec.frozen_attention)
     if not any(weight.requires_grad for weight in model.parameters()) and not spec.heads:
         raise UsageError("With its attention frozen, the judge has no weights to train.")
-    network = Network(model, packing=policy.packs)
+    network = Network(model, packing=policy.packs, attention="flex" if policy.flex else "blocks")
     settings = config.learner.model_copy(update={"lr": spec.lr})
     if spec.heads:
         return ValueLearner(network, settings, spec.heads, slow_copy=spec.slow_copy, seed=seed)
@@ -102,4 +147,4 @@ def _teacher(config: TrainConfig, renderer: Renderer) -> Network:
                 "evaluate it on training tasks and give that run to forkgym sft."
             )
     model = weights.load_model(config.teacher, config.compute).requires_grad_(False)
-    return Network(model, packing=config.compute.packing)
+    return Network(model, packing=config.compute.packing, attention="blocks")

@@ -14,6 +14,7 @@ from forkgym.algos import SweetRL
 from forkgym.core.errors import UsageError, require
 from forkgym.core.models import base_of
 from forkgym.core.task import digest
+from forkgym.engine.settings import place
 from forkgym.harness import ancestry, assembly, checkpoints, files, run_folder, tracking
 from forkgym.harness.backends import Backend
 from forkgym.harness.config import TrainConfig
@@ -23,17 +24,28 @@ from forkgym.harness.loop import GROWING, Loop
 from forkgym.harness.progress import Display, headline
 from forkgym.harness.sources import VALIDATION_TASKS
 from forkgym.harness.workload import Workload
+from forkgym.harness.workloads import workers_of
 
 log = logging.getLogger(__name__)
 
 
 async def run_training(
-    config: TrainConfig, objects: dict[str, Any], workload: Workload, display: Display
+    config: TrainConfig,
+    objects: dict[str, Any],
+    workload: Workload,
+    display: Display,
+    trial: str | None = None,
 ) -> dict[str, Any]:
+    """With `trial`, a folder to throw away, it is a dry run."""
     started = time.monotonic()
     if "model" in objects:
         raise UsageError("The model to train must be a Hugging Face id or a folder.")
     algorithm, config = assembly.build(config, objects)
+    if place()[0]:
+        from forkgym.harness.trainee import follow
+
+        await follow(config, algorithm)
+        return {}
     await workload.load(objects.get("eval_data", config.eval_data))
     config = workload.fitted(config)
     assembly.check_fit(algorithm, config, workload)
@@ -60,6 +72,13 @@ async def run_training(
         )
     require("train", "Training", "torch", "transformers", "peft")
     tracking.check(config.track)
+    planned, validated = config, len(held)
+    if trial:
+        from forkgym.harness import dry_run
+
+        own = {"steps": dry_run.STEPS, "out": trial, "track": (), "staleness": 0}
+        config = config.model_copy(update=own | {"time_limit": None, "token_limit": None})
+        held = []
     described = run_folder.describe_run(
         config,
         "train",
@@ -100,6 +119,8 @@ async def run_training(
             run_folder.write_config(folder, described)
             if workload.tasks and held:
                 files.replace(folder / VALIDATION_TASKS, (json.dumps(t) + "\n" for t in held))
+            hiring = workers_of(config, objects, workload, trainee.policy)
+            workers = await backend.enter_async_context(hiring)
             with tracking.sinks(config.track, folder, described, state.step + bool(last)) as track:
                 run = Loop(
                     config,
@@ -113,8 +134,12 @@ async def run_training(
                     state,
                     display,
                     track,
+                    workers,
                 )
                 await run.train(deadline=started + (config.time_limit or float("inf")))
+                if trial:
+                    dry_run.show(found := await dry_run.measure(run, planned, validated), display)
+                    return found
         summary = run.summary(time.monotonic() - started)
         files.replace_json(folder / "summary.json", summary)
     for title, example in zip(("Before training", "After training"), state.shown, strict=False):

@@ -106,6 +106,8 @@ class Workload:
             raise UsageError(
                 f"{self.kind.__name__} has episodes that share state, so concurrency must be 1."
             )
+        if self.exclusive and getattr(getattr(config, "ray", None), "workers", 0) > 1:
+            raise UsageError(f"{self.kind.__name__} has episodes that share state. Use one worker.")
         return config.model_copy(update={k: v for k, v in limits.items() if v and k not in given})
 
     def _read(self, env: object, data: Any) -> list[Task]:

@@ -20,6 +20,7 @@ class Dynamic(Settings):
     """
 
     forks: ClassVar[bool] = False
+    whole_batch: ClassVar[bool] = True
 
     episodes: int = Field(8, ge=1)
     rounds: int = Field(10, ge=1)

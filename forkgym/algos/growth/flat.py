@@ -1,11 +1,12 @@
 """Independent episodes."""
 
+import asyncio
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field
 
-from forkgym.core.concurrency import gather
+from forkgym.core.concurrency import gather, gather_surviving
 from forkgym.core.protocols import Node, Rollouts
 from forkgym.core.settings import Settings
 from forkgym.core.task import Task
@@ -18,11 +19,38 @@ class Flat(Settings):
     forks: ClassVar[bool] = False
 
     episodes: int = Field(8, ge=1)
+    spare: int = Field(0, ge=0)
+    """Further episodes, so that a group need not wait for its slowest (arXiv 2510.11345)."""
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         roots = [rollouts.plant(task) for task in tasks]
-        await gather(play_out(rollouts, root) for root in roots for _ in range(self.episodes))
+        if self.spare:
+            await gather(self._first_to_end(rollouts, root) for root in roots)
+        else:
+            await gather(play_out(rollouts, root) for root in roots for _ in range(self.episodes))
         return [root.tree for root in roots]
+
+    async def _first_to_end(self, rollouts: Rollouts, root: Node) -> None:
+        tree, playing = root.tree, list[asyncio.Task[Any] | None]()
+
+        async def play() -> None:
+            playing.append(own := asyncio.current_task())
+            await play_out(rollouts, root)
+            if len(tree.scored()) >= self.episodes:
+                for other in (task for task in playing if task and task is not own):
+                    if not other.cancelling():
+                        other.cancel()
+
+        await gather_surviving(play() for _ in range(self.episodes + self.spare))
+        unfinished = [
+            episode.last.lineage() for episode in tree.episodes() if not episode.last.done
+        ]
+        for turns in unfinished:
+            tree.roots.remove(turns[0])
+            lost = sum(turn.sampled_tokens for turn in turns)
+            tree.meta["discarded_tokens"] = tree.meta.get("discarded_tokens", 0) + lost
+        begun = self.episodes + self.spare - tree.meta.get("unplayed", 0)
+        tree.meta["stragglers"] = begun - len(tree.roots)
 
 
 async def play_out(rollouts: Rollouts, node: Node, *, blind: bool = False) -> None:

@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 
@@ -19,6 +19,8 @@ from forkgym.core.tree import Tree, Turn
 
 class Allocated(Settings):
     """TRACE (arXiv 2606.11119): a learned predictor shares out episodes, and then forks."""
+
+    whole_batch: ClassVar[bool] = True
 
     episodes: int = Field(4, ge=2)
     """Per task, on average. A task gets none, or two or more."""

@@ -1,0 +1,1 @@
+"""Episodes on Ray actors. Each plays whole trees, and sends its model calls home."""

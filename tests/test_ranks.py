@@ -1,0 +1,105 @@
+"""The learner on several CPU ranks gives the update of one process."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from forkgym.core.tree import Turn
+from forkgym.engine.learner import PackedLearner
+from forkgym.engine.network import Network
+from forkgym.engine.settings import Learning
+from forkgym.engine.team import Team, balanced
+from forkgym.envs import read_tasks
+from tests import kit
+
+LORA, FULL = {"lr": 0.01, "lora_rank": 4}, {"lr": 0.01, "lora_rank": 0}
+CASES = {
+    "uneven": {"learner": LORA | {"pack_tokens": 1}, "algo": "grpo", "growth": {"episodes": 13}},
+    "coupled": {"learner": FULL | {"recompute": True}, "algo": "gspo", "loss": {"kl_coef": 0.1}},
+    # One turn in all, so that a rank has nothing to do.
+    "empty": {"learner": LORA, "algo": "sft", "tasks_per_step": 1, "max_turns": 2}
+    | {"credit": {"name": f"{__file__}:first_turn"}},
+    "unpacked": {"learner": LORA, "tasks_per_step": 1, "compute": {"packing": False}},
+    "critic": {"learner": LORA, "algo": "steppo", "tasks_per_step": 24},
+}
+
+
+def first_turn(trees):
+    from forkgym.core import Path
+
+    return [Path.per_turn(trees[0].roots[:1], [1.0])]
+
+
+def launch(folder, model, ranks, plan, device="cpu"):
+    plan = [each | {"compute": each.get("compute", {}) | {"device": device}} for each in plan]
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    launcher = [*launcher, "--nproc-per-node", str(ranks)] * (ranks > 1)
+    command = [sys.executable, *launcher, kit.ROOT / "tests/on_ranks.py", model, json.dumps(plan)]
+    variables = os.environ | {"PYTHONPATH": str(kit.ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    assert not done.returncode, done.stderr[-6000:]
+
+
+@pytest.fixture(scope="module")
+def runs(babbler, tmp_path_factory):
+    """Each case on one process and on two, and one that changes its ranks at every step."""
+    folder = tmp_path_factory.mktemp("ranks")
+    moving, fsdp = CASES["coupled"] | {"out": "moving"}, {"compute": {"parallel": "fsdp"}}
+    plan = [
+        case | {"out": f"{kind}-{name}", "compute": case.get("compute", {}) | {"parallel": kind}}
+        for kind in ("ddp", "fsdp")
+        for name, case in CASES.items()
+    ]
+    launch(folder, babbler, 2, [*plan, moving | fsdp | {"steps": 1}])
+    launch(folder, babbler, 3, [moving | fsdp | {"steps": 2}, moving | {"steps": 3}])
+    plan = [case | {"out": f"one-{name}"} for name, case in CASES.items()]
+    launch(
+        folder, babbler, 1, [*plan, moving | {"steps": 4}, moving | {"steps": 4, "out": "still"}]
+    )
+    return folder
+
+
+def assert_same(first, second):
+    rows = [read_tasks(run / "metrics.jsonl") for run in (first, second)]
+    assert any(row.get("grad_norm") for row in rows[0])
+    for one, other in zip(*rows, strict=True):
+        for key in ("mean_reward", "trained_tokens", "loss", "grad_norm"):
+            assert (other.get(key) or 0) == pytest.approx(one.get(key) or 0, rel=1e-3, abs=1e-5), (
+                key
+            )
+    ours, theirs = (
+        load_file(next(r.glob("checkpoints/last/*model.*ors"))) for r in (first, second)
+    )
+    # Adam blows the rounding error of a gradient that should be 0 up to a whole step.
+    gaps = torch.cat([(ours[name] - theirs[name]).abs().flatten() for name in ours])
+    assert (gaps > 1e-4).float().mean() < 0.01
+
+
+@pytest.mark.timeout(900)
+def test_two_ranks_give_the_update_of_one_and_a_checkpoint_resumes_on_any_number(runs):
+    for name in CASES:
+        for kind in ("ddp", "fsdp"):
+            assert_same(runs / f"one-{name}", runs / f"{kind}-{name}")
+    assert_same(runs / "still", runs / "moving")
+    shards = Path(runs, "fsdp-coupled/checkpoints/last").glob("optimizer*")
+    assert sorted(path.stem for path in shards) == ["optimizer-0-of-2", "optimizer-1-of-2"]
+
+
+def test_packs_are_balanced_by_their_tokens():
+    assert balanced([1, 9, 4, 5], 2) == [[1, 0], [3, 2]]
+    assert balanced([3], 2) == [[0], []]
+
+
+def test_a_model_that_cannot_pack_is_not_packed_to_keep_ranks_busy():
+    team = Team()
+    team.size = 4
+    learner = PackedLearner(Network(model := kit.model(), packing=False), Learning(), team=team)
+    turns = [Turn(context_ids=[1], action_ids=[n, 5] * size) for n, size in enumerate((2, 2, 30))]
+    for turn, scores in learner.score(turns).items():
+        assert torch.allclose(scores, kit.plain_logprobs(model, [1], turn.action_ids), atol=1e-4)
