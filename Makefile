@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-gpu test-peers test-vllm test-worlds lint
+.PHONY: install quickstart test test-gpu test-peers test-slow test-vllm test-worlds fuzz lint
 
 install: .venv/.installed
 
@@ -30,7 +30,10 @@ quickstart: install
 	$(BIN)/forkgym train examples/quickstart.toml
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -rfEs
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
@@ -45,6 +48,10 @@ test-vllm: install .venv-vllm/.installed
 test-worlds: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[textworld,alfworld,scienceworld]'
 	$(BIN)/pytest -m worlds --timeout 1800
+
+# The property tests again, with many new examples.
+fuzz: install
+	FORKGYM_EXAMPLES=fuzz $(BIN)/pytest --numprocesses 2 --timeout 0 tests/test_properties.py tests/test_fuzz.py
 
 lint: install
 	$(BIN)/ruff check .

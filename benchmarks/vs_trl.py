@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -227,13 +228,16 @@ def main():
     options, results = parser.parse_args(), {}
     os.environ |= {"OMP_NUM_THREADS": str(options.threads), "TRL_EXPERIMENTAL_SILENCE": "1"}
     for workload in options.workloads:
-        ours = apart("forkgym", with_forkgym, workload, options)
-        theirs = {}
+        runs, theirs = [], {}
         for name in options.trl:
+            # A short step varies most with the machine's load, so it is timed several times.
+            if not runs or runs[0]["step"] < 30:
+                runs.append(apart("forkgym", with_forkgym, workload, options))
             best = min((found["step"] for found in theirs.values()), default=0)
             settings = TRL_SETTINGS[name] | {"patience": best}
             if found := apart(f"TRL, {name}", with_trl, workload, options, settings):
                 theirs[name] = found
+        ours = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         speedup = min(found["step"] for found in theirs.values()) / ours["step"]
         results[workload] = {"speedup": speedup, "forkgym": ours, "trl": theirs}
         print(f"{workload}: {speedup:.1f} times as fast, for a target of {WORKLOADS[workload][2]}")

@@ -6,7 +6,11 @@ from forkgym.core.errors import EnvError, ForkgymError, UsageError
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.task import Task
 from forkgym.core.tree_format import read_trees
-from forkgym.envs import Env, ToolEnv, fork, register, tool
+from forkgym.envs.env import Env
+from forkgym.envs.forking import fork
+from forkgym.envs.registry import register
+from forkgym.envs.tool import tool
+from forkgym.envs.tool_env import ToolEnv
 
 if TYPE_CHECKING:
     from forkgym.harness.api import check, compare, evaluate, export, for_trl, run, sft, train

@@ -4,11 +4,22 @@ import signal
 # Two workers on two cores. Set before torch is imported, here and in every subprocess.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import hypothesis
 import pytest
 
 import forkgym
 from tests import kit
 from tests import toy as toys
+
+# The same examples every time, except under `make fuzz`.
+_unhurried = {
+    "deadline": None,
+    "database": None,
+    "suppress_health_check": [*hypothesis.HealthCheck],
+}
+hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40, **_unhurried)
+hypothesis.settings.register_profile("fuzz", derandomize=False, max_examples=10_000, **_unhurried)
+hypothesis.settings.load_profile(os.environ.get("FORKGYM_EXAMPLES", "seeded"))
 
 # A shell's background job ignores Ctrl-C, and so would the runs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -33,6 +33,11 @@ def shared(relative):
     return path
 
 
+def routinely(cases, *routine):
+    """The other cases are left to `make test-slow`."""
+    return [pytest.param(c, marks=[pytest.mark.slow] * (c not in routine)) for c in cases]
+
+
 def tokenizer(template=CHATML):
     """One token per byte, one for `he`, and the template's own control tokens."""
     vocabulary = {c: i for i, c in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "he"])}

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -121,6 +122,23 @@ def test_spare_episodes_leave_the_slowest_behind_and_count_them():
     )
     (tree,) = kit.grow(Flat(episodes=3, spare=2), Slow, script)
     assert len(tree.episodes()) == len(tree.scored()) == 3 and tree.meta["stragglers"] == 2
+
+
+def test_a_straggler_that_never_returns_is_given_up_at_its_deadline():
+    released, waits = threading.Event(), iter([None, 0.2])
+
+    class Stuck(Agree):
+        timeout = 1
+
+        def score(self, answer):
+            return released.wait(next(waits))
+
+        def close(self):
+            pass
+
+    (tree,) = kit.grow(Flat(episodes=1, spare=1), Stuck, ScriptedPolicy(lambda *_: "yes."))
+    released.set()
+    assert (len(tree.scored()), tree.meta["stragglers"]) == (1, 1)
 
 
 def test_staleness_is_refused_where_nothing_is_sampled(toy):

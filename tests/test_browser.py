@@ -186,6 +186,7 @@ def test_a_stopped_run_leaves_no_process(stop):
     assert all_end(processes) and (stop == signal.SIGKILL or said == "Interrupted.\n"), said
 
 
+@pytest.mark.slow
 def test_the_chromium_driver_passes_the_check():
     arguments = RUN["env_args"]
     assert forkgym.check(Shop, env_args=arguments, limit=1, quiet=True).passed

@@ -5,7 +5,8 @@ import pytest
 
 import forkgym
 from forkgym import UsageError
-from forkgym.algos.recipes import PARTS, RECIPES, SHAPERS
+from forkgym.algos.parts import PARTS, SHAPERS
+from forkgym.algos.recipes import RECIPES
 from forkgym.harness import sources
 from forkgym.harness.assembly import build
 from forkgym.harness.values import parse_assignments, read_config
@@ -60,7 +61,11 @@ def test_flags_beat_the_file_and_the_files_paths_are_its_own(tmp_path):
         str(tmp_path / "v.jsonl"),
     )
     assert made.growth == {"name": "tree", "chains": 2, "rounds": 1, "width": 3, "keep": 0}
-    assert config("growth.name=flat", file="conf/a.toml").growth == {"name": "flat", "episodes": 16}
+    assert config("growth.name=flat", file="conf/a.toml").growth == {
+        "name": "flat",
+        "episodes": 16,
+        "spare": 0,
+    }
 
 
 def test_a_server_means_vllm_for_training_and_a_chat_endpoint_for_evaluation():
@@ -92,3 +97,18 @@ def test_the_table_of_methods_and_the_manual_name_every_recipe_and_part():
     manual = "".join((kit.ROOT / f"docs/{page}.md").read_text() for page in pages)
     names = [*SHAPERS, *(name for parts in PARTS.values() for name in parts)]
     assert [name for name in names if not re.search(f"[`=]{name}`", manual)] == []
+
+
+def test_a_part_in_the_wrong_place_is_refused():
+    async def grow(tasks, rollouts): ...
+
+    with pytest.raises(UsageError, match=r"credit .* must take \(trees\)"):
+        build(*sources.train_config(None, {"env": "e", "model": "m", "credit": grow}))
+
+
+def test_a_training_config_is_evaluated_as_it_validates():
+    stored = read_config(kit.ROOT / "examples/quickstart.toml")
+    assert sources.eval_config(stored, {})[0].sampling.temperature == 0
+    assert (
+        sources.eval_config(stored, {"sampling": {"temperature": 1}})[0].sampling.temperature == 1
+    )

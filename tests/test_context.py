@@ -12,7 +12,7 @@ from forkgym.agents import ScriptedPolicy
 from forkgym.agents.context import ELIDED
 from forkgym.algos import GiGPO, Graph
 from forkgym.algos.credit.state_graph import StateGraph
-from forkgym.algos.recipes import PARTS
+from forkgym.algos.parts import PARTS
 from forkgym.core.tree import Episode
 from forkgym.envs import read_tasks
 from tests import kit

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import forkgym
-from forkgym import algos
+from forkgym.algos import parts as algos
 from forkgym.algos.credit.replay import Replay
 from forkgym.core import Target, Turn
 from forkgym.core.critics import after, before

@@ -24,15 +24,19 @@ def started(cls, task):
     return env
 
 
-@pytest.mark.parametrize(
-    "file", sorted({*EXAMPLES.rglob("*.toml")} - {SUITE}), ids=lambda f: f"{f.parent.name}/{f.name}"
-)
+CONFIGS = sorted({*EXAMPLES.rglob("*.toml")} - {SUITE})
+# test_worlds.py and test_capture.py train these.
+ELSEWHERE = [f for f in CONFIGS if f.parent.name in ("worlds", "agents") or "alfworld" in f.stem]
+
+
+@pytest.mark.parametrize("file", CONFIGS, ids=lambda f: f"{f.parent.name}/{f.name}")
 def test_each_config_trains(file):
     build(*sources.train_config(file, {"model": "m"}))
+    if file in ELSEWHERE:
+        return
     rows = [{"question": f"{n}+1?", "answer": f"#### {n + 1}"} for n in range(4)]
     small = {"tasks_per_step": 1, "validation": {"tasks": 1, "samples": 1}, "quiet": True}
-    if file.parent.name == "worlds" or "alfworld" in file.stem:
-        pytest.skip("tests/test_worlds.py runs it")
+    small["sampling"] = {"max_tokens": 8}
     if file.stem == "retail":
         small["env_args"] = kit.env_args("forkgym/Retail-v0")
     if file.parent.name == "mcp":
@@ -41,8 +45,6 @@ def test_each_config_trains(file):
         }
     if file.parent.name == "scale":
         small |= dict.fromkeys(("vllm", "ray", "base_url"), "<none>")
-    if file.parent.name == "agents":
-        pytest.skip("tests/test_capture.py runs it")
     model = kit.save_model("long", max_position_embeddings=2**16)
     summary = forkgym.train(
         file, model=model, steps=1, data=rows if "gsm8k" in str(file) else None, **small

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 import forkgym
-from forkgym import Task, UsageError, algos
+from forkgym import Task, UsageError
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.settings import Chat
 from forkgym.agents.token_policy import TokenPolicy
 from forkgym.agents.vocabulary import ModelVocabulary
+from forkgym.algos import parts as algos
 from forkgym.algos.growth import r3l, rose, trace
 from forkgym.algos.growth.shoots import Position
 from forkgym.core import Turn, tree_format

@@ -7,8 +7,9 @@ import random
 import pytest
 import torch
 
-from forkgym import Message, ToolCall, algos
-from forkgym.algos.recipes import PARTS, SHAPERS
+from forkgym import Message, ToolCall
+from forkgym.algos import parts as algos
+from forkgym.algos.parts import PARTS, SHAPERS
 from forkgym.algos.shaping.stack import Shaped
 from forkgym.core import Logits, Path, TokenBatch, Turn
 from forkgym.engine.learner import PackedLearner

@@ -22,6 +22,7 @@ def task(kind, seed=0):
     return {"kind": kind, "seed": seed}
 
 
+@pytest.mark.slow
 def test_every_script_solves_its_task():
     arguments = {"kinds": [*SCRIPTS], "test_seeds": 1}
     summary = forkgym.evaluate(env=MiniWoB, env_args=arguments, model="oracle", quiet=True)

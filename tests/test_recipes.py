@@ -10,7 +10,8 @@ import pytest
 
 import forkgym
 from forkgym import UsageError
-from forkgym.algos.recipes import PARTS, RECIPES
+from forkgym.algos.parts import PARTS
+from forkgym.algos.recipes import RECIPES
 from forkgym.core import tree_format
 from tests import kit
 from tests.toy import Agree, one_step, save_babbler
@@ -63,13 +64,15 @@ def rises(toy, seed, **settings):
     return after > before + 0.4
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", kit.routinely(range(3), 0))
 @pytest.mark.parametrize("algo", RECIPES)
 def test_a_recipe_raises_the_reward(toy, recipe, algo, seed):
     assert rises(toy, seed, **recipe(algo))
 
 
-@pytest.mark.parametrize("algo", sorted(RECIPES.keys() - {"distill", "gkd"}))
+@pytest.mark.parametrize(
+    "algo", kit.routinely(sorted(RECIPES.keys() - {"distill", "gkd"}), "graph", "ppo", "sft")
+)
 def test_and_does_not_with_its_advantages_negated(toy, recipe, algo):
     def negating(paths, loss, learner):
         paths = [
@@ -202,7 +205,7 @@ def test_another_recipe_replaces_the_parts_that_a_file_names(toy, caplog):
     forkgym.train("first/config.toml", env=Agree, algo="rloo", out="second", quiet=True)
     stored = tomllib.loads(Path("second/config.toml").read_text())
     assert (stored["growth"], stored["credit"]) == (
-        {"name": "flat", "episodes": 4},
+        {"name": "flat", "episodes": 4, "spare": 0},
         {"name": "rloo"},
     )
     assert "rloo replaces the file's growth, credit, loss, schedule" in caplog.text

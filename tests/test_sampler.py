@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from collections import Counter
 
 import numpy as np
@@ -6,8 +7,10 @@ import peft
 import pytest
 import torch
 
+import forkgym
 from forkgym.core.concurrency import Worker
 from forkgym.core.sampling import Sampling
+from forkgym.engine import cpu_linear
 from forkgym.engine.choosing import choose
 from forkgym.engine.network import Network
 from forkgym.engine.sampler import LocalSampler
@@ -69,10 +72,14 @@ def test_a_prefix_is_computed_once_across_calls():
     assert local.computed_tokens == 53
 
 
-def test_an_update_to_the_adapter_is_sampled_at_once():
+@pytest.mark.parametrize("published", [torch.float32, torch.bfloat16])
+def test_an_update_to_the_adapter_is_sampled_at_once(published):
     config = peft.LoraConfig(r=2, lora_alpha=6, target_modules="all-linear")
-    model = peft.get_peft_model(kit.model(), config)
+    model = peft.get_peft_model(kit.model().to(published).float(), config)
     local = sampler(model)
+    if "fbgemm" in torch.backends.quantized.supported_engines:
+        halved = {half is not None for half in local._prepacked._halves.values()}
+        assert halved == {published == torch.bfloat16}
     sample(local, PROMPTS)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -132,3 +139,12 @@ def test_rounding_noise_changes_no_token_of_a_large_vocabulary():
         for each in (logits, noisy)
     ]
     assert tokens[0] == tokens[1] and len(set(tokens[0])) > 400
+
+
+def test_the_weights_are_packed_on_the_models_own_thread(letters, monkeypatch):
+    threads = set()
+    for name, function in (("_halved", cpu_linear._halved), ("_prepack", cpu_linear._prepack)):
+        noting = lambda layer, f=function: threads.add(threading.get_ident()) or f(layer)  # noqa: E731
+        monkeypatch.setattr(cpu_linear, name, noting)
+    forkgym.evaluate(**letters, limit=1)
+    assert len(threads) == 1

@@ -144,7 +144,7 @@ class FakeVllm:
 
 
 def train(server, letters, **settings):
-    letters["sampling"]["temperature"] = 0.6
+    letters["sampling"] |= {"temperature": 0.6, "stop": ["."]}
     with serve(server, server.listing) as url:
         options = {"steps": 2, "tasks_per_step": 2, "learner": {"lr": 1e-3}, "out": "run"}
         return forkgym.train(**letters, base_url=url, **options | settings)
@@ -183,7 +183,7 @@ def test_an_adapter_that_is_ignored_is_not_evaluated(tiny, letters):
     forkgym.train(**letters, steps=2, learner={"lr": 1e-2}, out="run")
     server = FakeVllm(tiny, "adapter")
     with serve(server, server.listing) as url, pytest.raises(MismatchError, match="base model"):
-        forkgym.evaluate(model="run", backend="vllm", base_url=url)
+        forkgym.evaluate(model="run", backend="vllm", base_url=url, sampling={"stop": []})
 
 
 def test_a_folder_of_the_same_name_is_another_model(tiny):

@@ -9,7 +9,8 @@ import pytest
 from safetensors.torch import load_file
 
 import forkgym
-from forkgym import Task, UsageError, algos
+from forkgym import Task, UsageError
+from forkgym.algos import parts as algos
 from forkgym.core import Turn, tree_format
 from forkgym.harness.algorithm import with_verdicts
 from forkgym.harness.values import parse_assignments

@@ -12,18 +12,19 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import forkgym
-from forkgym import Message, UsageError, algos
+from forkgym import Task, UsageError
 from forkgym.agents.context import Context
 from forkgym.agents.memory import Memory
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.settings import Chat
 from forkgym.agents.template import TOOL
-from forkgym.core import Task
+from forkgym.algos import parts as algos
 from forkgym.envs import read_tasks
 from forkgym.harness import sources
 from forkgym.harness.chats import read_chat
 from forkgym.harness.rewording import as_sampled
 from tests import kit
+from tests.test_templates import REFUSED
 from tests.toy import Agree, one_step
 
 ASK, YES = {"role": "user", "content": "Is it?"}, {"role": "assistant", "content": "yes."}
@@ -41,7 +42,7 @@ CHAT = [
 ]
 TEMPLATES = [
     *sorted((kit.ROOT / "tests/templates").iterdir()),
-    *sorted(kit.SHARED.glob("templates/*.jinja")),
+    *sorted(path for path in kit.SHARED.glob("templates/*.jinja") if path.stem != "gpt-oss"),
 ]
 
 
@@ -60,13 +61,11 @@ def trained(tree):
 
 
 @pytest.mark.parametrize("history", ["append", "rerender"])
-@pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "template", [t for t in TEMPLATES if t.stem not in REFUSED], ids=lambda path: path.stem
+)
 def test_a_demonstration_has_the_tokens_that_a_rollout_would(template, history):
-    try:
-        renderer = Renderer(kit.tokenizer(template.read_text()), Chat(history=history))
-        renderer.template.ids([Message.from_dict(ASK)], [TOOL])
-    except UsageError as error:
-        pytest.skip(str(error)[:60])
+    renderer = Renderer(kit.tokenizer(template.read_text()), Chat(history=history))
     given = read_chat(Task(messages=CHAT, tools=[TOOL]))
     first, second = as_sampled(
         given.task, given.episodes()[0], None, Memory(Context(), renderer), None
@@ -85,10 +84,7 @@ def test_a_demonstration_has_the_tokens_that_a_rollout_would(template, history):
 
 @pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
 def test_reasoning_is_learnt_even_where_the_template_drops_it(template):
-    try:
-        renderer = Renderer(kit.tokenizer(template.read_text()), Chat())
-    except UsageError as error:
-        pytest.skip(str(error)[:60])
+    renderer = Renderer(kit.tokenizer(template.read_text()), Chat())
     for reply in (
         {"content": "<think>Hm.</think>So."},
         {"content": "So.", "reasoning_content": "Hm."},

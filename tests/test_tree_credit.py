@@ -6,10 +6,11 @@ import math
 
 import pytest
 
-from forkgym import Message, Task, ToolCall, UsageError, algos
+from forkgym import Message, Task, ToolCall, UsageError
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.settings import Chat
 from forkgym.agents.spans import call_spans
+from forkgym.algos import parts as algos
 from forkgym.core import Tree, Turn
 from forkgym.envs import Skills
 from tests import kit

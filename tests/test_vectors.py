@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from forkgym import Message, Task, algos
+from forkgym import Message, Task
 from forkgym.algos import GRPO, RLOO, Clipped, GiGPO
+from forkgym.algos import parts as algos
 from forkgym.algos.recipes import RECIPES
 from forkgym.algos.shaping.stack import Shaped
 from forkgym.core import Logits, TokenBatch, Tree, Turn

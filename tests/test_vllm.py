@@ -11,7 +11,7 @@ import pytest
 
 import forkgym
 from forkgym import UsageError
-from forkgym.algos.recipes import PARTS
+from forkgym.algos.parts import PARTS
 from forkgym.core import Path
 from forkgym.envs import read_tasks
 from tests import kit

@@ -9,7 +9,8 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from forkgym.core import Episode, Message, Task, Tree, Turn
+from forkgym import Message, Task
+from forkgym.core import Episode, Tree, Turn
 from forkgym.core.tree import ADVISED
 from lab.games import ACTIONS
 

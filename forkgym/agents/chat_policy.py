@@ -62,7 +62,7 @@ class ChatPolicy:
         if choice.get("finish_reason") == "content_filter":
             raise PolicyError(f"{self.client.url} withheld the reply (content_filter).")
         with self.client.reading():
-            message = self._read(choice["message"], request)
+            message = self._read(choice, request)
             asked, sampled = (int(usage.get(f"{k}_tokens") or 0) for k in ("prompt", "completion"))
         if (
             choice.get("finish_reason") in ("tool_calls", "function_call")
@@ -78,7 +78,11 @@ class ChatPolicy:
                 raise ContextError(f"The prompt has {asked} tokens, and the context holds {limit}.")
             if asked + sampled > limit:
                 turn.truncated, turn.reason = True, "context"
-        if choice.get("finish_reason") == "length":
+        # vLLM reports `tool_calls` for a reply with any call in it, even if that was cut off.
+        is_spent = self.vllm and sampled >= request.sampling.max_tokens
+        if (finish := choice.get("finish_reason")) == "length" or (
+            finish == "tool_calls" and is_spent and choice.get("stop_reason") is None
+        ):
             turn.truncated, turn.reason = True, turn.reason or cause
         return turn
 
@@ -96,10 +100,10 @@ class ChatPolicy:
         for key in _NOT_OPENAI:
             if self.vllm or getattr(sampling, key) != Sampling.model_fields[key].default:
                 body[key] = getattr(sampling, key)
+        if self.vllm:
+            body |= {"presence_penalty": 0, "frequency_penalty": 0}
         if sampling.stop:
             body["stop"] = list(sampling.stop)
-            if self.vllm:
-                body["include_stop_str_in_output"] = True
         if self.chat.template_args:
             body["chat_template_kwargs"] = self.chat.template_args
         messages = request.messages()
@@ -114,9 +118,12 @@ class ChatPolicy:
                 body["tools"] = list(request.tools)
         return dict(wire.encodable(body))
 
-    def _read(self, reply: dict[str, Any], request: Request) -> Message:
+    def _read(self, choice: dict[str, Any], request: Request) -> Message:
+        reply = choice["message"]
         given = Message.from_dict(reply | {"role": "assistant"})
         text = given.content or reply.get("refusal") or ""
+        if (stop := choice.get("stop_reason")) in request.sampling.stop and not given.tool_calls:
+            text += str(stop)  # asked to keep that itself, vLLM may keep the end token too
         syntax = self._syntax
         if syntax is None and not given.tool_calls and "<tool_call>" in text:
             # The server's parser gave up on it. It is a call all the same, not an answer.

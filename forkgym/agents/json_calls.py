@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from forkgym.core.messages import ToolCall, ToolSchema, parameters
-from forkgym.core.replies import Found
+from forkgym.core.replies import MAX_PARTS, Found
 
 _DECODER = json.JSONDecoder(strict=False)  # models put raw newlines inside strings
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']*)""")
@@ -17,7 +17,7 @@ _GIVE_UP = re.compile(r"</tool_call>|(?=<tool_call>)|\Z")
 _OBJECT = re.compile(
     r"""(?:<\|python_tag\|>\s*)?(?=\{\s*["'](?:name|type|function|parameters|arguments)["'])"""
 )
-_NEXT_OBJECT = re.compile(r"(?<=[};\n])\s*" + _OBJECT.pattern)
+_NEXT_OBJECT = re.compile(r"(?<=[};\n])[^\S\n]*+" + _OBJECT.pattern)
 
 
 class HermesCalls:
@@ -52,13 +52,15 @@ class BareCalls:
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
         # A call names a known tool or has arguments. Any other object is part of an answer.
         known = parameters(tools)
-        while opening := _OBJECT.search(text, start):
+        broken = 0  # each costs a pass over the text before it
+        while broken < MAX_PARTS and (opening := _OBJECT.search(text, start)):
             try:
                 value, start = _DECODER.raw_decode(text, opening.end())
             except (ValueError, RecursionError) as error:
+                broken += 1
                 following = _NEXT_OBJECT.search(text, opening.end() + 1)
                 start = following.start() if following else len(text)
-                source = text[opening.end() : start]
+                source = text[opening.end() : start].rstrip()
                 call = _broken(source, error)
                 if call.name in known or (call.name and _ARGUMENTS.search(source)):
                     return Found(opening.start(), start, [call])

@@ -1,5 +1,6 @@
 """Token-exact contexts: what was sampled is kept as ids and never encoded again."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,20 @@ def load_tokenizer(model: str) -> Any:
     base = base_of(model)
     with loading(model):
         own = (Path(model) / "tokenizer_config.json").is_file()
-        return AutoTokenizer.from_pretrained(model if own else base)
+        return AutoTokenizer.from_pretrained(model if own else base, trust_remote_code=False)
+
+
+def _stop_ids(model: str) -> list[int]:
+    """From where transformers and vLLM take them. The sampling defaults there never apply."""
+    from transformers import GenerationConfig, PreTrainedConfig
+
+    ends: Any = None
+    try:
+        ends = GenerationConfig.from_pretrained(model).eos_token_id
+    except OSError:
+        with contextlib.suppress(OSError):
+            ends = PreTrainedConfig.get_config_dict(model)[0].get("eos_token_id")
+    return [ends] if isinstance(ends, int) else list(ends or ())
 
 
 class Renderer:
@@ -35,20 +49,13 @@ class Renderer:
 
     @classmethod
     def load(cls, model: str, chat: Chat) -> "Renderer":
-        from transformers import GenerationConfig
-
         base, tokenizer = base_of(model), load_tokenizer(model)
         if chat.template:
             try:
                 tokenizer.chat_template = Path(chat.template).read_text("utf-8-sig")
             except (OSError, ValueError) as error:
                 raise UsageError(f"Cannot read chat.template: {describe(error)}") from None
-        try:
-            # Only its stop tokens: the sampling defaults beside them never apply.
-            ends: Any = GenerationConfig.from_pretrained(base).eos_token_id or []
-        except OSError:
-            ends = []
-        return cls(tokenizer, chat, [ends] if isinstance(ends, int) else ends)
+        return cls(tokenizer, chat, _stop_ids(base))
 
     def rendered(self, turn: Turn) -> Turn:
         """Give a turn its context."""

@@ -8,6 +8,8 @@ from forkgym.core.errors import ContextError, UsageError
 from forkgym.core.sampling import Completion, Request, Sampler
 from forkgym.core.tree import Turn
 
+_LONGEST_TOKEN = 256
+
 
 class TokenPolicy:
     def __init__(self, renderer: Renderer, sampler: Sampler) -> None:
@@ -15,15 +17,21 @@ class TokenPolicy:
         self.sampler = sampler
 
     async def act(self, request: Request) -> Turn:
+        limit = min(filter(None, (request.max_context, self.sampler.max_context)), default=None)
         if request.prefix:
             turn = _continuing(*request.prefix)
         else:
-            turn = self.renderer.rendered(request.blank())
+            turn = request.blank()
+            size = sum(len(message.content) for message in (*turn.lead, *turn.prompt))
+            if limit and size > limit * _LONGEST_TOKEN:  # encoding it would hold up every episode
+                raise ContextError(
+                    f"The prompt has {size} characters, and the context holds {limit} tokens."
+                )
+            self.renderer.rendered(turn)
         if request.forced:
             self._force(turn, request)
         context = turn.full_context()
         used = len(context) + len(turn.action_ids)
-        limit = min(filter(None, (request.max_context, self.sampler.max_context)), default=None)
         if limit and used >= limit:
             raise ContextError(f"The prompt has {used} tokens, and the context holds {limit}.")
         budget = max(1, request.sampling.max_tokens - len(turn.action_ids))

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ _PARAMETER = re.compile(
 _CLOSE = re.compile(r"\s*</function>(?:\s*</tool_call>)?")
 _GIVE_UP = re.compile(r"</tool_call>|(?=<tool_call>)|\Z")
 # In a value, these show that its own closing tag is missing and it has run into what follows.
-_OVERRUN = re.compile(r"<parameter=[^>\n]*>|</(?:function|parameter)>\s*</tool_call>")
+_OVERRUN = re.compile(r"<parameter=[^<>\n]*>|</(?:function|parameter)>\s*</tool_call>")
 
 
 class XmlCalls:
@@ -80,6 +81,7 @@ def _typed(text: str, types: set[str]) -> Any:
     except (ValueError, RecursionError):
         pass
     try:  # the templates write True and None as Python does
-        return ast.literal_eval(text.strip()) if types else text
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(text.strip()) if types else text
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
         return text

@@ -1,128 +1,29 @@
-"""The parts of algorithms: growth, credit, shaping, losses, schedules and curricula."""
+"""The parts of algorithms. Those to build on are here; a config reaches all of them by name."""
 
-from forkgym.algos.credit.archer import ArCHer
-from forkgym.algos.credit.deepsearch import DeepSearch
-from forkgym.algos.credit.fr3e import FR3E
-from forkgym.algos.credit.gae import StepPO, TokenGAE
-from forkgym.algos.credit.gigpo import GiGPO
-from forkgym.algos.credit.graph import Graph
-from forkgym.algos.credit.imitation import Best, Imitate, NoCredit
-from forkgym.algos.credit.murphy import MURPHY
-from forkgym.algos.credit.outcome import GRPO, RLOO
-from forkgym.algos.credit.passk import PassAtK
-from forkgym.algos.credit.progress import Progress
-from forkgym.algos.credit.r3l import R3L
-from forkgym.algos.credit.reinforce import ReinforcePlusPlus
-from forkgym.algos.credit.rose import ROSE
-from forkgym.algos.credit.seeupo import SeeUPO
-from forkgym.algos.credit.skillgate import SkillGate
-from forkgym.algos.credit.smoothed import Smoothed
-from forkgym.algos.credit.spader import SPADER
-from forkgym.algos.credit.sweet import SweetRL
-from forkgym.algos.credit.tempo import TEMPO
-from forkgym.algos.credit.tree_grpo import TreeGRPO
-from forkgym.algos.credit.treerl import TreeRL
-from forkgym.algos.curriculum import MixedOutcomes
-from forkgym.algos.growth.arpo import UncertainForks
-from forkgym.algos.growth.conditioned import Conditioned, Labelled
-from forkgym.algos.growth.cure import Regenerated
-from forkgym.algos.growth.deepsearch import Searched
-from forkgym.algos.growth.demonstrated import Demonstrated
-from forkgym.algos.growth.dynamic import Dynamic
-from forkgym.algos.growth.every_turn import EveryTurn
-from forkgym.algos.growth.flat import Flat
-from forkgym.algos.growth.fr3e import Probes
-from forkgym.algos.growth.murphy import Revisions
-from forkgym.algos.growth.open import OpenForks
-from forkgym.algos.growth.r3l import Retries
-from forkgym.algos.growth.rose import SemanticForks
-from forkgym.algos.growth.t2po import Resampled
-from forkgym.algos.growth.trace import Allocated
-from forkgym.algos.growth.tree import RandomForks
-from forkgym.algos.growth.treerl import SurprisingForks
-from forkgym.algos.losses.clipped import CTPO, Clipped, DynamicClip
-from forkgym.algos.losses.divergence import Divergence
-from forkgym.algos.losses.masked import CPPO, TwoSided
-from forkgym.algos.losses.preference import Preference
-from forkgym.algos.losses.reinforce import CISPO, VESPO, Reinforce
-from forkgym.algos.schedules.by_turn import LastTurnFirst
-from forkgym.algos.schedules.passes import Passes
-from forkgym.algos.shaping.aent import AEnt
-from forkgym.algos.shaping.entropy import ArcherClip, EntropyAdvantage, ForkingTokens
-from forkgym.algos.shaping.lp_reg import LpReg
-from forkgym.algos.shaping.rewards import Overlong, StepScores
-from forkgym.algos.shaping.stare import STARE
-from forkgym.algos.shaping.supervised import CHORD, Taught
-from forkgym.algos.shaping.unanimous import ZVP, Miner
+from forkgym.algos.parts import (
+    GRPO,
+    RLOO,
+    Clipped,
+    EveryTurn,
+    Flat,
+    GiGPO,
+    Graph,
+    OpenForks,
+    Passes,
+    RandomForks,
+    Reinforce,
+)
 
 __all__ = [
-    "CHORD",
-    "CISPO",
-    "CPPO",
-    "CTPO",
-    "FR3E",
     "GRPO",
-    "MURPHY",
-    "R3L",
     "RLOO",
-    "ROSE",
-    "SPADER",
-    "STARE",
-    "TEMPO",
-    "VESPO",
-    "ZVP",
-    "AEnt",
-    "Allocated",
-    "ArCHer",
-    "ArcherClip",
-    "Best",
     "Clipped",
-    "Conditioned",
-    "DeepSearch",
-    "Demonstrated",
-    "Divergence",
-    "Dynamic",
-    "DynamicClip",
-    "EntropyAdvantage",
     "EveryTurn",
     "Flat",
-    "ForkingTokens",
     "GiGPO",
     "Graph",
-    "Imitate",
-    "Labelled",
-    "LastTurnFirst",
-    "LpReg",
-    "Miner",
-    "MixedOutcomes",
-    "NoCredit",
     "OpenForks",
-    "Overlong",
-    "PassAtK",
     "Passes",
-    "Preference",
-    "Probes",
-    "Progress",
     "RandomForks",
-    "Regenerated",
     "Reinforce",
-    "ReinforcePlusPlus",
-    "Resampled",
-    "Retries",
-    "Revisions",
-    "Searched",
-    "SeeUPO",
-    "SemanticForks",
-    "SkillGate",
-    "Smoothed",
-    "StepPO",
-    "StepScores",
-    "SurprisingForks",
-    "SweetRL",
-    "Taught",
-    "TokenGAE",
-    "TreeGRPO",
-    "TreeRL",
-    "TwoSided",
-    "UncertainForks",
 ]

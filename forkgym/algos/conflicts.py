@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from forkgym import algos as a
+from forkgym.algos import parts as a
 from forkgym.algos.losses.clipped import Bounded
 
 

@@ -2,96 +2,11 @@
 
 from typing import Any
 
-from forkgym import algos as a
+from forkgym.algos import parts as a
 from forkgym.core.settings import Settings
 
-PARTS: dict[str, dict[str, type[Settings]]] = {
-    "growth": {
-        "flat": a.Flat,
-        "dynamic": a.Dynamic,
-        "open": a.OpenForks,
-        "every_turn": a.EveryTurn,
-        "tree": a.RandomForks,
-        "treerl": a.SurprisingForks,
-        "arpo": a.UncertainForks,
-        "trace": a.Allocated,
-        "murphy": a.Revisions,
-        "t2po": a.Resampled,
-        "r3l": a.Retries,
-        "rose": a.SemanticForks,
-        "fr3e": a.Probes,
-        "cure": a.Regenerated,
-        "deepsearch": a.Searched,
-        "conditioned": a.Conditioned,
-        "demonstrated": a.Demonstrated,
-        "labelled": a.Labelled,
-    },
-    "credit": {
-        "graph": a.Graph,
-        "grpo": a.GRPO,
-        "rloo": a.RLOO,
-        "reinforce_pp": a.ReinforcePlusPlus,
-        "passk": a.PassAtK,
-        "gigpo": a.GiGPO,
-        "spader": a.SPADER,
-        "tempo": a.TEMPO,
-        "seeupo": a.SeeUPO,
-        "skillgate": a.SkillGate,
-        "progress": a.Progress,
-        "tree_grpo": a.TreeGRPO,
-        "treerl": a.TreeRL,
-        "murphy": a.MURPHY,
-        "r3l": a.R3L,
-        "rose": a.ROSE,
-        "fr3e": a.FR3E,
-        "deepsearch": a.DeepSearch,
-        "dcpo": a.Smoothed,
-        "gae": a.TokenGAE,
-        "steppo": a.StepPO,
-        "archer": a.ArCHer,
-        "sweet_rl": a.SweetRL,
-        "best": a.Best,
-        "imitate": a.Imitate,
-        "none": a.NoCredit,
-    },
-    "loss": {
-        "clipped": a.Clipped,
-        "reinforce": a.Reinforce,
-        "cispo": a.CISPO,
-        "vespo": a.VESPO,
-        "ctpo": a.CTPO,
-        "cppo": a.CPPO,
-        "dcpo": a.DynamicClip,
-        "sao": a.TwoSided,
-        "preference": a.Preference,
-        "divergence": a.Divergence,
-    },
-    "schedule": {"passes": a.Passes, "last_turn_first": a.LastTurnFirst},
-    "curriculum": {"mixed": a.MixedOutcomes},
-}
-SHAPERS: dict[str, type[Settings]] = {
-    "forking_tokens": a.ForkingTokens,
-    "entropy_advantage": a.EntropyAdvantage,
-    "archer_clip": a.ArcherClip,
-    "stare": a.STARE,
-    "lp_reg": a.LpReg,
-    "miner": a.Miner,
-    "rl_zvp": a.ZVP,
-    "aent": a.AEnt,
-    "step_scores": a.StepScores,
-    "overlong": a.Overlong,
-    "distill": a.Taught,
-    "chord": a.CHORD,
-}
-NAMES = {cls: name for known in (*PARTS.values(), SHAPERS) for name, cls in known.items()}
 SUPERVISED = ("sft", "rc_sft")
 """The recipes that sample nothing."""
-
-
-def part_name(part: Any) -> str:
-    """By which a config file can name it."""
-    maker = part if hasattr(part, "__qualname__") else type(part)
-    return NAMES.get(maker) or f"{maker.__module__}:{maker.__qualname__}"
 
 
 def _recipe(

@@ -1,17 +1,8 @@
-"""The vocabulary that all other packages share."""
+"""The vocabulary that all other packages share, as far as a part of your own needs it."""
 
 from forkgym.core.batch import Logits, Path, TokenBatch
 from forkgym.core.critics import Critic, CriticSpec, Judge, Target
-from forkgym.core.errors import (
-    ContextError,
-    EnvError,
-    ForkError,
-    ForkgymError,
-    MismatchError,
-    PolicyError,
-    UsageError,
-)
-from forkgym.core.messages import Message, ToolCall
+from forkgym.core.errors import ContextError, ForkError, MismatchError, PolicyError
 from forkgym.core.protocols import (
     Branch,
     Credit,
@@ -28,9 +19,7 @@ from forkgym.core.protocols import (
     Vocabulary,
 )
 from forkgym.core.sampling import Request, Sampling
-from forkgym.core.task import Task
 from forkgym.core.tree import Episode, Tree, Turn
-from forkgym.core.tree_format import read_trees
 
 __all__ = [
     "Branch",
@@ -39,16 +28,13 @@ __all__ = [
     "Critic",
     "CriticSpec",
     "Curriculum",
-    "EnvError",
     "Episode",
     "ForkError",
-    "ForkgymError",
     "Growth",
     "Judge",
     "Learner",
     "Logits",
     "Loss",
-    "Message",
     "MismatchError",
     "Node",
     "Path",
@@ -61,12 +47,8 @@ __all__ = [
     "Shaper",
     "Stateful",
     "Target",
-    "Task",
     "TokenBatch",
-    "ToolCall",
     "Tree",
     "Turn",
-    "UsageError",
     "Vocabulary",
-    "read_trees",
 ]

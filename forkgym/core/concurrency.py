@@ -197,7 +197,9 @@ class Worker:
         try:
             return await job.future
         finally:
-            job.timer.cancel()
+            # A call whose caller was cancelled keeps its deadline, or later ones would never start.
+            if job.ended or job.started is None:
+                job.timer.cancel()
 
     def _watch(self, job: _Job, timeout: float) -> None:
         if job.ended:

@@ -89,16 +89,14 @@ class Message:
         content = data.get("content") or ""
         if isinstance(content, list):
             content = "".join(part.get("text", "") for part in content)
-        if not isinstance(content, str):
-            raise ValueError(f"a message's content must be text: {content!r:.200}")
         return cls(
             role=data["role"],
-            content=content,
+            content=_text(content, "content"),
             tool_calls=tuple(_call_from_dict(call) for call in data.get("tool_calls") or ()),
-            reasoning=data.get("reasoning") or data.get("reasoning_content") or "",
-            text=data.get("text") or "",
-            name=data.get("name") or "",
-            tool_call_id=data.get("tool_call_id") or "",
+            reasoning=_text(data.get("reasoning") or data.get("reasoning_content"), "reasoning"),
+            text=_text(data.get("text"), "text"),
+            name=_text(data.get("name"), "name"),
+            tool_call_id=_id(data.get("tool_call_id")),
             is_error=bool(data.get("is_error")),
         )
 
@@ -107,9 +105,21 @@ def _call_from_dict(data: Mapping[str, Any] | ToolCall) -> ToolCall:
     if isinstance(data, ToolCall):
         return data
     if data.get("error"):
-        return ToolCall(**data)
+        name, error, text = (_text(data.get(key), key) for key in ("name", "error", "text"))
+        return ToolCall(name, id=_id(data.get("id")), error=error, text=text)
     function = data.get("function") or data
-    return ToolCall.read(function.get("name"), function.get("arguments"), id=data.get("id") or "")
+    return ToolCall.read(function.get("name"), function.get("arguments"), id=_id(data.get("id")))
+
+
+def _text(value: object, name: str) -> str:
+    if not isinstance(value := value or "", str):
+        raise ValueError(f"a message's {name} must be text: {value!r:.200}")
+    return value
+
+
+def _id(value: object) -> str:
+    """Some servers and data sets number their calls."""
+    return _text(str(value) if type(value) is int else value, "id")
 
 
 def joined(opening: Sequence[Message], advice: Sequence[Message]) -> tuple[Message, ...]:

@@ -14,9 +14,10 @@ _NAME = r"(?P<name>[^\W\d][\w.-]*)\("
 _FIRST = re.compile(rf"(?:^|(?<=</think>))[ \t]*(?P<list>\[\s*)?`?{_NAME}", re.MULTILINE)
 _NEXT = re.compile(rf"[ \t]*(?:[,;]\s*)?{_NAME}")
 _KEYWORD = re.compile(r"\s*\w+\s*=(?!=)")
+_SIGN = re.compile(r"\S")
 _PIECE = re.compile(
     r'''"""(?:\\.|[^\\])*?"""|\'\'\'(?:\\.|[^\\])*?\'\'\''''
-    r"""|"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*'|[()]""",
+    r"""|"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*'|[()]|\\["'\\]""",  # an escaped quote opens nothing
     re.DOTALL,
 )
 _JSON_WORDS = {"true": True, "false": False, "null": None}
@@ -28,9 +29,12 @@ class PythonCalls:
 
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
         schemas = parameters(tools)
+        fences, counted = 0, 0
         for first in _FIRST.finditer(text, start):
-            if first["name"] not in schemas and not _meant_as_call(text, first):
-                continue
+            if first["name"] not in schemas:
+                fences, counted = fences + text.count("```", counted, first.start()), first.start()
+                if fences % 2 or not _meant_as_call(text, first):
+                    continue
             calls = []
             match: re.Match[str] | None = first
             end = first.end()
@@ -58,12 +62,11 @@ class PythonCalls:
 
 def _meant_as_call(text: str, match: re.Match[str]) -> bool:
     """Whether an unknown name is a mistaken tool, and not an answer like `sqrt(2)` or code."""
-    if text.count("```", 0, match.start()) % 2:
-        return False
     if _KEYWORD.match(text, match.end()):
         return True
-    alone = not text[: match.start()].strip() and not text[_call_end(text, match.end()) :].strip()
-    return alone and text.startswith(('"', "'", ")"), match.end())
+    if not text.startswith(('"', "'", ")"), match.end()) or _SIGN.search(text, 0, match.start()):
+        return False
+    return not _SIGN.search(text, _call_end(text, match.end()))
 
 
 def _call_end(text: str, start: int) -> int:

@@ -1,11 +1,14 @@
 """Split a model's reply into reasoning, text and tool calls, whatever the call syntax."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from forkgym.core.messages import Message, ToolCall, ToolSchema
 
+MAX_PARTS = 128
+"""Calls and tags that are read in one reply. Each may cost a pass over all that follows it."""
 _REGION = re.compile(r"<think>|<answer>")
 
 
@@ -44,8 +47,17 @@ def parse_reply(
     written: list[str] = []
     calls: list[ToolCall] = []
     position = 0
-    while position < len(text):
+    for number in itertools.count():
+        if position >= len(text):
+            break
         found = syntax.find(text, position, tools) if syntax and tools else None
+        if number == MAX_PARTS:
+            if found:
+                problem = f"a reply may hold at most {MAX_PARTS} calls and tags"
+                calls.append(ToolCall("", error=problem, text=text[position:]))
+            content.append("" if found else text[position:])
+            written.append(text[position:])
+            break
         region = _REGION.search(text, position, found.start if found else len(text))
         start = region.start() if region else found.start if found else len(text)
         end = start

@@ -1,6 +1,6 @@
 """What an environment's `score` or an outside agent may return."""
 
-import math
+import contextlib
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,8 @@ import numpy as np
 
 from forkgym.core.errors import EnvError
 
+MAX_REWARD = 1e12
+"""Far beyond this, the squares in a variance or a gradient's norm overflow."""
 Score = float | Mapping[str, float | bool]
 
 
@@ -25,9 +27,10 @@ def read_score(score: Any) -> tuple[dict[str, float], bool]:
 
 
 def read_reward(amount: object, name: str) -> float:
-    try:
-        if isinstance(amount, numbers.Real | np.bool_) and math.isfinite(amount):
+    with contextlib.suppress(OverflowError):
+        if isinstance(amount, numbers.Real | np.bool_) and abs(float(amount)) <= MAX_REWARD:
             return float(amount)
-    except OverflowError:
-        pass
-    raise EnvError(f"The reward {name!r} must be a finite number, not {amount!r:.80}.")
+    raise EnvError(
+        f"The reward {name!r} must be a finite number, within {MAX_REWARD:g} of 0, not "
+        f"{amount!r:.80}."
+    )

@@ -1,5 +1,6 @@
 """The rollout tree: every turn sampled for one task."""
 
+import bisect
 import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -233,8 +234,7 @@ class Tree:
     def add(self, turn: Turn) -> Turn:
         """Hang a turn below its parent, by rank, so that order never depends on timing."""
         siblings = self.roots if turn.parent is None else turn.parent.children
-        siblings.append(turn)
-        siblings.sort(key=lambda sibling: sibling.rank)
+        bisect.insort(siblings, turn, key=lambda sibling: sibling.rank)
         return turn
 
     def turns(self) -> Iterator[Turn]:

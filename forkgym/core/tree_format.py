@@ -1,9 +1,13 @@
 """Trees as JSON Lines. docs/formats.md describes the layout."""
 
+import functools
 import json
 import os
+import typing
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from forkgym.core.errors import UsageError, describe
 from forkgym.core.messages import Message
@@ -52,19 +56,26 @@ def _write_turn(tree: Tree, turn: Turn, numbers: dict[Turn, int]) -> dict[str, A
 def loads(line: str | bytes) -> Tree:
     """The inverse of `dumps`. Raises `ValueError` for anything else."""
     try:
-        data = json.loads(line)
+        data = json.loads(line, parse_constant=_not_finite)
         if data["format"] != FORMAT:
             raise ValueError(
-                f"it has tree format {data['format']!r}, and this forkgym reads format {FORMAT}"
+                f"it has tree format {data['format']!r:.20}, and this forkgym reads format {FORMAT}"
             )
+        if not all(isinstance(data[name], dict) for name in ("task", "meta")):
+            raise ValueError("its task and its meta must be objects")
         tree = Tree(Task(data["task"]), meta=data["meta"])
         turns: dict[int, Turn] = {}
         for row in data["turns"]:
-            number = row.pop("id")
+            if (number := row.pop("id")) in turns:
+                raise ValueError(f"two turns have the id {number!r:.20}")
             turns[number] = tree.add(_read_turn(row, turns))
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"it is not a tree ({describe(error)})") from error
+        raise ValueError(f"it is not a tree ({describe(error):.200})") from error
     return tree
+
+
+def _not_finite(word: str) -> NoReturn:
+    raise ValueError(f"it holds {word}, which is no finite number")
 
 
 def _read_turn(row: dict[str, Any], earlier: dict[int, Turn]) -> Turn:
@@ -77,17 +88,52 @@ def _read_turn(row: dict[str, Any], earlier: dict[int, Turn]) -> Turn:
             row[name] = tuple(map(Message.from_dict, value))
         elif name == "message":
             row[name] = Message.from_dict(value)
-        elif name in ("spans", "advantages"):
-            row[name] = [tuple(span) for span in value]
-        elif name == "top_logprobs":
-            row[name] = [[tuple(pair) for pair in top] for top in value]
+        else:
+            try:
+                row[name] = _types()[name].validate_python(value)
+            except ValidationError as error:
+                raise ValueError(f"in a turn's {name}: {error.errors()[0]['msg']}") from None
     turn = Turn(**row)
+    if not 0 <= turn.reused <= len(turn.reuses.action_ids if turn.reuses else ()):
+        raise ValueError("a turn reuses tokens that are not there")
     if turn.reuses is not None:
+        if turn.reuses.parent is not turn.parent:
+            raise ValueError("a turn reuses the tokens of one that is not its sibling")
         for name in _PER_TOKEN:
             setattr(turn, name, getattr(turn.reuses, name)[: turn.reused] + getattr(turn, name))
     if not len(turn.action_ids) == len(turn.logprobs) == len(turn.versions):
         raise ValueError("a turn's action ids, log-probabilities and versions differ in length")
     return turn
+
+
+@functools.cache
+def _types() -> dict[str, TypeAdapter[Any]]:
+    """Of the fields of a turn that are plain data."""
+    others, config = {*_LINKS, *_MESSAGES, "message", "children"}, ConfigDict(allow_inf_nan=False)
+    hints = typing.get_type_hints(Turn)
+    return {name: TypeAdapter(hints[name], config=config) for name in hints.keys() - others}
+
+
+def placed(
+    path: str | os.PathLike[str], start: int = 0, *, unended: bool
+) -> Iterator[tuple[int, int, Tree]]:
+    """Each tree with where its line starts and ends. A last line that was cut off is left out.
+
+    `unended` takes a last line that lacks only its newline.
+    """
+    with open(path, "rb") as file:
+        file.seek(end := start)
+        for number, line in enumerate(file, 1):
+            start, end, is_ended = end, end + len(line), line.endswith(b"\n")
+            if not line.strip() or not (is_ended or unended):
+                continue
+            try:
+                tree = loads(line)
+            except ValueError as error:
+                if isinstance(error, json.JSONDecodeError) and not is_ended:
+                    continue
+                raise UsageError(f"{path}, line {number}: {error}.") from None
+            yield start, end, tree
 
 
 def read_trees(path: str | os.PathLike[str]) -> Iterator[Tree]:
@@ -99,13 +145,4 @@ def read_trees(path: str | os.PathLike[str]) -> Iterator[Tree]:
         path = os.path.join(path, "trees.jsonl")
     if not os.path.isfile(path):
         raise UsageError(f"There is no tree file at {path}.")
-    with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                tree = loads(line)
-            except ValueError as error:
-                cut_off = isinstance(error, json.JSONDecodeError) and not line.endswith(b"\n")
-                if cut_off or not line.strip():
-                    continue
-                raise UsageError(f"{path}, line {number}: {error}.") from error
-            yield tree
+    yield from (tree for *_, tree in placed(path, unended=True))

@@ -20,6 +20,7 @@ NAME = "forkgym_trie"
 
 _MAX_QUERIES = 512
 _MAX_COPIES = 4
+_FEW_KEYS = 8192
 # A block's cost in query-key pairs: gathering a key, and the call itself.
 _KEY_COST = 8
 _CALL_COST = {"cpu": 1_500, "cuda": 250_000}
@@ -81,8 +82,13 @@ class Plan:
             whole = torch.tensor(chains[0].path, device=device)
             return cls(whole, chains[0].path[-1] + 1, whole, [], cache)
         slots, keys, masks = [], [], []
-        for block, union in _blocks(chains, _CALL_COST.get(device.type, _CALL_COST["cuda"])):
-            columns = torch.tensor(sorted(union))
+        blocks = _blocks(chains, _CALL_COST.get(device.type, _CALL_COST["cuda"]))
+        size = max(chain.path[-1] for chain in chains) + 1
+        queries = sum(chain.queries for chain in chains)
+        # Masking the keys of other paths can cost less than copying all the rest at every token.
+        in_place = len(blocks) == 1 and queries * size <= (queries + _KEY_COST) * len(blocks[0][1])
+        for block, union in blocks:
+            columns = torch.arange(size) if in_place else torch.tensor(sorted(union))
             rows = []
             for chain in block:
                 path = torch.tensor(chain.path)
@@ -93,8 +99,7 @@ class Plan:
             hidden = ~torch.cat(rows).to(device)
             masks.append(torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))
             keys.append(columns)
-        flat = torch.cat(slots)
-        return cls(flat.to(device), int(flat.max()) + 1, torch.cat(keys).to(device), masks, cache)
+        return cls(torch.cat(slots).to(device), size, torch.cat(keys).to(device), masks, cache)
 
 
 def _blocks(chains: Sequence[Chain], call_cost: int) -> list[tuple[list[Chain], set[int]]]:
@@ -164,9 +169,11 @@ def _attend(
         return flex.attend(query, key, value, plan.flex, scaling), None
     if not plan.masks:
         return attend(query, key[0].transpose(0, 1), value[0].transpose(0, 1), None), None
+    if len(plan.masks) == 1 and len(plan.keys) == plan.size:
+        return attend(query, keys[: plan.size], values[: plan.size], plan.masks[0]), None
     queries = query.split([len(mask) for mask in plan.masks], dim=2)
     widths = [mask.shape[1] for mask in plan.masks]
-    if len(plan.keys) > _MAX_COPIES * plan.size:
+    if len(plan.keys) > max(_MAX_COPIES * plan.size, _FEW_KEYS):
         # The blocks' copies of their keys would outweigh all else, so only one exists at a time.
         outputs = [
             checkpoint(gather_and_attend, block, keys, values, slots, mask, use_reentrant=False)

@@ -14,6 +14,7 @@ from forkgym.core.errors import describe
 from forkgym.core.tree import Turn
 from forkgym.engine import flex
 from forkgym.engine.attention import NAME, Cache, Chain, Plan
+from forkgym.engine.cpu_linear import apply_linear
 from forkgym.engine.packing import Pack, pack
 
 log = logging.getLogger(__name__)
@@ -151,7 +152,7 @@ class Network:
         return self._hidden(*arguments) if self._own_head else self.logits(*arguments)
 
     def _finished(self, rows: Tensor) -> Tensor:
-        return (self._rescaled(self._head(rows)) if self._own_head else rows).float()
+        return (self._rescaled(apply_linear(self._head, rows)) if self._own_head else rows).float()
 
     def _hidden(self, *arguments: Any) -> Tensor:
         """What the output layer would have been given."""

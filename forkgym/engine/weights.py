@@ -38,18 +38,35 @@ def load_model(name: str, compute: Compute, learning: Learning | None = None, se
         )
     half = compute.dtype == "bfloat16" or (compute.dtype == "auto" and device.type == "cuda")
     base = base_of(name)
-    with loading(base), _no_bars_in_logs():
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            base, dtype=torch.bfloat16 if half and not full else torch.float32
-        )
+    with loading(base):
+        model = _pretrained(base, torch.bfloat16 if half and not full else torch.float32)
     if base != name:
         with loading(name):
-            model = peft.PeftModel.from_pretrained(model, name, is_trainable=learning is not None)
+            model = peft.PeftModel.from_pretrained(
+                model, name, is_trainable=learning is not None, strict_adapter_check="error"
+            )
         if full:
             model = model.merge_and_unload().requires_grad_()
     elif learning and not full:
         model = _add_lora(model, learning, seed)
     fuse_lora(model.to(device))
+    return model
+
+
+def _pretrained(name: str | Path, dtype: torch.dtype) -> Any:
+    """None of the folder's code is run. Its config could also name kernels to download."""
+    with _no_bars_in_logs():
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            trust_remote_code=False,
+            attn_implementation=None,
+            experts_implementation=None,
+            output_loading_info=True,
+        )
+    model, found = loaded
+    if missing := found["missing_keys"]:  # transformers would make them up at random
+        raise KeyError(f"it lacks the weight {min(missing)}")
     return model
 
 
@@ -144,11 +161,13 @@ def restore_learner(learner: PackedLearner, folder: Path, version: int) -> None:
 def restore_weights(model: Any, folder: Path) -> None:
     with _reading(folder):
         if isinstance(model, peft.PeftModel):
-            peft.set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
+            saved = load_file(folder / "adapter_model.safetensors")
+            own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+            if missing := own.keys() - saved.keys():  # peft would leave them as they are
+                raise KeyError(f"it lacks the weight {min(missing)}")
+            peft.set_peft_model_state_dict(model, saved)
         else:
-            with _no_bars_in_logs():
-                saved = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-            model.load_state_dict(saved.state_dict())
+            model.load_state_dict(_pretrained(folder, torch.float32).state_dict())
 
 
 def save_moments(learner: PackedLearner, folder: Path) -> None:
@@ -197,7 +216,7 @@ def _tensors(critic: Descent) -> dict[str, torch.Tensor]:
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError, KeyError, SafetensorError) as error:
+    except (OSError, RuntimeError, KeyError, ValueError, SafetensorError) as error:
         raise UsageError(
             f"The checkpoint {folder} is damaged ({str(error).splitlines()[0]}). Move it away to "
             "resume from the one before it."

@@ -1,4 +1,4 @@
-"""Environments: their base classes, forking, the registry, and those that come with forkgym."""
+"""The environments, wrappers and sandboxes that come with forkgym."""
 
 from forkgym.envs.adapters.gem import GEM
 from forkgym.envs.adapters.openenv import OpenEnv
@@ -7,10 +7,7 @@ from forkgym.envs.adapters.text_arena import TextArena
 from forkgym.envs.code.code import Code
 from forkgym.envs.code.projects import write_repair_tasks
 from forkgym.envs.code.workspace import Workspace
-from forkgym.envs.env import Env
-from forkgym.envs.forking import fork
 from forkgym.envs.maths.maths import Math
-from forkgym.envs.registry import register
 from forkgym.envs.rubric import Rubric
 from forkgym.envs.sandbox.base import Sandbox, Unconfined
 from forkgym.envs.sandbox.bubblewrap import Bubblewrap
@@ -19,8 +16,6 @@ from forkgym.envs.search.multi_answer import MultiAnswer
 from forkgym.envs.search.retriever import HttpRetriever, Passage, Retriever
 from forkgym.envs.search.search import Search
 from forkgym.envs.tasks import read_tasks
-from forkgym.envs.tool import tool
-from forkgym.envs.tool_env import ToolEnv
 from forkgym.envs.tools.bfcl import BFCL
 from forkgym.envs.tools.directory import Directory
 from forkgym.envs.tools.mcp import MCP
@@ -45,7 +40,6 @@ __all__ = [
     "ClipObservations",
     "Code",
     "Directory",
-    "Env",
     "FormatPenalty",
     "HttpRetriever",
     "Limits",
@@ -66,14 +60,10 @@ __all__ = [
     "Skills",
     "TextArena",
     "TextWorld",
-    "ToolEnv",
     "Tracker",
     "TurnLimit",
     "Unconfined",
     "Workspace",
-    "fork",
     "read_tasks",
-    "register",
-    "tool",
     "write_repair_tasks",
 ]

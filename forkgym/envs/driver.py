@@ -1,15 +1,17 @@
 """One async interface over any Gymnasium text environment, wrapped or not."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import gymnasium
 
 from forkgym.core.concurrency import Worker
 from forkgym.core.errors import EnvError, ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolSchema, observation_text
+from forkgym.core.scores import MAX_REWARD
 from forkgym.core.task import Task, digest
 from forkgym.envs.env import Env
 from forkgym.envs.forking import AnyEnv
@@ -45,6 +47,8 @@ class Driver:
         own = isinstance(env, Env) and kind.step is Env.step and kind.reset is Env.reset
         self._direct = env if own and isinstance(env, Env) else None
         self._worker = Worker()
+        # Another's environment may word its observation and its messages differently by itself.
+        self._is_text_binding = isinstance(env.unwrapped, Env) or _rewrites_observations(env)
 
     async def reset(self, seed: int, task: Task | None) -> Outcome:
         options = None if task is None else {"task": task}
@@ -73,10 +77,13 @@ class Driver:
             observation, reward, terminated, truncated, info = step
             reward = float(reward)
             rewards = {str(k): float(v) for k, v in (info.get("rewards") or {}).items()}
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
             raise EnvError(f"step did not return Gymnasium's five values: {error}") from error
-        if not all(map(math.isfinite, [reward, *rewards.values()])):
-            raise EnvError(f"step returned a reward that is not finite: {reward}, {rewards}.")
+        if not all(abs(each) <= MAX_REWARD for each in (reward, *rewards.values())):
+            raise EnvError(
+                f"step returned a reward that is not finite, or beyond {MAX_REWARD:g}: "
+                f"{reward}, {rewards}."
+            )
         success = info.get("success", info.get("is_success"))
         if success not in (None, True, False):
             raise EnvError(f"info['success'] must be true or false, not {success!r:.80}.")
@@ -127,7 +134,13 @@ class Driver:
         if not messages:
             return (Message("user", seen),) if seen or first else ()
         head, said = (messages[:-1], messages[-1:]) if first else ([], messages)
-        if isinstance(self.env.unwrapped, Env) and observation_text(said) != seen:
+        if self._is_text_binding and observation_text(said) != seen:
             # A wrapper rewrote the text, and the model must see what the wrapper meant it to.
             said = [dataclasses.replace(m, content="" if i else seen) for i, m in enumerate(said)]
         return (*head, *said)
+
+
+def _rewrites_observations(env: AnyEnv) -> bool:
+    while isinstance(env, gymnasium.Wrapper) and not isinstance(env, gymnasium.ObservationWrapper):
+        env = env.env
+    return isinstance(env, gymnasium.ObservationWrapper)

@@ -1,5 +1,6 @@
 """Environments by name, in Gymnasium's registry."""
 
+import dataclasses
 import functools
 import inspect
 import logging
@@ -113,11 +114,7 @@ def env_factory(
 
     def make() -> AnyEnv:
         try:
-            made = (
-                gymnasium.make(target, disable_env_checker=True, **arguments)
-                if isinstance(target, str)
-                else target(**arguments)
-            )
+            made = _by_id(target, arguments) if isinstance(target, str) else target(**arguments)
         except ForkgymError:
             raise
         except Exception as error:
@@ -130,6 +127,14 @@ def env_factory(
         return made
 
     return make
+
+
+def _by_id(id: str, arguments: Mapping[str, Any]) -> AnyEnv:
+    if id in registered and "max_episode_steps" in arguments:  # which `make` takes as its own
+        rest, spec = dict(arguments), gymnasium.spec(id)
+        own = {"max_episode_steps": rest.pop("max_episode_steps")}
+        return gymnasium.make(dataclasses.replace(spec, kwargs=spec.kwargs | own), **rest)
+    return gymnasium.make(id, disable_env_checker=True, **arguments)
 
 
 def _resolve(name: str) -> str | Callable[..., AnyEnv]:

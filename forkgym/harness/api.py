@@ -34,6 +34,7 @@ from forkgym.harness.attempts import last_attempts
 from forkgym.harness.checking import run_check
 from forkgym.harness.config import EvalConfig, TrainConfig
 from forkgym.harness.evaluation import requirements_of, run_evaluation
+from forkgym.harness.inheritance import AGENT
 from forkgym.harness.progress import Display
 from forkgym.harness.stored_run import StoredRun
 from forkgym.harness.training import run_training
@@ -199,9 +200,7 @@ def export(
         if not (trained := checkpoints.run_of(source)):
             raise UsageError(f"{source} is neither a training run nor one of its checkpoints.")
         command = export_model.write(StoredRun.open(trained), source, path)
-        return display.say(
-            f"Wrote {path}. Its prompt is in {sources.AGENT}. To serve it: {command}"
-        )
+        return display.say(f"Wrote {path}. Its prompt is in {AGENT}. To serve it: {command}")
     stored = StoredRun.open(source)
     word = export_data.Wording(stored, model)
     if format != "preferences":

@@ -1,27 +1,52 @@
 """Build an algorithm from a recipe and a config, and refuse one that makes no sense."""
 
 import copy
+import inspect
 import logging
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 
-from forkgym.algos import CPPO, Conditioned, MixedOutcomes, Overlong, Resampled, Smoothed, TwoSided
 from forkgym.algos.conflicts import conflicts
 from forkgym.algos.losses.objective import Corrected
-from forkgym.algos.recipes import NAMES, PARTS, SHAPERS, part_name
+from forkgym.algos.parts import (
+    CPPO,
+    NAMES,
+    PARTS,
+    SHAPERS,
+    Conditioned,
+    MixedOutcomes,
+    Overlong,
+    Resampled,
+    Smoothed,
+    SweetRL,
+    TwoSided,
+    part_name,
+)
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.loading import load_object, located
 from forkgym.core.protocols import Stateful
 from forkgym.core.settings import checked
+from forkgym.core.task import Task
 from forkgym.harness import catalogue
 from forkgym.harness.algorithm import Algorithm
 from forkgym.harness.config import NO_ENV, TrainConfig
+from forkgym.harness.critics import privileged
 from forkgym.harness.values import is_shaper
 from forkgym.harness.workload import Workload
 
 log = logging.getLogger(__name__)
+
+_ARGUMENTS = {
+    "growth": ("tasks", "rollouts"),
+    "credit": ("trees",),
+    "loss": ("batch",),
+    "shaping": ("batch",),
+    "schedule": ("paths", "loss", "learner"),
+    "curriculum": ("tasks", "count", "seed"),
+}
 
 
 def build(config: TrainConfig, objects: dict[str, Any]) -> tuple[Algorithm, TrainConfig]:
@@ -69,7 +94,9 @@ def names(config: TrainConfig) -> dict[str, str]:
     return {kind: own["name"] for kind, own in sections.items() if own}
 
 
-def check_fit(algorithm: Algorithm, config: TrainConfig, workload: Workload) -> None:
+def check_fit(
+    algorithm: Algorithm, config: TrainConfig, workload: Workload, tasks: list[Task]
+) -> None:
     """What can be told only once the environment is loaded."""
     if workload.agent and isinstance(algorithm.growth, Conditioned | Resampled):
         raise UsageError(
@@ -88,6 +115,9 @@ def check_fit(algorithm: Algorithm, config: TrainConfig, workload: Workload) -> 
                 f"The {kind} {names(config)[kind]!r} remembers tasks, and an environment without "
                 "tasks poses a new problem each time."
             )
+    if isinstance(algorithm.credit, SweetRL):
+        for task in tasks:
+            algorithm.credit.note(task, partial(privileged, workload))
     loss = algorithm.loss
     corrects = getattr(loss, "correction", "none") != "none" or isinstance(loss, CPPO | TwoSided)
     if config.staleness and not corrects:
@@ -140,9 +170,23 @@ def _part(
         part = copy.deepcopy(usual)
     else:
         part = _make(key, name, arguments)
+    _check_call(key.partition(".")[0], part)
     if isinstance(part, BaseModel):
         arguments = part.model_dump()
     return part, {"name": NAMES.get(type(part), name), **arguments}
+
+
+def _check_call(kind: str, part: Any) -> None:
+    """Or a part in the wrong place would fail only after a batch was sampled."""
+    has_critic = kind == "credit" and getattr(part, "critic", None) is not None
+    names = (*_ARGUMENTS[kind], *["critic"] * has_critic)
+    try:
+        if callable(part):
+            inspect.signature(part).bind(*names)
+    except TypeError as error:
+        raise UsageError(
+            f"The {kind} {part_name(part)!r} must take ({', '.join(names)}): {error}."
+        ) from None
 
 
 def _make(key: str, name: str, arguments: dict[str, Any]) -> Any:

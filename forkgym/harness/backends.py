@@ -75,10 +75,12 @@ class Backend(AsyncExitStack):
         network: Network = await self.run(load)
         return network
 
-    def local(self, network: "Network", renderer: Renderer) -> "LocalSampler":
+    async def local(self, network: "Network", renderer: Renderer) -> "LocalSampler":
         from forkgym.engine.sampler import LocalSampler
 
-        sampler = LocalSampler(network, self.worker, renderer.decode, self.config.compute.cache_gb)
+        # On the model's thread: with a second thread's pool, OpenMP would sleep between all calls.
+        arguments = (network, self.worker, renderer.decode, self.config.compute.cache_gb)
+        sampler: LocalSampler = await self.run(LocalSampler, *arguments)
         self.push_async_callback(sampler.idle)
         return sampler
 
@@ -115,4 +117,4 @@ async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator
         else:
             require("train", "The local backend", "torch", "transformers", "peft")
             renderer = await backend.renderer()
-            yield TokenPolicy(renderer, backend.local(await backend.network(), renderer))
+            yield TokenPolicy(renderer, await backend.local(await backend.network(), renderer))

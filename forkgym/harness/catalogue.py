@@ -5,7 +5,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from forkgym.algos.recipes import PARTS, RECIPES
+from forkgym.algos.parts import PARTS
+from forkgym.algos.recipes import RECIPES
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.plugins import plugins
 

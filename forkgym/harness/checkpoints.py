@@ -88,12 +88,9 @@ def save(run: Path, state: State, write_weights: Callable[[Path], None], keep: i
     if folder.exists():  # the same weights, validated since
         files.replace_json(folder / _STATE, state.model_dump())
     else:
-        draft = _cleared(folder.with_name(".draft"))
-        draft.mkdir(parents=True)
-        write_weights(draft)
-        files.replace_json(draft / _STATE, state.model_dump())
-        files.flush_folder(draft)
-        draft.rename(folder)
+        with files.drafting(folder, folder.with_name(".draft")) as draft:
+            write_weights(draft)
+            files.replace_json(draft / _STATE, state.model_dump())
     best = state.best["step"] if state.best else None
     for name, step in (("last", state.step), ("best", best)):
         if step is not None:

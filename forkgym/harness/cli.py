@@ -17,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
 
@@ -25,17 +25,28 @@ def _option(metavar: str, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
-Config = Annotated[str | None, typer.Argument(metavar="[CONFIG.toml]", help="Flags override it.")]
+def _argument(metavar: str) -> Any:
+    """Explained in its command's text, since typer would list it with its Python type."""
+    return typer.Argument(metavar=metavar, hidden=True)
+
+
+Config = Annotated[str | None, _argument("CONFIG.toml")]
 Env = Annotated[str | None, _option("ID|FILE.py:Class", "The environment.")]
-Agent = Annotated[str | None, _option("FILE.py:function|COMMAND", "Your own loop, for --env.")]
-Data = Annotated[str | None, _option("FILE", "Tasks, instead of its own: a file or hf:ID.")]
+Agent = Annotated[
+    str | None, _option("FILE.py:function|COMMAND", "Your own agent, in place of --env.")
+]
+Data = Annotated[
+    str | None, _option("FILE", "A task file or hf:ID, in place of the environment's own.")
+]
 Split = Annotated[str | None, _option("NAME", "Only the tasks of this split.")]
 Model = Annotated[str | None, _option("NAME|DIR", "A model id, a model folder or a run folder.")]
 Backend = Annotated[str | None, _option("local|vllm|openai", "What samples the turns.")]
 BaseUrl = Annotated[str | None, _option("URL", "The server, as in http://localhost:8000/v1.")]
-MaxTurns = Annotated[int | None, typer.Option(min=1, metavar="N", help="Turns in an episode.")]
+MaxTurns = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The most turns in an episode.")
+]
 Concurrency = Annotated[int | None, _option("N", "Episodes in progress at once.")]
-Seed = Annotated[int | None, _option("N", "Seeds everything.")]
+Seed = Annotated[int | None, _option("N", "Seeds every random draw.")]
 Out = Annotated[str | None, _option("DIR", "The run folder. The same one again resumes the run.")]
 Set = Annotated[
     list[str] | None, _option("KEY=VALUE", "Any setting, as in learner.lr=1e-4.", "--set")
@@ -43,7 +54,10 @@ Set = Annotated[
 Demonstrations = Annotated[
     list[str] | None, _option("oracle|RUN|FILE", "What to imitate; by default the oracle.")
 ]
-EnvSet = Annotated[list[str] | None, _option("KEY=VALUE", "Of env_args or columns.", "--set")]
+EnvSet = Annotated[
+    list[str] | None,
+    _option("KEY=VALUE", "As in env_args.KEY=VALUE or columns.FIELD=NAME.", "--set"),
+]
 
 
 @app.callback(invoke_without_command=True)
@@ -66,7 +80,8 @@ def train(
     algo: Annotated[str | None, _option("NAME", "A recipe from `forkgym list`.")] = None,
     steps: Annotated[int | None, _option("N", "Batches to sample and learn from.")] = None,
     dry_run: Annotated[
-        bool | None, typer.Option("--dry-run", help="Only measure its memory and its length.")
+        bool | None,
+        typer.Option("--dry-run", help="Only measure the run's memory and project its length."),
     ] = None,
     teacher: Annotated[str | None, _option("NAME|DIR", "A model to distil.")] = None,
     demonstrations: Demonstrations = None,
@@ -78,7 +93,10 @@ def train(
     out: Out = None,
     assignments: Set = None,
 ) -> None:
-    """Train a model with reinforcement learning."""
+    """Train a model with reinforcement learning.
+
+    It needs an environment and a model, from the config file or from flags, which override it.
+    """
     settings = _settings(locals())
     from forkgym.harness import api
 
@@ -89,14 +107,18 @@ def train(
 def sft(
     config: Config = None,
     demonstrations: Demonstrations = None,
-    min_reward: Annotated[float | None, _option("R", "For episodes, in place of success.")] = None,
+    min_reward: Annotated[
+        float | None, _option("R", "Imitate episodes with this reward, in place of successes.")
+    ] = None,
     env: Env = None,
     agent: Agent = None,
     data: Data = None,
     eval_data: Annotated[str | None, _option("FILE", "Tasks to validate on.")] = None,
     model: Model = None,
     algo: Annotated[str | None, _option("sft|rc_sft", "rc_sft also imitates failures.")] = None,
-    epochs: Annotated[float | None, _option("N", "Passes over the demonstrations; 1.")] = None,
+    epochs: Annotated[
+        float | None, _option("N", "Passes over the demonstrations. Default: 1.")
+    ] = None,
     steps: Annotated[int | None, _option("N", "Batches, in place of --epochs.")] = None,
     backend: Backend = None,
     base_url: BaseUrl = None,
@@ -106,7 +128,11 @@ def sft(
     out: Out = None,
     assignments: Set = None,
 ) -> None:
-    """Train a model to imitate an oracle, a run's good episodes, or chats."""
+    """Train a model to imitate demonstrations.
+
+    They come from an environment's oracle, a run's good episodes, or a file of chats. Flags
+    override the config file.
+    """
     settings = _settings(locals())
     from forkgym.harness import api
 
@@ -120,16 +146,29 @@ def evaluate(
     agent: Agent = None,
     data: Data = None,
     split: Split = None,
-    limit: Annotated[int | None, _option("N", "Only the first tasks.")] = None,
+    limit: Annotated[int | None, _option("N", "Take only the first N tasks.")] = None,
     shuffle: Annotated[
-        bool | None, typer.Option("--shuffle", help="--limit draws at random.")
+        bool | None,
+        typer.Option("--shuffle", help="Put the tasks in a random order before --limit."),
     ] = None,
     samples: Annotated[int | None, _option("N", "Episodes per task.")] = None,
-    by: Annotated[list[str] | None, _option("FIELD", "Break the scores down by it.")] = None,
-    max_cost: Annotated[float | None, _option("AMOUNT", "Stop there, by your prices.")] = None,
-    require: Annotated[list[str] | None, _option("RULE", "As in 'success_rate>=0.6'.")] = None,
-    max_error_rate: Annotated[float | None, _option("SHARE", "Of the episodes.")] = None,
+    by: Annotated[
+        list[str] | None, _option("FIELD", "Break the scores down by this field of the tasks.")
+    ] = None,
+    max_cost: Annotated[
+        float | None, _option("AMOUNT", "Stop at this cost, by the prices that you set.")
+    ] = None,
+    require: Annotated[
+        list[str] | None, _option("RULE", "Exit with 3 unless, say, 'success_rate>=0.6'.")
+    ] = None,
+    max_error_rate: Annotated[
+        float | None, _option("SHARE", "Exit with 3 if more of the episodes are errors.")
+    ] = None,
     model: Model = None,
+    trust: Annotated[
+        bool | None,
+        typer.Option("--trust", help="Run the code that someone else's run folder names."),
+    ] = None,
     backend: Backend = None,
     base_url: BaseUrl = None,
     max_turns: MaxTurns = None,
@@ -138,7 +177,11 @@ def evaluate(
     out: Out = None,
     assignments: Set = None,
 ) -> None:
-    """Evaluate a model, or a suite. `--model oracle` runs the environment's own solution."""
+    """Evaluate a model, or a suite of models and environments.
+
+    Flags override the config file. `--model RUN` takes a training run's settings and held-out
+    tasks. `--model oracle` plays the environment's own solution.
+    """
     settings = _settings(locals())
     from forkgym.harness import api
 
@@ -151,12 +194,19 @@ def evaluate(
 
 @app.command()
 def compare(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="The first is the baseline.")],
-    metric: Annotated[str | None, _option("KEY", "Of training runs, as in train/loss.")] = None,
+    runs: Annotated[list[str], _argument("RUN")],
+    metric: Annotated[
+        str | None, _option("KEY", "The curve of training runs, as in train/loss.")
+    ] = None,
     x: Annotated[str | None, _option("steps|tokens|seconds", "The curves' axis.", "--x")] = None,
-    out: Annotated[list[str] | None, _option("FILE", ".json; for curves .png, .pdf, .csv.")] = None,
+    out: Annotated[
+        list[str] | None, _option("FILE", "Write .json or, for curves, .png, .pdf or .csv.")
+    ] = None,
 ) -> None:
-    """Compare evaluations task by task, or training runs by their curves."""
+    """Compare run folders with the first of them.
+
+    Evaluations are compared task by task, and training runs by their curves.
+    """
     from forkgym.harness import api
 
     api.compare(*runs, metric=metric, x=x, out=out or ())
@@ -164,12 +214,16 @@ def compare(
 
 @app.command()
 def view(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, finished or live.")],
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 is any.")] = 0,
+    run: Annotated[str, _argument("RUN")],
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")
+    ] = 0,
     html: Annotated[str | None, _option("FILE", "Write a report instead of serving.")] = None,
-    trees: Annotated[int, typer.Option(min=0, metavar="N", help="In a report, at most.")] = 200,
+    trees: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The most trees in a report.")
+    ] = 200,
 ) -> None:
-    """Browse a run's scores, curves and trees."""
+    """Browse a run folder's scores, curves and trees, also live."""
     from forkgym.harness.view import page, server
     from forkgym.harness.view.source import Source
 
@@ -181,22 +235,27 @@ def view(
 
 @app.command()
 def export(
-    source: Annotated[
-        str, typer.Argument(metavar="RUN|ENV", help="For tasks and verl, an environment.")
-    ],
+    source: Annotated[str, _argument("RUN|ENV")],
     format: Annotated[
         str, _option("NAME", "sft, messages, preferences, model, tasks or verl.", "--format")
     ],
     out: Annotated[str, _option("PATH", "A .jsonl or .parquet file, or a folder for a model.")],
     model: Annotated[str | None, _option("NAME|DIR", "Word the data for this model.")] = None,
-    min_reward: Annotated[float | None, _option("R", "For sft, in place of success.")] = None,
-    margin: Annotated[float | None, _option("R", "The least gap in a pair's values.")] = None,
+    min_reward: Annotated[
+        float | None, _option("R", "Take episodes with this reward, in place of successes.")
+    ] = None,
+    margin: Annotated[
+        float | None, _option("R", "The least gap in value for a pair of preferences.")
+    ] = None,
     data: Data = None,
     split: Split = None,
     assignments: EnvSet = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file.")] = False,
 ) -> None:
-    """Write a run's episodes or its model, or an environment's tasks, for other programs."""
+    """Write episodes, a model or tasks for other programs.
+
+    The formats tasks and verl take an environment, and the others a run folder.
+    """
     from forkgym.harness import api
 
     arguments, columns = _env_settings(assignments)
@@ -206,8 +265,8 @@ def export(
 
 
 @app.command()
-def new(name: Annotated[str, typer.Argument(metavar="NAME", help="Of the new folder.")]) -> None:
-    """Start an environment of your own, as an installable package."""
+def new(name: Annotated[str, _argument("NAME")]) -> None:
+    """Start your own environment, as a package in the folder NAME."""
     from forkgym.harness import scaffold
 
     folder, id = scaffold.create(name)
@@ -217,20 +276,29 @@ def new(name: Annotated[str, typer.Argument(metavar="NAME", help="Of the new fol
 
 @app.command()
 def serve(
-    env: Annotated[str, typer.Argument(metavar="ID|FILE.py:Class", show_default=False)],
+    env: Annotated[str, _argument("ID|FILE.py:Class")],
     data: Data = None,
-    host: Annotated[str | None, _option("ADDRESS", "127.0.0.1. Others need a token.")] = None,
-    port: Annotated[int | None, _option("N", "8000. 0 is any.")] = None,
-    token_env: Annotated[
-        str | None, _option("NAME", "The token's variable: FORKGYM_TOKEN.")
+    host: Annotated[
+        str | None, _option("ADDRESS", "Default: 127.0.0.1. Any other needs a token.")
     ] = None,
-    max_sessions: Annotated[int | None, _option("N", "Connections at once: 128.")] = None,
-    max_forks: Annotated[int | None, _option("N", "Saved points at once: 4096.")] = None,
-    max_message_kb: Annotated[int | None, _option("N", "A client's frame: 1024.")] = None,
-    idle_seconds: Annotated[float | None, _option("S", "For sessions and forks: 900.")] = None,
+    port: Annotated[int | None, _option("N", "Default: 8000. 0 takes any free one.")] = None,
+    token_env: Annotated[
+        str | None, _option("NAME", "The token's variable. Default: FORKGYM_TOKEN.")
+    ] = None,
+    max_sessions: Annotated[int | None, _option("N", "Connections at once. Default: 128.")] = None,
+    max_forks: Annotated[int | None, _option("N", "Saved points at once. Default: 4096.")] = None,
+    max_message_kb: Annotated[
+        int | None, _option("N", "A client's largest message. Default: 1024.")
+    ] = None,
+    idle_seconds: Annotated[
+        float | None, _option("S", "Until an unused session or fork ends. Default: 900.")
+    ] = None,
     assignments: EnvSet = None,
 ) -> None:
-    """Serve an environment over OpenEnv's WebSocket protocol, with forks."""
+    """Serve an environment over the network.
+
+    It speaks OpenEnv's WebSocket protocol, with forks added.
+    """
     flags = dict(locals())
     from forkgym.core.settings import checked
     from forkgym.harness.serving import server
@@ -244,7 +312,7 @@ def serve(
 @app.command("list")
 def list_all() -> None:
     """List the environments, the algorithms and their parts."""
-    from forkgym.algos.recipes import PARTS, SHAPERS, part_name
+    from forkgym.algos.parts import PARTS, SHAPERS, part_name
     from forkgym.envs.registry import installed, registered
     from forkgym.harness import catalogue
 
@@ -289,14 +357,17 @@ def play(
 
 @app.command()
 def check(
-    env: Annotated[str, typer.Argument(metavar="ID|FILE.py:Class", show_default=False)],
+    env: Annotated[str, _argument("ID|FILE.py:Class")],
     data: Data = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Tasks to draw.")] = 8,
     max_turns: MaxTurns = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the draw.")] = 0,
     assignments: EnvSet = None,
 ) -> None:
-    """Audit an environment: its interface, repeatability, forks and rewards."""
+    """Audit an environment before you train on it.
+
+    It tests the interface, repeatability, forks and rewards, and exits with 3 on a failure.
+    """
     from forkgym.harness import api
 
     arguments, columns = _env_settings(assignments)

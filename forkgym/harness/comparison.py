@@ -13,8 +13,9 @@ from forkgym.harness import estimates, files, results
 from forkgym.harness.config import AGENT_ENV
 from forkgym.harness.progress import Display
 from forkgym.harness.report import with_interval
-from forkgym.harness.run_folder import FORMAT, FREE, leaves
-from forkgym.harness.stored_run import StoredRun
+from forkgym.harness.run_folder import FREE
+from forkgym.harness.stored_run import FORMAT, StoredRun
+from forkgym.harness.values import leaves
 
 Row = dict[str, Any]
 log = logging.getLogger(__name__)

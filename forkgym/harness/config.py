@@ -196,6 +196,8 @@ class EvalConfig(RunConfig):
     require: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
     max_error_rate: float | None = Field(None, ge=0, le=1)
     attempts: Attempts = Field(default_factory=Attempts)
+    trust: bool = False
+    """Run the code that the model's folder names, although someone else wrote that."""
 
 
 class Validation(Settings):

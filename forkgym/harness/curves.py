@@ -13,8 +13,9 @@ from forkgym.core.errors import UsageError, require, suggest
 from forkgym.harness import files
 from forkgym.harness.comparison import check_same_problem
 from forkgym.harness.progress import Display
-from forkgym.harness.run_folder import FORMAT, FREE, leaves
-from forkgym.harness.stored_run import StoredRun
+from forkgym.harness.run_folder import FREE
+from forkgym.harness.stored_run import FORMAT, StoredRun
+from forkgym.harness.values import leaves
 
 _FILES = {"train": "metrics.jsonl", "validation": "validation.jsonl"}
 _AXES = {

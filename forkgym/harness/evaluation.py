@@ -21,6 +21,7 @@ from forkgym.harness.config import Attempts, EvalConfig
 from forkgym.harness.progress import Display, headline
 from forkgym.harness.requirements import Requirement
 from forkgym.harness.rollouts import Rollouts
+from forkgym.harness.stored_run import FORMAT
 from forkgym.harness.workload import Workload
 from forkgym.harness.workloads import workers_of
 
@@ -125,7 +126,7 @@ async def run_evaluation(
 
         tally = stats.Summary(config.samples, tags)
         store.finish(tags, tally.add)
-        summary = {"format": run_folder.FORMAT, **tally.figures()}
+        summary = {"format": FORMAT, **tally.figures()}
         summary |= {"planned_episodes": len(tasks) * config.samples, "complete": is_complete}
         summary |= {"spent": account.spent, "out": str(folder)}
         if checkpoints.run_of(Path(config.model)):

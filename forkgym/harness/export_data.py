@@ -22,7 +22,7 @@ from forkgym.core.tree_format import read_trees
 from forkgym.harness import files
 from forkgym.harness.attempts import drop_later_attempts
 from forkgym.harness.backends import ORACLE
-from forkgym.harness.sources import VALIDATION_TASKS
+from forkgym.harness.inheritance import VALIDATION_TASKS
 from forkgym.harness.stored_run import StoredRun
 from forkgym.harness.values import OBJECT
 from forkgym.harness.workload import HELD_OUT

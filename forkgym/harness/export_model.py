@@ -1,21 +1,22 @@
 """A trained model as one folder that a server can load, with how it was prompted."""
 
 import shlex
-import shutil
 from pathlib import Path
 from typing import Any
 
 from forkgym.agents.renderer import Renderer
 from forkgym.core.errors import UsageError, require
+from forkgym.core.settings import checked
 from forkgym.core.task import ENV
 from forkgym.core.tree import offered
 from forkgym.core.tree_format import read_trees
 from forkgym.engine.settings import Compute, Learning
-from forkgym.harness import files, run_folder, sources
-from forkgym.harness.stored_run import StoredRun
+from forkgym.harness import files, inheritance, sources, trust
+from forkgym.harness.config import RunConfig
+from forkgym.harness.stored_run import FORMAT, StoredRun
+from forkgym.harness.values import with_nones
 
 _PARSERS = {"hermes": "hermes", "xml": "qwen3_xml", "json": "llama3_json"}
-_KEPT = {"max_turns", "max_episode_tokens", "max_context", "sampling", "context", "cue"}
 
 
 def write(run: StoredRun, checkpoint: Path, out: Path) -> str:
@@ -25,39 +26,42 @@ def write(run: StoredRun, checkpoint: Path, out: Path) -> str:
     require("train", "Exporting a model", "torch", "transformers", "peft")
     from forkgym.engine.weights import load_model, save_weights
 
-    # Any other environment's name gives the run's settings without its environment.
-    config, _ = sources.eval_config({}, {"model": str(checkpoint), "env": "none"})
+    values = inheritance.prompting(with_nones(run.config)) | {"env": run.config["env"]}
+    config = checked(RunConfig, sources.with_model_found(values | {"model": str(checkpoint)}))
     renderer = Renderer.load(config.model, config.chat)
     # As for training all weights: merged, and in float32, which rounds no small update away.
     model = load_model(config.model, Compute(device="cpu"), Learning(lora_rank=0))
-    prompts = _prompts(run, renderer)
     sampling, template = config.sampling, renderer.template
-    draft = out.with_name(f".{out.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    save_weights(model, draft)
+    chat = config.chat.model_dump(exclude={"template", "template_args"})
+    settings = config.model_dump(mode="json", include=inheritance.BUDGETS) | {"chat": chat}
+    agent = {"format": FORMAT, "settings": settings, **_prompts(run, renderer)}
+    agent["environment"] = {key: run.config[key] for key in inheritance.ENVIRONMENT}
+    agent["environment"]["env_hash"] = run.config["record"].get("env_hash")
     # Written into the template, since a server would not pass them.
     variables = "".join(f"{{%- set {k} = {v!r} -%}}" for k, v in config.chat.template_args.items())
-    renderer.tokenizer.chat_template = variables + renderer.tokenizer.chat_template
-    renderer.tokenizer.save_pretrained(draft)
-    # A server takes these as its defaults, so none of the base model's may stay.
-    files.replace_json(
-        draft / "generation_config.json",
-        {
-            "eos_token_id": renderer.stop_ids,
-            "max_new_tokens": sampling.max_tokens,
-            "do_sample": bool(sampling.temperature),
-            **sampling.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty"}),
-        },
+    own = renderer.tokenizer.chat_template
+    renderer.tokenizer.chat_template = (
+        {name: variables + text for name, text in own.items()}
+        if isinstance(own, dict)
+        else variables + own
     )
-    chat = config.chat.model_dump(exclude={"template", "template_args"})
-    settings = config.model_dump(mode="json", include=_KEPT) | {"chat": chat}
-    agent = {"format": run_folder.FORMAT, "settings": settings, **prompts}
-    agent["environment"] = {key: run.config[key] for key in ("env", "env_args", "wrappers")}
-    files.replace_json(draft / sources.AGENT, agent)
-    draft.replace(out)
+    # A server takes these as its defaults, so none of the base model's may stay.
+    generation = {
+        "eos_token_id": renderer.stop_ids,
+        "max_new_tokens": sampling.max_tokens,
+        "do_sample": bool(sampling.temperature),
+        **sampling.model_dump(exclude={"max_tokens", "stop", "top_logprobs"}),
+    }
+    with files.drafting(out, out.with_name(f".{out.name}.draft")) as draft:
+        save_weights(model, draft)
+        renderer.tokenizer.save_pretrained(draft)
+        files.replace_json(draft / "generation_config.json", generation)
+        files.replace_json(draft / inheritance.AGENT, agent)
+    if trust.is_own(run.config):
+        trust.remember(agent["environment"])
     parser = template.native and _PARSERS.get(template.syntax.name)
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", parser] if parser else []
-    return shlex.join(["vllm", "serve", str(out), *flags])
+    return shlex.join(["vllm", "serve", str(out), "--dtype", "float32", *flags])
 
 
 def _prompts(run: StoredRun, renderer: Renderer) -> dict[str, Any]:

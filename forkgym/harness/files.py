@@ -3,21 +3,58 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from forkgym.core.errors import UsageError
+from forkgym.core.errors import ForkgymError, UsageError
 
 _OWN = ("trees", "scores", "summary", "metrics", "validation", "tasks")
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A failure to write names the path, whichever library met it."""
+    try:
+        yield
+    except Exception as error:  # safetensors and tokenizers have only the system's words
+        number = re.search(r"\(os error (\d+)\)", str(error))
+        cause = os.strerror(int(number[1])) if number else getattr(error, "strerror", None)
+        if not cause or isinstance(error, ForkgymError):
+            raise
+        raise ForkgymError(
+            f"Cannot write {path}: {cause}. What was saved before is whole, so mend that and run "
+            "the same command again."
+        ) from None
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     draft = path.with_name(f".{path.name}.draft")
-    with _synced(draft, "w") as file:
-        yield file
-    draft.replace(path)
+    with writing(path):
+        try:
+            with _synced(draft, "w") as file:
+                yield file
+            draft.replace(path)
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+@contextlib.contextmanager
+def drafting(folder: Path, draft: Path) -> Iterator[Path]:
+    """A new folder, which gets its name only once it is whole."""
+    with writing(folder):
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            draft.mkdir(parents=True)
+            yield draft
+            flush_folder(draft)
+            draft.replace(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def replace(path: Path, pieces: Iterable[str]) -> None:
@@ -31,7 +68,7 @@ def replace_json(path: Path, value: Any) -> None:
 
 def append(path: Path, lines: Iterable[str]) -> None:
     """A crash may leave the last line cut short. Whoever resumes drops it."""
-    with _synced(path, "a") as file:
+    with writing(path), _synced(path, "a") as file:
         file.writelines(line + "\n" for line in lines)
 
 

@@ -16,7 +16,7 @@ from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import UsageError
 from forkgym.core.task import ENV, Task, derive_seed
 from forkgym.core.tree import Tree
-from forkgym.harness import checkpoints, files, run_folder, stats, tracking
+from forkgym.harness import checkpoints, files, stats, tracking
 from forkgym.harness.algorithm import Algorithm
 from forkgym.harness.allowance import Usage
 from forkgym.harness.config import Attempts, Budgets, TrainConfig
@@ -27,6 +27,7 @@ from forkgym.harness.feed import Batch, Feed
 from forkgym.harness.health import Health
 from forkgym.harness.progress import Display, headline, transcript
 from forkgym.harness.rollouts import Rollouts, memory_for
+from forkgym.harness.stored_run import FORMAT
 from forkgym.harness.workload import Workload
 
 if TYPE_CHECKING:
@@ -294,7 +295,7 @@ class Loop:
     def summary(self, seconds: float) -> dict[str, Any]:
         state, best = self.state, self.state.best
         return {
-            "format": run_folder.FORMAT,
+            "format": FORMAT,
             "steps": state.step,
             "updates": state.version,
             "demonstrations": sum(state.demonstrated.values()) - state.skipped,

@@ -16,6 +16,7 @@ from forkgym.core.tree import Turn
 from forkgym.engine.network import Network
 from forkgym.engine.packing import pack
 from forkgym.engine.weights import save_weights
+from forkgym.harness import files
 from forkgym.harness.backends import Backend
 from forkgym.harness.config import TrainConfig
 
@@ -54,7 +55,8 @@ class Publisher:
         if self._published == (version := network.version):
             return
         folder = self._folder / f"v{version}"
-        await self._backend.run(save_weights, network.model, folder)
+        with files.writing(folder):
+            await self._backend.run(save_weights, network.model, folder)
         if limit := self._sampler.max_context:
             context = context[: max(1, limit - _PROBE_TOKENS)]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.core import tree_format
-from forkgym.core.errors import UsageError, describe
+from forkgym.core.errors import UsageError
 from forkgym.core.spending import Account
 from forkgym.core.task import ENV, digest
 from forkgym.core.tree import Tree, acts
@@ -23,19 +23,8 @@ _SECONDS_BETWEEN_SYNCS = 5
 
 
 def stored(path: Path, start: int = 0) -> Iterator[tuple[int, int, Tree]]:
-    """Each tree with where its line starts and ends, less a last line that is not whole yet."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        file.seek(start)
-        for number, line in enumerate(file, 1):
-            if line.endswith(b"\n") and line.strip():
-                try:
-                    tree = tree_format.loads(line.decode("utf-8-sig"))
-                except ValueError as error:
-                    raise UsageError(f"{path}, line {number}: {describe(error)}") from None
-                yield start, start + len(line), tree
-            start += len(line)
+    """Of a file that is appended to, so a line counts only once it has its newline."""
+    return tree_format.placed(path, start, unended=False) if path.exists() else iter(())
 
 
 def tree_at(path: Path, offset: int) -> Tree:
@@ -76,7 +65,8 @@ class Results:
 
     def load(self) -> Iterator[Tree]:
         for start, end, tree in stored(self.path):
-            if not 0 <= (index := tree.meta.get("index", -1)) < len(self._offsets):
+            index = tree.meta.get("index")
+            if not (isinstance(index, int) and 0 <= index < len(self._offsets)):
                 raise UsageError(f"{self.path} holds a tree of another run. Give another --out.")
             self._offsets[index], self._end = start, end
             yield tree
@@ -93,8 +83,13 @@ class Results:
 
     def put(self, tree: Tree) -> None:
         line = tree_format.dumps(tree).encode() + b"\n"
-        with self.path.open("ab") as file:
-            file.write(line)
+        with files.writing(self.path):
+            try:
+                with self.path.open("ab") as file:
+                    file.write(line)
+            except OSError:
+                os.truncate(self.path, self._end)  # or a later line would join half of this one
+                raise
         if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
             # On a thread, since every episode would wait for the disk.
             threading.Thread(target=files.flush, args=(self.path,), daemon=True).start()
@@ -127,7 +122,7 @@ def open_account(folder: Path, limit: float | None) -> Account:
     path = folder / SPENDING
 
     def record(amount: float) -> None:
-        with path.open("a") as file:
+        with files.writing(path), path.open("a") as file:
             file.write(f"{amount:.12f}\n")
 
     return Account(limit, spent_in(folder), record)

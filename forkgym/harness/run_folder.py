@@ -8,7 +8,6 @@ import logging
 import os
 import platform
 import re
-import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,16 +15,16 @@ from typing import Any
 import filelock
 import tomli_w
 
-from forkgym.core.errors import UsageError, describe
+from forkgym.core.errors import UsageError
 from forkgym.core.messages import well_formed
 from forkgym.harness import files
 from forkgym.harness.config import RunConfig
-from forkgym.harness.values import NONE, OBJECT, object_name
+from forkgym.harness.stored_run import FORMAT, StoredRun
+from forkgym.harness.values import NONE, OBJECT, leaves, object_name
 from forkgym.harness.workload import Workload
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 _RESULTS = ("trees.jsonl", "summary.json", "metrics.jsonl", "checkpoints", "adapters")
 _PACKAGES = (
     "forkgym",
@@ -50,7 +49,7 @@ _HASHES = {
 FREE = re.compile(
     r"(steps|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
     r"|agent_timeout|demonstrations|keep_checkpoints|track|by|max_cost|require|max_error_rate"
-    r"|(vllm|ray)\..*"
+    r"|trust|(vllm|ray)\..*"
     r"|validation\.every|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
     r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
     r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"
@@ -89,12 +88,12 @@ def describe_run(config: RunConfig, kind: str, workload: Workload, **record: Any
             versions[package] = importlib.metadata.version(package)
     values = config.model_dump(exclude={"out"}, exclude_none=True)
     record |= {
-        "model_hash": _fingerprint(Path(config.model)) if os.path.isdir(config.model) else None,
+        "model_hash": fingerprint(Path(config.model)) if os.path.isdir(config.model) else None,
         "teacher_hash": os.path.isdir(values.get("teacher", ""))
-        and _fingerprint(Path(values["teacher"])),
+        and fingerprint(Path(values["teacher"])),
         "shaping_order": [label for label, own in values.get("shaping", {}).items() if own],
-        "template_hash": config.chat.template and _fingerprint(Path(config.chat.template)),
-        "env_hash": "".join(map(_fingerprint, [*workload.files, *_named_code(values)])),
+        "template_hash": config.chat.template and fingerprint(Path(config.chat.template)),
+        "env_hash": "".join(map(fingerprint, [*workload.files, *_named_code(values)])),
     }
     known = {key: value for key, value in record.items() if value}
     values["record"] = {"format": FORMAT, "kind": kind, **known, "versions": versions}
@@ -103,20 +102,15 @@ def describe_run(config: RunConfig, kind: str, workload: Workload, **record: Any
 
 def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], bool]) -> bool:
     """Whether the folder holds this same run. Refuses one that holds another run's results."""
-    path = folder / "config.toml"
-    if not path.exists():
+    if not (folder / "config.toml").exists():
         if found := [name for name in _RESULTS if (folder / name).exists()]:
             raise UsageError(f"{folder} has a {found[0]} but no config.toml. Give another --out.")
         return False
     try:
-        stored = tomllib.loads(path.read_text("utf-8-sig"))
-        kind, version = stored["record"]["kind"], int(stored["record"]["format"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise UsageError(
-            f"{path} is not a run's own config ({describe(error)}). Give another --out."
-        ) from None
-    if version > FORMAT:
-        raise UsageError(f"{folder} was written by a newer forkgym. Upgrade to resume it.")
+        run = StoredRun.open(folder)
+    except UsageError as error:
+        raise UsageError(f"{error} Or give another --out.") from None
+    stored, kind = run.config, run.kind
     if kind != described["record"]["kind"]:
         raise UsageError(f"{folder} holds the results of `forkgym {kind}`. Give another --out.")
     before, now = dict(leaves(stored)), dict(leaves(described))
@@ -191,7 +185,7 @@ def _fresh(config: RunConfig, kind: str) -> Path:
             return folder
 
 
-def _fingerprint(path: Path) -> str:
+def fingerprint(path: Path) -> str:
     """Of a file, or of a model folder's weights. Of a large file it reads 256 spread pieces."""
     weights = {*path.glob("*.safetensors"), *path.glob("*.bin")} if path.is_dir() else {path}
     total = hashlib.blake2b(digest_size=8)
@@ -216,13 +210,3 @@ def _storable(value: Any) -> Any:
         return well_formed(str(value))
     plain = isinstance(value, int | float | datetime.date | datetime.time)
     return value if plain else object_name(value)
-
-
-def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from leaves(value, f"{prefix}{key}.")
-        elif isinstance(value, list) and value and all(isinstance(v, Mapping) for v in value):
-            yield from leaves({str(n): item for n, item in enumerate(value)}, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

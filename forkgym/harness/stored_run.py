@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.core.errors import UsageError, describe
-from forkgym.harness.run_folder import FORMAT
+
+FORMAT = 1
+"""Of a run's config and its summary."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,12 @@ class StoredRun:
         try:
             config = tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))
             version, _ = int(config["record"]["format"]), config["record"]["kind"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UsageError(f"{folder} has no run's own config ({describe(error)}).") from None
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            raise UsageError(
+                f"{folder / 'config.toml'} is not a run's own config ({describe(error)})."
+            ) from None
         if version > FORMAT:
-            raise UsageError(f"{folder} was written by a newer forkgym. Upgrade to read it.")
+            raise UsageError(f"{folder} was written by a newer forkgym. Upgrade to open it.")
         return cls(folder, config)
 
     @property

@@ -9,6 +9,7 @@ from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.harness import files, report, results, run_folder, sources
 from forkgym.harness.config import AGENT_ENV, EvalConfig
 from forkgym.harness.progress import Display
+from forkgym.harness.stored_run import FORMAT
 from forkgym.harness.values import Values, merged
 
 SECTIONS = {"envs": "env", "models": "model"}
@@ -54,7 +55,7 @@ def run_suite(
                 row = {"complete": False, "failure": str(error), "out": own["out"]}
             rows.append({"model": model, "env": env, **row})
         summary = {
-            "format": run_folder.FORMAT,
+            "format": FORMAT,
             "complete": all(row["complete"] for row in rows),
             "requirements": [each for row in rows for each in row.get("requirements", ())],
             "spent": _spent(folder),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.core.errors import UsageError, describe, require
-from forkgym.harness.run_folder import leaves
+from forkgym.harness.values import leaves
 
 log = logging.getLogger(__name__)
 

@@ -56,7 +56,7 @@ class Trainee:
         critic = None
         if algorithm.critic:
             critic = await backend.run(_critic, network, config, algorithm.critic)
-        sampler = remote or backend.local(network, renderer)
+        sampler = remote or await backend.local(network, renderer)
         sampler.max_context = limit
         publisher = None
         if remote:

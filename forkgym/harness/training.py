@@ -6,23 +6,21 @@ import math
 import os
 import shutil
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from forkgym.algos import SweetRL
 from forkgym.core.errors import UsageError, require
 from forkgym.core.models import base_of
 from forkgym.core.task import digest
 from forkgym.engine.settings import place
-from forkgym.harness import ancestry, assembly, checkpoints, files, run_folder, tracking
+from forkgym.harness import ancestry, assembly, checkpoints, files, run_folder, tracking, trust
 from forkgym.harness.backends import Backend
 from forkgym.harness.config import TrainConfig
-from forkgym.harness.critics import privileged
 from forkgym.harness.demonstrations import Demonstrations
+from forkgym.harness.inheritance import VALIDATION_TASKS
 from forkgym.harness.loop import GROWING, Loop
 from forkgym.harness.progress import Display, headline
-from forkgym.harness.sources import VALIDATION_TASKS
+from forkgym.harness.stored_run import StoredRun
 from forkgym.harness.workload import Workload
 from forkgym.harness.workloads import workers_of
 
@@ -48,14 +46,11 @@ async def run_training(
         return {}
     await workload.load(objects.get("eval_data", config.eval_data))
     config = workload.fitted(config)
-    assembly.check_fit(algorithm, config, workload)
     tasks, held = workload.for_training(config.validation.tasks, ancestry.holdout_seed(config))
+    assembly.check_fit(algorithm, config, workload, tasks)
     ancestry.warn_of_changes(config)
     if workload.tasks and (seen := ancestry.trained_on(config.model, held)):
         log.warning("Warning: the model has already trained on %d of the validation tasks.", seen)
-    if isinstance(algorithm.credit, SweetRL):
-        for task in tasks:
-            algorithm.credit.note(task, partial(privileged, workload))
     shown = None
     if "demonstrations" in algorithm.needs:
         shown = Demonstrations(
@@ -117,6 +112,7 @@ async def run_training(
                 algorithm.load_state_dict(state.parts)
             _rewind(folder, state, fresh=not last)
             run_folder.write_config(folder, described)
+            trust.remember(StoredRun.open(folder).config)
             if workload.tasks and held:
                 files.replace(folder / VALIDATION_TASKS, (json.dumps(t) + "\n" for t in held))
             hiring = workers_of(config, objects, workload, trainee.policy)

@@ -4,13 +4,13 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from forkgym.algos.recipes import NAMES, PARTS
+from forkgym.algos.parts import NAMES, PARTS
 from forkgym.core.errors import UsageError
 from forkgym.envs.data.rows import is_hub
 from forkgym.envs.data.text import decode_text
@@ -141,6 +141,16 @@ def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
             value = value if other_part else merged(below, value)
         result[key] = value
     return result
+
+
+def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and value and all(isinstance(v, Mapping) for v in value):
+            yield from leaves({str(n): item for n, item in enumerate(value)}, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _names_function(agent: str) -> bool:

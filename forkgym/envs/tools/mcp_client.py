@@ -17,6 +17,10 @@ from forkgym.core.settings import Settings, check_url
 from forkgym.envs import spares
 
 _numbers = itertools.count()
+# A result that breaks the server's own schema is no mistake of the model's.
+_OPTIONS: dict[str, Any] = {"cache": None, "validate_tool_results": False}
+# The SDK reports these faults of the transport as if they were the server's answers.
+_LOST = ("Server returned an error response", "Unexpected content type", "Failed to parse")
 
 
 class McpServer(Settings):
@@ -83,7 +87,7 @@ class Connection:
             variables = {name: os.environ[name] for name in server.pass_env}
             program, *words = server.command
             return mcp.Client(
-                mcp.StdioServerParameters(command=program, args=words, env=variables), cache=None
+                mcp.StdioServerParameters(command=program, args=words, env=variables), **_OPTIONS
             )
         key = server.api_key_env and os.environ[server.api_key_env].strip()
         http = httpx2.AsyncClient(
@@ -93,7 +97,7 @@ class Connection:
         transport = streamable_http_client(
             server.url, http_client=await stack.enter_async_context(http)
         )
-        return mcp.Client(transport, cache=None)
+        return mcp.Client(transport, **_OPTIONS)
 
     async def _list(self) -> list[ToolSchema]:
         pages = [await self._client.list_tools()]
@@ -116,7 +120,7 @@ class Connection:
             raise EnvError(f"The MCP server failed: {self.failure}.")
 
     async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """A failed call is the model's doing as long as the server still answers."""
+        """A failed call is the model's doing if the server refused it, and still answers."""
         if (text := json.dumps(arguments, ensure_ascii=False)) != well_formed(text):
             return "an argument holds half a character.", True  # which would end the connection
         try:
@@ -130,10 +134,14 @@ class Connection:
                 self.failure = self.failure or describe(error)
                 self._closing.set()
                 raise EnvError(f"The MCP server failed: {self.failure}.") from None
+            if _is_lost(error):
+                self.is_unsettled = True
+                raise EnvError(f"The MCP server's answer was lost: {error}.") from None
             return "it took too long." if isinstance(error, TimeoutError) else str(error), True
         parts = [_text(part) for part in result.content]
-        if not parts and result.structured_content is not None:
-            parts = [json.dumps(result.structured_content, ensure_ascii=False)]
+        has_text = any(part.type == "text" for part in result.content)
+        if not has_text and result.structured_content is not None:
+            parts += [json.dumps(result.structured_content, ensure_ascii=False)]
         return "\n".join(parts), bool(result.is_error)
 
     async def close(self) -> None:
@@ -141,7 +149,16 @@ class Connection:
         await self._owner
 
 
+def _is_lost(error: Exception) -> bool:
+    from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+    kinds = (ConnectionClosedError, SessionNotFoundError)
+    return isinstance(error, kinds) or str(error).startswith(_LOST)
+
+
 def _text(part: Any) -> str:
+    if part.type == "resource_link":
+        return f"[{part.name}: {part.uri}]"
     text = getattr(getattr(part, "resource", part), "text", None)
     return f"[{part.type} left out]" if text is None else str(text)
 

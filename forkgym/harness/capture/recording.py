@@ -84,7 +84,7 @@ class Recording:
                     raise self._refused("episode_tokens")
             own = {
                 "max_tokens": min(room, ask.limit or room),
-                "stop": budgets.sampling.stop + ask.stop,
+                "stop": tuple(dict.fromkeys(budgets.sampling.stop + ask.stop)),
             }
             request = Request(
                 task=self._task,

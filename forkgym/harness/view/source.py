@@ -13,8 +13,8 @@ from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.tree import Turn, values_below
 from forkgym.harness import files, results
-from forkgym.harness.run_folder import leaves
 from forkgym.harness.stored_run import StoredRun
+from forkgym.harness.values import leaves
 from forkgym.harness.view.tokens import Speller
 
 _FILES = {"trees": results.TREES, "validation": "validation_trees.jsonl"}

@@ -1,0 +1,145 @@
+"""Every built-in part, by the name that a config gives it."""
+
+from typing import Any
+
+from forkgym.algos.credit.archer import ArCHer
+from forkgym.algos.credit.deepsearch import DeepSearch
+from forkgym.algos.credit.fr3e import FR3E
+from forkgym.algos.credit.gae import StepPO, TokenGAE
+from forkgym.algos.credit.gigpo import GiGPO
+from forkgym.algos.credit.graph import Graph
+from forkgym.algos.credit.imitation import Best, Imitate, NoCredit
+from forkgym.algos.credit.murphy import MURPHY
+from forkgym.algos.credit.outcome import GRPO, RLOO
+from forkgym.algos.credit.passk import PassAtK
+from forkgym.algos.credit.progress import Progress
+from forkgym.algos.credit.r3l import R3L
+from forkgym.algos.credit.reinforce import ReinforcePlusPlus
+from forkgym.algos.credit.rose import ROSE
+from forkgym.algos.credit.seeupo import SeeUPO
+from forkgym.algos.credit.skillgate import SkillGate
+from forkgym.algos.credit.smoothed import Smoothed
+from forkgym.algos.credit.spader import SPADER
+from forkgym.algos.credit.sweet import SweetRL
+from forkgym.algos.credit.tempo import TEMPO
+from forkgym.algos.credit.tree_grpo import TreeGRPO
+from forkgym.algos.credit.treerl import TreeRL
+from forkgym.algos.curriculum import MixedOutcomes
+from forkgym.algos.growth.arpo import UncertainForks
+from forkgym.algos.growth.conditioned import Conditioned, Labelled
+from forkgym.algos.growth.cure import Regenerated
+from forkgym.algos.growth.deepsearch import Searched
+from forkgym.algos.growth.demonstrated import Demonstrated
+from forkgym.algos.growth.dynamic import Dynamic
+from forkgym.algos.growth.every_turn import EveryTurn
+from forkgym.algos.growth.flat import Flat
+from forkgym.algos.growth.fr3e import Probes
+from forkgym.algos.growth.murphy import Revisions
+from forkgym.algos.growth.open import OpenForks
+from forkgym.algos.growth.r3l import Retries
+from forkgym.algos.growth.rose import SemanticForks
+from forkgym.algos.growth.t2po import Resampled
+from forkgym.algos.growth.trace import Allocated
+from forkgym.algos.growth.tree import RandomForks
+from forkgym.algos.growth.treerl import SurprisingForks
+from forkgym.algos.losses.clipped import CTPO, Clipped, DynamicClip
+from forkgym.algos.losses.divergence import Divergence
+from forkgym.algos.losses.masked import CPPO, TwoSided
+from forkgym.algos.losses.preference import Preference
+from forkgym.algos.losses.reinforce import CISPO, VESPO, Reinforce
+from forkgym.algos.schedules.by_turn import LastTurnFirst
+from forkgym.algos.schedules.passes import Passes
+from forkgym.algos.shaping.aent import AEnt
+from forkgym.algos.shaping.entropy import ArcherClip, EntropyAdvantage, ForkingTokens
+from forkgym.algos.shaping.lp_reg import LpReg
+from forkgym.algos.shaping.rewards import Overlong, StepScores
+from forkgym.algos.shaping.stare import STARE
+from forkgym.algos.shaping.supervised import CHORD, Taught
+from forkgym.algos.shaping.unanimous import ZVP, Miner
+from forkgym.core.settings import Settings
+
+PARTS: dict[str, dict[str, type[Settings]]] = {
+    "growth": {
+        "flat": Flat,
+        "dynamic": Dynamic,
+        "open": OpenForks,
+        "every_turn": EveryTurn,
+        "tree": RandomForks,
+        "treerl": SurprisingForks,
+        "arpo": UncertainForks,
+        "trace": Allocated,
+        "murphy": Revisions,
+        "t2po": Resampled,
+        "r3l": Retries,
+        "rose": SemanticForks,
+        "fr3e": Probes,
+        "cure": Regenerated,
+        "deepsearch": Searched,
+        "conditioned": Conditioned,
+        "demonstrated": Demonstrated,
+        "labelled": Labelled,
+    },
+    "credit": {
+        "graph": Graph,
+        "grpo": GRPO,
+        "rloo": RLOO,
+        "reinforce_pp": ReinforcePlusPlus,
+        "passk": PassAtK,
+        "gigpo": GiGPO,
+        "spader": SPADER,
+        "tempo": TEMPO,
+        "seeupo": SeeUPO,
+        "skillgate": SkillGate,
+        "progress": Progress,
+        "tree_grpo": TreeGRPO,
+        "treerl": TreeRL,
+        "murphy": MURPHY,
+        "r3l": R3L,
+        "rose": ROSE,
+        "fr3e": FR3E,
+        "deepsearch": DeepSearch,
+        "dcpo": Smoothed,
+        "gae": TokenGAE,
+        "steppo": StepPO,
+        "archer": ArCHer,
+        "sweet_rl": SweetRL,
+        "best": Best,
+        "imitate": Imitate,
+        "none": NoCredit,
+    },
+    "loss": {
+        "clipped": Clipped,
+        "reinforce": Reinforce,
+        "cispo": CISPO,
+        "vespo": VESPO,
+        "ctpo": CTPO,
+        "cppo": CPPO,
+        "dcpo": DynamicClip,
+        "sao": TwoSided,
+        "preference": Preference,
+        "divergence": Divergence,
+    },
+    "schedule": {"passes": Passes, "last_turn_first": LastTurnFirst},
+    "curriculum": {"mixed": MixedOutcomes},
+}
+SHAPERS: dict[str, type[Settings]] = {
+    "forking_tokens": ForkingTokens,
+    "entropy_advantage": EntropyAdvantage,
+    "archer_clip": ArcherClip,
+    "stare": STARE,
+    "lp_reg": LpReg,
+    "miner": Miner,
+    "rl_zvp": ZVP,
+    "aent": AEnt,
+    "step_scores": StepScores,
+    "overlong": Overlong,
+    "distill": Taught,
+    "chord": CHORD,
+}
+NAMES = {cls: name for known in (*PARTS.values(), SHAPERS) for name, cls in known.items()}
+
+
+def part_name(part: Any) -> str:
+    """By which a config file can name it."""
+    maker = part if hasattr(part, "__qualname__") else type(part)
+    return NAMES.get(maker) or f"{maker.__module__}:{maker.__qualname__}"

@@ -1,0 +1,134 @@
+"""What holds for every tree, pack, fork, call and task file."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
+
+import forkgym
+from forkgym import Message, ToolCall
+from forkgym.agents.wire import SYNTAXES
+from forkgym.core import tree_format
+from forkgym.core.replies import parse_reply, write_reply
+from forkgym.engine.packing import pack
+from forkgym.envs import CallCost, TurnLimit, read_tasks
+from forkgym.harness.values import parse_assignments
+from tests import strategies as s
+from tests.envs import Counter
+from tests.test_calls import TOOLS
+
+
+def plain(tree):
+    places = {turn: place for place, turn in enumerate(tree.turns())}
+    links = ("parent", "extends", "reuses")
+    return [
+        {k: places.get(v) if k in links else v for k, v in vars(turn).items() if k != "children"}
+        for turn in places
+    ]
+
+
+@given(s.trees())
+def test_a_stored_tree_comes_back_whole(tree):
+    line = tree_format.dumps(tree)
+    back = tree_format.loads(line)
+    assert (plain(back), back.task, line.splitlines()) == (plain(tree), tree.task, [line])
+
+
+@given(s.trees())
+def test_episodes_cover_the_tree_and_its_graph_has_an_edge_for_each_turn(tree):
+    turns = list(tree.turns())
+    assert {turn for episode in tree.scored() for turn in episode.turns} == set(turns)
+    for episode in tree.scored():
+        assert episode.returns(1)[0] == pytest.approx(episode.reward, abs=1e-6)
+    assert tree.to_networkx().number_of_edges() == len(turns)
+
+
+@given(st.lists(s.trees(), min_size=1, max_size=2), st.integers(0, 60))
+def test_a_packed_token_has_exactly_the_context_that_it_was_sampled_in(trees, budget):
+    turns = [turn for tree in trees for turn in tree.turns()]
+    packs = pack(turns, budget)
+    assert sorted(id(turn) for each in packs for turn in each.turns) == sorted(map(id, turns))
+    for each in packs:
+        sees = {}
+        for path, queries in each.chains:
+            for place in range(len(path) - queries, len(path)):
+                assert path[place] not in sees and each.trie.positions[path[place]] == place
+                sees[path[place]] = tuple(each.trie.tokens[slot] for slot in path[: place + 1])
+        assert list(sees) == list(range(len(each.trie))) and len({*sees.values()}) == len(sees)
+        assert len(each.trie) <= budget or len(each.chains) == 1
+        assert [(sees[slot], token) for slot, token in each.targets] == [
+            ((*turn.full_context(), *turn.action_ids[:place]), token)
+            for turn in each.turns
+            for place, token in enumerate(turn.action_ids)
+        ]
+
+
+class Replayed(Counter):
+    fork_mode = "replay"
+
+
+moves = st.lists(st.sampled_from(["add(1)", "roll()", "add('x')", "echo('a')\nroll()"]), max_size=4)
+
+
+@given(st.sampled_from([Counter, Replayed]), st.integers(0, 9), moves, moves, moves)
+def test_a_fork_is_its_originals_future_whatever_its_siblings_do(kind, seed, past, other, future):
+    env = TurnLimit(CallCost(kind(), cost=0.5), turns=9)
+    env.reset(seed=seed, options={"task": {}})
+    for move in past:
+        env.step(move)
+    copy, sibling = forkgym.fork(env), forkgym.fork(env, seed=1)
+    for move in other:
+        sibling.step(move)
+    sibling.close()
+    assert [*map(copy.step, [*future, "3"])] == [*map(env.step, [*future, "3"])]
+    copy.close()
+    env.close()
+
+
+typed = {"text": s.texts, "count": st.integers(), "flag": st.booleans(), "items": st.lists(s.data)}
+calls = st.builds(ToolCall, st.just("f"), st.fixed_dictionaries({}, optional=typed))
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=SYNTAXES)
+@given(calls=st.lists(calls, min_size=1, max_size=3).map(tuple))
+def test_calls_are_read_as_they_were_written(syntax, calls):
+    text = write_reply(Message("assistant", "So.", calls), syntax)
+    read = parse_reply(text, syntax, TOOLS)
+    assert (read.tool_calls, read.content, read.text) == (calls, "So.", text)
+
+
+cells = s.soup(*",;|\"'\t\n\\ ", "007", "é").filter(lambda text: not {*text} & {*"\0\r\ufeff"})
+
+
+@given(
+    st.lists(cells, min_size=1, max_size=4),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8-sig", "utf-16"]),
+)
+def test_a_tables_cells_are_kept_as_typed(answers, delimiter, encoding):
+    rows = [{"question": "Why?", "answer": answer} for answer in answers]
+    with open("tasks.csv", "w", encoding=encoding, newline="") as file:
+        # A space after a separator is part of a cell only inside quotes.
+        quoting = csv.QUOTE_ALL if any(a.startswith(" ") for a in answers) else csv.QUOTE_MINIMAL
+        writer = csv.DictWriter(file, rows[0], delimiter=delimiter, quoting=quoting)
+        writer.writeheader()
+        writer.writerows(rows)
+    assert read_tasks("tasks.csv") == rows
+
+
+@given(st.lists(s.data, min_size=1, max_size=3), st.booleans())
+def test_json_rows_are_kept(answers, by_line):
+    rows = [{"question": "Why?", "answer": answer} for answer in answers]
+    lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    Path("tasks.json").write_text(lines if by_line else json.dumps(rows, indent=1), "utf-8")
+    assert read_tasks("tasks.json") == rows
+
+
+@given(st.booleans() | st.integers() | s.numbers | s.texts.filter(lambda text: text != "<none>"))
+def test_a_setting_written_as_toml_is_that_value(value):
+    written = tomli_w.dumps({"key": value}).strip()
+    assert parse_assignments([f"section.{written}"]) == {"section": {"key": value}}
