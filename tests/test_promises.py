@@ -1,6 +1,7 @@
 """Programs and stored runs of a release keep working. Never edit a pinned line or file to pass."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -56,3 +57,13 @@ def test_a_stored_training_run_resumes_and_exports(stored):
     assert (before["updates"], after["updates"]) == (2, 3)
     forkgym.export("train", "model", "served", quiet=True)
     assert forkgym.evaluate(env="env.py:Ascii", model="served", limit=1, quiet=True)["errors"] == 0
+
+
+@pytest.mark.parametrize("key", ["learner.weight_decay", "growth.keep", "staleness"])
+def test_a_setting_that_is_newer_than_a_run_counts_as_its_default(stored, key):
+    file, (*section, name) = Path("train/config.toml"), key.split(".")
+    file.write_text(re.sub(rf"(?m)^{name} = .*\n", "", file.read_text(), count=1))
+    changed = {section[0]: {name: 1}} if section else {name: 1}
+    with pytest.raises(forkgym.UsageError, match=f"{key} was 0"):
+        forkgym.train(file, steps=3, out="train", quiet=True, **changed)
+    assert forkgym.train(file, steps=3, out="train", quiet=True)["steps"] == 3

@@ -10,15 +10,17 @@ import platform
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import filelock
 import tomli_w
 
+from forkgym.algos.parts import PARTS, SHAPERS
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import well_formed
+from forkgym.core.settings import Settings
 from forkgym.harness import files
-from forkgym.harness.config import RunConfig
+from forkgym.harness.config import EvalConfig, RunConfig, TrainConfig
 from forkgym.harness.stored_run import FORMAT, StoredRun
 from forkgym.harness.values import NONE, OBJECT, leaves, object_name
 from forkgym.harness.workload import Workload
@@ -114,6 +116,8 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
     if kind != described["record"]["kind"]:
         raise UsageError(f"{folder} holds the results of `forkgym {kind}`. Give another --out.")
     before, now = dict(leaves(stored)), dict(leaves(described))
+    # A setting that is newer than the run has, as its default, what was done before it existed.
+    before = {key: value for key, value in _defaults(now) if key in now} | before
     for values in (before, now):  # a file may move, where its content is compared
         if "record.model_hash" in values:
             values["model"] = ""
@@ -155,6 +159,24 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
 
 def write_config(folder: Path, described: dict[str, Any]) -> None:
     files.replace(folder / "config.toml", [tomli_w.dumps(described)])
+
+
+def _defaults(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Of a run with these flattened settings, and of the built-in parts that they name."""
+    kinds: dict[str, type[Settings] | None]
+    kinds = {"": EvalConfig if settings["record.kind"] == "eval" else TrainConfig}
+    for key, name in settings.items():
+        section = key.removesuffix(".name")
+        if section in PARTS or re.fullmatch(r"shaping\.[^.]+", section):
+            kinds[f"{section}."] = PARTS.get(section, SHAPERS).get(name)
+    while kinds:
+        prefix, kind = kinds.popitem()
+        for name, field in kind.model_fields.items() if kind else ():
+            if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+                kinds[f"{prefix}{name}."] = field.annotation
+            # One that can be None is also absent where it was None.
+            elif not field.is_required() and type(None) not in get_args(field.annotation):
+                yield prefix + name, _storable(field.get_default(call_default_factory=True))
 
 
 def _named_code(values: Mapping[str, Any]) -> Iterator[Path]:
