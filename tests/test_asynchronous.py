@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import tomllib
 from collections import Counter
 from pathlib import Path
 
@@ -57,7 +58,8 @@ def test_no_token_is_older_than_the_bound_and_no_task_is_used_twice(toy, algo):
     assert max(Counter(tree.task.id for tree in trees).values()) == 1 or algo == "dapo"
     assert 0 < max(row["staleness"] for row in rows) <= 2 and any("stale_gap" in r for r in rows)
     assert max(row.get("logprob_gap_max", 0) for row in rows) < 1e-4
-    assert 'correction = "token"' in Path("run/config.toml").read_text()
+    loss = tomllib.loads(Path("run/config.toml").read_text())["loss"]
+    assert [loss[f"correction{end}"] for end in ("", "_cap", "_mode")] == ["token", 5, "clamp"]
     if algo == "graph":
         for tree in trees:
             versions = [v for turn in tree.turns() for v in turn.versions]

@@ -84,7 +84,8 @@ def _decoupled(section: dict[str, Any], usual: Any) -> dict[str, Any]:
     own = section.get("correction") or getattr(usual, "correction", "none") != "none"
     if own or not (kind and issubclass(kind, Corrected)):
         return section
-    return {"correction": "token", "correction_cap": 5.0, "correction_mode": "mask"} | section
+    # AReaL masks over the cap, which leaves a mistake that has just become likely unpunished.
+    return {"correction": "token", "correction_cap": 5.0, "correction_mode": "clamp"} | section
 
 
 def names(config: TrainConfig) -> dict[str, str]:
