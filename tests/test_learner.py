@@ -146,3 +146,20 @@ def test_later_passes_are_clipped_against_the_first():
     Passes(epochs=2, minibatches=2)(paths, loss, trainer)
     assert len(ratios) == 8  # each step also evaluates the loss for its metric
     assert ratios[0] == pytest.approx(1) and ratios[-1] > 1.2
+
+
+def test_the_rate_follows_its_schedule():
+    trainer = learner(lr_schedule=[[1, 1.0], [3, 0.2]], betas=(0, 0))
+    moves = []
+    for _ in range(5):
+        before, turn = weights(trainer), Turn(context_ids=[1], action_ids=[2, 3])
+        trainer.update([Path.per_turn([turn], [-1.0])], Clipped())
+        moves.append((weights(trainer) - before).abs().max().item())
+    # With no memory, Adam moves each weight by the rate.
+    assert moves == pytest.approx([0.01, 0.01, 0.006, 0.002, 0.002], rel=1e-3)
+
+
+@pytest.mark.parametrize("points", [[[2, 1], [2, 0.5]], [[0, 1], [9, 0]], [[-1, 1]], [1, 2]])
+def test_a_schedule_that_makes_no_sense_is_refused(points):
+    with pytest.raises(ValueError, match="lr_schedule"):
+        Learning(lr_schedule=points)

@@ -19,6 +19,7 @@ from forkgym.envs import read_tasks
 from tests import kit
 
 LORA, FULL = {"lr": 0.01, "lora_rank": 4}, {"lr": 0.01, "lora_rank": 0}
+FULL["lr_schedule"] = [[0, 1], [3, 0.2]]
 CASES = {
     "uneven": {"learner": LORA | {"pack_tokens": 1}, "algo": "grpo", "growth": {"episodes": 13}},
     "coupled": {"learner": FULL | {"recompute": True}, "algo": "gspo", "loss": {"kl_coef": 0.1}},

@@ -77,6 +77,8 @@ class Descent:
         if not (norm := self.team.whole(norm)).isfinite():
             raise ForkgymError("The gradient is not finite, so the update was not applied.")
         if norm:
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.settings.rate(self.network.version)
             self.optimizer.step()
             self.network.version += 1
         return norm.item()

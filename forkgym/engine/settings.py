@@ -1,13 +1,17 @@
 """The engine's settings, apart from its code so that a config can be checked without torch."""
 
 import os
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+import numpy
+from pydantic import Field, field_validator, model_validator
 
 from forkgym.core.settings import Settings
 
 _Decay = Annotated[float, Field(ge=0, lt=1)]
+# The last factor holds for good, so with 0 a longer run would silently learn nothing.
+_Point = tuple[Annotated[int, Field(ge=0)], Annotated[float, Field(gt=0)]]
 
 
 class Compute(Settings):
@@ -32,6 +36,8 @@ class Learning(Settings):
 
     lr: float = Field(1e-4, gt=0)
     """By default 1e-4 for LoRA and 1e-6 for full weights."""
+    lr_schedule: tuple[_Point, ...] = ()
+    """Pairs of a number of updates made and a factor for `lr`, joined by straight lines."""
     betas: tuple[_Decay, _Decay] = (0.9, 0.999)
     weight_decay: float = Field(0.0, ge=0)
     max_grad_norm: float = Field(1.0, gt=0)
@@ -53,6 +59,18 @@ class Learning(Settings):
     def _slower_for_full_weights(cls, values: Any) -> Any:
         full = isinstance(values, dict) and values.get("lora_rank") in (0, "0")
         return {"lr": 1e-6} | values if full else values
+
+    @field_validator("lr_schedule")
+    @classmethod
+    def _in_order(cls, points: tuple[_Point, ...]) -> tuple[_Point, ...]:
+        if any(one[0] >= other[0] for one, other in pairwise(points)):
+            raise ValueError("The numbers of updates must rise")
+        return points
+
+    def rate(self, updates: int) -> float:
+        """For the update that follows this many."""
+        counts, factors = zip(*(self.lr_schedule or [(0, 1.0)]), strict=True)
+        return self.lr * float(numpy.interp(updates, counts, factors))
 
 
 def place() -> tuple[int, int]:

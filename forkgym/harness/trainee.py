@@ -129,7 +129,7 @@ def _critic(policy: Network, config: TrainConfig, spec: CriticSpec) -> Descent:
     if not any(weight.requires_grad for weight in model.parameters()) and not spec.heads:
         raise UsageError("With its attention frozen, the judge has no weights to train.")
     network = Network(model, packing=policy.packs, attention="flex" if policy.flex else "blocks")
-    settings = config.learner.model_copy(update={"lr": spec.lr})
+    settings = config.learner.model_copy(update={"lr": spec.lr, "lr_schedule": ()})
     if spec.heads:
         return ValueLearner(network, settings, spec.heads, slow_copy=spec.slow_copy, seed=seed)
     return PackedLearner(network, settings, reference=True)
