@@ -29,7 +29,9 @@ install: .venv/.installed
 quickstart: install
 	$(BIN)/forkgym train examples/quickstart.toml
 
+# Tests start hundreds of processes, which would each compile the package where none may cache it.
 test: install
+	$(BIN)/python -m compileall -q forkgym
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -rfEs
 
 test-slow: install

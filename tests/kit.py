@@ -33,9 +33,13 @@ def shared(relative):
     return path
 
 
+def slow(case):
+    return pytest.param(case, marks=pytest.mark.slow)
+
+
 def routinely(cases, *routine):
     """The other cases are left to `make test-slow`."""
-    return [pytest.param(c, marks=[pytest.mark.slow] * (c not in routine)) for c in cases]
+    return [case if case in routine else slow(case) for case in cases]
 
 
 def tokenizer(template=CHATML):

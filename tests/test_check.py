@@ -126,7 +126,9 @@ def findings(env, status):
     return "\n".join(f"{f.check}: {f.text}" for f in report.findings if f.status == status)
 
 
-@pytest.mark.parametrize("id", kit.built_in_ids())
+@pytest.mark.parametrize(
+    "id", [kit.slow(id) if "Workspace" in id or "WoB" in id else id for id in kit.built_in_ids()]
+)
 def test_a_built_in_environment_passes(id):
     is_web = id in ("forkgym/Shop-v0", "forkgym/MiniWoB-v0")
     report = forkgym.check(id, env_args=kit.env_args(id), limit=2 - ("WoB" in id), quiet=True)

@@ -77,7 +77,9 @@ def attempts(task, *codes, **options):
     return kit.episode(Code(**options), task, *map(fenced, codes))
 
 
-@pytest.mark.parametrize("name", ["humaneval/HumanEval.jsonl.gz", "mbpp/sanitized-mbpp.json"])
+@pytest.mark.parametrize(
+    "name", ["humaneval/HumanEval.jsonl.gz", kit.slow("mbpp/sanitized-mbpp.json")]
+)
 def test_every_reference_solution_scores_1(name):
     data = kit.shared(f"data/{name}")
     summary = forkgym.evaluate(env=Code, model="oracle", data=data, quiet=True)

@@ -234,7 +234,7 @@ FAST = {"gamma": GAMMA, "critic_lr": 0.01}
     "credit",
     [
         algos.TokenGAE(**FAST),
-        algos.StepPO(**FAST, lam=0),
+        kit.slow(algos.StepPO(**FAST, lam=0)),
         algos.TokenGAE(**FAST, length_factor=1.5, frozen_attention=True, critic_steps=2),
     ],
     ids=["ppo", "steppo", "sao"],

@@ -65,7 +65,7 @@ def test_a_run_is_evaluated_on_the_very_environment_it_trained_on(letters, name,
     load_module("variants.py")
     env = name if "/" in name else f"variants.py:{name}"
     trained = forkgym.train(**letters | {"env": env}, steps=0, out="run")
-    monkeypatch.setattr("forkgym.harness.sources.registered", {})  # as in a new process
+    monkeypatch.setattr("forkgym.harness.inheritance.registered", {})  # as in a new process
     assert forkgym.evaluate(model="run")["mean_reward"] == trained["eval_after"]["mean_reward"]
     with pytest.raises(UsageError, match="several ids"):
         forkgym.evaluate(**letters | {"env": "variants.py:Paying"})

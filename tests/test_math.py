@@ -30,6 +30,7 @@ def env():
     return made
 
 
+@pytest.mark.slow
 def test_the_verdicts_are_the_labels_of_gsm8ks_authors():
     rows = read_tasks(kit.shared("data/gsm8k/example_model_solutions.jsonl.gz"))
     labels = runpy.run_path(str(kit.ROOT / "benchmarks/math_labels.py"))

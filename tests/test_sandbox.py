@@ -227,6 +227,7 @@ def survivors(processes):
     return left
 
 
+@pytest.mark.slow
 def test_200_unruly_solutions_leave_nothing():
     run, seen = start_unruly_run(0.15), set()
     while run.poll() is None:

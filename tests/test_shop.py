@@ -19,35 +19,32 @@ def test_the_oracle_earns_1_on_500_tasks():
     assert summary["tool_errors"] == 0
 
 
+@pytest.mark.slow
 def test_a_random_policy_hardly_ever_succeeds():
     summary = forkgym.evaluate(model=web.random_policy, **RUN)
     assert summary["success_rate"] < 0.05 and summary["errors"] == 0
     assert summary["tool_calls"] > 10 * summary["tool_errors"]
 
 
-def test_both_drivers_give_the_same_episodes():
+@pytest.mark.parametrize("index", kit.routinely(range(20), 0, 15))
+def test_both_drivers_give_the_same_episodes(index):
     """The oracle's, with a few random actions before it and then some in the midst of it."""
-    rewards = []
-    for index in range(20):
-        rng, window = random.Random(index), (40, 8)[index % 4 == 3]
-        plain, real = Shop(window=window), Shop(window=window, driver="chromium")
-        first = plain.reset(options={"task": f"test-{index}"})
-        assert real.reset(options={"task": f"test-{index}"}) == first
-        page, messages = first[0], [*map(Message.from_dict, first[1]["messages"])]
-        solving = 99 if index < 12 else rng.randint(3, 14)
-        for turn in range(solving + 10):
-            reply = (
-                Shop.oracle(plain.task, messages) if turn < solving else web.random_call(page, rng)
-            )
-            step = plain.step(reply)
-            assert real.step(reply) == step, reply
-            messages += [reply, *map(Message.from_dict, step[4]["messages"])]
-            page = page if messages[-1].is_error else step[0]
-            if step[2]:
-                break
-        rewards.append(step[1])
-        real.close()
-    assert rewards[:12] == [1] * 12
+    rng, window = random.Random(index), (40, 8)[index % 4 == 3]
+    plain, real = Shop(window=window), Shop(window=window, driver="chromium")
+    first = plain.reset(options={"task": f"test-{index}"})
+    assert real.reset(options={"task": f"test-{index}"}) == first
+    page, messages = first[0], [*map(Message.from_dict, first[1]["messages"])]
+    solving = 99 if index < 12 else rng.randint(3, 14)
+    for turn in range(solving + 10):
+        reply = Shop.oracle(plain.task, messages) if turn < solving else web.random_call(page, rng)
+        step = plain.step(reply)
+        assert real.step(reply) == step, reply
+        messages += [reply, *map(Message.from_dict, step[4]["messages"])]
+        page = page if messages[-1].is_error else step[0]
+        if step[2]:
+            break
+    real.close()
+    assert index >= 12 or step[1] == 1
 
 
 def graded(task, *lines, **delivery):
