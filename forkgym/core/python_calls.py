@@ -20,6 +20,7 @@ _PIECE = re.compile(
     r"""|"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*'|[()]|\\["'\\]""",  # an escaped quote opens nothing
     re.DOTALL,
 )
+_DEEPEST = 200  # Python parses no more parentheses than this
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 
@@ -76,6 +77,8 @@ def _call_end(text: str, start: int) -> int:
         depth += {"(": 1, ")": -1}.get(piece[0], 0)
         if depth == 0:
             return piece.end()
+        if depth > _DEEPEST:
+            break
     line_end = text.find("\n", start)
     # Or the lines of a long string that was never closed would be taken for calls.
     in_string = any(text.count(quote * 3, start, line_end) % 2 for quote in "\"'")

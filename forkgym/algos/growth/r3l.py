@@ -21,7 +21,7 @@ Reply with exactly three lines:
 Verdict: "done" if nothing could be better, or else "retry"
 Action: the number of the first action that should change
 Advice: one sentence on what to do there instead"""
-_FIELD = r"^\W*{}\W*:\W*({})"
+_FIELD = r"^[^\w\n]*{}[^\w:]*:\W*({})"
 
 
 class Report(NamedTuple):

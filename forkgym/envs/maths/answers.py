@@ -14,7 +14,7 @@ _MARKER = re.compile(
     r"^[ \t>*]*(?:####(?![^\n]*[a-z]{3})|A:)|\banswer\b[ *]*(?:is\b[ *]*:?|:|=|$)",
     re.IGNORECASE | re.MULTILINE,
 )
-_DISPLAY = re.compile(r"(?:\\\[|\$\$)([^$]{1,1000}?)(?:\\\]|\$\$)")
+_DISPLAY = re.compile(r"(?:\\\[|\$\$)(?!\\\[)([^$]{1,1000}?)(?:\\\]|\$\$)")
 _NUMBER = re.compile(
     r"\d|\b(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|\w+teen|\w+ty)\b"
 )

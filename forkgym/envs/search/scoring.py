@@ -1,6 +1,7 @@
 """Exact match and F1 as SQuAD defined them (Rajpurkar et al., 2016), and their form for sets."""
 
 import contextlib
+import functools
 import re
 import string
 import unicodedata
@@ -77,13 +78,14 @@ def _items(reply: str, known: Collection[str]) -> set[str]:
         if opening and isinstance(parsed := fields.nested(reply[opening.start() : end + 1]), list):
             return {name_key(fields.as_text(item, "")) for item in parsed} - {""}
 
+    @functools.cache
     def key(piece: str) -> str:
         whole = name_key(piece)
         return whole if whole in known else name_key(_BULLET.sub("", piece))
 
     separator = ";" if re.search(r"[;\n]", reply) else ","
     items: list[str] = []
-    for pieces in (line.split(separator) for line in reply.splitlines()):
+    for pieces in (line.split(separator) for line in set(reply.splitlines())):
         tails = (separator.join(pieces[-count:]) for count in range(1, _MAX_RUN))
         if separator == "," and not any(key(tail) in known for tail in tails):
             pieces[-1:] = re.split(r"(?<= )and ", pieces[-1], maxsplit=1)

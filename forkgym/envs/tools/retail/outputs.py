@@ -30,4 +30,4 @@ def _holds(text: str, value: str) -> bool:
 
 def _plain(text: str) -> str:
     text = re.sub(r"[*`]|(?<=\d),(?=\d{3})", "", text.lower())
-    return re.sub(r"\d+\.\d+", lambda number: number[0].rstrip("0").rstrip("."), text)
+    return re.sub(r"(?<=\d)\.\d+", lambda decimals: decimals[0].rstrip("0").rstrip("."), text)
