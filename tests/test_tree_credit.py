@@ -104,8 +104,16 @@ def test_tempo_credits_no_token_for_a_split_by_an_observation():
     assert given(algos.TEMPO(divide_by_std=False), tree) == wanted
 
 
-def test_spaders_cost_of_calls_starts_late_and_rises():
-    tree = tree_of(T(0, observation=(Message("tool", "x"),) * 2))
+# A captured call has no observation where the agent's next one goes to a sub-agent.
+answered = pytest.mark.parametrize(
+    "answer", [{"observation": (Message("tool", "text"),)}, {"kind": "captured"}]
+)
+
+
+@answered
+def test_spaders_cost_of_calls_starts_late_and_rises(answer):
+    calls = Message("assistant", tool_calls=(ToolCall("search", {}),) * 2)
+    tree = tree_of(T(0, message=calls, **answer))
     tree.task["answers"] = ["a", "b", "c", "d"]
     credit, costs = algos.SPADER(free_steps=1, ramp_steps=2), []
     for _ in range(5):
@@ -127,7 +135,8 @@ def test_equal_rewards_give_exactly_no_advantage():
         assert paths and not any(any(row) for path in paths for row in path.advantages), name
 
 
-def test_skillgate():
+@answered
+def test_skillgate(answer):
     tools = [{"function": {"name": "read_skill"}}]
 
     def read(name, *rest):
@@ -136,9 +145,9 @@ def test_skillgate():
             *rest,
             action_ids=[1] * 5,
             message=Message("assistant", tool_calls=(ToolCall("read_skill", {"name": name}),)),
-            observation=(Message("tool", "text"),),
             spans=[("call:0", 1, 5), ("argument:0:name", 2, 4)],
             tools=tools,
+            **answer,
         )
 
     tree = tree_of(read("right", T(1)), read("right", read("right", T(0))))

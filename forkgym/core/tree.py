@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from forkgym.core.messages import Message, ToolSchema
+from forkgym.core.messages import Message, ToolCall, ToolSchema
 from forkgym.core.task import Task
 
 if TYPE_CHECKING:
@@ -155,6 +155,12 @@ def offered(turn: Turn | None) -> list[ToolSchema]:
     while turn is not None and turn.tools is None:
         turn = turn.parent
     return (turn and turn.tools) or []
+
+
+def calls_made(turn: Turn) -> tuple[ToolCall, ...]:
+    """Empty where the reply was cut off. An outside agent may keep the results to itself."""
+    made = turn.observation or (turn.kind == "captured" and UNFINISHED not in turn.marks)
+    return turn.message.tool_calls if turn.message and made else ()
 
 
 def acts(turns: Iterable[Turn]) -> list[Turn]:

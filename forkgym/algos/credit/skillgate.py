@@ -11,7 +11,7 @@ from forkgym.algos.credit.baselines import standardized
 from forkgym.core.batch import Path
 from forkgym.core.errors import UsageError
 from forkgym.core.settings import Settings
-from forkgym.core.tree import Episode, Tree, offered
+from forkgym.core.tree import Episode, Tree, calls_made, offered
 
 
 @dataclass
@@ -69,9 +69,7 @@ class SkillGate(Settings):
         reads = []
         for t, turn in enumerate(path.turns):
             spans = {label: range(start, end) for label, start, end in turn.spans}
-            # The calls of a reply that was cut off were never made.
-            calls = turn.message.tool_calls if turn.message and turn.observation else ()
-            for number, call in enumerate(calls):
+            for number, call in enumerate(calls_made(turn)):
                 if call.name == self.tool:
                     whole = spans.get(f"call:{number}", range(0))
                     naming = spans.get(f"argument:{number}:{self.argument}", range(0))

@@ -10,7 +10,7 @@ from pydantic import Field, PrivateAttr
 
 from forkgym.core.batch import Path
 from forkgym.core.settings import Settings
-from forkgym.core.tree import Episode, Tree
+from forkgym.core.tree import Episode, Tree, calls_made
 
 
 class SPADER(Settings):
@@ -72,8 +72,7 @@ class SPADER(Settings):
             row = []
             for turn, entities in zip(episode.turns, own, strict=True):
                 earned = math.fsum(self._worth(finders[entity]) for entity in entities - known)
-                calls = sum(message.role == "tool" for message in turn.observation)
-                row.append((earned - cost * calls) / len(gold))
+                row.append((earned - cost * len(calls_made(turn))) / len(gold))
                 known |= entities
             rewards.append(row)
         return rewards
