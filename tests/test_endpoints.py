@@ -70,6 +70,26 @@ def test_killed_at_random_points_it_ends_as_an_unbroken_run():
         assert Path("run", name).read_text() == Path("clean", name).read_text()
 
 
+@pytest.mark.parametrize("env", [f'env = "{SUMS}"', f'[[envs]]\nenv = "{SUMS}"'])
+def test_ctrl_c_names_the_folder_that_resumes_the_run(env):
+    asked = []
+
+    def answer(path, body):
+        asked.append(body)
+        if len(asked) == 10:
+            run.send_signal(signal.SIGINT)
+        return model(path, body)
+
+    Path("eval.toml").write_text(f'model = "m"\nlimit = 20\nconcurrency = 1\n{env}')
+    with serve(answer) as url:
+        command = kit.command("eval", "eval.toml", "--base-url", url)
+        run = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        hint, last = run.communicate()[1].splitlines()
+        assert last == "Interrupted."
+        again = subprocess.run([*command, *hint.split()[-2:]], capture_output=True, text=True)
+    assert again.returncode == 0 and "of 20 tasks are in" in again.stdout
+
+
 def test_only_the_sample_in_error_is_played_again():
     asked = []
 

@@ -1,5 +1,6 @@
 """The folder that a run owns, and the config that says whether it may be resumed."""
 
+import asyncio
 import contextlib
 import datetime
 import hashlib
@@ -73,6 +74,11 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:
         yield folder
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        # Training says so itself, once it has saved a step.
+        if kind == "eval" and not config.out and any(folder.rglob("config.toml")):
+            log.warning("To resume, run the same command with --out %s", folder)
+        raise
     finally:
         lock.release()
         if not (folder / "config.toml").exists() and not (folder / "summary.json").exists():
