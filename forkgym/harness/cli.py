@@ -10,6 +10,27 @@ from typing import Annotated, Any
 import typer
 
 from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.harness.flags import (
+    Agent,
+    Backend,
+    BaseUrl,
+    Concurrency,
+    Config,
+    Data,
+    Demonstrations,
+    Env,
+    EnvSet,
+    MaxTurns,
+    Model,
+    Out,
+    Seed,
+    Set,
+    Split,
+    argument,
+    env_settings,
+    option,
+    run_settings,
+)
 
 app = typer.Typer(
     help="Train and evaluate tool-using agents in text environments that fork.",
@@ -19,45 +40,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-
-
-def _option(metavar: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
-
-
-def _argument(metavar: str) -> Any:
-    """Explained in its command's text, since typer would list it with its Python type."""
-    return typer.Argument(metavar=metavar, hidden=True)
-
-
-Config = Annotated[str | None, _argument("CONFIG.toml")]
-Env = Annotated[str | None, _option("ID|FILE.py:Class", "The environment.")]
-Agent = Annotated[
-    str | None, _option("FILE.py:function|COMMAND", "Your own agent, in place of --env.")
-]
-Data = Annotated[
-    str | None, _option("FILE", "A task file or hf:ID, in place of the environment's own.")
-]
-Split = Annotated[str | None, _option("NAME", "Only the tasks of this split.")]
-Model = Annotated[str | None, _option("NAME|DIR", "A model id, a model folder or a run folder.")]
-Backend = Annotated[str | None, _option("local|vllm|openai", "What samples the turns.")]
-BaseUrl = Annotated[str | None, _option("URL", "The server, as in http://localhost:8000/v1.")]
-MaxTurns = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="The most turns in an episode.")
-]
-Concurrency = Annotated[int | None, _option("N", "Episodes in progress at once.")]
-Seed = Annotated[int | None, _option("N", "Seeds every random draw.")]
-Out = Annotated[str | None, _option("DIR", "The run folder. The same one again resumes the run.")]
-Set = Annotated[
-    list[str] | None, _option("KEY=VALUE", "Any setting, as in learner.lr=1e-4.", "--set")
-]
-Demonstrations = Annotated[
-    list[str] | None, _option("oracle|RUN|FILE", "What to imitate; by default the oracle.")
-]
-EnvSet = Annotated[
-    list[str] | None,
-    _option("KEY=VALUE", "As in env_args.KEY=VALUE or columns.FIELD=NAME.", "--set"),
-]
 
 
 @app.callback(invoke_without_command=True)
@@ -75,15 +57,15 @@ def train(
     env: Env = None,
     agent: Agent = None,
     data: Data = None,
-    eval_data: Annotated[str | None, _option("FILE", "Tasks to validate on.")] = None,
+    eval_data: Annotated[str | None, option("FILE", "Tasks to validate on.")] = None,
     model: Model = None,
-    algo: Annotated[str | None, _option("NAME", "A recipe from `forkgym list`.")] = None,
-    steps: Annotated[int | None, _option("N", "Batches to sample and learn from.")] = None,
+    algo: Annotated[str | None, option("NAME", "A recipe from `forkgym list`.")] = None,
+    steps: Annotated[int | None, option("N", "Batches to sample and learn from.")] = None,
     dry_run: Annotated[
         bool | None,
         typer.Option("--dry-run", help="Only measure the run's memory and project its length."),
     ] = None,
-    teacher: Annotated[str | None, _option("NAME|DIR", "A model to distil.")] = None,
+    teacher: Annotated[str | None, option("NAME|DIR", "A model to distil.")] = None,
     demonstrations: Demonstrations = None,
     backend: Backend = None,
     base_url: BaseUrl = None,
@@ -97,7 +79,7 @@ def train(
 
     It needs an environment and a model, from the config file or from flags, which override it.
     """
-    settings = _settings(locals())
+    settings = run_settings(locals())
     from forkgym.harness import api
 
     api.train(config, **settings)
@@ -108,18 +90,18 @@ def sft(
     config: Config = None,
     demonstrations: Demonstrations = None,
     min_reward: Annotated[
-        float | None, _option("R", "Imitate episodes with this reward, in place of successes.")
+        float | None, option("R", "Imitate episodes with this reward, in place of successes.")
     ] = None,
     env: Env = None,
     agent: Agent = None,
     data: Data = None,
-    eval_data: Annotated[str | None, _option("FILE", "Tasks to validate on.")] = None,
+    eval_data: Annotated[str | None, option("FILE", "Tasks to validate on.")] = None,
     model: Model = None,
-    algo: Annotated[str | None, _option("sft|rc_sft", "rc_sft also imitates failures.")] = None,
+    algo: Annotated[str | None, option("sft|rc_sft", "rc_sft also imitates failures.")] = None,
     epochs: Annotated[
-        float | None, _option("N", "Passes over the demonstrations. Default: 1.")
+        float | None, option("N", "Passes over the demonstrations. Default: 1.")
     ] = None,
-    steps: Annotated[int | None, _option("N", "Batches, in place of --epochs.")] = None,
+    steps: Annotated[int | None, option("N", "Batches, in place of --epochs.")] = None,
     backend: Backend = None,
     base_url: BaseUrl = None,
     max_turns: MaxTurns = None,
@@ -133,7 +115,7 @@ def sft(
     They come from an environment's oracle, a run's good episodes, or a file of chats. Flags
     override the config file.
     """
-    settings = _settings(locals())
+    settings = run_settings(locals())
     from forkgym.harness import api
 
     api.sft(config, **settings)
@@ -146,23 +128,23 @@ def evaluate(
     agent: Agent = None,
     data: Data = None,
     split: Split = None,
-    limit: Annotated[int | None, _option("N", "Take only the first N tasks.")] = None,
+    limit: Annotated[int | None, option("N", "Take only the first N tasks.")] = None,
     shuffle: Annotated[
         bool | None,
         typer.Option("--shuffle", help="Put the tasks in a random order before --limit."),
     ] = None,
-    samples: Annotated[int | None, _option("N", "Episodes per task.")] = None,
+    samples: Annotated[int | None, option("N", "Episodes per task.")] = None,
     by: Annotated[
-        list[str] | None, _option("FIELD", "Break the scores down by this field of the tasks.")
+        list[str] | None, option("FIELD", "Break the scores down by this field of the tasks.")
     ] = None,
     max_cost: Annotated[
-        float | None, _option("AMOUNT", "Stop at this cost, by the prices that you set.")
+        float | None, option("AMOUNT", "Stop at this cost, by the prices that you set.")
     ] = None,
     require: Annotated[
-        list[str] | None, _option("RULE", "Exit with 3 unless, say, 'success_rate>=0.6'.")
+        list[str] | None, option("RULE", "Exit with 3 unless, say, 'success_rate>=0.6'.")
     ] = None,
     max_error_rate: Annotated[
-        float | None, _option("SHARE", "Exit with 3 if more of the episodes are errors.")
+        float | None, option("SHARE", "Exit with 3 if more of the episodes are errors.")
     ] = None,
     model: Model = None,
     trust: Annotated[
@@ -182,7 +164,7 @@ def evaluate(
     Flags override the config file. `--model RUN` takes a training run's settings and held-out
     tasks. `--model oracle` plays the environment's own solution.
     """
-    settings = _settings(locals())
+    settings = run_settings(locals())
     from forkgym.harness import api
 
     summary = api.evaluate(config, **settings)
@@ -194,13 +176,13 @@ def evaluate(
 
 @app.command()
 def compare(
-    runs: Annotated[list[str], _argument("RUN")],
+    runs: Annotated[list[str], argument("RUN")],
     metric: Annotated[
-        str | None, _option("KEY", "The curve of training runs, as in train/loss.")
+        str | None, option("KEY", "The curve of training runs, as in train/loss.")
     ] = None,
-    x: Annotated[str | None, _option("steps|tokens|seconds", "The curves' axis.", "--x")] = None,
+    x: Annotated[str | None, option("steps|tokens|seconds", "The curves' axis.", "--x")] = None,
     out: Annotated[
-        list[str] | None, _option("FILE", "Write .json or, for curves, .png, .pdf or .csv.")
+        list[str] | None, option("FILE", "Write .json or, for curves, .png, .pdf or .csv.")
     ] = None,
 ) -> None:
     """Compare run folders with the first of them.
@@ -214,11 +196,11 @@ def compare(
 
 @app.command()
 def view(
-    run: Annotated[str, _argument("RUN")],
+    run: Annotated[str, argument("RUN")],
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")
     ] = 0,
-    html: Annotated[str | None, _option("FILE", "Write a report instead of serving.")] = None,
+    html: Annotated[str | None, option("FILE", "Write a report instead of serving.")] = None,
     trees: Annotated[
         int, typer.Option(min=0, metavar="N", help="The most trees in a report.")
     ] = 200,
@@ -235,17 +217,17 @@ def view(
 
 @app.command()
 def export(
-    source: Annotated[str, _argument("RUN|ENV")],
+    source: Annotated[str, argument("RUN|ENV")],
     format: Annotated[
-        str, _option("NAME", "sft, messages, preferences, model, tasks or verl.", "--format")
+        str, option("NAME", "sft, messages, preferences, model, tasks or verl.", "--format")
     ],
-    out: Annotated[str, _option("PATH", "A .jsonl or .parquet file, or a folder for a model.")],
-    model: Annotated[str | None, _option("NAME|DIR", "Word the data for this model.")] = None,
+    out: Annotated[str, option("PATH", "A .jsonl or .parquet file, or a folder for a model.")],
+    model: Annotated[str | None, option("NAME|DIR", "Word the data for this model.")] = None,
     min_reward: Annotated[
-        float | None, _option("R", "Take episodes with this reward, in place of successes.")
+        float | None, option("R", "Take episodes with this reward, in place of successes.")
     ] = None,
     margin: Annotated[
-        float | None, _option("R", "The least gap in value for a pair of preferences.")
+        float | None, option("R", "The least gap in value for a pair of preferences.")
     ] = None,
     data: Data = None,
     split: Split = None,
@@ -258,14 +240,14 @@ def export(
     """
     from forkgym.harness import api
 
-    arguments, columns = _env_settings(assignments)
+    arguments, columns = env_settings(assignments)
     options: dict[str, Any] = {"model": model, "min_reward": min_reward, "margin": margin}
     options |= {"env_args": arguments, "data": data, "columns": columns, "split": split}
     api.export(source, format=format, out=out, force=force, **options)  # type: ignore[arg-type]
 
 
 @app.command()
-def new(name: Annotated[str, _argument("NAME")]) -> None:
+def new(name: Annotated[str, argument("NAME")]) -> None:
     """Start your own environment, as a package in the folder NAME."""
     from forkgym.harness import scaffold
 
@@ -276,22 +258,22 @@ def new(name: Annotated[str, _argument("NAME")]) -> None:
 
 @app.command()
 def serve(
-    env: Annotated[str, _argument("ID|FILE.py:Class")],
+    env: Annotated[str, argument("ID|FILE.py:Class")],
     data: Data = None,
     host: Annotated[
-        str | None, _option("ADDRESS", "Default: 127.0.0.1. Any other needs a token.")
+        str | None, option("ADDRESS", "Default: 127.0.0.1. Any other needs a token.")
     ] = None,
-    port: Annotated[int | None, _option("N", "Default: 8000. 0 takes any free one.")] = None,
+    port: Annotated[int | None, option("N", "Default: 8000. 0 takes any free one.")] = None,
     token_env: Annotated[
-        str | None, _option("NAME", "The token's variable. Default: FORKGYM_TOKEN.")
+        str | None, option("NAME", "The token's variable. Default: FORKGYM_TOKEN.")
     ] = None,
-    max_sessions: Annotated[int | None, _option("N", "Connections at once. Default: 128.")] = None,
-    max_forks: Annotated[int | None, _option("N", "Saved points at once. Default: 4096.")] = None,
+    max_sessions: Annotated[int | None, option("N", "Connections at once. Default: 128.")] = None,
+    max_forks: Annotated[int | None, option("N", "Saved points at once. Default: 4096.")] = None,
     max_message_kb: Annotated[
-        int | None, _option("N", "A client's largest message. Default: 1024.")
+        int | None, option("N", "A client's largest message. Default: 1024.")
     ] = None,
     idle_seconds: Annotated[
-        float | None, _option("S", "Until an unused session or fork ends. Default: 900.")
+        float | None, option("S", "Until an unused session or fork ends. Default: 900.")
     ] = None,
     assignments: EnvSet = None,
 ) -> None:
@@ -305,7 +287,7 @@ def serve(
     from forkgym.harness.workload import Workload
 
     given = {key: flags[key] for key in server.Hosting.model_fields if flags[key] is not None}
-    arguments, columns = _env_settings(assignments)
+    arguments, columns = env_settings(assignments)
     server.serve(Workload(env, arguments, data, columns), env, checked(server.Hosting, given))
 
 
@@ -340,9 +322,9 @@ def list_all() -> None:
 
 @app.command()
 def play(
-    env: Annotated[str, _option("ID|FILE.py:Class", "The environment.")],
+    env: Annotated[str, option("ID|FILE.py:Class", "The environment.")],
     data: Data = None,
-    task: Annotated[str | None, _option("ID|N", "The task's id or index.")] = None,
+    task: Annotated[str | None, option("ID|N", "The task's id or index.")] = None,
     max_turns: MaxTurns = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the episode.")] = 0,
     assignments: EnvSet = None,
@@ -351,13 +333,13 @@ def play(
     from forkgym.harness.play import play
     from forkgym.harness.workload import Workload
 
-    arguments, columns = _env_settings(assignments)
+    arguments, columns = env_settings(assignments)
     play(Workload(env, arguments, data, columns), task, seed, max_turns)
 
 
 @app.command()
 def check(
-    env: Annotated[str, _argument("ID|FILE.py:Class")],
+    env: Annotated[str, argument("ID|FILE.py:Class")],
     data: Data = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Tasks to draw.")] = 8,
     max_turns: MaxTurns = None,
@@ -370,32 +352,10 @@ def check(
     """
     from forkgym.harness import api
 
-    arguments, columns = _env_settings(assignments)
+    arguments, columns = env_settings(assignments)
     options: dict[str, Any] = {"limit": limit, "max_turns": max_turns, "seed": seed}
     if not api.check(env, env_args=arguments, data=data, columns=columns, **options).passed:
         raise typer.Exit(3)
-
-
-def _env_settings(assignments: list[str] | None) -> tuple[dict[str, Any], dict[str, str]]:
-    from forkgym.harness.values import parse_assignments
-
-    settings = parse_assignments(assignments or ())
-    arguments, columns = settings.pop("env_args", {}), settings.pop("columns", {})
-    if settings or not isinstance(arguments, dict) or not isinstance(columns, dict):
-        raise UsageError("This command takes only env_args.KEY=VALUE and columns.FIELD=NAME.")
-    return arguments, {field: str(name) for field, name in columns.items()}
-
-
-def _settings(flags: dict[str, Any]) -> dict[str, Any]:
-    from forkgym.harness.values import NONE, parse_assignments
-
-    given = {k: v for k, v in flags.items() if v is not None and k not in ("config", "assignments")}
-    assigned = parse_assignments(flags["assignments"] or ())
-    for key in given.keys() & assigned.keys():
-        raise UsageError(f"{key} is given twice: as a flag and with --set.")
-    if "config" in assigned:
-        raise UsageError("Give the config file as the first argument, not with --set.")
-    return given | {key: NONE if value is None else value for key, value in assigned.items()}
 
 
 def main() -> None:
