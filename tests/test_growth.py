@@ -362,6 +362,24 @@ def test_deepsearch_descends_keeps_the_best_ending_and_jumps():
     assert summarize([tree]).figures()["mean_reward"] == 0  # the plain episode's
 
 
+@pytest.mark.parametrize("growth", [algos.Searched(entropy_weight=1), algos.SemanticForks()])
+def test_round_off_does_not_choose_between_equal_turns(growth, monkeypatch):
+    def shape():
+        tree = grow(growth, "abc", {"c": 0.6})
+        return [(len(t.lineage()), t.rank, t.reused, t.dropped) for t in tree.turns()]
+
+    exact, complete, calls = shape(), Speaker.complete, itertools.count()
+
+    async def noisy(self, *args, **options):
+        said, noise = await complete(self, *args, **options), 1 + math.sin(next(calls)) * 1e-6
+        said.logprobs[:] = [logprob * noise for logprob in said.logprobs]
+        said.top_logprobs[:] = [[(id, p * noise) for id, p in top] for top in said.top_logprobs]
+        return said
+
+    monkeypatch.setattr(Speaker, "complete", noisy)
+    assert shape() == exact
+
+
 def test_dynamic_sampling_replaces_equal_groups_up_to_its_limit():
     spare = [Task(id=n, turns=2 if n in (1, 4) else 1) for n in range(9)]
     tasks = [{"id": "x", "turns": 1}, {"id": "y", "turns": 2}, {"id": "z", "turns": 1}]

@@ -6,7 +6,7 @@ from statistics import fmean
 from pydantic import Field
 
 from forkgym.algos.credit.deepsearch import Tallies
-from forkgym.algos.growth.shoots import PerTask, Shoots
+from forkgym.algos.growth.shoots import PerTask, Shoots, first_best
 from forkgym.core.concurrency import gather
 from forkgym.core.tree import Episode, Turn
 
@@ -53,10 +53,11 @@ class Searched(PerTask):
                 del children[node]  # nothing but errors comes of it
             if not (free := [turn for turn, own in children.items() if len(own) < self.width]):
                 return
-            node = max(free, key=lambda turn: self._promise(turn, tallies))
+            node = first_best({turn: self._promise(turn, tallies) for turn in free})
 
     def _keep_one(self, ended: list[Turn], number: int, tallies: Tallies) -> Turn:
-        best = min(ended, key=lambda turn: (not Episode.ending_at(turn).solved, _surprise(turn)))
+        solved = [turn for turn in ended if Episode.ending_at(turn).solved]
+        best = first_best({turn: -_surprise(turn) for turn in solved or ended})
         for turn in ended:
             turn.dropped = None if turn is best else "a sibling was kept"
         best.marks["order"] = number

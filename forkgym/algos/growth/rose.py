@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Position, Shoots, own_positions, sound
+from forkgym.algos.growth.shoots import PerTask, Position, Shoots, first_best, own_positions, sound
 from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, candidates, entropy
 from forkgym.core.protocols import Vocabulary
 
@@ -25,9 +25,7 @@ class SemanticForks(PerTask):
             if not scores or shoots.rng.random() < self.restart:
                 played = await shoots.start(1)
             else:
-                played = await shoots.fork(
-                    [max(scores, key=scores.__getitem__)], "semantic", save=True
-                )
+                played = await shoots.fork([first_best(scores)], "semantic", save=True)
             for episode in sound(played):
                 for at in own_positions(episode):
                     scores[at] = semantic_entropy(at, shoots.rollouts.vocabulary)

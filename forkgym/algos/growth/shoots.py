@@ -1,8 +1,9 @@
 """What the forking rules share: a tree whose points are kept, so that it can fork at any."""
 
+import math
 import random
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
@@ -10,6 +11,8 @@ from forkgym.core.protocols import Node, Rollouts
 from forkgym.core.settings import Settings
 from forkgym.core.task import Task
 from forkgym.core.tree import Episode, Tree, Turn
+
+T = TypeVar("T")
 
 
 class Position(NamedTuple):
@@ -86,6 +89,12 @@ def own_positions(episode: Episode) -> list[Position]:
     """Before each token that was sampled for this episode, and not inherited or forced."""
     every = [Position(turn, k) for turn in episode.turns for k in range(len(turn.action_ids))]
     return [at for at in every[episode.inherited :] if at.turn.logprobs[at.token] is not None]
+
+
+def first_best(scores: Mapping[T, float]) -> T:
+    """Equal tokens' scores differ in their last digits by how they were batched, so by timing."""
+    top = max(scores.values())
+    return next(k for k, v in scores.items() if math.isclose(v, top, rel_tol=1e-4, abs_tol=1e-6))
 
 
 def drop_if_equal(tree: Tree, outcomes: Sequence[float]) -> None:
