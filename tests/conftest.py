@@ -21,8 +21,10 @@ hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40
 hypothesis.settings.register_profile("fuzz", derandomize=False, max_examples=10_000, **_unhurried)
 hypothesis.settings.load_profile(os.environ.get("FORKGYM_EXAMPLES", "seeded"))
 
-# A shell's background job ignores Ctrl-C, and so would the runs that tests interrupt.
+# A background job ignores Ctrl-C, and nohup a hangup. So would the runs that tests stop with them.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # a handler is not inherited
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -183,7 +184,8 @@ def test_a_stopped_run_leaves_no_process(stop):
         # Ctrl-C goes to the whole group.
         (os.killpg if stop == signal.SIGINT else os.kill)(run.pid, stop)
         said = run.communicate()[1]
-    assert all_end(processes) and (stop == signal.SIGKILL or said == "Interrupted.\n"), said
+    assert all_end(processes)
+    assert stop == signal.SIGKILL or re.fullmatch(r"(To resume.*\n)?Interrupted\.\n", said), said
 
 
 @pytest.mark.slow

@@ -245,7 +245,8 @@ def test_a_run_stopped_by_a_signal_leaves_nothing(sent):
         while len(seen := descendants(run)) < 35:  # one is at its limit
             assert run.poll() is None
             time.sleep(0.1)
-    finally:
         run.send_signal(sent)
-    assert run.wait(60) != 0
+        assert run.wait(60) != 0
+    finally:
+        run.kill()
     assert not survivors(seen) and not os.listdir("temp")
