@@ -37,6 +37,11 @@ log = logging.getLogger(__name__)
 
 _TRIES = 4
 _CLOSING_SECONDS = 30
+_LOST = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.ActorUnavailableError,
+    ray.exceptions.ActorUnschedulableError,  # its node has gone since it was chosen
+)
 
 
 @dataclass(eq=False)
@@ -94,7 +99,7 @@ class Workers:
                 try:
                     await asyncio.shield(member.opening)
                     lines = await member.call("play", job, work, rollouts.settings)
-                except (ray.exceptions.RayActorError, ray.exceptions.ActorUnavailableError):
+                except _LOST:
                     self._replace(member)
                 except asyncio.CancelledError:
                     member.actor.call.remote("cancel", job)
@@ -113,8 +118,8 @@ class Workers:
         nodes = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]  # type: ignore[no-untyped-call]
         if not nodes:
             raise UsageError("No node of the Ray cluster has a CPU for a worker.")
-        # In turn, since Ray does not spread actors that reserve nothing.
-        node = NodeAffinitySchedulingStrategy(nodes[next(self._hired) % len(nodes)], soft=True)
+        # In turn. Ray places an actor that reserves nothing at random, also under a soft affinity.
+        node = NodeAffinitySchedulingStrategy(nodes[next(self._hired) % len(nodes)], soft=False)
         options = {"num_cpus": 0, "scheduling_strategy": node}
         calls = self._config.concurrency + 1000
         member = _Member(ray.remote(Actor).options(**options, max_concurrency=calls).remote())
