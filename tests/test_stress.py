@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shlex
+import signal
 import subprocess
 import threading
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import forkgym
 from forkgym import ForkgymError, UsageError
+from forkgym.core.concurrency import run_sync
 from forkgym.harness import checkpoints
 from tests import kit
 from tests.envs import Letters, Sums
@@ -166,3 +168,17 @@ def test_a_run_in_which_every_reward_is_nan_fails():
 
     with pytest.raises(ForkgymError, match="must be a finite number"):
         forkgym.evaluate(env=Broken, model=lambda *_: "1", limit=2, quiet=True)
+
+
+def test_a_ctrl_c_that_another_thread_receives_stops_the_work():
+    finished = []
+
+    async def work():
+        await asyncio.sleep(0.1)  # for the caller to begin its wait
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        await asyncio.sleep(20)
+        finished.append(True)
+
+    with pytest.raises(KeyboardInterrupt):
+        run_sync(work())
+    assert not finished

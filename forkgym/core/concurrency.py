@@ -52,12 +52,19 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
     loop.call_soon_threadsafe(start)
     try:
-        task = ended.result()
+        task = _wait(ended)
     except KeyboardInterrupt:
         loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-        ended.result()
+        _wait(ended)
         raise
     return task.result()
+
+
+def _wait(future: Future[T]) -> T:
+    """In slices, since a Ctrl-C that another thread receives does not wake this one."""
+    while True:
+        with contextlib.suppress(TimeoutError):
+            return future.result(0.2)
 
 
 async def on_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
