@@ -10,7 +10,8 @@ from forkgym.core.errors import UsageError, describe, suggest
 from forkgym.core.messages import well_formed
 from forkgym.core.task import Task
 
-_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1)[^\\])*+(?:\1|$)""")
+# With no possessive repeat of a group, which Python 3.11.2 matches wrongly.
+_QUOTED = re.compile(r"""'(?:\\.|[^\\'])*(?:'|\\?$)|"(?:\\.|[^\\"])*(?:"|\\?$)""", re.DOTALL)
 
 
 class Row(Task):
