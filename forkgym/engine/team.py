@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import heapq
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -146,6 +147,14 @@ def join(device: torch.device) -> Any:
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
     # Ranks wait here for as long as the rollouts take, which NCCL's watchdog would not allow.
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+def _leave() -> None:
+    """A group's threads end when it is freed. One that outlives Python can abort the process."""
+    join.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    gc.collect()
