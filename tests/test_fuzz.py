@@ -94,6 +94,12 @@ def test_any_line_is_refused_or_a_tree_that_can_be_used(line):
     assert all(path.turns for path in Graph()([tree]))
 
 
+def test_a_fork_that_ranks_before_its_source_is_refused():
+    turns = [{"id": 0, "rank": 1}, {"id": 1, "reuses": 0}]
+    with pytest.raises(ValueError, match="ranks after it"):
+        tree_format.loads(json.dumps({"format": 1, "task": {}, "meta": {}, "turns": turns}))
+
+
 KEYS = "env mix shaping growth chat vllm agent wrappers env_args data demonstrations sampling"
 KEYS += " model teacher algo out columns learner context validation name template stop"
 keys = st.lists(st.sampled_from(KEYS.split()), min_size=1, max_size=2).map(".".join)

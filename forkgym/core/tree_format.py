@@ -71,6 +71,11 @@ def loads(line: str | bytes) -> Tree:
             turns[number] = tree.add(_read_turn(row, turns))
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"it is not a tree ({describe(error):.200})") from error
+    before: set[Turn | None] = {None}
+    for turn in tree.turns():  # in any other order, it could not be written again
+        if not before.issuperset(getattr(turn, name) for name in _LINKS):
+            raise ValueError("a turn refers to one that ranks after it")
+        before.add(turn)
     return tree
 
 
