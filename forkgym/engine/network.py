@@ -106,6 +106,13 @@ class Network:
         plan = self.plan(pack.chains) if self.packs else None
         return self._score(pack, plan, temperature, reductions, teacher)
 
+    @torch.no_grad()
+    def logprobs(self, turn: Turn, temperature: float = 1.0) -> list[float]:
+        """The log-probability of each of a turn's action ids, computed without a gradient."""
+        with self.attention():
+            logprobs: list[float] = self.score(pack([turn], 0)[0], temperature)[0].tolist()
+        return logprobs
+
     def hidden(self, pack: Pack) -> Tensor:
         """One row per target of the pack: the last layer's state just before it."""
         plan = self.plan(pack.chains) if self.packs else None

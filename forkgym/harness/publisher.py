@@ -14,7 +14,6 @@ from forkgym.core.errors import MismatchError
 from forkgym.core.sampling import Sampling
 from forkgym.core.tree import Turn
 from forkgym.engine.network import Network
-from forkgym.engine.packing import pack
 from forkgym.engine.weights import save_weights
 from forkgym.harness import files
 from forkgym.harness.backends import Backend
@@ -105,9 +104,8 @@ class Publisher:
             )
 
     def _gap(self, probe: Turn, temperature: float, weights: AbstractContextManager[Any]) -> float:
-        network = self._network
-        with weights, torch.no_grad(), network.attention():
-            own = network.score(pack([probe], 0)[0], temperature)[0].tolist()
+        with weights:
+            own = self._network.logprobs(probe, temperature)
         gaps = [abs(a - b) for a, b in zip(own, probe.logprobs, strict=True) if b is not None]
         if not gaps:
             raise MismatchError("The server gave no log-probabilities to confirm its weights by.")

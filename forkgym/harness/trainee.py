@@ -10,7 +10,7 @@ from forkgym.agents.vocabulary import ModelVocabulary
 from forkgym.core.critics import CriticSpec
 from forkgym.core.errors import UsageError
 from forkgym.core.task import derive_seed
-from forkgym.engine import team, weights
+from forkgym.engine import process_group, team, weights
 from forkgym.engine.critic import ValueLearner
 from forkgym.engine.descent import Descent
 from forkgym.engine.learner import PackedLearner
@@ -107,7 +107,7 @@ async def _learner(
     teacher = await backend.run(_teacher, config, renderer) if config.teacher else None
     orders, members = None, None
     if place()[1] > 1:
-        orders = await backend.run(team.join, network.device)
+        orders = await backend.run(process_group.join, network.device)
         kind = team.Sharded if config.compute.parallel == "fsdp" else team.Replicated
         members = await backend.run(kind, network)
     learner = PackedLearner(
