@@ -45,8 +45,7 @@ def launch(folder, model, ranks, plan, device="cpu"):
     variables = os.environ | {"PYTHONPATH": str(kit.ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     assert not done.returncode, done.stderr[-6000:]
-    # Two for each group. torch's caches keep FSDP's, but the one that worked last must be gone.
-    assert done.stderr.count("pt_gloo_runloop") <= 2 * ranks
+    assert done.stderr.count("gloo's threads at the exit: []") == ranks, done.stderr[-6000:]
 
 
 @pytest.fixture(scope="module")

@@ -235,3 +235,10 @@ class Worker:
         if self._thread is not None:
             self._jobs.put(None)
             self._thread = None
+
+    async def close(self) -> None:
+        """Stop the thread and wait for its end, which comes after any call that is running."""
+        thread = self._thread
+        self.stop()
+        if thread is not None:
+            await uninterrupted(asyncio.to_thread(thread.join))

@@ -1,4 +1,9 @@
-"""Enter torch's process group when training starts on several ranks, and leave it at the exit."""
+"""Enter torch's process group when training starts on several ranks, and leave it at the exit.
+
+gloo's threads take the GIL when they let go of a tensor, and a thread that does so once Python has
+begun to exit aborts the process. They end only when their group is freed, which
+`destroy_process_group` does not do while anything still refers to the group.
+"""
 
 import atexit
 import gc
@@ -8,6 +13,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+_meshes: dict[str, DeviceMesh] = {}
 
 
 @cache
@@ -22,9 +30,19 @@ def join(device: torch.device) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))
 
 
+def mesh(device: torch.device) -> DeviceMesh:
+    """All the ranks as a mesh for FSDP. It is made here so that it can be undone at the exit."""
+    if device.type not in _meshes:
+        _meshes[device.type] = init_device_mesh(device.type, (dist.get_world_size(),))
+    return _meshes[device.type]
+
+
 def _leave() -> None:
-    """A group's threads end when it is freed. One that outlives Python can abort the process."""
+    """Free the groups, and so end their threads, while Python is still whole."""
     join.cache_clear()
+    for each in _meshes.values():
+        # DTensor's caches keep a mesh for good, and in recent versions of torch it keeps its group.
+        vars(each).get("_pg_registry", {}).clear()
     if dist.is_initialized():
         dist.destroy_process_group()
     gc.collect()

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from forkgym.engine import process_group
 from forkgym.engine.network import Network
 from forkgym.engine.packing import Pack
 
@@ -100,7 +101,7 @@ class Sharded(_Ranks):
         from transformers.modeling_layers import GradientCheckpointingLayer
 
         super().__init__()
-        mesh = dist.device_mesh.init_device_mesh(network.device.type, (self.size,))
+        mesh = process_group.mesh(network.device)
         for layer in network.model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 fully_shard(layer, mesh=mesh)

@@ -32,7 +32,9 @@ class Backend(AsyncExitStack):
         self.config = config
         self.worker = Worker()
         """The one thread that touches the model."""
-        self.callback(self.worker.stop)
+        # After its last call, the thread may still be freeing tensors or a process group. If Python
+        # begins to exit meanwhile, it kills the thread inside a C++ destructor, which aborts.
+        self.push_async_callback(self.worker.close)
 
     def client(self, url: str | None = None) -> "Client":
         from forkgym.core.client import Client
