@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 import re
 from collections import Counter as Tally
 from pathlib import Path
@@ -159,6 +161,37 @@ def test_a_server_that_ignores_something_fails_loudly(tiny, letters, fault, mess
         train(FakeVllm(tiny, fault), letters)
 
 
+def test_a_server_that_begins_to_ignore_its_adapter_late_is_stopped_at_once(tiny, letters):
+    class Forgetful(FakeVllm):
+        def __call__(self, path, body):
+            if body.get("lora_name", "").endswith("-v2"):
+                self.fault = "adapter"
+            return super().__call__(path, body)
+
+    with pytest.raises(MismatchError, match="samples from the base model"):
+        train(Forgetful(tiny), letters, steps=4)
+    assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 2
+
+
+def test_a_probe_that_is_far_off_is_followed_by_others_that_go_on_from_it(tiny, letters):
+    probes = []
+
+    class Unlucky(FakeVllm):
+        def __call__(self, path, body):
+            reply = super().__call__(path, body)
+            if body.get("model", "").endswith("-v1") and not body["stop"]:
+                (choice,) = reply["choices"]
+                if not probes:
+                    choice["logprobs"]["token_logprobs"][0] -= 5
+                probes.append((body["prompt"], choice["token_ids"]))
+            return reply
+
+    assert train(Unlucky(tiny), letters)["updates"] == 2
+    assert len(probes) == 3  # two innocent probes outvote the first
+    for (prompt, reply), (next_prompt, _) in itertools.pairwise(probes):
+        assert next_prompt == prompt + reply
+
+
 def test_settings_are_all_sent_adapters_are_renamed_and_null_logprobs_are_counted(tiny, letters):
     server = FakeVllm(tiny, "null")
     train(server, letters)
@@ -184,6 +217,23 @@ def test_an_adapter_that_is_ignored_is_not_evaluated(tiny, letters):
     server = FakeVllm(tiny, "adapter")
     with serve(server, server.listing) as url, pytest.raises(MismatchError, match="base model"):
         forkgym.evaluate(model="run", backend="vllm", base_url=url, sampling={"stop": []})
+
+
+def test_an_adapter_is_evaluated_although_the_model_is_sure_of_its_reply(tiny, letters):
+    def answer(path, body):
+        """Of two tokens, both models all but always take the first."""
+        if not path.endswith("/completions"):
+            return {}
+        margin = 14 if body["model"] == "m" else 16
+        logprob = -math.log1p(math.exp(-margin / (body["temperature"] or 1)))
+        choice = {"token_ids": [65], "logprobs": {"token_logprobs": [logprob]}}
+        return {"choices": [choice | {"finish_reason": "stop"}]}
+
+    forkgym.train(**letters, steps=1, out="run")
+    with serve(answer, FakeVllm(tiny).listing) as url:
+        settings = {"limit": 2, "sampling": {"stop": []}, "quiet": True}
+        summary = forkgym.evaluate(model="run", backend="vllm", base_url=url, **settings)
+    assert (summary["episodes"], summary["errors"]) == (2, 0)
 
 
 def test_a_folder_of_the_same_name_is_another_model(tiny):

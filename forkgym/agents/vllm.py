@@ -226,14 +226,13 @@ class VllmSampler:
 
     async def use_trained_adapter(self, folder: Path, probe: list[int]) -> None:
         """With no learner to compare with, at least confirm that the adapter changes something."""
-        greedy = Sampling(temperature=0, max_tokens=8)
-        before = await self.complete(probe, greedy, seed=0, stop_ids=())
+        # A confident reply has log-probabilities near 0 with any weights, and bfloat16 can round
+        # a small change to a few tokens away. So the probe is long, and takes unlikely tokens.
+        sampling = Sampling(temperature=2, max_tokens=64)
+        before = await self.complete(probe, sampling, seed=0, stop_ids=())
         await self.use_adapter(folder, 0)
-        after = await self.complete(probe, greedy, seed=0, stop_ids=())
-        gaps = [
-            abs(a - b) for a, b in zip(before.logprobs, after.logprobs, strict=False) if a and b
-        ]
-        if gaps and max(gaps) < 1e-4:
+        after = await self.complete(probe, sampling, seed=0, stop_ids=())
+        if _is_unchanged(before, after):
             raise MismatchError(
                 f"The server accepted {folder} but samples from the base model. If the adapter "
                 "is untrained, evaluate the base model instead."
@@ -244,6 +243,15 @@ class VllmSampler:
             del self._busy[name]
             with contextlib.suppress(ForkgymError):  # an adapter left behind changes no result
                 await self.client.post("/unload_lora_adapter", {"lora_name": name})
+
+
+def _is_unchanged(before: Completion, after: Completion) -> bool:
+    """Whether two replies have the same tokens, and log-probabilities that are known to agree."""
+    if before.ids != after.ids:
+        return False
+    pairs = zip(before.logprobs, after.logprobs, strict=True)
+    gaps = [abs(old - new) for old, new in pairs if old is not None and new is not None]
+    return bool(gaps) and max(gaps) < 1e-4
 
 
 def _same_model(wanted: str, id: str, root: str) -> bool:

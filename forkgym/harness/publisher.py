@@ -2,9 +2,7 @@
 
 import shutil
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -12,15 +10,21 @@ from forkgym.agents.replicas import Replicas
 from forkgym.agents.vllm import VllmSampler
 from forkgym.core.errors import MismatchError
 from forkgym.core.sampling import Sampling
+from forkgym.core.task import derive_seed
 from forkgym.core.tree import Turn
 from forkgym.engine.network import Network
 from forkgym.engine.weights import save_weights
 from forkgym.harness import files
 from forkgym.harness.backends import Backend
 from forkgym.harness.config import TrainConfig
-
-_PROBE_TOKENS = 16
-_NOISE = 1e-3
+from forkgym.harness.weights_check import (
+    PROBE_TOKENS,
+    ROUNDING_IN_16_BITS,
+    ROUNDING_IN_32_BITS,
+    Fault,
+    Rival,
+    WeightsCheck,
+)
 
 
 class Publisher:
@@ -56,20 +60,12 @@ class Publisher:
         folder = self._folder / f"v{version}"
         with files.writing(folder):
             await self._backend.run(save_weights, network.model, folder)
-        if limit := self._sampler.max_context:
-            context = context[: max(1, limit - _PROBE_TOKENS)]
 
         async def load(member: VllmSampler) -> None:
             use = member.use_adapter if config.learner.lora_rank else member.use_weights
             await use(folder, version)
 
-        async def check(member: VllmSampler) -> None:
-            sampling = Sampling(temperature=config.sampling.temperature, max_tokens=_PROBE_TOKENS)
-            sampled = await member.complete(context, sampling, seed=version, stop_ids=())
-            probe = Turn(context_ids=context, action_ids=sampled.ids, logprobs=sampled.logprobs)
-            await self._backend.run(self._check, probe)
-
-        await self._sampler.load(load, check)
+        await self._sampler.load(load, lambda member: self._check(member, context))
         self._published = version
         self._kept.append(folder)
         for older in set(self._folder.iterdir()) - {*self._kept}:
@@ -80,33 +76,38 @@ class Publisher:
         if self._config.vllm.sleep:
             await self._sampler.sleep()
 
-    def _check(self, probe: Turn) -> None:
-        """An early update is smaller than bfloat16's noise, so rival explanations are tried."""
-        temperature, model = self._config.sampling.temperature, self._network.model
-        gap = self._gap(probe, temperature, nullcontext())
-        if gap <= _NOISE:
-            return
-        if temperature != 1 and self._gap(probe, 1.0, nullcontext()) < gap / 2:
-            raise MismatchError(
-                "The server's log-probabilities ignore the temperature. Start it with "
-                "--logprobs-mode processed_logprobs."
-            )
-        is_adapter = self._config.learner.lora_rank
-        if is_adapter and self._gap(probe, temperature, model.disable_adapter()) < gap / 2:
-            raise MismatchError(
-                "The server accepted the adapter but samples from the base model: its "
-                f"log-probabilities are {gap:.3g} a token from the learner's, nearer the base's."
-            )
-        if gap > (limit := self._config.learner.max_logprob_gap):
-            raise MismatchError(
-                f"The server's log-probabilities are {gap:.3g} a token from the learner's, over "
-                f"learner.max_logprob_gap = {limit}. Does it serve the same model, unquantised?"
-            )
+    async def _check(self, member: VllmSampler, context: list[int]) -> None:
+        """Probe a server until it is clear whether it samples from the learner's weights."""
+        network, config = self._network, self._config
+        is_exact = network.model.dtype == torch.float32
+        rounding = ROUNDING_IN_32_BITS if is_exact else ROUNDING_IN_16_BITS
+        check = WeightsCheck(config.learner.max_logprob_gap, rounding)
+        sampling = Sampling(temperature=config.sampling.temperature, max_tokens=PROBE_TOKENS)
+        seed = network.version
+        while not check.is_decided:
+            if limit := self._sampler.max_context:
+                room = max(1, limit - PROBE_TOKENS)
+                context = context[-room:]
+            sampled = await member.complete(context, sampling, seed=seed, stop_ids=())
+            probe = Turn(context_ids=context, action_ids=sampled.ids, logprobs=sampled.logprobs)
+            await self._backend.run(self._vote, check, probe)
+            # A confident model would repeat its reply to one prompt, with the same rounding errors.
+            context = context + sampled.ids
+            seed = derive_seed(seed, "probe")
+        if check.failure:
+            raise MismatchError(check.failure)
 
-    def _gap(self, probe: Turn, temperature: float, weights: AbstractContextManager[Any]) -> float:
-        with weights:
-            own = self._network.logprobs(probe, temperature)
-        gaps = [abs(a - b) for a, b in zip(own, probe.logprobs, strict=True) if b is not None]
-        if not gaps:
-            raise MismatchError("The server gave no log-probabilities to confirm its weights by.")
-        return float(sum(gaps) / len(gaps))
+    def _vote(self, check: WeightsCheck, probe: Turn) -> None:
+        """Score a probe as the learner does, and as a server with each possible fault would."""
+        network, temperature = self._network, self._config.sampling.temperature
+
+        def without_adapter() -> list[float]:
+            with network.model.disable_adapter():
+                return network.logprobs(probe, temperature)
+
+        rivals: dict[Fault, Rival] = {}
+        if temperature != 1:
+            rivals["temperature"] = lambda: network.logprobs(probe, 1.0)
+        if self._config.learner.lora_rank:
+            rivals["adapter"] = without_adapter
+        check.add(probe.logprobs, network.logprobs(probe, temperature), rivals)
