@@ -26,6 +26,37 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 ENVS = ROOT / "tests/envs.py"
 
+# Options for `model`. A window is longer than the engine's probe, and shorter than random trees.
+_MIXED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+SLIDING = {
+    "Mistral": {"sliding_window": 12},
+    "Qwen2": {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
+    "Olmo3": _MIXED,
+    "Gemma2": _MIXED | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    "Gemma3Text": _MIXED,
+    "Gemma4Text": {
+        "sliding_window": 12,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 64,
+        "hidden_size_per_layer_input": 8,
+        "initializer_range": 0.05,
+    },
+}
+UNPACKABLE = {
+    "Qwen3_5Text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+        **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+    },
+    "GptOss": _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "Gemma2": _MIXED | {"attn_logit_softcapping": 2.0},
+    # Its window is in its mask alone, so only the config can tell.
+    "Phimoe": {"sliding_window": 12, "num_local_experts": 2},
+}
+
 
 def shared(relative):
     if not (path := SHARED / relative).exists():

@@ -1,6 +1,5 @@
-"""Running out of memory, a dry run, and FlexAttention's mask."""
+"""Budgets from free memory, running out of it, and a dry run."""
 
-import random
 from pathlib import Path
 
 import pytest
@@ -9,82 +8,112 @@ import torch
 import forkgym
 from forkgym import ForkgymError
 from forkgym.core.tree import Turn
-from forkgym.engine import flex
+from forkgym.engine import memory
+from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
-from forkgym.engine.packing import pack
+from forkgym.engine.settings import Learning
 from tests import kit
+from tests.test_packing import kept_for_the_backward_pass
 from tests.toy import one_step
 
 
 def limited(monkeypatch, tokens):
+    """A pass with a gradient over more tokens runs out of memory, or thrice as many if it
+    recomputes its activations."""
     score = Network.score
 
-    def failing(self, each, *more, **options):
-        if len(each.trie) > tokens:
+    def failing(self, pack, *more, **options):
+        if torch.is_grad_enabled() and pack.tokens.size > tokens * (3 if self.recomputes else 1):
             torch.empty(2**50)
-        return score(self, each, *more, **options)
+        return score(self, pack, *more, **options)
 
     monkeypatch.setattr(Network, "score", failing)
 
 
-def test_out_of_memory_the_learner_halves_its_packs_and_makes_the_same_update(
-    toy, monkeypatch, caplog
+@pytest.mark.parametrize(("packing", "cure"), [(True, "pack_tokens"), (False, "recompute")])
+def test_out_of_memory_the_learner_makes_the_same_update_in_less(
+    toy, monkeypatch, caplog, packing, cure
 ):
+    toy["compute"] = {"packing": packing}
     _, (usual,) = one_step(toy, "usual")
-    limited(monkeypatch, 600)
-    _, (halved,) = one_step(toy, "halved")
-    assert "Going on with learner.pack_tokens" in caplog.text
-    assert halved["grad_norm"] == pytest.approx(usual["grad_norm"], rel=1e-4)
-    assert halved["packed_tokens"] > usual["packed_tokens"]
-    limited(monkeypatch, 10)
+    limited(monkeypatch, 300)  # less than one sequence
+    _, (cramped,) = one_step(toy, "cramped")
+    assert f"Going on with learner.{cure}" in caplog.text
+    assert cramped["grad_norm"] == pytest.approx(usual["grad_norm"], rel=1e-4)
+    assert cramped["packed_tokens"] <= usual["packed_tokens"]
+    limited(monkeypatch, 5)
     with pytest.raises(ForkgymError, match="One sequence alone"):
         one_step(toy, "hopeless")
 
 
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Olmo3", "Gemma3Text"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_estimate_of_activations_is_above_what_is_kept_but_not_twice_that(family, dtype):
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 6}
+    model = kit.model(family, **sizes).to(dtype)
+
+    def kept(length):
+        turns = [Turn(context_ids=[1] * length, action_ids=[2 + b, 9]) for b in range(2)]
+        return kept_for_the_backward_pass(model, turns, 9999, lambda _: True)
+
+    measured = (kept(300) - kept(100)) / 200
+    assert measured < memory.activation_bytes(Network(model), recompute=False) < 2 * measured
+
+
+def test_the_budget_follows_free_memory_and_the_longest_sequence(monkeypatch):
+    def budget(free, length, **settings):
+        network = Network(kit.model())
+        monkeypatch.setattr(memory, "free_bytes", lambda _: 2 * network.head.peak_bytes + free)
+        learner = PackedLearner(network, Learning(**settings))
+        learner.score([Turn(context_ids=[1] * length, action_ids=[2])])
+        return learner.pack_tokens
+
+    assert budget(0, 10) == memory.LEAST_PACK_TOKENS < budget(2e7, 10) < budget(2e8, 10)
+    assert budget(1e12, 10) == memory.MOST_PACK_TOKENS
+    assert budget(2e7, 5000) < budget(2e7, 10)
+    assert budget(0, 10, pack_tokens=5000) == 5000
+
+
+def test_a_sequence_that_can_neither_be_cut_nor_fit_is_recomputed_unasked(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 0)
+    for length, expected in ((100, False), (1000, True)):
+        network = Network(kit.model(), packing=False)
+        PackedLearner(network, Learning()).score([Turn(context_ids=[1] * length, action_ids=[2])])
+        assert network.recomputes == expected
+
+
+def test_the_samplers_cache_follows_free_memory(monkeypatch):
+    network = Network(kit.model())  # 2 layers, with 2 heads of 8 keys and values: 256 bytes
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 2**30)
+    assert memory.cache_tokens(network, "auto") == 2**30 / 4 / 256
+    assert memory.cache_tokens(network, 2.0) == 2**31 / 256
+
+
+@pytest.mark.parametrize(
+    ("files", "left"),
+    [
+        ({"memory.max": "1000\n", "memory.stat": "anon 300\nfile 600\n"}, [700]),
+        ({"memory.max": "max\n", "memory.stat": "anon 300\n"}, []),
+        ({"memory/memory.limit_in_bytes": "900\n", "memory/memory.stat": "total_rss 50\n"}, [850]),
+        ({}, []),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, files, left):
+    (tmp_path / "memory").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert memory.free_in_container(tmp_path) == left
+
+
 def test_a_dry_run_tries_the_longest_sequence_and_saves_nothing(toy, monkeypatch):
-    sizes, score = [], Network.score
-    monkeypatch.setattr(
-        Network,
-        "score",
-        lambda own, p, *a, **k: sizes.append(len(p.trie)) or score(own, p, *a, **k),
-    )
+    depths, score = [], Network.score
+
+    def noting(self, pack, *more, **options):
+        depths.append(pack.positions.max() if pack.ancestry else 0)
+        return score(self, pack, *more, **options)
+
+    monkeypatch.setattr(Network, "score", noting)
     found = forkgym.train(**toy, dry_run=True, steps=100, max_context=1500, out="run")
-    assert found["longest_sequence"] == 1500 == sizes[-1] + 1 and found["peak_gb"] > 0.1
+    assert found["longest_sequence"] == 1500 == depths[-1] + 2 and found["peak_gb"] > 0.1
     assert found["projected_seconds"] > 100 * found["step_seconds"] > 0
     assert not [*Path().iterdir()]
-
-
-def random_pack(seed):
-    rng, turns = random.Random(seed), []
-    for _ in range(30):
-        context, action = ([rng.randrange(3) for _ in range(rng.randint(1, 12))] for _ in "ab")
-        turns.append(
-            Turn(extends=rng.choice([None, *turns]), context_ids=context, action_ids=action)
-        )
-    return pack(turns, 10**6)[0]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_flex_attentions_mask_lets_a_token_see_its_ancestors_alone(seed):
-    each = random_pack(seed)
-    size, paths = len(each.trie), [chain.path for chain in each.chains]
-    expected = torch.zeros(size, size, dtype=torch.bool)
-    for path in paths:
-        for place, slot in enumerate(path):
-            expected[slot, path[: place + 1]] = True
-    mask, slots = flex.block_mask(paths, torch.device("cpu")), torch.arange(size)
-    assert size > 128 and torch.equal(mask.mask_mod(0, 0, slots[:, None], slots[None]), expected)
-    blocks = mask.to_dense()[0, 0].bool()
-    assert blocks[slots[:, None] // 128, slots[None] // 128][expected].all()
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@torch.no_grad()
-def test_and_gives_the_log_probabilities_of_the_blocks():
-    model, each, scores = kit.model(), random_pack(0), []
-    for attention in ("flex", "blocks"):
-        network = Network(model, attention=attention)
-        assert network.packs and network.flex == (attention == "flex")
-        with network.attention():
-            scores.append(network.score(each))
-    assert torch.allclose(*scores, atol=1e-4)

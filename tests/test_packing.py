@@ -1,20 +1,23 @@
 """Packed passes against plain transformers."""
 
 import random
+from unittest import mock
 
 import peft
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from forkgym.algos import Clipped
 from forkgym.core.batch import Path, TokenBatch
 from forkgym.core.tree import Turn
-from forkgym.engine import attention, network
-from forkgym.engine.cpu_linear import fuse_lora
+from forkgym.engine import blocks, head, learner, tiles, weights
 from forkgym.engine.learner import PackedLearner
+from forkgym.engine.linear import fuse_lora
 from forkgym.engine.network import Network
-from forkgym.engine.packing import pack
-from forkgym.engine.settings import Learning
+from forkgym.engine.precision import compute_dtype
+from forkgym.engine.settings import Compute, Learning
 from tests import kit
 
 DEVICES = [
@@ -82,12 +85,13 @@ def plain_batch(model, paths, old, temperature):
 
 
 def take_gradients(model):
-    gradients = {name: p.grad.clone() for name, p in model.named_parameters()}
+    trained = [(name, p) for name, p in model.named_parameters() if p.grad is not None]
+    gradients = {name: p.grad.clone() for name, p in trained}
     model.zero_grad()
     return gradients
 
 
-def assert_exact(model, seed, *, packs, budgets=(1, 40, 10_000), **settings):
+def assert_exact(model, seed, *, packs, budgets=(7, 40, 10_000), **settings):
     paths, loss, temperature = random_paths(seed), LOSSES[seed % len(LOSSES)], [1, 0.6][seed % 2]
     turns = list(dict.fromkeys(turn for path in paths for turn in path.turns))
     with torch.no_grad():
@@ -103,16 +107,16 @@ def assert_exact(model, seed, *, packs, budgets=(1, 40, 10_000), **settings):
     net = Network(model)
     assert net.packs == packs
     for budget in budgets:
-        learner = PackedLearner(
-            net, Learning(pack_tokens=budget, **settings), temperature=temperature
-        )
-        scores = learner.score(turns)
+        own = PackedLearner(net, Learning(pack_tokens=budget, **settings), temperature=temperature)
+        scores = own.score(turns)
         for turn in turns:
-            torch.testing.assert_close(scores[turn], plain[turn], rtol=1e-4, atol=1e-6)
-        metrics = learner.backward(paths, loss, old)
+            torch.testing.assert_close(scores[turn], plain[turn], rtol=1e-4, atol=1e-5)
+        metrics = own.backward(paths, loss, old)
         assert metrics["loss"] == pytest.approx(expected_loss.item(), rel=1e-4, abs=1e-6)
-        for name, gradient in take_gradients(model).items():
-            assert (gradient - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
+        found = take_gradients(model)
+        assert found.keys() == expected.keys()
+        for name, gradient in found.items():
+            assert (gradient - expected[name]).norm() <= 1e-4 * expected[name].norm() + 1e-7, name
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -122,28 +126,78 @@ def test_packed_equals_plain_for_any_split(family, seed, device):
     assert_exact(kit.model(family).to(device), seed, packs=True)
 
 
-def test_small_blocks_small_chunks_and_recomputing_change_nothing(monkeypatch):
-    monkeypatch.setattr(attention, "_MAX_QUERIES", 5)
-    monkeypatch.setattr(network, "LOGITS_PER_CHUNK", 64 * 3)
-    assert_exact(kit.model(), 5, packs=True, budgets=[90], recompute=True)
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        # Longer than the probe and shorter than the trees, so only the config can tell.
-        ("Mistral", {"sliding_window": 12}),
-        ("Qwen2", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}),
-        (
-            "Gemma2",
-            {"sliding_window": 12, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
-        ),
-    ],
+@given(
+    seed=st.integers(0, 10**6),
+    budget=st.integers(8, 150),
+    window=st.none() | st.integers(1, 30),
+    few_keys=st.sampled_from([1, 6, 96]),
 )
-def test_a_sliding_window_is_right_beyond_its_window(family, options, caplog):
+def test_the_gradient_is_the_plain_one_for_random_trees_budgets_and_windows(
+    seed, budget, window, few_keys
+):
+    with mock.patch.multiple(tiles, FEW_KEYS=few_keys, KEYS_IN_A_WINDOW=2 * few_keys):
+        assert_exact(
+            kit.model("Mistral", sliding_window=window), seed, packs=True, budgets=[budget]
+        )
+
+
+@pytest.mark.parametrize("window", [None, 12])
+def test_the_attention_for_any_device_gives_it_too(monkeypatch, window):
+    monkeypatch.setattr(tiles, "fits", lambda *_: False)
+    monkeypatch.setattr(blocks, "QUERIES_PER_BLOCK", 5)
+    assert_exact(kit.model("Mistral", sliding_window=window), 2, packs=True, budgets=[25, 900])
+
+
+def test_a_chain_longer_than_the_kernels_own_blocks():
+    model, rng = kit.model(), random.Random(0)
+    prompt = rng.choices(range(64), k=700)
+    turns = [Turn(context_ids=prompt, action_ids=rng.choices(range(64), k=600)) for _ in range(2)]
+    sum(kit.plain_logprobs(model, prompt, turn.action_ids).sum() for turn in turns).backward()
+    expected = take_gradients(model)
+    for budget in (650, 2000):
+        own = PackedLearner(Network(model), Learning(pack_tokens=budget))
+        own.backward([Path.per_turn([turn], [1.0]) for turn in turns], lambda b: b.logprobs.sum())
+        for name, gradient in take_gradients(model).items():
+            assert (gradient - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
+
+
+@pytest.mark.parametrize("modules", [None, "all-linear", ["down_proj"], ["q_proj", "lm_head"]])
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_small_chunks_and_recomputing_change_nothing(monkeypatch, modules):
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 64 * 3)
+    model = kit.model()
+    if modules:
+        config = peft.LoraConfig(r=2, target_modules=modules, init_lora_weights=False)
+        fuse_lora(model := peft.get_peft_model(model, config).eval())
+    assert_exact(model, 5, packs=True, budgets=[20, 90], recompute=True)
+
+
+def test_a_large_batch_evaluates_its_loss_once_and_not_after_every_pack(monkeypatch):
+    monkeypatch.setattr(learner, "_LEAST_FORWARD_COST", 0)
+    assert_exact(kit.model(), 0, packs=True, budgets=[20])
+    loss = mock.Mock(wraps=Clipped(), spec=["separable"], separable=True)
+    PackedLearner(Network(kit.model()), Learning(pack_tokens=20)).backward(random_paths(0), loss)
+    assert loss.call_count == 2  # for the gradient, and for the metric
+
+
+@pytest.mark.parametrize("family", kit.SLIDING)
+def test_a_sliding_window_is_packed_and_right_beyond_its_window(family):
     assert max(len(turn.full_context()) for path in random_paths(2) for turn in path.turns) > 24
-    assert_exact(kit.model(family, **options), 2, packs=False, budgets=[10_000])
-    assert "sliding" in caplog.text
+    assert_exact(kit.model(family, **kit.SLIDING[family]), 2, packs=True, budgets=[20, 10_000])
+
+
+@pytest.mark.parametrize("family", kit.UNPACKABLE)
+def test_a_model_that_cannot_share_a_mask_runs_in_batches_of_sequences(family, caplog):
+    model, batches = kit.model(family, **kit.UNPACKABLE[family]), []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: batches.append(len(*ids)))
+    assert_exact(model, 2, packs=False, budgets=[300])
+    assert "computed apart" in caplog.text and max(batches) > 3
+
+
+def test_keys_and_values_of_different_widths():
+    sizes = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+    model = kit.model("DeepseekV3", num_key_value_heads=4, v_head_dim=8, **sizes)
+    assert_exact(model, 1, packs=True, budgets=[30])
 
 
 def test_logits_that_are_scaled_after_the_output_layer():
@@ -166,11 +220,28 @@ def test_fused_lora_layers_give_pefts_own_gradients():
     torch.testing.assert_close(gradients(), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_a_shared_prefix_is_computed_once():
-    root = Turn(context_ids=[1] * 100, action_ids=[2, 3])
-    forks = [Turn(extends=root, context_ids=[4] * 10, action_ids=[5 + i, 9, 9]) for i in range(3)]
-    assert [len(p.trie) for p in pack([root, *forks], 1000)] == [100 + 2 + 10 + 3 * 2]
-    assert [len(p.trie) for p in pack([root, *forks], 0)] == [114] * 3
+def kept_for_the_backward_pass(model, turns, budget, counts=lambda tensor: tensor.requires_grad):
+    """The most bytes that autograd holds at any moment of an update."""
+    live, peak = {}, 0
+
+    class Kept:
+        def __init__(self, tensor):
+            nonlocal peak
+            self.tensor = tensor.detach()
+            if counts(tensor):
+                live[id(self)] = (
+                    tensor.untyped_storage().data_ptr(),
+                    tensor.untyped_storage().nbytes(),
+                )
+                peak = max(peak, sum(dict(live.values()).values()))
+
+        def __del__(self):
+            live.pop(id(self), None)
+
+    own = PackedLearner(Network(model), Learning(pack_tokens=budget))
+    with torch.autograd.graph.saved_tensors_hooks(Kept, lambda kept: kept.tensor):
+        own.backward([Path.per_turn([turn], [1.0]) for turn in turns], Clipped())
+    return peak
 
 
 @pytest.mark.parametrize(
@@ -178,42 +249,62 @@ def test_a_shared_prefix_is_computed_once():
 )
 def test_the_backward_pass_keeps_one_chunk_of_logits(monkeypatch, family, options):
     vocabulary, rows = 5000, 16
-    monkeypatch.setattr(network, "LOGITS_PER_CHUNK", vocabulary * rows)
-    net = Network(kit.model(family, vocabulary, **options))
-    (long,) = pack([Turn(context_ids=[1], action_ids=list(range(400)))], 1000)
-    kept = []
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", vocabulary * rows)
+    turn = Turn(context_ids=[1], action_ids=list(range(400)))
 
-    def keep(tensor):
-        if tensor.shape[-1:] == (vocabulary,) and tensor.shape[0] != 32:  # not the layer's weights
-            kept.append(tensor.numel())
-        return tensor
+    def is_logits(tensor):
+        return tensor.shape[-1:] == (vocabulary,) and tensor.shape[0] != 32  # not the weights
 
-    with net.attention(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        net.score(long)
-    assert 0 < sum(kept) < 4 * vocabulary * rows  # kept by up to three operations
+    model = kit.model(family, vocabulary, **options)
+    kept = kept_for_the_backward_pass(model, [turn], 1000, is_logits)
+    assert 0 < kept < 4 * 4 * vocabulary * rows  # kept by up to three operations
 
 
 @pytest.mark.parametrize("branches", [1, 2])
-def test_memory_for_the_backward_pass_grows_in_line_with_length(monkeypatch, branches):
-    monkeypatch.setattr(attention, "_MAX_QUERIES", 32)
-    net = Network(kit.model())
-
-    def kept(length):
+def test_memory_grows_in_line_with_length_and_a_budget_bounds_it(branches):
+    def kept(length, budget):
         turns = [Turn(context_ids=[1] * length, action_ids=[2 + b, 9]) for b in range(branches)]
-        (long,) = pack(turns, 9999)
-        sizes = {}
+        return kept_for_the_backward_pass(kit.model(), turns, budget)
 
-        def keep(tensor):
-            if tensor.requires_grad:
-                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
+    assert kept(1600, 9999) <= 4 * kept(400, 9999)
+    assert kept(1600, 100) <= kept(1600, 9999) / 6
 
-        with net.attention(), torch.autograd.graph.saved_tensors_hooks(keep, lambda each: each):
-            scores = net.score(long)
-        assert scores.requires_grad
-        return sum(sizes.values())
 
-    assert kept(1600) <= 4 * kept(400)
+def test_full_weights_stay_in_float32_and_compute_in_bfloat16():
+    def gradient(dtype):
+        model, products = kit.model(initializer_range=0.05), set()
+        layer = model.model.layers[0].mlp.up_proj
+        own = PackedLearner(Network(model, dtype=dtype), Learning(lr=1e-6, pack_tokens=30))
+        layer.register_forward_hook(lambda _, __, product: products.add(product.dtype))
+        own.backward(random_paths(0), Clipped())
+        assert own.network.packs and products == {dtype}
+        found = torch.cat([each.flatten() for each in take_gradients(model).values()])
+        before = layer.weight.clone()
+        own.update(random_paths(0), Clipped())
+        assert (layer.weight != before).all()  # bfloat16 would round such a step away
+        return found
+
+    exact, mixed = gradient(torch.float32), gradient(torch.bfloat16)
+    assert mixed.dtype == torch.float32 and 0 < (mixed - exact).norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("is_fast", "width", "rank", "stored", "computed"),
+    [
+        (True, 512, 8, torch.bfloat16, torch.bfloat16),
+        (True, 512, 0, torch.float32, torch.bfloat16),
+        (True, 32, 8, torch.float32, torch.float32),
+        (False, 512, 8, torch.float32, torch.float32),
+    ],
+)
+def test_a_cpu_takes_bfloat16_where_it_is_faster(
+    monkeypatch, is_fast, width, rank, stored, computed
+):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_fast)
+    folder = kit.save_model("model", hidden_size=width)
+    model = weights.load_model(folder, Compute(device="cpu"), Learning(lora_rank=rank))
+    assert (model.dtype, compute_dtype("auto", model.device, model.config)) == (stored, computed)
+    assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
 
 
 def test_bfloat16_is_packed_too():

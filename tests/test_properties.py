@@ -14,7 +14,6 @@ from forkgym import Message, ToolCall
 from forkgym.agents.wire import SYNTAXES
 from forkgym.core import tree_format
 from forkgym.core.replies import parse_reply, write_reply
-from forkgym.engine.packing import pack
 from forkgym.envs import CallCost, TurnLimit, read_tasks
 from forkgym.harness.values import parse_assignments
 from tests import strategies as s
@@ -45,26 +44,6 @@ def test_episodes_cover_the_tree_and_its_graph_has_an_edge_for_each_turn(tree):
     for episode in tree.scored():
         assert episode.returns(1)[0] == pytest.approx(episode.reward, abs=1e-6)
     assert tree.to_networkx().number_of_edges() == len(turns)
-
-
-@given(st.lists(s.trees(), min_size=1, max_size=2), st.integers(0, 60))
-def test_a_packed_token_has_exactly_the_context_that_it_was_sampled_in(trees, budget):
-    turns = [turn for tree in trees for turn in tree.turns()]
-    packs = pack(turns, budget)
-    assert sorted(id(turn) for each in packs for turn in each.turns) == sorted(map(id, turns))
-    for each in packs:
-        sees = {}
-        for path, queries in each.chains:
-            for place in range(len(path) - queries, len(path)):
-                assert path[place] not in sees and each.trie.positions[path[place]] == place
-                sees[path[place]] = tuple(each.trie.tokens[slot] for slot in path[: place + 1])
-        assert list(sees) == list(range(len(each.trie))) and len({*sees.values()}) == len(sees)
-        assert len(each.trie) <= budget or len(each.chains) == 1
-        assert [(sees[slot], token) for slot, token in each.targets] == [
-            ((*turn.full_context(), *turn.action_ids[:place]), token)
-            for turn in each.turns
-            for place, token in enumerate(turn.action_ids)
-        ]
 
 
 class Replayed(Counter):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -11,18 +12,22 @@ import torch
 from safetensors.torch import load_file
 
 from forkgym.core.tree import Turn
-from forkgym.engine.learner import PackedLearner
-from forkgym.engine.network import Network
-from forkgym.engine.settings import Learning
-from forkgym.engine.team import Team, balanced
+from forkgym.engine.packing import Pass, divided, numbered
+from forkgym.engine.ranks import _slim
+from forkgym.engine.team import aligned
+from forkgym.engine.trie import Trie
 from forkgym.envs import read_tasks
 from tests import kit
 
 LORA, FULL = {"lr": 0.01, "lora_rank": 4}, {"lr": 0.01, "lora_rank": 0}
 FULL["lr_schedule"] = [[0, 1], [3, 0.2]]
 CASES = {
-    "uneven": {"learner": LORA | {"pack_tokens": 1}, "algo": "grpo", "growth": {"episodes": 13}},
-    "coupled": {"learner": FULL | {"recompute": True}, "algo": "gspo", "loss": {"kl_coef": 0.1}},
+    "uneven": {"learner": LORA | {"pack_tokens": 200}, "algo": "grpo", "growth": {"episodes": 13}},
+    "coupled": {
+        "learner": FULL | {"recompute": True, "pack_tokens": 300},
+        "algo": "gspo",
+        "loss": {"kl_coef": 0.1},
+    },
     # One turn in all, so that a rank has nothing to do.
     "empty": {"learner": LORA, "algo": "sft", "tasks_per_step": 1, "max_turns": 2}
     | {"credit": {"name": f"{__file__}:first_turn"}},
@@ -93,15 +98,32 @@ def test_two_ranks_give_the_update_of_one_and_a_checkpoint_resumes_on_any_number
     assert sorted(path.stem for path in shards) == ["optimizer-0-of-2", "optimizer-1-of-2"]
 
 
-def test_packs_are_balanced_by_their_tokens():
-    assert balanced([1, 9, 4, 5], 2) == [[1, 0], [3, 2]]
-    assert balanced([3], 2) == [[0], []]
+@pytest.mark.parametrize("shared", [True, False])
+def test_ranks_get_equal_shares_of_whole_episodes(shared):
+    firsts = [Turn(context_ids=[1] * 20, action_ids=[n, 5]) for n in range(12)]
+    seconds = [Turn(extends=turn, context_ids=[2] * 200, action_ids=[3]) for turn in firsts]
+    columns = numbered([*firsts, *seconds])
+    shares = divided(Trie(columns), 3, shared=shared)
+    for rank, share in enumerate(shares):
+        own = slice(4 * rank, 4 * rank + 4)
+        assert share == {turn: columns[turn] for turn in (*firsts[own], *seconds[own])}
 
 
-def test_a_model_that_cannot_pack_is_not_packed_to_keep_ranks_busy():
-    team = Team()
-    team.size = 4
-    learner = PackedLearner(Network(model := kit.model(), packing=False), Learning(), team=team)
-    turns = [Turn(context_ids=[1], action_ids=[n, 5] * size) for n, size in enumerate((2, 2, 30))]
-    for turn, scores in learner.score(turns).items():
-        assert torch.allclose(scores, kit.plain_logprobs(model, [1], turn.action_ids), atol=1e-4)
+def test_under_fsdp_all_ranks_make_the_same_kind_of_pass_at_a_time():
+    by_rank = [[False, True, False, True, True, True], [True, False, False, True], []]
+    kinds = set()
+    for own in by_rank:
+        passes = [Pass(object(), has_gradient) for has_gradient in own]
+        steps = aligned(passes, by_rank)
+        assert [step for step in steps if step.pack] == passes
+        kinds.add(tuple(step.has_gradient for step in steps))
+    assert kinds == {(False, True, False, False, True, True, True)}
+
+
+def test_a_long_episode_is_sent_to_the_ranks_with_each_token_once():
+    turns = [None]
+    for _ in range(3000):
+        turns.append(Turn(extends=turns[-1], context_ids=[1] * 100, action_ids=[2]))
+    sent = pickle.dumps([*_slim(turns[:0:-1]).values()])
+    assert len(sent) < 3000 * 600
+    assert pickle.loads(sent)[-1].full_context() == turns[-1].full_context()

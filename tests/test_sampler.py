@@ -1,4 +1,6 @@
 import asyncio
+import random
+import sys
 import threading
 from collections import Counter
 
@@ -10,8 +12,9 @@ import torch
 import forkgym
 from forkgym.core.concurrency import Worker
 from forkgym.core.sampling import Sampling
-from forkgym.engine import cpu_linear
+from forkgym.engine import decoding, jobs, prepacked, trie_decoder
 from forkgym.engine.choosing import choose
+from forkgym.engine.jobs import Job
 from forkgym.engine.network import Network
 from forkgym.engine.sampler import LocalSampler
 from tests import kit
@@ -46,11 +49,91 @@ def assert_scores_match(model, prompts, completions, temperature=1.0):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("Llama", {}), ("Qwen2", {}), ("Qwen3", {}), ("Mistral", {"sliding_window": 12})],
+    [("Llama", {}), ("Qwen2", {}), ("Qwen3", {}), *kit.SLIDING.items(), *kit.UNPACKABLE.items()],
 )
 def test_log_probabilities_are_the_models_after_the_temperature(family, options):
-    model = kit.model(family, **options)
-    assert_scores_match(model, PROMPTS, sample(sampler(model), PROMPTS, temperature=0.6), 0.6)
+    model, passes = kit.model(family, **options), []
+    local = sampler(model)
+    with model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1)):
+        completions = sample(local, PROMPTS, temperature=0.6)
+    assert_scores_match(model, PROMPTS, completions, 0.6)
+    assert len(passes) == 12  # all sequences in one batch
+
+
+@pytest.mark.parametrize("cache_tokens", [150, 10_000])
+@pytest.mark.parametrize("family", ["Llama", "Olmo3", "Qwen3_5Text"])
+def test_episodes_that_come_and_go_and_fork_get_the_models_own_probabilities(
+    family, cache_tokens, monkeypatch
+):
+    # So that prompts take several passes, and rows fall into groups with common prefixes.
+    monkeypatch.setitem(jobs.PROMPT_TOKENS_PER_PASS, "cpu", 20)
+    monkeypatch.setattr(trie_decoder, "TOKENS_PER_PIECE", 7)
+    monkeypatch.setitem(decoding.CALL_BYTES, "cpu", 512)
+    monkeypatch.setitem(decoding.GATHER_BYTES, "cpu", 128 * 60)
+    model = kit.model(family, **(kit.SLIDING | kit.UNPACKABLE).get(family, {}))
+    local, rng, seen = sampler(model, cache_gb=cache_tokens * 256 / 2**30), random.Random(0), []
+
+    async def episode(ids, turns):
+        sampling = Sampling(max_tokens=rng.randint(1, 8), temperature=0.5)
+        reply = await local.complete(ids, sampling, seed=rng.randrange(1000), stop_ids=())
+        seen.append((ids, reply))
+        for _ in range(rng.randint(1, 2) if turns else 0):
+            kept = reply.ids[: rng.choice([2, 99])]
+            group.create_task(episode(ids + kept + rng.choices(range(3), k=6), turns - 1))
+
+    async def run():
+        async with group:
+            for task in range(3):
+                for _ in range(3):
+                    group.create_task(episode([1] * 9 + [task] * 15, 3))
+
+    group = asyncio.TaskGroup()
+    asyncio.run(run())
+    assert len(seen) > 40
+    assert_scores_match(model, *zip(*seen, strict=True), 0.5)
+
+
+def test_the_hosts_work_for_a_token_does_not_grow_with_the_contexts():
+    def python_lines(length):
+        local, count = sampler(kit.model()), 0
+        prompts = [[row] * length for row in range(4)]
+
+        def trace(frame, event, _):
+            nonlocal count
+            count += 1
+            return trace if "forkgym" in frame.f_code.co_filename else None
+
+        sample(local, prompts, max_tokens=1)
+        asyncio.run(local._worker.call(sys.settrace, trace))
+        sample(local, prompts, max_tokens=10)
+        return count
+
+    assert python_lines(1500) < 1.05 * python_lines(15)
+
+
+def test_float32_masters_are_sampled_in_bfloat16_and_renewed_after_an_update():
+    model = kit.model(initializer_range=0.1)
+    local = LocalSampler(Network(model, dtype=torch.bfloat16), Worker(), str)
+    for version in range(2):
+        for prompt, reply in zip(PROMPTS, sample(local, PROMPTS), strict=True):
+            gaps = kit.plain_logprobs(model, prompt, reply.ids) - torch.tensor(reply.logprobs)
+            assert 1e-5 < gaps.abs().mean() < 0.03
+        model.lm_head.weight.data.neg_()
+        local.network.version = version + 1
+
+
+def test_a_repetition_penalty_covers_the_prompt_and_the_reply_as_in_transformers():
+    model, prompt = kit.model(), PROMPTS[0]
+    (reply,) = sample(sampler(model), [prompt], temperature=0, repetition_penalty=3, max_tokens=30)
+    options = {"do_sample": False, "repetition_penalty": 3.0, "max_new_tokens": 30}
+    assert prompt + reply.ids == model.generate(torch.tensor([prompt]), **options)[0].tolist()
+
+
+def drawn(logits, sampling, count):
+    """So many tokens after the prompt `[0]`."""
+    rng = np.random.default_rng(0)
+    batch = [Job(np.array([0]), sampling, (), rng, None) for _ in range(count)]
+    return [choice.token for choice in choose(logits[None], [batch]).values()]
 
 
 def test_batching_and_a_full_cache_change_no_token():
@@ -60,7 +143,7 @@ def test_batching_and_a_full_cache_change_no_token():
     cramped = sampler(model, cache_gb=60 * 256 / 2**30)
     assert together == alone == [c.ids for c in sample(cramped, PROMPTS)]
     assert together[0] != together[1]
-    assert len(cramped._trie) <= 60
+    assert cramped._decoder.cache.size <= 60
 
 
 def test_a_prefix_is_computed_once_across_calls():
@@ -122,8 +205,7 @@ def test_a_failed_pass_leaves_no_trace_in_the_cache():
 )
 def test_tokens_follow_the_shaped_distribution(settings, shares):
     logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
-    choices = choose(logits, [0], Sampling(**settings), [np.random.default_rng(0)] * 20_000)
-    counts = Counter(choice.token for choice in choices)
+    counts = Counter(drawn(logits, Sampling(**settings), 20_000))
     assert [counts[token] / 20_000 for token in range(4)] == pytest.approx(shares, abs=0.012)
     assert all(shares[token] for token in counts)
 
@@ -134,17 +216,14 @@ def test_rounding_noise_changes_no_token_of_a_large_vocabulary():
     logits[0] = 11
     noisy = logits + 1e-5 * torch.randn(50_000)
     noisy[0] += 2e-5
-    tokens = [
-        [c.token for c in choose(each, [0], Sampling(), [np.random.default_rng(0)] * 1000)]
-        for each in (logits, noisy)
-    ]
+    tokens = [drawn(each, Sampling(), 1000) for each in (logits, noisy)]
     assert tokens[0] == tokens[1] and len(set(tokens[0])) > 400
 
 
 def test_the_weights_are_packed_on_the_models_own_thread(letters, monkeypatch):
     threads = set()
-    for name, function in (("_halved", cpu_linear._halved), ("_prepack", cpu_linear._prepack)):
+    for name, function in (("_halved", prepacked._halved), ("_merged", prepacked._merged)):
         noting = lambda layer, f=function: threads.add(threading.get_ident()) or f(layer)  # noqa: E731
-        monkeypatch.setattr(cpu_linear, name, noting)
+        monkeypatch.setattr(prepacked, name, noting)
     forkgym.evaluate(**letters, limit=1)
     assert len(threads) == 1

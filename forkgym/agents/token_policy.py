@@ -1,6 +1,8 @@
 """A policy over token ids, for the built-in sampler and for vLLM."""
 
+import operator
 from collections.abc import Sequence
+from functools import cache
 
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.spans import call_spans
@@ -9,6 +11,7 @@ from forkgym.core.sampling import Completion, Request, Sampler
 from forkgym.core.tree import Turn
 
 _LONGEST_TOKEN = 256
+_LARGEST_VOCABULARY = 2**18 + 2**12
 
 
 class TokenPolicy:
@@ -28,6 +31,7 @@ class TokenPolicy:
                     f"The prompt has {size} characters, and the context holds {limit} tokens."
                 )
             self.renderer.rendered(turn)
+            turn.context_ids = interned(turn.context_ids)
         if request.forced:
             self._force(turn, request)
         context = turn.full_context()
@@ -38,7 +42,7 @@ class TokenPolicy:
         room = min(budget, limit - used) if limit else budget
 
         completion = await self.sampler.complete(
-            context + turn.action_ids,
+            context + turn.action_ids if turn.action_ids else context,
             request.sampling.model_copy(update={"max_tokens": room}),
             seed=request.seed,
             stop_ids=self.renderer.stop_ids,
@@ -46,7 +50,7 @@ class TokenPolicy:
         sampled = len(completion.ids)
         if request.sampling.stop and (turn.action_ids or len(set(completion.versions)) > 1):
             completion = self._stopped(turn.action_ids, completion, request.sampling.stop)
-        turn.action_ids += completion.ids
+        turn.action_ids += interned(completion.ids)
         turn.logprobs += completion.logprobs
         turn.versions += completion.versions
         turn.top_logprobs += completion.top_logprobs
@@ -79,6 +83,21 @@ class TokenPolicy:
         turn.logprobs += [None] * len(ids)
         turn.versions += [turn.versions[-1] if turn.versions else 0] * len(ids)
         turn.top_logprobs += [[] for _ in ids if request.sampling.top_logprobs]
+
+
+def interned(ids: list[int]) -> list[int]:
+    """The same ids, as objects that all turns share. Each then takes 8 bytes in place of 40."""
+    if len(ids) < 2:  # of one id, `itemgetter` would make no tuple
+        return ids
+    try:
+        return list(operator.itemgetter(*ids)(_shared_ids()))
+    except IndexError:  # a larger vocabulary than any today
+        return ids
+
+
+@cache
+def _shared_ids() -> list[int]:
+    return list(range(_LARGEST_VOCABULARY))
 
 
 def _continuing(sibling: Turn, count: int) -> Turn:

@@ -44,19 +44,16 @@ class Path:
     ) -> "Path":
         """Give each turn's advantage to all of its sampled tokens."""
         pairs = zip(turns, advantages, strict=True)
-        spread = [advantage for turn, advantage in pairs for _ in turn.action_ids]
-        return cls.per_token(turns, spread, weight=weight, group=group)
+        spread = [[advantage] * len(turn.action_ids) for turn, advantage in pairs]
+        counts = [_is_sampled(turn) for turn in turns]
+        return cls(turns=turns, advantages=spread, counts=counts, weight=weight, group=group)
 
     @classmethod
     def per_token(
         cls, turns: list[Turn], advantages: Sequence[float], *, weight: float = 1.0, group: int = 0
     ) -> "Path":
         """One advantage for each action token of all the turns, in order."""
-        counts = [[True] * len(turn.action_ids) for turn in turns]
-        for turn, mask in zip(turns, counts, strict=True):
-            for label, start, end in turn.spans:
-                if label == "forced":
-                    mask[start:end] = [False] * (end - start)
+        counts = [_is_sampled(turn) for turn in turns]
         ends = [0, *itertools.accumulate(map(len, counts))]
         if ends[-1] != len(advantages):
             raise ValueError(f"the turns have {ends[-1]} action tokens, not {len(advantages)}")
@@ -65,9 +62,21 @@ class Path:
 
     def after(self, tokens: int) -> "Path":
         """The same path, on which its first so many action tokens do not count."""
-        places = itertools.count()
-        counts = [[next(places) >= tokens and count for count in mask] for mask in self.counts]
+        counts = []
+        for mask in self.counts:
+            skipped = min(max(0, tokens), len(mask))
+            counts.append([False] * skipped + list(mask[skipped:]))
+            tokens -= len(mask)
         return replace(self, counts=counts)
+
+
+def _is_sampled(turn: Turn) -> list[bool]:
+    """For each action id, whether the model chose it. The others were forced."""
+    mask = [True] * len(turn.action_ids)
+    for label, start, end in turn.spans:
+        if label == "forced":
+            mask[start:end] = [False] * (end - start)
+    return mask
 
 
 class Logits(NamedTuple):

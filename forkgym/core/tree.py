@@ -147,7 +147,10 @@ class Turn:
         while turn is not None:
             pieces += [turn.action_ids, turn.context_ids]
             turn = turn.extends
-        return [token for piece in reversed(pieces) for token in piece]
+        context: list[int] = []
+        for piece in reversed(pieces):
+            context += piece
+        return context
 
 
 def offered(turn: Turn | None) -> list[ToolSchema]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import to_json
 
 from forkgym.core.errors import UsageError, describe
 from forkgym.core.messages import Message
@@ -19,6 +20,7 @@ FORMAT = 1
 _LINKS = ("parent", "follows", "extends", "reuses")
 _MESSAGES = ("prompt", "history", "observation")
 _PER_TOKEN = ("action_ids", "logprobs", "versions", "top_logprobs")
+_NUMBERS = ("context_ids", *_PER_TOKEN)
 # Siblings mostly agree on these, so writing them once keeps storage linear in new tokens.
 _SHARED = ("prompt", "history", "tools", "context_ids")
 _DEFAULTS = vars(Turn())
@@ -29,7 +31,25 @@ def dumps(tree: Tree) -> str:
     numbers = {turn: number for number, turn in enumerate(tree.turns())}
     turns = [_write_turn(tree, turn, numbers) for turn in numbers]
     data = {"format": FORMAT, "task_id": tree.task.id, "task": tree.task, "meta": tree.meta}
-    return json.dumps(data | {"turns": turns}, separators=(",", ":"), allow_nan=False)
+    return f'{_json(data)[:-1]},"turns":[{",".join(map(_turn_json, turns))}]}}'
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def _turn_json(row: dict[str, Any]) -> str:
+    """The lists of numbers are most of a tree, and pydantic writes them several times as fast.
+
+    Text stays with the standard library, since pydantic refuses half of a surrogate pair.
+    """
+    numbers = {name: row.pop(name) for name in _NUMBERS if name in row}
+    if not numbers:
+        return _json(row)
+    written = to_json(numbers, inf_nan_mode="constants").decode()
+    if "N" in written or "I" in written:  # the first letters of NaN and Infinity
+        raise ValueError("a turn has a log-probability that is not finite")
+    return f"{_json(row)[:-1]},{written[1:]}"
 
 
 def _write_turn(tree: Tree, turn: Turn, numbers: dict[Turn, int]) -> dict[str, Any]:

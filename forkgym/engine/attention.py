@@ -1,127 +1,92 @@
-"""Attention over a trie: each token sees its ancestors and nothing else.
+"""Attention over a trie, as transformers' models call it: a token sees its ancestors alone.
 
-One mask over a whole pack would cost the square of its length. So the tokens are cut into blocks,
-and each block attends only to the keys on its own paths.
+It is registered through transformers' attention interface, so no model's code is copied. The model
+hands each layer's queries, keys and values to the `Plan` of the pass, which knows who sees whom.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from forkgym.engine import flex
+from forkgym.engine.arrays import Ints
 
 NAME = "forkgym_trie"
 
-_MAX_QUERIES = 512
-_MAX_COPIES = 4
-_FEW_KEYS = 8192
-# A block's cost in query-key pairs: gathering a key, and the call itself.
-_KEY_COST = 8
-_CALL_COST = {"cpu": 1_500, "cuda": 250_000}
+Array = TypeVar("Array", Tensor, Ints)
 
 
 class UnsupportedError(Exception):
-    """The model's attention is more than a causal softmax."""
+    """The model's attention is more than a causal softmax, with or without a sliding window."""
 
 
-class Chain(NamedTuple):
-    """A path of slots whose last `queries` tokens are computed in this pass."""
+@dataclass(frozen=True)
+class Ancestry:
+    """Who sees whom in one pass. Its keys are those of a prefix, and then those of its own tokens.
 
-    path: Sequence[int]
-    queries: int
+    Both are numbered together, in depth-first order. Only the pass's own tokens are queries.
+    """
+
+    prefix: int
+    """How many keys come from earlier passes."""
+    ends: Ints
+    """For each key, the number at which its descendants end."""
+    positions: Ints
+    """For each key, its position in its sequence."""
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    @property
+    def is_one_sequence(self) -> bool:
+        """Whether this is plain causal attention, where there is no window."""
+        return not self.prefix and bool((self.ends >= len(self)).all())
+
+    def effective(self, window: int | None) -> int | None:
+        """The window, or None if every sequence is too short for it to hide a token."""
+        return window if window and window <= np.max(self.positions) else None
 
 
-class Cache:
-    """Keys and values by slot, for each layer."""
-
-    def __init__(self) -> None:
-        self._pools: dict[tuple[int, str], Tensor] = {}
-
-    def write(self, name: tuple[int, str], slots: Tensor, size: int, rows: Tensor) -> Tensor:
-        pool = self._pools.get(name, rows[:0])
-        if len(pool) < size:
-            grown = rows.new_empty(size + size // 2, *rows.shape[1:])
-            grown[: len(pool)] = pool
-            pool = self._pools[name] = grown
-        return pool.index_copy_(0, slots, rows)
+def sees(queries: Array, keys: Array, ends: Array, positions: Array, window: int | None) -> Any:
+    """[queries, keys]: whether a key is the query or its ancestor, and within the window."""
+    visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
+    if window:
+        visible &= positions[queries][:, None] - positions[keys] < window
+    return visible
 
 
-@dataclass
 class Plan:
-    """The blocks of one forward pass, whose tokens are the chains' queries in order."""
+    """How the layers attend in one forward pass."""
 
-    slots: Tensor
-    size: int
-    """One more than the highest slot."""
-    keys: Tensor
-    """The key slots of every block, end to end."""
-    masks: list[Tensor]
-    """None at all for a pass over one whole sequence, which is plain causal attention."""
-    cache: Cache | None = None
-    """Without one, the pass must hold every slot, in order."""
-    layers: set[int] = field(default_factory=set)
-    """Those that have used it."""
-    flex: Any = None
-    """FlexAttention's block mask, in place of the blocks."""
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.windows: dict[int, int | None] = {}
+        """The sliding window of each layer that has used the plan."""
 
-    @classmethod
-    def of(
-        cls,
-        chains: Sequence[Chain],
-        device: torch.device,
-        dtype: torch.dtype,
-        cache: Cache | None = None,
-    ) -> "Plan":
-        if len(chains) == 1 and chains[0].queries == len(chains[0].path):
-            whole = torch.tensor(chains[0].path, device=device)
-            return cls(whole, chains[0].path[-1] + 1, whole, [], cache)
-        slots, keys, masks = [], [], []
-        blocks = _blocks(chains, _CALL_COST.get(device.type, _CALL_COST["cuda"]))
-        size = max(chain.path[-1] for chain in chains) + 1
-        queries = sum(chain.queries for chain in chains)
-        # Masking the keys of other paths can cost less than copying all the rest at every token.
-        in_place = len(blocks) == 1 and queries * size <= (queries + _KEY_COST) * len(blocks[0][1])
-        for block, union in blocks:
-            columns = torch.arange(size) if in_place else torch.tensor(sorted(union))
-            rows = []
-            for chain in block:
-                path = torch.tensor(chain.path)
-                on_path = torch.zeros(len(columns), dtype=torch.bool)
-                on_path[torch.searchsorted(columns, path)] = True
-                slots.append(path[-chain.queries :])
-                rows.append(on_path & (columns <= slots[-1][:, None]))
-            hidden = ~torch.cat(rows).to(device)
-            masks.append(torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))
-            keys.append(columns)
-        return cls(torch.cat(slots).to(device), size, torch.cat(keys).to(device), masks, cache)
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        """From states of shape [1, heads, tokens, width] to [1, tokens, heads, width]."""
+        raise NotImplementedError
 
 
-def _blocks(chains: Sequence[Chain], call_cost: int) -> list[tuple[list[Chain], set[int]]]:
-    """Join neighbouring chains while one call is cheaper than two."""
-    blocks: list[tuple[list[Chain], set[int]]] = []
-    queries = 0
-    for whole in chains:
-        for start in range(len(whole.path) - whole.queries, len(whole.path), _MAX_QUERIES):
-            path = whole.path[: start + _MAX_QUERIES]
-            chain, own = Chain(path, len(path) - start), set(path)
-            if blocks and queries + chain.queries <= _MAX_QUERIES:
-                block, union = blocks[-1]
-                joined = (queries + chain.queries + _KEY_COST) * (len(union) + len(own - union))
-                apart = (queries + _KEY_COST) * len(union) + (chain.queries + _KEY_COST) * len(own)
-                if joined <= apart + call_cost:
-                    block.append(chain)
-                    union |= own
-                    queries += chain.queries
-                    continue
-            blocks.append(([chain], own))
-            queries = chain.queries
-    return blocks
+def softmax_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """torch's attention, in the shapes of `Plan.attend`. Without a mask it is causal."""
+    # On a GPU, only the kernel for 16 bits and no mask takes grouped heads.
+    takes_groups = query.is_cpu or (mask is None and query.dtype != torch.float32)
+    if not takes_groups:
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    output = scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=takes_groups
+    )
+    return output.transpose(1, 2)
 
 
 def _attend(
@@ -131,59 +96,19 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     scaling: float | None = None,
+    sliding_window: int | None = None,
     trie_plan: Plan | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    extras = ("sliding_window", "softcap", "s_aux", "position_bias")
     if trie_plan is None or attention_mask is not None:
         raise UnsupportedError("it builds its own attention mask")
-    if used := [name for name in extras if options.get(name) is not None]:
-        raise UnsupportedError(f"its attention uses {used[0]}")
-    plan = trie_plan
-    plan.layers.add(module.layer_idx)
-    keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
-    if plan.cache:
-        keys = plan.cache.write((module.layer_idx, "key"), plan.slots, plan.size, keys)
-        values = plan.cache.write((module.layer_idx, "value"), plan.slots, plan.size, values)
-
-    def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        states = [each.transpose(0, 1)[None] for each in (keys, values)]
-        if queries.is_cuda:  # the kernels that take a mask do not take grouped heads
-            states = [s.repeat_interleave(queries.shape[1] // s.shape[1], dim=1) for s in states]
-        return scaled_dot_product_attention(
-            queries,
-            states[0],
-            states[1],
-            None if mask is None else mask.to(queries.dtype),
-            is_causal=mask is None,
-            scale=scaling,
-            enable_gqa=not queries.is_cuda,
-        ).transpose(1, 2)
-
-    def gather_and_attend(
-        queries: Tensor, keys: Tensor, values: Tensor, slots: Tensor, mask: Tensor
-    ) -> Tensor:
-        return attend(queries, keys.index_select(0, slots), values.index_select(0, slots), mask)
-
-    if plan.flex:
-        return flex.attend(query, key, value, plan.flex, scaling), None
-    if not plan.masks:
-        return attend(query, key[0].transpose(0, 1), value[0].transpose(0, 1), None), None
-    if len(plan.masks) == 1 and len(plan.keys) == plan.size:
-        return attend(query, keys[: plan.size], values[: plan.size], plan.masks[0]), None
-    queries = query.split([len(mask) for mask in plan.masks], dim=2)
-    widths = [mask.shape[1] for mask in plan.masks]
-    if len(plan.keys) > max(_MAX_COPIES * plan.size, _FEW_KEYS):
-        # The blocks' copies of their keys would outweigh all else, so only one exists at a time.
-        outputs = [
-            checkpoint(gather_and_attend, block, keys, values, slots, mask, use_reentrant=False)
-            for block, slots, mask in zip(queries, plan.keys.split(widths), plan.masks, strict=True)
-        ]
-    else:
-        # One gather and a split: a gather per block allocates a whole gradient for each.
-        gathered = (each.index_select(0, plan.keys).split(widths) for each in (keys, values))
-        outputs = [attend(*block) for block in zip(queries, *gathered, plan.masks, strict=True)]
-    return torch.cat(outputs, dim=1), None
+    for name in ("softcap", "s_aux", "position_bias"):
+        if options.get(name) is not None:
+            raise UnsupportedError(f"its attention uses {name}")
+    trie_plan.windows[module.layer_idx] = sliding_window or None
+    # In mixed precision, norms and rotations leave some of the three in float32.
+    query, key, value = (each.to(trie_plan.dtype) for each in (query, key, value))
+    return trie_plan.attend(module.layer_idx, query, key, value, scaling), None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -1,18 +1,22 @@
 """Value heads on the packed pass."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from forkgym.core.critics import Target, Values
 from forkgym.core.tree import Turn
+from forkgym.engine.arrays import upload
+from forkgym.engine.attention import Plan
 from forkgym.engine.descent import Descent
 from forkgym.engine.network import Network
-from forkgym.engine.packing import Pack
+from forkgym.engine.packing import Pack, numbered
 from forkgym.engine.settings import Learning
+from forkgym.engine.traversal import Traversal
+from forkgym.engine.trie import Trie
 
 _USUAL_WIDTH = 768
 
@@ -34,14 +38,13 @@ class ValueLearner(Descent):
     def values(self, turns: Sequence[Turn], slow: bool = False) -> Values:
         return self._within_memory(lambda: self._values(turns, slow))
 
-    @torch.no_grad()
     def _values(self, turns: Sequence[Turn], slow: bool) -> Values:
-        found: dict[Turn, list[list[float]]] = {}
-        with self._using(self.slow) if slow else nullcontext(), self.network.attention():
-            for each in self._pack(list(dict.fromkeys(turns))):
-                rows = self._read(each).split([len(turn.action_ids) for turn in each.turns])
-                found |= {turn: own.tolist() for turn, own in zip(each.turns, rows, strict=True)}
-        return found
+        columns = numbered(turns)
+        traversal, values = self._traversal(columns)
+        with self._using(self.slow) if slow else nullcontext():
+            traversal.forward(values)
+        rows = values.T.tolist()
+        return {turn: rows[at : at + len(turn.action_ids)] for turn, at in columns.items()}
 
     def fit(self, targets: Sequence[Target], follow: float = 0.0) -> dict[str, float]:
         try:
@@ -56,26 +59,35 @@ class ValueLearner(Descent):
 
     def backward(self, targets: Sequence[Target]) -> float:
         """Add the gradient of the mean squared error, and return that error."""
-        by_turn = defaultdict(list)
-        for target in targets:
-            by_turn[target.turn].append(target)
-        total, tensor = 0.0, self.network.tensor
-        with self.network.attention():
-            for each in self._pack([*by_turn]):
-                wanted, start = [], 0
-                for turn in each.turns:
-                    wanted += [(start + t.place, t.head, t.value) for t in by_turn[turn]]
-                    start += len(turn.action_ids)
-                rows, heads, values = zip(*wanted, strict=True)
-                found = self._read(each)[tensor(rows), tensor(heads)]
-                loss = (found - found.new_tensor(values)).square().sum() / len(targets)
-                loss.backward()
-                total += loss.item()
-        return total
+        if not targets:
+            return 0.0
+        columns = numbered(target.turn for target in targets)
+        traversal, values = self._traversal(columns)
+        places = (
+            self.network.tensor([target.head for target in targets]),
+            self.network.tensor([columns[target.turn] + target.place for target in targets]),
+        )
+        wanted = upload(np.array([t.value for t in targets], dtype=np.float32), values.device)
+        # A value may have several targets. Their number and their sum give its gradient.
+        counts = torch.zeros_like(values).index_put_(places, torch.ones_like(wanted), True)
+        sums = torch.zeros_like(values).index_put_(places, wanted, True)
 
-    def _read(self, pack: Pack) -> Tensor:
-        states = self.network.hidden(pack).float()
+        def slopes(own: Tensor) -> Tensor:
+            return 2 * (counts[:, own] * values[:, own] - sums[:, own]) / len(targets)
+
+        traversal.backward(values, slopes)
+        return (values[places] - wanted).square().mean().item()
+
+    def _traversal(self, columns: dict[Turn, int]) -> tuple[Traversal, Tensor]:
+        """Over the turns, with the table that it fills: [heads, action ids]."""
+        packing = self._pack(Trie(columns), shared=self.network.packs)
+        size = sum(len(turn.action_ids) for turn in columns)
+        values = torch.zeros(len(self._bias), size, device=self.network.device)
+        return Traversal(packing, [self.network], self._read), values
+
+    def _read(self, pack: Pack, plan: Plan | None) -> Tensor:
+        states = self.network.hidden(pack, plan).float()
         # Adam moves a value by the sum of the states' sizes, which differ widely between models.
         states = nn.functional.layer_norm(states, states.shape[1:])
         states = states * min(1, _USUAL_WIDTH / states.shape[1])
-        return nn.functional.linear(states, self._weight, self._bias)
+        return nn.functional.linear(states, self._weight, self._bias).T

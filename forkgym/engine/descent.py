@@ -2,26 +2,28 @@
 
 import gc
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from forkgym.core.errors import ForkgymError
-from forkgym.core.tree import Turn
+from forkgym.engine import memory
 from forkgym.engine.network import Network
-from forkgym.engine.packing import Pack, pack
+from forkgym.engine.packing import Packing, PlainPacking, SharedPacking, divided
 from forkgym.engine.settings import Learning
 from forkgym.engine.team import Team
+from forkgym.engine.trie import Trie
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_FEWEST_TOKENS = 32
+"""Smaller packs would save next to no memory."""
 
 
 class Descent:
@@ -35,9 +37,11 @@ class Descent:
         team: Team | None = None,
     ) -> None:
         self.team = team or Team()
-        self.pack_tokens = settings.pack_tokens
-        self._fullest = 0
-        """The largest of the latest packs that could be split."""
+        self.pack_tokens = 0
+        """The token budget of the latest batch."""
+        self._ceiling = math.inf
+        """What the budget has been cut to, after memory ran out."""
+        self._packing: Packing | None = None
         self.network = network
         self.settings = settings
         self.parameters = {n: p for n, p in network.model.named_parameters() if p.requires_grad}
@@ -50,10 +54,7 @@ class Descent:
             fused=True,
         )
         if settings.recompute:
-            # transformers' own switch works only in training mode, which turns dropout on.
-            for layer in network.model.modules():
-                if isinstance(layer, GradientCheckpointingLayer):
-                    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            network.recompute_activations()
 
     def moments(self) -> dict[str, Tensor]:
         return {
@@ -83,15 +84,39 @@ class Descent:
             self.network.version += 1
         return norm.item()
 
-    def _pack(self, turns: Sequence[Turn]) -> list[Pack]:
-        packs = pack(turns, self.pack_tokens if self.network.packs else 0)
-        if self.network.packs and 0 < len(packs) < self.team.size:  # or some would stand idle
-            packs = pack(turns, sum(len(each.trie) for each in packs) // self.team.size + 1)
-        self._fullest = max((len(p.trie) for p in packs if len(p.chains) > 1), default=0)
-        return packs
+    def _pack(self, trie: Trie, *, shared: bool) -> Packing:
+        """This rank's packs of a trie. Without `shared`, they hold plain sequences."""
+        if not shared and self.settings.pack_tokens == "auto" and self._budget(trie) < trie.longest:
+            self.network.recompute_activations()  # since such a sequence cannot be cut
+        self.pack_tokens = self._budget(trie)
+        if self.team.size > 1:
+            trie = Trie(divided(trie, self.team.size, shared=shared)[self.team.rank])
+        self._packing = (SharedPacking if shared else PlainPacking)(trie, self.pack_tokens)
+        return self._packing
+
+    def _budget(self, trie: Trie) -> int:
+        tokens = self.settings.pack_tokens
+        if tokens == "auto":
+            network, free = self.network, self._free_bytes
+            tokens = memory.pack_tokens(network, free, trie.longest, recompute=network.recomputes)
+        return int(min(tokens, self._ceiling))
+
+    @cached_property
+    def _free_bytes(self) -> int:
+        """What is left for activations. It is read once, at the first batch, so that a batch's old
+        and new log-probabilities come from the same packs, and are rounded alike."""
+        self.network.make_room()
+        trained = sum(parameter.nbytes for parameter in self.parameters.values())
+        if self.team.is_sharded:
+            trained //= self.team.size
+        to_come = trained * (1 if self.optimizer.state else 3)  # gradients, and Adam's two moments
+        if self.network.is_mixed:  # the casts of the weights are kept for the backward pass
+            to_come += sum(weight.nbytes for weight in self.network.model.parameters()) // 2
+        return self.team.least(memory.free_bytes(self.network.device) - to_come)
 
     def _within_memory(self, work: Callable[[], T]) -> T:
-        """Do it again with packs of half the size, for as long as memory runs out."""
+        """Do the work, and again in less memory for as long as memory runs out."""
+        self.network.make_room()
         while True:
             try:
                 return work()
@@ -99,16 +124,28 @@ class Descent:
                 is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
                 if self.team.size > 1 or not (is_full or "allocate memory" in str(error)):
                     raise  # other ranks are in the middle of a pass, and cannot start over
+            finally:
+                packing, self._packing = self._packing, None
             self.optimizer.zero_grad()
             gc.collect()
             torch.cuda.empty_cache()
-            if not self._fullest:
-                raise ForkgymError(
-                    "One sequence alone does not fit into memory. Set learner.recompute=true, or "
-                    "shorten the context with max_context or a context strategy."
-                )
-            self.pack_tokens = min(self.pack_tokens, self._fullest) // 2
-            log.warning("Memory ran out. Going on with learner.pack_tokens=%d.", self.pack_tokens)
+            self._save_memory(packing)
+
+    def _save_memory(self, packing: Packing | None) -> None:
+        """Halve the packs where they can be cut, and otherwise recompute activations."""
+        fullest = packing.largest_divisible if packing else 0
+        if fullest >= 2 * _FEWEST_TOKENS:
+            self._ceiling = fullest // 2
+            log.warning("Memory ran out. Going on with learner.pack_tokens=%d.", self._ceiling)
+        elif packing and not self.network.recomputes:
+            self.network.recompute_activations()
+            log.warning("Memory ran out. Going on with learner.recompute=true.")
+        else:
+            raise ForkgymError(
+                "One sequence alone does not fit into memory, beside the weights and the "
+                "optimiser. Shorten the context with max_context or a context strategy, or train "
+                "LoRA, or a smaller model."
+            )
 
     def _copies(self) -> list[Tensor]:
         return [parameter.detach().clone() for parameter in self.parameters.values()]

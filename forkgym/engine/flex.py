@@ -1,40 +1,94 @@
 """Attention over a trie as one FlexAttention kernel, which skips the blocks that no path joins."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
-_BLOCK = 128
+from forkgym.engine.arrays import Ints, upload
+from forkgym.engine.attention import Ancestry
+
+BLOCK = 128
+_MOST_COMPILATIONS = 64
+"""One is needed for each shape of heads, precision and need of gradients. torch's default is 8."""
 
 
-def block_mask(paths: Sequence[Sequence[int]], device: torch.device) -> Any:
-    """A pack's slots are in depth-first order, so those below a slot directly follow it."""
-    size = max(path[-1] for path in paths) + 1
-    # Whole blocks, so that few lengths are compiled. A token of the padding sees only itself.
-    ends = torch.arange(1, size + -size % _BLOCK + 1)
-    for path in paths:
-        ends[torch.tensor(path)] = path[-1] + 1
-    ends = ends.to(device)
+class Flex:
+    def __init__(self, ancestry: Ancestry, window: int | None, device: torch.device) -> None:
+        self.mask = block_mask(ancestry, window, device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        size = query.shape[2]
+        states = [pad(each, (0, 0, 0, _padding(each.shape[2]))) for each in (query, key, value)]
+        kernel: Any = _compiled() if query.is_cuda else flex_attention
+        with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS):
+            output: Tensor = kernel(*states, block_mask=self.mask, scale=scale, enable_gqa=True)
+        return output[:, :, :size].transpose(1, 2)
+
+
+def block_mask(ancestry: Ancestry, window: int | None, device: torch.device) -> BlockMask:
+    """The mask, from each block's least and greatest values. No pair of tokens is looked at."""
+    # A query of the padding repeats the last real one, and no query sees a key of the padding.
+    queries = _padded(np.arange(ancestry.prefix, len(ancestry)), "edge")
+    ends = _padded(ancestry.ends, "constant")
+    positions = _padded(ancestry.positions, "edge")
+    earliest = positions[queries] - window + 1 if window else np.zeros_like(queries)
+
+    first_query, last_query = (each[:, None] for each in _bounds(queries))
+    least_earliest, greatest_earliest = (each[:, None] for each in _bounds(earliest))
+    first_key, last_key = _bounds(np.arange(len(ends)))
+    least_end, greatest_end = _bounds(ends)
+    least_position, greatest_position = _bounds(positions)
+    sees_some = (first_key <= last_query) & (first_query < greatest_end)
+    sees_some &= least_earliest <= greatest_position
+    sees_all = (last_key <= first_query) & (last_query < least_end)
+    sees_all &= greatest_earliest <= least_position
+
+    # All that varies is in tensors, so that one compiled kernel serves every pack and window.
+    number_of, end_of, position_of, earliest_of = (
+        upload(each.astype(np.int32), device) for each in (queries, ends, positions, earliest)
+    )
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < ends[key])
+        is_ancestor = (key <= number_of[query]) & (number_of[query] < end_of[key])
+        return is_ancestor & (earliest_of[query] <= position_of[key])
 
-    return create_block_mask(sees, None, None, len(ends), len(ends), device, BLOCK_SIZE=_BLOCK)
+    return BlockMask.from_kv_blocks(
+        *_listed(sees_some & ~sees_all, device),
+        *_listed(sees_all, device),
+        BLOCK_SIZE=BLOCK,
+        mask_mod=sees,
+    )
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None) -> Tensor:
-    size = query.shape[2]
-    states = [pad(each, (0, 0, 0, -size % _BLOCK)) for each in (query, key, value)]
-    kernel: Any = _compiled() if query.is_cuda else flex_attention
-    output: Tensor = kernel(*states, block_mask=mask, scale=scale, enable_gqa=True)
-    return output[:, :, :size].transpose(1, 2)
+def _padding(size: int) -> int:
+    """Up to whole blocks, and to at least two, since torch compiles anew for a size of one."""
+    return max(-size % BLOCK, 2 * BLOCK - size)
+
+
+def _padded(values: Ints, mode: Any) -> Ints:
+    padded: Ints = np.pad(values, (0, _padding(len(values))), mode)
+    return padded
+
+
+def _bounds(values: Ints) -> tuple[Ints, Ints]:
+    blocks = values.reshape(-1, BLOCK)
+    return blocks.min(axis=1), blocks.max(axis=1)
+
+
+def _listed(chosen: NDArray[np.bool_], device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each block of queries, how many blocks of keys are chosen, and a list led by those."""
+    counts = chosen.sum(axis=1, dtype=np.int32)
+    order = np.argsort(~chosen, axis=1, kind="stable").astype(np.int32)
+    return upload(counts[None, None], device), upload(order[None, None], device)
 
 
 @cache
 def _compiled() -> Any:
-    return torch.compile(flex_attention, dynamic=True)
+    # Without `fullgraph`, a failure to compile would silently run the quadratic reference code.
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)

@@ -1,16 +1,20 @@
 """Where each counted token of a batch of paths lies among the action ids of its distinct turns."""
 
-import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forkgym.core.batch import Path, TokenBatch
+from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Scores
-from forkgym.core.tree import Turn
+from forkgym.engine.arrays import id_array, ranges, upload
+from forkgym.engine.packing import numbered
+from forkgym.engine.trie import NO_TOKENS
 
 _SENTENCE_END = re.compile(r"\n|[.!?\u3002\uff01\uff1f]\s*$")
 _FIELDS = ("logprobs", "old", "reference", "entropy", "teacher")
@@ -23,109 +27,122 @@ class Layout:
         self,
         paths: Sequence[Path],
         device: torch.device,
+        *,
+        only_advantaged: bool = False,
         decode: Callable[[list[int]], str] | None = None,
     ) -> None:
-        """With `decode`, it also finds the sentences."""
-        self.device = device
-        self.starts: dict[Turn, int] = {}
-        """Each turn with a counted token, and its first column."""
-        self.advantaged: set[Turn] = set()
-        recorded: list[float] = []
-        versions: list[int] = []
-        index: list[int] = []
-        advantages: list[float] = []
-        sizes: list[int] = []
-        owners: list[int] = []
-        kept: list[Path] = []
-        for path in paths:
-            if not any(map(any, path.counts)):
-                continue
-            kept.append(path)
-            for turn, values, counts in zip(path.turns, path.advantages, path.counts, strict=True):
-                if not (counted := [i for i, count in enumerate(counts) if count]):
-                    continue
-                if turn not in self.starts:
-                    self.starts[turn] = len(recorded)
-                    logprobs = turn.logprobs or [None] * len(turn.action_ids)
-                    versions += turn.versions or [0] * len(turn.action_ids)
-                    recorded += [torch.nan if value is None else value for value in logprobs]
-                if any(values[i] for i in counted):
-                    self.advantaged.add(turn)
-                index += [self.starts[turn] + i for i in counted]
-                advantages += [values[i] for i in counted]
-                sizes.append(len(counted))
-                owners.append(len(kept) - 1)
+        """With `only_advantaged`, turns whose advantages are all 0 are not to be computed. With
+        `decode`, it also finds the sentences."""
+        if any(not turn.action_ids for path in paths for turn in path.turns):
+            raise UsageError(NO_TOKENS)
+        self._device = device
+        paths = [path for path in paths if any(map(any, path.counts))]
+        # A visit is one turn on one path. Only those with a counted token enter the batch.
+        visits = [
+            (number, turn, advantages, counts)
+            for number, path in enumerate(paths)
+            for turn, advantages, counts in zip(
+                path.turns, path.advantages, path.counts, strict=True
+            )
+            if any(counts)
+        ]
+        turns = [turn for _, turn, _, _ in visits]
+        lengths = np.array([len(turn.action_ids) for turn in turns], dtype=np.int64)
+        firsts = lengths.cumsum() - lengths
+        is_counted = _joined((counts for *_, counts in visits), lengths, np.bool_)
+        advantages = _joined((values for *_, values, _ in visits), lengths, np.float32)
 
-        self.recorded = self._floats(recorded)
+        has_advantage = np.logical_or.reduceat(is_counted & (advantages != 0), firsts)
+        advantaged = [turn for turn, has in zip(turns, has_advantage, strict=True) if has]
+        self.computed = numbered(advantaged if only_advantaged else turns)
+        """The turns that the model must score, with their first columns. They come first."""
+        self._starts = numbered([*self.computed, *turns])
+        self.advantage_share = len(set(advantaged)) / max(1, len(self._starts))
+        self._computed_columns = sum(len(turn.action_ids) for turn in self.computed)
+
+        widths = [len(turn.action_ids) for turn in self._starts]
+        recorded = (turn.logprobs or [None] for turn in self._starts)
+        self.recorded = upload(_joined(recorded, widths, np.float32), device)
         """The sampler's log-probability by column; not finite where it gave none."""
-        self.versions = self._ints(versions)
-        self.index = self._ints(index)
-        self._advantages = self._floats(advantages)
-        self._turn_ids = torch.repeat_interleave(self._ints(sizes))
-        self._path_ids = self._ints(owners)[self._turn_ids]
-        self._weights = self._floats([path.weight for path in kept])[self._path_ids]
-        groups = self._ints([path.group for path in kept]).unique(return_inverse=True)[1]
-        self._group_ids = groups[self._path_ids]
-        self._calls = self._floats([_calls(path) for path in kept])[self._path_ids]
-        self._verdicts = self._ints([path.verdict for path in kept])[self._path_ids]
-        self._demonstrated = self._ints([path.demonstration for path in kept])[self._path_ids] > 0
-        self._sentence_ids = self._sentences(decode) if decode and kept else None
+        versions = (turn.versions or [0] for turn in self._starts)
+        self.versions = upload(_joined(versions, widths, np.int32), device)
 
-    def counted(self, turns: Sequence[Turn], *, sampled: bool = False) -> Tensor:
-        """The turns' columns that count on some path; with `sampled`, on no demonstration."""
-        wanted = torch.zeros_like(self.recorded, dtype=torch.bool)
-        wanted[self.columns(turns)] = True
-        index = self.index[~self._demonstrated] if sampled else self.index
-        columns: Tensor = index[wanted[index]].unique()
-        return columns
+        columns = ranges([self._starts[turn] for turn in turns], lengths)
+        self._index = upload(columns[is_counted], device)
+        """For each token of the batch, its column."""
+        self.size = len(self._index)
+        sizes = np.add.reduceat(is_counted, firsts, dtype=np.int64)
+        self._fields = _path_fields(paths, [number for number, *_ in visits], sizes, device)
+        self._fields["advantages"] = upload(advantages[is_counted], device)
+        if decode and visits:
+            self._fields["sentence_ids"] = self._sentences(decode)
 
-    def columns(self, turns: Sequence[Turn]) -> Tensor:
-        return self._ints([self.starts[t] + i for t in turns for i in range(len(t.action_ids))])
+    def counted(self, *, sampled: bool = False) -> Tensor:
+        """Which computed columns count on some path; with `sampled`, on one that was sampled."""
+        index = self._index[~self._fields["demonstrated"]] if sampled else self._index
+        is_counted = torch.zeros_like(self.recorded, dtype=torch.bool).index_fill_(0, index, True)
+        is_counted[self._computed_columns :].fill_(False)
+        return is_counted
 
     def blank(self) -> Tensor:
         """Finite stand-ins for the columns that are not computed."""
         return self.recorded.nan_to_num(0.0, 0.0, 0.0)
 
-    def spread(self, scores: Scores, turns: Sequence[Turn]) -> Tensor:
-        """The turns' scores by column."""
-        values = self.blank()
-        values[self.columns(turns)] = torch.cat([scores[turn] for turn in turns]).to(self.device)
-        return values
+    def spread(self, scores: Scores) -> Tensor:
+        """The computed turns' scores by column."""
+        known = torch.cat([scores[turn] for turn in self.computed]).to(self._device)
+        return torch.cat([known.float(), self.blank()[len(known) :]])
 
     def batch(self, scores: Mapping[str, Tensor]) -> TokenBatch:
         """`scores` holds, by column, fields of the batch and the results of reductions."""
-        reduced = {name: row[self.index] for name, row in scores.items()}
+        reduced = {name: row.index_select(0, self._index) for name, row in scores.items()}
         fields = {name: reduced.pop(name) for name in _FIELDS if name in reduced}
         old = fields.setdefault("old", fields["logprobs"].detach())
-        recorded = self.recorded[self.index]
-        return TokenBatch(
-            **fields,
-            reduced=reduced,
-            sampled=recorded.where(recorded.isfinite(), old),
-            advantages=self._advantages,
-            weights=self._weights,
-            turn_ids=self._turn_ids,
-            path_ids=self._path_ids,
-            group_ids=self._group_ids,
-            sentence_ids=self._sentence_ids,
-            calls=self._calls,
-            verdicts=self._verdicts,
-            demonstrated=self._demonstrated,
-        )
+        recorded = self.recorded.index_select(0, self._index)
+        sampled = recorded.where(recorded.isfinite(), old)
+        return TokenBatch(**fields, **self._fields, reduced=reduced, sampled=sampled)
 
     def _sentences(self, decode: Callable[[list[int]], str]) -> Tensor:
-        ends = cache(lambda token: int(bool(_SENTENCE_END.search(decode([token])))))
-        tokens = (token for turn in self.starts for token in turn.action_ids)
-        earlier = self._ints([0, *itertools.accumulate(map(ends, tokens))])
-        pairs = torch.stack([self._turn_ids, earlier[self.index]], dim=1)
-        ids: Tensor = pairs.unique_consecutive(dim=0, return_inverse=True)[1]
-        return ids
+        ids = np.concatenate([id_array(turn.action_ids) for turn in self._starts])
+        distinct, places = np.unique(ids, return_inverse=True)
+        ends = np.array([bool(_SENTENCE_END.search(decode([id]))) for id in distinct.tolist()])
+        earlier_ends = upload(ends[places].cumsum() - ends[places], self._device)[self._index]
+        is_first = (earlier_ends.diff() != 0) | (self._fields["turn_ids"].diff() != 0)
+        return torch.cat([earlier_ends.new_zeros(1), is_first.cumsum(0)])
 
-    def _ints(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
 
-    def _floats(self, values: Sequence[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self.device)
+def _joined(rows: Iterable[Sequence[Any]], lengths: Any, dtype: type[Any]) -> NDArray[Any]:
+    """Lists end to end. Most repeat one value, and these are not converted item by item."""
+    values = np.empty(int(np.sum(lengths)), dtype=dtype)
+    start = 0
+    for row, length in zip(rows, lengths, strict=True):
+        is_constant = row[0] is row[-1] and list(row).count(row[0]) == len(row)
+        values[start : start + length] = row[0] if is_constant else row
+        start += length
+    return values
+
+
+def _path_fields(
+    paths: Sequence[Path], owners: Sequence[int], sizes: NDArray[Any], device: torch.device
+) -> dict[str, Tensor]:
+    """The fields of a `TokenBatch` that all tokens of a turn on a path have in common.
+
+    `owners` gives each such turn's path, and `sizes` its counted tokens.
+    """
+
+    def for_each_token(by_path: Any, dtype: type[Any]) -> Tensor:
+        return upload(np.repeat(np.asarray(by_path, dtype=dtype)[owners], sizes), device)
+
+    groups = np.unique([path.group for path in paths], return_inverse=True)[1]
+    return {
+        "turn_ids": upload(np.repeat(np.arange(len(sizes)), sizes), device),
+        "path_ids": for_each_token(range(len(paths)), np.int64),
+        "group_ids": for_each_token(groups, np.int64),
+        "weights": for_each_token([path.weight for path in paths], np.float32),
+        "calls": for_each_token([_calls(path) for path in paths], np.float32),
+        "verdicts": for_each_token([path.verdict for path in paths], np.int64),
+        "demonstrated": for_each_token([path.demonstration for path in paths], np.bool_),
+    }
 
 
 def _calls(path: Path) -> int:

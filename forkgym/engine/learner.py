@@ -1,9 +1,9 @@
 """The learner: gradients of any loss over trees of turns, one pack at a time."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,15 +11,21 @@ from forkgym.core.batch import Logits, Path, Reduction
 from forkgym.core.errors import MismatchError, UsageError
 from forkgym.core.protocols import Loss, Scores
 from forkgym.core.tree import Turn
+from forkgym.engine.arrays import ranges, upload
 from forkgym.engine.descent import Descent
 from forkgym.engine.layout import Layout
+from forkgym.engine.metrics import update_metrics
 from forkgym.engine.network import Network
-from forkgym.engine.packing import Pack, pack
+from forkgym.engine.packing import Packing, numbered
 from forkgym.engine.settings import Learning
 from forkgym.engine.team import Team
+from forkgym.engine.traversal import Traversal
+from forkgym.engine.trie import Trie
 
-_FEW_TOKENS = 32
-"""Among stale ones, fewer fresh tokens than these say little beside bfloat16's noise."""
+_LOSS_COST = 50_000
+"""Roughly what a token costs in one evaluation of a loss, in operations of a matrix product."""
+_LEAST_FORWARD_COST = 1e9
+"""What a forward pass costs in those units, however small the model is."""
 
 
 class Scored(dict[Turn, Tensor]):
@@ -88,95 +94,66 @@ class PackedLearner(Descent):
         self, paths: Sequence[Path], loss: Loss, old: Scores | None = None
     ) -> dict[str, float]:
         """Add the loss's gradient to the parameters."""
-        if any(not turn.action_ids for path in paths for turn in path.turns):
-            self._pack([turn for path in paths for turn in path.turns])  # refuses them by name
         needs = getattr(loss, "needs", ())
-        layout = Layout(paths, self.network.device, self._decode if "sentences" in needs else None)
-        skip = getattr(loss, "needs_advantage", False)
-        turns = [turn for turn in layout.starts if not skip or turn in layout.advantaged]
-        if not turns:
+        layout = Layout(
+            paths,
+            self.network.device,
+            only_advantaged=getattr(loss, "needs_advantage", False),
+            decode=self._decode if "sentences" in needs else None,
+        )
+        if not layout.computed:
             return {"trained_tokens": 0}
 
-        fixed = self._constants(layout, turns, loss, old)
+        fixed = self._constants(layout, loss, old)
         reductions = _reductions(loss, on_policy=old is None)
-        score = partial(
-            self.network.score,
-            temperature=self.temperature,
-            reductions=[*reductions.values()],
-            teacher=self._teacher if "teacher_logits" in needs else None,
-        )
-        packs = [(each, layout.columns(each.turns)) for each in self._pack(turns)]
+        trie = Trie(layout.computed)
+        packing = self._pack(trie, shared=self._shares_prefixes)
+        teacher = self._teacher if "teacher_logits" in needs else None
+        traversal = self._traversal(packing, self.network, reductions, teacher)
+        is_own = self._own_columns(packing, len(layout.recorded))
         scores = layout.recorded.new_zeros(1 + len(reductions), len(layout.recorded))
-        scores[0] = fixed.get("old", layout.blank())
+        scores[0] = fixed["old"] if old is not None else layout.blank()
 
         def value_of(scores: Tensor) -> Tensor:
-            return loss(
-                layout.batch(fixed | dict(zip(("logprobs", *reductions), scores, strict=True)))
-            )
+            named = dict(zip(("logprobs", *reductions), scores, strict=True))
+            return loss(layout.batch(fixed | named))
 
-        team, share = self.team, self.team.share([each for each, _ in packs])
-        is_own = torch.zeros_like(layout.recorded, dtype=torch.bool)
-        for own in (place for place in share if place is not None):
-            is_own[packs[own][1]] = True
-        with self.network.attention():
-            if len(packs) > 1 and not getattr(loss, "separable", False):
-                # A token's gradient may depend on any other pack, so all are scored first.
-                with torch.no_grad():
-                    for place in share:
-                        found = team.run(
-                            partial(score, _idle() if place is None else packs[place][0])
-                        )
-                        if place is not None:
-                            scores[:, packs[place][1]] = found
-                scores = team.joined(scores, is_own)
-            for count, place in enumerate(share, 1):
-                with team.accumulating(count < len(share)):
-                    if place is None:
-                        (team.run(partial(score, _idle()))[0].sum() * 0).backward()
-                        continue
-                    each, columns = packs[place]
-                    live = scores.index_copy(1, columns, team.run(partial(score, each)))
-                    value = value_of(live)
-                    if not (
-                        isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad
-                    ):
-                        raise UsageError("A loss must return a scalar tensor that has a gradient.")
-                    (value * team.size).backward()  # torch averages over the ranks
-                    scores = live.detach()
-        scores = team.joined(scores, is_own)
+        if self._must_score_first(loss, layout, trie, packing):
+            traversal.forward(scores)
+            slopes = _gradient(value_of, self.team.joined(scores, is_own))
+            traversal.backward(scores, lambda columns: slopes[:, columns])
+        else:
+            traversal.backward(scores, lambda columns: _gradient(value_of, scores)[:, columns])
+        self.team.average_gradients([*self.parameters.values()])
+        scores = self.team.joined(scores, is_own)
 
-        columns, sampled = layout.counted(turns), layout.counted(turns, sampled=True)
-        gaps = (fixed.get("old", scores[0]) - layout.recorded)[sampled].abs()
-        is_known, is_stale = (
-            layout.recorded[sampled].isfinite(),
-            layout.versions[sampled] < self._fresh,
-        )
-        known, stale = gaps[is_known & ~is_stale], gaps[is_known & is_stale]
         metrics = {
             "loss": value_of(scores).item(),
-            "trained_tokens": len(columns),
-            "packed_tokens": sum(len(each.trie) for each, _ in packs),
-            "advantage_share": len(layout.advantaged) / len(layout.starts),
-            "missing_logprobs": len(sampled) - len(known) - len(stale),
+            "packed_tokens": self.team.total(sum(packing.sizes)),
+            "prefix_tokens": self.team.total(packing.prefix_tokens),
         }
-        if len(stale):
-            metrics["stale_gap"] = stale.mean().item()
-        if len(known) and (len(known) >= _FEW_TOKENS or not len(stale)):
-            metrics |= {"logprob_gap": known.mean().item(), "logprob_gap_max": known.max().item()}
-        means = dict(zip(reductions, scores[1:], strict=True))
-        gaps_to = {"kl": "reference", "teacher_kl": "teacher"}
-        means |= {name: scores[0] - fixed[key] for name, key in gaps_to.items() if key in fixed}
-        if old is not None:
-            means["log_ratio"] = (scores[0] - fixed["old"]).abs()
-        for name in sorted(means.keys() - getattr(loss, "old_reductions", {}).keys()):
-            metrics[name] = means[name][sampled if len(sampled) else columns].mean().item()
-        return metrics
+        named = dict(zip(("logprobs", *reductions), scores, strict=True))
+        for name in getattr(loss, "old_reductions", {}):
+            named.pop(name, None)
+        return metrics | update_metrics(layout, named, fixed, self._fresh)
 
-    def _constants(
-        self, layout: Layout, turns: Sequence[Turn], loss: Loss, old: Scores | None
-    ) -> dict[str, Tensor]:
+    def _must_score_first(self, loss: Loss, layout: Layout, trie: Trie, packing: Packing) -> bool:
+        """Whether to score all packs without a gradient, and then evaluate the loss only once.
+
+        Otherwise the loss is evaluated after each pack, with stand-ins for the scores yet to come.
+        """
+        if self.team.size == 1 and len(packing.sizes) == 1:
+            return False
+        if not getattr(loss, "separable", False):
+            return True  # a token's gradient may depend on any other pack
+        # Each evaluation reads the whole batch, so their total cost grows with its square.
+        weights = sum(weight.numel() for weight in self.network.model.parameters())
+        forward_cost = 2 * weights * min(self.pack_tokens, len(trie))
+        return layout.size * _LOSS_COST > max(forward_cost, _LEAST_FORWARD_COST)
+
+    def _constants(self, layout: Layout, loss: Loss, old: Scores | None) -> dict[str, Tensor]:
         """By column, what the loss reads that does not depend on the current weights."""
-        needs, found = getattr(loss, "needs", ()), {}
+        needs, turns, found = getattr(loss, "needs", ()), [*layout.computed], {}
         if old is not None:
             found["old"] = old
             for name in getattr(loss, "old_reductions", {}):
@@ -187,42 +164,61 @@ class PackedLearner(Descent):
             found["reference"] = self.reference(turns)
         if "teacher" in needs and self._teacher:
             found["teacher"] = self._score(self._teacher, turns, {})
-        return {name: layout.spread(scores, turns) for name, scores in found.items()}
+        return {name: layout.spread(scores) for name, scores in found.items()}
 
-    @torch.no_grad()
     def _score(
         self, network: Network, turns: Sequence[Turn], reductions: Mapping[str, Reduction]
     ) -> Scores:
-        scores, team = Scored([*reductions]), self.team
-        packs = self._pack(list(dict.fromkeys(turns)))
-        ends = [0, *itertools.accumulate(len(each.targets) for each in packs)]
-        rows = torch.zeros(1 + len(reductions), ends[-1], device=self.network.device)
-        is_own = torch.zeros_like(rows[0], dtype=torch.bool)
-        with network.attention():
-            for place in team.share(packs):
-                each = _idle() if place is None else packs[place]
-                call = partial(network.score, each, self.temperature, [*reductions.values()])
-                found = team.run(call) if network is self.network else call()
-                if place is not None:
-                    rows[:, ends[place] : ends[place + 1]] = found
-                    is_own[ends[place] : ends[place + 1]] = True
-        ordered = [turn for each in packs for turn in each.turns]
-        lengths = [len(turn.action_ids) for turn in ordered]
-        for own, row in zip(
-            (scores, *scores.reduced.values()), team.joined(rows, is_own), strict=True
-        ):
-            own.update(zip(ordered, row.split(lengths), strict=True))
+        columns = numbered(turns)
+        lengths = [len(turn.action_ids) for turn in columns]
+        packing = self._pack(Trie(columns), shared=self._shares_prefixes)
+        table = torch.zeros(1 + len(reductions), sum(lengths), device=self.network.device)
+        self._traversal(packing, network, reductions).forward(table)
+        table = self.team.joined(table, self._own_columns(packing, sum(lengths)))
+        scores = Scored([*reductions])
+        for own, row in zip((scores, *scores.reduced.values()), table, strict=True):
+            own.update(zip(columns, row.split(lengths), strict=True))
         return scores
 
-    def _pack(self, turns: Sequence[Turn]) -> list[Pack]:
-        """The teacher reads the same packs."""
-        plain = self._teacher and not self._teacher.packs
-        self._fullest = 0
-        return pack(turns, 0) if plain else super()._pack(turns)
+    def _traversal(
+        self,
+        packing: Packing,
+        network: Network,
+        reductions: Mapping[str, Reduction],
+        teacher: Network | None = None,
+    ) -> Traversal:
+        score = partial(
+            network.score,
+            temperature=self.temperature,
+            reductions=[*reductions.values()],
+            teacher=teacher,
+        )
+        # Every rank has a whole teacher, so they need not keep in step to run it.
+        team = self.team if network is self.network else None
+        return Traversal(packing, [network, teacher] if teacher else [network], score, team)
+
+    def _own_columns(self, packing: Packing, size: int) -> Tensor | None:
+        """Which of `size` columns this rank computes; None where it is the only one."""
+        if self.team.size == 1:
+            return None
+        columns = packing.trie.columns
+        is_own = np.zeros(size, dtype=np.bool_)
+        is_own[ranges([*columns.values()], [len(turn.action_ids) for turn in columns])] = True
+        return upload(is_own, self.network.device)
+
+    @property
+    def _shares_prefixes(self) -> bool:
+        """The teacher reads the same packs as its student."""
+        return self.network.packs and (self._teacher is None or self._teacher.packs)
 
 
-def _idle() -> Pack:
-    return pack([Turn(context_ids=[0], action_ids=[0])], 0)[0]
+def _gradient(value_of: Callable[[Tensor], Tensor], scores: Tensor) -> Tensor:
+    """Of the loss, with respect to a table of scores."""
+    leaf = scores.detach().requires_grad_()
+    value = value_of(leaf)
+    if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+        raise UsageError("A loss must return a scalar tensor that has a gradient.")
+    return torch.autograd.grad(value, leaf)[0]
 
 
 def _reductions(loss: Loss, *, on_policy: bool) -> dict[str, Reduction]:

@@ -1,50 +1,198 @@
-"""Lay turns out in packs: forward passes in which a shared prefix is computed once."""
+"""Lay turns out in packs, each of which is the input of one forward pass."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
-from forkgym.core.errors import UsageError
+import numpy as np
+
 from forkgym.core.tree import Turn
-from forkgym.engine.attention import Chain
-from forkgym.engine.trie import Trie
+from forkgym.engine import segments
+from forkgym.engine.arrays import Ints, ranges
+from forkgym.engine.attention import Ancestry
+from forkgym.engine.segments import Segment
+from forkgym.engine.trie import Run, Targets, Trie
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pack:
-    trie: Trie = field(default_factory=Trie)
-    chains: list[Chain] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
-    targets: list[tuple[int, int]] = field(default_factory=list)
-    """For each action id of each turn: the slot that predicts it, and the id."""
+    """Tokens to read, and the action ids that they predict."""
 
-    def add(self, turn: Turn, ids: list[int]) -> None:
-        before = len(self.trie)
-        path = self.trie.insert(ids)
-        if new := len(self.trie) - before:
-            if self.chains and new < len(path) and path[-new - 1] == before - 1:
-                new += self.chains.pop().queries
-            self.chains.append(Chain(path, new))
-        self.turns.append(turn)
-        self.targets += zip(path[-len(turn.action_ids) :], turn.action_ids, strict=True)
+    tokens: Ints
+    """[sequences, length]. A trie's segment is one row. Plain sequences end in padding."""
+    rows: Ints
+    """For each distinct prediction: the place, in the flattened tokens, of the token before it."""
+    ids: Ints
+    """For each distinct prediction: the id to score."""
+    columns: Ints
+    """For each action id: its place among the scores of the whole batch."""
+    predictions: Ints
+    """For each action id: which of the distinct predictions it is."""
+    segment: Segment | None = None
+    ancestry: Ancestry | None = None
+    """These two are None for plain sequences."""
+
+    @property
+    def positions(self) -> Ints | None:
+        return self.ancestry.positions[self.ancestry.prefix :] if self.ancestry else None
 
 
-def pack(turns: Iterable[Turn], budget: int) -> list[Pack]:
-    """Packs of at most `budget` tokens; a longer sequence has one to itself.
+class Pass(NamedTuple):
+    """A forward pass. Its pack is made when it is due, so that only one exists at a time."""
 
-    With a budget of 0, every pack is one plain sequence.
+    pack: Callable[[], Pack] | None
+    """None for a pass that only keeps this rank in step with the others."""
+    has_gradient: bool
+
+
+class SharedPacking:
+    """Packs in which each distinct token of a trie stands once."""
+
+    def __init__(self, trie: Trie, budget: int) -> None:
+        self.trie = trie
+        self._segments = segments.cut(trie, budget)
+        self.sizes = [segment.stop - segment.start for segment in self._segments]
+        """The tokens of each pack."""
+        self.prefix_tokens = sum(s.stop - s.start for s in self._segments if s.is_stem)
+        """The tokens that a backward computation first runs without a gradient."""
+        self.largest_divisible = max(self.sizes, default=0)
+        """The tokens of the largest pack that a lower budget would cut."""
+
+    def forward_passes(self) -> list[Pass]:
+        return [Pass(partial(self._pack, segment), False) for segment in self._segments]
+
+    def backward_passes(self) -> list[Pass]:
+        return [
+            Pass(partial(self._pack, segment, only_unfinished=not has_gradient), has_gradient)
+            for segment, has_gradient in segments.in_gradient_order(self._segments)
+        ]
+
+    def _pack(self, segment: Segment, *, only_unfinished: bool = False) -> Pack:
+        """With `only_unfinished`, it scores only the turns that go on in a later segment."""
+        start, stop = segment.start, segment.stop
+        runs = self.trie.runs_between(start, stop)
+        tokens = [run.tokens[max(0, start - run.start) : stop - run.start] for run in runs]
+        targets = [each for run in runs for each in run.targets]
+        if only_unfinished:
+            targets = [each for each in targets if each.last_slot >= stop]
+        slots, ids, columns = _spread(targets)
+        inside = (start <= slots) & (slots < stop)
+        predictions = _distinct(slots[inside] - start, ids[inside], columns[inside])
+        return Pack(np.concatenate(tokens)[None], *predictions, segment, _ancestry(runs, segment))
+
+
+class PlainPacking:
+    """Packs of whole sequences, for a model that cannot run over a trie.
+
+    Padding goes at the end of a sequence, where a causal model needs no mask for it.
     """
-    inputs = []
+
+    prefix_tokens = 0
+
+    def __init__(self, trie: Trie, budget: int) -> None:
+        """A sequence over the budget has a pack to itself."""
+        self.trie = trie
+        stops = [leaf.stop for leaf in trie.leaves]
+        self._first_slots = dict(zip(trie.leaves, [0, *stops], strict=False))
+        """Where the slots begin that a sequence is the first to have. It scores their targets."""
+        self._batches: list[list[Run]] = []
+        for leaf in sorted(trie.leaves, key=lambda leaf: leaf.depth, reverse=True):
+            if self._batches and _has_room(self._batches[-1], leaf, budget):
+                self._batches[-1].append(leaf)
+            else:
+                self._batches.append([leaf])
+        self.sizes = [len(batch) * batch[0].depth for batch in self._batches]
+        several = [len(batch) * batch[0].depth for batch in self._batches if len(batch) > 1]
+        self.largest_divisible = max(several, default=0)
+
+    def forward_passes(self) -> list[Pass]:
+        return [Pass(partial(self._pack, batch), False) for batch in self._batches]
+
+    def backward_passes(self) -> list[Pass]:
+        return [Pass(partial(self._pack, batch), True) for batch in self._batches]
+
+    def _pack(self, leaves: Sequence[Run]) -> Pack:
+        width = leaves[0].depth
+        tokens = np.zeros((len(leaves), width), dtype=np.int32)
+        targets = []
+        for row, leaf in enumerate(leaves):
+            for run in leaf.lineage():
+                tokens[row, run.position : run.position + len(run.tokens)] = run.tokens
+                if run.start >= self._first_slots[leaf]:
+                    shift = row * width + run.position - run.start
+                    targets += [each._replace(slot=each.slot + shift) for each in run.targets]
+        return Pack(tokens, *_distinct(*_spread(targets)))
+
+
+Packing = SharedPacking | PlainPacking
+
+
+def idle_pack(*, shared: bool) -> Pack:
+    """One token, whose prediction fills no column."""
+    zero = np.zeros(1, dtype=np.int64)
+    plain = Pack(zero[None], zero, zero, zero[:0], zero[:0])
+    if not shared:
+        return plain
+    return replace(plain, segment=Segment(0, 1, 1), ancestry=Ancestry(0, zero + 1, zero))
+
+
+def numbered(turns: Iterable[Turn]) -> dict[Turn, int]:
+    """Each distinct turn's first column, where the turns' action ids stand end to end."""
+    columns, count = {}, 0
     for turn in turns:
-        if not (context := turn.full_context()) or not turn.action_ids:
-            raise UsageError(
-                "A turn has no token ids, so it cannot be trained on. Chat endpoints and scripts "
-                "give none: sample with the local or vllm backend."
-            )
-        inputs.append((context + turn.action_ids[:-1], turn))
-    packs: list[Pack] = []
-    # Sorting puts the sequences with the longest common prefixes side by side.
-    for ids, turn in sorted(inputs, key=lambda pair: pair[0]):
-        if not packs or len(packs[-1].trie) + packs[-1].trie.missing(ids) > max(budget, len(ids)):
-            packs.append(Pack())
-        packs[-1].add(turn, ids)
-    return packs
+        if turn not in columns:
+            columns[turn] = count
+            count += len(turn.action_ids)
+    return columns
+
+
+def divided(trie: Trie, count: int, *, shared: bool) -> list[Mapping[Turn, int]]:
+    """The trie's turns in `count` parts of about equal work, which part no sequence.
+
+    Neighbours in the trie stay together, so each part repeats at most one sequence's prefix.
+    `shared` says whether a prefix is computed once, or with each sequence.
+    """
+    stops = np.array([leaf.stop for leaf in trie.leaves], dtype=np.int64)
+    work = np.diff(stops, prepend=0) if shared else np.array([leaf.depth for leaf in trie.leaves])
+    owners = (work.cumsum() - work / 2) * count // max(1, work.sum())
+    parts: list[dict[Turn, int]] = [{} for _ in range(count)]
+    for turn, slot in trie.last_slots.items():
+        parts[int(owners[stops.searchsorted(slot, side="right")])][turn] = trie.columns[turn]
+    return [*parts]
+
+
+def _has_room(batch: Sequence[Run], leaf: Run, budget: int) -> bool:
+    """Whether a sequence fits beside longer ones, with at most a fifth of its row as padding."""
+    width = batch[0].depth
+    return (len(batch) + 1) * width <= budget and leaf.depth >= 0.8 * width
+
+
+def _ancestry(runs: Sequence[Run], segment: Segment) -> Ancestry:
+    """Of the segment's tokens, after the ancestors of its first token."""
+    runs = [*runs[0].lineage(), *runs[1:]]
+    lengths = [min(run.stop, segment.stop) - run.start for run in runs]
+    positions = ranges([run.position for run in runs], lengths)
+    prefix = len(positions) - (segment.stop - segment.start)
+    ends = np.repeat([run.end - segment.start + prefix for run in runs], lengths)
+    return Ancestry(prefix, ends, positions)
+
+
+def _spread(targets: Sequence[Targets]) -> tuple[Ints, Ints, Ints]:
+    """The slot, the id and the column of every single target."""
+    lengths = [len(each.ids) for each in targets]
+    ids = np.concatenate([np.empty(0, dtype=np.int64), *(each.ids for each in targets)])
+    slots = ranges([each.slot for each in targets], lengths)
+    return slots, ids, ranges([each.column for each in targets], lengths)
+
+
+def _distinct(rows: Ints, ids: Ints, columns: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """The fields of a pack, in which turns that begin alike share their predictions."""
+    if not len(rows):
+        # A stem's gradient flows from its scores, so it predicts something, although for no column.
+        zero = np.zeros(1, dtype=np.int64)
+        return zero, zero, columns, columns
+    if (np.diff(rows) > 0).all():
+        return rows, ids, columns, np.arange(len(rows))
+    _, first, predictions = np.unique((rows << 32) + ids, return_index=True, return_inverse=True)
+    return rows[first], ids[first], columns, predictions

@@ -18,6 +18,7 @@ from forkgym.core.tree import Turn
 from forkgym.engine import weights
 from forkgym.engine.learner import PackedLearner, Scored
 from forkgym.engine.network import Network
+from forkgym.engine.trie import in_order_of_extension
 
 
 class Ranks:
@@ -29,9 +30,13 @@ class Ranks:
         self._is_broken = False
         """The others may be waiting inside a pass, and would never hear another order."""
 
+    @property
+    def pack_tokens(self) -> int:
+        return self._learner.pack_tokens
+
     def score(self, turns: Sequence[Turn], loss: Loss | None = None) -> Scores:
         copies = _slim(turns)
-        scored = self._order("_score", [*copies.values()], loss)
+        scored = self._order("_score", [copies[turn] for turn in turns], loss, copies=copies)
         return _rekeyed(scored, {copies[turn]: turn for turn in turns})
 
     def update(
@@ -40,7 +45,9 @@ class Ranks:
         copies = _slim([turn for path in paths for turn in path.turns])
         slim = [dataclasses.replace(path, turns=[copies[t] for t in path.turns]) for path in paths]
         earlier = None if old is None else _rekeyed(old, copies)
-        metrics: dict[str, float] = self._order("_update", slim, loss, earlier, moved)
+        metrics: dict[str, float] = self._order(
+            "_update", slim, loss, earlier, moved, copies=copies
+        )
         return metrics
 
     def begin_step(self) -> None:
@@ -64,15 +71,16 @@ class Ranks:
 
     def follow(self) -> None:
         while (order := self._broadcast(None)) is not None:
-            name, arguments = pickle.loads(order)  # from the first rank of this very job
+            _, name, arguments = pickle.loads(order)  # from the first rank of this very job
             # All ranks find that one alike. After any other, the launcher must end the job.
             with contextlib.suppress(MismatchError):
                 getattr(self, name)(*arguments)
 
-    def _order(self, name: str, *arguments: Any) -> Any:
+    def _order(self, name: str, *arguments: Any, copies: dict[Turn, Turn] | None = None) -> Any:
+        """Have all ranks call a method. `copies` has the turns that its arguments refer to."""
         if self._is_broken:
             raise ForkgymError("The ranks are out of step, so nothing more can be saved.")
-        self._broadcast(cloudpickle.dumps((name, arguments)))
+        self._broadcast(cloudpickle.dumps(([*(copies or {}).values()], name, arguments)))
         try:
             return getattr(self, name)(*arguments)
         except Exception as error:
@@ -119,17 +127,21 @@ class Ranks:
 
 
 def _slim(turns: Sequence[Turn]) -> dict[Turn, Turn]:
-    """What the learner reads of them, without the links by which a whole tree would be sent."""
-    return {
-        turn: Turn(
-            context_ids=turn.full_context(),
+    """Copies with only what the learner reads, of the turns and of those that they extend.
+
+    An extended turn comes first. Pickled in this order, a long episode needs no deep recursion.
+    """
+    copies: dict[Turn, Turn] = {}
+    for turn in in_order_of_extension(turns):
+        copies[turn] = Turn(
+            extends=turn.extends and copies[turn.extends],
+            context_ids=turn.context_ids,
             action_ids=turn.action_ids,
             logprobs=turn.logprobs,
             versions=turn.versions,
             message=turn.message,
         )
-        for turn in dict.fromkeys(turns)
-    }
+    return copies
 
 
 def _rekeyed(scores: Scores, keys: dict[Turn, Turn]) -> Scored:

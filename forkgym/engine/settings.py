@@ -20,15 +20,16 @@ class Compute(Settings):
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`; `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of frozen weights; `auto` is bfloat16 on a GPU. Trained weights are always float32."""
+    """Of the arithmetic and of frozen weights; trained weights are always kept in float32. `auto`
+    is bfloat16 on a GPU, and on a CPU where that is faster."""
     packing: bool = True
     """Compute shared prefixes once, if the model allows it."""
     attention: Literal["auto", "blocks", "flex"] = "auto"
     """Of the learner over a trie. `auto` is FlexAttention on a GPU, if a probe agrees with it."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
     """Under torchrun or accelerate: whether each rank has all the weights, or a slice."""
-    cache_gb: float = Field(2.0, gt=0)
-    """The built-in sampler's key-value cache."""
+    cache_gb: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
+    """The most that the built-in sampler's key-value cache may take; `auto` goes by free memory."""
 
 
 class Learning(Settings):
@@ -47,8 +48,8 @@ class Learning(Settings):
     """By default twice the rank."""
     lora_modules: tuple[str, ...] = ()
     """By default every linear layer but the output layer."""
-    pack_tokens: int = Field(2048, ge=1)
-    """Tokens in one forward pass. It changes memory and speed, never the gradient."""
+    pack_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """Tokens in one forward pass; `auto` goes by free memory. It never changes the gradient."""
     recompute: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""
     max_logprob_gap: float = Field(0.1, gt=0)

@@ -1,17 +1,18 @@
 """How a learner's packs and weights are spread over processes."""
 
-import contextlib
-import heapq
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from forkgym.engine import process_group
-from forkgym.engine.network import Network
-from forkgym.engine.packing import Pack
+from forkgym.engine.packing import Pass
+
+if TYPE_CHECKING:
+    from forkgym.engine.network import Network
 
 
 class Team:
@@ -20,19 +21,26 @@ class Team:
     rank, size = 0, 1
     is_sharded = False
 
-    def share(self, packs: Sequence[Pack]) -> list[int | None]:
-        """The places of this rank's packs. None is a pass that only keeps it in step."""
-        return [*range(len(packs))]
+    def in_step(self, passes: Sequence[Pass]) -> Sequence[Pass]:
+        """This rank's passes, with any idle ones that the other ranks need it to make."""
+        return passes
 
     def run(self, call: Callable[[], Tensor]) -> Tensor:
         """A forward pass."""
         return call()
 
-    def accumulating(self, more: bool) -> contextlib.AbstractContextManager[Any]:
-        """Around a forward and a backward pass, with or without `more` to follow."""
-        return contextlib.nullcontext()
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Called after the last backward pass."""
 
-    def joined(self, values: Tensor, is_own: Tensor) -> Tensor:
+    def least(self, number: int) -> int:
+        """The least of the ranks' numbers."""
+        return number
+
+    def total(self, number: int) -> int:
+        """The sum of the ranks' numbers."""
+        return number
+
+    def joined(self, values: Tensor, is_own: Tensor | None) -> Tensor:
         """Each column as the rank that computed it has it."""
         return values
 
@@ -45,7 +53,7 @@ class Team:
 
 
 class _Caller(nn.Module):
-    """The output layer runs apart from the model, and torch's wrappers must see both as one."""
+    """The output layer runs apart from the model, and FSDP must see both as one."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -59,36 +67,44 @@ class _Ranks(Team):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
-    def share(self, packs: Sequence[Pack]) -> list[int | None]:
-        shares = balanced([len(each.trie) for each in packs], self.size)
-        own: list[int | None] = [*shares[self.rank]]
-        return own + [None] * (self._passes(shares) - len(own))
+    def least(self, number: int) -> int:
+        return int(min(self._gathered(number)))
 
-    def _passes(self, shares: list[list[int]]) -> int:
-        return 1
+    def total(self, number: int) -> int:
+        return int(sum(self._gathered(number)))
 
-    def joined(self, values: Tensor, is_own: Tensor) -> Tensor:
+    def _gathered(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def joined(self, values: Tensor, is_own: Tensor | None) -> Tensor:
+        assert is_own is not None
         both = torch.cat([values.where(is_own, 0), is_own[None].to(values.dtype)])
         dist.all_reduce(both)
         return both[:-1].where(both[-1] > 0, values)
 
 
 class Replicated(_Ranks):
-    """DistributedDataParallel: every rank has all the weights."""
+    """Data parallelism: every rank has all the weights, and makes its passes at its own pace."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: "Network") -> None:
         super().__init__()
-        # Unused ones are the experts that no token was routed to.
-        self._ddp = nn.parallel.DistributedDataParallel(
-            _Caller(network.model), broadcast_buffers=False, find_unused_parameters=True
-        )
+        for parameter in network.model.parameters():
+            if parameter.requires_grad:
+                dist.broadcast(parameter.detach(), 0)
 
-    def run(self, call: Callable[[], Tensor]) -> Tensor:
-        result: Tensor = self._ddp(call) if torch.is_grad_enabled() else call()
-        return result
-
-    def accumulating(self, more: bool) -> contextlib.AbstractContextManager[Any]:
-        return self._ddp.no_sync() if more else contextlib.nullcontext()
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        # A rank has none if it had no pack, or for the experts that none of its tokens went to.
+        by_rank = self._gathered([parameter.grad is not None for parameter in parameters])
+        transfers = []
+        for parameter, *has_gradient in zip(parameters, *by_rank, strict=True):
+            if any(has_gradient):
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                transfers.append(dist.all_reduce(parameter.grad.div_(self.size), async_op=True))
+        for transfer in transfers:
+            transfer.wait()
 
 
 class Sharded(_Ranks):
@@ -96,7 +112,7 @@ class Sharded(_Ranks):
 
     is_sharded = True
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: "Network") -> None:
         from torch.distributed.fsdp import fully_shard
         from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -107,8 +123,8 @@ class Sharded(_Ranks):
                 fully_shard(layer, mesh=mesh)
         self._root: Any = fully_shard(_Caller(network.model), mesh=mesh)
 
-    def _passes(self, shares: list[list[int]]) -> int:
-        return max(map(len, shares))
+    def in_step(self, passes: Sequence[Pass]) -> Sequence[Pass]:
+        return aligned(passes, self._gathered([each.has_gradient for each in passes]))
 
     def run(self, call: Callable[[], Tensor]) -> Tensor:
         result: Tensor = self._root(call)
@@ -126,12 +142,18 @@ class Sharded(_Ranks):
         return distribute_tensor(whole, mesh, placements, src_data_rank=None)
 
 
-def balanced(sizes: Sequence[int], count: int) -> list[list[int]]:
-    """Places of sizes for each of `count` ranks: the largest goes to the one with the least."""
-    shares: list[list[int]] = [[] for _ in range(count)]
-    loads = [(0, rank) for rank in range(count)]
-    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
-        load, rank = loads[0]
-        shares[rank].append(place)
-        heapq.heapreplace(loads, (load + sizes[place], rank))
-    return shares
+def aligned(passes: Sequence[Pass], by_rank: Sequence[Sequence[bool]]) -> list[Pass]:
+    """One rank's passes with idle ones between, so that all ranks make the same kind at a time.
+
+    `by_rank` says for each rank which of its passes have a gradient.
+    """
+    own, queues = deque(passes), [deque(kinds) for kinds in by_rank]
+    steps = []
+    while any(queues):
+        has_gradient = all(queue[0] for queue in queues if queue)
+        for queue in queues:
+            if queue and queue[0] == has_gradient:
+                queue.popleft()
+        is_due = own and own[0].has_gradient == has_gradient
+        steps.append(own.popleft() if is_due else Pass(None, has_gradient))
+    return steps

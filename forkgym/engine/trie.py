@@ -1,35 +1,184 @@
-"""Token sequences stored with each shared prefix once."""
+"""The tokens of many turns, with each shared prefix stored once.
 
-from collections.abc import Sequence
+The trie holds runs of tokens as arrays, so building it costs time in proportion to the turns' new
+tokens. A *slot* is a token's number in depth-first order. In that order a token's descendants
+directly follow it, so the slot at which they end says all there is to say about who sees whom.
+"""
+
+import bisect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from forkgym.core.errors import UsageError
+from forkgym.core.tree import Turn
+from forkgym.engine.arrays import Ints, common_length, id_array
+
+NO_TOKENS = (
+    "A turn has no token ids, so it cannot be trained on. Chat endpoints and scripts give none: "
+    "sample with the local or vllm backend."
+)
+
+
+class Targets(NamedTuple):
+    """Consecutive action ids of one turn, which consecutive slots of one run predict."""
+
+    slot: int
+    ids: Ints
+    column: int
+    """The place of the first id among the scores of the whole batch."""
+    last_slot: int
+    """The slot that predicts the turn's last action id."""
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """Consecutive tokens between which no sequence forks or ends."""
+
+    tokens: Ints
+    parent: "Run | None"
+    position: int
+    """The first token's position in its sequence."""
+    children: dict[int, "Run"] = field(default_factory=dict)
+    """By their first token."""
+    start: int = 0
+    """The first token's slot."""
+    end: int = 0
+    """One more than the last slot of the run's descendants."""
+    fork: int = 0
+    """The slot after the last token that every sequence through this run has."""
+    targets: list[Targets] = field(default_factory=list)
+
+    @property
+    def stop(self) -> int:
+        """One more than the run's own last slot."""
+        return self.start + len(self.tokens)
+
+    @property
+    def depth(self) -> int:
+        """The length of the sequence that ends with this run."""
+        return self.position + len(self.tokens)
+
+    def lineage(self) -> list["Run"]:
+        """The runs from the start of the sequence down to this one."""
+        runs, run = [], self
+        while run.parent is not None:
+            runs.append(run)
+            run = run.parent
+        return runs[::-1]
 
 
 class Trie:
-    """Each distinct prefix has a slot. Slots are given out in order, so they rise along a path."""
+    """The tokens that a model must read to predict the action ids of some turns."""
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.positions: list[int] = []
-        self._slots: dict[tuple[int, int], int] = {}
+    def __init__(self, columns: Mapping[Turn, int]) -> None:
+        """`columns` gives each turn the place of its first action id among the batch's scores."""
+        self.columns = columns
+        self.runs: list[Run] = []
+        """In depth-first order."""
+        self._root = Run(id_array([]), parent=None, position=0)
+        self._inserted: dict[Turn, tuple[Run, Ints]] = {}
+        for turn in in_order_of_extension(columns):
+            self._insert_turn(turn)
+        self._number_slots()
+        self.last_slots = {turn: self._add_targets(turn) for turn in columns}
+        """For each turn, the slot that predicts its last action id."""
+        self._inserted.clear()
+        self._starts = [run.start for run in self.runs]
+        self.leaves = [run for run in self.runs if not run.children]
+        """The last run of each sequence that no other one continues."""
+        self.longest = max((leaf.depth for leaf in self.leaves), default=0)
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return self._root.end
 
-    def missing(self, ids: Sequence[int]) -> int:
-        """How many slots inserting `ids` would add."""
-        slot: int | None = -1
-        for position, token in enumerate(ids):
-            assert slot is not None
-            if (slot := self._slots.get((slot, token))) is None:
-                return len(ids) - position
-        return 0
+    def run_at(self, slot: int) -> Run:
+        return self.runs[bisect.bisect_right(self._starts, slot) - 1]
 
-    def insert(self, ids: Sequence[int], path: list[int] | None = None) -> list[int]:
-        """The slot of each id. `path` holds those of a prefix already inserted, and is extended."""
-        path = [] if path is None else path
-        for position in range(len(path), len(ids)):
-            slot = self._slots.setdefault((path[-1] if path else -1, ids[position]), len(self))
-            if slot == len(self):
-                self.tokens.append(ids[position])
-                self.positions.append(position)
-            path.append(slot)
-        return path
+    def runs_between(self, start: int, stop: int) -> list[Run]:
+        """The runs that hold any of the slots from `start` up to `stop`."""
+        first = bisect.bisect_right(self._starts, start) - 1
+        return self.runs[first : bisect.bisect_left(self._starts, stop)]
+
+    def _insert_turn(self, turn: Turn) -> None:
+        # A turn's last id predicts nothing, so it is inserted only with a turn that follows.
+        run, held_back = self._root, self._root.tokens
+        if turn.extends is not None:
+            run, before = self._inserted[turn.extends]
+            held_back = before[-1:]
+        ids = np.concatenate([held_back, id_array(turn.context_ids), id_array(turn.action_ids)])
+        self._inserted[turn] = (_insert(run, ids[:-1]), ids)
+
+    def _number_slots(self) -> None:
+        slot = 0
+        for run in _depth_first(self._root):
+            run.start = slot
+            slot = run.stop
+            self.runs.append(run)
+        for run in reversed(self.runs):
+            children = run.children.values()
+            run.end = max((child.end for child in children), default=run.stop)
+            run.fork = next(iter(children)).fork if len(children) == 1 else run.stop
+        del self.runs[0]  # the root, which has no tokens
+
+    def _add_targets(self, turn: Turn) -> int:
+        run, ids = self._inserted[turn]
+        left = len(turn.action_ids)
+        if not 0 < left <= run.depth:
+            raise UsageError(NO_TOKENS)
+        action, last_slot = ids[-left:], run.stop - 1
+        while left:
+            count = min(left, len(run.tokens))
+            left -= count
+            own = action[left : left + count]
+            run.targets.append(Targets(run.stop - count, own, self.columns[turn] + left, last_slot))
+            assert run.parent is not None
+            run = run.parent
+        return last_slot
+
+
+def in_order_of_extension(turns: Iterable[Turn]) -> list[Turn]:
+    """The turns and all whose tokens they continue, each once and after the one it extends."""
+    ordered: dict[Turn, None] = {}
+    for turn in turns:
+        missing = []
+        earlier: Turn | None = turn
+        while earlier is not None and earlier not in ordered:
+            missing.append(earlier)
+            earlier = earlier.extends
+        ordered.update(dict.fromkeys(reversed(missing)))
+    return [*ordered]
+
+
+def _insert(run: Run, ids: Ints) -> Run:
+    """Add ids after a run, and return the run that ends with them."""
+    while len(ids):
+        first = int(ids[0])
+        child = run.children.get(first)
+        if child is None:
+            child = run.children[first] = Run(ids, run, run.depth)
+            return child
+        shared = common_length(child.tokens, ids)
+        if shared < len(child.tokens):
+            child = run.children[first] = _split(child, shared)
+        run, ids = child, ids[shared:]
+    return run
+
+
+def _split(run: Run, count: int) -> Run:
+    """Move a run's first tokens to a new parent. The run still ends where its turns need it to."""
+    upper = Run(run.tokens[:count], run.parent, run.position)
+    run.tokens, run.parent, run.position = run.tokens[count:], upper, run.position + count
+    upper.children[int(run.tokens[0])] = run
+    return upper
+
+
+def _depth_first(root: Run) -> Iterator[Run]:
+    """Siblings come in the order of their first tokens, so the order of the turns has no effect."""
+    stack = [root]
+    while stack:
+        run = stack.pop()
+        yield run
+        stack += [run.children[token] for token in sorted(run.children, reverse=True)]

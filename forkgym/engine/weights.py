@@ -12,14 +12,15 @@ import peft
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as hf_logging
 
 from forkgym.core.errors import UsageError
 from forkgym.core.models import base_of, loading
-from forkgym.engine.cpu_linear import fuse_lora
 from forkgym.engine.descent import Descent
 from forkgym.engine.learner import PackedLearner
+from forkgym.engine.linear import fuse_lora
+from forkgym.engine.precision import compute_dtype
 from forkgym.engine.settings import Compute, Learning
 
 _OPTIMIZER = "optimizer.safetensors"
@@ -31,15 +32,13 @@ def load_model(name: str, compute: Compute, learning: Learning | None = None, se
     """A model or an adapter on its base. With `learning`, it is ready to train."""
     device = device_of(compute.device)
     full = learning is not None and not learning.lora_rank
-    if full and compute.dtype == "bfloat16":
-        raise UsageError(
-            "Full weights are trained in float32, because bfloat16 rounds small updates away. "
-            "Unset compute.dtype, or train LoRA."
-        )
-    half = compute.dtype == "bfloat16" or (compute.dtype == "auto" and device.type == "cuda")
     base = base_of(name)
     with loading(base):
-        model = _pretrained(base, torch.bfloat16 if half and not full else torch.float32)
+        dtype = torch.float32  # of weights that are trained: bfloat16 rounds small updates away
+        if not full:
+            config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+            dtype = compute_dtype(compute.dtype, device, config)
+        model = _pretrained(base, dtype)
     if base != name:
         with loading(name):
             model = peft.PeftModel.from_pretrained(

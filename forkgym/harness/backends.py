@@ -68,11 +68,13 @@ class Backend(AsyncExitStack):
     async def network(self, learning: Learning | None = None, device: str = "") -> "Network":
         def load() -> "Network":
             from forkgym.engine.network import Network
+            from forkgym.engine.precision import compute_dtype
             from forkgym.engine.weights import load_model
 
             compute = self.config.compute.model_copy(update={"device": device} if device else {})
             model = load_model(self.config.model, compute, learning, self.config.seed)
-            return Network(model, packing=compute.packing, attention=compute.attention)
+            dtype = compute_dtype(compute.dtype, model.device, model.config)
+            return Network(model, packing=compute.packing, attention=compute.attention, dtype=dtype)
 
         network: Network = await self.run(load)
         return network

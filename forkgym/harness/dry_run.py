@@ -27,7 +27,7 @@ async def measure(loop: "Loop", planned: TrainConfig, validated: int) -> dict[st
     row = json.loads((loop.folder / "metrics.jsonl").read_text("utf-8").splitlines()[-1])
     trainee, length = loop.trainee, _longest(loop)
     written = min(planned.episode_tokens, length - 1)
-    count = max(1, planned.learner.pack_tokens // length)
+    count = max(1, min(row["episodes"], trainee.learner.pack_tokens // length))
     # They differ from the first token on, so that nothing is shared.
     turns = [
         Turn(context_ids=[n % 64, n // 64] + [0] * (length - written - 2), action_ids=[0] * written)

@@ -8,7 +8,8 @@ from forkgym.core.tree import Tree
 
 _STEPS = 3
 _REPEAT = 25
-_NOTABLE_GAP = 0.02
+_NOTABLE_GAP = {"float32": 0.02, "bfloat16": 0.06}
+"""By the learner's precision. In bfloat16, rounding alone gives 0.02 to 0.03."""
 _NOTABLE_DRIFT = 0.5
 _CURES = {
     "max_turns": "Raise max_turns, or see in `forkgym view` whether the model is going in circles.",
@@ -21,13 +22,15 @@ _CURES = {
 class Health:
     """A sign must hold for some steps in a row, since one batch can be bad luck."""
 
-    def __init__(self) -> None:
+    def __init__(self, precision: str = "float32") -> None:
+        """`precision` is that of the learner's arithmetic."""
+        self._notable_gap = _NOTABLE_GAP[precision]
         self._streaks: Counter[str] = Counter()
 
     def warnings(
         self, row: Mapping[str, Any], trees: Sequence[Tree], *, by_rewards: bool = True
     ) -> Iterator[str]:
-        signs = dict(_signs(row, trees))
+        signs = dict(_signs(row, trees, self._notable_gap))
         if by_rewards:
             signs = dict(_lack_of_signal(row, trees)) | signs
         self._streaks = Counter({name: self._streaks[name] + 1 for name in signs})
@@ -58,7 +61,9 @@ def _lack_of_signal(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[t
         yield "advantage", f"{text} See whether the credit rule suits the growth rule."
 
 
-def _signs(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[tuple[str, str]]:
+def _signs(
+    row: Mapping[str, Any], trees: Sequence[Tree], notable_gap: float
+) -> Iterator[tuple[str, str]]:
     skipped = row.get("skipped_demonstrations")
     if skipped and 3 * sum(skipped.values()) > row["demonstrations"]:
         reason = max(skipped, key=skipped.get)
@@ -82,7 +87,7 @@ def _signs(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[tuple[str,
     if 4 * row["errors"] > row["episodes"]:
         text = "over a quarter of the episodes have been errors, so the rest may be no fair sample."
         yield "errors", text
-    if (gap := row.get("logprob_gap") or 0) > _NOTABLE_GAP:
+    if (gap := row.get("logprob_gap") or 0) > notable_gap:
         text = (
             f"the sampler and the learner have disagreed, by {gap:.3f} in log-probability a token."
         )

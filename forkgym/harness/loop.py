@@ -63,7 +63,6 @@ class Loop:
     display: Display
     track: tracking.Track
     workers: "Workers | None"
-    _health: Health = field(default_factory=Health)
     _probe: list[int] = field(default_factory=list)
     _consistent: bool = True
     """Whether the weights and the files are those of `state`; not so during an update."""
@@ -72,6 +71,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         config = self.config
+        self._health = Health(str(self.trainee.network.dtype).removeprefix("torch."))
         self._slots = asyncio.Semaphore(config.concurrency)
         # Task by task where that is of use, so that a slow one holds up no other.
         apart = config.staleness and not getattr(self.algorithm.growth, "whole_batch", False)

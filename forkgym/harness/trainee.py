@@ -128,7 +128,8 @@ def _critic(policy: Network, config: TrainConfig, spec: CriticSpec) -> Descent:
     model = weights.twin(policy.model, seed, frozen_attention=spec.frozen_attention)
     if not any(weight.requires_grad for weight in model.parameters()) and not spec.heads:
         raise UsageError("With its attention frozen, the judge has no weights to train.")
-    network = Network(model, packing=policy.packs, attention="flex" if policy.flex else "blocks")
+    attention = "flex" if policy.flex else "blocks"
+    network = Network(model, packing=policy.packs, attention=attention, dtype=policy.dtype)
     settings = config.learner.model_copy(update={"lr": spec.lr, "lr_schedule": ()})
     if spec.heads:
         return ValueLearner(network, settings, spec.heads, slow_copy=spec.slow_copy, seed=seed)
@@ -147,4 +148,4 @@ def _teacher(config: TrainConfig, renderer: Renderer) -> Network:
                 "evaluate it on training tasks and give that run to forkgym sft."
             )
     model = weights.load_model(config.teacher, config.compute).requires_grad_(False)
-    return Network(model, packing=config.compute.packing, attention="blocks")
+    return Network(model, packing=config.compute.packing, attention=config.compute.attention)

@@ -32,6 +32,7 @@ class StateGraph:
         self.returns: dict[Turn, float] = {}
         """Each turn's mean return by its own descendants alone, with nothing merged."""
         self.values: dict[State, float] = {}
+        self._depths: dict[Turn | None, int] = {None: 0}
         self._sources: dict[Turn, State] = {}
         self._targets: dict[Turn, State] = {}
         self._edges: defaultdict[State, list[Turn]] = defaultdict(list)
@@ -69,13 +70,14 @@ class StateGraph:
         return max(worths) - min(worths) if worths else 0.0
 
     def _state(self, turn: Turn, layer: Hashable) -> State:
-        index = len(turn.lineage()) if self._by_turn else 0
+        index = self._depths[turn] if self._by_turn else 0
         # Without a key, a state is known only by the way to it.
         return layer, (self._merges and turn.state_key) or turn.parent, index
 
     def _link(self) -> None:
         layers: dict[Turn | None, Hashable] = {None: None}
         for turn in self.turns:
+            self._depths[turn] = self._depths[turn.parent] + 1
             starts = turn in self.hindsight
             layers[turn] = (
                 (turn.parent, turn.reuses, turn.reused) if starts else layers[turn.parent]

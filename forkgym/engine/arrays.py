@@ -1,0 +1,38 @@
+"""Small operations on the NumPy arrays in which the engine keeps tokens and slots."""
+
+import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints = NDArray[np.signedinteger[Any]]
+
+
+def id_array(ids: Sequence[int]) -> Ints:
+    """Token ids as an array. The standard library reads a list twice as fast as NumPy does."""
+    return np.frombuffer(array.array("I", ids), dtype=np.int32)
+
+
+def common_length(first: Ints, second: Ints) -> int:
+    """How many leading values two arrays share."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def ranges(starts: Sequence[int] | Ints, lengths: Sequence[int] | Ints) -> Ints:
+    """Ranges of integers, end to end: `ranges([5, 0], [2, 3])` is `[5, 6, 0, 1, 2]`."""
+    counts = np.asarray(lengths, dtype=np.int64)
+    offsets = np.asarray(starts, dtype=np.int64) - (counts.cumsum() - counts)
+    values = np.repeat(offsets, counts)
+    values += np.arange(len(values))
+    return values
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """An array as a tensor on a device, without waiting for the device's work in progress."""
+    return torch.from_numpy(values).to(device, non_blocking=True)

@@ -1,0 +1,81 @@
+"""One pass of the built-in sampler: pieces of new prompts, and each sequence's newest token."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from forkgym.engine import tiles
+from forkgym.engine.arrays import Ints, upload
+from forkgym.engine.attention import Plan, softmax_attention
+from forkgym.engine.decoding import DecodeBatch, Kernel, gathered
+from forkgym.engine.kv_cache import KVCache
+
+
+class PromptPiece(NamedTuple):
+    """Consecutive tokens of a prompt whose keys and values are not cached yet."""
+
+    ids: Ints
+    path: Ints
+    """The slots of the prompt, from its start to the last of these tokens."""
+
+    @property
+    def start(self) -> int:
+        return len(self.path) - len(self.ids)
+
+
+class CachedPlan(Plan):
+    """The pass's tokens are those of the pieces, and then one for each row of the batch."""
+
+    def __init__(
+        self,
+        cache: KVCache,
+        slots: Tensor,
+        pieces: Sequence[PromptPiece],
+        batch: DecodeBatch | None,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(dtype)
+        self._cache, self._slots, self._pieces, self._batch = cache, slots, pieces, batch
+        self._kernels: dict[tuple[int | None, bool], list[tuple[int, Kernel]]] = {}
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        keys = self._cache.write((layer, "key"), self._slots, key[0].transpose(0, 1))
+        values = self._cache.write((layer, "value"), self._slots, value[0].transpose(0, 1))
+        kind = (self.windows[layer], tiles.fits(query, value))
+        if kind not in self._kernels:
+            self._kernels[kind] = self._kernels_for(*kind)
+        queries, outputs = query[0].transpose(0, 1), []
+        for count, kernel in self._kernels[kind]:
+            outputs.append(kernel(queries[:count], keys, values, scale))
+            queries = queries[count:]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
+
+    def _kernels_for(self, window: int | None, can_merge: bool) -> list[tuple[int, Kernel]]:
+        """Each with the number of its queries."""
+        kernels = [(len(piece.ids), self._piece_kernel(piece, window)) for piece in self._pieces]
+        if self._batch:
+            kernel = self._batch.kernel(window, self.dtype, can_merge=can_merge)
+            kernels.append((len(self._batch.order), kernel))
+        return kernels
+
+    def _piece_kernel(self, piece: PromptPiece, window: int | None) -> Kernel:
+        first = max(0, piece.start - window + 1) if window else 0
+        slots = upload(piece.path[first:], self._slots.device)
+        mask = None
+        if piece.start or (window and window < len(piece.path)):
+            positions = torch.arange(first, len(piece.path), device=slots.device)
+            queries = positions[piece.start - first :, None]
+            is_hidden = positions > queries
+            if window:
+                is_hidden |= positions <= queries - window
+            mask = torch.zeros_like(is_hidden, dtype=self.dtype).masked_fill_(is_hidden, -torch.inf)
+
+        def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+            seen = (gathered(keys, slots), gathered(values, slots))
+            return softmax_attention(query.transpose(0, 1)[None], *seen, mask, scale)[0]
+
+        return attend

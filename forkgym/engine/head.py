@@ -1,0 +1,107 @@
+"""A model's output layer, run apart from the model so that logits exist one chunk at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from forkgym.core.batch import Logits, Reduction
+from forkgym.engine.attention import Plan
+from forkgym.engine.linear import apply_linear, is_frozen
+from forkgym.engine.packing import Pack
+
+if TYPE_CHECKING:
+    from forkgym.engine.network import Network
+
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
+"""A GPU needs a thousand rows or so before the product is limited by arithmetic, not by reading."""
+
+
+class Head:
+    def __init__(self, network: "Network") -> None:
+        self._network, self._config = network, network.config
+        self._layer = network.model.get_output_embeddings()
+        self._chunk = LOGITS_PER_CHUNK.get(network.device.type, LOGITS_PER_CHUNK["cpu"])
+        self.peak_bytes = 4 * 4 * self._chunk
+        """A chunk's logits, its log-probabilities and their gradients, in float32."""
+        self._is_apart = self._can_run_apart()
+
+    def inputs(self, pack: Pack, plan: Plan | None) -> Tensor:
+        """Run the model, and give a row for each prediction: its last state, or else its logits."""
+        if self._is_apart:
+            return self._network.hidden(pack, plan)
+        return self._network.logits(pack.tokens, pack.rows, plan, pack.positions)
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        if not self._is_apart:
+            return inputs.float()
+        with self._network.autocast():
+            return self._rescaled(apply_linear(self._layer, inputs)).float()
+
+    def score(
+        self,
+        inputs: Tensor,
+        ids: Tensor,
+        temperature: float,
+        reductions: Sequence[Reduction],
+        taught: "tuple[Head, Tensor] | None",
+    ) -> Tensor:
+        """[1 + reductions, ids]. `taught` is a teacher's head with its inputs."""
+
+        def score(inputs: Tensor, ids: Tensor, teachers: Tensor | None = None) -> Tensor:
+            own = _tempered(self.logits(inputs), temperature)
+            chosen = own.log_softmax(-1).gather(1, ids[:, None])[:, 0]
+            logits = Logits(own, ids)
+            if taught and teachers is not None:
+                other = _tempered(taught[0].logits(teachers).detach(), temperature)
+                # Models with one tokenizer may pad their output layers differently.
+                shared = min(own.shape[1], other.shape[1])
+                logits = Logits(own[:, :shared], ids, other[:, :shared])
+            return torch.stack([chosen, *(reduce(logits) for reduce in reductions)])
+
+        size = max(1, self._chunk // self._config.vocab_size)
+        columns = [inputs, ids, taught[1]] if taught else [inputs, ids]
+        *earlier, last = zip(*(each.split(size) for each in columns), strict=True)
+        if not torch.is_grad_enabled():
+            scores = [score(*chunk) for chunk in earlier]
+        elif self._is_apart and is_frozen(self._layer) and not reductions:
+            scores = [_linearized(score, *chunk) for chunk in earlier]
+        else:
+            scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
+        return torch.cat([*scores, score(*last)], dim=1)
+
+    def _rescaled(self, logits: Tensor) -> Tensor:
+        """What Cohere, Granite and Gemma models do after their output layer."""
+        if factor := getattr(self._config, "logit_scale", None):
+            logits = logits * factor
+        if divisor := getattr(self._config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        return logits
+
+    @torch.no_grad()
+    def _can_run_apart(self) -> bool:
+        """Whether the model's logits are what `logits` would make of the output layer's input."""
+        seen = []
+        with self._layer.register_forward_hook(lambda _, __, out: seen.append(out.clone())):
+            logits = self._network.logits(np.array([[1, 2, 3]]), np.array([1, 2]))
+        return len(seen) == 1 and torch.equal(self._rescaled(seen[0][0]).float(), logits.float())
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else logits / temperature
+
+
+def _linearized(score: Callable[..., Tensor], inputs: Tensor, *more: Tensor) -> Tensor:
+    """`score(inputs, *more)`, where each score depends on one row and on no trained weight.
+
+    Its gradient is taken at once, and kept in place of the logits. That saves computing them again.
+    """
+    leaf = inputs.detach().requires_grad_()
+    scores = score(leaf, *more)
+    (slopes,) = torch.autograd.grad(scores.sum(), leaf)
+    return scores.detach() + ((inputs - inputs.detach()) * slopes).sum(-1)

@@ -1,0 +1,96 @@
+"""Faster linear layers, with the same results."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+_MANY_ROWS = 64
+
+
+class _Frozen(torch.autograd.Function):
+    """A product with weights that do not learn, by oneDNN. On AMD it beats torch's default."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return onednn_linear(weight, bias, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return onednn_linear(ctx.weight.T, None, gradient), None, None
+
+
+_frozen: Callable[..., Tensor] = _Frozen.apply
+
+
+def apply_linear(layer: Any, rows: Tensor) -> Tensor:
+    """`layer(rows)`."""
+    product: Tensor
+    if len(rows) >= _MANY_ROWS and _suits_onednn(layer, rows):
+        product = _frozen(rows, layer.weight, layer.bias)
+    else:
+        product = layer(rows)
+    return product
+
+
+def _suits_onednn(layer: Any, rows: Tensor) -> bool:
+    if not (HAS_ONEDNN and rows.is_cpu and type(layer) is nn.Linear):
+        return False
+    if rows.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return False  # FSDP may take a layer's weights away between the passes
+    return is_frozen(layer)
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return not any(weight.requires_grad for weight in module.parameters())
+
+
+class _FusedLora(lora.Linear):
+    """Adds the update into the base layer's product, which saves three passes over it.
+
+    In bfloat16 the adapter's small matrices are cast down, where peft casts the activations up.
+    """
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.disable_adapters or self.merged or self.training:
+            return super().forward(x, *args, **kwargs)
+        rows = x.reshape(-1, x.shape[-1])
+        product = apply_linear(self.base_layer, rows)
+        for a, b, scale in lora_updates(self):
+            product.addmm_(rows @ a.T.to(rows.dtype), b.T.to(product.dtype), alpha=scale)
+        return product.view(*x.shape[:-1], -1)
+
+
+def fuse_lora(model: Any) -> None:
+    for layer in linear_layers(model):
+        if isinstance(layer, lora.Linear):
+            layer.__class__ = _FusedLora
+
+
+def lora_updates(layer: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
+    for name in getattr(layer, "active_adapters", ()):
+        if name in layer.lora_A:
+            yield layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+
+
+def linear_layers(module: Any) -> Iterator[Any]:
+    if type(module) in (lora.Linear, _FusedLora):
+        plain = not (module.lora_variant or any(module.lora_bias.values()) or module.merged)
+        if plain and type(module.base_layer) is nn.Linear:
+            yield module
+    elif type(module) is nn.Linear and "forward" not in vars(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from linear_layers(child)
+
+
+def onednn_linear(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return product

@@ -1,0 +1,107 @@
+"""How much memory is free, and how many tokens fit into it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from forkgym.engine.network import Network
+
+MOST_PACK_TOKENS = 32768
+"""Larger packs are no faster."""
+LEAST_PACK_TOKENS = 256
+
+# A GPU that runs out raises an error, from which the learner recovers. A computer that runs out
+# kills the process, and it has other programs to run.
+_LEARNER_SHARE = {"cuda": 0.8, "cpu": 0.5}
+_SAMPLER_SHARE = {"cuda": 0.5, "cpu": 0.25}
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+"""For versions 2 and 1: the limit, the statistics, and the one that the kernel cannot reclaim."""
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate on a device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + cached, allowed - torch.cuda.memory_allocated(device))
+    free = min(psutil.virtual_memory().available, *free_in_container(Path("/sys/fs/cgroup")), 2**62)
+    return int(free) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def free_in_container(cgroup: Path) -> list[int]:
+    """What is left of a container's limit, if there is one. psutil sees the whole machine."""
+    left = []
+    for limit_file, statistics_file, counter in _CGROUP_FILES:
+        if (cgroup / limit_file).exists() and (cgroup / statistics_file).exists():
+            limit = (cgroup / limit_file).read_text().strip()
+            used = dict(map(str.split, (cgroup / statistics_file).read_text().splitlines()))
+            if limit != "max":
+                left.append(int(limit) - int(used.get(counter, 0)))
+    return left
+
+
+def cache_tokens(network: Network, gigabytes: float | str) -> int:
+    """How many tokens' keys and values the sampler may keep."""
+    if isinstance(gigabytes, str):
+        room = free_bytes(network.device) * _SAMPLER_SHARE.get(network.device.type, 0.25)
+    else:
+        room = gigabytes * 2**30
+    return int(room / key_value_bytes(network))
+
+
+def pack_tokens(network: Network, free: int, longest: int, *, recompute: bool) -> int:
+    """The learner's token budget, with `free` bytes left and sequences of up to `longest`."""
+    # A prefix's keys and values are stored, copied in front of a pack's own, and get a gradient.
+    prefix = longest * key_value_bytes(network) * (2 + 4 / network.dtype.itemsize)
+    room = free * _LEARNER_SHARE.get(network.device.type, 0.5) - prefix - network.head.peak_bytes
+    tokens = int(room / activation_bytes(network, recompute=recompute))
+    tokens = max(LEAST_PACK_TOKENS, min(MOST_PACK_TOKENS, tokens))
+    # In coarse steps, so that a run that is repeated gets the same packs, and the same rounding.
+    step = 2 ** (tokens.bit_length() - 2)
+    return int(tokens // step * step)
+
+
+def key_value_bytes(network: Network) -> int:
+    """Of one token, in all layers."""
+    _, key_width = _attention_widths(network.config)
+    return int(2 * key_width * network.config.num_hidden_layers * network.dtype.itemsize)
+
+
+def activation_bytes(network: Network, *, recompute: bool) -> int:
+    """An estimate, on the high side, of what a token keeps for the backward pass."""
+    config = network.config
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    query_width, key_width = _attention_widths(config)
+    # Norms keep float32 values, whatever the precision of the rest.
+    in_float32 = 6 * hidden + 2 * (query_width + key_width)
+    in_own_dtype = 4 * hidden + 3 * (query_width + key_width) + 4 * _feed_forward_width(config)
+    one_layer = 4 * in_float32 + network.dtype.itemsize * in_own_dtype
+    kept = 4 * hidden * layers + one_layer if recompute else one_layer * layers
+    return int(kept + one_layer)  # the backward pass's own buffers
+
+
+def _attention_widths(config: Any) -> tuple[int, int]:
+    """Of a token's queries and of its keys, over all heads."""
+    heads = _largest(config, "num_attention_heads") or 1
+    width = _largest(config, "head_dim") or config.hidden_size // heads
+    return heads * width, (_largest(config, "num_key_value_heads") or heads) * width
+
+
+def _feed_forward_width(config: Any) -> int:
+    dense = _largest(config, "intermediate_size") or 4 * config.hidden_size
+    expert = _largest(config, "moe_intermediate_size") or dense
+    return int(max(dense, (expert + config.hidden_size) * _largest(config, "num_experts_per_tok")))
+
+
+def _largest(config: Any, name: str) -> int:
+    """A size of the model, which may differ between its layers; 0 if it has none of that name."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    sizes = (getattr(layer, name, None) or 0 for layer in layers)
+    return int(max(max(size) if isinstance(size, list) else size for size in sizes))

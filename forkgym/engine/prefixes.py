@@ -1,0 +1,138 @@
+"""The keys and values that a pass takes over from earlier passes, and their gradients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forkgym.engine import tiles
+from forkgym.engine.arrays import Ints, upload
+from forkgym.engine.attention import Ancestry, Plan, softmax_attention
+from forkgym.engine.blocks import Blocks
+from forkgym.engine.flex import Flex
+from forkgym.engine.segments import Segment
+
+_Name = tuple[int, str]
+"""A layer's number, and `key` or `value`."""
+_Kernel = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
+
+
+@dataclass
+class _Stem:
+    """What is kept of a stem: the states of those of its tokens that later segments attend to."""
+
+    segment: Segment
+    rows: Tensor
+    """The places of the kept tokens in the segment. They form one path."""
+    ends: Ints
+    """For each kept token, the slot at which its descendants end."""
+    states: dict[_Name, Tensor] = field(default_factory=dict)
+    gradients: dict[_Name, Tensor] = field(default_factory=dict)
+
+    def collect(self, name: _Name, gradient: Tensor) -> None:
+        """Add a gradient for its first tokens, in float32, since hundreds of passes may add one."""
+        if name not in self.gradients:
+            self.gradients[name] = torch.zeros_like(self.states[name], dtype=torch.float32)
+        self.gradients[name][:, :, : gradient.shape[2]] += gradient
+
+
+class Prefixes:
+    """One model's stems above the current segment, on a walk through a trie."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, flex: bool) -> None:
+        self.device, self.dtype, self.flex = device, dtype, flex
+        self._stems: list[_Stem] = []
+
+    def plan(self, segment: Segment, ancestry: Ancestry) -> "SegmentPlan":
+        """For the next pass. A stem's first pass stores its states, and its second takes the
+        gradients that were collected for them."""
+        start = segment.start
+        self._stems = [s for s in self._stems if s.segment.start <= start < s.segment.end]
+        above = [(s, int((s.ends > start).sum())) for s in self._stems if s.segment != segment]
+        if not segment.is_stem:
+            return SegmentPlan(self, ancestry, above)
+        if len(above) < len(self._stems):
+            return SegmentPlan(self, ancestry, above, collected=self._stems[-1])
+        ends = ancestry.ends[ancestry.prefix :] - ancestry.prefix + start
+        rows = np.flatnonzero(ends > segment.stop)
+        self._stems.append(_Stem(segment, upload(rows, self.device), ends[rows]))
+        return SegmentPlan(self, ancestry, above, to_store=self._stems[-1])
+
+
+class SegmentPlan(Plan):
+    """Attention of a segment's tokens to each other and to their ancestors in earlier segments."""
+
+    def __init__(
+        self,
+        prefixes: Prefixes,
+        ancestry: Ancestry,
+        above: list[tuple[_Stem, int]],
+        *,
+        to_store: _Stem | None = None,
+        collected: _Stem | None = None,
+    ) -> None:
+        """`above` has the stems that hold the prefix, with how many tokens of each belong to it."""
+        super().__init__(prefixes.dtype)
+        self.above, self.collected = above, collected
+        self._prefixes, self._ancestry, self._to_store = prefixes, ancestry, to_store
+        self._kernels: dict[tuple[int | None, bool], _Kernel] = {}
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        key = self._after_prefix((layer, "key"), key)
+        value = self._after_prefix((layer, "value"), value)
+        kind = (self.windows[layer], tiles.fits(query, value))
+        if kind not in self._kernels:
+            self._kernels[kind] = self._kernel(*kind)
+        return self._kernels[kind](query, key, value, scale)
+
+    def _after_prefix(self, name: _Name, states: Tensor) -> Tensor:
+        if self._to_store:
+            self._to_store.states[name] = states.index_select(2, self._to_store.rows)
+        if not self.above and not self.collected:
+            return states
+        joined: Tensor = _AfterPrefix.apply(states, self, name)  # type: ignore[no-untyped-call]
+        return joined
+
+    def _kernel(self, window: int | None, fits_tiles: bool) -> _Kernel:
+        ancestry, device = self._ancestry, self._prefixes.device
+        window = ancestry.effective(window)
+        if ancestry.is_one_sequence and not window:
+            return lambda query, key, value, scale: softmax_attention(
+                query, key, value, None, scale
+            )
+        if self._prefixes.flex:
+            return Flex(ancestry, window, device)
+        if fits_tiles:
+            return tiles.Tiles(ancestry, window, self.dtype)
+        return Blocks(ancestry, window, device)
+
+
+class _AfterPrefix(torch.autograd.Function):
+    """Puts the prefix's states before a segment's own.
+
+    Backwards, the stems collect the prefix's gradient, and the segment's own states get what later
+    segments collected for them. So one backward pass from the scores does all, also where FSDP or
+    the recomputing of activations watches the layers' outputs.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, plan: SegmentPlan, name: _Name) -> Tensor:
+        ctx.plan, ctx.name = plan, name
+        prefix = [stem.states[name][:, :, :count] for stem, count in plan.above]
+        return torch.cat([*prefix, states], dim=2)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        plan: SegmentPlan = ctx.plan
+        for stem, count in plan.above:
+            stem.collect(ctx.name, gradient[:, :, :count])
+            gradient = gradient[:, :, count:]
+        if plan.collected:
+            later = plan.collected.gradients.pop(ctx.name).to(gradient.dtype)
+            gradient = gradient.index_add(2, plan.collected.rows, later)
+        return gradient, None, None

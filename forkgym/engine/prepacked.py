@@ -1,0 +1,96 @@
+"""The sampler's own copy of a model's linear weights, in the form that is fastest for few rows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from forkgym.engine.linear import HAS_ONEDNN, is_frozen, linear_layers, lora_updates, onednn_linear
+from forkgym.engine.network import Network
+
+MAX_BYTES = 3 * 2**30
+"""A larger model on a CPU is left as it is: a second copy could exhaust a laptop's memory."""
+_TYPICAL_ROWS = 16
+_SMALLEST_HALF = 2**-24
+
+_Forward = Callable[[Tensor], Tensor]
+
+
+class Prepacked:
+    """With few rows, a matrix product spends most of its time fetching and rearranging the weights.
+
+    So on a CPU the copy is rearranged once, and half as large where nothing is lost. In mixed
+    precision the copy is in bfloat16, since autocast would cast every weight again for each token.
+    """
+
+    def __init__(self, network: Network) -> None:
+        model = network.model
+        self._dtype = network.dtype
+        self._is_mixed = network.is_mixed
+        is_small = sum(weight.nbytes for weight in model.parameters()) <= MAX_BYTES
+        on_cpu = HAS_ONEDNN and network.device.type == "cpu" and network.dtype == torch.float32
+        self._layers = list(linear_layers(model)) if self._is_mixed or (on_cpu and is_small) else []
+        self._halves = {layer: _halved(layer) for layer in self._layers if not self._is_mixed}
+        self._forwards: dict[nn.Module, _Forward] = {}
+
+    def forget(self) -> None:
+        """Drop the copies of the layers that learn. The next use makes them anew."""
+        self._forwards = {layer: own for layer, own in self._forwards.items() if is_frozen(layer)}
+
+    @contextmanager
+    def use(self) -> Iterator[None]:
+        """Run the model from the copy."""
+        for layer in self._layers:
+            if layer not in self._forwards:
+                self._forwards[layer] = self._copy(layer)
+        for layer, forward in self._forwards.items():
+            vars(layer)["forward"] = forward
+        try:
+            yield
+        finally:
+            for layer in self._forwards:
+                del vars(layer)["forward"]
+
+    def _copy(self, layer: Any) -> _Forward:
+        if self._is_mixed:
+            weight = _merged(layer).to(self._dtype)
+            return partial(nn.functional.linear, weight=weight, bias=layer.bias)
+        if (half := self._halves[layer]) is not None:
+            updates = [(a.T, b.T * scale) for a, b, scale in lora_updates(layer)]
+            return partial(_with_updates, half, updates)
+        packed = torch.ops.mkldnn._reorder_linear_weight(_merged(layer), _TYPICAL_ROWS)
+        return partial(onednn_linear, packed, layer.bias)
+
+
+@torch.no_grad()
+def _halved(layer: Any) -> Any:
+    """Frozen weights that were published in 16 bits, stored so. The arithmetic stays float32."""
+    base = getattr(layer, "base_layer", layer)
+    if not (is_frozen(base) and "fbgemm" in torch.backends.quantized.supported_engines):
+        return None
+    weight = base.weight
+    if not weight.half().float().sub_(weight).abs_().max() <= _SMALLEST_HALF / 2:
+        return None
+    try:
+        return torch.ops.quantized.linear_prepack_fp16(weight, base.bias)
+    except (AttributeError, RuntimeError):  # not every torch and CPU has it
+        return None
+
+
+def _with_updates(half: Any, updates: list[tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
+    rows = x.flatten(end_dim=-2)
+    product: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(rows, half)
+    for a, b in updates:
+        product.addmm_(rows.mm(a), b)
+    return product.view(*x.shape[:-1], -1)
+
+
+def _merged(layer: Any) -> Tensor:
+    """The layer's weight, with any LoRA update added."""
+    weight: Tensor = layer.weight.detach()
+    for a, b, scale in lora_updates(layer):
+        weight = torch.addmm(weight, b, a, alpha=scale)
+    return weight

@@ -1,0 +1,83 @@
+"""Find out whether a model gives its own results when it runs over a trie."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from forkgym.core.errors import describe
+from forkgym.core.tree import Turn
+from forkgym.engine.attention import Plan
+from forkgym.engine.packing import Pack, PlainPacking, SharedPacking, numbered
+from forkgym.engine.traversal import Traversal
+from forkgym.engine.trie import Trie
+
+if TYPE_CHECKING:
+    from forkgym.engine.network import Network
+
+_ACTIONS = ([6, 7, 8, 9, 10, 11], [6, 12, 13, 14], [15, 16, 17, 18])
+_FORWARD_ONLY = ("cpu",)
+"""Devices on which FlexAttention has no backward pass."""
+_BUDGET = 11
+"""It cuts the probe into a stem, and a leaf that forks."""
+
+
+def obstacle(network: "Network") -> str | None:
+    """Why the model cannot run over a trie, or None if it can. No gradient is left behind."""
+    # A short probe cannot see what only starts at long range, so the config is read too.
+    kinds = set(getattr(network.config, "layer_types", None) or ())
+    if other := sorted(kinds - {"full_attention", "sliding_attention"}):
+        return f"it has {other[0]} layers"
+
+    trie = Trie(numbered(Turn(context_ids=[3, 4, 5], action_ids=ids) for ids in _ACTIONS))
+    plain, packed = torch.zeros(2, 1, sum(map(len, _ACTIONS)), device=network.device)
+    Traversal(PlainPacking(trie, _BUDGET), [network], network.score).forward(plain)
+    windows: dict[int, int | None] = {}
+
+    def score(pack: Pack, plan: Plan) -> Tensor:
+        scores = network.score(pack, plan)
+        windows.update(plan.windows)
+        return scores
+
+    traversal = Traversal(SharedPacking(trie, _BUDGET), [network], score)
+    try:
+        traversal.forward(packed)
+        if network.flex and network.device.type not in _FORWARD_ONLY:
+            _try_backward(network, traversal, torch.zeros_like(packed))
+    except Exception as error:  # a model that is built differently can fail in any way
+        return describe(error).removeprefix("UnsupportedError: ")
+    if len(windows) != network.config.num_hidden_layers:
+        return "some of its layers do not use the standard attention interface"
+    if windows != _declared_windows(network.config):
+        return "its layers do not pass on the sliding window that its config has"
+    if not (packed - plain).abs().mean() <= tolerance(network.dtype):
+        return "a probe gave different log-probabilities when packed"
+    return None
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The mean difference in log-probability that rounding may cause in a probe."""
+    return 1e-3 if dtype == torch.float32 else 0.2
+
+
+def _declared_windows(config: Any) -> dict[int, int | None]:
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return {
+        layer: window if kind == "sliding_attention" else None
+        for layer, kind in enumerate(kinds[: config.num_hidden_layers])
+    }
+
+
+def _try_backward(network: "Network", traversal: Traversal, scores: Tensor) -> None:
+    """FlexAttention compiles its backward pass apart, and that may fail by itself."""
+    trained = [weight for weight in network.model.parameters() if weight.requires_grad]
+    if not trained:
+        return
+    before = [weight.grad for weight in trained]
+    network.model.zero_grad()
+    try:
+        traversal.backward(scores, lambda columns: torch.ones_like(scores[:, columns]))
+    finally:
+        for weight, gradient in zip(trained, before, strict=True):
+            weight.grad = gradient

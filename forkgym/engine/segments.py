@@ -1,0 +1,70 @@
+"""Cut a trie into segments that fit a token budget, and order the passes over them.
+
+A segment is a range of slots. A *leaf* segment holds whole subtrees, and takes one forward and
+backward pass. A *stem* is the start of a subtree that is over the budget. It is first run without a
+gradient, for its keys and values. The segments below it attend to these and collect gradients for
+them. Then the stem is run with a gradient, and the collected gradients flow back through it.
+
+So each token is computed with a gradient exactly once, and only one segment's activations exist at
+a time. The idea is that of AReaL's dynamic tree attention; the rule for cutting is ours.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from forkgym.engine.trie import Trie
+
+_SHORTEST_STEM = 1 / 8
+"""As a share of the budget. A stem goes on past a fork until it is so long, since a pass over a few
+tokens takes almost as long as a pass over hundreds."""
+
+
+class Segment(NamedTuple):
+    start: int
+    stop: int
+    end: int
+    """The slot at which the descendants of its tokens end."""
+
+    @property
+    def is_stem(self) -> bool:
+        """Whether later segments attend to its tokens."""
+        return self.end > self.stop
+
+
+def cut(trie: Trie, budget: int) -> list[Segment]:
+    """Segments of at most `budget` tokens, which hold every slot once, in order."""
+    segments = []
+    start = 0
+    while start < len(trie):
+        if trie.run_at(start).end - start > budget:
+            segments.append(_stem(trie, start, budget))
+        else:
+            segments.append(_leaf(trie, start, budget))
+        start = segments[-1].stop
+    return segments
+
+
+def _stem(trie: Trie, start: int, budget: int) -> Segment:
+    """A stem is computed twice, so it is no longer than it must be for the rest to fit."""
+    run = trie.run_at(start)
+    shared = max(run.fork - start, int(budget * _SHORTEST_STEM))
+    excess = run.end - start - budget
+    return Segment(start, start + min(shared, excess, budget), run.end)
+
+
+def _leaf(trie: Trie, start: int, budget: int) -> Segment:
+    stop = start
+    while stop < len(trie) and trie.run_at(stop).end - start <= budget:
+        stop = trie.run_at(stop).end
+    return Segment(start, stop, stop)
+
+
+def in_gradient_order(segments: Sequence[Segment]) -> Iterator[tuple[Segment, bool]]:
+    """The passes of a backward computation: each one's segment, and whether it has a gradient."""
+    open_stems: list[Segment] = []
+    for segment in segments:
+        if segment.is_stem:
+            open_stems.append(segment)
+        yield segment, not segment.is_stem
+        while open_stems and open_stems[-1].end <= segment.stop:
+            yield open_stems.pop(), True

@@ -1,0 +1,75 @@
+"""Run a model over all packs of a packing, with or without a gradient."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from forkgym.engine.arrays import upload
+from forkgym.engine.packing import Pack, Packing, Pass, SharedPacking, idle_pack
+from forkgym.engine.prefixes import Prefixes
+from forkgym.engine.team import Team
+
+if TYPE_CHECKING:
+    from forkgym.engine.network import Network
+
+Read = Callable[..., Tensor]
+"""Takes a pack and each network's `Plan`, and gives [outputs, the pack's distinct predictions]."""
+Slopes = Callable[[Tensor], Tensor]
+"""Takes some columns, and gives the loss's gradient for the scores in them: [outputs, columns]."""
+
+
+class Traversal:
+    """Fills a table of scores, which has a row for each output and a column for each action id."""
+
+    def __init__(
+        self, packing: Packing, networks: Sequence["Network"], read: Read, team: Team | None = None
+    ) -> None:
+        """The first network is the one that is scored. A second is its teacher."""
+        self._packing, self._networks, self._read = packing, networks, read
+        self._team = team or Team()
+        self._is_shared = isinstance(packing, SharedPacking)
+
+    def forward(self, scores: Tensor) -> None:
+        """Write the scores of the packing's columns."""
+        self._run(self._packing.forward_passes(), scores, None)
+
+    def backward(self, scores: Tensor, slopes: Slopes) -> None:
+        """Write the scores likewise, and add the loss's gradient to the parameters.
+
+        When `slopes` is asked about a column, all columns of its turn have been written.
+        """
+        self._run(self._packing.backward_passes(), scores, slopes)
+
+    def _run(self, passes: Sequence[Pass], scores: Tensor, slopes: Slopes | None) -> None:
+        prefixes = self._no_prefixes()
+        with ExitStack() as stack:
+            for network in self._networks if self._is_shared else ():
+                stack.enter_context(network.trie_attention())
+            for each in self._team.in_step(passes):
+                with torch.set_grad_enabled(each.has_gradient):
+                    if each.pack:
+                        self._pass(each.pack(), prefixes, scores, slopes)
+                    else:
+                        idle = idle_pack(shared=self._is_shared)
+                        self._pass(idle, self._no_prefixes(), scores, slopes)
+
+    def _pass(
+        self, pack: Pack, prefixes: Sequence[Prefixes], scores: Tensor, slopes: Slopes | None
+    ) -> None:
+        plans: Sequence[object] = [None] * len(prefixes)
+        if pack.segment and pack.ancestry:
+            plans = [own.plan(pack.segment, pack.ancestry) for own in prefixes]
+        distinct = self._team.run(partial(self._read, pack, *plans))
+        found = distinct.index_select(1, upload(pack.predictions, scores.device))
+        columns = upload(pack.columns, scores.device)
+        scores.index_copy_(1, columns, found.detach())
+        if slopes and torch.is_grad_enabled():
+            gradient = slopes(columns) if len(columns) else torch.zeros_like(found)
+            found.backward(gradient * self._team.size)  # the ranks' gradients are averaged
+
+    def _no_prefixes(self) -> list[Prefixes]:
+        return [Prefixes(each.device, each.dtype, flex=each.flex) for each in self._networks]

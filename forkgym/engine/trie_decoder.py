@@ -1,0 +1,180 @@
+"""Continuous batching over a cache that holds each prefix once."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from forkgym.engine import memory
+from forkgym.engine.arrays import Ints, id_array, ranges
+from forkgym.engine.cached_attention import CachedPlan, PromptPiece
+from forkgym.engine.decoding import DecodeBatch
+from forkgym.engine.jobs import PROMPT_TOKENS_PER_PASS, Job
+from forkgym.engine.kv_cache import KVCache
+from forkgym.engine.network import Network
+
+TOKENS_PER_PIECE = 512
+"""A piece's mask has a row for each token, and a column for each token of its context."""
+
+
+@dataclass(eq=False)
+class _Sequence:
+    """Jobs whose tokens are equal so far, and which therefore share a row of the batch."""
+
+    jobs: list[Job]
+    ids: list[int]
+    slots: Ints
+    """Of the ids, with room for more."""
+
+    @property
+    def path(self) -> Ints:
+        return self.slots[: len(self.ids)]
+
+    def append(self, token: int, slot: int) -> None:
+        if len(self.ids) == len(self.slots):
+            self.slots = np.pad(self.slots, (0, len(self.slots)))
+        self.slots[len(self.ids)] = slot
+        self.ids.append(token)
+
+
+class TrieDecoder:
+    """A `Decoder` for a model that can run over a trie."""
+
+    def __init__(self, network: Network, capacity: Callable[[], int]) -> None:
+        """`capacity` says how many tokens a new cache may hold."""
+        self.computed_tokens = 0
+        self._network, self._capacity = network, capacity
+        self._tokens_per_pass = PROMPT_TOKENS_PER_PASS.get(network.device.type, 2048)
+        self._key_bytes = memory.key_value_bytes(network) // network.config.num_hidden_layers
+        self.clear()
+
+    def clear(self) -> None:
+        self.cache = KVCache(self._capacity())
+        self._sequences: list[_Sequence] = []
+        self._batch: DecodeBatch | None = None
+        """Of the sequences, in their order. None when they have changed."""
+        self._is_full = False
+        """The first waiting job did not fit, and will not before a running one ends."""
+
+    def step(self, waiting: deque[Job]) -> tuple[Tensor, list[list[Job]]] | None:
+        self._append_sampled_tokens()
+        pieces = deque(self._admit(waiting))
+        if not self._sequences:
+            return None
+        if self._batch is None:
+            self._batch = self._new_batch()
+        with self._network.trie_attention():
+            # The last of the prompts' pieces share a pass with the newest tokens.
+            while len(some := self._one_pass_of(pieces)) and pieces:
+                self._forward(some, None)
+            logits = self._forward(some, self._batch)
+        return logits, [sequence.jobs for sequence in self._sequences]
+
+    def _append_sampled_tokens(self) -> None:
+        """A sequence ends with its last job, and forks where its jobs drew different tokens."""
+        going_on: list[tuple[_Sequence, int]] = []
+        for sequence in self._sequences:
+            by_token = defaultdict(list)
+            for job in sequence.jobs:
+                if not job.is_over:
+                    by_token[job.completion.ids[-1]].append(job)
+            if sum(map(len, by_token.values())) < len(sequence.jobs):
+                self.cache.index(id_array(sequence.ids), sequence.path)
+                self._is_full = False
+            if len(by_token) != 1:
+                self._batch = None
+            if not by_token:
+                self.cache.release(sequence.path)
+            for number, (token, jobs) in enumerate(by_token.items()):
+                branch = self._fork(sequence) if number else sequence
+                branch.jobs = jobs
+                going_on.append((branch, token))
+        self._sequences = [sequence for sequence, _ in going_on]
+        slots = self.cache.allocate(len(going_on))
+        for (sequence, token), slot in zip(going_on, slots, strict=True):
+            sequence.append(token, slot)
+        if self._batch:
+            self._batch.append(slots)
+
+    def _fork(self, sequence: _Sequence) -> _Sequence:
+        self.cache.hold(sequence.path)
+        return _Sequence([], sequence.ids.copy(), sequence.slots.copy())
+
+    def _admit(self, waiting: deque[Job]) -> list[PromptPiece]:
+        """Start waiting jobs, and return what must be computed of their prompts, in order."""
+        pieces: list[PromptPiece] = []
+        started: dict[bytes, _Sequence] = {}
+        promised = sum(job.tokens_left for each in self._sequences for job in each.jobs)
+        new_tokens = 0
+        while waiting and not self._is_full:
+            job = waiting[0]
+            if job.is_over:
+                waiting.popleft()
+                continue
+            ids = job.ids()
+            twin = started.get(ids.tobytes())
+            if not twin and new_tokens >= self._tokens_per_pass:
+                break  # so that running jobs, and a Ctrl-C, do not wait for every prompt
+            # Logits are not cached, so a sequence seen before runs its last token again.
+            known = twin.path if twin else self.cache.longest_prefix(ids[:-1])
+            needed = self.cache.not_in_use(known) + len(ids) - len(known) + job.tokens_left
+            if self._sequences and self.cache.in_use + promised + needed > self.cache.capacity:
+                self._is_full = True
+                break
+            if not twin:
+                twin = started[ids.tobytes()] = self._start(ids, known)
+                pieces += _pieces(ids[:-1], twin.path, len(known))
+                new_tokens += len(ids) - len(known)
+            twin.jobs.append(waiting.popleft())
+            promised += job.tokens_left
+        return pieces
+
+    def _start(self, ids: Ints, known: Ints) -> _Sequence:
+        self.cache.hold(known)
+        slots = np.concatenate([known, self.cache.allocate(len(ids) - len(known))])
+        # Not the last token: it is computed only after the pieces of the prompts that follow.
+        self.cache.index(ids[:-1], slots[:-1])
+        self._sequences.append(_Sequence([], ids.tolist(), slots))
+        self._batch = None
+        return self._sequences[-1]
+
+    def _new_batch(self) -> DecodeBatch:
+        sequences = self._sequences
+        room = max(len(each.ids) + job.tokens_left for each in sequences for job in each.jobs)
+        paths = [each.path for each in sequences]
+        batch = DecodeBatch(paths, room, self._network.device, self._key_bytes)
+        self._sequences = [sequences[number] for number in batch.order]
+        return batch
+
+    def _one_pass_of(self, pieces: deque[PromptPiece]) -> list[PromptPiece]:
+        taken, tokens = [], 0
+        while pieces and tokens < self._tokens_per_pass:
+            taken.append(pieces.popleft())
+            tokens += len(taken[-1].ids)
+        return taken
+
+    def _forward(self, pieces: Sequence[PromptPiece], batch: DecodeBatch | None) -> Tensor:
+        """The logits of the batch's rows. Without a batch, the pass only fills the cache."""
+        newest = self._sequences if batch else []
+        last = [len(sequence.ids) - 1 for sequence in newest]
+        ids = [*(piece.ids for piece in pieces), id_array([each.ids[-1] for each in newest])]
+        slots = [piece.path[piece.start :] for piece in pieces]
+        slots.append(id_array([each.slots[at] for each, at in zip(newest, last, strict=True)]))
+        starts = [*(piece.start for piece in pieces), *last]
+        positions = ranges(starts, [len(piece.ids) for piece in pieces] + [1] * len(newest))
+        self.computed_tokens += len(positions)
+
+        network = self._network
+        written = network.tensor(np.concatenate(slots))
+        plan = CachedPlan(self.cache, written, pieces, batch, network.dtype)
+        rows = np.arange(len(positions) - max(1, len(newest)), len(positions))
+        return network.logits(np.concatenate(ids)[None], rows, plan, positions)
+
+
+def _pieces(ids: Ints, slots: Ints, start: int) -> list[PromptPiece]:
+    """The ids from `start` on."""
+    stops = range(start + TOKENS_PER_PIECE, len(ids), TOKENS_PER_PIECE)
+    bounds = zip([start, *stops], [*stops, len(ids)], strict=True)
+    return [PromptPiece(ids[first:stop], slots[:stop]) for first, stop in bounds if first < stop]
