@@ -8,242 +8,130 @@ with 1 if a target is missed.
 
 import argparse
 import json
-import math
 import multiprocessing
 import os
-import resource
-import signal
 import statistics
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
-from importlib import resources
 from pathlib import Path
 
-import forkgym
-from forkgym import Message
-from forkgym.core.messages import exchange
-from forkgym.envs import Directory, read_tasks
-from forkgym.envs.tools.directory import CITIES, PEOPLE, TEAMS
+import torch
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATE = str(resources.files("trl") / "chat_templates/qwen2_5.jinja")
-TASKS, EPISODES, TURNS, RANK = 2, 8, 3, 8
+# Python looks for imports beside a script, and the package `benchmarks` is one folder up.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from benchmarks.devices import peak_flops
+from benchmarks.whole_step.figures import Setup
+from benchmarks.whole_step.with_forkgym import with_forkgym
+from benchmarks.whole_step.workloads import SEARCH, TOOLS, Workload, long_workload
+
+TARGETS = {"tools": 20.0, "search": 5.0, "long": 8.0}
 TRL_SETTINGS = {
     "1 a pass": {"per_device_train_batch_size": 1},
     "2 a pass": {"per_device_train_batch_size": 2},
     "4 a pass": {"per_device_train_batch_size": 4},
     "continuous": {"per_device_train_batch_size": 2, "use_transformers_continuous_batching": True},
 }
+# Few heads, since in a small model attention would cost far more of the step than in a real one.
+LONG_MODEL = {
+    "vocab_size": 8192,
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+}
+SHORT_STEP_SECONDS = 30
+CPU = torch.device("cpu")
 
 
-class Tools(Directory):
-    """Answer questions about a company. Look facts up with the tools, then reply with one word."""
+def with_trl(*arguments):
+    """Import TRL only in its own process, so that it adds nothing to forkgym's peak memory."""
+    from benchmarks.whole_step.with_trl import with_trl
 
-    def __init__(self):
-        super().__init__(train_tasks=TASKS, test_tasks=1)
-        self.worked_examples = self.worked_examples[:10]  # for a prompt of 520 tokens
-
-
-class Search(forkgym.ToolEnv):
-    """Search twice, then answer in one word."""
-
-    worked_examples = (
-        *(Message("user", "Who is Ann?"), *exchange("search", {"query": "Ann"}, "Ann is in Oslo.")),
-        Message("assistant", "Oslo"),
-        *(Message("user", "Who is Bob?"), *exchange("search", {"query": "Bob"}, "Bob is in Rome.")),
-        Message("assistant", "Rome"),
-    )
-
-    def load_tasks(self):
-        splits = ["train"] * TASKS + ["test"]
-        return [{"name": name, "split": split} for name, split in zip(PEOPLE, splits, strict=False)]
-
-    def start(self, task):
-        return f"Who is {task['name']}?"
-
-    @forkgym.tool
-    def search(self, query: str) -> str:
-        """Passages about the query."""
-        pick = self.np_random.choice
-        facts = (f"{pick(PEOPLE)} of {pick(TEAMS)} is in {pick(CITIES)}." for _ in range(70))
-        return " ".join(facts)
-
-    def score(self, answer):
-        return 0
+    return with_trl(*arguments)
 
 
-# An environment, the tokens allowed after the prompt, and the target.
-WORKLOADS = {"tools": (Tools, 96, 12.0), "search": (Search, 600, 1.5)}
+def in_own_process(trainer, *arguments) -> dict[str, float]:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, torch.set_num_threads, (torch.get_num_threads(),)) as pool:
+        return pool.submit(trainer, *arguments).result()
 
 
-def noise(count):
-    return [os.urandom(1)[0] / 255 for _ in range(count)]
+def show(label: str, found: dict[str, float]) -> None:
+    columns = [f"{key} {round(value, 2):g}" for key, value in found.items()]
+    print(f"  {label:<16}", *columns, sep="  ", flush=True)
 
 
-def with_forkgym(workload, steps, settings):
-    from forkgym.agents.renderer import Renderer
-    from forkgym.agents.settings import Chat
-    from forkgym.harness.trl import Factory
-
-    env, budget, _ = WORKLOADS[workload]
-    first = Factory((env, {}, None), False, 0, None).example
-    template = Renderer.load(MODEL, Chat(template=TEMPLATE)).template
-    prompt = len(template.ids(first.messages, first.tools))
-
-    class Noise:
-        def pay(self, trees, tokens):
-            ends = [episode.turns[-1] for tree in trees for episode in tree.scored()]
-            return dict(zip(ends, noise(len(ends)), strict=True))
-
-    with tempfile.TemporaryDirectory() as out:
-        forkgym.train(
-            env=env,
-            model=MODEL,
-            algo="grpo",
-            steps=steps,
-            tasks_per_step=TASKS,
-            max_turns=TURNS,
-            max_context=prompt + budget,
-            sampling={"max_tokens": budget},
-            chat={"template": TEMPLATE},
-            growth={"episodes": EPISODES},
-            loss={"kl_coef": 0},
-            shaping={"noise": Noise()},
-            learner={"lora_rank": RANK},
-            compute={"device": "cpu"},
-            validation={"tasks": 0},
-            out=out,
-            quiet=True,
-        )
-        rows = read_tasks(f"{out}/metrics.jsonl")
-        ends = [e.turns[-1] for tree in forkgym.read_trees(out) for e in tree.scored()]
-    assert all(row["advantage_share"] == 1 for row in rows)
-    return {
-        "sampling": sum(row["rollout_seconds"] for row in rows),
-        "update": sum(row["update_seconds"] for row in rows),
-        "tokens": sum(len(turn.full_context()) + len(turn.action_ids) for turn in ends),
-        "tool_calls": sum(row["tool_calls"] for row in rows),
-    }
+def compare(workload: Workload, setup: Setup, trl_settings: list[str]) -> dict:
+    """Time forkgym, and TRL at each of these settings."""
+    runs, theirs = [], {}
+    for name in trl_settings:
+        # A short step varies most with the machine's load, so it is timed several times.
+        if not runs or runs[0]["step"] < SHORT_STEP_SECONDS:
+            runs.append(in_own_process(with_forkgym, workload, setup))
+            show("forkgym", runs[-1])
+        fastest = min((found["step"] for found in theirs.values()), default=0)
+        try:
+            theirs[name] = in_own_process(with_trl, workload, setup, TRL_SETTINGS[name], fastest)
+        except Exception as error:  # it was too slow or too large, and another setting may do
+            print(f"  TRL, {name} ended: {error!r:.200}", flush=True)
+        else:
+            show(f"TRL, {name}", theirs[name])
+    if not theirs:
+        sys.exit("TRL finished at none of its settings.")
+    ours = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+    speedup = min(found["step"] for found in theirs.values()) / ours["step"]
+    return {"speedup": speedup, "forkgym": ours, "trl": theirs}
 
 
-def with_trl(workload, steps, settings):
-    import peft
-    import transformers
-    import trl
-
-    env, budget, _ = WORKLOADS[workload]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.chat_template = Path(TEMPLATE).read_text()
-    given = forkgym.for_trl(env, max_turns=TURNS)
-    given["reward_funcs"] = [
-        given["reward_funcs"],
-        lambda completions, **_: noise(len(completions)),
-    ]
-    times = {"sampling": 0.0, "whole": 0.0}
-    patience = settings.pop("patience") * steps
-
-    def give_up(*_):
-        raise TimeoutError("it is slower than an earlier setting")
-
-    class Trainer(trl.GRPOTrainer):
-        def _generate_and_score_completions(self, inputs):
-            began = time.perf_counter()
-            made = super()._generate_and_score_completions(inputs)
-            times["sampling"] += time.perf_counter() - began
-            return made
-
-    class Clock(transformers.TrainerCallback):
-        def on_train_begin(self, *_, **__):
-            signal.signal(signal.SIGALRM, give_up)
-            signal.alarm(math.ceil(patience))
-
-        def on_step_begin(self, *_, **__):
-            times["whole"] -= time.perf_counter()
-
-        def on_step_end(self, *_, **__):
-            times["whole"] += time.perf_counter()
-
-    with tempfile.TemporaryDirectory() as out:
-        config = trl.GRPOConfig(
-            out,
-            max_steps=steps,
-            num_generations=EPISODES,
-            gradient_accumulation_steps=TASKS * EPISODES // settings["per_device_train_batch_size"],
-            max_completion_length=budget,
-            max_tool_calling_iterations=TURNS - 1,
-            beta=0.0,
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
-            disable_dropout=True,
-            model_init_kwargs={"dtype": "float32"},
-            learning_rate=1e-4,
-            logging_steps=1,
-            save_strategy="no",
-            disable_tqdm=True,
-            **settings,
-        )
-        lora = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
-        more = {"peft_config": lora, "processing_class": tokenizer, "callbacks": [Clock()]}
-        trainer = Trainer(MODEL, args=config, **given, **more)
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
-    rows = trainer.state.log_history[:steps]
-    return {
-        "sampling": times["sampling"],
-        "update": times["whole"] - times["sampling"],
-        "tokens": rows[-1]["num_tokens"],
-        "tool_calls": sum(row["tools/call_frequency"] for row in rows) * TASKS * EPISODES,
-    }
+def workload_named(name: str, folder: Path) -> Workload:
+    if name == "long":
+        return long_workload(folder, LONG_MODEL, CPU)
+    return {"tools": TOOLS, "search": SEARCH}[name]
 
 
-def measured(trainer, workload, steps, threads, settings):
-    import torch
-
-    torch.set_num_threads(threads)
-    found = {key: value / steps for key, value in trainer(workload, steps, settings).items()}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return found | {"step": found["sampling"] + found["update"], "peak_gb": peak}
-
-
-def apart(name, trainer, workload, options, settings=None):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        job = pool.submit(measured, trainer, workload, options.steps, options.threads, settings)
-        if settings and job.exception():
-            return print(f"{workload:<7} {name:<16} ended: {job.exception()!r:.200}", flush=True)
-        found = job.result()
-    print(f"{workload:<7} {name:<16}", *(f"{k} {v:.1f} " for k, v in found.items()), flush=True)
-    return found
-
-
-def main():
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=[*TARGETS])
     parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=[*TRL_SETTINGS])
-    options, results = parser.parse_args(), {}
-    os.environ |= {"OMP_NUM_THREADS": str(options.threads), "TRL_EXPERIMENTAL_SILENCE": "1"}
-    for workload in options.workloads:
-        runs, theirs = [], {}
-        for name in options.trl:
-            # A short step varies most with the machine's load, so it is timed several times.
-            if not runs or runs[0]["step"] < 30:
-                runs.append(apart("forkgym", with_forkgym, workload, options))
-            best = min((found["step"] for found in theirs.values()), default=0)
-            settings = TRL_SETTINGS[name] | {"patience": best}
-            if found := apart(f"TRL, {name}", with_trl, workload, options, settings):
-                theirs[name] = found
-        ours = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        speedup = min(found["step"] for found in theirs.values()) / ours["step"]
-        results[workload] = {"speedup": speedup, "forkgym": ours, "trl": theirs}
-        print(f"{workload}: {speedup:.1f} times as fast, for a target of {WORKLOADS[workload][2]}")
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=2))
-    return any(found["speedup"] < WORKLOADS[name][2] for name, found in results.items())
+    parser.add_argument(
+        "--only-forkgym",
+        action="store_true",
+        help="leave TRL out, and run in this process so that a profiler sees the step",
+    )
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = parse_options()
+    os.environ |= {"OMP_NUM_THREADS": str(options.threads), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    torch.set_num_threads(options.threads)
+    setup = Setup(steps=options.steps, peak_flops=peak_flops(CPU, torch.float32, size=2048))
+    peak_gflops = setup.peak_flops / 1e9
+    print(f"A matrix product reaches {peak_gflops:.0f} GFLOP/s in float32.")
+
+    results, missed = {}, False
+    for name in options.workloads:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            workload = workload_named(name, Path(folder))
+            if options.only_forkgym:
+                found = {"forkgym": with_forkgym(workload, setup)}
+                show("forkgym", found["forkgym"])
+            else:
+                found = compare(workload, setup, options.trl)
+                print(f"  {found['speedup']:.1f} times as fast, for a target of {TARGETS[name]}")
+                missed |= found["speedup"] < TARGETS[name]
+        results[name] = found | {"target": TARGETS[name], "peak_gflops": peak_gflops}
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=2))
+    return int(missed)
 
 
 if __name__ == "__main__":
