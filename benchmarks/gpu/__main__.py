@@ -1,0 +1,55 @@
+"""Check forkgym on one GPU, and measure its speed there, in under ten minutes and with no download.
+
+Each check runs in a process of its own, so that a fault or a hang costs no later check. Each result
+is written as soon as it is known. Exits with 1 if a check fails. A missed aim is only reported.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks.gpu.report import PASSED, Report
+from benchmarks.gpu.runner import Check, run_checks
+
+CHECKS = [
+    Check("benchmarks.gpu.machine", seconds=20),
+    Check("benchmarks.gpu.gradient", seconds=120),
+    Check("benchmarks.gpu.learning", seconds=70),
+    Check("benchmarks.gpu.update", seconds=160),
+    Check("benchmarks.gpu.sampling", seconds=45),
+    Check("benchmarks.gpu.step", seconds=115),
+    Check("benchmarks.gpu.memory", seconds=40),
+]
+
+
+def main() -> int:
+    names = [check.name for check in CHECKS]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--json", type=Path, required=True, help="the file for the results")
+    parser.add_argument(
+        "--device",
+        choices=["cuda", "cpu"],
+        default="cuda",
+        help="cpu rehearses the same code at tiny sizes, where speeds mean nothing",
+    )
+    parser.add_argument("--checks", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--minutes",
+        type=float,
+        default=sum(check.seconds for check in CHECKS) / 60,
+        help="the time limit, which the chosen checks share (default: %(default)s)",
+    )
+    options = parser.parse_args()
+
+    chosen = [check for check in CHECKS if check.name in options.checks]
+    run_checks(chosen, options.device, options.json.resolve(), options.minutes * 60)
+
+    reports = [Report(options.json, check.name) for check in chosen]
+    print(f"\nThe results are in {options.json}.")
+    for report in reports:
+        print(report.summary())
+    return int(any(report.status != PASSED for report in reports))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
