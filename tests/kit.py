@@ -143,7 +143,7 @@ class Replies:
         self.renderer, self.replies, self.prompts = renderer, list(replies), []
 
     async def complete(self, ids, sampling, *, seed, stop_ids):
-        self.prompts.append(ids)
+        self.prompts.append(list(ids))
         said = self.replies.pop(0)
         if isinstance(said, str):
             said = self.renderer.tokenizer.encode(said, add_special_tokens=False)

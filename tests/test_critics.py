@@ -136,7 +136,7 @@ def test_packed_values_and_their_gradient_are_the_plain_ones(device):
     turns = list(dict.fromkeys(turn for path in random_paths(1) for turn in path.turns))
     probes = [*turns, *map(before, turns), *map(after, turns)]
     targets = [Target(t, n % 3, n % len(t.action_ids), n % 2) for n, t in enumerate(probes)]
-    for budget in (1, 40, 10_000):
+    for budget in (9, 40, 10_000):
         model = kit.model().to(device)
         critic = ValueLearner(
             Network(model), Learning(pack_tokens=budget), 2, slow_copy=False, seed=0

@@ -58,7 +58,7 @@ class Speaker:
 
     async def complete(self, ids, sampling, *, seed, stop_ids):
         await asyncio.sleep(random.random() / 1000)
-        prompt, _, begun = self.renderer.decode(ids).rpartition("assistant\n")
+        prompt, _, begun = self.renderer.decode(list(ids)).rpartition("assistant\n")
         text = self.reply(prompt, random.Random(seed))
         rest = "done" if "</think>" in begun else text[len(begun) :]
         said = [*self.renderer.tokenizer.encode(rest), self.renderer.template.end_id]

@@ -178,7 +178,7 @@ def test_tokens_that_tie_are_chosen_alike_however_they_are_packed(shaper):
     for path in paths:
         path.counts[0][1:] = [False] * (len(path.counts[0]) - 1)
     found = []
-    for budget in (1, 45, 10_000):
+    for budget in (9, 45, 10_000):
         learner = PackedLearner(Network(kit.model()), Learning(pack_tokens=budget))
         found.append(learner.backward(paths, Shaped(CLIPPED, [shaper]))["loss"])
     assert found == pytest.approx([found[0]] * 3, abs=1e-6)

@@ -77,13 +77,15 @@ class Renderer:
         seen = earlier.full_context() + earlier.action_ids
         return (earlier, ids[len(seen) :]) if ids[: len(seen)] == seen else (None, ids)
 
-    def read(self, context: list[int], action: list[int], tools: Sequence[ToolSchema]) -> Message:
+    def read(
+        self, context: Sequence[int], action: list[int], tools: Sequence[ToolSchema]
+    ) -> Message:
         text = self.decode(action[:-1] if action[-1] in self.stop_ids else action)
         thinking = self.opens_thought(context)
         return parse_reply(text, self.template.syntax, tools, thinking=thinking)
 
-    def opens_thought(self, context: list[int]) -> bool:
-        return self.decode(context[-8:]).rstrip().endswith("<think>")
+    def opens_thought(self, context: Sequence[int]) -> bool:
+        return self.decode(list(context[-8:])).rstrip().endswith("<think>")
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

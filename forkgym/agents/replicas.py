@@ -37,7 +37,7 @@ class Replicas:
         return [member for member in self.members if member not in self._lost]
 
     async def complete(
-        self, ids: list[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
+        self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
         await self.wake()
         for left in reversed(range(len(self.members) + 2)):

@@ -1,23 +1,23 @@
 """A policy over token ids, for the built-in sampler and for vLLM."""
 
-import operator
+from array import array
 from collections.abc import Sequence
-from functools import cache
 
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.spans import call_spans
+from forkgym.agents.token_storage import Contexts, interned
 from forkgym.core.errors import ContextError, UsageError
 from forkgym.core.sampling import Completion, Request, Sampler
 from forkgym.core.tree import Turn
 
 _LONGEST_TOKEN = 256
-_LARGEST_VOCABULARY = 2**18 + 2**12
 
 
 class TokenPolicy:
     def __init__(self, renderer: Renderer, sampler: Sampler) -> None:
         self.renderer = renderer
         self.sampler = sampler
+        self._contexts = Contexts()
 
     async def act(self, request: Request) -> Turn:
         limit = min(filter(None, (request.max_context, self.sampler.max_context)), default=None)
@@ -34,7 +34,7 @@ class TokenPolicy:
             turn.context_ids = interned(turn.context_ids)
         if request.forced:
             self._force(turn, request)
-        context = turn.full_context()
+        context = self._contexts.of(turn)
         used = len(context) + len(turn.action_ids)
         if limit and used >= limit:
             raise ContextError(f"The prompt has {used} tokens, and the context holds {limit}.")
@@ -42,7 +42,7 @@ class TokenPolicy:
         room = min(budget, limit - used) if limit else budget
 
         completion = await self.sampler.complete(
-            context + turn.action_ids if turn.action_ids else context,
+            context + array("I", turn.action_ids),
             request.sampling.model_copy(update={"max_tokens": room}),
             seed=request.seed,
             stop_ids=self.renderer.stop_ids,
@@ -83,21 +83,6 @@ class TokenPolicy:
         turn.logprobs += [None] * len(ids)
         turn.versions += [turn.versions[-1] if turn.versions else 0] * len(ids)
         turn.top_logprobs += [[] for _ in ids if request.sampling.top_logprobs]
-
-
-def interned(ids: list[int]) -> list[int]:
-    """The same ids, as objects that all turns share. Each then takes 8 bytes in place of 40."""
-    if len(ids) < 2:  # of one id, `itemgetter` would make no tuple
-        return ids
-    try:
-        return list(operator.itemgetter(*ids)(_shared_ids()))
-    except IndexError:  # a larger vocabulary than any today
-        return ids
-
-
-@cache
-def _shared_ids() -> list[int]:
-    return list(range(_LARGEST_VOCABULARY))
 
 
 def _continuing(sibling: Turn, count: int) -> Turn:

@@ -58,7 +58,7 @@ class VllmSampler:
         )
 
     async def complete(
-        self, ids: list[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
+        self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
         """A reply that new weights interrupt goes on from its tokens so far."""
         whole = Completion()
@@ -69,7 +69,7 @@ class VllmSampler:
             own_seed = derive_seed(seed, attempt) if attempt else seed
             self._busy[adapter] += 1
             try:
-                part, is_cut = await self._request(ids + whole.ids, rest, own_seed, stop_ids)
+                part, is_cut = await self._request([*ids, *whole.ids], rest, own_seed, stop_ids)
                 # A server that has restarted answers as ever, from the base model.
                 served = label and await self._served_label()
             except (PolicyError, UsageError):

@@ -70,6 +70,13 @@ class Path:
         return replace(self, counts=counts)
 
 
+def is_constant(values: Sequence[Any]) -> bool:
+    """Whether a turn's list repeats one object, as most do. That is found without comparing."""
+    if not len(values) or values[0] is not values[-1]:
+        return False
+    return (values if isinstance(values, list) else list(values)).count(values[0]) == len(values)
+
+
 def _is_sampled(turn: Turn) -> list[bool]:
     """For each action id, whether the model chose it. The others were forced."""
     mask = [True] * len(turn.action_ids)

@@ -106,5 +106,5 @@ class Sampler(Protocol):
     max_context: int | None
 
     async def complete(
-        self, ids: list[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
+        self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion: ...

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forkgym.core.batch import Path, TokenBatch
+from forkgym.core.batch import Path, TokenBatch, is_constant
 from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Scores
 from forkgym.engine.arrays import id_array, ranges, upload
@@ -116,8 +116,7 @@ def _joined(rows: Iterable[Sequence[Any]], lengths: Any, dtype: type[Any]) -> ND
     values = np.empty(int(np.sum(lengths)), dtype=dtype)
     start = 0
     for row, length in zip(rows, lengths, strict=True):
-        is_constant = row[0] is row[-1] and list(row).count(row[0]) == len(row)
-        values[start : start + length] = row[0] if is_constant else row
+        values[start : start + length] = row[0] if is_constant(row) else row
         start += length
     return values
 

@@ -52,7 +52,7 @@ class LocalSampler:
         return self._decoder.computed_tokens
 
     async def complete(
-        self, ids: list[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
+        self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
         result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
         job = Job(id_array(ids), sampling, stop_ids, np.random.default_rng(seed), result)

@@ -1,5 +1,6 @@
 """Continuous batching over a cache that holds each prefix once."""
 
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,19 +25,12 @@ class _Sequence:
     """Jobs whose tokens are equal so far, and which therefore share a row of the batch."""
 
     jobs: list[Job]
-    ids: list[int]
-    slots: Ints
-    """Of the ids, with room for more."""
+    ids: "array[int]"
+    slots: "array[int]"
 
     @property
     def path(self) -> Ints:
-        return self.slots[: len(self.ids)]
-
-    def append(self, token: int, slot: int) -> None:
-        if len(self.ids) == len(self.slots):
-            self.slots = np.pad(self.slots, (0, len(self.slots)))
-        self.slots[len(self.ids)] = slot
-        self.ids.append(token)
+        return id_array(self.slots)
 
 
 class TrieDecoder:
@@ -93,14 +87,15 @@ class TrieDecoder:
                 going_on.append((branch, token))
         self._sequences = [sequence for sequence, _ in going_on]
         slots = self.cache.allocate(len(going_on))
-        for (sequence, token), slot in zip(going_on, slots, strict=True):
-            sequence.append(token, slot)
+        for (sequence, token), slot in zip(going_on, slots.tolist(), strict=True):
+            sequence.ids.append(token)
+            sequence.slots.append(slot)
         if self._batch:
             self._batch.append(slots)
 
     def _fork(self, sequence: _Sequence) -> _Sequence:
         self.cache.hold(sequence.path)
-        return _Sequence([], sequence.ids.copy(), sequence.slots.copy())
+        return _Sequence([], sequence.ids[:], sequence.slots[:])
 
     def _admit(self, waiting: deque[Job]) -> list[PromptPiece]:
         """Start waiting jobs, and return what must be computed of their prompts, in order."""
@@ -136,7 +131,9 @@ class TrieDecoder:
         slots = np.concatenate([known, self.cache.allocate(len(ids) - len(known))])
         # Not the last token: it is computed only after the pieces of the prompts that follow.
         self.cache.index(ids[:-1], slots[:-1])
-        self._sequences.append(_Sequence([], ids.tolist(), slots))
+        self._sequences.append(
+            _Sequence([], array("I", ids.tobytes()), array("I", slots.tobytes()))
+        )
         self._batch = None
         return self._sequences[-1]
 
@@ -161,7 +158,7 @@ class TrieDecoder:
         last = [len(sequence.ids) - 1 for sequence in newest]
         ids = [*(piece.ids for piece in pieces), id_array([each.ids[-1] for each in newest])]
         slots = [piece.path[piece.start :] for piece in pieces]
-        slots.append(id_array([each.slots[at] for each, at in zip(newest, last, strict=True)]))
+        slots.append(id_array([each.slots[-1] for each in newest]))
         starts = [*(piece.start for piece in pieces), *last]
         positions = ranges(starts, [len(piece.ids) for piece in pieces] + [1] * len(newest))
         self.computed_tokens += len(positions)

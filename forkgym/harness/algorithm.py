@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from forkgym.algos.shaping.stack import Shaped
-from forkgym.core.batch import Path
+from forkgym.core.batch import Path, is_constant
 from forkgym.core.critics import CriticSpec
 from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Curriculum, Growth, Learner, Loss, Rollouts, Schedule, Stateful
@@ -187,7 +187,9 @@ def _note_advantages(paths: Sequence[Path]) -> None:
             turn.advantages.append((length, mean))
 
 
-def _ends_of_runs(values: Sequence[Any]) -> Iterator[int]:
+def _ends_of_runs(values: Sequence[Any]) -> Iterable[int]:
+    if is_constant(values):
+        return [len(values)]
     return itertools.accumulate(len(list(run)) for _, run in itertools.groupby(values))
 
 

@@ -29,7 +29,7 @@ class Call(NamedTuple):
     number: int
     job: int
     tree: int
-    ids: list[int]
+    ids: Sequence[int]
     sampling: Sampling
     seed: int
     stop_ids: Sequence[int]
@@ -45,7 +45,7 @@ class _Relay:
         self._numbers = itertools.count()
 
     async def complete(
-        self, ids: list[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
+        self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
         call = Call(next(self._numbers), _job.get(), affinity.get(), ids, sampling, seed, stop_ids)
         self.waiting[call.number] = asyncio.get_running_loop().create_future()
