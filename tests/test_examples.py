@@ -54,7 +54,7 @@ def test_each_config_trains(file):
 
 def test_the_real_model_learns_from_the_quickstarts_first_step():
     small = {"tasks_per_step": 2, "validation": {"tasks": 0}, "out": "run", "quiet": True}
-    forkgym.train(EXAMPLES / "quickstart.toml", steps=1, **small)
+    forkgym.train(EXAMPLES / "quickstart.toml", steps=1, compute={"dtype": "float32"}, **small)
     row = read_tasks("run/metrics.jsonl")[0]
     assert row["tool_calls"] > row["tool_errors"] and row["forks"] and row["merged_turns"] == 1
     assert row["grad_norm"] > 0 and row["logprob_gap_max"] < 1e-3

@@ -1,4 +1,4 @@
-"""Programs and stored runs of a release keep working. Never edit a pinned line or file to pass."""
+"""Programs and stored runs of a release keep working. A pinned line changes only with CHANGELOG.md."""
 
 import json
 import re

@@ -20,6 +20,12 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 QUICKSTART = kit.ROOT / "examples/quickstart.toml"
 
 
+@pytest.fixture(autouse=True)
+def _float32_on_any_cpu(monkeypatch):
+    """As the server is, so that log-probabilities can be compared closely."""
+    monkeypatch.setattr("forkgym.engine.precision._cpu_multiplies_bfloat16", lambda: False)
+
+
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     if running := os.environ.get("FORKGYM_VLLM_URL"):
