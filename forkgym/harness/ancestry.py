@@ -8,6 +8,7 @@ from pathlib import Path
 
 from forkgym.core.errors import UsageError
 from forkgym.core.task import Task
+from forkgym.harness import warm_start
 from forkgym.harness.config import TrainConfig
 from forkgym.harness.stored_run import StoredRun
 from forkgym.harness.values import with_nones
@@ -29,9 +30,11 @@ def runs_behind(model: str) -> Iterator[StoredRun]:
 
 
 def trained_on(model: str, tasks: Sequence[Task]) -> int:
-    """How many of the tasks those runs played or imitated."""
+    """How many of the tasks the runs behind a model played or imitated, warm starts included."""
     seen = set()
-    for path in (run.folder / "trees.jsonl" for run in runs_behind(model)):
+    folders = [run.folder for run in runs_behind(model)]
+    folders += [folder / warm_start.FOLDER for folder in folders]
+    for path in (folder / "trees.jsonl" for folder in folders):
         # The run may be writing a line at this moment, or its trees may have been deleted.
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
             for tree in map(json.loads, file):

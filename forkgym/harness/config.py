@@ -212,6 +212,42 @@ class Validation(Settings):
     """By default the one used in training."""
 
 
+class WarmStart(Settings):
+    """Supervised steps on demonstrations, before RL. It is off unless it has a length."""
+
+    steps: int = Field(0, ge=0)
+    epochs: float | None = Field(None, gt=0)
+    """In place of `steps`: passes over the demonstrations."""
+    tasks_per_step: int = Field(16, ge=1)
+    """Demonstrations in a step."""
+    demonstrations: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
+    """Run folders, files of trees or of chats, and `oracle`, which is the default."""
+    min_reward: float | None = None
+    """What makes a played episode a good demonstration, in place of its success."""
+    lr: float | None = Field(None, gt=0)
+    """By default `learner.lr`."""
+    lr_schedule: tuple[tuple[int, float], ...] = ()
+    """Like `learner.lr_schedule`, which counts only the updates of RL."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.steps or self.epochs)
+
+    @field_validator("lr_schedule")
+    @classmethod
+    def _is_a_schedule(cls, points: Any) -> Any:
+        return Learning(lr_schedule=points).lr_schedule
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("Give steps or epochs, not both")
+        given = self.model_fields_set
+        if given and not given & {"steps", "epochs"}:
+            raise ValueError("Give steps or epochs, or there is no warm start")
+        return self
+
+
 class TrainConfig(RunConfig):
     algo: str = "graph"
     steps: int = Field(20, ge=0)
@@ -245,6 +281,7 @@ class TrainConfig(RunConfig):
     """What makes a played episode a good demonstration, in place of its success."""
     track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _ONE_OR_MORE] = ()
     """Where the metrics also go."""
+    warm_start: WarmStart = Field(default_factory=WarmStart)
     learner: Learning = Field(default_factory=Learning)
     validation: Validation = Field(default_factory=Validation)
 

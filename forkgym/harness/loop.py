@@ -63,6 +63,8 @@ class Loop:
     display: Display
     track: tracking.Track
     workers: "Workers | None"
+    out: Path
+    """The `--out` that resumes this run: `folder` or, for a warm start, the folder around it."""
     _probe: list[int] = field(default_factory=list)
     _consistent: bool = True
     """Whether the weights and the files are those of `state`; not so during an update."""
@@ -107,7 +109,7 @@ class Loop:
                 await self._save()
                 self.display.say(
                     f"Step {state.step} is saved. To resume, run the same command with "
-                    f"--out {self.folder}"
+                    f"--out {self.out}"
                 )
             raise
 

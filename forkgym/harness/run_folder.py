@@ -44,6 +44,7 @@ _HASHES = {
     "record.model_hash": "the model's files differ",
     "record.teacher_hash": "the teacher's files differ",
     "record.demonstrations_hash": "the demonstrations differ",
+    "record.warm_start_hash": "the warm start's demonstrations differ",
     "record.template_hash": "the chat template differs",
     "record.env_hash": "the environment's file differs, or a wrapper's or the agent's",
 }
@@ -51,8 +52,8 @@ _HASHES = {
 # move, since their content is compared.
 FREE = re.compile(
     r"(steps|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
-    r"|agent_timeout|demonstrations|keep_checkpoints|track|by|max_cost|require|max_error_rate"
-    r"|trust|(vllm|ray)\..*"
+    r"|agent_timeout|(warm_start\.)?demonstrations|keep_checkpoints|track|by|max_cost|require"
+    r"|max_error_rate|trust|(vllm|ray)\..*"
     r"|validation\.every|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
     r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
     r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"

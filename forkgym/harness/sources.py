@@ -24,7 +24,7 @@ from forkgym.harness.values import (
 log = logging.getLogger(__name__)
 
 _OF_A_RECIPE = {*PARTS, "algo", "shaping", "teacher", "steps", "epochs", "tasks_per_step", "out"}
-_OF_A_RECIPE |= {"token_limit", "tokens_per_task", "staleness"}
+_OF_A_RECIPE |= {"token_limit", "tokens_per_task", "staleness", "warm_start"}
 
 
 def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, Values]:
@@ -38,8 +38,10 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Va
         stored.get("algo", TrainConfig.model_fields["algo"].default),
     ):
         stored = _without_named_parts(stored, given["algo"])
-    if given.get("steps") is not None or given.get("epochs") is not None:
-        stored = {key: value for key, value in stored.items() if key not in ("steps", "epochs")}
+    stored = _without_replaced_length(stored, given)
+    stored_warm, given_warm = stored.get("warm_start"), given.get("warm_start")
+    if isinstance(stored_warm, Mapping) and isinstance(given_warm, Mapping):
+        stored = stored | {"warm_start": _without_replaced_length(stored_warm, given_warm)}
     values, objects = gathered(stored, given)
     if values.get("base_url") or _starts_vllm(values):
         values.setdefault("backend", "vllm")
@@ -52,6 +54,13 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Va
         values = ({} if "steps" in values else {"epochs": 1}) | values
     values = with_model_found(with_model_found(values), "teacher")
     return _with_adapters_shape(checked(TrainConfig, values)), objects
+
+
+def _without_replaced_length(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Values:
+    """A given `steps` or `epochs` replaces whichever of the two the file has."""
+    if given.get("steps") is None and given.get("epochs") is None:
+        return dict(stored)
+    return {key: value for key, value in stored.items() if key not in ("steps", "epochs")}
 
 
 def sft_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, Values]:

@@ -217,6 +217,8 @@ def _anchored(values: Values, home: Path) -> Values:
         shown = shown if isinstance(shown, list | tuple) else [shown]
         shown = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in shown]
         values["demonstrations"] = [each if each == "oracle" else path(each) for each in shown]
+    if isinstance(warm_start := values.get("warm_start"), dict):
+        values["warm_start"] = _anchored(warm_start, home)
     if "shaping" in values:
         values["shaping"] = {
             label: own | {"name": source(own["name"])}
