@@ -31,10 +31,14 @@ class Size(NamedTuple):
     window: int
 
 
-# Each case costs a compilation, so not every combination is tried. The most used come first.
+# A new precision or size of heads costs a compilation, so not every combination is tried.
+# The most used come first.
 CASES = [
     Case("lora", 128, sliding=False),
+    Case("full", 128, sliding=True),
+    Case("lora", 64, sliding=True),
     Case("float32", 64, sliding=False),
+    Case("float32", 128, sliding=True),
 ]
 SIZES = {
     # No length is a multiple of FlexAttention's block of 128, and the prompt spans several blocks.
@@ -47,8 +51,6 @@ TOLERANCES = {"float32": 1e-3, "lora": 0.05, "full": 0.05}
 
 def run(device: str, report: Report) -> None:
     for case in CASES:
-        # torch compiles a function only so many times, and a real run meets just one of the cases.
-        torch.compiler.reset()
         for pack_tokens in (WHOLE_TREE, SIZES[device].small_budget):
             with report.case(**case._asdict(), pack_tokens=pack_tokens) as row:
                 compare(case, pack_tokens, device, row)

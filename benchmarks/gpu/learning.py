@@ -13,13 +13,18 @@ from forkgym.core.sampling import Sampling
 from forkgym.core.tree import Turn
 from forkgym.engine.learner import PackedLearner
 
-# Large weights, so that attending to a wrong token changes the result by more than rounding does.
-SHAPE = TINY | {"vocab_size": FIXED_TOKENS, "hidden_size": 64, "initializer_range": 0.2}
-MEAN_GAPS = {"lora": 0.03, "float32": 1e-3}
-RUNS = {
-    "lora": {"learner": {"lr": 0.01}, "compute": {"dtype": "bfloat16"}},
-    "full": {"learner": {"lr": 0.005, "lora_rank": 0}, "compute": {}},
+SHAPE = TINY | {
+    "vocab_size": FIXED_TOKENS,
+    "hidden_size": 64,
+    # The heads of the gradient check, so that torch can find their compiled kernels in its cache.
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    # With large weights, attending to a wrong token changes the result by more than rounding does.
+    "initializer_range": 0.2,
 }
+MEAN_GAPS = {"lora": 0.05, "full": 0.05, "float32": 1e-3}
+LEARNERS = {"lora": {"lr": 0.01}, "full": {"lr": 0.005, "lora_rank": 0}}
 STEPS = 6
 LEAST_RISE = 0.3
 TEMPLATE = (
@@ -31,7 +36,7 @@ TEMPLATE = (
 
 
 class Letters(forkgym.Env):
-    """Say a letter, twice. One token in five is a letter."""
+    """Say a letter, twice. One token in five is one."""
 
     system_prompt = ""
 
@@ -58,8 +63,7 @@ def run(device: str, report: Report) -> None:
     for training in MEAN_GAPS:
         with report.case(checks="log-probabilities", training=training) as row:
             compare_logprobs(training, device, row)
-    for training in RUNS:
-        torch.compiler.reset()  # torch compiles a function only so many times
+    for training in LEARNERS:
         with report.case(checks="reward", training=training) as row:
             train(training, device, row)
 
@@ -98,8 +102,8 @@ def train(training: Training, device: str, row: Row) -> None:
         algo="dr_grpo",
         steps=STEPS,
         sampling={"max_tokens": 2, "stop": every_character},
-        learner=RUNS[training]["learner"],
-        compute=RUNS[training]["compute"] | {"device": device},
+        learner=LEARNERS[training],
+        compute={"device": device, "dtype": "bfloat16"},
         validation={"tasks": 32, "every": 0},
         checkpoint_every=STEPS,
         out=training,

@@ -8,6 +8,7 @@ import torch
 from benchmarks.gpu.report import require
 from benchmarks.random_models import Shape, make_model
 from forkgym.engine import weights
+from forkgym.engine.linear import fuse_lora
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Learning
 
@@ -27,8 +28,10 @@ def make_network(shape: Shape, training: Training, device: str, *, packing: bool
     model = make_model(shape, weights.device_of(device), stored)
     if training == "lora":
         model = weights._add_lora(model, learning_for(training), seed=0)
+        fuse_lora(model)  # as `load_model` does
         _leave_the_start(model)
-    network = Network(model, packing=packing)
+    computed = torch.float32 if training == "float32" else torch.bfloat16
+    network = Network(model, packing=packing, dtype=computed)
     if packing:
         require(network.packs, "The model is not packed. A warning above says why.")
     if packing and device == "cuda":

@@ -88,4 +88,5 @@ def measure(
         "tflops": flops / seconds / 1e12,
         "peak_gb": peak_gb(network.device),
         "pack_tokens": learner.pack_tokens,
+        "recomputes": network.recomputes,
     }
