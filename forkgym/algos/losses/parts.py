@@ -17,7 +17,8 @@ def sum_within(values: "Tensor", ids: "Tensor") -> "Tensor":
 
 
 def mean_within(values: "Tensor", ids: "Tensor") -> "Tensor":
-    return sum_within(values, ids) / ids.bincount()[ids]
+    # Not by `bincount`, which makes the host wait for a GPU, and would do so after every pack.
+    return sum_within(values, ids) / sum_within(ids.new_ones(len(ids)), ids)
 
 
 def sum_so_far(values: "Tensor", ids: "Tensor") -> "Tensor":
