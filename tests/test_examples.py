@@ -15,6 +15,7 @@ EXAMPLES = kit.ROOT / "examples"
 SUITE = EXAMPLES / "suites/tools.toml"
 Calculator = load_object(f"{EXAMPLES}/gsm8k/calculator.py:Calculator")
 Shop = load_object(f"{EXAMPLES}/sql/shop.py:Shop")
+MULTIHOP = f"{EXAMPLES}/multihop/multihop.py"
 PRICE = {"question": "Price?", "sql": "SELECT price FROM products WHERE name = 'saw'"}
 
 
@@ -43,6 +44,8 @@ def test_each_config_trains(file):
         small["env_args"] = {
             "server": {"command": [sys.executable, str(file.parent / "server.py")]}
         }
+    if file.parent.name == "multihop":
+        small["warm_start"] = {"steps": 1}
     if file.parent.name == "scale":
         small |= dict.fromkeys(("vllm", "ray", "base_url"), "<none>")
     model = kit.save_model("long", max_position_embeddings=2**16)
@@ -58,6 +61,44 @@ def test_the_real_model_learns_from_the_quickstarts_first_step():
     row = read_tasks("run/metrics.jsonl")[0]
     assert row["tool_calls"] > row["tool_errors"] and row["forks"] and row["merged_turns"] == 1
     assert row["grad_norm"] > 0 and row["logprob_gap_max"] < 1e-3
+
+
+def film_question(film_text, person_text, **changes):
+    return {
+        "question": "Where was the director of Red Dune born?",
+        "answer": "Tarsk",
+        "context": [["Red dune (film)", [film_text]], ["Ada Ferro (director)", [person_text]]],
+        "supporting_facts": [["Red dune (film)", 0], ["Ada Ferro (director)", 0]],
+    } | changes
+
+
+@pytest.mark.parametrize(
+    ("row", "replies"),
+    [
+        (film_question("By Ada Ferro.", "Born in Tarsk."), ["Red Dune", "Ada Ferro", "Tarsk"]),
+        (film_question("By Ada Ferro.", "Born.", answer="no"), ["Red Dune", "Ada Ferro", "no"]),
+        (film_question("By a newcomer.", "Born in Tarsk."), ["Red Dune", "I cannot tell."]),
+        (
+            film_question("By Ada Ferro.", "She made many films. Born in Tarsk."),
+            ["Red Dune", "Ada Ferro", "I cannot tell."],
+        ),
+    ],
+    ids=["chain", "verdict", "name not shown", "answer cut off"],
+)
+def test_the_multihop_oracle_writes_only_what_it_has_read(row, replies):
+    arguments = {"top_k": 1, "max_chars": 20}
+    episode = forkgym.run(f"{MULTIHOP}:MultiHop", "oracle", row, env_args=arguments)
+    said = [message for message in episode.last.conversation() if message.role == "assistant"]
+    queries = [message.tool_calls[0].arguments["query"] for message in said[:-1]]
+    assert [*queries, said[-1].content] == replies
+
+
+def test_the_multihop_ablation_shows_no_passage():
+    row = film_question("By Ada Ferro.", "Born in Tarsk.")
+    arguments = {"retriever": f"{MULTIHOP}:FindsNothing"}
+    episode = forkgym.run(f"{MULTIHOP}:MultiHop", "oracle", row, env_args=arguments)
+    results = [message.content for message in episode.last.conversation() if message.role == "tool"]
+    assert (results, episode.reward) == (["Nothing was found."], 0)
 
 
 def test_the_suite_runs():
