@@ -79,7 +79,7 @@ class Publisher:
     async def _check(self, member: VllmSampler, context: list[int]) -> None:
         """Probe a server until it is clear whether it samples from the learner's weights."""
         network, config = self._network, self._config
-        is_exact = network.model.dtype == torch.float32
+        is_exact = network.dtype == torch.float32
         rounding = ROUNDING_IN_32_BITS if is_exact else ROUNDING_IN_16_BITS
         check = WeightsCheck(config.learner.max_logprob_gap, rounding)
         sampling = Sampling(temperature=config.sampling.temperature, max_tokens=PROBE_TOKENS)
