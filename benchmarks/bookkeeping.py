@@ -145,7 +145,7 @@ def step_seconds(model, turns):
     """The median step but the first, in which every token of a turn ends it."""
     sampling = {"max_tokens": 2, "stop": [*map(chr, range(128)), "\ufffd"]}
     with tempfile.TemporaryDirectory() as out:
-        own = {"max_turns": turns, "steps": 4, "tasks_per_step": 2, "validation": {"tasks": 0}}
+        own = {"max_turns": turns, "steps": 6, "tasks_per_step": 2, "validation": {"tasks": 0}}
         forkgym.train(env=Endless, model=model, sampling=sampling, out=out, quiet=True, **own)
         rows = read_tasks(f"{out}/metrics.jsonl")[1:]
     assert all(row["mean_turns"] == turns for row in rows)
@@ -164,7 +164,7 @@ def ten_times_the_turns(turns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=256, help="0 leaves the first part out")
-    parser.add_argument("--turns", type=int, default=10, help="0 leaves the second part out")
+    parser.add_argument("--turns", type=int, default=4, help="0 leaves the second part out")
     options = parser.parse_args()
     torch.set_num_threads(1)
     met = [one_large_step(options.tasks)] if options.tasks else []

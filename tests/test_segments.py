@@ -96,4 +96,4 @@ def test_many_short_forks_do_not_make_many_short_passes():
         parent = turns[-1]
         turns += [Turn(extends=parent, context_ids=[1] * 4, action_ids=[n, 0]) for n in (3, 2)]
     trie = Trie(numbered(turns[1:]))
-    assert len(SharedPacking(trie, 800).sizes) <= 8 * len(trie) / 800 + 2
+    assert len(SharedPacking(trie, 800).sizes) <= 16 * len(trie) / 800 + 2

@@ -17,6 +17,7 @@ LEAST_PACK_TOKENS = 256
 # kills the process, and it has other programs to run.
 _LEARNER_SHARE = {"cuda": 0.8, "cpu": 0.5}
 _SAMPLER_SHARE = {"cuda": 0.5, "cpu": 0.25}
+_ENOUGH_ON_A_CPU = 5 * 2**30
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -61,8 +62,11 @@ def pack_tokens(network: Network, free: int, longest: int, *, recompute: bool) -
     # A prefix's keys and values are stored, copied in front of a pack's own, and get a gradient.
     prefix = longest * key_value_bytes(network) * (2 + 4 / network.dtype.itemsize)
     room = free * _LEARNER_SHARE.get(network.device.type, 0.5) - prefix - network.head.peak_bytes
-    tokens = int(room / activation_bytes(network, recompute=recompute))
-    tokens = max(LEAST_PACK_TOKENS, min(MOST_PACK_TOKENS, tokens))
+    token_bytes = activation_bytes(network, recompute=recompute)
+    if network.device.type == "cpu":
+        # Larger packs are no faster there, so more is taken only to keep sequences whole.
+        room = min(room, max(_ENOUGH_ON_A_CPU, 2 * longest * token_bytes))
+    tokens = max(LEAST_PACK_TOKENS, min(MOST_PACK_TOKENS, int(room / token_bytes)))
     # In coarse steps, so that a run that is repeated gets the same packs, and the same rounding.
     step = 2 ** (tokens.bit_length() - 2)
     return int(tokens // step * step)

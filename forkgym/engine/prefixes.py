@@ -101,15 +101,17 @@ class SegmentPlan(Plan):
     def _kernel(self, window: int | None, fits_tiles: bool) -> _Kernel:
         ancestry, device = self._ancestry, self._prefixes.device
         window = ancestry.effective(window)
+        if fits_tiles and not self._prefixes.flex:
+            return tiles.Tiles(ancestry, window, self.dtype)
         if ancestry.is_one_sequence and not window:
-            return lambda query, key, value, scale: softmax_attention(
-                query, key, value, None, scale
-            )
+            return _causal_attention
         if self._prefixes.flex:
             return Flex(ancestry, window, device)
-        if fits_tiles:
-            return tiles.Tiles(ancestry, window, self.dtype)
         return Blocks(ancestry, window, device)
+
+
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    return softmax_attention(query, key, value, None, scale)
 
 
 class _AfterPrefix(torch.autograd.Function):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from forkgym.engine.trie import Trie
 
-_SHORTEST_STEM = 1 / 8
+_SHORTEST_STEM = 1 / 16
 """As a share of the budget. A stem goes on past a fork until it is so long, since a pass over a few
 tokens takes almost as long as a pass over hundreds."""
 

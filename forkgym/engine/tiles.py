@@ -23,6 +23,7 @@ FEW_KEYS = 96
 """Shorter chains of keys share a masked tile, since a call costs more than they do."""
 KEYS_IN_A_WINDOW = 256
 """Under a sliding window, the most keys in a tile. Only the tiles at its edges need masks."""
+_LARGEST_CAUSAL_TILE = 128
 _HIDDEN = -1e30
 """Finite, since the kernel reports a log-sum-exp of 0 for a query whose keys are all at -inf."""
 _NONE, _SOME, _ALL = 0, 1, 2
@@ -84,12 +85,23 @@ class Tiles:
             if seen[first] == _ALL:
                 yield _Tile(own, keys)
             elif is_chain and rows[0] == start and not self._window:
-                yield _Tile(own, keys, is_causal=True)
+                yield from _causal_tiles(start, stop, ancestry.prefix)
             else:
                 columns = np.arange(start, stop)
                 visible = sees(rows, columns, ancestry.ends, ancestry.positions, self._window)
                 mask = torch.where(torch.from_numpy(visible), 0.0, _HIDDEN).to(self._dtype)
                 yield _Tile(own, keys, mask=mask)
+
+
+def _causal_tiles(start: int, stop: int, prefix: int) -> Iterator[_Tile]:
+    """A chain's attention to itself. The kernel skips little above the diagonal, so this does."""
+    if stop - start <= _LARGEST_CAUSAL_TILE:
+        yield _Tile(slice(start - prefix, stop - prefix), slice(start, stop), is_causal=True)
+        return
+    middle = (start + stop) // 2
+    yield from _causal_tiles(start, middle, prefix)
+    yield _Tile(slice(middle - prefix, stop - prefix), slice(start, middle))
+    yield from _causal_tiles(middle, stop, prefix)
 
 
 def _grouped(states: Tensor, key_heads: int) -> Tensor:
