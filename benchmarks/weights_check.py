@@ -7,6 +7,7 @@ Exits with 1 if honest servers fail once in 10,000 checks or more.
 
 import argparse
 import copy
+import math
 import statistics
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from forkgym.engine.trial_adapter import exaggerate_adapter
 from forkgym.harness.weights_check import (
     PROBE_TOKENS,
     ROUNDING_IN_16_BITS,
@@ -128,11 +130,16 @@ def chosen(logits: Tensor, replies: Tensor, temperature: float) -> Tensor:
 
 @torch.no_grad()
 def run_checks(
-    count: int, server: Any, learner: Any, temperature: float, reported_temperature: float
+    count: int,
+    server: Any,
+    learner: Any,
+    temperature: float,
+    reported_temperature: float,
+    max_gap: float = MAX_GAP,
 ) -> list[WeightsCheck]:
     """Make `count` checks side by side, each from a prompt of its own, as the publisher does."""
     rounding = ROUNDING_IN_32_BITS if learner.dtype == torch.float32 else ROUNDING_IN_16_BITS
-    checks = [WeightsCheck(MAX_GAP, rounding) for _ in range(count)]
+    checks = [WeightsCheck(max_gap, rounding) for _ in range(count)]
     undecided, contexts = checks, torch.randint(VOCABULARY, (count, PROMPT_TOKENS))
     while undecided:
         replies, served_logits = sample(server, contexts, temperature)
@@ -203,6 +210,19 @@ def steps_to_catch(fault: Fault, setting: Setting, runs: int, steps: int, first:
     print(line, flush=True)
 
 
+def with_the_trial_adapter(setting: Setting, count: int, runs: int) -> None:
+    """Print how honest servers, and one that ignores adapters, fare before the first step."""
+    model = next(training(setting))
+    exaggerate_adapter(model)
+    cases = [(name, *pair, count) for name, pair in honest_pairs(model).items()]
+    cases.append(("ignores adapters", as_server(model).unload(), model, runs))
+    for name, server, learner, times in cases:
+        temperature = setting.temperature
+        checks = run_checks(times, server, learner, temperature, temperature, max_gap=math.inf)
+        failed = sum(check.failure is not None for check in checks)
+        print(f"{setting}, trial adapter, {name}: {failed} of {len(checks)} failed", flush=True)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=512, help="checks of an honest server a step")
@@ -213,6 +233,8 @@ def main() -> int:
     checks = [check for setting in HONEST for check in false_alarms(setting, args.batch)]
     failed = sum(check.failure is not None for check in checks)
     print(f"Honest servers failed {failed} of {len(checks)} checks.")
+    for setting in HONEST:
+        with_the_trial_adapter(setting, args.batch, args.runs)
     for fault, setting in FAULTY:
         steps_to_catch(fault, setting, args.runs, args.steps)
     steps_to_catch("adapter", Setting(20, 1e-4), args.runs, args.steps, first=30)

@@ -1,4 +1,4 @@
-"""Programs and stored runs of a release keep working. A pinned line changes only with CHANGELOG.md."""
+"""A release's programs and stored runs keep working. A changed pin needs an upgrade step."""
 
 import json
 import re

@@ -8,6 +8,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import forkgym
@@ -161,6 +162,18 @@ def test_a_server_that_ignores_something_fails_loudly(tiny, letters, fault, mess
         train(FakeVllm(tiny, fault), letters)
 
 
+def test_an_ignored_adapter_is_found_before_the_first_step_however_small_the_updates(tiny, letters):
+    with pytest.raises(MismatchError, match="samples from the base model"):
+        train(FakeVllm(tiny, "adapter"), letters, learner={"lr": 1e-9})
+    assert not Path("run/metrics.jsonl").exists()
+
+
+def test_the_trial_adapter_leaves_no_trace_in_the_weights(tiny, letters):
+    summary = train(FakeVllm(tiny), letters, learner={"lr": 1e-9}, steps=1)
+    weights = load_file(Path(summary["checkpoint"], "adapter_model.safetensors"))
+    assert 0 < max(each.abs().max() for name, each in weights.items() if "lora_B" in name) < 2e-9
+
+
 def test_a_server_that_begins_to_ignore_its_adapter_late_is_stopped_at_once(tiny, letters):
     class Forgetful(FakeVllm):
         def __call__(self, path, body):
@@ -198,7 +211,7 @@ def test_settings_are_all_sent_adapters_are_renamed_and_null_logprobs_are_counte
     settings = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
     assert all(settings <= body.keys() for body in server.bodies if "prompt" in body)
     names = [body["lora_name"] for body in server.bodies if "lora_path" in body]
-    assert [re.sub(".*-", "", name) for name in names] == ["v0", "v1", "v2"]
+    assert [re.sub(".*-", "", name) for name in names] == ["v0", "v0", "v1", "v2"]  # after a trial
     for tree in forkgym.read_trees("run"):
         assert settings <= tree.meta["sampling"].keys()
         assert {(*t.versions, *t.logprobs) for t in tree.turns()} == {(tree.meta["step"] - 1, None)}

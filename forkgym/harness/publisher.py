@@ -1,5 +1,6 @@
 """Send the learner's weights to vLLM, and confirm that it samples from them."""
 
+import math
 import shutil
 from collections import deque
 from pathlib import Path
@@ -13,6 +14,7 @@ from forkgym.core.sampling import Sampling
 from forkgym.core.task import derive_seed
 from forkgym.core.tree import Turn
 from forkgym.engine.network import Network
+from forkgym.engine.trial_adapter import exaggerate_adapter
 from forkgym.engine.weights import save_weights
 from forkgym.harness import files
 from forkgym.harness.backends import Backend
@@ -57,15 +59,10 @@ class Publisher:
             await self._backend.run(torch.cuda.empty_cache)
         if self._published == (version := network.version):
             return
+        if self._published is None and config.learner.lora_rank:
+            await self._send_trial_adapter(context)
         folder = self._folder / f"v{version}"
-        with files.writing(folder):
-            await self._backend.run(save_weights, network.model, folder)
-
-        async def load(member: VllmSampler) -> None:
-            use = member.use_adapter if config.learner.lora_rank else member.use_weights
-            await use(folder, version)
-
-        await self._sampler.load(load, lambda member: self._check(member, context))
+        await self._send(folder, context, config.learner.max_logprob_gap)
         self._published = version
         self._kept.append(folder)
         for older in set(self._folder.iterdir()) - {*self._kept}:
@@ -76,12 +73,33 @@ class Publisher:
         if self._config.vllm.sleep:
             await self._sampler.sleep()
 
-    async def _check(self, member: VllmSampler, context: list[int]) -> None:
+    async def _send_trial_adapter(self, context: list[int]) -> None:
+        """Find a server that ignores adapters now. In bfloat16, real updates take steps to show."""
+        restore = await self._backend.run(exaggerate_adapter, self._network.model)
+        try:
+            # It magnifies rounding too, so only a rival that fits better counts against a server.
+            await self._send(self._folder / "trial", context, max_gap=math.inf)
+        finally:
+            await self._backend.run(restore)
+
+    async def _send(self, folder: Path, context: list[int], max_gap: float) -> None:
+        """Write the learner's weights to a folder, have each server load them, and check it."""
+        version = self._network.version
+        with files.writing(folder):
+            await self._backend.run(save_weights, self._network.model, folder)
+
+        async def load(member: VllmSampler) -> None:
+            use = member.use_adapter if self._config.learner.lora_rank else member.use_weights
+            await use(folder, version)
+
+        await self._sampler.load(load, lambda member: self._check(member, context, max_gap))
+
+    async def _check(self, member: VllmSampler, context: list[int], max_gap: float) -> None:
         """Probe a server until it is clear whether it samples from the learner's weights."""
         network, config = self._network, self._config
         is_exact = network.dtype == torch.float32
         rounding = ROUNDING_IN_32_BITS if is_exact else ROUNDING_IN_16_BITS
-        check = WeightsCheck(config.learner.max_logprob_gap, rounding)
+        check = WeightsCheck(max_gap, rounding)
         sampling = Sampling(temperature=config.sampling.temperature, max_tokens=PROBE_TOKENS)
         seed = network.version
         while not check.is_decided:
