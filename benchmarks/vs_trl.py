@@ -33,9 +33,10 @@ TRL_SETTINGS = {
     "4 a pass": {"per_device_train_batch_size": 4},
     "continuous": {"per_device_train_batch_size": 2, "use_transformers_continuous_batching": True},
 }
-# Few heads, since in a small model attention would cost far more of the step than in a real one.
+# Few heads and a small vocabulary, so that attention and the output layer do not take far more of
+# the step than they do in a real model.
 LONG_MODEL = {
-    "vocab_size": 8192,
+    "vocab_size": 1536,
     "hidden_size": 256,
     "intermediate_size": 768,
     "num_hidden_layers": 2,
