@@ -173,7 +173,7 @@ def test_small_chunks_and_recomputing_change_nothing(monkeypatch, modules):
 
 
 def test_a_large_batch_evaluates_its_loss_once_and_not_after_every_pack(monkeypatch):
-    monkeypatch.setattr(learner, "_LEAST_FORWARD_COST", 0)
+    monkeypatch.setattr(learner, "_LOSS_COST_PER_TOKEN", 1e12)
     assert_exact(kit.model(), 0, packs=True, budgets=[20])
     loss = mock.Mock(wraps=Clipped(), spec=["separable"], separable=True)
     PackedLearner(Network(kit.model()), Learning(pack_tokens=20)).backward(random_paths(0), loss)

@@ -31,10 +31,11 @@ class TokenPolicy:
                     f"The prompt has {size} characters, and the context holds {limit} tokens."
                 )
             self.renderer.rendered(turn)
-            turn.context_ids = interned(turn.context_ids)
         if request.forced:
             self._force(turn, request)
         context = self._contexts.of(turn)
+        if not request.prefix:  # a fork inside a reply shares its sibling's list
+            turn.context_ids = interned(turn.context_ids)
         used = len(context) + len(turn.action_ids)
         if limit and used >= limit:
             raise ContextError(f"The prompt has {used} tokens, and the context holds {limit}.")

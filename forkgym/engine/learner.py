@@ -22,10 +22,10 @@ from forkgym.engine.team import Team
 from forkgym.engine.traversal import Traversal
 from forkgym.engine.trie import Trie
 
-_LOSS_COST = 50_000
-"""Roughly what a token costs in one evaluation of a loss, in operations of a matrix product."""
-_LEAST_FORWARD_COST = 1e9
-"""What a forward pass costs in those units, however small the model is."""
+# Rough costs, counted in the operations of a matrix product.
+_LOSS_COST_PER_TOKEN = 50_000
+_LEAST_FORWARD_COST_PER_TOKEN = 1_000_000
+_COST_PER_PASS = 1e9
 
 
 class Scored(dict[Turn, Tensor]):
@@ -148,8 +148,9 @@ class PackedLearner(Descent):
             return True  # a token's gradient may depend on any other pack
         # Each evaluation reads the whole batch, so their total cost grows with its square.
         weights = sum(weight.numel() for weight in self.network.model.parameters())
-        forward_cost = 2 * weights * min(self.pack_tokens, len(trie))
-        return layout.size * _LOSS_COST > max(forward_cost, _LEAST_FORWARD_COST)
+        per_token = max(2 * weights, _LEAST_FORWARD_COST_PER_TOKEN)
+        forward_cost = _COST_PER_PASS + per_token * min(self.pack_tokens, len(trie))
+        return layout.size * _LOSS_COST_PER_TOKEN > forward_cost
 
     def _constants(self, layout: Layout, loss: Loss, old: Scores | None) -> dict[str, Tensor]:
         """By column, what the loss reads that does not depend on the current weights."""
