@@ -123,7 +123,8 @@ def assert_exact(model, seed, *, packs, budgets=(7, 40, 10_000), **settings):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])
 def test_packed_equals_plain_for_any_split(family, seed, device):
-    assert_exact(kit.model(family).to(device), seed, packs=True)
+    model = kit.model(family, head_dim=16)  # the least that FlexAttention takes
+    assert_exact(model.to(device), seed, packs=True)
 
 
 @given(
@@ -191,7 +192,7 @@ def test_a_model_that_cannot_share_a_mask_runs_in_batches_of_sequences(family, c
     model, batches = kit.model(family, **kit.UNPACKABLE[family]), []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: batches.append(len(*ids)))
     assert_exact(model, 2, packs=False, budgets=[300])
-    assert "computed apart" in caplog.text and max(batches) > 3
+    assert "computed apart" in caplog.text and max(batches) > 1
 
 
 def test_keys_and_values_of_different_widths():

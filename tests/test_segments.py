@@ -34,7 +34,7 @@ def targets_of(pack, contexts):
 def test_a_packed_token_stands_once_in_exactly_the_context_that_it_was_sampled_in(trees, budget):
     turns = [turn for tree in trees for turn in tree.turns()]
     trie = Trie(numbered(turns))
-    targets, computed = [], []
+    targets, computed, written = [], [], set()
     for each in SharedPacking(trie, budget).backward_passes():
         pack = each.pack()
         ancestry, prefix = pack.ancestry, pack.ancestry.prefix
@@ -45,7 +45,12 @@ def test_a_packed_token_stands_once_in_exactly_the_context_that_it_was_sampled_i
         contexts = [tuple(tokens[row]) for row in mask]
         assert [len(context) - 1 for context in contexts] == list(pack.positions)
         assert len(contexts) <= budget
+        written.update(pack.columns)
         if each.has_gradient:
+            # A loss may pool a turn's tokens, so all are scored before any gets its gradient.
+            for turn, first in trie.columns.items():
+                own = set(range(first, first + len(turn.action_ids)))
+                assert own <= written or own.isdisjoint(pack.columns)
             targets += targets_of(pack, contexts)
             computed += contexts
     assert len(set(computed)) == len(computed)
@@ -53,11 +58,13 @@ def test_a_packed_token_stands_once_in_exactly_the_context_that_it_was_sampled_i
 
 
 @given(TREES, st.integers(1, 60))
-def test_so_does_each_action_id_of_plain_sequences(trees, budget):
+def test_so_does_each_action_id_of_plain_sequences_and_no_turn_is_split(trees, budget):
     turns = [turn for tree in trees for turn in tree.turns()]
-    targets = []
-    for each in PlainPacking(Trie(numbered(turns)), budget).backward_passes():
+    targets, columns = [], numbered(turns)
+    for each in PlainPacking(Trie(columns), budget).backward_passes():
         pack = each.pack()
+        for turn, first in columns.items():
+            assert len(set(np.isin(first + np.arange(len(turn.action_ids)), pack.columns))) == 1
         assert pack.tokens.size <= budget or len(pack.tokens) == 1
         contexts = [tuple(row[: place + 1]) for row in pack.tokens for place in range(len(row))]
         targets += targets_of(pack, contexts)

@@ -95,7 +95,8 @@ class PlainPacking:
         self.trie = trie
         stops = [leaf.stop for leaf in trie.leaves]
         self._first_slots = dict(zip(trie.leaves, [0, *stops], strict=False))
-        """Where the slots begin that a sequence is the first to have. It scores their targets."""
+        """Where the slots begin that a sequence is the first to have. It scores the turns that end
+        in them, and each of these whole, since a loss may pool a turn's tokens."""
         self._batches: list[list[Run]] = []
         for leaf in sorted(trie.leaves, key=lambda leaf: leaf.depth, reverse=True):
             if self._batches and _has_room(self._batches[-1], leaf, budget):
@@ -119,9 +120,12 @@ class PlainPacking:
         for row, leaf in enumerate(leaves):
             for run in leaf.lineage():
                 tokens[row, run.position : run.position + len(run.tokens)] = run.tokens
-                if run.start >= self._first_slots[leaf]:
-                    shift = row * width + run.position - run.start
-                    targets += [each._replace(slot=each.slot + shift) for each in run.targets]
+                shift = row * width + run.position - run.start
+                targets += [
+                    each._replace(slot=each.slot + shift)
+                    for each in run.targets
+                    if self._first_slots[leaf] <= each.last_slot < leaf.stop
+                ]
         return Pack(tokens, *_distinct(*_spread(targets)))
 
 

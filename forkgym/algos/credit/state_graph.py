@@ -32,7 +32,6 @@ class StateGraph:
         self.returns: dict[Turn, float] = {}
         """Each turn's mean return by its own descendants alone, with nothing merged."""
         self.values: dict[State, float] = {}
-        self._depths: dict[Turn | None, int] = {None: 0}
         self._sources: dict[Turn, State] = {}
         self._targets: dict[Turn, State] = {}
         self._edges: defaultdict[State, list[Turn]] = defaultdict(list)
@@ -66,23 +65,25 @@ class StateGraph:
 
     def spread(self, turn: Turn) -> float:
         """How far the turns here differ in worth, from the state of a plain episode's turn."""
-        worths = [self.worth(each) for each in self._edges.get(self._state(turn, None), ())]
+        state = self._state(turn, None, len(turn.lineage()))
+        worths = [self.worth(each) for each in self._edges.get(state, ())]
         return max(worths) - min(worths) if worths else 0.0
 
-    def _state(self, turn: Turn, layer: Hashable) -> State:
-        index = self._depths[turn] if self._by_turn else 0
+    def _state(self, turn: Turn, layer: Hashable, depth: int) -> State:
+        index = depth if self._by_turn else 0
         # Without a key, a state is known only by the way to it.
         return layer, (self._merges and turn.state_key) or turn.parent, index
 
     def _link(self) -> None:
         layers: dict[Turn | None, Hashable] = {None: None}
+        depths: dict[Turn | None, int] = {None: 0}
         for turn in self.turns:
-            self._depths[turn] = self._depths[turn.parent] + 1
+            depths[turn] = depths[turn.parent] + 1
             starts = turn in self.hindsight
             layers[turn] = (
                 (turn.parent, turn.reuses, turn.reused) if starts else layers[turn.parent]
             )
-            state = self._state(turn, layers[turn])
+            state = self._state(turn, layers[turn], depths[turn])
             # The middle of an action is no state that a later turn could come back to.
             self._sources[turn] = (state, "inside") if starts and turn.reuses else state
             self._edges[self._sources[turn]].append(turn)
