@@ -36,7 +36,7 @@ def test_out_of_memory_the_learner_makes_the_same_update_in_less(
 ):
     toy["compute"] = {"packing": packing}
     _, (usual,) = one_step(toy, "usual")
-    limited(monkeypatch, 300)  # less than one sequence
+    limited(monkeypatch, 300 if cure == "recompute" else 100)  # less than one sequence
     _, (cramped,) = one_step(toy, "cramped")
     assert f"Going on with learner.{cure}" in caplog.text
     assert cramped["grad_norm"] == pytest.approx(usual["grad_norm"], rel=1e-4)
@@ -70,16 +70,24 @@ def test_the_budget_follows_free_memory_and_the_longest_sequence(monkeypatch):
 
     assert budget(0, 10) == memory.LEAST_PACK_TOKENS < budget(2e7, 10) < budget(2e8, 10)
     assert budget(1e12, 10) == memory.MOST_PACK_TOKENS
-    assert budget(2e7, 5000) < budget(2e7, 10)
+    assert budget(6e7, 5000) < budget(6e7, 10)
     assert budget(0, 10, pack_tokens=5000) == 5000
 
 
-def test_a_sequence_that_can_neither_be_cut_nor_fit_is_recomputed_unasked(monkeypatch):
+@pytest.mark.parametrize("packing", [True, False])
+def test_where_little_of_a_sequence_fits_activations_are_recomputed_unasked(monkeypatch, packing):
     monkeypatch.setattr(memory, "free_bytes", lambda _: 0)
     for length, expected in ((100, False), (1000, True)):
-        network = Network(kit.model(), packing=False)
+        network = Network(kit.model(), packing=packing)
         PackedLearner(network, Learning()).score([Turn(context_ids=[1] * length, action_ids=[2])])
         assert network.recomputes == expected
+
+
+@pytest.mark.parametrize("key", [{"learner": {"pack_tokens": 0}}, {"compute": {"cache_gb": "all"}}])
+def test_a_budget_that_makes_no_sense_gets_one_message(toy, key):
+    with pytest.raises(forkgym.UsageError, match="'auto' or a positive number") as refused:
+        forkgym.train(**toy | key)
+    assert "literal" not in str(refused.value)
 
 
 def test_the_samplers_cache_follows_free_memory(monkeypatch):

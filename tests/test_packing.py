@@ -195,6 +195,11 @@ def test_a_model_that_cannot_share_a_mask_runs_in_batches_of_sequences(family, c
     assert "computed apart" in caplog.text and max(batches) > 1
 
 
+def test_a_layer_that_attends_twice_is_not_packed_although_rounding_would_hide_it(caplog):
+    assert not Network(kit.model("DiffLlama", initializer_range=0.02).bfloat16()).packs
+    assert "attends more than once" in caplog.text
+
+
 def test_keys_and_values_of_different_widths():
     sizes = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
     model = kit.model("DeepseekV3", num_key_value_heads=4, v_head_dim=8, **sizes)

@@ -53,6 +53,7 @@ def recover(size: Size, device: str, row: Row) -> None:
         release_memory(device)
         row["grad_norm"] = learner.update(paths, Clipped())["grad_norm"]
         row["pack_tokens"] = learner.pack_tokens
+        row["recomputes"] = learner.network.recomputes
         # The optimiser's state now takes memory too.
         row["next_grad_norm"] = learner.update(paths, Clipped())["grad_norm"]
 

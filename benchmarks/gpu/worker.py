@@ -19,6 +19,11 @@ def main(module: str, name: str, device: str, path: str, seconds: str, scratch: 
     report = Report(Path(path), name)
     try:
         check = importlib.import_module(module)
+        if device == "cuda":
+            import torch
+
+            # As forkgym does for itself, so that its rivals do not wait for cuDNN's plans either.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         gc.freeze()  # or each collection between two cases would walk through all of torch
         check.run(device, report)
     except Exception:

@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 from forkgym.engine.arrays import Ints
 
 NAME = "forkgym_trie"
+_WIDEST_FLASH_HEAD = 256
 
 Array = TypeVar("Array", Tensor, Ints)
 
@@ -66,6 +67,7 @@ class Plan:
         self.dtype = dtype
         self.windows: dict[int, int | None] = {}
         """The sliding window of each layer that has used the plan."""
+        self.calls = 0
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
@@ -78,8 +80,10 @@ def softmax_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
     """torch's attention, in the shapes of `Plan.attend`. Without a mask it is causal."""
-    # On a GPU, only the kernel for 16 bits and no mask takes grouped heads.
-    takes_groups = query.is_cpu or (mask is None and query.dtype != torch.float32)
+    # On a GPU, only the flash kernel takes grouped heads. Without it, torch would store all scores.
+    is_narrow = key.shape[-1] == value.shape[-1] <= _WIDEST_FLASH_HEAD
+    suits_flash = mask is None and query.dtype != torch.float32 and is_narrow
+    takes_groups = query.is_cpu or suits_flash
     if not takes_groups:
         groups = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
@@ -105,6 +109,7 @@ def _attend(
     for name in ("softcap", "s_aux", "position_bias"):
         if options.get(name) is not None:
             raise UnsupportedError(f"its attention uses {name}")
+    trie_plan.calls += 1
     trie_plan.windows[module.layer_idx] = sliding_window or None
     # In mixed precision, norms and rotations leave some of the three in float32.
     query, key, value = (each.to(trie_plan.dtype) for each in (query, key, value))

@@ -140,6 +140,8 @@ class BatchDecoder:
 @torch.inference_mode()
 def _obstacle(network: Network) -> str | None:
     """Why the model's sequences cannot be padded, fed in pieces and reordered, if they cannot."""
+    if "chunked_attention" in (getattr(network.config, "layer_types", None) or ()):
+        return "its attention depends on where the padding ends"
     prompts = [id_array([3, 4]), id_array([5, 6, 7, 8, 9, 10, 11])]
     rows, following = [1, 0, 0], id_array([12, 13, 14])
     try:

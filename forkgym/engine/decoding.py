@@ -38,11 +38,14 @@ class DecodeBatch:
     depend on the lengths of the contexts.
     """
 
-    def __init__(self, paths: Sequence[Ints], room: int, device: torch.device, size: int) -> None:
-        """`paths` has each sequence's slots, and none will grow to more than `room`. `size` is that
-        of a token's keys and values in one layer, in bytes."""
+    def __init__(
+        self, paths: Sequence[Ints], room: int, device: torch.device, key_bytes: int
+    ) -> None:
+        """`paths` has each sequence's slots, and none will grow to more than `room`. `key_bytes` is
+        the size of a token's keys and values in one layer."""
         kind = device.type if device.type in CALL_BYTES else "cuda"
-        self._call_cost, self._most_keys = CALL_BYTES[kind] / size, GATHER_BYTES[kind] // size
+        self._call_cost = CALL_BYTES[kind] / key_bytes
+        self._most_keys = GATHER_BYTES[kind] // key_bytes
         # Only the CPU's kernel can merge the attention to a common prefix with that to the rest.
         shares = device.type == "cpu"
         ranks = [path.tobytes() if shares else len(path) for path in paths]
@@ -94,7 +97,7 @@ class DecodeBatch:
             is_padding = offsets >= upload(counts, device)[:, None, None, None]
             mask = torch.zeros_like(is_padding, dtype=dtype).masked_fill_(is_padding, -torch.inf)
         if not group.common:
-            return partial(_attend_apart, slots.flatten(), mask)
+            return partial(_attend_by_row, slots.flatten(), mask)
         common = self._table[group.start, : group.common]
         return partial(_attend_with_prefix, common, slots.flatten(), mask)
 
@@ -123,7 +126,7 @@ def gathered(pool: Tensor, slots: Tensor, rows: int = 1) -> Tensor:
     return pool.index_select(0, slots).view(rows, -1, *pool.shape[1:]).transpose(1, 2)
 
 
-def _attend_apart(
+def _attend_by_row(
     slots: Tensor,
     mask: Tensor | None,
     query: Tensor,

@@ -22,6 +22,8 @@ from forkgym.engine.trie import Trie
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_SHORT_PASS = 2048
+"""Rather than make shorter passes, the learner recomputes activations."""
 _FEWEST_TOKENS = 32
 """Smaller packs would save next to no memory."""
 
@@ -39,7 +41,7 @@ class Descent:
         self.team = team or Team()
         self.pack_tokens = 0
         """The token budget of the latest batch."""
-        self._ceiling = math.inf
+        self._most_tokens = math.inf
         """What the budget has been cut to, after memory ran out."""
         self._packing: Packing | None = None
         self.network = network
@@ -86,8 +88,11 @@ class Descent:
 
     def _pack(self, trie: Trie, *, shared: bool) -> Packing:
         """This rank's packs of a trie. Without `shared`, they hold plain sequences."""
-        if not shared and self.settings.pack_tokens == "auto" and self._budget(trie) < trie.longest:
-            self.network.recompute_activations()  # since such a sequence cannot be cut
+        # A plain sequence cannot be cut. A shared one can, but short passes leave a GPU idle, and
+        # compute most tokens twice in any case.
+        wanted = min(trie.longest, _SHORT_PASS) if shared else trie.longest
+        if self.settings.pack_tokens == "auto" and self._budget_from_memory(trie) < wanted:
+            self.network.recompute_activations()
         self.pack_tokens = self._budget(trie)
         if self.team.size > 1:
             trie = Trie(divided(trie, self.team.size, shared=shared)[self.team.rank])
@@ -97,15 +102,17 @@ class Descent:
     def _budget(self, trie: Trie) -> int:
         tokens = self.settings.pack_tokens
         if tokens == "auto":
-            network, free = self.network, self._free_bytes
-            tokens = memory.pack_tokens(network, free, trie.longest, recompute=network.recomputes)
-        return int(min(tokens, self._ceiling))
+            tokens = self._budget_from_memory(trie)
+        return int(min(tokens, self._most_tokens))
+
+    def _budget_from_memory(self, trie: Trie) -> int:
+        return memory.pack_tokens(self.network, self._free_bytes, trie.longest)
 
     @cached_property
     def _free_bytes(self) -> int:
         """What is left for activations. It is read once, at the first batch, so that a batch's old
         and new log-probabilities come from the same packs, and are rounded alike."""
-        self.network.make_room()
+        self.network.free_sampler_memory()
         trained = sum(parameter.nbytes for parameter in self.parameters.values())
         if self.team.is_sharded:
             trained //= self.team.size
@@ -116,7 +123,7 @@ class Descent:
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         """Do the work, and again in less memory for as long as memory runs out."""
-        self.network.make_room()
+        self.network.free_sampler_memory()
         while True:
             try:
                 return work()
@@ -132,14 +139,14 @@ class Descent:
             self._save_memory(packing)
 
     def _save_memory(self, packing: Packing | None) -> None:
-        """Halve the packs where they can be cut, and otherwise recompute activations."""
-        fullest = packing.largest_divisible if packing else 0
-        if fullest >= 2 * _FEWEST_TOKENS:
-            self._ceiling = fullest // 2
-            log.warning("Memory ran out. Going on with learner.pack_tokens=%d.", self._ceiling)
-        elif packing and not self.network.recomputes:
+        """Halve long packs, then recompute activations, and then halve short packs too."""
+        fullest = packing.divisible_tokens if packing else 0
+        if packing and fullest < _SHORT_PASS and not self.network.recomputes:
             self.network.recompute_activations()
             log.warning("Memory ran out. Going on with learner.recompute=true.")
+        elif fullest >= 2 * _FEWEST_TOKENS:
+            self._most_tokens = fullest // 2
+            log.warning("Memory ran out. Going on with learner.pack_tokens=%d.", self._most_tokens)
         else:
             raise ForkgymError(
                 "One sequence alone does not fit into memory, beside the weights and the "

@@ -16,7 +16,7 @@ from forkgym.engine.packing import Pack
 if TYPE_CHECKING:
     from forkgym.engine.network import Network
 
-LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 """A GPU needs a thousand rows or so before the product is limited by arithmetic, not by reading."""
 
 
@@ -27,16 +27,16 @@ class Head:
         self._chunk = LOGITS_PER_CHUNK.get(network.device.type, LOGITS_PER_CHUNK["cpu"])
         self.peak_bytes = 4 * 4 * self._chunk
         """A chunk's logits, its log-probabilities and their gradients, in float32."""
-        self._is_apart = self._can_run_apart()
+        self._is_chunked = self._can_be_chunked()
 
     def inputs(self, pack: Pack, plan: Plan | None) -> Tensor:
         """Run the model, and give a row for each prediction: its last state, or else its logits."""
-        if self._is_apart:
+        if self._is_chunked:
             return self._network.hidden(pack, plan)
         return self._network.logits(pack.tokens, pack.rows, plan, pack.positions)
 
     def logits(self, inputs: Tensor) -> Tensor:
-        if not self._is_apart:
+        if not self._is_chunked:
             return inputs.float()
         with self._network.autocast():
             return self._rescaled(apply_linear(self._layer, inputs)).float()
@@ -67,7 +67,7 @@ class Head:
         *earlier, last = zip(*(each.split(size) for each in columns), strict=True)
         if not torch.is_grad_enabled():
             scores = [score(*chunk) for chunk in earlier]
-        elif self._is_apart and is_frozen(self._layer) and not reductions:
+        elif self._is_chunked and is_frozen(self._layer) and not reductions:
             scores = [_linearized(score, *chunk) for chunk in earlier]
         else:
             scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
@@ -84,7 +84,7 @@ class Head:
         return logits
 
     @torch.no_grad()
-    def _can_run_apart(self) -> bool:
+    def _can_be_chunked(self) -> bool:
         """Whether the model's logits are what `logits` would make of the output layer's input."""
         seen = []
         with self._layer.register_forward_hook(lambda _, __, out: seen.append(out.clone())):

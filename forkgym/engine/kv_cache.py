@@ -12,7 +12,7 @@ _MOST_SEQUENCES = 4096
 
 
 class KVCache:
-    """Each computed token has a *slot*, which sequences with the same prefix share.
+    """Each computed token has a *slot*, its row in the cache, which equal prefixes share.
 
     A slot is in use while a running sequence holds it. After that it stays filled, for the next
     turn or a fork, until room is needed and its sequences are the least recently used.

@@ -1,6 +1,7 @@
 """How much memory is free, and how many tokens fit into it."""
 
 import os
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,10 @@ def free_bytes(device: torch.device) -> int:
 def free_in_container(cgroup: Path) -> list[int]:
     """What is left of a container's limit, if there is one. psutil sees the whole machine."""
     left = []
-    for limit_file, statistics_file, counter in _CGROUP_FILES:
-        if (cgroup / limit_file).exists() and (cgroup / statistics_file).exists():
+    for limit_file, usage_file, counter in _CGROUP_FILES:
+        if (cgroup / limit_file).exists() and (cgroup / usage_file).exists():
             limit = (cgroup / limit_file).read_text().strip()
-            used = dict(map(str.split, (cgroup / statistics_file).read_text().splitlines()))
+            used = dict(map(str.split, (cgroup / usage_file).read_text().splitlines()))
             if limit != "max":
                 left.append(int(limit) - int(used.get(counter, 0)))
     return left
@@ -57,12 +58,14 @@ def cache_tokens(network: Network, gigabytes: float | str) -> int:
     return int(room / key_value_bytes(network))
 
 
-def pack_tokens(network: Network, free: int, longest: int, *, recompute: bool) -> int:
+def pack_tokens(network: Network, free: int, longest: int) -> int:
     """The learner's token budget, with `free` bytes left and sequences of up to `longest`."""
-    # A prefix's keys and values are stored, copied in front of a pack's own, and get a gradient.
-    prefix = longest * key_value_bytes(network) * (2 + 4 / network.dtype.itemsize)
+    # A prefix's keys and values are stored, and get a gradient in float32. Each layer also copies
+    # them in front of a pack's own, and keeps that copy unless it is recomputed.
+    copies = (1 if network.recomputes else 2) + 4 / network.dtype.itemsize
+    prefix = longest * key_value_bytes(network) * copies
     room = free * _LEARNER_SHARE.get(network.device.type, 0.5) - prefix - network.head.peak_bytes
-    token_bytes = activation_bytes(network, recompute=recompute)
+    token_bytes = activation_bytes(network, recompute=network.recomputes)
     if network.device.type == "cpu":
         # Larger packs are no faster there, so more is taken only to keep sequences whole.
         room = min(room, max(_ENOUGH_ON_A_CPU, 2 * longest * token_bytes))
@@ -74,8 +77,9 @@ def pack_tokens(network: Network, free: int, longest: int, *, recompute: bool) -
 
 def key_value_bytes(network: Network) -> int:
     """Of one token, in all layers."""
-    _, key_width = _attention_widths(network.config)
-    return int(2 * key_width * network.config.num_hidden_layers * network.dtype.itemsize)
+    layers = _layer_configs(network.config)
+    mean_width = statistics.fmean(_attention_widths(layer)[1] for layer in layers)
+    return int(2 * mean_width * network.config.num_hidden_layers * network.dtype.itemsize)
 
 
 def activation_bytes(network: Network, *, recompute: bool) -> int:
@@ -104,8 +108,12 @@ def _feed_forward_width(config: Any) -> int:
     return int(max(dense, (expert + config.hidden_size) * _largest(config, "num_experts_per_tok")))
 
 
+def _layer_configs(config: Any) -> list[Any]:
+    """One for each layer where they differ, as Gemma 4's do, and otherwise one for all."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
 def _largest(config: Any, name: str) -> int:
     """A size of the model, which may differ between its layers; 0 if it has none of that name."""
-    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
-    sizes = (getattr(layer, name, None) or 0 for layer in layers)
+    sizes = (getattr(layer, name, None) or 0 for layer in _layer_configs(config))
     return int(max(max(size) if isinstance(size, list) else size for size in sizes))

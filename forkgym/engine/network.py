@@ -46,11 +46,14 @@ class Network:
         self.dtype: torch.dtype = dtype or model.dtype
         self.is_mixed: bool = self.dtype != model.dtype
         """Whether float32 weights are cast down for each pass."""
+        if self.device.type == "cuda":
+            # cuDNN's attention builds a plan for each new shape, and ours change with every pass.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.max_context = _max_context(self.config)
         self.version = 0
         """How many updates the weights have seen."""
-        self.make_room: Callable[[], None] = lambda: None
-        """Called before an update. A sampler on the same device frees its cache here."""
+        self.free_sampler_memory: Callable[[], None] = lambda: None
+        """Called before an update. A sampler on the same device sets it."""
         self.recomputes = False
         self.head = Head(self)
         self.flex = attention == "flex" or (attention == "auto" and self.device.type == "cuda")

@@ -56,7 +56,7 @@ class SharedPacking:
         """The tokens of each pack."""
         self.prefix_tokens = sum(s.stop - s.start for s in self._segments if s.is_stem)
         """The tokens that a backward computation first runs without a gradient."""
-        self.largest_divisible = max(self.sizes, default=0)
+        self.divisible_tokens = max(self.sizes, default=0)
         """The tokens of the largest pack that a lower budget would cut."""
 
     def forward_passes(self) -> list[Pass]:
@@ -105,7 +105,7 @@ class PlainPacking:
                 self._batches.append([leaf])
         self.sizes = [len(batch) * batch[0].depth for batch in self._batches]
         several = [len(batch) * batch[0].depth for batch in self._batches if len(batch) > 1]
-        self.largest_divisible = max(several, default=0)
+        self.divisible_tokens = max(several, default=0)
 
     def forward_passes(self) -> list[Pass]:
         return [Pass(partial(self._pack, batch), False) for batch in self._batches]

@@ -13,7 +13,8 @@ def compute_dtype(setting: str, device: torch.device, config: Any) -> torch.dtyp
     if setting != "auto":
         return torch.bfloat16 if setting == "bfloat16" else torch.float32
     if device.type == "cuda":
-        return torch.bfloat16
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if is_native else torch.float32
     is_wide = getattr(config.get_text_config(), "hidden_size", 0) >= _LEAST_WIDTH
     return torch.bfloat16 if is_wide and _cpu_multiplies_bfloat16() else torch.float32
 

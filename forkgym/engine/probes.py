@@ -7,7 +7,7 @@ from torch import Tensor
 
 from forkgym.core.errors import describe
 from forkgym.core.tree import Turn
-from forkgym.engine.attention import Plan
+from forkgym.engine.attention import Plan, UnsupportedError
 from forkgym.engine.packing import Pack, PlainPacking, SharedPacking, numbered
 from forkgym.engine.traversal import Traversal
 from forkgym.engine.trie import Trie
@@ -36,6 +36,8 @@ def obstacle(network: "Network") -> str | None:
 
     def score(pack: Pack, plan: Plan) -> Tensor:
         scores = network.score(pack, plan)
+        if plan.calls > len(plan.windows):
+            raise UnsupportedError("a layer attends more than once")
         windows.update(plan.windows)
         return scores
 

@@ -45,7 +45,7 @@ class LocalSampler:
         self._running: list[Job] = []
         self._unanswered: set[Job] = set()
         self._loop: asyncio.Task[None] | None = None
-        network.make_room = self._clear
+        network.free_sampler_memory = self._clear
 
     @property
     def computed_tokens(self) -> int:
@@ -85,8 +85,8 @@ class LocalSampler:
 
     def _clear(self) -> None:
         """Free all that depends on the weights. Running jobs go on from their tokens so far."""
-        self._decoder.clear()
         self._prepacked.forget()
+        self._decoder.clear()
         self._waiting.extendleft(reversed(self._running))
         self._running, self._version = [], self.network.version
 

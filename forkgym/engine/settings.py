@@ -5,13 +5,31 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import numpy
-from pydantic import Field, field_validator, model_validator
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from forkgym.core.settings import Settings
 
 _Decay = Annotated[float, Field(ge=0, lt=1)]
 # The last factor holds for good, so with 0 a longer run would silently learn nothing.
 _Point = tuple[Annotated[int, Field(ge=0)], Annotated[float, Field(gt=0)]]
+
+
+def _with_one_message(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """pydantic would complain once for each member of the union."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"Give 'auto' or a positive number, not {value!r}") from None
+
+
+_OR_AUTO = WrapValidator(_with_one_message)
 
 
 class Compute(Settings):
@@ -28,7 +46,7 @@ class Compute(Settings):
     """Of the learner over a trie. `auto` is FlexAttention on a GPU, if a probe agrees with it."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
     """Under torchrun or accelerate: whether each rank has all the weights, or a slice."""
-    cache_gb: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
+    cache_gb: Annotated[Annotated[float, Field(gt=0)] | Literal["auto"], _OR_AUTO] = "auto"
     """The most that the built-in sampler's key-value cache may take; `auto` goes by free memory."""
 
 
@@ -48,7 +66,7 @@ class Learning(Settings):
     """By default twice the rank."""
     lora_modules: tuple[str, ...] = ()
     """By default every linear layer but the output layer."""
-    pack_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    pack_tokens: Annotated[Annotated[int, Field(ge=1)] | Literal["auto"], _OR_AUTO] = "auto"
     """Tokens in one forward pass; `auto` goes by free memory. It never changes the gradient."""
     recompute: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""

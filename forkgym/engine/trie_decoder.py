@@ -45,12 +45,14 @@ class TrieDecoder:
         self.clear()
 
     def clear(self) -> None:
-        self.cache = KVCache(self._capacity())
         self._sequences: list[_Sequence] = []
         self._batch: DecodeBatch | None = None
         """Of the sequences, in their order. None when they have changed."""
         self._is_full = False
         """The first waiting job did not fit, and will not before a running one ends."""
+        self.cache = KVCache(0)
+        # Only now, when the old cache is gone, can the free memory be read.
+        self.cache.capacity = self._capacity()
 
     def step(self, waiting: deque[Job]) -> tuple[Tensor, list[list[Job]]] | None:
         self._append_sampled_tokens()

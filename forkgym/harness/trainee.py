@@ -130,6 +130,8 @@ def _critic(policy: Network, config: TrainConfig, spec: CriticSpec) -> Descent:
         raise UsageError("With its attention frozen, the judge has no weights to train.")
     attention = "flex" if policy.flex else "blocks"
     network = Network(model, packing=policy.packs, attention=attention, dtype=policy.dtype)
+    # Looked up at each call, since the sampler sets it only later.
+    network.free_sampler_memory = lambda: policy.free_sampler_memory()
     settings = config.learner.model_copy(update={"lr": spec.lr, "lr_schedule": ()})
     if spec.heads:
         return ValueLearner(network, settings, spec.heads, slow_copy=spec.slow_copy, seed=seed)
