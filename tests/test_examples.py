@@ -101,6 +101,24 @@ def test_the_multihop_ablation_shows_no_passage():
     assert (results, episode.reward) == (["Nothing was found."], 0)
 
 
+def test_the_multihop_comparison_has_the_interval_of_compare_and_tells_the_kinds_apart():
+    asked = [("Is {} old?", "no"), ("{}: Ada or Bo?", "Ada"), ("Who made {}?", "Cy")]
+    rows = [
+        {"question": question.format(number), "answer": answer, "passages": ["text"]}
+        for question, answer in asked
+        for number in range(4)
+    ]
+    for reply in ("no", "Ada"):
+        script = {"model": lambda *_, reply=reply: reply, "out": reply, "quiet": True}
+        forkgym.evaluate(env="forkgym/Search-v0", data=rows, samples=2, **script)
+    by_kind = runpy.run_path(str(EXAMPLES / "multihop/by_kind.py"))
+    whole = forkgym.compare("no", "Ada", quiet=True)["comparisons"][0]["success_rate"]
+    interval = f"[{whole['low']:+.3f}, {whole['high']:+.3f}]"
+    assert by_kind["compare"]("no", "Ada", by_kind["KINDS"]).endswith(interval)
+    for kind, scores in [("yes-no", "1.000 to 0.000"), ("either-or", "0.000 to 1.000")]:
+        assert f"4 questions  {scores}" in by_kind["compare"]("no", "Ada", (kind,))
+
+
 def test_the_suite_runs():
     summary = forkgym.evaluate(SUITE, models=[{"model": "oracle"}], limit=2, quiet=True)
     assert [(run["env"], run["pass^4"]) for run in summary["runs"]] == [
