@@ -73,6 +73,7 @@ def test_the_examples_solve_their_tasks_with_the_oracles_replies(agent):
 @pytest.mark.parametrize("file", ["sdk.py", kit.slow("plain.py")])
 def test_the_real_models_recorded_log_probabilities_are_the_learners(file):
     small = {"steps": 1, "tasks_per_step": 2, "validation": {"tasks": 0}, "growth": {"episodes": 4}}
+    small["compute"] = {"dtype": "float32"}
     agent = f"{EXAMPLES / file}:agent"
     forkgym.train(
         EXAMPLES / "train.toml", agent=agent, data=COMPANY, out="run", quiet=True, **small

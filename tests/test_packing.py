@@ -103,6 +103,8 @@ def assert_exact(model, seed, *, packs, budgets=(7, 40, 10_000), **settings):
     expected_loss = loss(plain_batch(model, paths, old, temperature))
     expected_loss.backward()
     expected = take_gradients(model)
+    # Some gradients are 0 but for rounding, such as the queries' in a window of one token.
+    noise = 1e-6 * max(gradient.norm() for gradient in expected.values())
 
     net = Network(model)
     assert net.packs == packs
@@ -116,7 +118,7 @@ def assert_exact(model, seed, *, packs, budgets=(7, 40, 10_000), **settings):
         found = take_gradients(model)
         assert found.keys() == expected.keys()
         for name, gradient in found.items():
-            assert (gradient - expected[name]).norm() <= 1e-4 * expected[name].norm() + 1e-7, name
+            assert (gradient - expected[name]).norm() <= 1e-4 * expected[name].norm() + noise, name
 
 
 @pytest.mark.parametrize("device", DEVICES)
