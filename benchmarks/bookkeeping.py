@@ -41,9 +41,9 @@ seconds = Counter()
 
 @contextmanager
 def timed(name):
-    start = time.process_time()
+    start = time.perf_counter()
     yield
-    seconds[name] += time.process_time() - start
+    seconds[name] += time.perf_counter() - start
 
 
 class RandomTokens:
@@ -62,6 +62,7 @@ class RandomTokens:
         with timed("stand-ins"):
             turn.extends = turn.parent
             turn.context_ids = self._ids(OBSERVATION) if turn.parent else self._prompt.tolist()
+        return turn
 
     def read(self, context, action, tools):
         return Message("assistant", "word" * len(action))
@@ -121,7 +122,7 @@ def one_large_step(tasks):
     for name, spent in seconds.items():
         print(f"  {name:<17}{spent:6.1f} s")
     memory = peak_gb() - before
-    print(f"  {'in all':<17}{seconds.total():6.1f} s of CPU time, for a target of {MOST_SECONDS}")
+    print(f"  {'in all':<17}{seconds.total():6.1f} s, for a target of {MOST_SECONDS}")
     print(f"  {memory:.2f} GB at the peak, for a target of {MOST_GB}")
     print(f"  of which the trees themselves take {with_trees - before:.2f} GB")
     return seconds.total() < MOST_SECONDS and memory < MOST_GB

@@ -138,7 +138,8 @@ def test_packed_equals_plain_for_any_split(family, seed, device):
 def test_the_gradient_is_the_plain_one_for_random_trees_budgets_and_windows(
     seed, budget, window, few_keys
 ):
-    with mock.patch.multiple(tiles, FEW_KEYS=few_keys, KEYS_IN_A_WINDOW=2 * few_keys):
+    sizes = dict.fromkeys(("FEW_KEYS", "KEYS_IN_A_WINDOW", "_MOST_CAUSAL_QUERIES"), few_keys)
+    with mock.patch.multiple(tiles, **sizes):
         assert_exact(
             kit.model("Mistral", sliding_window=window), seed, packs=True, budgets=[budget]
         )
@@ -180,7 +181,7 @@ def test_a_large_batch_evaluates_its_loss_once_and_not_after_every_pack(monkeypa
     assert_exact(kit.model(), 0, packs=True, budgets=[20])
     loss = mock.Mock(wraps=Clipped(), spec=["separable"], separable=True)
     PackedLearner(Network(kit.model()), Learning(pack_tokens=20)).backward(random_paths(0), loss)
-    assert loss.call_count == 2  # for the gradient, and for the metric
+    assert loss.call_count == 1
 
 
 @pytest.mark.parametrize("family", kit.SLIDING)

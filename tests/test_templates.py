@@ -1,19 +1,24 @@
 """Whole episodes through real chat templates, token by token."""
 
+import asyncio
+import dataclasses
+import pickle
 from functools import cache
 
 import pytest
 
-from forkgym import Message, ToolCall, UsageError
+from forkgym import Message, Task, ToolCall, UsageError
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.settings import Chat
 from forkgym.agents.token_policy import TokenPolicy
 from forkgym.algos import Flat
-from forkgym.core.tree import Turn
+from forkgym.core.sampling import Request
+from forkgym.core.tree import Turn, stored
 from tests import kit
 from tests.envs import Counter
 from tests.test_calls import BROKEN
 
+NUMBERS = ("context_ids", "action_ids", "logprobs", "versions")
 SYNTAX = {
     "chatml": "python",
     "tagged": "hermes",
@@ -250,3 +255,24 @@ def test_a_tool_that_appears_midway_is_shown(name):
     made = renderer(name)
     turns = play(made, write(made, "add", amount=3), "3", env=Unlocking)
     assert ["Say it back." in made.decode(turn.full_context()) for turn in turns] == [False, True]
+
+
+def test_a_sampled_turn_is_stored_compactly_and_still_has_lists():
+    made = Renderer(kit.tokenizer(), Chat())
+    sampler = kit.Replies(made, "one", "two", "fork")
+    policy = TokenPolicy(made, sampler)
+
+    def act(parent):
+        request = Request(task=Task(), parent=parent, prompt=(Message("user", "Go"),))
+        return asyncio.run(policy.act(request))
+
+    first = act(None)
+    turns = [first, act(first), act(first)]
+    assert [turn.full_context() for turn in turns] == sampler.prompts
+    assert all(stored(turn, name).typecode for turn in turns for name in NUMBERS)
+    assert pickle.loads(pickle.dumps(first)).context_ids == sampler.prompts[0]
+    assert dataclasses.replace(first).context_ids == sampler.prompts[0]
+    first.context_ids.append(7)
+    assert first.full_context() == [*sampler.prompts[0], 7]
+    turns[1].context_ids = [8]
+    assert turns[1].full_context() == [*first.context_ids, *first.action_ids, 8]

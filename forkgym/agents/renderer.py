@@ -11,7 +11,7 @@ from forkgym.core.errors import UsageError, describe
 from forkgym.core.messages import Message, ToolCall, ToolSchema
 from forkgym.core.models import base_of, loading
 from forkgym.core.replies import parse_reply
-from forkgym.core.tree import Turn, offered
+from forkgym.core.tree import Turn, offered, stored
 
 
 def load_tokenizer(model: str) -> Any:
@@ -65,14 +65,15 @@ class Renderer:
     def _context(self, turn: Turn) -> tuple[Turn | None, list[int]]:
         """The turn whose tokens this one continues, if any, and the ids that follow them."""
         earlier, tools = turn.continues, offered(turn)
-        if earlier is None or not earlier.action_ids:
+        if earlier is None or not earlier.action_length:
             return None, self.template.ids(turn.seen(), tools)
         new = [*turn.lead, *turn.prompt]
         # An outside agent may add replies of its own.
         answers = all(m.role != "assistant" for m in new)
         if self.appends and answers and tools == offered(earlier):
             ids = self._after_reply(new, tools)
-            return earlier, ids[1:] if earlier.action_ids[-1] in self._closers else ids
+            is_closed = stored(earlier, "action_ids")[-1] in self._closers
+            return earlier, ids[1:] if is_closed else ids
         ids = self.template.ids(turn.seen(), tools)
         seen = earlier.full_context() + earlier.action_ids
         return (earlier, ids[len(seen) :]) if ids[: len(seen)] == seen else (None, ids)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from forkgym.agents.renderer import Renderer
 from forkgym.agents.spans import call_spans
-from forkgym.agents.token_storage import Contexts, interned
+from forkgym.agents.token_contexts import Contexts
 from forkgym.core.errors import ContextError, UsageError
 from forkgym.core.sampling import Completion, Request, Sampler
-from forkgym.core.tree import Turn
+from forkgym.core.tree import Turn, compact
 
 _LONGEST_TOKEN = 256
 
@@ -30,12 +30,10 @@ class TokenPolicy:
                 raise ContextError(
                     f"The prompt has {size} characters, and the context holds {limit} tokens."
                 )
-            self.renderer.rendered(turn)
+            compact(self.renderer.rendered(turn), ["context_ids"])
         if request.forced:
             self._force(turn, request)
         context = self._contexts.of(turn)
-        if not request.prefix:  # a fork inside a reply shares its sibling's list
-            turn.context_ids = interned(turn.context_ids)
         used = len(context) + len(turn.action_ids)
         if limit and used >= limit:
             raise ContextError(f"The prompt has {used} tokens, and the context holds {limit}.")
@@ -43,7 +41,7 @@ class TokenPolicy:
         room = min(budget, limit - used) if limit else budget
 
         completion = await self.sampler.complete(
-            context + array("I", turn.action_ids),
+            context + array("I", turn.action_ids) if turn.action_ids else context,
             request.sampling.model_copy(update={"max_tokens": room}),
             seed=request.seed,
             stop_ids=self.renderer.stop_ids,
@@ -51,7 +49,7 @@ class TokenPolicy:
         sampled = len(completion.ids)
         if request.sampling.stop and (turn.action_ids or len(set(completion.versions)) > 1):
             completion = self._stopped(turn.action_ids, completion, request.sampling.stop)
-        turn.action_ids += interned(completion.ids)
+        turn.action_ids += completion.ids
         turn.logprobs += completion.logprobs
         turn.versions += completion.versions
         turn.top_logprobs += completion.top_logprobs
@@ -61,6 +59,7 @@ class TokenPolicy:
             turn.spans += call_spans(self.renderer, turn, request.tools)
         if not completion.stopped:
             turn.truncated, turn.reason = True, "context" if room < budget else "turn_tokens"
+        compact(turn)
         return turn
 
     def _stopped(self, begun: list[int], new: Completion, stops: Sequence[str]) -> Completion:

@@ -29,7 +29,7 @@ class Path:
     """It is mixed into a batch of sampled paths, to be imitated."""
 
     def __post_init__(self) -> None:
-        lengths = [len(turn.action_ids) for turn in self.turns]
+        lengths = [turn.action_length for turn in self.turns]
         if not lengths == list(map(len, self.advantages)) == list(map(len, self.counts)):
             raise ValueError("a path needs one advantage and one count for each action token")
 
@@ -44,7 +44,7 @@ class Path:
     ) -> "Path":
         """Give each turn's advantage to all of its sampled tokens."""
         pairs = zip(turns, advantages, strict=True)
-        spread = [[advantage] * len(turn.action_ids) for turn, advantage in pairs]
+        spread = [[advantage] * turn.action_length for turn, advantage in pairs]
         counts = [_is_sampled(turn) for turn in turns]
         return cls(turns=turns, advantages=spread, counts=counts, weight=weight, group=group)
 
@@ -65,21 +65,21 @@ class Path:
         counts = []
         for mask in self.counts:
             skipped = min(max(0, tokens), len(mask))
-            counts.append([False] * skipped + list(mask[skipped:]))
+            counts.append([False] * skipped + list(mask[skipped:]) if skipped else list(mask))
             tokens -= len(mask)
         return replace(self, counts=counts)
 
 
 def is_constant(values: Sequence[Any]) -> bool:
     """Whether a turn's list repeats one object, as most do. That is found without comparing."""
-    if not len(values) or values[0] is not values[-1]:
+    if not isinstance(values, list) or not values or values[0] is not values[-1]:
         return False
-    return (values if isinstance(values, list) else list(values)).count(values[0]) == len(values)
+    return values.count(values[0]) == len(values)
 
 
 def _is_sampled(turn: Turn) -> list[bool]:
     """For each action id, whether the model chose it. The others were forced."""
-    mask = [True] * len(turn.action_ids)
+    mask = [True] * turn.action_length
     for label, start, end in turn.spans:
         if label == "forced":
             mask[start:end] = [False] * (end - start)

@@ -1,8 +1,10 @@
 """The rollout tree: every turn sampled for one task."""
 
 import bisect
+import contextlib
 import statistics
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,6 +21,7 @@ UNFINISHED = "unfinished"
 """Marks a summary or a captured reply that was cut off, although its episode went on."""
 ADVISED = "advised"
 """Why an episode is dropped whose copy without the advice takes its place."""
+_TYPECODES = {"context_ids": "I", "action_ids": "I", "logprobs": "d", "versions": "I"}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -142,15 +145,51 @@ class Turn:
 
     def full_context(self) -> list[int]:
         """Exactly the ids that the sampler saw before this turn's action."""
-        pieces = [self.context_ids]
+        pieces = [stored(self, "context_ids")]
         turn = self.extends
         while turn is not None:
-            pieces += [turn.action_ids, turn.context_ids]
+            pieces += [stored(turn, "action_ids"), stored(turn, "context_ids")]
             turn = turn.extends
         context: list[int] = []
         for piece in reversed(pieces):
             context += piece
         return context
+
+    @property
+    def action_length(self) -> int:
+        """How many action ids it has."""
+        return len(stored(self, "action_ids"))
+
+    if not TYPE_CHECKING:  # or mypy would accept any misspelt attribute
+
+        def __getattr__(self, name: str) -> list[Any]:
+            """Called only for a missing attribute, which the lists are after `compact`."""
+            if name not in vars(self).get("_arrays", ()):
+                raise AttributeError(f"'Turn' object has no attribute {name!r}")
+            return vars(self).setdefault(name, self._arrays[name].tolist())
+
+
+def compact(turn: Turn, names: Iterable[str] = tuple(_TYPECODES)) -> None:
+    """Keep a turn's lists of numbers as arrays, which take a seventh of the memory.
+
+    A field that is read as an attribute becomes a list again, so no reader can tell. Code that goes
+    over every token of a step uses `stored` and `action_length`, which leave the arrays alone.
+    """
+    fields = vars(turn)
+    arrays = dict(fields.get("_arrays", ()))
+    for name in names:
+        if name in fields:
+            with contextlib.suppress(TypeError):  # some log-probabilities are None
+                arrays[name] = array(_TYPECODES[name], fields[name])
+                del fields[name]
+    fields["_arrays"] = arrays
+
+
+def stored(turn: Turn, name: str) -> Sequence[Any]:
+    """One of a turn's fields as it is kept, be that an array or a list. It must not be changed."""
+    fields = vars(turn)
+    values: Sequence[Any] = fields[name] if name in fields else fields["_arrays"][name]
+    return values
 
 
 def offered(turn: Turn | None) -> list[ToolSchema]:
@@ -201,7 +240,7 @@ class Episode:
         """How many action tokens it took over from the episode that it left last."""
         turns = self.last.lineage()
         at = max((t for t, turn in enumerate(turns) if turn.is_fork), default=0)
-        return sum(len(turn.action_ids) for turn in turns[:at]) + turns[at].reused
+        return sum(turn.action_length for turn in turns[:at]) + turns[at].reused
 
     @property
     def solved(self) -> bool:

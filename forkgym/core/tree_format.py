@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import typing
+from array import array
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ from pydantic_core import to_json
 from forkgym.core.errors import UsageError, describe
 from forkgym.core.messages import Message
 from forkgym.core.task import Task
-from forkgym.core.tree import Tree, Turn
+from forkgym.core.tree import Tree, Turn, stored
 
 FORMAT = 1
 
@@ -31,7 +32,11 @@ def dumps(tree: Tree) -> str:
     numbers = {turn: number for number, turn in enumerate(tree.turns())}
     turns = [_write_turn(tree, turn, numbers) for turn in numbers]
     data = {"format": FORMAT, "task_id": tree.task.id, "task": tree.task, "meta": tree.meta}
-    return f'{_json(data)[:-1]},"turns":[{",".join(map(_turn_json, turns))}]}}'
+    # A line can be megabytes long, so it is joined only once.
+    pieces = [_json(data).removesuffix("}"), ',"turns":[']
+    for number, row in enumerate(turns):
+        pieces += ["," if number else "", _turn_json(row)]
+    return "".join([*pieces, "]}"])
 
 
 def _json(value: Any) -> str:
@@ -53,24 +58,28 @@ def _turn_json(row: dict[str, Any]) -> str:
 
 
 def _write_turn(tree: Tree, turn: Turn, numbers: dict[Turn, int]) -> dict[str, Any]:
-    row: dict[str, Any] = {"id": numbers[turn]} | {
-        name: value
-        for name, value in vars(turn).items()
-        if name != "children" and value != _DEFAULTS[name]
-    }
+    row: dict[str, Any] = {"id": numbers[turn]}
+    for name, default in _DEFAULTS.items():
+        if name != "children" and (value := _field(turn, name)) != default:
+            row[name] = value
     eldest = (turn.parent.children if turn.parent else tree.roots)[0]
     for name, value in row.items():
-        if name in _SHARED and eldest is not turn and value == getattr(eldest, name):
+        if name in _SHARED and eldest is not turn and value == _field(eldest, name):
             row[name] = {"same_as": numbers[eldest]}
         elif name in _LINKS:
             row[name] = numbers[value]
         elif name in _MESSAGES:
             row[name] = [message.to_dict() for message in value]
-        elif name in _PER_TOKEN:
+        elif name in _PER_TOKEN and turn.reused:
             row[name] = value[turn.reused :]
         elif name == "message":
             row[name] = value.to_dict()
     return row
+
+
+def _field(turn: Turn, name: str) -> Any:
+    value = stored(turn, name)
+    return value.tolist() if isinstance(value, array) else value
 
 
 def loads(line: str | bytes) -> Tree:

@@ -35,9 +35,11 @@ class CachedPlan(Plan):
         pieces: Sequence[PromptPiece],
         batch: DecodeBatch | None,
         dtype: torch.dtype,
+        layers: int,
     ) -> None:
         super().__init__(dtype)
         self._cache, self._slots, self._pieces, self._batch = cache, slots, pieces, batch
+        self._layers = layers
         self._kernels: dict[tuple[int | None, bool], list[tuple[int, Kernel]]] = {}
 
     def attend(
@@ -49,8 +51,12 @@ class CachedPlan(Plan):
         if kind not in self._kernels:
             self._kernels[kind] = self._kernels_for(*kind)
         queries, outputs = query[0].transpose(0, 1), []
-        for count, kernel in self._kernels[kind]:
-            outputs.append(kernel(queries[:count], keys, values, scale))
+        for number, (count, kernel) in enumerate(self._kernels[kind]):
+            if layer == self._layers - 1 and number < len(self._pieces):
+                # Nothing reads the last layer's outputs for a prompt.
+                outputs.append(queries.new_zeros(count, queries.shape[1], values.shape[2]))
+            else:
+                outputs.append(kernel(queries[:count], keys, values, scale))
             queries = queries[count:]
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
 

@@ -44,7 +44,7 @@ class ValueLearner(Descent):
         with self._using(self.slow) if slow else nullcontext():
             traversal.forward(values)
         rows = values.T.tolist()
-        return {turn: rows[at : at + len(turn.action_ids)] for turn, at in columns.items()}
+        return {turn: rows[at : at + turn.action_length] for turn, at in columns.items()}
 
     def fit(self, targets: Sequence[Target], follow: float = 0.0) -> dict[str, float]:
         try:
@@ -81,7 +81,7 @@ class ValueLearner(Descent):
     def _traversal(self, columns: dict[Turn, int]) -> tuple[Traversal, Tensor]:
         """Over the turns, with the table that it fills: [heads, action ids]."""
         packing = self._pack(Trie(columns), shared=self.network.packs)
-        size = sum(len(turn.action_ids) for turn in columns)
+        size = sum(turn.action_length for turn in columns)
         values = torch.zeros(len(self._bias), size, device=self.network.device)
         return Traversal(packing, [self.network], self._read), values
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from forkgym.core.batch import Path, TokenBatch, is_constant
 from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Scores
+from forkgym.core.tree import stored
 from forkgym.engine.arrays import id_array, ranges, upload
 from forkgym.engine.packing import numbered
 from forkgym.engine.trie import NO_TOKENS
@@ -33,7 +34,7 @@ class Layout:
     ) -> None:
         """With `only_advantaged`, turns whose advantages are all 0 are not to be computed. With
         `decode`, it also finds the sentences."""
-        if any(not turn.action_ids for path in paths for turn in path.turns):
+        if any(not turn.action_length for path in paths for turn in path.turns):
             raise UsageError(NO_TOKENS)
         self._device = device
         paths = [path for path in paths if any(map(any, path.counts))]
@@ -47,7 +48,7 @@ class Layout:
             if any(counts)
         ]
         turns = [turn for _, turn, _, _ in visits]
-        lengths = np.array([len(turn.action_ids) for turn in turns], dtype=np.int64)
+        lengths = np.array([turn.action_length for turn in turns], dtype=np.int64)
         firsts = lengths.cumsum() - lengths
         is_counted = _joined((counts for *_, counts in visits), lengths, np.bool_)
         advantages = _joined((values for *_, values, _ in visits), lengths, np.float32)
@@ -58,22 +59,24 @@ class Layout:
         """The turns that the model must score, with their first columns. They come first."""
         self._starts = numbered([*self.computed, *turns])
         self.advantage_share = len(set(advantaged)) / max(1, len(self._starts))
-        self._computed_columns = sum(len(turn.action_ids) for turn in self.computed)
+        self._computed_columns = sum(turn.action_length for turn in self.computed)
 
-        widths = [len(turn.action_ids) for turn in self._starts]
-        recorded = (turn.logprobs or [None] for turn in self._starts)
+        widths = [turn.action_length for turn in self._starts]
+        recorded = (stored(turn, "logprobs") or [None] for turn in self._starts)
         self.recorded = upload(_joined(recorded, widths, np.float32), device)
         """The sampler's log-probability by column; not finite where it gave none."""
-        versions = (turn.versions or [0] for turn in self._starts)
+        versions = (stored(turn, "versions") or [0] for turn in self._starts)
         self.versions = upload(_joined(versions, widths, np.int32), device)
 
         columns = ranges([self._starts[turn] for turn in turns], lengths)
-        self._index = upload(columns[is_counted], device)
+        if not is_counted.all():
+            columns, advantages = columns[is_counted], advantages[is_counted]
+        self._index = upload(columns, device)
         """For each token of the batch, its column."""
         self.size = len(self._index)
         sizes = np.add.reduceat(is_counted, firsts, dtype=np.int64)
         self._fields = _path_fields(paths, [number for number, *_ in visits], sizes, device)
-        self._fields["advantages"] = upload(advantages[is_counted], device)
+        self._fields["advantages"] = upload(advantages, device)
         if decode and visits:
             self._fields["sentence_ids"] = self._sentences(decode)
 
@@ -103,7 +106,7 @@ class Layout:
         return TokenBatch(**fields, **self._fields, reduced=reduced, sampled=sampled)
 
     def _sentences(self, decode: Callable[[list[int]], str]) -> Tensor:
-        ids = np.concatenate([id_array(turn.action_ids) for turn in self._starts])
+        ids = np.concatenate([id_array(stored(turn, "action_ids")) for turn in self._starts])
         distinct, places = np.unique(ids, return_inverse=True)
         ends = np.array([bool(_SENTENCE_END.search(decode([id]))) for id in distinct.tolist()])
         earlier_ends = upload(ends[places].cumsum() - ends[places], self._device)[self._index]
@@ -130,7 +133,10 @@ def _path_fields(
     """
 
     def for_each_token(by_path: Any, dtype: type[Any]) -> Tensor:
-        return upload(np.repeat(np.asarray(by_path, dtype=dtype)[owners], sizes), device)
+        values = np.asarray(by_path, dtype=dtype)
+        if len(np.unique(values)) == 1:  # as is usual, and then it takes no memory
+            return upload(values[:1], device).expand(int(sizes.sum()))
+        return upload(np.repeat(values[owners], sizes), device)
 
     groups = np.unique([path.group for path in paths], return_inverse=True)[1]
     return {

@@ -120,15 +120,16 @@ class PackedLearner(Descent):
 
         if self._must_score_first(loss, layout, trie, packing):
             traversal.forward(scores)
-            slopes = _gradient(value_of, self.team.joined(scores, is_own))
+            value, slopes = _with_gradient(value_of, self.team.joined(scores, is_own))
             traversal.backward(scores, lambda columns: slopes[:, columns])
         else:
-            traversal.backward(scores, lambda columns: _gradient(value_of, scores)[:, columns])
+            value = None
+            traversal.backward(scores, lambda own: _with_gradient(value_of, scores)[1][:, own])
         self.team.average_gradients([*self.parameters.values()])
         scores = self.team.joined(scores, is_own)
 
         metrics = {
-            "loss": value_of(scores).item(),
+            "loss": (value_of(scores) if value is None else value).item(),
             "packed_tokens": self.team.total(sum(packing.sizes)),
             "prefix_tokens": self.team.total(packing.prefix_tokens),
         }
@@ -171,7 +172,7 @@ class PackedLearner(Descent):
         self, network: Network, turns: Sequence[Turn], reductions: Mapping[str, Reduction]
     ) -> Scores:
         columns = numbered(turns)
-        lengths = [len(turn.action_ids) for turn in columns]
+        lengths = [turn.action_length for turn in columns]
         packing = self._pack(Trie(columns), shared=self._shares_prefixes)
         table = torch.zeros(1 + len(reductions), sum(lengths), device=self.network.device)
         self._traversal(packing, network, reductions).forward(table)
@@ -204,7 +205,7 @@ class PackedLearner(Descent):
             return None
         columns = packing.trie.columns
         is_own = np.zeros(size, dtype=np.bool_)
-        is_own[ranges([*columns.values()], [len(turn.action_ids) for turn in columns])] = True
+        is_own[ranges([*columns.values()], [turn.action_length for turn in columns])] = True
         return upload(is_own, self.network.device)
 
     @property
@@ -213,13 +214,13 @@ class PackedLearner(Descent):
         return self.network.packs and (self._teacher is None or self._teacher.packs)
 
 
-def _gradient(value_of: Callable[[Tensor], Tensor], scores: Tensor) -> Tensor:
-    """Of the loss, with respect to a table of scores."""
+def _with_gradient(value_of: Callable[[Tensor], Tensor], scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss, and its gradient with respect to a table of scores."""
     leaf = scores.detach().requires_grad_()
     value = value_of(leaf)
     if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
         raise UsageError("A loss must return a scalar tensor that has a gradient.")
-    return torch.autograd.grad(value, leaf)[0]
+    return value.detach(), torch.autograd.grad(value, leaf)[0]
 
 
 def _reductions(loss: Loss, *, on_policy: bool) -> dict[str, Reduction]:

@@ -147,7 +147,7 @@ def numbered(turns: Iterable[Turn]) -> dict[Turn, int]:
     for turn in turns:
         if turn not in columns:
             columns[turn] = count
-            count += len(turn.action_ids)
+            count += turn.action_length
     return columns
 
 

@@ -42,24 +42,26 @@ class _Stem:
 class Prefixes:
     """One model's stems above the current segment, on a walk through a trie."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, flex: bool) -> None:
-        self.device, self.dtype, self.flex = device, dtype, flex
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, layers: int, *, flex: bool
+    ) -> None:
+        self.device, self.dtype, self.layers, self.flex = device, dtype, layers, flex
         self._stems: list[_Stem] = []
 
-    def plan(self, segment: Segment, ancestry: Ancestry) -> "SegmentPlan":
-        """For the next pass. A stem's first pass stores its states, and its second takes the
-        gradients that were collected for them."""
+    def plan(self, segment: Segment, ancestry: Ancestry, rows: Ints) -> "SegmentPlan":
+        """For the next pass, whose `rows` predict something. A stem's first pass stores its
+        states, and its second takes the gradients that were collected for them."""
         start = segment.start
         self._stems = [s for s in self._stems if s.segment.start <= start < s.segment.end]
         above = [(s, int((s.ends > start).sum())) for s in self._stems if s.segment != segment]
         if not segment.is_stem:
-            return SegmentPlan(self, ancestry, above)
+            return SegmentPlan(self, ancestry, rows, above)
         if len(above) < len(self._stems):
-            return SegmentPlan(self, ancestry, above, collected=self._stems[-1])
+            return SegmentPlan(self, ancestry, rows, above, collected=self._stems[-1])
         ends = ancestry.ends[ancestry.prefix :] - ancestry.prefix + start
-        rows = np.flatnonzero(ends > segment.stop)
-        self._stems.append(_Stem(segment, upload(rows, self.device), ends[rows]))
-        return SegmentPlan(self, ancestry, above, to_store=self._stems[-1])
+        kept = np.flatnonzero(ends > segment.stop)
+        self._stems.append(_Stem(segment, upload(kept, self.device), ends[kept]))
+        return SegmentPlan(self, ancestry, rows, above, to_store=self._stems[-1])
 
 
 class SegmentPlan(Plan):
@@ -69,6 +71,7 @@ class SegmentPlan(Plan):
         self,
         prefixes: Prefixes,
         ancestry: Ancestry,
+        rows: Ints,
         above: list[tuple[_Stem, int]],
         *,
         to_store: _Stem | None = None,
@@ -78,14 +81,18 @@ class SegmentPlan(Plan):
         super().__init__(prefixes.dtype)
         self.above, self.collected = above, collected
         self._prefixes, self._ancestry, self._to_store = prefixes, ancestry, to_store
-        self._kernels: dict[tuple[int | None, bool], _Kernel] = {}
+        self._rows = rows
+        self._kernels: dict[tuple[int | None, bool, bool], _Kernel] = {}
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
         key = self._after_prefix((layer, "key"), key)
         value = self._after_prefix((layer, "value"), value)
-        kind = (self.windows[layer], tiles.fits(query, value))
+        uses_tiles = tiles.fits(query, value) and not self._prefixes.flex
+        # Of the last layer's outputs, only those that predict something are ever read.
+        is_sparse = uses_tiles and layer == self._prefixes.layers - 1
+        kind = (self.windows[layer], uses_tiles, is_sparse)
         if kind not in self._kernels:
             self._kernels[kind] = self._kernel(*kind)
         return self._kernels[kind](query, key, value, scale)
@@ -98,11 +105,11 @@ class SegmentPlan(Plan):
         joined: Tensor = _AfterPrefix.apply(states, self, name)  # type: ignore[no-untyped-call]
         return joined
 
-    def _kernel(self, window: int | None, fits_tiles: bool) -> _Kernel:
+    def _kernel(self, window: int | None, uses_tiles: bool, is_sparse: bool) -> _Kernel:
         ancestry, device = self._ancestry, self._prefixes.device
         window = ancestry.effective(window)
-        if fits_tiles and not self._prefixes.flex:
-            return tiles.Tiles(ancestry, window, self.dtype)
+        if uses_tiles:
+            return tiles.Tiles(ancestry, window, self.dtype, self._rows if is_sparse else None)
         if ancestry.is_one_sequence and not window:
             return _causal_attention
         if self._prefixes.flex:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forkgym.engine.arrays import Ints
 from forkgym.engine.attention import Ancestry, sees
 
 # What `scaled_dot_product_attention` calls on a CPU. Only these return the log-sum-exp.
@@ -23,7 +24,7 @@ FEW_KEYS = 96
 """Shorter chains of keys share a masked tile, since a call costs more than they do."""
 KEYS_IN_A_WINDOW = 256
 """Under a sliding window, the most keys in a tile. Only the tiles at its edges need masks."""
-_LARGEST_CAUSAL_TILE = 128
+_MOST_CAUSAL_QUERIES = 128
 _HIDDEN = -1e30
 """Finite, since the kernel reports a log-sum-exp of 0 for a query whose keys are all at -inf."""
 _NONE, _SOME, _ALL = 0, 1, 2
@@ -42,13 +43,23 @@ def fits(query: Tensor, value: Tensor) -> bool:
 
 
 class Tiles:
-    def __init__(self, ancestry: Ancestry, window: int | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, ancestry: Ancestry, window: int | None, dtype: torch.dtype, rows: Ints | None = None
+    ) -> None:
+        """With `rows`, only those of the pass's tokens attend, and the others' outputs are 0."""
         self._ancestry, self._window, self._dtype = ancestry, window, dtype
+        self._rows = None if rows is None else torch.from_numpy(np.unique(rows))
+        self._queries: Ints = np.arange(ancestry.prefix, len(ancestry))
+        if self._rows is not None:
+            self._queries = self._queries[self._rows.numpy()]
         self._tiles = [tile for keys in self._key_ranges() for tile in self._tiles_of(*keys)]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        output: Tensor = _TiledAttention.apply(query, key, value, self._tiles, scale)  # type: ignore[no-untyped-call]
-        return output
+        own = query if self._rows is None else query.index_select(2, self._rows)
+        output: Tensor = _TiledAttention.apply(own, key, value, self._tiles, scale)  # type: ignore[no-untyped-call]
+        if self._rows is None:
+            return output
+        return torch.zeros_like(query.transpose(1, 2)).index_copy(1, self._rows, output)
 
     def _key_ranges(self) -> Iterator[tuple[int, int]]:
         """Each long chain of keys by itself, and the short ones in groups."""
@@ -67,9 +78,11 @@ class Tiles:
                 group_start = stop
 
     def _tiles_of(self, start: int, stop: int) -> Iterator[_Tile]:
+        """For the keys from `start` up to `stop`."""
         ancestry, keys = self._ancestry, slice(start, stop)
         ends, positions = ancestry.ends[keys], ancestry.positions[keys]
-        queries = np.arange(max(start, ancestry.prefix), min(ends.max(), len(ancestry)))
+        below = self._queries_in(start, int(ends.max()))
+        queries = self._queries[below]
         is_chain = ends.min() == ends.max()
         seen = np.where(is_chain & (queries >= stop), _ALL, _SOME)
         if self._window:
@@ -80,28 +93,39 @@ class Tiles:
         for first, last in itertools.pairwise(edges):
             if first == last or seen[first] == _NONE:
                 continue
-            rows = queries[first:last]
-            own = slice(rows[0] - ancestry.prefix, rows[-1] + 1 - ancestry.prefix)
+            own = slice(below.start + first, below.start + last)
             if seen[first] == _ALL:
                 yield _Tile(own, keys)
-            elif is_chain and rows[0] == start and not self._window:
-                yield from _causal_tiles(start, stop, ancestry.prefix)
+            elif is_chain and not self._window:
+                yield from self._causal_tiles(start, stop)
             else:
-                columns = np.arange(start, stop)
-                visible = sees(rows, columns, ancestry.ends, ancestry.positions, self._window)
-                mask = torch.where(torch.from_numpy(visible), 0.0, _HIDDEN).to(self._dtype)
-                yield _Tile(own, keys, mask=mask)
+                yield self._masked_tile(own, keys)
 
+    def _causal_tiles(self, start: int, stop: int) -> Iterator[_Tile]:
+        """A chain's attention to itself, in halves: the kernel skips little above the diagonal."""
+        own, keys = self._queries_in(start, stop), slice(start, stop)
+        count = own.stop - own.start
+        if count > _MOST_CAUSAL_QUERIES:
+            middle = int(self._queries[own.start + count // 2])
+            yield from self._causal_tiles(start, middle)
+            yield _Tile(self._queries_in(middle, stop), slice(start, middle))
+            yield from self._causal_tiles(middle, stop)
+        elif count == stop - start:
+            yield _Tile(own, keys, is_causal=True)
+        else:
+            yield self._masked_tile(own, keys)
 
-def _causal_tiles(start: int, stop: int, prefix: int) -> Iterator[_Tile]:
-    """A chain's attention to itself. The kernel skips little above the diagonal, so this does."""
-    if stop - start <= _LARGEST_CAUSAL_TILE:
-        yield _Tile(slice(start - prefix, stop - prefix), slice(start, stop), is_causal=True)
-        return
-    middle = (start + stop) // 2
-    yield from _causal_tiles(start, middle, prefix)
-    yield _Tile(slice(middle - prefix, stop - prefix), slice(start, middle))
-    yield from _causal_tiles(middle, stop, prefix)
+    def _masked_tile(self, queries: slice, keys: slice) -> _Tile:
+        ancestry, columns = self._ancestry, np.arange(keys.start, keys.stop)
+        rows = self._queries[queries]
+        visible = sees(rows, columns, ancestry.ends, ancestry.positions, self._window)
+        mask = torch.where(torch.from_numpy(visible), 0.0, _HIDDEN).to(self._dtype)
+        return _Tile(queries, keys, mask=mask)
+
+    def _queries_in(self, start: int, stop: int) -> slice:
+        """The places of the queries whose own keys are from `start` up to `stop`."""
+        first, last = self._queries.searchsorted([start, stop]).tolist()
+        return slice(first, last)
 
 
 def _grouped(states: Tensor, key_heads: int) -> Tensor:

@@ -62,7 +62,7 @@ class Traversal:
     ) -> None:
         plans: Sequence[object] = [None] * len(prefixes)
         if pack.segment and pack.ancestry:
-            plans = [own.plan(pack.segment, pack.ancestry) for own in prefixes]
+            plans = [own.plan(pack.segment, pack.ancestry, pack.rows) for own in prefixes]
         distinct = self._team.run(partial(self._read, pack, *plans))
         found = distinct.index_select(1, upload(pack.predictions, scores.device))
         columns = upload(pack.columns, scores.device)
@@ -72,4 +72,7 @@ class Traversal:
             found.backward(gradient * self._team.size)  # the ranks' gradients are averaged
 
     def _no_prefixes(self) -> list[Prefixes]:
-        return [Prefixes(each.device, each.dtype, flex=each.flex) for each in self._networks]
+        return [
+            Prefixes(each.device, each.dtype, each.config.num_hidden_layers, flex=each.flex)
+            for each in self._networks
+        ]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forkgym.core.errors import UsageError
-from forkgym.core.tree import Turn
+from forkgym.core.tree import Turn, stored
 from forkgym.engine.arrays import Ints, common_length, id_array
 
 NO_TOKENS = (
@@ -108,7 +108,8 @@ class Trie:
         if turn.extends is not None:
             run, before = self._inserted[turn.extends]
             held_back = before[-1:]
-        ids = np.concatenate([held_back, id_array(turn.context_ids), id_array(turn.action_ids)])
+        own = [id_array(stored(turn, name)) for name in ("context_ids", "action_ids")]
+        ids = np.concatenate([held_back, *own])
         self._inserted[turn] = (_insert(run, ids[:-1]), ids)
 
     def _number_slots(self) -> None:
@@ -125,7 +126,7 @@ class Trie:
 
     def _add_targets(self, turn: Turn) -> int:
         run, ids = self._inserted[turn]
-        left = len(turn.action_ids)
+        left = turn.action_length
         if not 0 < left <= run.depth:
             raise UsageError(NO_TOKENS)
         action, last_slot = ids[-left:], run.stop - 1

@@ -167,7 +167,8 @@ class TrieDecoder:
 
         network = self._network
         written = network.tensor(np.concatenate(slots))
-        plan = CachedPlan(self.cache, written, pieces, batch, network.dtype)
+        layers = network.config.num_hidden_layers
+        plan = CachedPlan(self.cache, written, pieces, batch, network.dtype, layers)
         rows = np.arange(len(positions) - max(1, len(newest)), len(positions))
         return network.logits(np.concatenate(ids)[None], rows, plan, positions)
 

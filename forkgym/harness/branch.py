@@ -10,7 +10,7 @@ from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.messages import Message, joined
 from forkgym.core.sampling import Request
 from forkgym.core.task import derive_seed
-from forkgym.core.tree import Tree, Turn, acts, offered
+from forkgym.core.tree import Tree, Turn, acts, offered, stored
 from forkgym.envs import forking
 from forkgym.envs.driver import Driver, Outcome
 
@@ -135,7 +135,7 @@ class Branch:
         except PolicyError as error:
             turn = Turn(error=str(error))
         self.sampled_tokens += turn.sampled_tokens
-        self._rollouts.usage.add(turn.sampled_tokens, turn.versions)
+        self._rollouts.usage.add(turn.sampled_tokens, stored(turn, "versions"))
         return request.place(turn)
 
     async def commit(self, turn: Turn) -> None:

@@ -69,7 +69,8 @@ def replace_json(path: Path, value: Any) -> None:
 def append(path: Path, lines: Iterable[str]) -> None:
     """A crash may leave the last line cut short. Whoever resumes drops it."""
     with writing(path), _synced(path, "a") as file:
-        file.writelines(line + "\n" for line in lines)
+        for line in lines:
+            print(line, file=file)
 
 
 def destination(given: str | os.PathLike[str]) -> Path:

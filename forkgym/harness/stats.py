@@ -85,7 +85,7 @@ class Tally:
             for message in (*turn.observation, *(turn.prompt if turn.follows else ())):
                 counts["tool_calls"] += message.role == "tool"
                 counts["tool_errors"] += message.role == "tool" and message.is_error
-            if turn.parent and turn.action_ids:
+            if turn.parent and turn.action_length:
                 self._means["merged_turns"].add(turn.extends is not None)
             if not turn.children and turn.error is None and turn.kind != "reflection":
                 counts["answered"] += bool(turn.message or turn.parent)

@@ -32,6 +32,7 @@ class StateGraph:
         self.returns: dict[Turn, float] = {}
         """Each turn's mean return by its own descendants alone, with nothing merged."""
         self.values: dict[State, float] = {}
+        self._depths: dict[State, int] = {}
         self._sources: dict[Turn, State] = {}
         self._targets: dict[Turn, State] = {}
         self._edges: defaultdict[State, list[Turn]] = defaultdict(list)
@@ -87,6 +88,7 @@ class StateGraph:
             # The middle of an action is no state that a later turn could come back to.
             self._sources[turn] = (state, "inside") if starts and turn.reuses else state
             self._edges[self._sources[turn]].append(turn)
+            self._depths[self._sources[turn]] = depths[turn]
             if turn.parent and not starts:
                 self._targets[turn.parent] = self._sources[turn]
 
@@ -104,6 +106,14 @@ class StateGraph:
                 self.returns[turn.parent] += self.gamma * self.returns[turn] / fair[turn.parent]
 
     def _back_up(self) -> None:
+        if self._by_turn:  # there are no cycles, and the latest turns' states come first
+            for state in sorted(self._edges, key=self._depths.__getitem__, reverse=True):
+                earned, weight = self._totals(self._edges[state])
+                self.values[state] = earned / weight
+        else:
+            self._back_up_through_cycles()
+
+    def _back_up_through_cycles(self) -> None:
         import networkx as nx
 
         graph: nx.DiGraph[Any] = nx.DiGraph()
