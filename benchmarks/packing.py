@@ -61,7 +61,8 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     model = load_model(options.model, Compute(), Learning())
-    packed, plain = (PackedLearner(Network(model, packing=on), Learning()) for on in (True, False))
+    packed = PackedLearner(Network(model), Learning())
+    plain = PackedLearner(Network(model, packing=False), Learning(pack_tokens=1))
     timed(packed, batch(20, (2,)))  # warm up
 
     print(f"{options.model} with LoRA on {model.device}, {torch.get_num_threads()} threads")

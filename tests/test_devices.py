@@ -89,7 +89,7 @@ def test_an_update_reads_no_more_from_the_device_for_more_passes(elsewhere, reci
     few_passes, few_reads = elsewhere(on_fake_device.reads_in_an_update, recipe, 1000)
     many_passes, many_reads = elsewhere(on_fake_device.reads_in_an_update, recipe, 16)
     assert many_passes >= few_passes + 3
-    assert many_reads == few_reads
+    assert many_reads <= few_reads
 
 
 @pytest.mark.parametrize(

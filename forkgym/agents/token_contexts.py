@@ -7,7 +7,7 @@ from forkgym.core.tree import Turn, stored
 
 
 class Contexts:
-    """The whole contexts of the latest turns, as arrays from which the next turns' are copied.
+    """The whole contexts of the latest turns, as arrays that the next turns take over.
 
     Gathering a context anew from the lists of all earlier turns would cost an episode time in
     proportion to the square of its length.
@@ -18,12 +18,12 @@ class Contexts:
         self._sweep_at = 0
 
     def of(self, turn: Turn) -> "array[int]":
-        """The ids of `turn.full_context()`."""
+        """The ids of `turn.full_context()`. The array grows when the following turn asks."""
         earlier = turn.extends
         if earlier is not None and earlier in self._latest:
-            new = array("I", stored(earlier, "action_ids"))
-            new.extend(stored(turn, "context_ids"))
-            context = self._latest.pop(earlier) + new
+            context = self._latest.pop(earlier)
+            context.extend(stored(earlier, "action_ids"))
+            context.extend(stored(turn, "context_ids"))
         else:
             context = array("I", turn.full_context())
         self._latest[turn] = context

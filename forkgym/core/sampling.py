@@ -101,7 +101,7 @@ class Completion:
 
 
 class Sampler(Protocol):
-    """Token ids in, token ids out."""
+    """Token ids in, token ids out. `ids` may change once the call has returned."""
 
     max_context: int | None
 

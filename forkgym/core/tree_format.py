@@ -30,12 +30,11 @@ _DEFAULTS = vars(Turn())
 def dumps(tree: Tree) -> str:
     """One line, without its newline."""
     numbers = {turn: number for number, turn in enumerate(tree.turns())}
-    turns = [_write_turn(tree, turn, numbers) for turn in numbers]
     data = {"format": FORMAT, "task_id": tree.task.id, "task": tree.task, "meta": tree.meta}
     # A line can be megabytes long, so it is joined only once.
     pieces = [_json(data).removesuffix("}"), ',"turns":[']
-    for number, row in enumerate(turns):
-        pieces += ["," if number else "", _turn_json(row)]
+    for turn, number in numbers.items():
+        pieces += ["," if number else "", _turn_json(_write_turn(tree, turn, numbers))]
     return "".join([*pieces, "]}"])
 
 
