@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from forkgym.algos import Clipped
 from forkgym.core.batch import Path, TokenBatch
 from forkgym.core.tree import Turn
-from forkgym.engine import blocks, head, learner, tiles, weights
+from forkgym.engine import blocks, head, learner, linear, tiles, weights
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.linear import fuse_lora
 from forkgym.engine.network import Network
@@ -213,7 +213,10 @@ def test_logits_that_are_scaled_after_the_output_layer():
     assert_exact(kit.model("Granite", logits_scaling=4.0), 1, packs=True, budgets=[60])
 
 
-def test_fused_lora_layers_give_pefts_own_gradients():
+@pytest.mark.parametrize("onednn", [False, linear.HAS_ONEDNN])
+def test_fused_lora_layers_give_pefts_own_gradients(monkeypatch, onednn):
+    monkeypatch.setattr(linear, "_ONEDNN_IS_FASTER", onednn)
+    monkeypatch.setattr(linear, "_MANY_ROWS", 1)
     config = peft.LoraConfig(
         r=2, lora_alpha=6, target_modules="all-linear", init_lora_weights=False
     )

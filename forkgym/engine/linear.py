@@ -8,11 +8,13 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+_ONEDNN_IS_FASTER = HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
+"""It beats torch's default on an AMD CPU with AVX-512, and loses to it on one without."""
 _MANY_ROWS = 64
 
 
 class _Frozen(torch.autograd.Function):
-    """A product with weights that do not learn, by oneDNN. On AMD it beats torch's default."""
+    """A product with weights that do not learn, by oneDNN."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -38,7 +40,7 @@ def apply_linear(layer: Any, rows: Tensor) -> Tensor:
 
 
 def _suits_onednn(layer: Any, rows: Tensor) -> bool:
-    if not (HAS_ONEDNN and rows.is_cpu and type(layer) is nn.Linear):
+    if not (_ONEDNN_IS_FASTER and rows.is_cpu and type(layer) is nn.Linear):
         return False
     if rows.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return False
