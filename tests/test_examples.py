@@ -76,13 +76,14 @@ def film_question(film_text, person_text, **changes):
     ("row", "replies"),
     [
         (film_question("By Ada Ferro.", "Born in Tarsk."), ["Red Dune", "Ada Ferro", "Tarsk"]),
+        (film_question("By Ada Ferro.", "Born.", answer="no"), ["Red Dune", "Ada Ferro", "no"]),
         (film_question("By a newcomer.", "Born in Tarsk."), ["Red Dune", "I cannot tell."]),
         (
             film_question("By Ada Ferro.", "She made many films. Born in Tarsk."),
             ["Red Dune", "Ada Ferro", "I cannot tell."],
         ),
     ],
-    ids=["chain", "name not shown", "answer cut off"],
+    ids=["chain", "verdict", "name not shown", "answer cut off"],
 )
 def test_the_multihop_oracle_writes_only_what_it_has_read(row, replies):
     arguments = {"top_k": 1, "max_chars": 20}
@@ -90,12 +91,6 @@ def test_the_multihop_oracle_writes_only_what_it_has_read(row, replies):
     said = [message for message in episode.last.conversation() if message.role == "assistant"]
     queries = [message.tool_calls[0].arguments["query"] for message in said[:-1]]
     assert [*queries, said[-1].content] == replies
-
-
-def test_the_multihop_oracle_answers_about_a_quarter_of_the_yes_no_questions():
-    rows = [film_question("By Ada Ferro.", f"Born in {n}.", answer="no") for n in range(80)]
-    summary = forkgym.evaluate(env=f"{MULTIHOP}:MultiHop", model="oracle", data=rows, quiet=True)
-    assert 0.1 < summary["success_rate"] < 0.4
 
 
 def test_the_multihop_ablation_shows_no_passage():

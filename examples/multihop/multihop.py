@@ -1,7 +1,6 @@
 """`Search` with a teacher that a very small model can follow, and a retriever for an ablation."""
 
 import re
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,10 +21,6 @@ class MultiHop(Search):
         It writes only what it has read. Where a name or the answer has not been shown, it gives
         up, so that the warm start leaves the episode out and does not teach the model to invent.
         """
-        answer = task["answers"][0]
-        if answer in ("yes", "no") and zlib.crc32(str(task["support"]).encode()) % 4:
-            # These are a third of the questions, and teach little but to say no. A quarter stay.
-            return Message("assistant", GIVE_UP)
         shown = "\n".join(m.content for m in messages if m.role in ("user", "tool"))
         searches = sum(message.role == "tool" for message in messages)
         titles = list(dict.fromkeys(title for title, _ in task["support"]))
@@ -34,6 +29,7 @@ class MultiHop(Search):
             if name is None:
                 return Message("assistant", GIVE_UP)
             return Message("assistant", tool_calls=(ToolCall("search", {"query": name}),))
+        answer = task["answers"][0]
         if answer in ("yes", "no"):
             return Message("assistant", answer)
         return Message("assistant", as_shown(answer, shown) or GIVE_UP)
