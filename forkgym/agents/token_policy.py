@@ -30,7 +30,8 @@ class TokenPolicy:
                 raise ContextError(
                     f"The prompt has {size} characters, and the context holds {limit} tokens."
                 )
-            compact(self.renderer.rendered(turn), ["context_ids"])
+            self.renderer.rendered(turn)
+            compact(turn, ["context_ids"])  # now, so that the whole context is built from an array
         if request.forced:
             self._force(turn, request)
         context = self._contexts.of(turn)
@@ -40,8 +41,11 @@ class TokenPolicy:
         budget = max(1, request.sampling.max_tokens - len(turn.action_ids))
         room = min(budget, limit - used) if limit else budget
 
+        prompt = context
+        if turn.action_ids:  # a fork inside a reply, or forced text
+            prompt = context + array("I", turn.action_ids)
         completion = await self.sampler.complete(
-            context + array("I", turn.action_ids) if turn.action_ids else context,
+            prompt,
             request.sampling.model_copy(update={"max_tokens": room}),
             seed=request.seed,
             stop_ids=self.renderer.stop_ids,

@@ -65,13 +65,16 @@ class Path:
         counts = []
         for mask in self.counts:
             skipped = min(max(0, tokens), len(mask))
-            counts.append([False] * skipped + list(mask[skipped:]) if skipped else list(mask))
+            counts.append([False] * skipped + list(mask[skipped:]))
             tokens -= len(mask)
         return replace(self, counts=counts)
 
 
 def is_constant(values: Sequence[Any]) -> bool:
-    """Whether a turn's list repeats one object, as most do. That is found without comparing."""
+    """A quick test of whether a list repeats one value, as most of a turn's lists do.
+
+    It may say no for equal values that are different objects, so it serves only as a shortcut.
+    """
     if not isinstance(values, list) or not values or values[0] is not values[-1]:
         return False
     return values.count(values[0]) == len(values)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from forkgym.core.errors import describe
 from forkgym.engine.arrays import Ints, id_array
-from forkgym.engine.jobs import PROMPT_TOKENS_PER_PASS, Job
+from forkgym.engine.jobs import Job, prompt_tokens_per_pass
 from forkgym.engine.network import Network
 from forkgym.engine.probes import tolerance
 
@@ -78,7 +78,7 @@ class BatchDecoder:
         """`capacity` says how many tokens the caches may hold, while they are empty."""
         self.computed_tokens = 0
         self._network, self._capacity = network, capacity
-        self._tokens_per_pass = PROMPT_TOKENS_PER_PASS.get(network.device.type, 2048)
+        self._tokens_per_pass = prompt_tokens_per_pass(network.device)
         self.clear()
         obstacle = _obstacle(network)
         self._batches = obstacle is None

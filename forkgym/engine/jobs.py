@@ -7,12 +7,18 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from forkgym.core.sampling import Completion, Sampling
 from forkgym.engine.arrays import Ints, id_array
 
 PROMPT_TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192}
+
+
+def prompt_tokens_per_pass(device: torch.device) -> int:
+    """How many tokens of new prompts the sampler computes in one forward pass."""
+    return PROMPT_TOKENS_PER_PASS.get(device.type, PROMPT_TOKENS_PER_PASS["cpu"])
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from forkgym.engine import memory
 from forkgym.engine.arrays import Ints, id_array, ranges
 from forkgym.engine.cached_attention import CachedPlan, PromptPiece
 from forkgym.engine.decoding import DecodeBatch
-from forkgym.engine.jobs import PROMPT_TOKENS_PER_PASS, Job
+from forkgym.engine.jobs import Job, prompt_tokens_per_pass
 from forkgym.engine.kv_cache import KVCache
 from forkgym.engine.network import Network
 
@@ -40,7 +40,7 @@ class TrieDecoder:
         """`capacity` says how many tokens a new cache may hold."""
         self.computed_tokens = 0
         self._network, self._capacity = network, capacity
-        self._tokens_per_pass = PROMPT_TOKENS_PER_PASS.get(network.device.type, 2048)
+        self._tokens_per_pass = prompt_tokens_per_pass(network.device)
         self._key_bytes = memory.key_value_bytes(network) // network.config.num_hidden_layers
         self.clear()
 
