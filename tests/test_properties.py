@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forkgym
-from forkgym import Message, ToolCall
+from forkgym import Message, Task, ToolCall
 from forkgym.agents.wire import SYNTAXES
 from forkgym.core import tree_format
 from forkgym.core.replies import parse_reply, write_reply
+from forkgym.core.tree import Tree, Turn, compact
 from forkgym.envs import CallCost, TurnLimit, read_tasks
 from forkgym.harness.values import parse_assignments
 from tests import strategies as s
@@ -35,6 +37,29 @@ def test_a_stored_tree_comes_back_whole(tree):
     line = tree_format.dumps(tree)
     back = tree_format.loads(line)
     assert (plain(back), back.task, line.splitlines()) == (plain(tree), tree.task, [line])
+
+
+@given(s.trees(), st.randoms())
+def test_a_tree_is_written_alike_whichever_of_its_turns_keep_arrays(tree, rng):
+    line = tree_format.dumps(tree)
+    for turn in tree.turns():
+        if rng.random() < 0.5:
+            compact(turn)
+    assert tree_format.dumps(tree) == line
+
+
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+@pytest.mark.parametrize("form", ["list", "array", "with a gap", "candidate"])
+def test_a_log_probability_that_is_not_finite_is_not_written_as_a_missing_one(value, form):
+    turn = Turn(action_ids=[3, 4], logprobs=[-1.0, value], versions=[0, 0])
+    if form == "array":
+        compact(turn)
+    if form == "with a gap":
+        turn.logprobs[0] = None
+    if form == "candidate":
+        turn.logprobs, turn.top_logprobs = [-1.0, -1.0], [[(3, -1.0)], [(4, value)]]
+    with pytest.raises(ValueError, match="not finite"):
+        tree_format.dumps(Tree(Task(), [turn]))
 
 
 @given(s.trees())

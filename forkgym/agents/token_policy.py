@@ -44,11 +44,11 @@ class TokenPolicy:
         prompt = context
         if turn.action_ids:  # a fork inside a reply, or forced text
             prompt = context + array("I", turn.action_ids)
+        sampling = request.sampling
+        if room != sampling.max_tokens:
+            sampling = sampling.model_copy(update={"max_tokens": room})
         completion = await self.sampler.complete(
-            prompt,
-            request.sampling.model_copy(update={"max_tokens": room}),
-            seed=request.seed,
-            stop_ids=self.renderer.stop_ids,
+            prompt, sampling, seed=request.seed, stop_ids=self.renderer.stop_ids
         )
         sampled = len(completion.ids)
         if request.sampling.stop and (turn.action_ids or len(set(completion.versions)) > 1):

@@ -62,10 +62,12 @@ class Path:
 
     def after(self, tokens: int) -> "Path":
         """The same path, on which its first so many action tokens do not count."""
-        counts = []
-        for mask in self.counts:
-            skipped = min(max(0, tokens), len(mask))
-            counts.append([False] * skipped + list(mask[skipped:]))
+        counts = list(self.counts)
+        for number, mask in enumerate(self.counts):
+            if tokens <= 0:
+                break
+            skipped = min(tokens, len(mask))
+            counts[number] = [False] * skipped + list(mask[skipped:])
             tokens -= len(mask)
         return replace(self, counts=counts)
 

@@ -1,7 +1,6 @@
 """The rollout tree: every turn sampled for one task."""
 
 import bisect
-import contextlib
 import statistics
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -178,18 +177,29 @@ def compact(turn: Turn, names: Iterable[str] = tuple(_TYPECODES)) -> None:
     fields = vars(turn)
     arrays = dict(fields.get("_arrays", ()))
     for name in names:
-        if name in fields:
-            with contextlib.suppress(TypeError):  # some log-probabilities are None
-                arrays[name] = array(_TYPECODES[name], fields[name])
-                del fields[name]
+        if not fields.get(name):
+            continue  # an empty list stays one, and so equals the field's default
+        numbers = array(_TYPECODES[name])
+        try:
+            numbers.fromlist(fields[name])
+        except TypeError:  # some log-probabilities are None
+            continue
+        arrays[name] = numbers
+        del fields[name]
     fields["_arrays"] = arrays
 
 
 def stored(turn: Turn, name: str) -> Sequence[Any]:
     """One of a turn's fields as it is kept, be that an array or a list. It must not be changed."""
-    fields = vars(turn)
+    fields = turn.__dict__
     values: Sequence[Any] = fields[name] if name in fields else fields["_arrays"][name]
     return values
+
+
+def stored_fields(turn: Turn) -> dict[str, Any]:
+    """All of a turn's fields by name, each as `stored` gives it."""
+    fields = vars(turn)
+    return {**fields.get("_arrays", {}), **fields}
 
 
 def offered(turn: Turn | None) -> list[ToolSchema]:

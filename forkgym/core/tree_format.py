@@ -2,19 +2,21 @@
 
 import functools
 import json
+import math
 import os
 import typing
 from array import array
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import numpy as np
+import orjson
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from pydantic_core import to_json
 
 from forkgym.core.errors import UsageError, describe
 from forkgym.core.messages import Message
 from forkgym.core.task import Task
-from forkgym.core.tree import Tree, Turn, stored
+from forkgym.core.tree import Tree, Turn, stored, stored_fields
 
 FORMAT = 1
 
@@ -24,46 +26,71 @@ _PER_TOKEN = ("action_ids", "logprobs", "versions", "top_logprobs")
 _NUMBERS = ("context_ids", *_PER_TOKEN)
 # Siblings mostly agree on these, so writing them once keeps storage linear in new tokens.
 _SHARED = ("prompt", "history", "tools", "context_ids")
-_DEFAULTS = vars(Turn())
+_DEFAULTS = {name: value for name, value in vars(Turn()).items() if name != "children"}
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
 def dumps(tree: Tree) -> str:
-    """One line, without its newline."""
+    """A tree as one line of JSON, without its newline."""
+    return encode(tree).decode()
+
+
+def encode(tree: Tree) -> bytes:
+    """`dumps` as bytes, for a file."""
     numbers = {turn: number for number, turn in enumerate(tree.turns())}
     data = {"format": FORMAT, "task_id": tree.task.id, "task": tree.task, "meta": tree.meta}
     # A line can be megabytes long, so it is joined only once.
-    pieces = [_json(data).removesuffix("}"), ',"turns":[']
+    pieces = [_open_object(data), b',"turns":[']
     for turn, number in numbers.items():
-        pieces += ["," if number else "", _turn_json(_write_turn(tree, turn, numbers))]
-    return "".join([*pieces, "]}"])
+        if number:
+            pieces.append(b",")
+        pieces += _turn_pieces(_write_turn(tree, turn, numbers))
+    pieces.append(b"]}")
+    return b"".join(pieces)
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+def _open_object(fields: dict[str, Any]) -> bytes:
+    """A JSON object without its closing brace, so that more fields can follow."""
+    return _ENCODER.encode(fields).removesuffix("}").encode()
 
 
-def _turn_json(row: dict[str, Any]) -> str:
-    """The lists of numbers are most of a tree, and pydantic writes them several times as fast.
+def _turn_pieces(row: dict[str, Any]) -> list[bytes]:
+    """One turn as a JSON object. Its numbers are most of a tree, and orjson writes them fastest.
 
-    Text stays with the standard library, since pydantic refuses half of a surrogate pair.
+    The rest stays with the standard library, since orjson refuses half of a surrogate pair.
     """
-    numbers = {name: row.pop(name) for name in _NUMBERS if name in row}
-    if not numbers:
-        return _json(row)
-    written = to_json(numbers, inf_nan_mode="constants").decode()
-    if "N" in written or "I" in written:  # the first letters of NaN and Infinity
+    numbers = []
+    for name in _NUMBERS:
+        if name in row:
+            numbers += [f',"{name}":'.encode(), _numbers_json(row.pop(name))]
+    return [_open_object(row), *numbers, b"}"]
+
+
+def _numbers_json(values: Any) -> bytes:
+    if isinstance(values, array):
+        values = np.frombuffer(values, dtype=values.typecode)
+    written = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)
+    # orjson writes NaN and infinity as null, which would read back as a missing log-probability.
+    if b"n" in written and _has_non_finite(values):
         raise ValueError("a turn has a log-probability that is not finite")
-    return f"{_json(row)[:-1]},{written[1:]}"
+    return written
+
+
+def _has_non_finite(values: Any) -> bool:
+    if isinstance(values, list | tuple | np.ndarray):
+        return any(map(_has_non_finite, values))
+    return isinstance(values, float | np.floating) and not math.isfinite(values)
 
 
 def _write_turn(tree: Tree, turn: Turn, numbers: dict[Turn, int]) -> dict[str, Any]:
     row: dict[str, Any] = {"id": numbers[turn]}
+    fields = stored_fields(turn)
     for name, default in _DEFAULTS.items():
-        if name != "children" and (value := _field(turn, name)) != default:
-            row[name] = value
+        if fields[name] != default:
+            row[name] = fields[name]
     eldest = (turn.parent.children if turn.parent else tree.roots)[0]
     for name, value in row.items():
-        if name in _SHARED and eldest is not turn and value == _field(eldest, name):
+        if name in _SHARED and eldest is not turn and _equal(value, stored(eldest, name)):
             row[name] = {"same_as": numbers[eldest]}
         elif name in _LINKS:
             row[name] = numbers[value]
@@ -76,9 +103,11 @@ def _write_turn(tree: Tree, turn: Turn, numbers: dict[Turn, int]) -> dict[str, A
     return row
 
 
-def _field(turn: Turn, name: str) -> Any:
-    value = stored(turn, name)
-    return value.tolist() if isinstance(value, array) else value
+def _equal(one: Any, other: Any) -> bool:
+    """Whether two values of a field are equal. Python holds no array equal to a list."""
+    if isinstance(one, array) != isinstance(other, array):
+        return list(one) == list(other)
+    return bool(one == other)
 
 
 def loads(line: str | bytes) -> Tree:

@@ -11,10 +11,19 @@ from torch import Tensor
 
 Ints = NDArray[np.signedinteger[Any]]
 
+_LONG_RANGE = 128
+"""From this mean length on, making each range by itself is faster than `np.repeat`."""
+
 
 def id_array(ids: Sequence[int]) -> Ints:
     """Token ids as an array. The standard library reads a list twice as fast as NumPy does."""
     return np.frombuffer(array.array("I", ids), dtype=np.int32)
+
+
+def joined_ids(first: Ints, *more: Sequence[int]) -> Ints:
+    """Token ids end to end, in a new array. Those that are in arrays are copied only once."""
+    buffers = [ids if isinstance(ids, array.array) else array.array("I", ids) for ids in more]
+    return np.frombuffer(bytearray().join([first.data, *buffers]), dtype=np.int32)
 
 
 def common_length(first: Ints, second: Ints) -> int:
@@ -26,6 +35,9 @@ def common_length(first: Ints, second: Ints) -> int:
 
 def ranges(starts: Sequence[int] | Ints, lengths: Sequence[int] | Ints) -> Ints:
     """Ranges of integers, end to end: `ranges([5, 0], [2, 3])` is `[5, 6, 0, 1, 2]`."""
+    if sum(lengths) > _LONG_RANGE * len(lengths):
+        pairs = zip(starts, lengths, strict=True)
+        return np.concatenate([np.arange(start, start + count) for start, count in pairs])
     counts = np.asarray(lengths, dtype=np.int64)
     offsets = np.asarray(starts, dtype=np.int64) - (counts.cumsum() - counts)
     values = np.repeat(offsets, counts)

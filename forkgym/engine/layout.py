@@ -68,13 +68,15 @@ class Layout:
         versions = (stored(turn, "versions") or [0] for turn in self._starts)
         self.versions = upload(_joined(versions, widths, np.int32), device)
 
-        columns = ranges([self._starts[turn] for turn in turns], lengths)
-        if not is_counted.all():
-            columns, advantages = columns[is_counted], advantages[is_counted]
-        self._index = upload(columns, device)
-        """For each token of the batch, its column."""
-        self.size = len(self._index)
-        sizes = np.add.reduceat(is_counted, firsts, dtype=np.int64)
+        self._index: Tensor | None = None
+        """For each token of the batch, its column. None where the tokens are simply the columns."""
+        sizes = lengths
+        if turns != [*self._starts] or not is_counted.all():
+            sizes = np.add.reduceat(is_counted, firsts, dtype=np.int64)
+            columns = ranges([self._starts[turn] for turn in turns], lengths)
+            self._index = upload(columns[is_counted], device)
+            advantages = advantages[is_counted]
+        self.size = len(advantages)
         self._fields = _path_fields(paths, [number for number, *_ in visits], sizes, device)
         self._fields["advantages"] = upload(advantages, device)
         if decode and visits:
@@ -82,8 +84,13 @@ class Layout:
 
     def counted(self, *, sampled: bool = False) -> Tensor:
         """Which computed columns count on some path; with `sampled`, on one that was sampled."""
-        index = self._index[~self._fields["demonstrated"]] if sampled else self._index
-        is_counted = torch.zeros_like(self.recorded, dtype=torch.bool).index_fill_(0, index, True)
+        is_wanted = ~self._fields["demonstrated"]
+        if not sampled:
+            is_wanted.fill_(True)
+        is_counted = is_wanted
+        if self._index is not None:
+            is_counted = torch.zeros_like(self.recorded, dtype=torch.bool)
+            is_counted.index_fill_(0, self._index[is_wanted], True)
         is_counted[self._computed_columns :].fill_(False)
         return is_counted
 
@@ -98,18 +105,24 @@ class Layout:
 
     def batch(self, scores: Mapping[str, Tensor]) -> TokenBatch:
         """`scores` holds, by column, fields of the batch and the results of reductions."""
-        reduced = {name: row.index_select(0, self._index) for name, row in scores.items()}
+        reduced = {name: self._by_token(row) for name, row in scores.items()}
         fields = {name: reduced.pop(name) for name in _FIELDS if name in reduced}
         old = fields.setdefault("old", fields["logprobs"].detach())
-        recorded = self.recorded.index_select(0, self._index)
+        recorded = self._by_token(self.recorded)
         sampled = recorded.where(recorded.isfinite(), old)
         return TokenBatch(**fields, **self._fields, reduced=reduced, sampled=sampled)
+
+    def _by_token(self, by_column: Tensor) -> Tensor:
+        """A copy, since a loss may change its batch in place, with an entry for each token."""
+        if self._index is None:
+            return by_column.clone()
+        return by_column.index_select(0, self._index)
 
     def _sentences(self, decode: Callable[[list[int]], str]) -> Tensor:
         ids = np.concatenate([id_array(stored(turn, "action_ids")) for turn in self._starts])
         distinct, places = np.unique(ids, return_inverse=True)
         ends = np.array([bool(_SENTENCE_END.search(decode([id]))) for id in distinct.tolist()])
-        earlier_ends = upload(ends[places].cumsum() - ends[places], self._device)[self._index]
+        earlier_ends = self._by_token(upload(ends[places].cumsum() - ends[places], self._device))
         is_first = (earlier_ends.diff() != 0) | (self._fields["turn_ids"].diff() != 0)
         return torch.cat([earlier_ends.new_zeros(1), is_first.cumsum(0)])
 
@@ -118,7 +131,7 @@ def _joined(rows: Iterable[Sequence[Any]], lengths: Any, dtype: type[Any]) -> ND
     """Lists end to end. Most repeat one value, and these are not converted item by item."""
     values = np.empty(int(np.sum(lengths)), dtype=dtype)
     start = 0
-    for row, length in zip(rows, lengths, strict=True):
+    for row, length in zip(rows, map(int, lengths), strict=True):
         values[start : start + length] = row[0] if is_constant(row) else row
         start += length
     return values

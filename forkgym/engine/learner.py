@@ -121,7 +121,7 @@ class PackedLearner(Descent):
         if self._must_score_first(loss, layout, trie, packing):
             traversal.forward(scores)
             value, slopes = _with_gradient(value_of, self.team.joined(scores, is_own))
-            traversal.backward(scores, lambda columns: slopes[:, columns])
+            traversal.backward(scores, lambda columns: slopes.index_select(1, columns))
         else:
             value = None
             traversal.backward(scores, lambda own: _with_gradient(value_of, scores)[1][:, own])

@@ -18,7 +18,7 @@ def update_metrics(
     logprobs = scores["logprobs"]
     trained, sampled = layout.counted(), layout.counted(sampled=True)
     metrics: dict[str, float] = {
-        "trained_tokens": int(trained.sum()),
+        "trained_tokens": _count(trained),
         "advantage_share": layout.advantage_share,
     }
     metrics |= _gaps(layout, fixed.get("old", logprobs), sampled, fresh)
@@ -36,13 +36,21 @@ def update_metrics(
 
 def _gaps(layout: Layout, logprobs: Tensor, sampled: Tensor, fresh: int) -> dict[str, float]:
     """How far the sampler's log-probabilities are from the learner's."""
-    gaps = (logprobs - layout.recorded).abs()
-    is_known, is_stale = sampled & layout.recorded.isfinite(), layout.versions < fresh
-    current, stale = gaps[is_known & ~is_stale], gaps[is_known & is_stale]
-    metrics: dict[str, float] = {"missing_logprobs": int(sampled.sum()) - len(current) - len(stale)}
-    if len(stale):
-        metrics["stale_gap"] = stale.mean().item()
-    if len(current) and (len(current) >= _FEW_TOKENS or not len(stale)):
-        metrics["logprob_gap"] = current.mean().item()
-        metrics["logprob_gap_max"] = current.max().item()
+    gaps = (logprobs - layout.recorded).abs_()
+    is_known = sampled & layout.recorded.isfinite()
+    is_stale = is_known & (layout.versions < fresh)
+    is_current = is_known & ~is_stale
+    current, stale = _count(is_current), _count(is_stale)
+    metrics: dict[str, float] = {"missing_logprobs": _count(sampled) - current - stale}
+    if stale:
+        metrics["stale_gap"] = gaps[is_stale].mean().item()
+    if current and (current >= _FEW_TOKENS or not stale):
+        gaps.masked_fill_(~is_current, 0)
+        metrics["logprob_gap"] = gaps.sum().item() / current
+        metrics["logprob_gap_max"] = gaps.max().item()
     return metrics
+
+
+def _count(mask: Tensor) -> int:
+    """How many entries are true. `sum` would first copy the mask into 64-bit integers."""
+    return int(mask.count_nonzero())

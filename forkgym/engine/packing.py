@@ -1,8 +1,10 @@
 """Lay turns out in packs, each of which is the input of one forward pass."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -76,9 +78,8 @@ class SharedPacking:
         targets = [each for run in runs for each in run.targets]
         if only_unfinished:
             targets = [each for each in targets if each.last_slot >= stop]
-        slots, ids, columns = _spread(targets)
-        inside = (start <= slots) & (slots < stop)
-        predictions = _distinct(slots[inside] - start, ids[inside], columns[inside])
+        inside = [_in_segment(each, segment) for each in targets]
+        predictions = _distinct(*_spread(inside))
         return Pack(np.concatenate(tokens)[None], *predictions, segment, _ancestry(runs, segment))
 
 
@@ -174,18 +175,35 @@ def _has_room(batch: Sequence[Run], leaf: Run, budget: int) -> bool:
 
 def _ancestry(runs: Sequence[Run], segment: Segment) -> Ancestry:
     """Of the segment's tokens, after the ancestors of its first token."""
-    runs = [*runs[0].lineage(), *runs[1:]]
-    lengths = [min(run.stop, segment.stop) - run.start for run in runs]
-    positions = ranges([run.position for run in runs], lengths)
-    prefix = len(positions) - (segment.stop - segment.start)
-    ends = np.repeat([run.end - segment.start + prefix for run in runs], lengths)
+    prefix = runs[0].position + segment.start - runs[0].start
+    size = prefix + segment.stop - segment.start
+    ends, positions = np.empty(size, dtype=np.int64), np.arange(size)
+    place = 0
+    # Consecutive runs whose descendants end together form a chain, whose positions count up.
+    for end, group in itertools.groupby([*runs[0].lineage(), *runs[1:]], key=attrgetter("end")):
+        chain = list(group)
+        first = chain[0].position
+        stop = min(size, place + chain[-1].depth - first)
+        ends[place:stop] = end - segment.start + prefix
+        if first != place:
+            positions[place:stop] += first - place
+        place = stop
     return Ancestry(prefix, ends, positions)
+
+
+def _in_segment(targets: Targets, segment: Segment) -> Targets:
+    """Those of the targets that a segment predicts, with their slot counted from its start."""
+    skipped = max(0, segment.start - targets.slot)
+    ids = targets.ids[skipped : max(0, segment.stop - targets.slot)]
+    row = targets.slot + skipped - segment.start
+    return Targets(row, ids, targets.column + skipped, targets.last_slot)
 
 
 def _spread(targets: Sequence[Targets]) -> tuple[Ints, Ints, Ints]:
     """The slot, the id and the column of every single target."""
     lengths = [len(each.ids) for each in targets]
-    ids = np.concatenate([np.empty(0, dtype=np.int64), *(each.ids for each in targets)])
+    none = np.empty(0, dtype=np.int32)
+    ids = np.concatenate([none, *(each.ids for each in targets)]).astype(np.int64)
     slots = ranges([each.slot for each in targets], lengths)
     return slots, ids, ranges([each.column for each in targets], lengths)
 
@@ -196,7 +214,7 @@ def _distinct(rows: Ints, ids: Ints, columns: Ints) -> tuple[Ints, Ints, Ints, I
         # A stem's gradient flows from its scores, so it predicts something, although for no column.
         zero = np.zeros(1, dtype=np.int64)
         return zero, zero, columns, columns
-    if (np.diff(rows) > 0).all():
+    if (rows[1:] > rows[:-1]).all():
         return rows, ids, columns, np.arange(len(rows))
     _, first, predictions = np.unique((rows << 32) + ids, return_index=True, return_inverse=True)
     return rows[first], ids[first], columns, predictions

@@ -10,11 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from forkgym.core.errors import UsageError
 from forkgym.core.tree import Turn, stored
-from forkgym.engine.arrays import Ints, common_length, id_array
+from forkgym.engine.arrays import Ints, common_length, id_array, joined_ids
 
 NO_TOKENS = (
     "A turn has no token ids, so it cannot be trained on. Chat endpoints and scripts give none: "
@@ -42,7 +40,7 @@ class Run:
     position: int
     """The first token's position in its sequence."""
     children: dict[int, "Run"] = field(default_factory=dict)
-    """By their first token."""
+    """By their first token. They are known only while the trie is being built."""
     start: int = 0
     """The first token's slot."""
     end: int = 0
@@ -89,6 +87,8 @@ class Trie:
         self._starts = [run.start for run in self.runs]
         self.leaves = [run for run in self.runs if not run.children]
         """The last run of each sequence that no other one continues."""
+        for run in (self._root, *self.runs):
+            run.children.clear()  # without cycles, the tokens are freed as soon as the trie is
         self.longest = max((leaf.depth for leaf in self.leaves), default=0)
 
     def __len__(self) -> int:
@@ -108,8 +108,7 @@ class Trie:
         if turn.extends is not None:
             run, before = self._inserted[turn.extends]
             held_back = before[-1:]
-        own = [id_array(stored(turn, name)) for name in ("context_ids", "action_ids")]
-        ids = np.concatenate([held_back, *own])
+        ids = joined_ids(held_back, stored(turn, "context_ids"), stored(turn, "action_ids"))
         self._inserted[turn] = (_insert(run, ids[:-1]), ids)
 
     def _number_slots(self) -> None:

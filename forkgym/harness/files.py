@@ -6,8 +6,9 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import IO, Any, TextIO
 
 from forkgym.core.errors import ForkgymError, UsageError
 
@@ -35,8 +36,9 @@ def replacing(path: Path) -> Iterator[TextIO]:
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         try:
-            with _synced(draft, "w") as file:
+            with draft.open("w", encoding="utf-8", newline="\n") as file:
                 yield file
+                _sync(file)
             draft.replace(path)
         finally:
             with contextlib.suppress(OSError):
@@ -66,11 +68,18 @@ def replace_json(path: Path, value: Any) -> None:
     replace(path, [json.dumps(value, indent=2, allow_nan=False), "\n"])
 
 
-def append(path: Path, lines: Iterable[str]) -> None:
-    """A crash may leave the last line cut short. Whoever resumes drops it."""
-    with writing(path), _synced(path, "a") as file:
+def append(path: Path, lines: Iterable[bytes]) -> None:
+    """Add lines to a file. A crash may leave the last one cut short; whoever resumes drops it."""
+    # A step's trees can take a gigabyte, so each line is written while the next one is encoded.
+    with writing(path), path.open("ab") as file, ThreadPoolExecutor(1) as writer:
+        written = None
         for line in lines:
-            print(line, file=file)
+            if written:
+                written.result()
+            written = writer.submit(file.writelines, [line, b"\n"])
+        if written:
+            written.result()
+        _sync(file)
 
 
 def destination(given: str | os.PathLike[str]) -> Path:
@@ -99,9 +108,6 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-@contextlib.contextmanager
-def _synced(path: Path, mode: Literal["w", "a"]) -> Iterator[TextIO]:
-    with path.open(mode, encoding="utf-8", newline="\n") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+def _sync(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())

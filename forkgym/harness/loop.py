@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from forkgym.core import tree_format
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import UsageError
+from forkgym.core.garbage import full_collections_postponed
 from forkgym.core.task import ENV, Task, derive_seed
 from forkgym.core.tree import Tree
 from forkgym.harness import checkpoints, files, stats, tracking
@@ -165,7 +166,8 @@ class Loop:
             turn.error for tree in trees for turn in tree.turns()
         ):
             stats.summarize(trees).whole.check()
-        await uninterrupted(self._learn(Batch(trees, figures), shown, feed, began))
+        with full_collections_postponed():
+            await uninterrupted(self._learn(Batch(trees, figures), shown, feed, began))
 
     def _check_demonstrations(self, drawn: int) -> None:
         assert self.demonstrations is not None
@@ -226,8 +228,8 @@ class Loop:
         if shown and trees:
             trees[0].meta["imitated"] = [tree.task.fingerprint for tree in shown]
         _forget_candidates(trees, self.config.sampling.top_logprobs)
-        files.append(self.folder / "trees.jsonl", map(tree_format.dumps, trees))
-        files.append(self.folder / "metrics.jsonl", [json.dumps(row)])
+        files.append(self.folder / "trees.jsonl", map(tree_format.encode, trees))
+        files.append(self.folder / "metrics.jsonl", [json.dumps(row).encode()])
         state.step, state.version = row["step"], trainee.network.version
         state.started, state.carried = feed.started, feed.carried
         state.demonstrated = dict(self._drawn)
@@ -280,8 +282,8 @@ class Loop:
             state.example = next((i for i, e in enumerate(firsts) if not e.success), 0)
         state.shown[1:] = [transcript(firsts[state.example])]
         self._consistent = False
-        files.append(self.folder / "validation_trees.jsonl", map(tree_format.dumps, trees))
-        files.append(self.folder / "validation.jsonl", [json.dumps(row)])
+        files.append(self.folder / "validation_trees.jsonl", map(tree_format.encode, trees))
+        files.append(self.folder / "validation.jsonl", [json.dumps(row).encode()])
         state.validations.append(row)
         self._consistent = True
         self.display.say(f"validation at step {state.step}  {headline(row)}")

@@ -82,7 +82,7 @@ class Results:
         return None if (offset := self._offsets[index]) < 0 else tree_at(self.path, offset)
 
     def put(self, tree: Tree) -> None:
-        line = tree_format.dumps(tree).encode() + b"\n"
+        line = tree_format.encode(tree) + b"\n"
         with files.writing(self.path):
             try:
                 with self.path.open("ab") as file:

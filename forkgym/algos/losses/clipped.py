@@ -40,9 +40,10 @@ class Bounded(Corrected):
         if batch.clip is not None:
             usual = batch.clip.isnan()
             low, high = low.where(usual, 1 - batch.clip), high.where(usual, 1 + batch.clip)
-        terms = (-advantages * ratio).maximum(-advantages * ratio.clamp(low, high))
+        costs = -advantages
+        terms = (costs * ratio).maximum(costs * ratio.clamp(low, high))
         if dual is not None:
-            terms = terms.minimum(-advantages * dual).where(advantages < 0, terms)
+            terms = terms.minimum(costs * dual).where(advantages < 0, terms)
         return terms * self.corrections(batch)
 
     def ratio(self, batch: TokenBatch) -> "Tensor":

@@ -94,9 +94,9 @@ class Corrected(Objective):
         return super().separable and self.correction != "episode"
 
     def corrections(self, batch: TokenBatch) -> "Tensor":
-        gaps = batch.old - batch.sampled
         if self.correction == "none":
-            return gaps.new_ones(len(gaps))
+            return batch.old.new_ones(1).expand_as(batch.old)
+        gaps = batch.old - batch.sampled
         if self.correction == "episode":
             gaps = parts.sum_within(gaps, batch.path_ids)
         weights = gaps.clamp(-parts.MAX_LOG_RATIO, parts.MAX_LOG_RATIO).exp()
