@@ -6,7 +6,8 @@
 `passes` is 3 for full weights: the forward pass, and the gradients of the inputs and of the
 weights. It is 2 for LoRA, whose frozen weights have no gradient. A token attends to itself and to
 those before it in its episode. Recomputation, padding, the adapters and the optimiser take time,
-and count for nothing.
+and count for nothing. Nor do the last layer's attention and feed-forward block, for tokens that
+predict no sampled one: nothing reads their outputs.
 """
 
 from collections.abc import Iterable
@@ -41,11 +42,13 @@ class Work(NamedTuple):
     tokens: int
     sampled_tokens: int
     attended_pairs: int
+    predicting_pairs: int
+    """The attended pairs whose query predicts a sampled token."""
 
 
 def count_work(episodes: Iterable[Tokens], *, shared: bool) -> Work:
     """Add up the episodes. With `shared`, a prefix that several have in common counts once."""
-    tokens = sampled_tokens = attended_pairs = 0
+    tokens = sampled_tokens = attended_pairs = predicting_pairs = 0
     previous: list[int] = []
     # In sorted order, an episode shares its longest prefix with the one before it.
     for ids, sampled in sorted(episodes):
@@ -53,8 +56,9 @@ def count_work(episodes: Iterable[Tokens], *, shared: bool) -> Work:
         tokens += len(ids) - start
         sampled_tokens += sum(sampled[start:])
         attended_pairs += sum(range(start + 1, len(ids) + 1))
+        predicting_pairs += sum(place for place in range(start, len(ids)) if sampled[place])
         previous = ids
-    return Work(tokens, sampled_tokens, attended_pairs)
+    return Work(tokens, sampled_tokens, attended_pairs, predicting_pairs)
 
 
 def update_flops(config: Any, work: Work, *, lora: bool) -> int:
@@ -67,7 +71,11 @@ def update_flops(config: Any, work: Work, *, lora: bool) -> int:
     passes = 2 if lora else 3
     products = passes * 2 * (layer_weights * work.tokens + output_weights * work.sampled_tokens)
     attention = 3 * 4 * config.num_hidden_layers * query_width * work.attended_pairs
-    return products + attention
+
+    unread_tokens = work.tokens - work.sampled_tokens
+    unread_products = passes * 2 * 3 * config.hidden_size * config.intermediate_size * unread_tokens
+    unread_attention = 3 * 4 * query_width * (work.attended_pairs - work.predicting_pairs)
+    return products + attention - unread_products - unread_attention
 
 
 def _common_length(one: list[int], other: list[int]) -> int:

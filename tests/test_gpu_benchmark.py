@@ -15,6 +15,7 @@ from benchmarks.gpu import gradient
 from benchmarks.gpu.networks import make_network
 from benchmarks.gpu.report import CheckError
 from benchmarks.gpu.runner import Check, run_checks
+from forkgym.engine.last_layer import LastFeedForward
 from forkgym.engine.learner import PackedLearner
 from tests import kit
 
@@ -107,8 +108,8 @@ def test_a_shared_prefix_counts_once():
         flops.Tokens([9], [True]),
         flops.Tokens([1, 2, 3, 5], [False, False, True, True]),
     ]
-    assert flops.count_work(episodes, shared=False) == (9, 5, 10 + 1 + 10)
-    assert flops.count_work(episodes, shared=True) == (6, 4, 10 + 1 + 4)
+    assert flops.count_work(episodes, shared=False) == (9, 5, 10 + 1 + 10, 5 + 5)
+    assert flops.count_work(episodes, shared=True) == (6, 4, 10 + 1 + 4, 5 + 3)
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -117,9 +118,10 @@ def test_the_formula_counts_the_operations_that_torch_does(lora):
     model.requires_grad_(not lora)
     length, sampled = 12, 5
     states = torch.randn(1, length, model.config.hidden_size, requires_grad=True)
+    LastFeedForward(model).rows = torch.arange(length - sampled, length)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(inputs_embeds=states, logits_to_keep=sampled).logits.sum().backward()
     # torch's plain attention also computes the pairs that it then masks.
-    work = flops.Work(length, sampled, attended_pairs=length**2)
+    work = flops.Work(length, sampled, attended_pairs=length**2, predicting_pairs=length**2)
     expected = pytest.approx(counter.get_total_flops(), rel=1e-3)
     assert flops.update_flops(model.config, work, lora=lora) == expected

@@ -48,7 +48,11 @@ def test_out_of_memory_the_learner_makes_the_same_update_in_less(
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen3", "Olmo3", "Gemma3Text"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_estimate_of_activations_is_above_what_is_kept_but_not_twice_that(family, dtype):
+def test_the_estimate_of_activations_is_above_what_is_kept_but_not_twice_that(
+    monkeypatch, family, dtype
+):
+    # The estimate is for the worst case, in which every token predicts and so takes every layer.
+    monkeypatch.setattr("forkgym.engine.last_layer._last_dense_block", lambda model: None)
     sizes = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 6}
     model = kit.model(family, **sizes).to(dtype)
 
@@ -69,7 +73,8 @@ def test_the_budget_follows_free_memory_and_the_longest_sequence(monkeypatch):
         return learner.pack_tokens
 
     assert budget(0, 10) == memory.LEAST_PACK_TOKENS < budget(2e7, 10) < budget(2e8, 10)
-    assert budget(1e12, 10) == memory.MOST_PACK_TOKENS
+    # With memory to spare, a CPU takes larger packs only to keep longer sequences whole.
+    assert budget(1e12, 10) == budget(1e13, 10) < budget(1e12, 20_000) == memory.MOST_PACK_TOKENS
     assert budget(6e7, 5000) < budget(6e7, 10)
     assert budget(0, 10, pack_tokens=5000) == 5000
 

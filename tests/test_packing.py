@@ -176,6 +176,17 @@ def test_small_chunks_and_recomputing_change_nothing(monkeypatch, modules):
     assert_exact(model, 5, packs=True, budgets=[20, 90], recompute=True)
 
 
+def test_the_last_feed_forward_block_runs_only_for_tokens_that_predict():
+    model = kit.model()
+    network, seen = Network(model), []
+    for layer in model.model.layers:
+        layer.mlp.down_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[1]))
+    network.logprobs(Turn(context_ids=[*range(3, 23)], action_ids=[4, 5, 6]))
+    assert seen == [22, 3]
+    model(torch.tensor([[3, 4, 5, 6, 7]]))  # by itself, the model is as it was
+    assert seen[2:] == [5, 5]
+
+
 def test_a_large_batch_evaluates_its_loss_once_and_not_after_every_pack(monkeypatch):
     monkeypatch.setattr(learner, "_LOSS_COST_PER_TOKEN", 1e12)
     assert_exact(kit.model(), 0, packs=True, budgets=[20])

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from forkgym.engine import tiles
 from forkgym.engine.arrays import Ints, upload
-from forkgym.engine.attention import Plan, softmax_attention
+from forkgym.engine.attention import Ancestry, Plan, softmax_attention
 from forkgym.engine.decoding import DecodeBatch, Kernel, gathered
 from forkgym.engine.kv_cache import KVCache
 
@@ -23,6 +24,10 @@ class PromptPiece(NamedTuple):
     @property
     def start(self) -> int:
         return len(self.path) - len(self.ids)
+
+    def first_seen(self, window: int | None) -> int:
+        """The earliest position that any of its tokens attends to."""
+        return max(0, self.start - window + 1) if window else 0
 
 
 class CachedPlan(Plan):
@@ -62,14 +67,29 @@ class CachedPlan(Plan):
 
     def _kernels_for(self, window: int | None, can_merge: bool) -> list[tuple[int, Kernel]]:
         """Each with the number of its queries."""
-        kernels = [(len(piece.ids), self._piece_kernel(piece, window)) for piece in self._pieces]
+        for_piece = self._tiled_kernel if can_merge else self._masked_kernel
+        kernels = [(len(piece.ids), for_piece(piece, window)) for piece in self._pieces]
         if self._batch:
             kernel = self._batch.kernel(window, self.dtype, can_merge=can_merge)
             kernels.append((len(self._batch.order), kernel))
         return kernels
 
-    def _piece_kernel(self, piece: PromptPiece, window: int | None) -> Kernel:
-        first = max(0, piece.start - window + 1) if window else 0
+    def _tiled_kernel(self, piece: PromptPiece, window: int | None) -> Kernel:
+        """On a CPU: the learner's tiles, which spare the kernel a mask over the whole context."""
+        first = piece.first_seen(window)
+        slots = upload(piece.path[first:], self._slots.device)
+        ends, positions = np.full(len(slots), len(slots)), np.arange(len(slots))
+        ancestry = Ancestry(piece.start - first, ends, positions)
+        tiled = tiles.Tiles(ancestry, ancestry.effective(window), self.dtype)
+
+        def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+            seen = (gathered(keys, slots), gathered(values, slots))
+            return tiled(query.transpose(0, 1)[None], *seen, scale)[0]
+
+        return attend
+
+    def _masked_kernel(self, piece: PromptPiece, window: int | None) -> Kernel:
+        first = piece.first_seen(window)
         slots = upload(piece.path[first:], self._slots.device)
         mask = None
         if piece.start or (window and window < len(piece.path)):

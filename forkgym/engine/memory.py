@@ -18,7 +18,9 @@ LEAST_PACK_TOKENS = 256
 # kills the process, and it has other programs to run.
 _LEARNER_SHARE = {"cuda": 0.8, "cpu": 0.5}
 _SAMPLER_SHARE = {"cuda": 0.5, "cpu": 0.25}
-_ENOUGH_ON_A_CPU = 5 * 2**30
+_CPU_PACK_TOKENS = 2048
+_CPU_PACK_BYTES = (2**27, 5 * 2**30)
+"""The least and the most that a CPU's packs usually take, however small or large a token is."""
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -67,12 +69,18 @@ def pack_tokens(network: Network, free: int, longest: int) -> int:
     room = free * _LEARNER_SHARE.get(network.device.type, 0.5) - prefix - network.head.peak_bytes
     token_bytes = activation_bytes(network, recompute=network.recomputes)
     if network.device.type == "cpu":
-        # Larger packs are no faster there, so more is taken only to keep sequences whole.
-        room = min(room, max(_ENOUGH_ON_A_CPU, 2 * longest * token_bytes))
+        room = min(room, _best_on_a_cpu(token_bytes, longest))
     tokens = max(LEAST_PACK_TOKENS, min(MOST_PACK_TOKENS, int(room / token_bytes)))
     # In coarse steps, so that a run that is repeated gets the same packs, and the same rounding.
     step = 2 ** (tokens.bit_length() - 2)
     return int(tokens // step * step)
+
+
+def _best_on_a_cpu(token_bytes: int, longest: int) -> int:
+    """The bytes of a pack on a CPU, where larger packs spend their time on fetching memory."""
+    least, most = _CPU_PACK_BYTES
+    usual = min(max(_CPU_PACK_TOKENS * token_bytes, least), most)
+    return max(usual, 2 * longest * token_bytes)  # more is taken only to keep sequences whole
 
 
 def key_value_bytes(network: Network) -> int:

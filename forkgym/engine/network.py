@@ -18,6 +18,7 @@ from forkgym.engine import probes
 from forkgym.engine.arrays import Ints, upload
 from forkgym.engine.attention import NAME, Plan
 from forkgym.engine.head import Head
+from forkgym.engine.last_layer import LastFeedForward
 from forkgym.engine.packing import Pack, Packing, PlainPacking, SharedPacking
 from forkgym.engine.traversal import Traversal
 from forkgym.engine.trie import Trie
@@ -55,6 +56,7 @@ class Network:
         self.free_sampler_memory: Callable[[], None] = lambda: None
         """Called before an update. A sampler on the same device sets it."""
         self.recomputes = False
+        self._last_feed_forward = LastFeedForward(model)
         self.head = Head(self)
         self.flex = attention == "flex" or (attention == "auto" and self.device.type == "cuda")
         self.packs = packing and self._can_pack()
@@ -79,6 +81,7 @@ class Network:
             yield
         finally:
             self.config._attn_implementation = usual
+            self._last_feed_forward.rows = None
 
     def autocast(self) -> AbstractContextManager[Any]:
         if not self.is_mixed:
@@ -127,6 +130,8 @@ class Network:
         inputs: dict[str, Any] = {"input_ids": self.tensor(tokens), "use_cache": False}
         if plan and positions is not None:
             inputs |= {"trie_plan": plan, "position_ids": self.tensor(positions)[None]}
+            read = np.unique(rows)
+            self._last_feed_forward.rows = self.tensor(read) if len(read) < tokens.size else None
         wanted = self.tensor(rows)
 
         # `logits_to_keep` cannot take other places from each sequence.
