@@ -5,6 +5,7 @@ import gymnasium
 import pytest
 
 import forkgym
+from forkgym.core import Tree
 from forkgym.core.loading import load_object
 from forkgym.envs import read_tasks
 from forkgym.harness import sources
@@ -91,6 +92,16 @@ def test_the_multihop_oracle_writes_only_what_it_has_read(row, replies):
     said = [message for message in episode.last.conversation() if message.role == "assistant"]
     queries = [message.tool_calls[0].arguments["query"] for message in said[:-1]]
     assert [*queries, said[-1].content] == replies
+
+
+def test_the_multihop_curriculum_plays_each_open_question_once_also_across_a_resume():
+    tasks = [forkgym.Task(answers=[answer]) for answer in ("yes", "Ada", "no", "Bo", "Cy", "Di")]
+    first, resumed = (load_object(f"{MULTIHOP}:OpenQuestions")() for _ in range(2))
+    chosen = first(tasks, 2, 0)
+    first.observe([Tree(task) for task in chosen])
+    resumed.load_state_dict(first.state_dict())
+    chosen += resumed(tasks, 2, 0)
+    assert sorted(task["answers"][0] for task in chosen) == ["Ada", "Bo", "Cy", "Di"]
 
 
 def test_the_multihop_ablation_shows_no_passage():

@@ -1,14 +1,18 @@
-"""`Search` with a teacher that a very small model can follow, and a retriever for an ablation."""
+"""`Search` with a teacher that a small model can follow, a curriculum, and an ablation."""
 
+import random
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forkgym import Message, ToolCall
+from forkgym import Message, Task, ToolCall
+from forkgym.core import Tree
 from forkgym.envs import Passage, Retriever
 from forkgym.envs.search.search import Search
 
 GIVE_UP = "I cannot tell."
+YES_OR_NO = ("yes", "no")
 
 
 class MultiHop(Search):
@@ -30,7 +34,7 @@ class MultiHop(Search):
                 return Message("assistant", GIVE_UP)
             return Message("assistant", tool_calls=(ToolCall("search", {"query": name}),))
         answer = task["answers"][0]
-        if answer in ("yes", "no"):
+        if answer in YES_OR_NO:
             return Message("assistant", answer)
         return Message("assistant", as_shown(answer, shown) or GIVE_UP)
 
@@ -41,6 +45,31 @@ def as_shown(title: str, text: str) -> str | None:
         if found := re.search(re.escape(name), text, re.IGNORECASE):
             return found[0]
     return None
+
+
+class OpenQuestions:
+    """A curriculum that goes through all questions but those whose answer is yes or no.
+
+    A small model guesses these, so their reward is a coin's, and RL on them would only add noise.
+    """
+
+    def __init__(self) -> None:
+        self._times_played: Counter[str] = Counter()
+
+    def __call__(self, tasks: Sequence[Task], count: int, seed: int) -> list[Task]:
+        questions = [task for task in tasks if task["answers"][0] not in YES_OR_NO]
+        random.Random(seed).shuffle(questions)
+        questions.sort(key=lambda task: self._times_played[task.key])
+        return questions[:count]
+
+    def observe(self, trees: Sequence[Tree]) -> None:
+        self._times_played.update(tree.task.key for tree in trees)
+
+    def state_dict(self) -> dict[str, int]:
+        return dict(self._times_played)
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._times_played = Counter(state)
 
 
 class FindsNothing(Retriever):
