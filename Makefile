@@ -53,7 +53,7 @@ test-worlds: install
 
 # The property tests again, with many new examples.
 fuzz: install
-	FORKGYM_EXAMPLES=fuzz $(BIN)/pytest --numprocesses 2 --timeout 0 tests/test_properties.py tests/test_fuzz.py
+	FORKGYM_EXAMPLES=fuzz $(BIN)/pytest --numprocesses 2 --timeout 0 tests/unit/core/test_properties.py tests/unit/core/test_fuzz.py
 
 lint: install
 	$(BIN)/ruff check .

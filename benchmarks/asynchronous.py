@@ -10,7 +10,7 @@ import tempfile
 
 import forkgym
 from forkgym.envs import read_tasks
-from tests import toy
+from tests.support import toy
 
 STEPS = 24
 

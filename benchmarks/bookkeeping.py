@@ -31,9 +31,10 @@ from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Learning
 from forkgym.envs import read_tasks
-from forkgym.harness import files, stats
-from forkgym.harness.algorithm import _note_advantages
-from tests import kit
+from forkgym.harness.metrics import stats
+from forkgym.harness.runs import atomic
+from forkgym.harness.training.stored_advantages import note_advantages
+from tests.support import kit
 
 PROMPT, ACTION, OBSERVATION, EPISODES, TURNS = 2000, 250, 750, 8, 30
 MOST_SECONDS, MOST_GB, MOST_GROWTH = 20, 3, 12
@@ -127,14 +128,14 @@ def one_large_step(tasks):
     with full_collections_postponed():  # as in the training loop
         with Timed("credit"):
             paths = Graph()(trees)
-            _note_advantages(paths)
+            note_advantages(paths)
         with Timed("packing and loss"):
             metrics = learner.update(paths, Clipped())
         seconds["packing and loss"] -= seconds.pop("stand-ins")
         with Timed("statistics"):
             stats.summarize(trees).figures()
         with tempfile.TemporaryDirectory() as folder, Timed("file"):
-            files.append(Path(folder, "trees.jsonl"), map(tree_format.encode, trees))
+            atomic.append(Path(folder, "trees.jsonl"), map(tree_format.encode, trees))
 
     print(f"{tasks} tasks: {metrics['packed_tokens']:,} distinct tokens")
     for name, spent in seconds.items():

@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 import forkgym
-from forkgym.envs.code.problems import fenced
+from forkgym.envs.builtin.code.problems import fenced
 
 EQUAL = """
 class Anything({}):

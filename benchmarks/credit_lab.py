@@ -17,7 +17,7 @@ from lab.rollouts import KEYS
 
 from forkgym.algos import Flat
 from forkgym.algos.recipes import CREDIT_RECIPES as RECIPES
-from forkgym.harness.config import TrainConfig
+from forkgym.harness.config.schema import TrainConfig
 
 DEFAULT = TrainConfig.model_fields["algo"].default
 # With as many episodes as the default recipe has, since RLOO gains from a larger group too.

@@ -14,8 +14,8 @@ import tracemalloc
 import forkgym
 from forkgym.agents import ScriptedPolicy
 from forkgym.algos import Flat
-from forkgym.harness.config import Budgets
-from forkgym.harness.rollouts import Rollouts
+from forkgym.harness.config.schema import Budgets
+from forkgym.harness.rollout.rollouts import Rollouts
 
 SIZES = {"base": (64, 20), "10x episodes": (640, 20), "10x turns": (64, 200)}
 TIMED_TURNS = 12_800

@@ -15,7 +15,7 @@ from forkgym.core import Sampling
 from forkgym.core.concurrency import Worker
 from forkgym.engine.network import Network
 from forkgym.engine.sampler import LocalSampler
-from tests import kit
+from tests.support import kit
 
 SEQUENCES, TOKENS, MOST_MILLISECONDS = 32, 100, 5
 

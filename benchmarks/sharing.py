@@ -17,7 +17,7 @@ from forkgym.core import Path, Turn
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Learning
-from tests import kit
+from tests.support import kit
 
 EPISODES, VOCABULARY, WINDOW, TARGET = 8, 256, 128, 1.05
 SCALED_BUDGETS = (205, 819, 1638, 3277, 6554, 13107)

@@ -20,7 +20,7 @@ import transformers
 from torch import Tensor
 
 from forkgym.engine.trial_adapter import exaggerate_adapter
-from forkgym.harness.weights_check import (
+from forkgym.harness.backends.weights_check import (
     PROBE_TOKENS,
     ROUNDING_IN_16_BITS,
     ROUNDING_IN_32_BITS,

@@ -7,7 +7,7 @@ from forkgym.core.messages import Message, ToolCall
 from forkgym.core.task import Task
 from forkgym.core.tree_format import read_trees
 from forkgym.envs.env import Env
-from forkgym.envs.forking import fork
+from forkgym.envs.forking.saving import fork
 from forkgym.envs.registry import register
 from forkgym.envs.tool import tool
 from forkgym.envs.tool_env import ToolEnv

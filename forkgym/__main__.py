@@ -1,3 +1,3 @@
-from forkgym.harness.cli import main
+from forkgym.harness.cli.main import main
 
 main()

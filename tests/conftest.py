@@ -8,8 +8,8 @@ import hypothesis
 import pytest
 
 import forkgym
-from tests import kit
-from tests import toy as toys
+from tests.support import kit
+from tests.support import toy as toys
 
 # The same examples every time, except under `make fuzz`.
 _unhurried = {

@@ -6,7 +6,7 @@ import forkgym
 from benchmarks.flops import Tokens
 from benchmarks.whole_step.figures import Setup, Step, figures
 from benchmarks.whole_step.workloads import LORA_RANK, TASKS, TEMPLATE, Workload, noise
-from forkgym.agents.renderer import Renderer
+from forkgym.agents.rendering.renderer import Renderer
 from forkgym.agents.settings import Chat
 from forkgym.envs import read_tasks
 from forkgym.harness.trl import Factory

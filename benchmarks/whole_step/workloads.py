@@ -15,7 +15,7 @@ from benchmarks.whole_step.caller import save_caller
 from forkgym import Message
 from forkgym.core.messages import exchange
 from forkgym.envs import Directory
-from forkgym.envs.tools.directory import CITIES, PEOPLE, TEAMS
+from forkgym.envs.builtin.tool_use.directory import CITIES, PEOPLE, TEAMS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = Path(str(resources.files("trl") / "chat_templates/qwen2_5.jinja"))

@@ -9,7 +9,7 @@ import sys
 from statistics import fmean
 
 import forkgym
-from forkgym.harness import estimates
+from forkgym.harness.metrics import intervals
 
 KINDS = ("chain", "either-or", "yes-no")
 
@@ -41,8 +41,8 @@ def compare(baseline: str, other: str, kinds: tuple[str, ...]) -> str:
     if len(first) < 2:
         return "too few questions"
     differences = [fmean(second[question]) - fmean(first[question]) for question in first]
-    flip = estimates.flip_size([*first.values(), *second.values()])
-    difference, interval = estimates.paired(differences, flip)
+    flip = intervals.flip_size([*first.values(), *second.values()])
+    difference, interval = intervals.paired(differences, flip)
     assert interval is not None
     low, high = interval
     before, after = (fmean(map(fmean, scores.values())) for scores in (first, second))

@@ -8,8 +8,7 @@ from typing import Any
 
 from forkgym import Message, Task, ToolCall
 from forkgym.core import Tree
-from forkgym.envs import Passage, Retriever
-from forkgym.envs.search.search import Search
+from forkgym.envs import Passage, Retriever, Search
 
 GIVE_UP = "I cannot tell."
 YES_OR_NO = ("yes", "no")

@@ -5,13 +5,14 @@ import logging
 from typing import Any
 from urllib.parse import urlsplit
 
-from forkgym.agents import wire
+from forkgym.agents.rendering import chat_dicts
 from forkgym.agents.settings import Chat
-from forkgym.core.client import Client, UnreadableCall
 from forkgym.core.errors import ContextError, PolicyError, UsageError, suggest
+from forkgym.core.llm_client.client import Client, UnreadableCall
 from forkgym.core.messages import Message, ToolCall
-from forkgym.core.replies import parse_reply
 from forkgym.core.sampling import Request, Sampling
+from forkgym.core.syntax.named import SYNTAXES, syntax_named
+from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.tree import Turn
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class ChatPolicy:
         self.chat = chat
         self.vllm = vllm
         self._warned = False
-        self._syntax = wire.SYNTAXES.get(chat.syntax)
+        self._syntax = syntax_named(chat.syntax)
 
     @classmethod
     async def connect(cls, client: Client, model: str, chat: Chat) -> "ChatPolicy":
@@ -108,15 +109,15 @@ class ChatPolicy:
             body["chat_template_kwargs"] = self.chat.template_args
         messages = request.messages()
         if self._syntax:
-            messages = wire.with_tools_described(messages, request.tools, self._syntax)
-            body["messages"] = wire.with_text_calls(messages, self._syntax)
+            messages = chat_dicts.with_tools_described(messages, request.tools, self._syntax)
+            body["messages"] = chat_dicts.with_text_calls(messages, self._syntax)
         else:
             if not self.vllm:
                 messages = [dataclasses.replace(m, reasoning="") for m in messages]
-            body["messages"] = wire.with_native_calls(messages, json_arguments=True)
+            body["messages"] = chat_dicts.with_native_calls(messages, json_arguments=True)
             if request.tools:
                 body["tools"] = list(request.tools)
-        return dict(wire.encodable(body))
+        return dict(chat_dicts.encodable(body))
 
     def _read(self, choice: dict[str, Any], request: Request) -> Message:
         reply = choice["message"]
@@ -127,7 +128,7 @@ class ChatPolicy:
         syntax = self._syntax
         if syntax is None and not given.tool_calls and "<tool_call>" in text:
             # The server's parser gave up on it. It is a call all the same, not an answer.
-            syntax = wire.SYNTAXES["xml" if "<function=" in text else "hermes"]
+            syntax = SYNTAXES["xml" if "<function=" in text else "hermes"]
         opened_by_prompt = "</think>" in text and "<think>" not in text.partition("</think>")[0]
         read = parse_reply(text, syntax, request.tools, thinking=opened_by_prompt)
         return dataclasses.replace(

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 
 from forkgym.agents.context import Context, Fits, estimated_tokens
-from forkgym.agents.renderer import Renderer
+from forkgym.agents.rendering.renderer import Renderer
 from forkgym.core.messages import Message
-from forkgym.core.python_calls import PYTHON_CALLS
-from forkgym.core.replies import write_reply
+from forkgym.core.syntax.python_calls import PYTHON_CALLS
+from forkgym.core.syntax.replies import write_reply
 from forkgym.core.task import digest
 from forkgym.core.tree import UNFINISHED, Turn, offered
 

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from forkgym.core.errors import ForkgymError, PolicyError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message
-from forkgym.core.python_calls import PYTHON_CALLS
-from forkgym.core.replies import parse_reply
 from forkgym.core.sampling import Request
+from forkgym.core.syntax.python_calls import PYTHON_CALLS
+from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import Task
 from forkgym.core.tree import Turn
 

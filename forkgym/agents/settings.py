@@ -2,14 +2,16 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from forkgym.core.settings import Settings, check_url
+from forkgym.core.syntax.named import SYNTAXES, is_users_own
 
 
 class Chat(Settings):
-    syntax: Literal["auto", "hermes", "xml", "json", "python"] = "auto"
-    """How calls are written. `auto` follows the chat template, or a chat endpoint's own calls."""
+    syntax: str = "auto"
+    """How calls are written: a built-in syntax's name, or your own as `FILE.py:Class`. `auto`
+    follows the chat template, or a chat endpoint's own calls."""
     history: Literal["append", "rerender"] = "append"
     """`append` keeps every sampled token in the context. `rerender` asks the template each turn,
     which may drop earlier reasoning; where it changes the past, a new training sample starts."""
@@ -17,6 +19,13 @@ class Chat(Settings):
     """A Jinja file to use instead of the model's chat template."""
     template_args: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`."""
+
+    @field_validator("syntax")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name != "auto" and name not in SYNTAXES and not is_users_own(name):
+            raise ValueError(f"Give auto, {', '.join(SYNTAXES)}, or your own as FILE.py:Class")
+        return name
 
 
 class Vllm(Settings):
@@ -33,6 +42,8 @@ class Vllm(Settings):
     """Each started server's `CUDA_VISIBLE_DEVICES`."""
     sleep: bool = False
     """Have the servers free their memory while the learner works."""
+    weight_sync: str | None = Field(None, pattern=r".:\w+$")
+    """Your own way of sending them weights, as `FILE.py:Class`. By default they read a folder."""
     patience: float = Field(600, gt=0)
     """Seconds to wait for a server to start, or for any to return."""
 

@@ -3,8 +3,8 @@
 from array import array
 from collections.abc import Sequence
 
-from forkgym.agents.renderer import Renderer
-from forkgym.agents.spans import call_spans
+from forkgym.agents.rendering.renderer import Renderer
+from forkgym.agents.rendering.spans import call_spans
 from forkgym.agents.token_contexts import Contexts
 from forkgym.core.errors import ContextError, UsageError
 from forkgym.core.sampling import Completion, Request, Sampler

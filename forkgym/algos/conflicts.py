@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from forkgym.algos import parts as a
+from forkgym.algos import parts as builtin
 from forkgym.algos.losses.clipped import Bounded
+from forkgym.core.contracts import GrowthContract, LossContract, ShaperContract, needs_of
 
 
 def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[str]:
@@ -12,72 +13,81 @@ def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[st
     growth, credit, loss = (parts[kind] for kind in ("growth", "credit", "loss"))
     the = {kind: f"the {_TITLES.get(kind, 'shaper')} {name!r}" for kind, name in names.items()}
     shapers = {the[kind]: part for kind, part in parts.items() if kind.startswith("shaping.")}
-    given = "demonstrations" in getattr(growth, "needs", ())
-    alone = getattr(growth, "episodes", 0) == 1 and not getattr(growth, "forks", True)
+    of_growth, of_loss = GrowthContract.of(growth), LossContract.of(loss)
+    samples_nothing = "demonstrations" in of_growth.needs
+    alone = of_growth.has_lone_episodes
     reads_episodes = (
-        isinstance(loss, a.Preference)
-        or getattr(loss, "couples_turns", False)
-        or getattr(loss, "correction", None) == "episode"
+        isinstance(loss, builtin.Preference)
+        or of_loss.couples_turns
+        or of_loss.correction == "episode"
     )
     reasons = {
         "{credit} trains on forks, and {growth} makes none": (
-            "forks" in getattr(credit, "needs", ()) and not getattr(growth, "forks", True)
+            "forks" in needs_of(credit) and not of_growth.forks
         ),
         "{growth} samples nothing, so {credit} has no rewards to compare. Use 'imitate'": (
-            given and _is_ours(credit) and not isinstance(credit, a.Imitate)
+            samples_nothing and _is_ours(credit) and not isinstance(credit, builtin.Imitate)
         ),
         "{credit} would imitate the model's failures too. To keep its successes, use 'best'": (
-            isinstance(credit, a.Imitate) and _is_ours(growth) and not given
+            isinstance(credit, builtin.Imitate) and _is_ours(growth) and not samples_nothing
         ),
         "{growth} plays no tasks, so {curriculum} has none to choose": (
-            given and "curriculum" in parts
+            samples_nothing and "curriculum" in parts
         ),
         "{credit} gives no advantage, and no part learns from a teacher": (
-            isinstance(credit, a.NoCredit)
+            isinstance(credit, builtin.NoCredit)
             and _is_ours(loss)
-            and not isinstance(loss, a.Divergence)
-            and all(_is_ours(each) and not isinstance(each, a.Taught) for each in shapers.values())
+            and not isinstance(loss, builtin.Divergence)
+            and all(
+                _is_ours(each) and not isinstance(each, builtin.Distillation)
+                for each in shapers.values()
+            )
         ),
         "{loss} reads no advantages, so {credit} would have no effect. Use credit 'none' or, to "
         "add a teacher to rewards, the shaper 'distill'": (
-            isinstance(loss, a.Divergence)
+            isinstance(loss, builtin.Divergence)
             and _is_ours(credit)
-            and not isinstance(credit, a.NoCredit | a.Imitate | a.Best)
+            and not isinstance(credit, builtin.NoCredit | builtin.Imitate | builtin.Best)
         ),
         "{loss} reads no advantages, so they cannot balance its aggregation": (
-            isinstance(loss, a.Divergence) and loss.aggregation == "balanced"
+            isinstance(loss, builtin.Divergence) and loss.aggregation == "balanced"
         ),
         "{loss} needs pairs, which {credit} does not make": (
-            isinstance(loss, a.Preference)
+            isinstance(loss, builtin.Preference)
             and _is_ours(credit)
-            and not isinstance(credit, a.SweetRL)
+            and not isinstance(credit, builtin.SweetRL)
         ),
         "{loss} reads whole episodes, which {schedule} cuts into turns": (
-            reads_episodes and isinstance(parts["schedule"], a.LastTurnFirst)
+            reads_episodes and isinstance(parts["schedule"], builtin.LastTurnFirst)
         ),
         "{credit} trains on single turns outside any episode, which {schedule} cannot order": (
-            isinstance(credit, a.ArCHer) and isinstance(parts["schedule"], a.LastTurnFirst)
+            isinstance(credit, builtin.ArCHer)
+            and isinstance(parts["schedule"], builtin.LastTurnFirst)
         ),
         "{credit} compares a task's episodes, so growth.episodes must be 2 or more": (
-            isinstance(credit, a.SweetRL) and alone
+            isinstance(credit, builtin.SweetRL) and alone
         ),
     }
     yield from (text.format_map(the) for text, holds in reasons.items() if holds)
 
-    rescuers = [title for title, each in shapers.items() if isinstance(each, a.Miner | a.ZVP)]
+    rescuers = [
+        title for title, each in shapers.items() if isinstance(each, builtin.Miner | builtin.RLZVP)
+    ]
     if len(rescuers) > 1:
         yield f"{' and '.join(rescuers)} both rewrite the groups whose rewards are equal"
-    if sum(hasattr(each, "mix") for each in shapers.values()) > 1:
+    if sum(ShaperContract.of(each).mix is not None for each in shapers.values()) > 1:
         yield "only one shaper can mix demonstrations in"
     for title, shaper in shapers.items():
-        rescues, clips = title in rescuers, isinstance(shaper, a.ArcherClip | a.LpReg)
+        of_shaper = ShaperContract.of(shaper)
+        rescues, clips = title in rescuers, isinstance(shaper, builtin.ArcherClip | builtin.LpReg)
         reasons = {
             "{shaper} trains on groups with equal rewards, which {growth} drops": (
-                rescues and isinstance(growth, a.Dynamic | a.Regenerated)
+                rescues and isinstance(growth, builtin.DynamicSampling | builtin.CUREGrowth)
             ),
-            "{shaper} needs groups of two or more sampled episodes": rescues and (alone or given),
+            "{shaper} needs groups of two or more sampled episodes": rescues
+            and (alone or samples_nothing),
             "{shaper} works on a task's episodes, which {credit} does not train on": (
-                rescues and isinstance(credit, a.ArCHer | a.SweetRL | a.Best)
+                rescues and isinstance(credit, builtin.ArCHer | builtin.SweetRL | builtin.Best)
             ),
             "{shaper} sets the clip of single tokens, so it needs a clipped loss of token scope": (
                 clips and not (isinstance(loss, Bounded) and loss.scope == "token")
@@ -85,15 +95,18 @@ def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[st
             "{shaper} changes advantages or tokens, which {loss} does not weigh": (
                 callable(shaper)
                 and _is_ours(shaper)
-                and isinstance(loss, a.Preference | a.Divergence)
-                and not isinstance(shaper, a.AEnt)
+                and isinstance(loss, builtin.Preference | builtin.Divergence)
+                and not isinstance(shaper, builtin.AEnt)
             ),
             "{shaper} changes rewards, which {credit} does not read as amounts": (
-                hasattr(shaper, "pay")
-                and isinstance(credit, a.Imitate | a.NoCredit | a.PassAtK | a.DeepSearch)
+                of_shaper.pay is not None
+                and isinstance(
+                    credit,
+                    builtin.Imitate | builtin.NoCredit | builtin.PassAtK | builtin.DeepSearch,
+                )
             ),
             "{shaper} mixes demonstrations into sampled episodes, and {growth} samples none": (
-                hasattr(shaper, "mix") and given
+                of_shaper.mix is not None and samples_nothing
             ),
         }
         yield from (text.format(**the, shaper=title) for text, holds in reasons.items() if holds)

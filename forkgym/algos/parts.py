@@ -18,33 +18,33 @@ from forkgym.algos.credit.reinforce import ReinforcePlusPlus
 from forkgym.algos.credit.rose import ROSE
 from forkgym.algos.credit.seeupo import SeeUPO
 from forkgym.algos.credit.skillgate import SkillGate
-from forkgym.algos.credit.smoothed import Smoothed
+from forkgym.algos.credit.smoothed import DCPOCredit
 from forkgym.algos.credit.spader import SPADER
 from forkgym.algos.credit.sweet import SweetRL
 from forkgym.algos.credit.tempo import TEMPO
 from forkgym.algos.credit.tree_grpo import TreeGRPO
 from forkgym.algos.credit.treerl import TreeRL
 from forkgym.algos.curriculum import MixedOutcomes
-from forkgym.algos.growth.arpo import UncertainForks
-from forkgym.algos.growth.conditioned import Conditioned, Labelled
-from forkgym.algos.growth.cure import Regenerated
-from forkgym.algos.growth.deepsearch import Searched
+from forkgym.algos.growth.arpo import ARPOGrowth
+from forkgym.algos.growth.conditioned import Labelled, RewardConditioned
+from forkgym.algos.growth.cure import CUREGrowth
+from forkgym.algos.growth.deepsearch import DeepSearchGrowth
 from forkgym.algos.growth.demonstrated import Demonstrated
-from forkgym.algos.growth.dynamic import Dynamic
+from forkgym.algos.growth.dynamic import DynamicSampling
 from forkgym.algos.growth.every_turn import EveryTurn
 from forkgym.algos.growth.flat import Flat
-from forkgym.algos.growth.fr3e import Probes
-from forkgym.algos.growth.murphy import Revisions
+from forkgym.algos.growth.fr3e import FR3EGrowth
+from forkgym.algos.growth.murphy import MURPHYGrowth
 from forkgym.algos.growth.open import OpenForks
-from forkgym.algos.growth.r3l import Retries
-from forkgym.algos.growth.rose import SemanticForks
-from forkgym.algos.growth.t2po import Resampled
-from forkgym.algos.growth.trace import Allocated
+from forkgym.algos.growth.r3l import R3LGrowth
+from forkgym.algos.growth.rose import ROSEGrowth
+from forkgym.algos.growth.t2po import T2POGrowth
+from forkgym.algos.growth.trace import TRACEGrowth
 from forkgym.algos.growth.tree import RandomForks
-from forkgym.algos.growth.treerl import SurprisingForks
-from forkgym.algos.losses.clipped import CTPO, Clipped, DynamicClip
+from forkgym.algos.growth.treerl import TreeRLGrowth
+from forkgym.algos.losses.clipped import CTPO, Clipped, DCPOLoss
 from forkgym.algos.losses.divergence import Divergence
-from forkgym.algos.losses.masked import CPPO, TwoSided
+from forkgym.algos.losses.masked import CPPO, SAO
 from forkgym.algos.losses.preference import Preference
 from forkgym.algos.losses.reinforce import CISPO, VESPO, Reinforce
 from forkgym.algos.schedules.by_turn import LastTurnFirst
@@ -54,28 +54,28 @@ from forkgym.algos.shaping.entropy import ArcherClip, EntropyAdvantage, ForkingT
 from forkgym.algos.shaping.lp_reg import LpReg
 from forkgym.algos.shaping.rewards import Overlong, StepScores
 from forkgym.algos.shaping.stare import STARE
-from forkgym.algos.shaping.supervised import CHORD, Taught
-from forkgym.algos.shaping.unanimous import ZVP, Miner
+from forkgym.algos.shaping.supervised import CHORD, Distillation
+from forkgym.algos.shaping.unanimous import RLZVP, Miner
 from forkgym.core.settings import Settings
 
 PARTS: dict[str, dict[str, type[Settings]]] = {
     "growth": {
         "flat": Flat,
-        "dynamic": Dynamic,
+        "dynamic": DynamicSampling,
         "open": OpenForks,
         "every_turn": EveryTurn,
         "tree": RandomForks,
-        "treerl": SurprisingForks,
-        "arpo": UncertainForks,
-        "trace": Allocated,
-        "murphy": Revisions,
-        "t2po": Resampled,
-        "r3l": Retries,
-        "rose": SemanticForks,
-        "fr3e": Probes,
-        "cure": Regenerated,
-        "deepsearch": Searched,
-        "conditioned": Conditioned,
+        "treerl": TreeRLGrowth,
+        "arpo": ARPOGrowth,
+        "trace": TRACEGrowth,
+        "murphy": MURPHYGrowth,
+        "t2po": T2POGrowth,
+        "r3l": R3LGrowth,
+        "rose": ROSEGrowth,
+        "fr3e": FR3EGrowth,
+        "cure": CUREGrowth,
+        "deepsearch": DeepSearchGrowth,
+        "conditioned": RewardConditioned,
         "demonstrated": Demonstrated,
         "labelled": Labelled,
     },
@@ -98,7 +98,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "rose": ROSE,
         "fr3e": FR3E,
         "deepsearch": DeepSearch,
-        "dcpo": Smoothed,
+        "dcpo": DCPOCredit,
         "gae": TokenGAE,
         "steppo": StepPO,
         "archer": ArCHer,
@@ -114,8 +114,8 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "vespo": VESPO,
         "ctpo": CTPO,
         "cppo": CPPO,
-        "dcpo": DynamicClip,
-        "sao": TwoSided,
+        "dcpo": DCPOLoss,
+        "sao": SAO,
         "preference": Preference,
         "divergence": Divergence,
     },
@@ -129,11 +129,11 @@ SHAPERS: dict[str, type[Settings]] = {
     "stare": STARE,
     "lp_reg": LpReg,
     "miner": Miner,
-    "rl_zvp": ZVP,
+    "rl_zvp": RLZVP,
     "aent": AEnt,
     "step_scores": StepScores,
     "overlong": Overlong,
-    "distill": Taught,
+    "distill": Distillation,
     "chord": CHORD,
 }
 NAMES = {cls: name for known in (*PARTS.values(), SHAPERS) for name, cls in known.items()}

@@ -47,7 +47,7 @@ CREDIT_RECIPES: dict[str, dict[str, Any]] = {
     "rloo": _recipe(a.Flat(episodes=4), a.RLOO()),
     "reinforce_pp": _recipe(a.Flat(episodes=1), a.ReinforcePlusPlus()),
     "passk": _recipe(a.Flat(), a.PassAtK()),
-    "dynamic": _recipe(a.Dynamic(), a.GRPO(), _HIGHER_CLIP),
+    "dynamic": _recipe(a.DynamicSampling(), a.GRPO(), _HIGHER_CLIP),
     "gigpo": _recipe(a.Flat(), a.GiGPO(), a.Clipped(dual_clip=3.0, kl_coef=0.01)),
     "spader": _recipe(a.Flat(episodes=16), a.SPADER()),
     "tempo": _recipe(a.Flat(episodes=7), a.TEMPO(), _HIGHER_CLIP),
@@ -60,16 +60,16 @@ CREDIT_RECIPES: dict[str, dict[str, Any]] = {
     "skillgate": _recipe(a.Flat(), a.SkillGate()),
     "progress": _recipe(a.EveryTurn(), a.Progress()),
     "tree_grpo": _recipe(a.RandomForks(keep=3), a.TreeGRPO()),
-    "treerl": _recipe(a.SurprisingForks(), a.TreeRL()),
-    "arpo": _recipe(a.UncertainForks(), a.GRPO()),
-    "trace": _recipe(a.Allocated(), a.Progress()),
-    "murphy": _recipe(a.Revisions(), a.MURPHY(), _BY_EPISODE),
-    "t2po": _recipe(a.Resampled(), a.GiGPO(divide_by_std=False)),
-    "r3l": _recipe(a.Retries(), a.R3L(), a.Reinforce(scale=0.5, kl_coef=0.01)),
-    "rose": _recipe(a.SemanticForks(), a.ROSE(), _CONSTANT),
-    "fr3e": _recipe(a.Probes(), a.FR3E(), a.Clipped(eps_low=0.22, eps_high=0.28)),
-    "cure": _recipe(a.Regenerated(), a.GRPO(train_inherited=False), _HIGHER_CLIP),
-    "deepsearch": _recipe(a.Searched(), a.DeepSearch()),
+    "treerl": _recipe(a.TreeRLGrowth(), a.TreeRL()),
+    "arpo": _recipe(a.ARPOGrowth(), a.GRPO()),
+    "trace": _recipe(a.TRACEGrowth(), a.Progress()),
+    "murphy": _recipe(a.MURPHYGrowth(), a.MURPHY(), _BY_EPISODE),
+    "t2po": _recipe(a.T2POGrowth(), a.GiGPO(divide_by_std=False)),
+    "r3l": _recipe(a.R3LGrowth(), a.R3L(), a.Reinforce(scale=0.5, kl_coef=0.01)),
+    "rose": _recipe(a.ROSEGrowth(), a.ROSE(), _CONSTANT),
+    "fr3e": _recipe(a.FR3EGrowth(), a.FR3E(), a.Clipped(eps_low=0.22, eps_high=0.28)),
+    "cure": _recipe(a.CUREGrowth(), a.GRPO(train_inherited=False), _HIGHER_CLIP),
+    "deepsearch": _recipe(a.DeepSearchGrowth(), a.DeepSearch()),
 }
 """Those whose point is their growth or their credit, and that need no model but the policy."""
 
@@ -87,14 +87,14 @@ RECIPES: dict[str, dict[str, Any]] = {
         a.TokenGAE(
             length_factor=1.5, whiten=False, frozen_attention=True, critic_steps=2, warmup_steps=10
         ),
-        a.TwoSided(),
+        a.SAO(),
     ),
     "archer-critic": _recipe(
         a.Flat(episodes=1), a.ArCHer(), a.Reinforce(**_SUMS), a.Passes(minibatches=3)
     ),
     "sweet_rl": _recipe(a.Flat(), a.SweetRL(), a.Preference()),
     # Losses.
-    "dapo": _recipe(a.Dynamic(), a.GRPO(), _DAPO, _MINIBATCHES, "overlong"),
+    "dapo": _recipe(a.DynamicSampling(), a.GRPO(), _DAPO, _MINIBATCHES, "overlong"),
     "gspo": _grpo_with(a.Clipped(**_EPISODES, **_NARROW)),
     "luspo": _grpo_with(a.Clipped(scope="episode", **_SUMS, **_NARROW)),
     "tn_gspo": _grpo_with(a.Clipped(**_EPISODES, eps_high=0.28, call_damping=0.04)),
@@ -102,7 +102,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "vespo": _grpo_with(a.VESPO()),
     "ctpo": _grpo_with(a.CTPO()),
     "cppo": _grpo_with(a.CPPO()),
-    "dcpo": _recipe(a.Flat(), a.Smoothed(), a.DynamicClip(), _MINIBATCHES),
+    "dcpo": _recipe(a.Flat(), a.DCPOCredit(), a.DCPOLoss(), _MINIBATCHES),
     "decoupled_ppo": _grpo_with(
         a.Clipped(correction="token", correction_cap=5.0, correction_mode="mask")
     ),
@@ -119,7 +119,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "expert_iteration": _recipe(a.Flat(), a.Best(), a.Reinforce()),
     "chord": _recipe(a.Flat(), a.GRPO(), a.Clipped(dual_clip=3.0), shaping="chord"),
     "rc_sft": _recipe(a.Labelled(), a.Imitate(), a.Reinforce()),
-    "rc_grpo": _recipe(a.Conditioned(), a.GRPO(), _BY_EPISODE),
+    "rc_grpo": _recipe(a.RewardConditioned(), a.GRPO(), _BY_EPISODE),
     "distill": _recipe(a.Flat(episodes=1), a.NoCredit(), shaping="distill"),
     "gkd": _recipe(a.Flat(episodes=1), a.NoCredit(), a.Divergence()),
 }

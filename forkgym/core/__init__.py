@@ -19,10 +19,12 @@ from forkgym.core.protocols import (
     Vocabulary,
 )
 from forkgym.core.sampling import Request, Sampling
+from forkgym.core.syntax.replies import CallSyntax, Found
 from forkgym.core.tree import Episode, Tree, Turn
 
 __all__ = [
     "Branch",
+    "CallSyntax",
     "ContextError",
     "Credit",
     "Critic",
@@ -30,6 +32,7 @@ __all__ = [
     "Curriculum",
     "Episode",
     "ForkError",
+    "Found",
     "Growth",
     "Judge",
     "Learner",

@@ -1,4 +1,7 @@
-"""How the parts meet. Each takes a protocol from here, and `harness` passes the real thing in."""
+"""How the parts meet. Each takes a protocol from here, and `harness` passes the real thing in.
+
+The optional attributes by which a part asks for more are in `contracts.py`.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -123,32 +126,19 @@ class Rollouts(Protocol):
 
 
 class Growth(Protocol):
-    """Decides where turns are sampled. The harness reads these optional attributes:
-
-    - `forks`: False for a rule that never saves a node.
-    - `whole_batch`: True for a rule that must be given a step's tasks together.
-    - `top_logprobs`: how many candidates it needs at each token.
-    - `needs`: `"demonstrations"` for a rule that samples nothing, and `"failures"` among them.
-    - `cue`: the run's `cue`.
-    """
+    """Decides where turns are sampled. `GrowthContract` lists its optional attributes."""
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts, /) -> list[Tree]: ...
 
 
 class Credit(Protocol):
-    """Its optional attribute `needs` may hold `"forks"`, and `"spans"` for labelled tool calls."""
+    """Gives each token an advantage. `CreditContract` lists its optional attributes."""
 
     def __call__(self, trees: Sequence[Tree], /) -> list[Path]: ...
 
 
 class Loss(Protocol):
-    """A scalar to minimise. The learner reads these optional attributes:
-
-    - `needs`: any of `"reference"`, `"entropy"`, `"sentences"`, `"teacher"`, `"teacher_logits"`.
-    - `reductions`, `old_reductions`: by name, a `Reduction` of the current or the old logits.
-    - `separable`: a turn's gradient depends on no other turn, so one pass is enough.
-    - `needs_advantage`: a turn whose advantages are all 0 has no gradient, so it is not computed.
-    """
+    """A scalar to minimise. `LossContract` lists its optional attributes."""
 
     def __call__(self, batch: TokenBatch, /) -> "Tensor": ...
 
@@ -156,10 +146,8 @@ class Loss(Protocol):
 class Shaper(Protocol):
     """Changes a batch on its way to the loss, and may be called many times for one update.
 
-    It has the optional attributes of a `Loss`. Beside or in place of `__call__` it may have:
-
-    - `pay(trees, episode_tokens)`: further rewards by turn, which only the credit rule sees.
-    - `adapt(metrics)`: called after each step, to change its state. It returns further metrics.
+    It has the optional attributes of a `Loss`. `ShaperContract` lists the methods that it may have
+    beside or in place of `__call__`.
     """
 
     def __call__(self, batch: TokenBatch, /) -> TokenBatch: ...

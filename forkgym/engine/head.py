@@ -1,7 +1,6 @@
 """A model's output layer, run apart from the model so that logits exist one chunk at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,17 +10,15 @@ from torch.utils.checkpoint import checkpoint
 from forkgym.core.batch import Logits, Reduction
 from forkgym.engine.attention import Plan
 from forkgym.engine.linear import apply_linear, is_frozen
+from forkgym.engine.model_runner import ModelRunner
 from forkgym.engine.packing import Pack
-
-if TYPE_CHECKING:
-    from forkgym.engine.network import Network
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 """A GPU needs a thousand rows or so before the product is limited by arithmetic, not by reading."""
 
 
 class Head:
-    def __init__(self, network: "Network") -> None:
+    def __init__(self, network: ModelRunner) -> None:
         self._network, self._config = network, network.config
         self._layer = network.model.get_output_embeddings()
         self._chunk = LOGITS_PER_CHUNK.get(network.device.type, LOGITS_PER_CHUNK["cpu"])

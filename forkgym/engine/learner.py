@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forkgym.core.batch import Logits, Path, Reduction
+from forkgym.core.contracts import LossContract
 from forkgym.core.errors import MismatchError, UsageError
 from forkgym.core.protocols import Loss, Scores
 from forkgym.core.tree import Turn
@@ -29,6 +30,8 @@ _COST_PER_PASS = 1e9
 
 
 class Scored(dict[Turn, Tensor]):
+    """Each turn's log-probabilities, and in `reduced` the results of a loss's old reductions."""
+
     def __init__(self, names: Sequence[str]) -> None:
         self.reduced: dict[str, dict[Turn, Tensor]] = {name: {} for name in names}
 
@@ -56,7 +59,7 @@ class PackedLearner(Descent):
         self._decode = decode
 
     def score(self, turns: Sequence[Turn], loss: Loss | None = None) -> Scores:
-        reductions = getattr(loss, "old_reductions", {})
+        reductions = LossContract.of(loss).old_reductions
         return self._within_memory(lambda: self._score(self.network, turns, reductions))
 
     def begin_step(self) -> None:
@@ -94,21 +97,21 @@ class PackedLearner(Descent):
         self, paths: Sequence[Path], loss: Loss, old: Scores | None = None
     ) -> dict[str, float]:
         """Add the loss's gradient to the parameters."""
-        needs = getattr(loss, "needs", ())
+        contract = LossContract.of(loss)
         layout = Layout(
             paths,
             self.network.device,
-            only_advantaged=getattr(loss, "needs_advantage", False),
-            decode=self._decode if "sentences" in needs else None,
+            only_advantaged=contract.needs_advantage,
+            decode=self._decode if "sentences" in contract.needs else None,
         )
         if not layout.computed:
             return {"trained_tokens": 0}
 
-        fixed = self._constants(layout, loss, old)
-        reductions = _reductions(loss, on_policy=old is None)
+        fixed = self._constants(layout, contract, old)
+        reductions = _reductions(contract, on_policy=old is None)
         trie = Trie(layout.computed)
         packing = self._pack(trie, shared=self._shares_prefixes)
-        teacher = self._teacher if "teacher_logits" in needs else None
+        teacher = self._teacher if "teacher_logits" in contract.needs else None
         traversal = self._traversal(packing, self.network, reductions, teacher)
         is_own = self._own_columns(packing, len(layout.recorded))
         scores = layout.recorded.new_zeros(1 + len(reductions), len(layout.recorded))
@@ -118,7 +121,7 @@ class PackedLearner(Descent):
             named = dict(zip(("logprobs", *reductions), scores, strict=True))
             return loss(layout.batch(fixed | named))
 
-        if self._must_score_first(loss, layout, trie, packing):
+        if self._must_score_first(contract, layout, trie, packing):
             traversal.forward(scores)
             value, slopes = _with_gradient(value_of, self.team.joined(scores, is_own))
             traversal.backward(scores, lambda columns: slopes.index_select(1, columns))
@@ -134,18 +137,20 @@ class PackedLearner(Descent):
             "prefix_tokens": self.team.total(packing.prefix_tokens),
         }
         named = dict(zip(("logprobs", *reductions), scores, strict=True))
-        for name in getattr(loss, "old_reductions", {}):
+        for name in contract.old_reductions:
             named.pop(name, None)
         return metrics | update_metrics(layout, named, fixed, self._fresh)
 
-    def _must_score_first(self, loss: Loss, layout: Layout, trie: Trie, packing: Packing) -> bool:
+    def _must_score_first(
+        self, contract: LossContract, layout: Layout, trie: Trie, packing: Packing
+    ) -> bool:
         """Whether to score all packs without a gradient, and then evaluate the loss only once.
 
         Otherwise the loss is evaluated after each pack, with stand-ins for the scores yet to come.
         """
         if self.team.size == 1 and len(packing.sizes) == 1:
             return False
-        if not getattr(loss, "separable", False):
+        if not contract.separable:
             return True  # a token's gradient may depend on any other pack
         # Each evaluation reads the whole batch, so their total cost grows with its square.
         weights = sum(weight.numel() for weight in self.network.model.parameters())
@@ -153,18 +158,21 @@ class PackedLearner(Descent):
         forward_cost = _COST_PER_PASS + per_token * min(self.pack_tokens, len(trie))
         return layout.size * _LOSS_COST_PER_TOKEN > forward_cost
 
-    def _constants(self, layout: Layout, loss: Loss, old: Scores | None) -> dict[str, Tensor]:
+    def _constants(
+        self, layout: Layout, contract: LossContract, old: Scores | None
+    ) -> dict[str, Tensor]:
         """By column, what the loss reads that does not depend on the current weights."""
-        needs, turns, found = getattr(loss, "needs", ()), [*layout.computed], {}
+        turns = [*layout.computed]
+        found: dict[str, Scores] = {}
         if old is not None:
             found["old"] = old
-            for name in getattr(loss, "old_reductions", {}):
-                if name not in getattr(old, "reduced", {}):
+            for name in contract.old_reductions:
+                if not isinstance(old, Scored) or name not in old.reduced:
                     raise UsageError("For this loss, a schedule must call score(turns, loss).")
-                found[name] = old.reduced[name]  # type: ignore[attr-defined]
-        if "reference" in needs:
+                found[name] = old.reduced[name]
+        if "reference" in contract.needs:
             found["reference"] = self.reference(turns)
-        if "teacher" in needs and self._teacher:
+        if "teacher" in contract.needs and self._teacher:
             found["teacher"] = self._score(self._teacher, turns, {})
         return {name: layout.spread(scores) for name, scores in found.items()}
 
@@ -223,13 +231,14 @@ def _with_gradient(value_of: Callable[[Tensor], Tensor], scores: Tensor) -> tupl
     return value.detach(), torch.autograd.grad(value, leaf)[0]
 
 
-def _reductions(loss: Loss, *, on_policy: bool) -> dict[str, Reduction]:
-    """Those to compute in the pass that has a gradient."""
-    found: dict[str, Reduction] = dict(getattr(loss, "reductions", {}))
-    if "entropy" in getattr(loss, "needs", ()):
+def _reductions(contract: LossContract, *, on_policy: bool) -> dict[str, Reduction]:
+    """The reductions of the logits to compute in the pass that has a gradient."""
+    found: dict[str, Reduction] = dict(contract.reductions)
+    if "entropy" in contract.needs:
         found["entropy"] = _entropy
-    for name, reduce in getattr(loss, "old_reductions", {}).items() if on_policy else ():
-        found[name] = torch.no_grad()(reduce)
+    if on_policy:  # the old logits are then the current ones
+        for name, reduce in contract.old_reductions.items():
+            found[name] = torch.no_grad()(reduce)
     return found
 
 

@@ -1,6 +1,6 @@
 """Find out whether a model gives its own results when it runs over a trie."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,12 +8,10 @@ from torch import Tensor
 from forkgym.core.errors import describe
 from forkgym.core.tree import Turn
 from forkgym.engine.attention import Plan, UnsupportedError
+from forkgym.engine.model_runner import ModelRunner
 from forkgym.engine.packing import Pack, PlainPacking, SharedPacking, numbered
-from forkgym.engine.traversal import Traversal
+from forkgym.engine.traversal import Read, Traversal
 from forkgym.engine.trie import Trie
-
-if TYPE_CHECKING:
-    from forkgym.engine.network import Network
 
 _ACTIONS = ([6, 7, 8, 9, 10, 11], [6, 12, 13, 14], [15, 16, 17, 18])
 _FORWARD_ONLY = ("cpu",)
@@ -22,8 +20,11 @@ _BUDGET = 11
 """It cuts the probe into a stem, and a leaf that forks."""
 
 
-def obstacle(network: "Network") -> str | None:
-    """Why the model cannot run over a trie, or None if it can. No gradient is left behind."""
+def obstacle(network: ModelRunner, read: Read) -> str | None:
+    """Why the model cannot run over a trie, or None if it can. No gradient is left behind.
+
+    `read` gives the log-probabilities of a pack.
+    """
     # A short probe cannot see what only starts at long range, so the config is read too.
     kinds = set(getattr(network.config, "layer_types", None) or ())
     if other := sorted(kinds - {"full_attention", "sliding_attention"}):
@@ -31,11 +32,11 @@ def obstacle(network: "Network") -> str | None:
 
     trie = Trie(numbered(Turn(context_ids=[3, 4, 5], action_ids=ids) for ids in _ACTIONS))
     plain, packed = torch.zeros(2, 1, sum(map(len, _ACTIONS)), device=network.device)
-    Traversal(PlainPacking(trie, _BUDGET), [network], network.score).forward(plain)
+    Traversal(PlainPacking(trie, _BUDGET), [network], read).forward(plain)
     windows: dict[int, int | None] = {}
 
     def score(pack: Pack, plan: Plan) -> Tensor:
-        scores = network.score(pack, plan)
+        scores = read(pack, plan)
         if plan.calls > len(plan.windows):
             raise UnsupportedError("a layer attends more than once")
         windows.update(plan.windows)
@@ -71,7 +72,7 @@ def _declared_windows(config: Any) -> dict[int, int | None]:
     }
 
 
-def _try_backward(network: "Network", traversal: Traversal, scores: Tensor) -> None:
+def _try_backward(network: ModelRunner, traversal: Traversal, scores: Tensor) -> None:
     """FlexAttention compiles its backward pass apart, and that may fail by itself."""
     trained = [weight for weight in network.model.parameters() if weight.requires_grad]
     if not trained:

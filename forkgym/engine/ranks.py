@@ -146,7 +146,7 @@ def _slim(turns: Sequence[Turn]) -> dict[Turn, Turn]:
 
 def _rekeyed(scores: Scores, keys: dict[Turn, Turn]) -> Scored:
     """On the CPU, since a tensor is unpickled on the device that it came from."""
-    reduced = getattr(scores, "reduced", {})
+    reduced = scores.reduced if isinstance(scores, Scored) else {}
     made = Scored([*reduced])
     for source, target in zip(
         (scores, *reduced.values()), (made, *made.reduced.values()), strict=True

@@ -12,10 +12,10 @@ from forkgym.core.sampling import Completion, Sampling
 from forkgym.engine import memory
 from forkgym.engine.arrays import id_array
 from forkgym.engine.batch_decoder import BatchDecoder
-from forkgym.engine.choosing import Choice, choose
 from forkgym.engine.jobs import Decoder, Job
 from forkgym.engine.network import Network
 from forkgym.engine.prepacked import Prepacked
+from forkgym.engine.token_choice import Choice, choose
 from forkgym.engine.trie_decoder import TrieDecoder
 
 

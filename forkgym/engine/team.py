@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,9 +10,6 @@ from torch import Tensor, nn
 
 from forkgym.engine import process_group
 from forkgym.engine.packing import Pass
-
-if TYPE_CHECKING:
-    from forkgym.engine.network import Network
 
 
 class Team:
@@ -88,9 +85,9 @@ class _Ranks(Team):
 class Replicated(_Ranks):
     """Data parallelism: every rank has all the weights, and makes its passes at its own pace."""
 
-    def __init__(self, network: "Network") -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        for parameter in network.model.parameters():
+        for parameter in model.parameters():
             if parameter.requires_grad:
                 dist.broadcast(parameter.detach(), 0)
 
@@ -112,16 +109,16 @@ class Sharded(_Ranks):
 
     is_sharded = True
 
-    def __init__(self, network: "Network") -> None:
+    def __init__(self, model: Any) -> None:
         from torch.distributed.fsdp import fully_shard
         from transformers.modeling_layers import GradientCheckpointingLayer
 
         super().__init__()
-        mesh = process_group.mesh(network.device)
-        for layer in network.model.modules():
+        mesh = process_group.mesh(model.device)
+        for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 fully_shard(layer, mesh=mesh)
-        self._root: Any = fully_shard(_Caller(network.model), mesh=mesh)
+        self._root: Any = fully_shard(_Caller(model), mesh=mesh)
 
     def in_step(self, passes: Sequence[Pass]) -> Sequence[Pass]:
         return aligned(passes, self._gathered([each.has_gradient for each in passes]))

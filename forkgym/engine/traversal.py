@@ -3,18 +3,15 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from forkgym.engine.arrays import upload
+from forkgym.engine.model_runner import ModelRunner
 from forkgym.engine.packing import Pack, Packing, Pass, SharedPacking, idle_pack
 from forkgym.engine.prefixes import Prefixes
 from forkgym.engine.team import Team
-
-if TYPE_CHECKING:
-    from forkgym.engine.network import Network
 
 Read = Callable[..., Tensor]
 """Takes a pack and each network's `Plan`, and gives [outputs, the pack's distinct predictions]."""
@@ -26,7 +23,11 @@ class Traversal:
     """Fills a table of scores, which has a row for each output and a column for each action id."""
 
     def __init__(
-        self, packing: Packing, networks: Sequence["Network"], read: Read, team: Team | None = None
+        self,
+        packing: Packing,
+        networks: Sequence[ModelRunner],
+        read: Read,
+        team: Team | None = None,
     ) -> None:
         """The first network is the one that is scored. A second is its teacher."""
         self._packing, self._networks, self._read = packing, networks, read

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as hf_logging
 
 from forkgym.core.errors import UsageError
-from forkgym.core.models import base_of, loading
+from forkgym.core.model_folders import base_of, loading
 from forkgym.engine.descent import Descent
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.linear import fuse_lora

@@ -4,31 +4,31 @@ from forkgym.envs.adapters.gem import GEM
 from forkgym.envs.adapters.openenv import OpenEnv
 from forkgym.envs.adapters.reasoning_gym import ReasoningGym
 from forkgym.envs.adapters.text_arena import TextArena
-from forkgym.envs.code.code import Code
-from forkgym.envs.code.projects import write_repair_tasks
-from forkgym.envs.code.workspace import Workspace
-from forkgym.envs.maths.maths import Math
-from forkgym.envs.rubric import Rubric
+from forkgym.envs.builtin.code.env import Code
+from forkgym.envs.builtin.code.projects import write_repair_tasks
+from forkgym.envs.builtin.code.workspace import Workspace
+from forkgym.envs.builtin.math.env import Math
+from forkgym.envs.builtin.search.env import Search
+from forkgym.envs.builtin.search.multi_answer import MultiAnswer
+from forkgym.envs.builtin.search.retriever import HttpRetriever, Passage, Retriever
+from forkgym.envs.builtin.tool_use.bfcl import BFCL
+from forkgym.envs.builtin.tool_use.directory import Directory
+from forkgym.envs.builtin.tool_use.mcp import MCP
+from forkgym.envs.builtin.tool_use.retail.env import Retail
+from forkgym.envs.builtin.tool_use.skills import Skills
+from forkgym.envs.builtin.tool_use.tracker.env import Tracker
+from forkgym.envs.builtin.web.miniwob.env import MiniWoB
+from forkgym.envs.builtin.web.shop.env import Shop
+from forkgym.envs.builtin.worlds.alf_world import ALFWorld
+from forkgym.envs.builtin.worlds.science_world import ScienceWorld
+from forkgym.envs.builtin.worlds.text_world import TextWorld
+from forkgym.envs.data.tasks import read_tasks
 from forkgym.envs.sandbox.base import Sandbox, Unconfined
 from forkgym.envs.sandbox.bubblewrap import Bubblewrap
 from forkgym.envs.sandbox.process import Limits
-from forkgym.envs.search.multi_answer import MultiAnswer
-from forkgym.envs.search.retriever import HttpRetriever, Passage, Retriever
-from forkgym.envs.search.search import Search
-from forkgym.envs.tasks import read_tasks
-from forkgym.envs.tools.bfcl import BFCL
-from forkgym.envs.tools.directory import Directory
-from forkgym.envs.tools.mcp import MCP
-from forkgym.envs.tools.retail.retail import Retail
-from forkgym.envs.tools.skills import Skills
-from forkgym.envs.tools.tracker.tracker import Tracker
-from forkgym.envs.users import SimulatedUser
-from forkgym.envs.web.miniwob.miniwob import MiniWoB
-from forkgym.envs.web.shop.shop import Shop
-from forkgym.envs.worlds.alf_world import ALFWorld
-from forkgym.envs.worlds.science_world import ScienceWorld
-from forkgym.envs.worlds.text_world import TextWorld
-from forkgym.envs.wrappers import CallCost, ClipObservations, FormatPenalty, TurnLimit
+from forkgym.envs.wrappers.basic import CallCost, ClipObservations, FormatPenalty, TurnLimit
+from forkgym.envs.wrappers.rubric import Rubric
+from forkgym.envs.wrappers.simulated_user import SimulatedUser
 
 __all__ = [
     "BFCL",

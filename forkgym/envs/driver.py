@@ -11,10 +11,10 @@ from forkgym.core.concurrency import Worker
 from forkgym.core.errors import EnvError, ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolSchema, observation_text
-from forkgym.core.scores import MAX_REWARD
+from forkgym.core.rewards import MAX_REWARD
 from forkgym.core.task import Task, digest
 from forkgym.envs.env import Env
-from forkgym.envs.forking import AnyEnv
+from forkgym.envs.forking.copying import AnyEnv
 from forkgym.envs.spaces import Reply
 
 FOREIGN_TIMEOUT = 600.0
@@ -22,7 +22,7 @@ FOREIGN_TIMEOUT = 600.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     """A `reset` or a `step`, with whatever `info` left out filled in."""
 
     messages: tuple[Message, ...]
@@ -40,7 +40,7 @@ class Outcome:
 class Driver:
     """Awaits forkgym's environments directly, and runs any other stack on a thread."""
 
-    def __init__(self, env: AnyEnv, last: Outcome | None = None) -> None:
+    def __init__(self, env: AnyEnv, last: StepResult | None = None) -> None:
         self.env = env
         self.last = last
         kind = type(env)
@@ -50,7 +50,7 @@ class Driver:
         # Another's environment may word its observation and its messages differently by itself.
         self._is_text_binding = isinstance(env.unwrapped, Env) or _rewrites_observations(env)
 
-    async def reset(self, seed: int, task: Task | None) -> Outcome:
+    async def reset(self, seed: int, task: Task | None) -> StepResult:
         options = None if task is None else {"task": task}
         if self._direct:
             observation, info = await self._direct.areset(seed=seed, options=options)
@@ -59,14 +59,14 @@ class Driver:
             if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
                 raise UsageError("reset must return an observation and an info dict.")
             observation, info = first
-        self.last = Outcome(
+        self.last = StepResult(
             self._messages(observation, info, first=True),
             list(info.get("tools") or []),
             str(info.get("state_key") or digest(observation)),
         )
         return self.last
 
-    async def step(self, message: Message) -> Outcome:
+    async def step(self, message: Message) -> StepResult:
         assert self.last is not None
         text = message.text or message.content
         if self._direct:
@@ -87,7 +87,7 @@ class Driver:
         success = info.get("success", info.get("is_success"))
         if success not in (None, True, False):
             raise EnvError(f"info['success'] must be true or false, not {success!r:.80}.")
-        self.last = Outcome(
+        self.last = StepResult(
             self._messages(observation, info, first=False),
             list(info.get("tools", self.last.tools) or []),
             str(info.get("state_key") or digest(self.last.state_key, text, observation)),

@@ -13,21 +13,22 @@ from forkgym.core.concurrency import DeadlineError, Worker, run_sync
 from forkgym.core.errors import EnvError, ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolSchema, observation_text
-from forkgym.core.python_calls import PYTHON_CALLS
-from forkgym.core.replies import final_answer, parse_reply
-from forkgym.core.scores import Score, read_reward, read_score
+from forkgym.core.rewards import Score, read_reward, read_score
+from forkgym.core.syntax.python_calls import PYTHON_CALLS
+from forkgym.core.syntax.replies import final_answer, parse_reply
 from forkgym.core.task import Task, digest
-from forkgym.envs.bookkeeping import Family, Progress
-from forkgym.envs.record import Record
+from forkgym.envs.data.tasks import TaskSource, as_tasks, find_task, first_split, load_tasks
+from forkgym.envs.forking.forkable import EpisodeState, Forkable, SharedByCopies
+from forkgym.envs.forking.replay_log import Record
+from forkgym.envs.forking.saving import afork
 from forkgym.envs.spaces import Reply, TextSpace
-from forkgym.envs.tasks import TaskSource, as_tasks, find_task, first_split, load_tasks
 
 T = TypeVar("T")
 Action = str | Message | Mapping[str, Any]
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
 
-class Env(gymnasium.Env[str, str]):
+class Env(Forkable):
     """A text environment that can be forked. Write `start` and `score`, and `respond` for dialogue.
 
     The class docstring is the system prompt. Each of these methods may be async. The blocking ones
@@ -62,11 +63,6 @@ class Env(gymnasium.Env[str, str]):
     task: Task
 
     _source: ClassVar[TaskSource | None] = None
-    _family: Family
-    _worker: Worker
-    _progress: Progress | None = None
-    _record: Record | None = None
-    _is_set_up = False
     _is_closed = False
     _is_closing = False
 
@@ -75,7 +71,7 @@ class Env(gymnasium.Env[str, str]):
         self = super().__new__(cls)
         self.observation_space = TextSpace()
         self.action_space = TextSpace()
-        self._family = Family((args, kwargs), cls._source)
+        self._family = SharedByCopies((args, kwargs), cls._source)
         self._worker = Worker()
         return self
 
@@ -200,7 +196,7 @@ class Env(gymnasium.Env[str, str]):
         self.task = copy.deepcopy(task)  # an episode may change it
         if self.fork_mode == "replay" and not (self._record and self._record.replaying):
             self._record = Record(self.np_random.bit_generator.state, copy.deepcopy(task))
-        self._progress = progress = Progress(task.fingerprint)
+        self._progress = progress = EpisodeState(task.fingerprint)
         try:
             first = await self._hook(self.start, self.task)
             if not isinstance(first, str):
@@ -257,8 +253,6 @@ class Env(gymnasium.Env[str, str]):
 
     async def afork(self, seed: int | None = None) -> Self:
         """See `forkgym.fork`."""
-        from forkgym.envs.forking import afork
-
         return await afork(self, seed)
 
     async def aclose(self) -> None:
@@ -280,6 +274,16 @@ class Env(gymnasium.Env[str, str]):
             self._worker.stop()
 
     # The inside.
+
+    @property
+    def _has_snapshot(self) -> bool:
+        return type(self).snapshot is not Env.snapshot
+
+    async def _take_snapshot(self) -> Any:
+        return await self._hook(self.snapshot)
+
+    async def _restore_snapshot(self, snapshot: Mapping[str, Any]) -> None:
+        await self._hook(self.restore, snapshot)
 
     def _tool_schemas(self) -> list[ToolSchema]:
         return []
@@ -330,7 +334,7 @@ class Env(gymnasium.Env[str, str]):
         except Exception as error:
             raise EnvError(f"{name} failed: {located(error)}") from error
 
-    def _running(self) -> Progress:
+    def _running(self) -> EpisodeState:
         if self._progress is None or self._progress.done:
             raise gymnasium.error.ResetNeeded("No episode is running: call reset first.")
         return self._progress

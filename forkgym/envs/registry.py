@@ -17,9 +17,9 @@ from forkgym.core.errors import ForkgymError, UsageError, suggest
 from forkgym.core.loading import load_module, load_object, located
 from forkgym.core.plugins import plugins
 from forkgym.envs.data.rows import File, is_hub
+from forkgym.envs.data.tasks import TaskSource
 from forkgym.envs.env import Env
-from forkgym.envs.forking import AnyEnv
-from forkgym.envs.tasks import TaskSource
+from forkgym.envs.forking.copying import AnyEnv
 
 log = logging.getLogger(__name__)
 

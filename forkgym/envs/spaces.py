@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium
 
 from forkgym.core.messages import Message
-from forkgym.core.python_calls import PYTHON_CALLS
-from forkgym.core.replies import write_reply
+from forkgym.core.syntax.python_calls import PYTHON_CALLS
+from forkgym.core.syntax.replies import write_reply
 
 
 class TextSpace(gymnasium.Space[str]):

@@ -4,7 +4,7 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -17,30 +17,25 @@ from forkgym.core.tree import Episode
 from forkgym.core.tree_format import read_trees
 from forkgym.engine.settings import place
 from forkgym.envs.check.report import Report
-from forkgym.envs.spares import tidied
-from forkgym.harness import (
-    checkpoints,
-    comparison,
-    curves,
-    export_data,
-    export_model,
-    export_tasks,
-    files,
-    sources,
-    suite,
-    trl,
-)
-from forkgym.harness.attempts import last_attempts
-from forkgym.harness.checking import run_check
-from forkgym.harness.config import EvalConfig, TrainConfig
-from forkgym.harness.evaluation import requirements_of, run_evaluation
-from forkgym.harness.inheritance import AGENT
-from forkgym.harness.progress import Display
-from forkgym.harness.stored_run import StoredRun
-from forkgym.harness.training import run_training
-from forkgym.harness.values import File, Values, read_config
-from forkgym.harness.workload import Workload
-from forkgym.harness.workloads import workload_of
+from forkgym.envs.resource_pool import closing_idle
+from forkgym.harness import resolve, trl
+from forkgym.harness.check import run_check
+from forkgym.harness.compare import curves, evaluations
+from forkgym.harness.config.config_file import read_config
+from forkgym.harness.config.objects import LiveObjects
+from forkgym.harness.config.schema import TrainConfig
+from forkgym.harness.config.values import File, Values
+from forkgym.harness.console import Console
+from forkgym.harness.evaluation import run as evaluation_run
+from forkgym.harness.evaluation import suite
+from forkgym.harness.export import episodes, merged_model, task_files
+from forkgym.harness.metrics.attempts import last_attempts
+from forkgym.harness.rollout.setup import taskset_of
+from forkgym.harness.runs import atomic, checkpoints
+from forkgym.harness.runs.folder import StoredRun
+from forkgym.harness.runs.inherited_settings import AGENT
+from forkgym.harness.tasksets.taskset import TaskSet
+from forkgym.harness.training.run import run_training
 
 _OF_TASKS = ("tasks", "verl")
 
@@ -57,7 +52,7 @@ def train(
     A `dry_run` saves nothing, and returns the peak memory and the projected time.
     """
     _refuse_while_importing("train")
-    return _train(*sources.train_config(config, settings), quiet, dry_run)
+    return _train(*resolve.train_config(config, settings), quiet, dry_run)
 
 
 def sft(config: File | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
@@ -66,18 +61,20 @@ def sft(config: File | None = None, *, quiet: bool = False, **settings: Any) -> 
     It is `train` with a recipe that samples nothing, so it takes and returns the same.
     """
     _refuse_while_importing("sft")
-    return _train(*sources.sft_config(config, settings), quiet)
+    return _train(*resolve.sft_config(config, settings), quiet)
 
 
-def _train(checked: TrainConfig, objects: Values, quiet: bool, dry: bool = False) -> dict[str, Any]:
+def _train(
+    checked: TrainConfig, objects: LiveObjects, quiet: bool, dry: bool = False
+) -> dict[str, Any]:
     if place()[0] and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first rank needs the others to save
     with (
         tempfile.TemporaryDirectory(prefix=".dry-run-", dir=".") if dry else nullcontext() as trial
     ):
         trial = trial and os.path.abspath(trial)  # here, where a server or a rank can see it too
-        run = run_training(checked, objects, workload_of(checked, objects), Display(quiet), trial)
-        return run_sync(tidied(run))
+        run = run_training(checked, objects, taskset_of(checked, objects), Console(quiet), trial)
+        return run_sync(closing_idle(run))
 
 
 def evaluate(config: File | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
@@ -88,17 +85,11 @@ def evaluate(config: File | None = None, *, quiet: bool = False, **settings: Any
     `models`, which are lists of settings, it evaluates a suite.
     """
     _refuse_while_importing("evaluate")
-    stored, display = read_config(config) if config else {}, Display(quiet)
-
-    def prepare(checked: EvalConfig, objects: Values) -> Callable[[EvalConfig], dict[str, Any]]:
-        requirements_of(checked)
-        workload = workload_of(checked, objects)
-        return lambda final: run_sync(tidied(run_evaluation(final, objects, workload, display)))
-
+    stored, console = read_config(config) if config else {}, Console(quiet)
     if suite.is_suite(stored, settings):
-        return suite.run_suite(stored, settings, prepare, display)
-    checked, objects = sources.eval_config(stored, settings)
-    return prepare(checked, objects)(checked)
+        return suite.run_suite(stored, settings, console)
+    evaluation = resolve.eval_config(stored, settings)
+    return evaluation_run.evaluate(evaluation, evaluation_run.prepare(evaluation), console)
 
 
 def check(
@@ -115,7 +106,7 @@ def check(
     """Audit an environment on `limit` of its tasks. The report has `passed` and `findings`."""
     _refuse_while_importing("check")
     given = (env, env_args or {}, data, columns)
-    return run_sync(tidied(run_check(given, limit, seed, max_turns, Display(quiet))))
+    return run_sync(closing_idle(run_check(given, limit, seed, max_turns, Console(quiet))))
 
 
 def compare(
@@ -128,7 +119,7 @@ def compare(
     """Compare evaluations with the first of them, or training runs' curves of `metric` over `x`."""
     found = [StoredRun.open(run) for run in runs]
     paths = [
-        files.destination(each) for each in ([out] if isinstance(out, str | os.PathLike) else out)
+        atomic.destination(each) for each in ([out] if isinstance(out, str | os.PathLike) else out)
     ]
     if len({run.kind for run in found}) != 1:
         raise UsageError(
@@ -137,10 +128,10 @@ def compare(
     if len({run.folder.resolve() for run in found}) < len(found):
         raise UsageError("A run is given twice.")
     if found[0].kind == "train":
-        return curves.compare(found, metric, x or "steps", paths, Display(quiet))
+        return curves.compare(found, metric, x or "steps", paths, Console(quiet))
     if metric or x:
         raise UsageError("metric and x are for training runs.")
-    return comparison.compare(found, paths, Display(quiet))
+    return evaluations.compare(found, paths, Console(quiet))
 
 
 def export(
@@ -187,31 +178,29 @@ def export(
     for name, value in given.items():
         if value is not None and name not in uses[format]:
             raise UsageError(f"{name} has no effect on the format {format}.")
-    path, display = Path(out).expanduser(), Display(quiet)
-    if format != "model" and files.destination(path).exists() and not force:
+    path, console = Path(out).expanduser(), Console(quiet)
+    if format != "model" and atomic.destination(path).exists() and not force:
         raise UsageError(f"{path} exists already. Give another --out, or --force.")
     if format in _OF_TASKS:
-        workload = Workload(source, env_args or {}, data, columns)
+        taskset = TaskSet(source, env_args or {}, data, columns)
         name = source if isinstance(source, str) else getattr(source, "__name__", "forkgym")
-        count = run_sync(tidied(export_tasks.write(workload, name, format, split, path)))
-        return display.say(f"Wrote {count} tasks to {path}.")
+        count = run_sync(closing_idle(task_files.write(taskset, name, format, split, path)))
+        return console.say(f"Wrote {count} tasks to {path}.")
     source = Path(source).expanduser()
     if format == "model":
         if not (trained := checkpoints.run_of(source)):
             raise UsageError(f"{source} is neither a training run nor one of its checkpoints.")
-        command = export_model.write(StoredRun.open(trained), source, path)
-        return display.say(f"Wrote {path}. Its prompt is in {AGENT}. To serve it: {command}")
+        command = merged_model.write(StoredRun.open(trained), source, path)
+        return console.say(f"Wrote {path}. Its prompt is in {AGENT}. To serve it: {command}")
     stored = StoredRun.open(source)
-    word = export_data.Wording(stored, model)
+    word = episodes.Wording(stored, model)
     if format != "preferences":
-        rows = partial(export_data.demonstrations, min_reward=min_reward, by_turn=format == "sft")
+        rows = partial(episodes.demonstrations, min_reward=min_reward, by_turn=format == "sft")
         missing = "finished episode that succeeded, or reached --min-reward if that is given"
     else:
-        rows = partial(export_data.preferences, margin=max(margin or 0, 1e-9))
+        rows = partial(episodes.preferences, margin=max(margin or 0, 1e-9))
         missing = "sibling turns that differ in value. An evaluation needs --samples 2 or more"
-    return display.say(
-        f"Wrote {export_data.write(stored, path, word, rows, missing)} rows to {path}."
-    )
+    return console.say(f"Wrote {episodes.write(stored, path, word, rows, missing)} rows to {path}.")
 
 
 def run(env: Any, model: Any, task: Mapping[str, Any], **settings: Any) -> Episode:

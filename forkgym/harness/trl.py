@@ -9,16 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from forkgym.agents import wire
+from forkgym.agents.rendering import chat_dicts
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import EnvError, UsageError
 from forkgym.core.messages import Message, ToolCall, ToolSchema, observation_text
-from forkgym.core.replies import parse_reply
+from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import Task, derive_seed
-from forkgym.envs import forking
-from forkgym.envs.driver import Driver, Outcome
-from forkgym.harness.config import Budgets
-from forkgym.harness.workload import Workload
+from forkgym.envs.driver import Driver, StepResult
+from forkgym.envs.forking.seeds import reseed
+from forkgym.harness.config.schema import Budgets
+from forkgym.harness.tasksets.taskset import TaskSet
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Factory:
     """Called, it makes one of TRL's environments. It can be pickled if its arguments can."""
 
     given: tuple[Any, ...]
-    """The arguments of a `Workload`."""
+    """The arguments of a `TaskSet`."""
     act: bool
     seed: int
     max_turns: int | None
@@ -48,37 +48,37 @@ class Factory:
         return Factory, (self.given, self.act, self.seed, self.max_turns)
 
     @functools.cached_property
-    def workload(self) -> Workload:
-        run_sync((workload := Workload(*self.given)).load())
-        return workload
+    def taskset(self) -> TaskSet:
+        run_sync((taskset := TaskSet(*self.given)).load())
+        return taskset
 
     @functools.cached_property
     def splits(self) -> tuple[list[Task], list[Task]]:
-        return self.workload.for_training(64, self.seed)
+        return self.taskset.for_training(64, self.seed)
 
     @functools.cached_property
-    def example(self) -> Outcome:
+    def example(self) -> StepResult:
         driver, outcome = self.begin(self.splits[0][0])
         run_sync(driver.close())
         return outcome
 
-    def begin(self, task: Task) -> tuple[Driver, Outcome]:
+    def begin(self, task: Task) -> tuple[Driver, StepResult]:
         """A task's episodes start alike, and then diverge."""
-        env, chosen = self.workload.begin(task)
+        env, chosen = self.taskset.begin(task)
         driver = Driver(env)
         try:
             outcome = run_sync(driver.reset(derive_seed(self.seed, task.key) % 2**31, chosen))
         except BaseException:
             run_sync(driver.close())
             raise
-        forking.reseed(env, secrets.randbits(31))
+        reseed(env, secrets.randbits(31))
         return driver, outcome
 
     def dataset(self, held_out: bool) -> Any:
         from datasets import Dataset
 
         before = self.example.messages[:-1]
-        prompt = wire.with_native_calls(before, json_arguments=False)
+        prompt = chat_dicts.with_native_calls(before, json_arguments=False)
         prompt.append({"role": "user", "content": ""})  # TRL appends what `reset` returns
         count = len(self.splits[held_out])
         rows = Dataset.from_dict({"task": [*range(count)], "held_out": [held_out] * count})
@@ -94,7 +94,7 @@ class Factory:
             raise UsageError(f"TRL cannot offer a tool called {name!r}.")
         if len(methods) < len(tools):
             raise UsageError("The environment has a tool 'act' of its own.")
-        return type(self.workload.kind.__name__, (Episodes,), methods)
+        return type(self.taskset.kind.__name__, (Episodes,), methods)
 
 
 class Episodes:
@@ -110,7 +110,7 @@ class Episodes:
     def reset(self, task: int, held_out: bool, **_: Any) -> str:
         self._close()
         example, self._reward, self._fatal = self._factory.example, 0.0, None
-        usual = self._factory.workload.fitted(Budgets()).max_turns
+        usual = self._factory.taskset.fitted(Budgets()).max_turns
         self._turns_left = self._factory.max_turns or usual
         try:
             self._driver, outcome = self._factory.begin(self._factory.splits[held_out][task])
@@ -168,7 +168,7 @@ def forkgym_reward(
     return [env._finish(said[-1]) for env, said in zip(environments, completions, strict=True)]
 
 
-def _with_prompt(prompt: list[wire.Wire], batch: dict[str, Any]) -> dict[str, Any]:
+def _with_prompt(prompt: list[chat_dicts.Wire], batch: dict[str, Any]) -> dict[str, Any]:
     return batch | {"prompt": [json.loads(json.dumps(prompt)) for _ in batch["task"]]}
 
 

@@ -8,7 +8,7 @@ import pytest
 import forkgym
 from forkgym import EnvError
 from forkgym.envs import Directory, OpenEnv, read_tasks
-from tests.serving import eventually, page, process, served
+from tests.support.serving import eventually, page, process, served
 
 pytestmark = pytest.mark.peers
 TASK = next(task for task in Directory().load_tasks() if task["id"] == "test-0")

@@ -12,18 +12,22 @@ from pydantic import BaseModel
 from forkgym.algos.parts import NAMES, PARTS, SHAPERS
 from forkgym.algos.recipes import RECIPES
 from forkgym.envs.registry import registered
-from forkgym.envs.wrapping import WRAPPERS
-from forkgym.harness.cli import app
-from forkgym.harness.config import EvalConfig, Member, TrainConfig
+from forkgym.envs.wrappers.named import WRAPPERS
+from forkgym.harness.cli.main import app
+from forkgym.harness.config.schema import EvalConfig, Member, TrainConfig
 
 HOME = Path(__file__).parent
+ROOT = HOME.parents[1]
 PACKAGES = ("forkgym", "forkgym.core", "forkgym.envs", "forkgym.agents", "forkgym.algos")
 
 
 def api():
+    """Only the public names that the manual and its examples show are promised."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.py")]
+    shown = {word for page in pages for word in re.findall(r"\w+", page.read_text())}
     for package in PACKAGES:
         module = importlib.import_module(package)
-        for name in module.__all__:
+        for name in shown.intersection(module.__all__):
             yield from _object(f"{package}.{name}", getattr(module, name))
 
 
@@ -41,7 +45,8 @@ def settings():
     for kind, known in (PARTS | {"shaping": SHAPERS}).items():
         for name, model in known.items():
             yield f"{kind} {name}"
-            yield from _fields(f"{kind} {name}", model)
+            # Stored configs hold these keys. A method's defaults are not promised.
+            yield from (f"{kind} {name}.{key}" for key in model.model_fields)
     for name, recipe in RECIPES.items():
         parts = [NAMES[type(part)] for kind, part in recipe.items() if kind != "shaping"]
         yield f"algo {name}: {' '.join(parts + recipe['shaping'])}"

@@ -13,7 +13,7 @@ from forkgym.core.settings import Settings
 from forkgym.core.tree import Tree
 
 
-class Smoothed(Settings):
+class DCPOCredit(Settings):
     """DCPO's: the reward standardised in its group and over earlier ones (arXiv 2509.02333)."""
 
     _seen: dict[str, list[float]] = PrivateAttr(default_factory=dict)

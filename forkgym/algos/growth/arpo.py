@@ -12,7 +12,7 @@ from forkgym.core.tree import Episode, Turn
 _TOKENS = 20
 
 
-class UncertainForks(PerTask):
+class ARPOGrowth(PerTask):
     """ARPO's growth (arXiv 2507.19849): after each turn, every live episode may fork once.
 
     The authors step all episodes together. Whether one forks depends only on its past, so here

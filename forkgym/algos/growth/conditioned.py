@@ -42,7 +42,7 @@ class Labelled(_Cued):
         ]
 
 
-class Conditioned(_Cued):
+class RewardConditioned(_Cued):
     """A group of episodes per task, each under a cue drawn at random, so that rewards differ."""
 
     episodes: int = Field(8, ge=2)

@@ -17,7 +17,7 @@ from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, entropy
 from forkgym.core.tree import Episode
 
 
-class Regenerated(PerTask):
+class CUREGrowth(PerTask):
     """CURE's first stage (arXiv 2508.11016): chains * (1 + width) episodes per task."""
 
     top_logprobs: ClassVar[int] = MOST_CANDIDATES

@@ -13,7 +13,7 @@ from forkgym.core.tree import Episode, Turn
 _DEPTH_SCALE = 64
 
 
-class Searched(PerTask):
+class DeepSearchGrowth(PerTask):
     """DeepSearch's growth (arXiv 2509.25454), until `leaves` episodes are kept.
 
     A search's episodes are no fair sample, so one plain episode is played for the run's figures.

@@ -13,7 +13,7 @@ from forkgym.core.task import Task
 from forkgym.core.tree import Tree
 
 
-class Dynamic(Settings):
+class DynamicSampling(Settings):
     """DAPO's dynamic sampling (arXiv 2503.14476): a group of equal outcomes gives way to another.
 
     Each round draws as many tasks as are missing. After the last, the batch may be short.

@@ -9,7 +9,7 @@ from forkgym.algos.growth.shoots import PerTask, Shoots, own_positions, sound
 from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, entropy
 
 
-class Probes(PerTask):
+class FR3EGrowth(PerTask):
     """FR3E's growth (arXiv 2507.07017): `width` completions from each of `points` prefixes."""
 
     top_logprobs: ClassVar[int] = MOST_CANDIDATES

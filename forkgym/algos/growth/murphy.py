@@ -10,7 +10,7 @@ from forkgym.algos.growth.shoots import PerTask, Position, Shoots
 from forkgym.core.tree import Tree, Turn
 
 
-class Revisions(PerTask):
+class MURPHYGrowth(PerTask):
     """MURPHY's growth (arXiv 2511.07833): every turn that does not end its episode has rivals.
 
     A turn is an attempt. Below `depth`, episodes go on to their end without forking.

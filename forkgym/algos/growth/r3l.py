@@ -8,7 +8,7 @@ from pydantic import Field
 from forkgym.algos.growth.shoots import PerTask, Shoots, sound
 from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
-from forkgym.core.retelling import opening, transcript
+from forkgym.core.transcript import opening, transcript
 from forkgym.core.tree import Episode, Turn
 
 _ASK = """Review this attempt at a task.
@@ -30,7 +30,7 @@ class Report(NamedTuple):
     advice: str = ""
 
 
-class Retries(PerTask):
+class R3LGrowth(PerTask):
     """R3L's growth (shiweijiezero/R3L). A retry joins the group with its advice removed."""
 
     attempts: int = Field(4, ge=1)

@@ -10,7 +10,7 @@ from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, candidates, entrop
 from forkgym.core.protocols import Vocabulary
 
 
-class SemanticForks(PerTask):
+class ROSEGrowth(PerTask):
     """ROSE's growth (arXiv 2601.05053): each episode starts anew or forks at the best position."""
 
     top_logprobs: ClassVar[int] = MOST_CANDIDATES

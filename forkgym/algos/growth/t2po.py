@@ -32,7 +32,7 @@ Ranges = tuple[_Range, _Range]
 """Of the entropy and the confidence, over the episode so far."""
 
 
-class Resampled(PerTask):
+class T2POGrowth(PerTask):
     """T2PO's sampling (arXiv 2605.02178). The environment never sees a discarded reply.
 
     A reply is sampled whole and then cut, since a server cannot be stopped at a token.

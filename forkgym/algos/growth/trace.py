@@ -17,7 +17,7 @@ from forkgym.core.task import Task
 from forkgym.core.tree import Tree, Turn
 
 
-class Allocated(Settings):
+class TRACEGrowth(Settings):
     """TRACE (arXiv 2606.11119): a learned predictor shares out episodes, and then forks."""
 
     whole_batch: ClassVar[bool] = True

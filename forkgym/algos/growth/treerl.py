@@ -12,7 +12,7 @@ from forkgym.core.protocols import Vocabulary
 from forkgym.core.tree import Episode
 
 
-class SurprisingForks(PerTask):
+class TreeRLGrowth(PerTask):
     """TreeRL's EPTree (arXiv 2506.11902): chains * (1 + rounds * points * width) episodes."""
 
     chains: int = Field(6, ge=1)

@@ -28,7 +28,13 @@ class Bounded(Corrected):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return (*super().needs, *["sentences"] * (self.scope == "sentence"))
+        if self.scope == "sentence":
+            return (*super().needs, "sentences")
+        return super().needs
+
+    @property
+    def turns_are_sequences(self) -> bool:
+        return self.scope == "turn"
 
     @property
     def couples_turns(self) -> bool:
@@ -107,7 +113,7 @@ class CTPO(Bounded):
         return low, high, dual
 
 
-class DynamicClip(Bounded):
+class DCPOLoss(Bounded):
     """DCPO's bounds, which are wider for an unlikely token (arXiv 2509.02333)."""
 
     aggregation: Aggregation = "sequence_mean"

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class TwoSided(Objective):
+class SAO(Objective):
     """SAO's mask: a ratio outside the bounds is dropped, whatever the sign (arXiv 2607.07508)."""
 
     eps_low: float = Field(0.3, gt=0, le=1)

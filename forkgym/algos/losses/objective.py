@@ -40,6 +40,11 @@ class Objective(Settings):
         return False
 
     @property
+    def turns_are_sequences(self) -> bool:
+        """Whether `sequence_mean` averages within each turn, and not within each episode."""
+        return False
+
+    @property
     def needs(self) -> tuple[str, ...]:
         return ("reference",) if self.kl_coef else ()
 
@@ -65,8 +70,7 @@ class Objective(Settings):
     def mean(self, terms: "Tensor", batch: TokenBatch) -> "Tensor":
         """A path of weight 2 counts as two copies of itself, in the divisor too."""
         if self.aggregation == "sequence_mean":
-            by_turn = getattr(self, "scope", None) == "turn"
-            return parts.token_mean(terms, _shares(batch, by_turn=by_turn))
+            return parts.token_mean(terms, _shares(batch, by_turn=self.turns_are_sequences))
         if self.aggregation == "constant":
             divisor = _shares(batch).sum() * (self.length_constant or 4096)
             return (terms * batch.weights).sum() / divisor.clamp(min=1e-12)

@@ -53,6 +53,10 @@ class VESPO(Corrected):
     def couples_turns(self) -> bool:
         return self.scope == "episode"
 
+    @property
+    def turns_are_sequences(self) -> bool:
+        return self.scope == "turn"
+
     def terms(self, batch: TokenBatch) -> "Tensor":
         gaps = parts.log_ratio(batch.logprobs.detach(), batch.old)
         gaps = gaps + self.corrections(batch).clamp(min=1e-8).log()

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from forkgym.algos.losses import parts
-from forkgym.core.batch import TokenBatch
+from forkgym.core.batch import Reduction, TokenBatch
+from forkgym.core.contracts import LossContract, ShaperContract
 from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Loss
 
@@ -17,24 +18,26 @@ class Shaped:
 
     def __init__(self, loss: Loss, shapers: Sequence[Any]) -> None:
         self._loss = loss
-        self._shapers = [each for each in shapers if callable(each)]
-        self._mixer = next((each for each in shapers if hasattr(each, "mix")), None)
-        every = [loss, *self._shapers]
-        self.needs = {need for each in every for need in getattr(each, "needs", ())}
-        self.separable, self.needs_advantage = (
-            all(getattr(each, name, False) for each in every)
-            for name in ("separable", "needs_advantage")
-        )
-        self.reductions, self.old_reductions = (
-            {key: value for each in every for key, value in getattr(each, name, {}).items()}
-            for name in ("reductions", "old_reductions")
-        )
+        self._mean = LossContract.of(loss).mean
+        contracts = [ShaperContract.of(shaper) for shaper in shapers]
+        self._shapers = [contract.shape for contract in contracts if contract.shape]
+        self._mix = next((contract.mix for contract in contracts if contract.mix), None)
+
+        # As a loss, it asks for all that any of its members asks for.
+        members = [LossContract.of(member) for member in (loss, *self._shapers)]
+        self.needs = {need for member in members for need in member.needs}
+        self.separable = all(member.separable for member in members)
+        self.needs_advantage = all(member.needs_advantage for member in members)
+        self.reductions: dict[str, Reduction] = {}
+        self.old_reductions: dict[str, Reduction] = {}
+        for member in members:
+            self.reductions.update(member.reductions)
+            self.old_reductions.update(member.old_reductions)
 
     def __call__(self, batch: TokenBatch) -> "Tensor":
-        loss: Tensor = (
-            self._mixer.mix(batch, self._sampled) if self._mixer else self._sampled(batch)
-        )
-        return loss
+        if self._mix:
+            return self._mix(batch, self._sampled)
+        return self._sampled(batch)
 
     def _sampled(self, batch: TokenBatch) -> "Tensor":
         for shaper in self._shapers:
@@ -43,6 +46,6 @@ class Shaped:
         loss = self._loss(batch)
         if batch.penalties is None:
             return loss
-        if mean := getattr(self._loss, "mean", None):
-            return loss + mean(batch.penalties, batch)  # type: ignore[no-any-return]
+        if self._mean:
+            return loss + self._mean(batch.penalties, batch)
         return loss + parts.token_mean(batch.penalties, batch.weights)

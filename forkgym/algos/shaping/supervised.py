@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Taught(Settings):
+class Distillation(Settings):
     """On-policy distillation: adds how much likelier the teacher finds each token."""
 
     needs: ClassVar[tuple[str, ...]] = ("teacher",)

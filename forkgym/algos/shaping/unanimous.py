@@ -11,7 +11,7 @@ from forkgym.core.batch import TokenBatch
 from forkgym.core.settings import Settings
 
 
-class ZVP(Settings):
+class RLZVP(Settings):
     """Uncertain tokens gain if all succeed, and sure ones lose if all fail (arXiv 2509.21880)."""
 
     needs: ClassVar[tuple[str, ...]] = ("entropy",)

@@ -11,18 +11,18 @@ from forkgym.core.concurrency import Worker, uninterrupted
 from forkgym.core.errors import EnvError, ForkgymError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolCall, parameters
-from forkgym.core.python_calls import PYTHON_CALLS
-from forkgym.core.replies import parse_reply
+from forkgym.core.syntax.python_calls import PYTHON_CALLS
+from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import Task
-from forkgym.envs.driver import Driver, Outcome
-from forkgym.envs.forking import AnyEnv
+from forkgym.envs.driver import Driver, StepResult
+from forkgym.envs.forking.copying import AnyEnv
 
 _PROBE_CALLS = 12
 
 
 @dataclass
 class Played:
-    outcomes: list[Outcome]
+    outcomes: list[StepResult]
     """Of the reset, and then of each reply."""
     replies: list[Message] = field(default_factory=list)
 
@@ -114,7 +114,7 @@ class Player:
 
 
 @asynccontextmanager
-async def driving(env: AnyEnv, last: Outcome | None = None) -> AsyncIterator[Driver]:
+async def driving(env: AnyEnv, last: StepResult | None = None) -> AsyncIterator[Driver]:
     driver = Driver(env, last)
     try:
         yield driver
@@ -129,7 +129,7 @@ async def go_on(driver: Driver, played: Played, replies: Sequence[Message]) -> P
     return played
 
 
-def difference(expected: Sequence[Outcome], found: Sequence[Outcome]) -> str:
+def difference(expected: Sequence[StepResult], found: Sequence[StepResult]) -> str:
     """The first, in words; empty if there is none."""
     for turn, (ours, theirs) in enumerate(zip(expected, found, strict=False)):
         for name in vars(ours):

@@ -12,7 +12,7 @@ from forkgym.core.errors import ForkgymError
 from forkgym.core.loading import located
 from forkgym.envs.check.episodes import Played, Player, difference, driving, go_on
 from forkgym.envs.env import Env
-from forkgym.envs.forking import afork
+from forkgym.envs.forking.saving import afork
 
 _FORK_POINTS = 4
 _SHARED_STATE = (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from forkgym.core.messages import Message
-from forkgym.core.replies import final_answer
+from forkgym.core.syntax.replies import final_answer
 from forkgym.core.task import Task
 from forkgym.envs.check.episodes import Played, Player
 from forkgym.envs.data import fields

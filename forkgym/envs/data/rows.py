@@ -8,9 +8,9 @@ from pathlib import Path
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.task import Task, plain_name
 from forkgym.envs.data.arrow import hub_rows, parquet_rows
+from forkgym.envs.data.csv_files import table_rows
 from forkgym.envs.data.fields import Row
-from forkgym.envs.data.json_rows import json_rows
-from forkgym.envs.data.tables import table_rows
+from forkgym.envs.data.json_files import json_rows
 from forkgym.envs.data.text import read_lines, start_of, unzipped
 
 File = str | os.PathLike[str]

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from forkgym.core.concurrency import run_sync, uninterrupted
 from forkgym.core.errors import EnvError, UsageError
-from forkgym.envs import guest
+from forkgym.envs.sandbox import guest
 from forkgym.envs.sandbox.files import Files, as_folder
 from forkgym.envs.sandbox.process import Clock, Limits, Process, Result
 

@@ -13,9 +13,9 @@ from pydantic import Field
 
 from forkgym.core.errors import EnvError
 from forkgym.core.settings import Settings
-from forkgym.envs.guest import frames
-from forkgym.envs.guest.meter import PATIENCE
 from forkgym.envs.sandbox.files import File, Folder, next_time
+from forkgym.envs.sandbox.guest import frames
+from forkgym.envs.sandbox.guest.meter import PATIENCE
 
 _GRACE_SECONDS = 10
 _START_SECONDS = 120

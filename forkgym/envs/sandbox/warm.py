@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from forkgym.core.errors import EnvError
-from forkgym.envs import guest, spares
+from forkgym.envs import resource_pool
+from forkgym.envs.sandbox import guest
 from forkgym.envs.sandbox.base import Sandbox, slot
 from forkgym.envs.sandbox.process import Limits, Process
 
@@ -41,7 +42,7 @@ async def warm(sandbox: Sandbox, module: str, seconds: float) -> AsyncIterator[P
     limits = Limits(seconds=seconds, output_kb=2**30)
     key = (module, seconds, *sandbox.python(limits))
     async with slot(), AsyncExitStack() as stack:
-        if spare := spares.take(key):
+        if spare := resource_pool.take(key):
             program, owner = spare
             stack.push_async_exit(owner)
         else:
@@ -52,4 +53,4 @@ async def warm(sandbox: Sandbox, module: str, seconds: float) -> AsyncIterator[P
         yield program
         if not program.has_ended:
             owner = stack.pop_all()
-            spares.keep(key, (program, owner), owner.aclose)
+            resource_pool.keep(key, (program, owner), owner.aclose)

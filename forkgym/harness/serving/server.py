@@ -7,20 +7,21 @@ import json
 import os
 import secrets
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from pydantic import Field
 
 from forkgym.core.concurrency import run_sync, uninterrupted
 from forkgym.core.errors import UsageError
 from forkgym.core.settings import Settings
 from forkgym.core.task import GROUP, digest
-from forkgym.envs.spares import tidied
-from forkgym.harness.config import Budgets
+from forkgym.envs.resource_pool import closing_idle
+from forkgym.harness.config.schema import Budgets
 from forkgym.harness.serving.connection import CLOSING_SECONDS, Connection
-from forkgym.harness.serving.session import Action, Frame, Session, Shelf, error
-from forkgym.harness.workload import Workload
+from forkgym.harness.serving.session import Action, Frame, Session, SharedState, error
+from forkgym.harness.tasksets.taskset import TaskSet
 
 _SHORTEST_TOKEN = 16
 
@@ -49,8 +50,8 @@ class Hosting(Settings):
 
 
 class Server:
-    def __init__(self, workload: Workload, name: str, hosting: Hosting) -> None:
-        self._workload, self._name, self._hosting = workload, name, hosting
+    def __init__(self, taskset: TaskSet, name: str, hosting: Hosting) -> None:
+        self._taskset, self._name, self._hosting = taskset, name, hosting
         self._token = hosting.token()
         self._sessions: dict[str, Connection] = {}
 
@@ -58,11 +59,15 @@ class Server:
     async def serving(self) -> AsyncIterator[str]:
         """Yields its address."""
         hosting = self._hosting
-        await self._workload.load()
-        self._shelf = Shelf(self._workload, hosting.max_forks)
-        self._most = 1 if self._workload.exclusive else hosting.max_sessions
-        handler = web.Server(self._handle, access_log=None, keepalive_timeout=15)
-        runner = web.ServerRunner(handler, shutdown_timeout=CLOSING_SECONDS)
+        await self._taskset.load()
+        self._shared = SharedState(self._taskset, hosting.max_forks)
+        self._most = 1 if self._taskset.exclusive else hosting.max_sessions
+        runner = web.AppRunner(
+            self._application(),
+            access_log=None,
+            keepalive_timeout=15,
+            shutdown_timeout=CLOSING_SECONDS,
+        )
         await runner.setup()
         sweeping = asyncio.create_task(self._sweep())
         try:
@@ -80,16 +85,42 @@ class Server:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             await runner.cleanup()
-            await self._shelf.points.release([*self._shelf.points])
+            await self._shared.points.release([*self._shared.points])
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(self._hosting.idle_seconds / 4)
-            await uninterrupted(self._shelf.points.expire(self._hosting.idle_seconds))
+            await uninterrupted(self._shared.points.expire(self._hosting.idle_seconds))
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    def _application(self) -> web.Application:
+        def page(content: Callable[[], object], status: int = 200) -> Handler:
+            async def answer(request: web.Request) -> web.Response:
+                return web.json_response(content(), status=status)
+
+            return answer
+
+        async def rpc(request: web.Request) -> web.Response:
+            return web.json_response(await self._rpc(request))
+
+        routes = {
+            "/health": page(lambda: {"status": "healthy"}),
+            "/ws": self._connection,
+            "/mcp": rpc,
+            "/metadata": page(self._metadata),
+            "/schema": page(_schema),
+            "/tasks": page(self._tasks),
+            "/forkgym": page(self._status),
+            "/{other:.*}": page(lambda: {"detail": "An episode lives on /ws."}, status=404),
+        }
+        application = web.Application(middlewares=[self._admit])
+        application.add_routes(web.route("*", path, handler) for path, handler in routes.items())
+        return application
+
+    @web.middleware
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Let a request through if it has the token or, without one, comes from a local program."""
         if request.path == "/health":
-            return web.json_response({"status": "healthy"})
+            return await handler(request)
         if self._token:
             given = request.headers.get("Authorization", "").encode("utf-8", "replace")
             if not secrets.compare_digest(given, f"Bearer {self._token}".encode()):
@@ -97,27 +128,19 @@ class Server:
         elif "Origin" in request.headers or not _is_loopback(_host_of(request.host)):
             # Any site that the user visits could otherwise play here.
             return web.json_response({"detail": "Web pages and proxies need a token."}, status=403)
-        if request.path == "/ws":
-            return await self._connection(request)
-        if request.path == "/mcp":
-            return web.json_response(await self._rpc(request))
-        pages = {"/metadata": self._metadata, "/schema": _schema, "/tasks": self._tasks}
-        pages["/forkgym"] = self._status
-        if request.path not in pages:
-            return web.json_response({"detail": "An episode lives on /ws."}, status=404)
-        return web.json_response(pages[request.path]())
+        return await handler(request)
 
     def _metadata(self) -> Frame:
         name = os.path.basename(self._name) if ".py:" in self._name else self._name
-        return {"name": name, "description": self._workload.kind.__doc__ or ""}
+        return {"name": name, "description": self._taskset.kind.__doc__ or ""}
 
     def _status(self) -> Frame:
         return {
             "protocol": 1,
-            "forks": self._workload.fork_mode != "none" and self._shelf.max_forks > 0,
-            "max_turns": self._workload.fitted(Budgets()).max_turns,
+            "forks": self._taskset.fork_mode != "none" and self._shared.max_forks > 0,
+            "max_turns": self._taskset.fitted(Budgets()).max_turns,
             "sessions": len(self._sessions),
-            "saved_forks": len(self._shelf.points),
+            "saved_forks": len(self._shared.points),
         }
 
     def _tasks(self) -> list[Frame]:
@@ -126,10 +149,10 @@ class Server:
             {"id": task.id, "key": task.fingerprint}
             | ({"split": task.split} if task.split else {})
             | ({GROUP: digest(task[GROUP])} if GROUP in task else {})
-            for task in self._workload.tasks
+            for task in self._taskset.tasks
         ]
 
-    async def _connection(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _connection(self, request: web.Request) -> web.StreamResponse:
         size = self._hosting.max_message_kb << 10
         socket = web.WebSocketResponse(timeout=CLOSING_SECONDS, max_msg_size=size, compress=False)
         name = request.query.get("session_id") or secrets.token_urlsafe(16)
@@ -143,7 +166,7 @@ class Server:
             elif name in self._sessions:
                 await socket.send_json(error("SESSION_ERROR", "That session_id is in use."))
             else:
-                connection = Connection(socket, Session(self._shelf), self._hosting.idle_seconds)
+                connection = Connection(socket, Session(self._shared), self._hosting.idle_seconds)
                 self._sessions[name] = connection
                 connection.task.add_done_callback(lambda _: self._sessions.pop(name))
                 await asyncio.wait([connection.task])
@@ -152,7 +175,7 @@ class Server:
             request.transport.abort()  # with whatever a client that does not read has left unsent
         return socket
 
-    async def _rpc(self, request: web.BaseRequest) -> Frame:
+    async def _rpc(self, request: web.Request) -> Frame:
         """OpenEnv's tool client gets a name, connects under it, and sends its calls here."""
         try:
             body = await request.clone(client_max_size=self._hosting.max_message_kb << 10).read()
@@ -178,15 +201,15 @@ class Server:
         return dict(answer["data"])
 
 
-def serve(workload: Workload, name: str, hosting: Hosting) -> None:
+def serve(taskset: TaskSet, name: str, hosting: Hosting) -> None:
     async def forever() -> None:
-        async with Server(workload, name, hosting).serving() as address:
+        async with Server(taskset, name, hosting).serving() as address:
             print(f"Serving {name} at {address} until Ctrl-C.", flush=True)
             await asyncio.Event().wait()
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that environments are closed
     with contextlib.suppress(KeyboardInterrupt):
-        run_sync(tidied(forever()))
+        run_sync(closing_idle(forever()))
 
 
 def _schema() -> Frame:

@@ -11,14 +11,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import ForkgymError, UsageError, describe
 from forkgym.core.messages import Message, ToolCall, observation_text
-from forkgym.core.python_calls import PYTHON_CALLS
-from forkgym.core.replies import parse_reply
+from forkgym.core.syntax.python_calls import PYTHON_CALLS
+from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import Task
-from forkgym.envs import forking
-from forkgym.envs.driver import Driver, Outcome
-from forkgym.envs.tasks import find_task, first_split
-from forkgym.harness.serving.points import Point, Points
-from forkgym.harness.workload import Workload
+from forkgym.envs.data.tasks import find_task, first_split
+from forkgym.envs.driver import Driver, StepResult
+from forkgym.envs.forking import saving
+from forkgym.envs.forking.seeds import reseed
+from forkgym.harness.serving.saved_forks import Point, Points
+from forkgym.harness.tasksets.taskset import TaskSet
 
 Frame = dict[str, Any]
 Seed = Annotated[int | None, Field(ge=0, strict=True)]
@@ -56,28 +57,28 @@ class _Release(_Data):
     forks: list[str]
 
 
-class Shelf:
+class SharedState:
     """What all sessions share."""
 
-    def __init__(self, workload: Workload, max_forks: int) -> None:
-        self.workload, self.max_forks = workload, max_forks
+    def __init__(self, taskset: TaskSet, max_forks: int) -> None:
+        self.taskset, self.max_forks = taskset, max_forks
         self.points = Points()
-        self._by_key = {task.fingerprint: task for task in workload.tasks}
-        self._usual = first_split(workload.tasks, "train") or workload.tasks
+        self._by_key = {task.fingerprint: task for task in taskset.tasks}
+        self._usual = first_split(taskset.tasks, "train") or taskset.tasks
 
     def task(self, wanted: str | int | None, seed: int) -> Task | None:
         if wanted is None:
             return self._usual[seed % len(self._usual)] if self._usual else None
         try:
-            return self._by_key.get(str(wanted)) or find_task(self.workload.tasks, wanted)
+            return self._by_key.get(str(wanted)) or find_task(self.taskset.tasks, wanted)
         except UsageError as error:
             raise Refusal("VALIDATION_ERROR", str(error)) from None
 
 
 class Session:
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shared: SharedState) -> None:
         self.said_goodbye = False
-        self._shelf = shelf
+        self._shared = shared
         self._driver: Driver | None = None
         self._is_running = False
         self._episode: str | None = None
@@ -86,7 +87,7 @@ class Session:
 
     async def answer(self, text: str | bytes) -> Frame:
         """No frame, whatever it holds, ends more than its own episode."""
-        for point in filter(None, map(self._shelf.points.get, self._points)):
+        for point in filter(None, map(self._shared.points.get, self._points)):
             point.used = time.monotonic()
         try:
             return await self._dispatch(*read_frame(text))
@@ -103,7 +104,7 @@ class Session:
         """The points of a client that takes its leave stay, for its other sessions."""
         await self._end_episode()
         if not self.said_goodbye:
-            await self._shelf.points.release(self._points)
+            await self._shared.points.release(self._points)
 
     async def _dispatch(self, kind: object, data: Frame) -> Frame:
         match kind:
@@ -121,20 +122,22 @@ class Session:
             case "fork":
                 return _frame("fork", {"fork": await uninterrupted(self._fork())})
             case "release":
-                await uninterrupted(self._shelf.points.release(_Release.model_validate(data).forks))
+                await uninterrupted(
+                    self._shared.points.release(_Release.model_validate(data).forks)
+                )
                 return _frame("release", {})
         raise Refusal("UNKNOWN_TYPE", f"Unknown message type: {kind!r:.80}")
 
     async def _reset(self, asked: _Reset) -> Frame:
-        shelf, seed = self._shelf, secrets.randbits(31) if asked.seed is None else asked.seed
-        task, point = shelf.task(asked.task, seed), shelf.points.get(asked.fork or "")
+        shared, seed = self._shared, secrets.randbits(31) if asked.seed is None else asked.seed
+        task, point = shared.task(asked.task, seed), shared.points.get(asked.fork or "")
         if asked.fork is not None and point is None:
             raise Refusal("SESSION_ERROR", "That fork was released, or was idle for too long.")
         await self._end_episode()
         if point:
             await uninterrupted(self._resume(point, asked.seed))
         else:
-            self._driver, self._steps = Driver(shelf.workload.make()), 0
+            self._driver, self._steps = Driver(shared.taskset.make()), 0
             await self._driver.reset(seed, task)
         self._episode, self._is_running = asked.episode_id or secrets.token_hex(8), True
         outcome = self._live()[1]
@@ -151,7 +154,7 @@ class Session:
             return {"observation": {"tools": tools}, "reward": None, "done": False}
         message = _message(action, before)
         if action.seed is not None:
-            forking.reseed(driver.env, action.seed)
+            reseed(driver.env, action.seed)
         self._is_running = False
         outcome = await driver.step(message)
         self._steps, self._is_running = (
@@ -181,14 +184,14 @@ class Session:
         }
 
     async def _fork(self) -> str:
-        (driver, outcome), points = self._live(), self._shelf.points
-        if len(points) >= self._shelf.max_forks:
+        (driver, outcome), points = self._live(), self._shared.points
+        if len(points) >= self._shared.max_forks:
             raise Refusal("CAPACITY_REACHED", f"The server holds {len(points)} forks already.")
-        id = points.add(Point(await forking.save(driver.env), outcome, self._steps))
+        id = points.add(Point(await saving.save(driver.env), outcome, self._steps))
         self._points = [*filter(points.__contains__, self._points), id]
         return id
 
-    def _live(self) -> tuple[Driver, Outcome]:
+    def _live(self) -> tuple[Driver, StepResult]:
         if not (self._is_running and self._driver and self._driver.last):
             raise Refusal("SESSION_ERROR", "No episode is running: reset first.")
         return self._driver, self._driver.last
@@ -227,7 +230,7 @@ def read_frame(text: str | bytes) -> tuple[object, Frame]:
     return frame.get("type"), data
 
 
-def _message(action: Action, before: Outcome) -> Message:
+def _message(action: Action, before: StepResult) -> Message:
     if action.type == "call_tool":
         return Message("assistant", tool_calls=(ToolCall.read(action.tool_name, action.arguments),))
     if action.message is None:
@@ -240,7 +243,7 @@ def _message(action: Action, before: Outcome) -> Message:
         raise Refusal("VALIDATION_ERROR", f"message: {problem}") from None
 
 
-def _observation(outcome: Outcome, seen: Frame, reward: float | None) -> Frame:
+def _observation(outcome: StepResult, seen: Frame, reward: float | None) -> Frame:
     metadata = vars(outcome) | {"messages": [message.to_dict() for message in outcome.messages]}
     done = outcome.terminated or outcome.truncated
     return {"observation": seen, "reward": reward, "done": done, "metadata": metadata}

@@ -1,0 +1,83 @@
+"""Messages as the dicts that chat templates and chat endpoints take."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from forkgym.core.messages import Message, ToolCall, ToolSchema, well_formed
+from forkgym.core.syntax.replies import CallSyntax, write_reply
+
+Wire = dict[str, Any]
+
+
+def with_text_calls(messages: Sequence[Message], syntax: CallSyntax) -> list[Wire]:
+    """For a model that knows no tool role: calls are the reply's text, and results the user's."""
+    return _tidy(
+        [
+            {"role": "user" if m.role == "tool" else m.role, "content": written(m, syntax)}
+            for m in messages
+        ]
+    )
+
+
+def with_native_calls(messages: Sequence[Message], *, json_arguments: bool) -> list[Wire]:
+    """Endpoints want arguments as JSON text, and most templates want them as a mapping."""
+    wires: list[Wire] = []
+    unanswered: list[str] = []
+    for number, message in enumerate(messages):
+        wire: Wire = {"role": message.role, "content": message.content}
+        if message.reasoning:
+            wire["reasoning_content"] = message.reasoning
+        if message.tool_calls:
+            # Some servers insist on nine letters or digits.
+            unanswered = [c.id or f"c{number:05}{i:03}" for i, c in enumerate(message.tool_calls)]
+            wire["tool_calls"] = [
+                {"id": id, "type": "function", "function": _function(call, json_arguments)}
+                for id, call in zip(unanswered, message.tool_calls, strict=True)
+            ]
+        elif message.role == "tool":
+            expected = unanswered.pop(0) if unanswered else ""
+            wire |= {"name": message.name, "tool_call_id": message.tool_call_id or expected}
+        wires.append(wire)
+    return _tidy(wires)
+
+
+def with_tools_described(
+    messages: Sequence[Message], tools: Sequence[ToolSchema], syntax: CallSyntax
+) -> list[Message]:
+    if not tools:
+        return list(messages)
+    own = [m.content for m in messages[:1] if m.role == "system"]
+    return [Message("system", "\n".join([*own, syntax.describe(tools)])), *messages[len(own) :]]
+
+
+def written(message: Message, syntax: CallSyntax) -> str:
+    """The message's text with its calls in it."""
+    return message.text or write_reply(message, syntax)
+
+
+def encodable(value: Any) -> Any:
+    """Data without lone surrogates, at any depth."""
+    if isinstance(value, dict):
+        return {encodable(key): encodable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [encodable(item) for item in value]
+    return well_formed(value) if isinstance(value, str) else value
+
+
+def _function(call: ToolCall, json_arguments: bool) -> Wire:
+    arguments = json.dumps(call.arguments, ensure_ascii=False) if json_arguments else call.arguments
+    return {"name": call.name or "unnamed", "arguments": arguments}
+
+
+def _tidy(wires: list[Wire]) -> list[Wire]:
+    """Many templates allow a system message only first, and no two user messages in a row."""
+    tidy: list[Wire] = []
+    for wire in wires:
+        if wire["role"] == "system" and tidy:
+            wire["role"] = "user"
+        if tidy and tidy[-1]["role"] == wire["role"] == "user":
+            tidy[-1]["content"] += "\n" + wire["content"]
+        else:
+            tidy.append(wire)
+    return tidy

@@ -1,0 +1,57 @@
+"""A given reply as the ids that the model would have to sample to say it."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from forkgym.agents.rendering.renderer import Renderer
+from forkgym.agents.rendering.template import ASK
+from forkgym.core.messages import Message, ToolSchema
+from forkgym.core.syntax.replies import parse_reply, write_reply
+
+
+def in_own_words(renderer: Renderer, reply: Message, tools: Sequence[ToolSchema]) -> Message:
+    """Without the text of another model's calls, and with any calls and reasoning in its content
+    taken out of that."""
+    read = parse_reply(reply.content, None if reply.tool_calls else renderer.template.syntax, tools)
+    calls = reply.tool_calls or read.tool_calls
+    return dataclasses.replace(
+        read, tool_calls=calls, reasoning=reply.reasoning or read.reasoning, text=""
+    )
+
+
+def spell(
+    renderer: Renderer, context: list[int], reply: Message, tools: Sequence[ToolSchema]
+) -> list[int] | None:
+    """None unless the ids are read back as this reply, since they would teach something else."""
+    for ids in _spellings(renderer, context, reply, tools):
+        if _meaning(renderer.read(context, ids, tools)) == _meaning(reply):
+            return ids
+    return None
+
+
+def written(renderer: Renderer, context: list[int], reply: Message) -> list[int]:
+    """The reply in forkgym's own layout, whatever the template would make of it."""
+    tokenizer, template = renderer.tokenizer, renderer.template
+    is_open = renderer.opens_thought(context)
+    thought = "" if is_open else "<think>\n"
+    thought = f"{thought}{reply.reasoning}\n</think>\n\n" if is_open or reply.reasoning else ""
+    text = thought + write_reply(reply, template.syntax)
+    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    return [*ids, renderer.stop_ids[0] if template.end_id is None else template.end_id]
+
+
+def _spellings(
+    renderer: Renderer, context: list[int], reply: Message, tools: Sequence[ToolSchema]
+) -> Iterator[list[int]]:
+    """First as the template writes it, which is how the model was trained."""
+    template = renderer.template
+    opening, whole = template.ids([ASK], tools), template.ids([ASK, reply], tools, prompt=False)
+    rest = whole[len(opening) :]
+    if whole[: len(opening)] == opening and template.end_id in rest:
+        yield rest[: rest.index(template.end_id) + 1]
+    yield written(renderer, context, reply)
+
+
+def _meaning(reply: Message) -> object:
+    calls = [(call.name, call.arguments, bool(call.error)) for call in reply.tool_calls]
+    return reply.content.strip(), reply.reasoning.strip(), calls

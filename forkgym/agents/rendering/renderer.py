@@ -1,0 +1,122 @@
+"""Token-exact contexts: what was sampled is kept as ids and never encoded again."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from forkgym.agents.rendering.template import ASK, CALL, REPLY, TOOL, Template
+from forkgym.agents.settings import Chat
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.messages import Message, ToolCall, ToolSchema
+from forkgym.core.model_folders import base_of, loading
+from forkgym.core.syntax.replies import parse_reply
+from forkgym.core.tree import Turn, offered, stored
+
+
+def load_tokenizer(model: str) -> Any:
+    from transformers import AutoTokenizer
+
+    base = base_of(model)
+    with loading(model):
+        own = (Path(model) / "tokenizer_config.json").is_file()
+        return AutoTokenizer.from_pretrained(model if own else base, trust_remote_code=False)
+
+
+def _stop_ids(model: str) -> list[int]:
+    """From where transformers and vLLM take them. The sampling defaults there never apply."""
+    from transformers import GenerationConfig, PreTrainedConfig
+
+    ends: Any = None
+    try:
+        ends = GenerationConfig.from_pretrained(model).eos_token_id
+    except OSError:
+        with contextlib.suppress(OSError):
+            ends = PreTrainedConfig.get_config_dict(model)[0].get("eos_token_id")
+    return [ends] if isinstance(ends, int) else list(ends or ())
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, chat: Chat, stop_ids: Sequence[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        self.template = Template(tokenizer, chat)
+        ends = {*stop_ids, tokenizer.eos_token_id, self.template.end_id}
+        self.stop_ids = sorted(end for end in ends if end is not None)
+        # Any other stop token, such as a base model's end of text, leaves the turn to be closed.
+        known = (end for end in self.stop_ids if self.decode([end]) in str(tokenizer.chat_template))
+        self._closers = {self.template.end_id, *known}
+        self.appends = chat.history == "append" and self._can_append()
+
+    @classmethod
+    def load(cls, model: str, chat: Chat) -> "Renderer":
+        base, tokenizer = base_of(model), load_tokenizer(model)
+        if chat.template:
+            try:
+                tokenizer.chat_template = Path(chat.template).read_text("utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise UsageError(f"Cannot read chat.template: {describe(error)}") from None
+        return cls(tokenizer, chat, _stop_ids(base))
+
+    def rendered(self, turn: Turn) -> Turn:
+        """Give a turn its context."""
+        turn.extends, turn.context_ids = self._context(turn)
+        return turn
+
+    def _context(self, turn: Turn) -> tuple[Turn | None, list[int]]:
+        """The turn whose tokens this one continues, if any, and the ids that follow them."""
+        earlier, tools = turn.continues, offered(turn)
+        if earlier is None or not earlier.action_length:
+            return None, self.template.ids(turn.seen(), tools)
+        new = [*turn.lead, *turn.prompt]
+        # An outside agent may add replies of its own.
+        answers = all(m.role != "assistant" for m in new)
+        if self.appends and answers and tools == offered(earlier):
+            ids = self._after_reply(new, tools)
+            is_closed = stored(earlier, "action_ids")[-1] in self._closers
+            return earlier, ids[1:] if is_closed else ids
+        ids = self.template.ids(turn.seen(), tools)
+        seen = earlier.full_context() + earlier.action_ids
+        return (earlier, ids[len(seen) :]) if ids[: len(seen)] == seen else (None, ids)
+
+    def read(
+        self, context: Sequence[int], action: list[int], tools: Sequence[ToolSchema]
+    ) -> Message:
+        text = self.decode(action[:-1] if action[-1] in self.stop_ids else action)
+        thinking = self.opens_thought(context)
+        return parse_reply(text, self.template.syntax, tools, thinking=thinking)
+
+    def opens_thought(self, context: Sequence[int]) -> bool:
+        return self.decode(list(context[-8:])).rstrip().endswith("<think>")
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _after_reply(self, messages: list[Message], tools: Sequence[ToolSchema]) -> list[int]:
+        """The end token of a reply, then `messages`, then the opening of the next reply.
+
+        Cut from a stand-in conversation, so that the system prompt and BOS do not come again.
+        """
+        calls = [ToolCall(m.name, id=m.tool_call_id) for m in messages if m.role == "tool"]
+        opening = [ASK, Message("assistant", tool_calls=tuple(calls)) if calls else REPLY]
+        end = self.template.end_id
+        count = self.template.ids(opening, tools, prompt=False).count(end)  # type: ignore[arg-type]
+        ids = self.template.ids([*opening, *messages], tools)
+        return ids[[i for i, token in enumerate(ids) if token == end][count - 1] :]
+
+    def _can_append(self) -> bool:
+        """Whether what follows a reply is the same whatever came before it."""
+        call = Message("assistant", tool_calls=(CALL,))
+        result = Message("tool", "probe_result", name=CALL.name, tool_call_id=CALL.id)
+        again = Message("user", "probe_again")
+        cases: list[tuple[Message, Message, list[ToolSchema]]] = [(REPLY, again, [])]
+        if self.template.native:
+            cases += [(REPLY, again, [TOOL]), (call, result, [TOOL])]
+        for reply, answer, tools in cases:
+            try:
+                tail = self._after_reply([answer], tools)
+            except IndexError:  # no token closes a reply
+                return False
+            whole = self.template.ids([ASK, reply, answer, reply, answer], tools)
+            if whole[-len(tail) :] != tail or answer.content not in self.decode(tail):
+                return False
+        return True

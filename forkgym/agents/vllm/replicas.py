@@ -1,0 +1,138 @@
+"""Several vLLM servers as one sampler, which outlives any of them."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+
+from forkgym.agents.vllm.sampler import VllmSampler
+from forkgym.core.concurrency import gather
+from forkgym.core.errors import ForkgymError, PolicyError, UsageError
+from forkgym.core.sampling import Completion, Sampling, affinity
+
+log = logging.getLogger(__name__)
+
+Act = Callable[[VllmSampler], Awaitable[object]]
+_REMEMBERED_TREES = 2**16
+
+
+class Replicas:
+    def __init__(
+        self, members: Sequence[VllmSampler], patience: float, restart: Act | None = None
+    ) -> None:
+        """`restart` brings back a server that forkgym has started itself."""
+        self.members = list(members)
+        self.max_context = min(filter(None, (m.max_context for m in members)), default=None)
+        self._patience, self._restart = patience, restart
+        self._lost: dict[VllmSampler, asyncio.Task[None]] = {}
+        self._homes: dict[int, VllmSampler] = {}
+        self._turns = itertools.count()
+        self._load: Act | None = None
+        self._changing = asyncio.Lock()
+        self._is_asleep = False
+
+    @property
+    def live(self) -> list[VllmSampler]:
+        return [member for member in self.members if member not in self._lost]
+
+    async def complete(
+        self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
+    ) -> Completion:
+        await self.wake()
+        for left in reversed(range(len(self.members) + 2)):
+            member = await self._home(affinity.get())
+            try:
+                return await member.complete(ids, sampling, seed=seed, stop_ids=stop_ids)
+            except (PolicyError, UsageError):
+                if not (left and await self._has_failed(member)):
+                    raise
+        raise AssertionError("unreachable")
+
+    async def load(self, load: Act, check: Act | None = None) -> None:
+        """Give each its weights now, and each that is away when it returns."""
+        await self.wake()
+        async with self._changing:
+            self._load = load
+            await self._each(load)
+        if check:
+            await self._each(check)
+
+    async def sleep(self) -> None:
+        async with self._changing:
+            self._is_asleep = True
+            await self._each(lambda member: member.control("/sleep?level=1"))
+
+    async def wake(self) -> None:
+        if self._is_asleep:
+            async with self._changing:
+                if self._is_asleep:
+                    await self._each(lambda member: member.control("/wake_up"))
+                    self._is_asleep = False
+
+    async def close(self) -> None:
+        for returning in self._lost.values():
+            returning.cancel()
+        await asyncio.gather(*self._lost.values(), return_exceptions=True)
+        if not self._restart:  # or they are about to be stopped
+            with contextlib.suppress(ForkgymError):
+                await self.wake()
+            await gather(member.tidy() for member in self.live)
+
+    async def _each(self, act: Act) -> None:
+        async def one(member: VllmSampler) -> None:
+            try:
+                await act(member)
+            except ForkgymError:
+                if await member.is_up() or not await self._has_failed(member):
+                    raise
+
+        await gather(map(one, self.live))
+
+    async def _home(self, tree: int) -> VllmSampler:
+        """A tree stays with one server, whose cache holds its prefixes."""
+        while not (live := self.live):
+            returning = [task for task in self._lost.values() if not task.done()]
+            done: set[asyncio.Task[None]] = set()
+            if returning:
+                done, _ = await asyncio.wait(
+                    returning, timeout=self._patience, return_when=asyncio.FIRST_COMPLETED
+                )
+            if not done:
+                raise ForkgymError("No vLLM server answers any more. Restart one, and resume.")
+        if self._homes.get(tree) not in live:
+            self._homes[tree] = live[next(self._turns) % len(live)]
+            if len(self._homes) > _REMEMBERED_TREES:
+                del self._homes[next(iter(self._homes))]
+        return self._homes[tree]
+
+    async def _has_failed(self, member: VllmSampler) -> bool:
+        """Whether an error was the server's, so that another, or a later one, may do better."""
+        if member not in self._lost:
+            if await member.is_up():
+                if await member.has_its_weights():
+                    return False
+            elif len(self.members) == 1 and not self._restart:
+                return False
+        if member not in self._lost:
+            log.warning("Warning: %s is lost. Its work moves on.", member.client.url)
+            self._lost[member] = asyncio.create_task(self._welcome(member))
+        return True
+
+    async def _welcome(self, member: VllmSampler) -> None:
+        try:
+            while True:
+                if self._restart:
+                    await self._restart(member)
+                while not await member.is_up():
+                    await asyncio.sleep(1)
+                with contextlib.suppress(PolicyError):
+                    async with self._changing:
+                        await member.check_model()
+                        if self._load:
+                            await self._load(member)
+                        del self._lost[member]
+                    return log.warning("%s is back, with the current weights.", member.client.url)
+                await asyncio.sleep(1)
+        except ForkgymError as error:
+            log.warning("Warning: %s is given up: %s", member.client.url, error)

@@ -1,0 +1,186 @@
+"""What a part of an algorithm can ask of the training run, beyond being called.
+
+A part is any function or object, and asks by having an attribute. For example, a loss with
+`needs = ("entropy",)` gets batches with entropies. Each dataclass here lists the attributes of one
+kind of part, with their types and defaults. Its `of` reads and checks them, and no other code reads
+them from a part.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+
+from forkgym.core.batch import Reduction, TokenBatch
+from forkgym.core.critics import CriticSpec
+from forkgym.core.errors import UsageError, suggest
+from forkgym.core.protocols import Loss
+from forkgym.core.tree import Tree, Turn
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Need = Literal[
+    # Of a growth rule or a shaper: good episodes to imitate, and failed ones too.
+    "demonstrations",
+    "failures",
+    # Of a credit rule: a growth rule that forks, and labels on the tokens of tool calls.
+    "forks",
+    "spans",
+    # Of a loss or a shaper: the optional fields of `TokenBatch`, and `Logits.teacher`.
+    "reference",
+    "entropy",
+    "sentences",
+    "teacher",
+    "teacher_logits",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrowthContract:
+    """The optional attributes of a growth rule."""
+
+    needs: frozenset[Need]
+    """A rule that needs `demonstrations` samples nothing."""
+    forks: bool
+    """False for a rule that never saves a node, and so suits any environment. By default True."""
+    whole_batch: bool
+    """True for a rule that must be given a step's tasks together."""
+    top_logprobs: int
+    """How many candidates it reads at each sampled token."""
+    cue: str | None
+    """The text that follows each task in validation, for a rule that trains with cues."""
+    has_lone_episodes: bool
+    """Whether its `episodes` is 1 and it does not fork, so that no episode has a rival."""
+
+    @classmethod
+    def of(cls, growth: object) -> Self:
+        forks = bool(getattr(growth, "forks", True))
+        return cls(
+            needs=needs_of(growth),
+            forks=forks,
+            whole_batch=bool(getattr(growth, "whole_batch", False)),
+            top_logprobs=_read(growth, "top_logprobs", int, "a whole number") or 0,
+            cue=_read(growth, "cue", str, "text"),
+            has_lone_episodes=getattr(growth, "episodes", None) == 1 and not forks,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CreditContract:
+    """The optional attributes of a credit rule."""
+
+    needs: frozenset[Need]
+    critic: CriticSpec | None
+    """The second learner that it trains. Such a rule is async, and is given the critic too."""
+    warmup_steps: int
+    """The first steps of a run, in which only the critic learns."""
+
+    @classmethod
+    def of(cls, credit: object) -> Self:
+        return cls(
+            needs=needs_of(credit),
+            critic=_read(credit, "critic", CriticSpec, "a forkgym.core.CriticSpec"),
+            warmup_steps=_read(credit, "warmup_steps", int | float, "a number") or 0,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossContract:
+    """The optional attributes of a loss. A shaper that is called on batches has them too."""
+
+    needs: frozenset[Need]
+    reductions: Mapping[str, Reduction]
+    """By name, functions of the current logits. Their results are in `TokenBatch.reduced`."""
+    old_reductions: Mapping[str, Reduction]
+    """Likewise, of the logits before the batch's first update."""
+    separable: bool
+    """True if a turn's gradient depends on no other turn, which saves a forward pass."""
+    needs_advantage: bool
+    """True if a turn whose advantages are all 0 has no gradient. It is then not computed."""
+    couples_turns: bool
+    """True if a token's term reads other turns of its episode."""
+    correction: object
+    """How it corrects for tokens that other weights sampled: `none`, `token` or `episode`."""
+    mean: "Callable[[Tensor, TokenBatch], Tensor] | None"
+    """How it averages a term for each token. Shapers' penalties are averaged alike."""
+
+    @classmethod
+    def of(cls, loss: object) -> Self:
+        mean = getattr(loss, "mean", None)
+        return cls(
+            needs=needs_of(loss),
+            reductions=_read(loss, "reductions", Mapping, "a dict of functions") or {},
+            old_reductions=_read(loss, "old_reductions", Mapping, "a dict of functions") or {},
+            separable=bool(getattr(loss, "separable", False)),
+            needs_advantage=bool(getattr(loss, "needs_advantage", False)),
+            couples_turns=bool(getattr(loss, "couples_turns", False)),
+            correction=getattr(loss, "correction", "none"),
+            mean=mean if callable(mean) else None,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShaperContract:
+    """The methods of a shaper. It needs only one of `__call__`, `pay`, `adapt` and `mix`."""
+
+    shape: Callable[[TokenBatch], TokenBatch] | None
+    """The shaper itself, if it can be called. It changes a batch on its way to the loss."""
+    pay: Callable[[Sequence[Tree], int], Mapping[Turn, float]] | None
+    """Takes the trees and an episode's token budget, and gives further rewards by turn. Only the
+    credit rule sees them."""
+    adapt: Callable[[Mapping[str, float]], Mapping[str, float] | None] | None
+    """Takes each step's metrics, to change the shaper's state. It may give further metrics."""
+    mix: "Callable[[TokenBatch, Loss], Tensor] | None"
+    """Takes a batch with demonstrations and the loss for its sampled part, and gives the loss."""
+    demonstrations: Callable[[int], int] | None
+    """With `mix`: how many demonstrations go with so many sampled episodes."""
+
+    @classmethod
+    def of(cls, shaper: object) -> Self:
+        mix = _method(shaper, "mix")
+        demonstrations = _method(shaper, "demonstrations") if mix else None
+        if mix and not demonstrations:
+            raise UsageError(f"{_name(shaper)} has `mix`, so it also needs `demonstrations`.")
+        return cls(
+            shape=shaper if callable(shaper) else None,
+            pay=_method(shaper, "pay"),
+            adapt=_method(shaper, "adapt"),
+            mix=mix,
+            demonstrations=demonstrations,
+        )
+
+
+def is_shaper(value: object) -> bool:
+    """Whether a value has any of a shaper's methods."""
+    return callable(value) or any(hasattr(value, name) for name in ("pay", "adapt", "mix"))
+
+
+def needs_of(part: object) -> frozenset[Need]:
+    """The `needs` of any part. A misspelt one is refused, since it would silently be left unmet."""
+    given = getattr(part, "needs", ())
+    try:
+        needs = frozenset([given] if isinstance(given, str) else given)
+    except TypeError:
+        raise UsageError(f"{_name(part)}.needs must be a tuple of names, not {given!r}.") from None
+    known = get_args(Need)
+    if unknown := sorted(map(str, needs.difference(known))):
+        raise UsageError(
+            f"{_name(part)}.needs has the unknown {unknown[0]!r}. {suggest(unknown[0], known)}"
+        )
+    return needs  # type: ignore[return-value]
+
+
+def _read(part: object, name: str, kind: Any, wanted: str) -> Any:
+    """An attribute that must be of a certain type, or None if the part lacks it."""
+    value = getattr(part, name, None)
+    if value is not None and not isinstance(value, kind):
+        raise UsageError(f"{_name(part)}.{name} must be {wanted}, not {value!r:.80}.")
+    return value
+
+
+def _method(part: object, name: str) -> Any:
+    return _read(part, name, Callable, "a method")
+
+
+def _name(part: object) -> str:
+    return str(getattr(part, "__name__", type(part).__name__))

@@ -1,0 +1,196 @@
+"""An OpenAI-compatible server, with its failures sorted into forkgym's kinds."""
+
+import asyncio
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from forkgym.core.errors import ContextError, PolicyError, UsageError, describe
+from forkgym.core.llm_client import spending
+from forkgym.core.llm_client.rejected_fields import Quirks
+from forkgym.core.llm_client.retries import Transient, asked_wait, paced, retried
+from forkgym.core.llm_client.settings import ServerSettings
+
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)|maximum (model|prompt) length|max_model_len"
+    r"|(prompt|input) is too long|token count.{0,40}exceeds|max_new_tokens.{0,5} must be <=",
+    re.I,
+)
+_NO_MODEL = re.compile(
+    r"model_not_found|(invalid|unknown|not a valid|no such) model|access to model"
+    r"|model\b.{0,80}(not found|does not exist)",
+    re.I,
+)
+_BAD_KEY = re.compile(r"\bapi[ -]?key\b|invalid_api_key|\bunauthori[sz]ed\b", re.I)
+_NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.I)
+_SHORTEST_SECRET = 8
+
+
+class _Rejected(PolicyError):
+    """The server found fault with the request."""
+
+
+class UnreadableCall(PolicyError):
+    """The server could not parse the model's tool call, and says so instead of passing it on."""
+
+    def __init__(self, written: str) -> None:
+        super().__init__("The server could not read the model's tool call.")
+        self.written = written
+
+
+class Client:
+    def __init__(self, base_url: str | None, settings: ServerSettings) -> None:
+        self.settings = settings
+        self._key = os.environ.get(settings.api_key_env, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UsageError(f"${settings.api_key_env} holds signs that no key has.")
+        if base_url and not urlsplit(base_url).path.strip("/"):
+            base_url = base_url.rstrip("/") + "/v1"
+        # Without its own retries, which would escape the deadline and the rate limit.
+        self._api = openai.AsyncOpenAI(
+            base_url=base_url, api_key=self._key or "none", timeout=None, max_retries=0
+        )
+        self.url = str(self._api.base_url).rstrip("/")
+        self._quirks = Quirks(settings.omit)
+
+    async def models(self) -> list[dict[str, Any]]:
+        """What it serves, or nothing if it does not say. Also shows that it is alive."""
+        brisk = self._api.with_options(
+            timeout=min(self.settings.timeout, 20), max_retries=max(1, self.settings.retries)
+        )
+        try:
+            listing: Any = await brisk.get("/models", cast_to=object)
+        except openai.APIConnectionError as error:
+            raise UsageError(
+                f"Cannot reach a server at {self.url}: {error.message} Is it running?"
+            ) from None
+        except openai.AuthenticationError as error:
+            raise self._sorted(error) from None
+        except (openai.APIError, ValueError):
+            return []
+        models = listing.get("data") if isinstance(listing, dict) else None
+        return [model for model in models or () if isinstance(model, dict) and "id" in model]
+
+    async def post(self, path: str, body: dict[str, Any]) -> Any:
+        return await retried(lambda: self._send(path, body), self.settings.retries)
+
+    async def page(self, url: str) -> Any:
+        """One attempt, and a short one."""
+        try:
+            return await self._api.with_options(timeout=20).get(url, cast_to=object)
+        except (openai.APIError, ValueError) as error:
+            raise self._sorted(error) from None
+
+    async def choice(
+        self, path: str, body: dict[str, Any], *, partial: bool = False
+    ) -> tuple[Any, Any]:
+        """A finished generation and its usage or, with `partial`, also an aborted one."""
+
+        async def attempt() -> tuple[Any, Any]:
+            reply = await self._generate(path, body)
+            with self.reading():
+                if not reply.get("choices") and reply.get("error"):  # as gateways pass one on
+                    code = reply["error"].get("code") if isinstance(reply["error"], dict) else None
+                    raise self._by_status(code if isinstance(code, int) else 500, reply["error"])
+                self._charge(usage := reply.get("usage") or {})
+                choice = reply["choices"][0]
+                finish = choice.get("finish_reason")
+                if finish == "error" or (finish == "abort" and not partial):  # both with a 200
+                    raise Transient(f"{self.url} ended the generation with {finish!r}.")
+                return choice, usage
+
+        return await retried(attempt, self.settings.retries)
+
+    async def _generate(self, path: str, body: dict[str, Any]) -> Any:
+        while True:
+            sent = self._quirks.fitted(body) if "messages" in body else body
+            try:
+                return await self._send(path, sent)
+            except _Rejected as error:
+                # Tokens for training are sampled with all of their settings, or not at all.
+                if "messages" not in body or not self._quirks.learn(sent, str(error)):
+                    raise
+
+    async def _send(self, path: str, body: dict[str, Any]) -> Any:
+        await paced((self.url, body.get("model")), self.settings.requests_per_minute)
+        self._afford(body.get("model"))
+        try:
+            async with asyncio.timeout(self.settings.timeout):
+                reply = await self._api.post(path, body=body, cast_to=object)
+        except TimeoutError:
+            raise Transient(f"{self.url} gave no reply in {self.settings.timeout:g} s.") from None
+        except (openai.APIError, ValueError) as error:
+            raise self._sorted(error) from None
+        if isinstance(reply, str) and "completions" in path:
+            raise Transient(f"{self.url} answered with no JSON: {self._safe(reply)!r:.200}")
+        return reply
+
+    def _afford(self, model: object) -> None:
+        if account := _capped_account():
+            if self.settings.input_price is None:
+                raise UsageError(
+                    f"max_cost needs the prices of {model}: set its input_price and output_price, "
+                    "as in server.input_price=0.5 for a million tokens, or 0 if it is free."
+                )
+            if account.is_empty:
+                raise spending.CostLimit
+
+    def _charge(self, usage: dict[str, Any]) -> None:
+        prices = (self.settings.input_price or 0, self.settings.output_price or 0)
+        if not any(prices) or not (meter := spending.meter.get()):
+            return
+        asked, written = (int(usage.get(f"{k}_tokens") or 0) for k in ("prompt", "completion"))
+        if asked <= 0:
+            raise UsageError(f"{self.url} counts no tokens, so it cannot be given prices.")
+        # Some servers count reasoning only in the total.
+        written = max(written, int(usage.get("total_tokens") or 0) - asked)
+        meter.charge((asked * prices[0] + written * prices[1]) / 1e6)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise PolicyError(f"{self.url} gave a malformed reply ({describe(error)}).") from None
+
+    async def close(self) -> None:
+        await self._api.close()
+
+    def _safe(self, said: object) -> str:
+        is_secret = len(self._key) >= _SHORTEST_SECRET
+        return str(said).replace(self._key, "[key]") if is_secret else str(said)
+
+    def _sorted(self, error: Exception) -> Exception:
+        if not isinstance(error, openai.APIStatusError):
+            return Transient(f"The call to {self.url} failed: {self._safe(error)}")
+        wait = asked_wait(error.response.headers)
+        return self._by_status(error.status_code, error.body or error.message, wait)
+
+    def _by_status(self, status: int, body: object, wait: float | None = None) -> Exception:
+        fields = body if isinstance(body, dict) else {"message": body}
+        said = str(fields.get("message", body))
+        text = f"{self.url} answered {status}: {self._safe(said):.400}"
+        complaint = f"{fields.get('code')} {said}" if status in (400, 403, 413, 422) else ""
+        if fields.get("code") == "tool_use_failed":
+            return UnreadableCall(str(fields.get("failed_generation", "")))
+        if _TOO_LONG.search(complaint):
+            return ContextError(text)
+        if status == 401 or _BAD_KEY.search(complaint):
+            return UsageError(f"{text} Put its key in ${self.settings.api_key_env}.")
+        if status in (402, 404, 405) or _NO_CREDIT.search(str(body)) or _NO_MODEL.search(complaint):
+            return UsageError(text)
+        if "--enable-auto-tool-choice" in said:
+            return UsageError(f"{text}. Or have calls written as text: --set chat.syntax=python")
+        if status in (408, 409, 429) or status >= 500:
+            return Transient(text, wait)
+        return _Rejected(text)
+
+
+def _capped_account() -> spending.Account | None:
+    account = (meter := spending.meter.get()) and meter.account
+    return account if account and account.limit is not None else None

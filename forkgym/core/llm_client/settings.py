@@ -1,0 +1,41 @@
+"""How to talk to an OpenAI-compatible server. Apart from the client, which is slow to import."""
+
+import os
+import re
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from forkgym.core.settings import Settings
+
+
+class ServerSettings(Settings):
+    model: str | None = None
+    """The name that the server gives the model, if it is not the model's own."""
+    api_key_env: str = "OPENAI_API_KEY"
+    """The environment variable that holds the key. The key itself is never stored."""
+    timeout: float = Field(600.0, gt=0)
+    """Seconds for one attempt."""
+    retries: int = Field(3, ge=0)
+    requests_per_minute: float | None = Field(None, gt=0)
+    input_price: float | None = Field(None, ge=0)
+    """For a million tokens, in any currency, as is `output_price`."""
+    output_price: float | None = Field(None, ge=0)
+    omit: tuple[str, ...] = ()
+    """Fields that are not sent to a chat endpoint, since it rejects them."""
+
+    @model_validator(mode="after")
+    def _has_both_prices_or_none(self) -> Self:
+        if (self.input_price is None) != (self.output_price is None):
+            raise ValueError("give both input_price and output_price")
+        return self
+
+    @model_validator(mode="after")
+    def _holds_no_key(self) -> Self:
+        if not (
+            re.fullmatch("[A-Z_][A-Z0-9_]*", self.api_key_env) or self.api_key_env in os.environ
+        ):
+            raise ValueError(
+                "api_key_env is the name of a variable, such as MY_KEY, and not the key"
+            )
+        return self

@@ -1,0 +1,1 @@
+"""Call syntaxes: the ways in which models write tool calls as text."""

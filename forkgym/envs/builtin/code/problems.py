@@ -1,0 +1,156 @@
+"""Programming problems from the layouts of HumanEval, MBPP, APPS and CodeContests."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from forkgym.core.task import Task
+from forkgym.envs.builtin.code import statements
+from forkgym.envs.data import fields
+from forkgym.envs.data.text import decode_text
+
+_PROMPT = ("prompt", "question", "description", "text", "problem", "instruction")
+_SAMPLES = ("sample_io", "public_tests")
+_TESTS = ("tests", "test_list", "test", "input_output", "private_tests")
+_AS_LISTS = "def _lists(x): return [*map(_lists, x)] if isinstance(x, (list, tuple)) else x"
+
+
+class UntestedError(ValueError):
+    pass
+
+
+def read_problem(row: Task) -> dict[str, Any]:
+    if "entry_points" in row and "prefix" in row:  # it has been read before
+        keys = ("prompt", "prefix", "entry_points", "setup", "tests", "visible", "solution")
+        return {key: row[key] for key in keys}
+    if "folder" in row and not fields.first(row, *_PROMPT):
+        row = _apps_folder(Path(row["folder"]))
+    prompt = fields.needed(row, *_PROMPT)
+    if starter := fields.text(row, "starter_code"):
+        prompt += f"\n\nStart from:\n{fenced(starter)}"
+    problem = {"prompt": prompt, "prefix": "", "entry_points": [], "setup": "", "visible": 1}
+    problem["solution"] = _solution(row)
+    given = fields.nested(fields.first(row, *_TESTS))
+    if isinstance(given, Task) and given.get("fn_name") and given.get("inputs"):
+        return problem | _apps_calls(given, starter)
+    tests = fields.records(given)
+    if tests and all(isinstance(test, str) for test in tests):
+        if (more := fields.first(row, "test")) and [more] != tests and isinstance(more, str):
+            tests.append(more)  # MBPP+ has its added tests there
+        return problem | _calls(row, prompt, "\n".join(tests), str(problem["solution"]))
+    if not tests and fields.first(row, "output") is not None:
+        tests = [row]
+    samples = [_exchange(test) for test in fields.records(fields.first(row, *_SAMPLES))]
+    others = [
+        _exchange(test) for test in [*tests, *fields.records(fields.first(row, "generated_tests"))]
+    ]
+    if not samples + others:
+        raise UntestedError(
+            f"{fields.missing(row, *_TESTS)}. To leave such rows out, set env_args.skip_untested"
+        )
+    tests = samples + [test for test in others if test not in samples]
+    return problem | {"tests": tests, "visible": len(samples) or 1}
+
+
+def _solution(row: Task) -> str:
+    if many := fields.listed(fields.first(row, "solutions")):
+        if isinstance(many[0], str):
+            return many[0]
+        python3 = [each for each in fields.records(row["solutions"]) if each.get("language") == 3]
+        return str(python3[0]["solution"]) if python3 else ""
+    return fields.text(row, "solution", "canonical_solution", "code").replace("\r\n", "\n")
+
+
+def _calls(row: Task, prompt: str, source: str, solution: str) -> dict[str, Any]:
+    entry = fields.text(row, "entry_point").strip()
+    # HumanEval's prompt is code: imports, helpers, and the signature to complete.
+    prefix = prompt if re.search(rf"^def {re.escape(entry)}\(", prompt, re.MULTILINE) else ""
+    if prefix and not _compiles(prefix := prefix.rstrip() + "\n"):
+        prefix = ""
+    before = [
+        *fields.listed(fields.first(row, "test_imports")),
+        fields.text(row, "test_setup_code"),
+    ]
+    setup, tests = statements.cut(source, entry)
+    setup = "\n".join(filter(None, [*before, setup]))
+    names, modules = statements.needs("\n".join([prefix, setup, *tests]), solution)
+    if entry and not re.search(rf"\b{re.escape(entry)}\b", "\n".join([setup, *tests])):
+        raise ValueError(f"the tests never use the entry_point {entry!r}")
+    if entry and entry in statements.defined("\n".join([setup, *tests])):
+        raise ValueError(f"the tests define or import {entry!r}, so no solution would be tested")
+    if not (names := [*dict.fromkeys(filter(None, [entry, *names]))]):
+        raise ValueError("the tests use nothing that a solution would define")
+    setup = "\n".join([*(f"import {module}" for module in modules), setup])
+    return {"prefix": prefix, "entry_points": names, "setup": setup, "tests": tests}
+
+
+def _compiles(source: str) -> bool:
+    try:
+        return bool(statements.parse(source, ""))
+    except ValueError:
+        return False
+
+
+def _exchange(test: Task) -> dict[str, Any]:
+    """One input, and the outputs that are right for it."""
+
+    def joined(value: Any) -> str:
+        lines = value if isinstance(value, list) else [value]
+        return "\n".join(fields.as_text(line, "a test") for line in lines).replace("\r\n", "\n")
+
+    if not isinstance(test, Task) or not any(key in test for key in ("output", "outputs")):
+        raise ValueError(f"a test must be code, or have an input and an output: {test!r:.80}")
+    if "outputs" in test:  # APPS, where a list is the lines of one text
+        return {"input": joined(test["inputs"]), "output": [joined(test["outputs"])]}
+    outputs = test["output"] if isinstance(test["output"], list) else [test["output"]]
+    if not outputs:
+        raise ValueError("a test has an empty list of outputs")
+    return {"input": joined(test["input"]), "output": [joined(output) for output in outputs]}
+
+
+def _apps_calls(given: Task, starter: str) -> dict[str, Any]:
+    """APPS writes some expected values inside a list of one, so either form is right."""
+    is_method = "class Solution" in starter
+    function = f"Solution().{given['fn_name']}" if is_method else given["fn_name"]
+    tests = []
+    for arguments, output in zip(given["inputs"], given["outputs"], strict=True):
+        forms = [output, *output] if isinstance(output, list) and len(output) == 1 else [output]
+        tests.append(f"assert _lists({function}(*{arguments!r})) in {forms!r}")
+    return {
+        "prefix": "from typing import *\n",
+        "entry_points": ["Solution" if is_method else function],
+        "setup": _AS_LISTS,
+        "tests": tests,
+    }
+
+
+def _apps_folder(folder: Path) -> Task:
+    """APPS as its authors ship it: a file for each field."""
+    names = ("question.txt", "input_output.json", "solutions.json", "starter_code.py")
+    found = (folder / name for name in names if (folder / name).is_file())
+    return Task({path.stem: decode_text(path.read_bytes(), path) for path in found})
+
+
+def fenced(code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}python\n{code.strip(chr(10)).rstrip()}\n{fence}"
+
+
+def last_block(reply: str) -> str | None:
+    """The last fenced block, without the fence's own indentation. One left open counts too."""
+    block: list[str] | None = None
+    fence, indent = "", 0
+    for line in re.split(r"\r?\n", reply):
+        if not fence:
+            before, marks, after = re.split(r"(`{3,}|~{3,}|$)", line, maxsplit=1)
+            info = r"[\w+#.-]*" if before.strip() else r"[^`]*"
+            if marks and re.fullmatch(info, after.strip()):
+                block, fence, indent = [], marks, 0 if before.strip() else len(before)
+        elif re.match(rf"[ \t]{{0,{indent + 3}}}{fence}", line):
+            fence = ""
+        elif block is not None:
+            closes = line.rstrip().endswith(fence) and not line.strip().startswith((fence, "#"))
+            line = line.rstrip().removesuffix(fence) if closes else line
+            block.append(line[min(indent, len(line) - len(line.lstrip())) :])
+            fence = "" if closes else fence
+    return None if block is None else "\n".join(block) + "\n"

@@ -1,0 +1,125 @@
+"""`forkgym/Math-v0`: maths problems, with Python as a tool."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import EnvError, require
+from forkgym.core.messages import Message, ToolCall, clipped, exchange
+from forkgym.core.settings import checked_options
+from forkgym.core.task import Task
+from forkgym.envs.builtin.benchmark import Benchmark
+from forkgym.envs.builtin.math import answers, comparison, problems
+from forkgym.envs.builtin.math.notation import as_latex
+from forkgym.envs.builtin.math.verification import verify
+from forkgym.envs.data import fields
+from forkgym.envs.registry import register
+from forkgym.envs.sandbox import guest
+from forkgym.envs.sandbox.base import Sandbox
+from forkgym.envs.sandbox.choice import choose
+from forkgym.envs.sandbox.files import Folder
+from forkgym.envs.sandbox.guest.frames import SAVED
+from forkgym.envs.tool import tool
+from forkgym.envs.tool_env import ToolEnv
+
+_OPERATIONS = {"plus": int.__add__, "minus": int.__sub__, "times": int.__mul__}
+
+
+@register("forkgym/Math-v0")
+class Math(Benchmark, ToolEnv):
+    r"""Solve the problem. You may run Python. End with the final answer in \boxed{}."""
+
+    @checked_options
+    def __init__(
+        self,
+        *,
+        data: Any = None,
+        examples: bool = False,
+        max_chars: PositiveInt = 2000,
+        check_seconds: PositiveFloat = 5.0,
+        sandbox: str | Sandbox = "bubblewrap",
+        limits: Mapping[str, Any] | None = None,
+        packages: Sequence[str] = (),
+    ) -> None:
+        require("math", "Math", "math_verify")
+        self._use(data)
+        self.max_chars = max_chars
+        self.check_seconds = check_seconds
+        self.sandbox = choose(sandbox, limits, ["cloudpickle", "sympy", *packages])
+        self.checker = choose(sandbox, None, ["math-verify"])
+        if examples:
+            self.worked_examples = _EXAMPLES
+
+    def _generate(self, split: str, index: int) -> dict[str, Any]:
+        rng = random.Random(f"{split}-{index}")
+        a, b, word = rng.randint(100, 999), rng.randint(100, 999), rng.choice([*_OPERATIONS])
+        return {"question": f"What is {a} {word} {b}?", "answer": _OPERATIONS[word](a, b)}
+
+    def prepare_tasks(self, rows: Sequence[Task]) -> list[Task]:
+        run_sync(self.sandbox.check())
+        return fields.convert(rows, problems.read_problem)
+
+    def start(self, task: Task) -> str:
+        self.files: Folder = {}
+        """Among them the pickled variables, which are only ever opened in the sandbox."""
+        return str(task["question"])
+
+    @tool
+    async def python(self, code: str) -> str:
+        """Run Python and see what it prints. Variables last between calls."""
+        # The seed only serves until there are saved variables, which hold the generator's state.
+        stdin = f"{self.np_random.integers(2**63)}\n{code}"
+        result = await self.sandbox.arun(
+            guest.command("frames", "notebook"), stdin=stdin, files=self.files
+        )
+        if not result.stdout and result.stopped != "disk":
+            raise EnvError(f"Python did not start: {result.stderr[-300:] or result.ending}")
+        output = clipped(result.stdout[1:].rstrip(), self.max_chars)
+        if result.stopped or result.exit_code != SAVED:
+            ending = result.ending or "exit code 0"
+            return f"{output}\n[{ending}; variables and files are as they were before]".lstrip()
+        self.files = result.files
+        return output or "[no output]"
+
+    async def score(self, answer: str) -> float:
+        given = answers.stated(answer)
+        self.add_details(answer=given)
+        if not given:
+            return 0.0
+        for right in map(as_latex, self.task["answers"]):
+            if given == right or (
+                comparison.is_literal(right) and comparison.same_text(right, given)
+            ):
+                return 1.0
+            value = comparison.comparable(given, right, self.task["question"])
+            if value is None or comparison.is_literal(right):
+                continue
+            if verdict := await verify(self.checker, right, value, self.check_seconds):
+                return 1.0
+            if verdict is None:
+                self.add_details(check_timed_out=True)
+        return 0.0
+
+    @staticmethod
+    def privileged(task: Mapping[str, Any]) -> str:
+        return f"The answer is {task['answers'][0]}."
+
+    @staticmethod
+    def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
+        """Tries the tool, and then gives the known answer."""
+        if messages[-1].role != "tool":
+            return Message("assistant", tool_calls=(ToolCall("python", {"code": "x = 6 * 7\nx"}),))
+        return Message("assistant", f"\\boxed{{{task['answers'][0]}}}")
+
+
+_EXAMPLES = (
+    Message("user", "A box holds 6 eggs. Mia buys 4 boxes and uses 5 eggs. How many are left?"),
+    *exchange("python", {"code": "6 * 4 - 5"}, "19"),
+    Message("assistant", "\\boxed{19}"),
+    Message("user", "What is 812 plus 145?"),
+    *exchange("python", {"code": "812 + 145"}, "957"),
+    Message("assistant", "\\boxed{957}"),
+)

@@ -1,0 +1,59 @@
+"""A question and its right answers, from the layouts of the usual benchmarks."""
+
+import re
+from typing import Any
+
+from forkgym.core.task import Task
+from forkgym.envs.builtin.math import answers
+from forkgym.envs.builtin.math.notation import as_latex
+from forkgym.envs.data import fields
+
+_QUESTION = ("question", "problem", "prompt", "query", "instruction", "input")
+_ANSWER = ("answer", "answers", "final_answer", "ground_truth", "solution", "target")
+_MAX_WORDS = 5
+
+
+def read_problem(row: Task) -> dict[str, Any]:
+    if fields.first(row, "choices", "options"):
+        raise ValueError("Math does not show choices. Put them in the question")
+    question = fields.needed(row, *_QUESTION)
+    # SVAMP and ASDiv keep the story apart, and instruction data the input.
+    parts = [fields.text(row, "body", "context"), question, fields.text(row, "input")]
+    if (given := fields.first(row, *_ANSWER)) is None:
+        raise fields.missing(row, *_ANSWER)
+    # Only `answers` holds alternatives: in another column, `[1, 2]` is an interval.
+    many = given is row.get("answers") or (isinstance(given, list) and len(given) == 1)
+    return {
+        "question": "\n".join(dict.fromkeys(filter(None, parts))),
+        "answers": [_expected(row, value) for value in (fields.listed(given) if many else [given])],
+    }
+
+
+def _expected(row: Task, value: object) -> str:
+    text = fields.as_text(value, "answer").strip()
+    if marked := re.findall(r"####(.+)", text) or re.findall(r"\n(?:A|Answer):(.+)\Z", text):
+        text = marked[-1].strip()
+    elif rows := answers.boxes(text):
+        text = ", ".join(dict.fromkeys(box for boxes in rows for box in boxes))
+    separator, bare = fields.separator(row), text.strip(" $%\u20ac\u00a3\u00a0")
+    decimals = r"\d+" if separator == ";" else r"\d\d?"
+    if separator and re.fullmatch(rf"-?[\d.]+,{decimals}(?: \w+)?", bare):
+        raise ValueError(
+            f"the answer {text} may have a decimal comma or be a list. Write a number with a "
+            "decimal point and no grouping, and a list with a space after each comma"
+        )
+    if re.fullmatch(r"#[A-Z/0]+[!?]?|[\d.,]+-", text) or (
+        separator and re.fullmatch(r"\([\d.]+\)", text)
+    ):
+        raise ValueError(
+            f"the answer {text} is a spreadsheet's error or its notation. Write a number"
+        )
+    latex = as_latex(text)
+    is_marked = "\\text" in text or "\\boxed" in str(value)
+    is_prose = (re.search(r"\d", latex) and not is_marked) or len(latex.split()) > _MAX_WORDS
+    if not latex or (is_prose and answers.has_words(latex)):
+        raise ValueError(
+            f"the answer {text!r:.60} is no single value. In a worked solution, put the value "
+            "after #### or in \\boxed{}"
+        )
+    return f"\\text{{{latex}}}" if answers.has_words(latex) else latex  # so that it reads again

@@ -1,0 +1,138 @@
+"""`forkgym/Search-v0`: questions with one answer, which may take several searches."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from forkgym.core.errors import UsageError
+from forkgym.core.messages import Message, ToolCall, exchange
+from forkgym.core.rewards import Score
+from forkgym.core.settings import checked_options
+from forkgym.core.task import SOURCE, Task
+from forkgym.envs.builtin.search import generated, questions, scoring
+from forkgym.envs.builtin.search.base import Corpus, Searching
+from forkgym.envs.builtin.search.corpus import POOL
+from forkgym.envs.builtin.search.index import open_index
+from forkgym.envs.builtin.search.retriever import Passage, Retriever, title_key
+from forkgym.envs.registry import register
+
+log = logging.getLogger(__name__)
+
+_TRIED = 1000
+
+
+@register("forkgym/Search-v0")
+class Search(Searching):
+    """Answer the question. Search for the facts, then reply with the short answer alone."""
+
+    @checked_options
+    def __init__(
+        self,
+        *,
+        data: Any = None,
+        corpus: Corpus | None = None,
+        corpus_columns: Mapping[str, str] | None = None,
+        retriever: str | Retriever | None = None,
+        top_k: PositiveInt = 5,
+        max_chars: PositiveInt = 1000,
+        metric: Literal["exact_match", "f1"] = "exact_match",
+        support_reward: NonNegativeFloat = 0.0,
+        examples: bool = False,
+    ) -> None:
+        super().__init__(data, corpus, corpus_columns, retriever, top_k, max_chars)
+        self.metric = metric
+        self.support_reward = support_reward
+        if examples:
+            self.worked_examples = _EXAMPLES
+
+    def _generate(self, split: str, index: int) -> dict[str, Any]:
+        return generated.chain_question(split, index)
+
+    def prepare_tasks(self, rows: Sequence[Task]) -> list[Task]:
+        tasks = self._prepare(rows, questions.read_question)
+        if self.support_reward and len(tasks) > 1 and not any(task["support"] for task in tasks):
+            raise UsageError("support_reward is set, but no task has supporting facts.")
+        if self.support_reward and self.given is None:
+            wanted = {
+                (task[SOURCE], title) for task in tasks[:_TRIED] for title, _ in task["support"]
+            }
+            if absent := sorted(title for key, title in wanted if not open_index(key).open(title)):
+                log.warning("Some supporting titles are not in the corpus, such as %r.", absent[0])
+        return tasks
+
+    def start(self, task: Task) -> str:
+        self.missing: list[list[str]] = list(task["support"])
+        return super().start(task)
+
+    def _seen(self, passages: list[Passage]) -> None:
+        # Another corpus words its passages differently, so there a title has to do.
+        by_title = not self.task.get(SOURCE, "").startswith(POOL)
+        found = [
+            [title, sentence]
+            for title, sentence in self.missing
+            if any(
+                title_key(passage.title) == title_key(title)
+                and (by_title or sentence in passage.text)
+                for passage in passages
+            )
+        ]
+        self.missing = [fact for fact in self.missing if fact not in found]
+        if total := len(self.task["support"]):
+            self.add_details(support_recall=1 - len(self.missing) / total)
+        if found and self.support_reward:
+            self.reward(self.support_reward * len(found) / total, "support")
+
+    def score(self, answer: str) -> Score:
+        answers = self.task["answers"]
+        scores = {
+            "exact_match": float(scoring.exact_match(answer, answers)),
+            "f1": scoring.word_f1(answer, answers, strict_yes_no=self.task["strict_yes_no"]),
+        }
+        self.add_details(**scores)
+        return {"success": scores["exact_match"] == 1, self.metric: scores[self.metric]}
+
+    @staticmethod
+    def privileged(task: Mapping[str, Any]) -> str:
+        titles = ", ".join(dict.fromkeys(title for title, _ in task["support"]))
+        return f"The answer is {task['answers'][0]}." + (f" See {titles}." if titles else "")
+
+    @staticmethod
+    def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
+        """Searches, opens the supporting texts that this did not show, and gives the answer."""
+        asked = max(i for i, message in enumerate(messages) if message.role == "user")
+        results = [message.content for message in messages[asked:] if message.role == "tool"]
+        if not results:
+            return Message(
+                "assistant", tool_calls=(ToolCall("search", {"query": task["question"]}),)
+            )
+        missing = dict.fromkeys(
+            title
+            for title, sentence in task["support"]
+            if f"[{title}]" not in results[0] or sentence not in results[0]
+        )
+        if len(results) > 1 or not missing:
+            return Message("assistant", task["answers"][0])
+        return Message(
+            "assistant", tool_calls=tuple(ToolCall("open", {"title": t}) for t in missing)
+        )
+
+
+_EXAMPLES = (
+    Message("user", "Who produced Night Ferry?"),
+    *exchange(
+        "search",
+        {"query": "Night Ferry"},
+        "[Night Ferry] A film directed by Orlov and produced by Marsh.",
+    ),
+    Message("assistant", "Marsh"),
+    Message("user", "Where was the person who directed Red Dune born?"),
+    *exchange(
+        "search",
+        {"query": "Red Dune"},
+        "[Red Dune] A film directed by Ferro and produced by Quill.",
+    ),
+    *exchange("search", {"query": "Ferro"}, "[Ferro] Born in Tarsk."),
+    Message("assistant", "Tarsk"),
+)

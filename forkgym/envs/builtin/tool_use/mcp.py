@@ -1,0 +1,134 @@
+"""`forkgym/MCP-v0`: any MCP server's tools, with the user's tasks and scorer."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import EnvError, UsageError, require, suggest
+from forkgym.core.loading import load_object
+from forkgym.core.messages import Message, ToolCall, ToolSchema, parameters
+from forkgym.core.rewards import Score
+from forkgym.core.settings import checked, checked_options
+from forkgym.core.task import Task
+from forkgym.envs.builtin.tool_use.mcp_client import McpServer, connected
+from forkgym.envs.data import fields
+from forkgym.envs.data.tasks import load_tasks
+from forkgym.envs.registry import register
+from forkgym.envs.tool_env import ToolEnv
+
+_SCORER_SECONDS = 600
+
+
+@register("forkgym/MCP-v0")
+class MCP(ToolEnv):
+    """Do the task with the tools, then reply with the answer alone."""
+
+    timeout = None  # the server's calls have their own
+
+    @checked_options
+    def __init__(
+        self,
+        *,
+        server: Mapping[str, Any] | None = None,
+        data: Any = None,
+        scorer: str | Callable[..., Any] | None = None,
+        tools: Sequence[str] | None = None,
+        system_prompt: str | None = None,
+        safe_to_fork: bool = False,
+    ) -> None:
+        require("mcp", "MCP", "mcp")
+        self.server = checked(McpServer, server or {}, "env_args.server")
+        if data is not None:
+            self._family.source = data
+        if isinstance(scorer, str) and ":" not in scorer:
+            raise UsageError(f"env_args.scorer must be FILE.py:function, not {scorer!r}.")
+        self.scorer = load_object(scorer) if isinstance(scorer, str) else scorer
+        self.wanted = tools
+        self.system_prompt = self.system_prompt if system_prompt is None else system_prompt
+        self.fork_mode = "copy" if safe_to_fork else "none"
+        self.exclusive = not safe_to_fork
+
+    def load_tasks(self) -> Iterable[Mapping[str, Any]]:
+        if self._family.source is None:
+            raise UsageError("MCP has no tasks of its own. Give --data.")
+        return load_tasks(self._family.source)
+
+    def prepare_tasks(self, rows: Sequence[Task]) -> list[Task]:
+        def read(row: Task) -> dict[str, Any]:
+            # The other fields stay, for the user's scorer.
+            task = {key: value for key, value in row.items() if key not in ("id", "split")}
+            task["question"] = fields.needed(row, "question", "prompt", "instruction")
+            if self.scorer is None or fields.first(row, "answer") is not None:
+                task["answer"] = row["answer"] if self.scorer else fields.needed(row, "answer")
+            for key in ("setup", "solution"):
+                calls = fields.records(fields.first(row, key))
+                task[key] = [
+                    {"name": c["name"], "arguments": dict(c.get("arguments", {}))} for c in calls
+                ]
+            return task
+
+        return fields.convert(rows, read)
+
+    async def start(self, task: Task) -> str:
+        self.calls: list[dict[str, Any]] = []
+        async with connected(self.server) as connection:
+            if self.exclusive and connection.is_unsettled:
+                await connection.close()
+        async with connected(self.server) as connection:
+            self.connection_number = connection.number
+            known = parameters(connection.tools)
+            for name in self.wanted or ():
+                if name not in known:
+                    raise UsageError(f"The MCP server has no tool {name!r}. {suggest(name, known)}")
+            wanted = known if self.wanted is None else self.wanted
+            self.offered = [tool for tool in connection.tools if tool["function"]["name"] in wanted]
+        for call in task["setup"]:
+            await self._trusted(**call)
+        return str(task["question"])
+
+    def _tool_schemas(self) -> list[ToolSchema]:
+        return self.offered
+
+    async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
+        if call.name not in (known := parameters(self.offered)):
+            return f"there is no tool {call.name!r}. The tools are: {', '.join(known)}.", True
+        text, failed = await self._call(call.name, call.arguments)
+        self.calls.append(
+            {"name": call.name, "arguments": call.arguments, "result": text, "failed": failed}
+        )
+        return text, failed
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+        async with connected(self.server) as connection:
+            if connection.number != self.connection_number:
+                raise EnvError("The MCP server was started again during the episode.")
+            return await connection.call(name, arguments)
+
+    async def _trusted(self, name: str, arguments: dict[str, Any] | None = None) -> str:
+        """A call by the task or the scorer, to any of the server's tools."""
+        text, failed = await self._call(name, arguments or {})
+        if failed:
+            raise EnvError(f"The task's own call of {name} failed: {text:.300}")
+        return text
+
+    async def score(self, answer: str) -> Score:
+        if self.scorer is None:
+            given, right = (
+                " ".join(t.casefold().split()).rstrip(".") for t in (answer, self.task["answer"])
+            )
+            return float(given == right)
+        is_async = inspect.iscoroutinefunction(self.scorer)
+        call = self._trusted if is_async else lambda *given: run_sync(self._trusted(*given))
+        inputs = (self.task, answer, self.calls, call)
+        score: Score = await self._worker.call(self.scorer, *inputs, timeout=_SCORER_SECONDS)
+        return score
+
+    @staticmethod
+    def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
+        """The task's `solution` calls, and then its `answer`."""
+        if not task["solution"] and "answer" not in task:
+            raise NotImplementedError("the task has neither a solution nor an answer")
+        if task["solution"] and messages[-1].role != "tool":
+            return Message("assistant", tool_calls=tuple(ToolCall(**c) for c in task["solution"]))
+        return Message("assistant", str(task.get("answer", "Done.")))

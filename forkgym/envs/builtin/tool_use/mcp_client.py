@@ -1,0 +1,176 @@
+"""One connection to an MCP server, which all episodes share: a server is slow to start."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import shlex
+from collections.abc import AsyncIterator
+from typing import Any
+
+from pydantic import Field, field_validator, model_validator
+
+from forkgym.core.errors import EnvError, describe
+from forkgym.core.messages import ToolSchema, well_formed
+from forkgym.core.settings import Settings, check_url
+from forkgym.envs import resource_pool
+
+_numbers = itertools.count()
+# A result that breaks the server's own schema is no mistake of the model's.
+_OPTIONS: dict[str, Any] = {"cache": None, "validate_tool_results": False}
+# The SDK reports these faults of the transport as if they were the server's answers.
+_LOST = ("Server returned an error response", "Unexpected content type", "Failed to parse")
+
+
+class McpServer(Settings):
+    """These are stored with a run, so a secret is given as the name of its variable."""
+
+    command: tuple[str, ...] = ()
+    url: str | None = None
+    pass_env: tuple[str, ...] = ()
+    api_key_env: str | None = None
+    timeout: float = Field(60, gt=0)
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _words(cls, command: object) -> object:
+        return shlex.split(command) if isinstance(command, str) else command
+
+    @model_validator(mode="after")
+    def _is_one_server(self) -> "McpServer":
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either a command, as a list of words, or a url")
+        if self.url:
+            check_url(self.url, "url", "mcp")
+        for name in filter(None, (*self.pass_env, self.api_key_env)):
+            if name not in os.environ:
+                raise ValueError(f"the variable {name} is not set")
+        return self
+
+
+class Connection:
+    def __init__(self, server: McpServer) -> None:
+        self.server, self.number = server, next(_numbers)
+        self.tools: list[ToolSchema] = []
+        self.failure = ""
+        self.is_unsettled = False
+        """A call was given up on, and may still be changing the server's state."""
+        self._client: Any = None
+        self._ready, self._closing = asyncio.Event(), asyncio.Event()
+        # The SDK's client must be entered and left by one task.
+        self._owner = asyncio.create_task(self._hold())
+
+    async def _hold(self) -> None:
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                async with asyncio.timeout(self.server.timeout):
+                    self._client = await stack.enter_async_context(await self._open(stack))
+                    self.tools = await self._list()
+                self._ready.set()
+                await self._closing.wait()
+        except Exception as error:
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            self.failure = describe(error)
+        finally:
+            self.failure = self.failure or "it was closed"
+            self._ready.set()
+
+    async def _open(self, stack: contextlib.AsyncExitStack) -> Any:
+        import httpx2
+        import mcp
+        from mcp.client.streamable_http import streamable_http_client
+
+        server = self.server
+        if server.url is None:
+            variables = {name: os.environ[name] for name in server.pass_env}
+            program, *words = server.command
+            return mcp.Client(
+                mcp.StdioServerParameters(command=program, args=words, env=variables), **_OPTIONS
+            )
+        key = server.api_key_env and os.environ[server.api_key_env].strip()
+        http = httpx2.AsyncClient(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx2.Timeout(server.timeout, read=None),
+        )
+        transport = streamable_http_client(
+            server.url, http_client=await stack.enter_async_context(http)
+        )
+        return mcp.Client(transport, **_OPTIONS)
+
+    async def _list(self) -> list[ToolSchema]:
+        pages = [await self._client.list_tools()]
+        while cursor := pages[-1].next_cursor:
+            pages.append(await self._client.list_tools(cursor=cursor))
+        functions = (
+            {
+                "name": tool.name,
+                "description": tool.description or "",
+                "parameters": tool.input_schema,
+            }
+            for page in pages
+            for tool in page.tools
+        )
+        return [{"type": "function", "function": function} for function in functions]
+
+    async def wait(self) -> None:
+        await self._ready.wait()
+        if self.failure:
+            raise EnvError(f"The MCP server failed: {self.failure}.")
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+        """A failed call is the model's doing if the server refused it, and still answers."""
+        if (text := json.dumps(arguments, ensure_ascii=False)) != well_formed(text):
+            return "an argument holds half a character.", True  # which would end the connection
+        try:
+            async with asyncio.timeout(self.server.timeout):
+                result = await self._client.call_tool(name, arguments)
+        except Exception as error:
+            self.is_unsettled |= isinstance(error, TimeoutError)
+            try:
+                await asyncio.wait_for(self._list(), self.server.timeout)
+            except Exception:
+                self.failure = self.failure or describe(error)
+                self._closing.set()
+                raise EnvError(f"The MCP server failed: {self.failure}.") from None
+            if _is_lost(error):
+                self.is_unsettled = True
+                raise EnvError(f"The MCP server's answer was lost: {error}.") from None
+            return "it took too long." if isinstance(error, TimeoutError) else str(error), True
+        parts = [_text(part) for part in result.content]
+        has_text = any(part.type == "text" for part in result.content)
+        if not has_text and result.structured_content is not None:
+            parts += [json.dumps(result.structured_content, ensure_ascii=False)]
+        return "\n".join(parts), bool(result.is_error)
+
+    async def close(self) -> None:
+        self._closing.set()
+        await self._owner
+
+
+def _is_lost(error: Exception) -> bool:
+    from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+    kinds = (ConnectionClosedError, SessionNotFoundError)
+    return isinstance(error, kinds) or str(error).startswith(_LOST)
+
+
+def _text(part: Any) -> str:
+    if part.type == "resource_link":
+        return f"[{part.name}: {part.uri}]"
+    text = getattr(getattr(part, "resource", part), "text", None)
+    return f"[{part.type} left out]" if text is None else str(text)
+
+
+@contextlib.asynccontextmanager
+async def connected(server: McpServer) -> AsyncIterator[Connection]:
+    """A server that has failed is started again."""
+    connection = resource_pool.join(server, lambda: Connection(server))
+    try:
+        await connection.wait()
+        yield connection
+    finally:
+        resource_pool.leave(
+            server, connection, expires=False
+        )  # not between two calls of an episode

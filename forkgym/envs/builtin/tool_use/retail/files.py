@@ -1,0 +1,101 @@
+"""The user's copy of the domain: its database, its policy and its tasks."""
+
+import ast
+import functools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forkgym.core.errors import UsageError
+from forkgym.core.task import Task, digest
+from forkgym.envs.data import fields
+from forkgym.envs.data.tasks import read_tasks
+from forkgym.envs.data.text import MAX_BYTES, read_lines, unzipped
+
+
+@dataclass(frozen=True)
+class Domain:
+    tables: dict[str, dict[str, Any]]
+    policy: str
+    hash: str
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Domain":
+        return self  # never changed, so that a fork need not copy it
+
+
+def load_domain(folder: Path) -> Domain:
+    names = ("users.json", "orders.json", "products.json", "wiki.md")
+    paths = [_find(folder, name) for name in names]
+    for name, path in zip(names, paths, strict=True):
+        if path is None:
+            raise UsageError(f"{folder} has no {name}. Give tau-bench's folder envs/retail.")
+    return _load(tuple((path, path.stat().st_mtime_ns) for path in paths if path))
+
+
+@functools.lru_cache(4)
+def _load(files: tuple[tuple[Path, int], ...]) -> Domain:
+    *texts, policy = (_text(path) for path, _ in files)
+    tables = {}
+    for (path, _), text in zip(files, texts, strict=False):
+        try:
+            tables[path.name.partition(".")[0]] = table = json.loads(text)
+        except ValueError as error:
+            raise UsageError(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(table, dict):
+            raise UsageError(f"{path} must hold one object, with the records by id.")
+    return Domain(tables, policy.strip(), digest(tables, policy.strip()))
+
+
+def own_tasks(folder: Path) -> Iterator[Task]:
+    """From JSON, or from the authors' Python files, which are read and not run."""
+    for split in ("train", "dev", "test"):
+        if path := _find(folder, f"tasks_{split}.json"):
+            rows = read_tasks(path)
+        elif path := _find(folder, f"tasks_{split}.py"):
+            rows = [Task.at(f"{path}, task {n}", row) for n, row in enumerate(_literal_tasks(path))]
+        else:
+            continue
+        for number, row in enumerate(rows):
+            row.update(id=f"{split}-{number}", split=split)
+            yield row
+
+
+def read_task(row: Task) -> dict[str, Any]:
+    if "actions" not in row:
+        raise fields.missing(row, "actions")
+    actions = [
+        {"name": action["name"], "kwargs": dict(action.get("kwargs", action.get("arguments")))}
+        for action in fields.records(fields.first(row, "actions"))
+    ]
+    return {
+        "instruction": fields.needed(row, "instruction"),
+        "actions": [action for action in actions if action["name"] != "respond"],
+        "outputs": [
+            fields.as_text(o, "outputs") for o in fields.listed(fields.first(row, "outputs"))
+        ],
+    }
+
+
+def _literal_tasks(path: Path) -> list[dict[str, Any]]:
+    def value(node: ast.expr) -> Any:
+        if isinstance(node, ast.Call):  # Task(...) and Action(...)
+            return {keyword.arg: value(keyword.value) for keyword in node.keywords}
+        return [*map(value, node.elts)] if isinstance(node, ast.List) else ast.literal_eval(node)
+
+    try:
+        (tasks,) = (n.value for n in ast.parse(_text(path)).body if isinstance(n, ast.Assign))
+        return [dict(task) for task in value(tasks)]
+    except (SyntaxError, ValueError, TypeError) as error:
+        raise UsageError(f"{path} is not one list of tasks: {error}.") from None
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    places = (home / each for home in (folder, folder / "data") for each in (name, f"{name}.gz"))
+    return next((path for path in places if path.is_file()), None)
+
+
+def _text(path: Path) -> str:
+    with unzipped(path) as file:
+        return "".join(read_lines(file, path, MAX_BYTES))

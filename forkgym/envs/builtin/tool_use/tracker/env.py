@@ -1,0 +1,222 @@
+"""`forkgym/Tracker-v0`: carry out a request in an issue tracker and its wiki."""
+
+import copy
+import itertools
+import random
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from forkgym.core.errors import UsageError
+from forkgym.core.messages import Message, ToolCall
+from forkgym.core.rewards import Score
+from forkgym.core.settings import checked_options
+from forkgym.core.task import Task, digest
+from forkgym.envs.builtin.tool_use.tracker import service
+from forkgym.envs.builtin.tool_use.tracker.requests import LEVELS
+from forkgym.envs.builtin.tool_use.tracker.service import (
+    ApiError,
+    Changes,
+    Filter,
+    NewIssue,
+    Record,
+    Service,
+)
+from forkgym.envs.registry import register
+from forkgym.envs.tool import tool
+from forkgym.envs.tool_env import ToolEnv
+
+Text = Annotated[str, Field(min_length=1, max_length=5000)]
+_ID = re.compile(r"\b(?:T-|P-|u)\d+\b")
+_WRITES = ("create_issue", "update_issue", "transition_issue", "add_comment", "update_page")
+_READ_SHARE = 0.25
+
+
+@register("forkgym/Tracker-v0")
+class Tracker(ToolEnv):
+    """Carry out the request in the issue tracker, and change nothing else. Then reply "Done"."""
+
+    max_turns = 30
+
+    @checked_options
+    def __init__(
+        self,
+        *,
+        levels: Annotated[Sequence[Literal[1, 2, 3]], Field(min_length=1)] = (1, 2, 3),
+        collateral_cost: NonNegativeFloat = 0.25,
+        train_tasks: PositiveInt = 1024,
+        test_tasks: PositiveInt = 256,
+    ) -> None:
+        self.levels = levels
+        self.collateral_cost = collateral_cost
+        self.sizes = {"train": train_tasks, "test": test_tasks}
+
+    def load_tasks(self) -> Iterator[dict[str, Any]]:
+        kinds = [(level, kind) for level in self.levels for kind in LEVELS[level]]
+        for split, size in self.sizes.items():
+            for index, (level, kind) in zip(range(size), itertools.cycle(kinds)):
+                for attempt in itertools.count():
+                    seed = f"{split}-{index}-{attempt}"
+                    request, calls = kind(world := Service(seed), random.Random(seed))
+                    writes = [arguments for name, arguments in calls if name in _WRITES]
+                    bodies = [page["body"] for page in world.pages.values()]
+                    if writes and writes[0].get("body") not in bodies:  # there is work to do
+                        break
+                task = {"id": f"{split}-{index}", "split": split, "level": level, "seed": seed}
+                yield task | {
+                    "kind": kind.__name__,
+                    "request": request,
+                    "calls": [*map(list, calls)],
+                }
+
+    def prepare_tasks(self, rows: Sequence[Task]) -> Sequence[Task]:
+        if not all(row.keys() >= {"seed", "request", "calls"} for row in rows):
+            raise UsageError("Tracker generates its own tasks, and cannot play this data.")
+        return rows
+
+    def start(self, task: Task) -> str:
+        self.service = Service(task["seed"])
+        self.results: set[str] = set()
+        self.known: set[str] = set()
+        """The ids that results have shown."""
+        self.pages_read: set[str] = set()
+        self.guessed = False
+        return str(task["request"])
+
+    async def _respond(self, message: Message) -> list[Message]:
+        results = await super()._respond(message)
+        # Only now, since a reply's calls are written before any of their results is seen.
+        for result in (result for result in results if not result.is_error):
+            self.known.update(_ID.findall(result.content))
+        self.pages_read |= {
+            c.arguments["id"]
+            for c, r in zip(message.tool_calls, results, strict=False)
+            if c.name == "get_page" and not r.is_error
+        }
+        return results
+
+    async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
+        text, failed = await super()._invoke(call)
+        self.results.add(digest(call.name, call.arguments, text))
+        if call.name in _WRITES and not failed:
+            targets = {call.arguments.get("key"), call.arguments.get("id")} - {None}
+            pages = {given["id"] for name, given in self.task["calls"] if name == "get_page"}
+            self.guessed |= not (targets <= self.known and pages <= self.pages_read)
+        return text.removeprefix("ApiError: "), failed
+
+    @tool
+    def list_issues(self, filter: Filter | None = None, cursor: str | None = None) -> Record:
+        """Issues in ascending order, five at a time. Pass `next_cursor` for more."""
+        keys = self.service.matching(filter or Filter())
+        if not (cursor := cursor or "0").isdecimal() or int(cursor) > len(keys):
+            raise ApiError("400 Bad Request: that cursor is not valid")
+        end = int(cursor) + service.PAGE
+        issues = [
+            {"key": key} | {name: self.service.issue(key)[name] for name in ("title", "status")}
+            for key in keys[int(cursor) : end]
+        ]
+        return {"issues": issues, "next_cursor": str(end) if end < len(keys) else None}
+
+    @tool
+    def get_issue(self, key: str) -> Record:
+        """All of an issue's fields."""
+        return {"key": key} | self.service.issue(key)
+
+    @tool
+    def create_issue(self, fields: NewIssue) -> Record:
+        """File an issue."""
+        return self.get_issue(self.service.create(fields))
+
+    @tool
+    def update_issue(self, key: str, fields: Changes) -> Record:
+        """Change the fields that are given."""
+        self.service.update(key, fields)
+        return self.get_issue(key)
+
+    @tool
+    def transition_issue(
+        self, key: str, to: service.Status, resolution: service.Resolution | None = None
+    ) -> Record:
+        """Move an issue one step through the workflow."""
+        self.service.transition(key, to, resolution)
+        return self.get_issue(key)
+
+    @tool
+    def add_comment(self, key: str, text: Text) -> Record:
+        """Comment on an issue. A comment cannot be removed."""
+        self.service.issue(key)["comments"].append(text.strip())
+        return self.get_issue(key)
+
+    @tool
+    def list_users(self) -> Record:
+        """The users' ids and names."""
+        return self.service.users
+
+    @tool
+    def list_pages(self) -> Record:
+        """The wiki pages' ids and titles."""
+        return {id: page["title"] for id, page in self.service.pages.items()}
+
+    @tool
+    def get_page(self, id: str) -> Record:
+        """A wiki page's body and version."""
+        return {"id": id} | self.service.page(id)
+
+    @tool
+    def update_page(self, id: str, version: int, body: Text) -> Record:
+        """Replace a page's whole body. `version` is the one that you read."""
+        self.service.rewrite(id, version, body)
+        return self.get_page(id)
+
+    def score(self, answer: str) -> Score:
+        gold = copy.copy(self)
+        gold.service = Service(self.task["seed"])
+        before = gold.service.facts()
+        for name, arguments in self.task["calls"]:
+            getattr(gold, name)(**self._tools[name].check(arguments))
+        wanted, found = gold.service.facts(), self.service.facts()
+        # An issue filed under another title is not the one that was asked for.
+        strays = {
+            key
+            for (key, name), title in found.items()
+            if name == "title" and wanted.get((key, name)) != title
+        }
+        asked = {key for key in before | wanted if before.get(key) != wanted.get(key)}
+        done = [key for key in asked if found.get(key) == wanted.get(key) and key[0] not in strays]
+        share = len(done) / len(asked)
+        harmed = strays | {
+            key[0]
+            for key in before | found
+            if _is_harm(before.get(key), wanted.get(key), found.get(key))
+        }
+        return {
+            "success": share == 1 and not harmed and not self.guessed,
+            "goal": (1 - _READ_SHARE) * share,
+            "read_first": _READ_SHARE * share * (not self.guessed),
+            "collateral": -min(1.0, self.collateral_cost * len(harmed)),
+        }
+
+    def state_key(self) -> str:
+        state = (self.service.issues, self.service.pages, self.guessed)
+        return digest(self.task.fingerprint, state, sorted(self.results))
+
+    @staticmethod
+    def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
+        """The generator's calls, one a turn."""
+        left = task["calls"][sum(message.role == "tool" for message in messages) :]
+        return (
+            Message("assistant", tool_calls=(ToolCall(*left[0]),))
+            if left
+            else Message("assistant", "Done.")
+        )
+
+
+def _is_harm(before: Any, wanted: Any, found: Any) -> bool:
+    """Whether a field has lost or gained something that the request did not ask for."""
+    if isinstance(before or wanted or found, list):
+        old, asked, now = (Counter(each or ()) for each in (before, wanted, found))
+        return not (old & asked <= now <= old | asked) or (before == wanted != found)
+    return bool(before == wanted != found)

@@ -1,0 +1,192 @@
+"""One Chromium and one web server, which all episodes share: both are slow to start.
+
+Each episode's site has a host name of its own. Chromium is told that those names are the server
+and that no other name or address exists, so a page can reach nothing else.
+"""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+from collections.abc import AsyncIterator
+from typing import Any
+
+from forkgym.core.concurrency import uninterrupted
+from forkgym.core.errors import EnvError, UsageError, describe, require
+from forkgym.core.loading import located
+from forkgym.envs.builtin.web.site import Request, Site
+
+DOMAIN = "forkgym.test"
+_PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
+_AT_ONCE = 2 * (os.cpu_count() or 1)
+_START_SECONDS = 120
+_CLOSE_SECONDS = 10
+_HEADERS = {
+    # A handler in an attribute is how typed text would come to run as a script.
+    "Content-Security-Policy": "script-src-attr 'none'",
+    "Cache-Control": "no-store",
+}
+
+
+def find_chromium(given: str | os.PathLike[str] | None, purpose: str, extra: str) -> str:
+    require(extra, purpose, "playwright", "psutil")
+    given = given or os.environ.get("FORKGYM_CHROMIUM")
+    for name in [os.path.expanduser(given)] if given else _PROGRAMS:
+        if path := shutil.which(name):
+            return os.path.abspath(path)
+    if given:
+        raise UsageError(f"The browser {os.fspath(given)!r} is no program that can be run.")
+    raise UsageError(
+        f"{purpose} needs Chromium: apt-get install chromium, or give its path as "
+        "env_args.chromium or in FORKGYM_CHROMIUM."
+    )
+
+
+class Browser:
+    def __init__(self, program: str) -> None:
+        self.failure = ""
+        self.faults: dict[str, str] = {}
+        """By host, what a site raised."""
+        self.turns = asyncio.Semaphore(_AT_ONCE)
+        """Few actions run at once, so that a deadline measures an action and not the queue."""
+        self._program = program
+        self._sites: dict[str, Site] = {}
+        self._chromium: Any = None
+        self._ready, self._closing = asyncio.Event(), asyncio.Event()
+        self._owner = asyncio.create_task(self._hold())
+
+    async def _hold(self) -> None:
+        try:
+            async with self._serving() as port, self._launched(port) as self._chromium:
+                self._chromium.on("disconnected", lambda _: self.fail("it has stopped"))
+                self._ready.set()
+                await self._closing.wait()
+        except Exception as error:
+            self.fail(first_line(error))
+        finally:
+            self.fail("it was closed")
+            self._ready.set()
+
+    @contextlib.asynccontextmanager
+    async def _serving(self) -> AsyncIterator[int]:
+        from aiohttp import web
+
+        # A typed text comes back in an address, and then in a header.
+        server = web.Server(
+            self._answer, access_log=None, max_line_size=2**17, max_field_size=2**17
+        )
+        self._runner = web.ServerRunner(server, shutdown_timeout=1)
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+            yield self._runner.addresses[0][1]
+        finally:
+            await self._runner.cleanup()
+
+    @contextlib.asynccontextmanager
+    async def _launched(self, port: int) -> AsyncIterator[Any]:
+        import psutil
+        from playwright.async_api import async_playwright
+
+        flags = [
+            f"--host-resolver-rules=MAP *.{DOMAIN}:80 127.0.0.1:{port}, MAP * ~NOTFOUND",
+            "--no-proxy-server",
+            "--webrtc-ip-handling-policy=disable_non_proxied_udp",
+            "--disable-gpu",
+        ]
+        playwright = await async_playwright().start()
+        driver = None
+        try:
+            chromium = await playwright.chromium.launch(
+                executable_path=self._program,
+                args=flags,
+                handle_sigint=False,  # a run that is interrupted closes it in good order
+                timeout=1000 * _START_SECONDS,
+            )
+            session = await chromium.new_browser_cdp_session()
+            processes = (await session.send("SystemInfo.getProcessInfo"))["processInfo"]
+            (pid,) = (each["id"] for each in processes if each["type"] == "browser")
+            group = os.getpgid(pid)
+            above = psutil.Process(pid).parents()
+            driver = next((each for each in above if each.ppid() == os.getpid()), None)
+            try:
+                yield chromium
+            finally:
+                # A browser that hangs would not close, and one that crashed leaves its helpers.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    if group != os.getpgrp():
+                        os.killpg(group, signal.SIGKILL)
+                with contextlib.suppress(Exception):
+                    await asyncio.wait_for(chromium.close(), _CLOSE_SECONDS)
+        finally:
+            stopping = asyncio.ensure_future(playwright.stop())
+            if not (await asyncio.wait([stopping], timeout=_CLOSE_SECONDS))[0] and driver:
+                driver.kill()
+            await stopping
+
+    async def _answer(self, request: Any) -> Any:
+        from aiohttp import web
+
+        if (site := self._sites.get(request.host)) is None:
+            return web.Response(status=404)
+        fields = await request.post() if request.method == "POST" else request.query
+        try:
+            response = site(Request(request.method, request.path, dict(fields.items())))
+        except Exception as error:
+            self.faults[request.host] = located(error)
+            return web.Response(status=500)
+        headers = _HEADERS | ({"Location": response.location} if response.location else {})
+        headers["Content-Type"] = response.content_type
+        if response.content_type.startswith("text/"):
+            headers["Content-Type"] += "; charset=utf-8"
+        return web.Response(body=response.body, status=response.status, headers=headers)
+
+    async def wait(self) -> None:
+        await self._ready.wait()
+        if self.failure:
+            raise EnvError(f"The browser failed: {self.failure}.")
+
+    def host(self, site: Site) -> str:
+        """Serve a site, under a name that no other episode or local user can guess."""
+        name = f"{secrets.token_hex(12)}.{DOMAIN}"
+        self._sites[name] = site
+        return name
+
+    def drop(self, host: str) -> None:
+        del self._sites[host]
+        self.faults.pop(host, None)
+
+    async def context(self) -> Any:
+        """The same in every place, since pages show dates."""
+        return await self._chromium.new_context(
+            viewport={"width": 800, "height": 600},
+            locale="en-US",
+            timezone_id="UTC",
+            accept_downloads=False,
+            service_workers="block",
+        )
+
+    async def examine(self) -> None:
+        """After a tab has failed: give up the browser too, if it or the server is at fault."""
+        try:
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                _, writer = await asyncio.open_connection(*self._runner.addresses[0])
+                writer.close()
+                await (await self._chromium.new_browser_cdp_session()).detach()
+        except Exception:
+            self.fail("it or its server no longer answers")
+
+    def fail(self, why: str) -> None:
+        self.failure = self.failure or why
+        self._closing.set()
+
+    async def close(self) -> None:
+        self.fail("it was closed")
+        await uninterrupted(asyncio.wait([self._owner]))
+
+
+def first_line(error: BaseException) -> str:
+    """Playwright adds its log to every message."""
+    return describe(error).splitlines()[0].rstrip(".")

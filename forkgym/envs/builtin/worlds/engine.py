@@ -1,0 +1,124 @@
+"""A world's engine, in a process that is reused while it works and ended when it does not.
+
+The engines keep their state in globals, and can hang where Python cannot stop them.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+import weakref
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from pathlib import Path
+from typing import Any
+
+from forkgym.core.concurrency import uninterrupted
+from forkgym.core.errors import EnvError, UsageError
+from forkgym.envs import resource_pool
+from forkgym.envs.sandbox.base import slot
+
+SECONDS = 120.0
+_SECONDS_TO_END = 5
+
+
+class Engine:
+    """Calls the methods of the class `name` in `host.py`. It holds a process until `release`."""
+
+    def __init__(self, name: str, seconds: float = SECONDS) -> None:
+        self.name, self.seconds = name, seconds
+        self._host: _Host | None = None
+
+    async def begin(self, method: str, *arguments: Any) -> Any:
+        """A call that does not depend on earlier ones, so that any process can take it."""
+        async with slot():  # waiting for a core does not count towards the deadline
+            self._host = self._host or resource_pool.take((_Host, self.name))
+            if self._host:
+                with contextlib.suppress(EnvError):  # it may have died while it was idle
+                    return await self._ask(method, *arguments)
+            self._host = await _Host.start(self.name)
+            return await self._ask(method, *arguments)
+
+    async def step(self, command: str) -> Any:
+        async with slot():
+            return await self._ask("step", command)
+
+    def release(self) -> None:
+        if self._host:
+            resource_pool.keep((_Host, self.name), self._host, self._host.end)
+            self._host = None
+
+    async def _ask(self, *call: Any) -> Any:
+        host, self._host = self._host, None
+        assert host is not None
+        try:
+            answer = await host.ask(call, self.seconds)
+            if "refusal" in answer:
+                raise UsageError(f"{self.name}: {answer['refusal']}")
+            if "error" in answer:
+                # Never a DeadlineError, which would end the episode as the agent's failure.
+                raise EnvError(f"{self.name}'s engine failed: {answer['error']:.500}")
+        except BaseException:  # also when cancelled: its next answer would be to this call
+            await uninterrupted(host.end())
+            raise
+        self._host = host
+        return answer["value"]
+
+
+async def ask_once(name: str, method: str, *arguments: Any, seconds: float = SECONDS) -> Any:
+    """A call outside any episode."""
+    engine = Engine(name, seconds)
+    try:
+        return await engine.begin(method, *arguments)
+    finally:
+        engine.release()
+
+
+class _Host:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        # For an environment that is never closed, and for spares outside a run.
+        weakref.finalize(self, _signal, process, signal.SIGTERM)
+
+    @classmethod
+    async def start(cls, name: str) -> "_Host":
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", Path(__file__).with_name("host.py"), name),
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=DEVNULL,
+                env=os.environ | {"PYTHONHASHSEED": "0"},  # the engines go through sets
+                start_new_session=True,
+                limit=2**26,
+            )
+        except OSError as error:
+            raise EnvError(f"{name}'s engine did not start: {error}.") from None
+        return cls(process)
+
+    async def ask(self, call: object, seconds: float) -> dict[str, Any]:
+        calls, answers = self._process.stdin, self._process.stdout
+        assert calls is not None and answers is not None
+        try:
+            async with asyncio.timeout(seconds):
+                calls.write(json.dumps(call).encode() + b"\n")
+                return dict(json.loads(await answers.readuntil()))
+        except TimeoutError:
+            return {"error": f"it gave no answer in {seconds:g} s (see engine_seconds)."}
+        except (asyncio.IncompleteReadError, OSError):
+            return {"error": "its process ended."}
+
+    async def end(self) -> None:
+        _signal(self._process, signal.SIGTERM)
+        try:
+            await asyncio.wait_for(self._process.wait(), _SECONDS_TO_END)
+        except TimeoutError:
+            _signal(self._process, signal.SIGKILL)
+            await self._process.wait()
+
+
+def _signal(process: Process, number: int) -> None:
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, number)

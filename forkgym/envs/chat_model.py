@@ -1,0 +1,50 @@
+"""A chat model that serves an environment, as its user or its judge."""
+
+from collections.abc import Sequence
+
+from pydantic import Field, model_validator
+
+from forkgym.core.errors import ContextError, EnvError, PolicyError
+from forkgym.core.llm_client.settings import ServerSettings
+from forkgym.core.messages import Message, well_formed
+from forkgym.core.settings import check_url
+from forkgym.envs import resource_pool
+
+
+class ChatModel(ServerSettings):
+    """Any OpenAI-compatible server. Its failure is the episode's error, and never a score."""
+
+    model: str = Field(min_length=1)
+    base_url: str | None = None
+    temperature: float = Field(0, ge=0)
+    max_tokens: int = Field(1024, ge=1)
+
+    @model_validator(mode="after")
+    def _has_no_secret(self) -> "ChatModel":
+        if self.base_url is not None:
+            check_url(self.base_url, "base_url", "v1")
+        return self
+
+    async def reply(self, messages: Sequence[Message], seed: int) -> str:
+        from forkgym.core.llm_client.client import Client
+
+        body = {
+            "model": self.model,
+            "messages": [{"role": m.role, "content": well_formed(m.content)} for m in messages],
+            "temperature": self.temperature,
+            "max_tokens": self.max_tokens,
+            "seed": seed,
+        }
+        client = resource_pool.take(self) or Client(self.base_url, self)
+        try:
+            choice, _ = await client.choice("/chat/completions", body)
+            if choice.get("finish_reason") in ("length", "content_filter"):
+                raise PolicyError(f"its reply ended with {choice['finish_reason']!r}.")
+            with client.reading():
+                # Only what follows the reasoning. A later tag may be a quotation of the agent.
+                text: str = (choice["message"]["content"] or "").rpartition("</think>")[2]
+                return "" if text.lstrip().startswith("<think>") else text
+        except (PolicyError, ContextError) as error:
+            raise EnvError(f"The environment's model {self.model} failed: {error}") from None
+        finally:
+            resource_pool.keep(self, client, client.close)

@@ -1,0 +1,1 @@
+"""Fork an environment with all of its wrappers, by copy or by replay."""

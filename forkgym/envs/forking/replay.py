@@ -1,0 +1,37 @@
+"""Rebuild an environment by playing its recorded steps again."""
+
+from forkgym.core.errors import EnvError
+from forkgym.envs.forking.forkable import Forkable
+from forkgym.envs.forking.replay_log import Record
+from forkgym.envs.forking.seeds import reseed
+
+
+async def replay(blank: Forkable, record: Record) -> Forkable:
+    args, kwargs = blank._family.arguments
+    env = type(blank)(*args, **kwargs)
+    env.spec, env.fork_mode = blank.spec, "replay"
+    env._family.source, env._family.tasks = blank._family.source, blank._family.tasks
+    env.np_random.bit_generator.state = record.rng_state
+    env._record = record.copy()
+    env._record.replaying = True
+    try:
+        first, _ = await env.areset(options={"task": record.task})
+        _check_same("the first observation", first, record.first)
+        for number, event in enumerate(record.events):
+            if isinstance(event, int):
+                reseed(env, event)
+            else:
+                _check_same(f"event {number + 1}", (await env.astep(event[0]))[:4], event[1])
+    except BaseException:
+        await env.aclose()
+        raise
+    env._record = record.copy()
+    return env
+
+
+def _check_same(what: str, found: object, recorded: object) -> None:
+    if found != recorded:
+        raise EnvError(
+            f"The replay diverged at {what}: {recorded!r:.200} became {found!r:.200}. Draw "
+            "randomness from self.np_random, and pass outside replies through self.recorded."
+        )

@@ -1,0 +1,1 @@
+"""Wrappers that change any environment's rewards, limits or users."""

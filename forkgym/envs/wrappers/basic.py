@@ -1,0 +1,176 @@
+"""Wrappers that change any text environment's limits, rewards or observations."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, SupportsFloat
+
+import gymnasium
+from pydantic import NonNegativeFloat, PositiveInt
+
+from forkgym.core.errors import UsageError, suggest
+from forkgym.core.messages import Message, ToolSchema, clipped, observation_text, parameters
+from forkgym.core.settings import checked_options
+from forkgym.core.syntax.python_calls import PYTHON_CALLS
+from forkgym.core.syntax.replies import parse_reply
+from forkgym.core.task import digest
+from forkgym.envs.spaces import Reply
+from forkgym.envs.tool_env import ToolEnv
+
+log = logging.getLogger(__name__)
+
+Info = dict[str, Any]
+Step = tuple[str, SupportsFloat, bool, bool, Info]
+
+
+class TextWrapper(gymnasium.Wrapper[str, str, str, str]):
+    """Knows the tools on offer, and so can read an action as a message."""
+
+    tools: list[ToolSchema]
+    needs_every_turn = False
+    """It would be wrong inside a wrapper that answers some turns itself."""
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
+        first, info = self.env.reset(seed=seed, options=options)
+        self.tools = list(info.get("tools") or ())
+        return self._started(first, dict(info))
+
+    def step(self, action: Any) -> Step:
+        message = self._read(action)
+        seen, reward, terminated, truncated, info = self.env.step(action)
+        step = self._stepped(message, (seen, reward, terminated, truncated, dict(info)))
+        self.tools = list(info.get("tools", self.tools) or ())
+        return step
+
+    def _read(self, action: Any) -> Message:
+        if isinstance(action, Reply):
+            return action.message
+        if isinstance(action, str):
+            return parse_reply(action, PYTHON_CALLS, self.tools)
+        return Message.from_dict(action)
+
+    def _started(self, first: str, info: Info) -> tuple[str, Info]:
+        return first, info
+
+    def _stepped(self, message: Message, step: Step) -> Step:
+        return step
+
+
+def paid(step: Step, name: str, amount: float) -> Step:
+    """The step with one more named part in its reward."""
+    seen, reward, terminated, truncated, info = step
+    parts = dict(info.get("rewards") or ({"reward": float(reward)} if reward else {}))
+    parts[name] = parts.get(name, 0.0) + amount
+    return seen, float(reward) + amount, terminated, truncated, info | {"rewards": parts}
+
+
+def messages_of(seen: str, info: Info) -> list[Message]:
+    return [*map(Message.from_dict, info.get("messages") or ())] or [Message("user", seen)]
+
+
+class TurnLimit(TextWrapper):
+    """Truncates an episode after so many turns."""
+
+    needs_every_turn = True
+
+    @checked_options
+    def __init__(self, env: Any, *, turns: PositiveInt) -> None:
+        super().__init__(env)
+        self.turns = turns
+
+    def _started(self, first: str, info: Info) -> tuple[str, Info]:
+        self.taken = 0
+        return first, info
+
+    def _stepped(self, message: Message, step: Step) -> Step:
+        seen, reward, terminated, truncated, info = step
+        self.taken += 1
+        if info.get("state_key"):  # the turns that are left are part of the state
+            info["state_key"] = digest(info["state_key"], self.taken)
+        if self.taken >= self.turns and not (terminated or truncated):
+            return seen, reward, False, True, info | {"reason": "turn_limit"}
+        return step
+
+
+class CallCost(TextWrapper):
+    """Charges for every tool call: one price, or a price for each tool's name."""
+
+    @checked_options
+    def __init__(
+        self, env: Any, *, cost: NonNegativeFloat | Mapping[str, NonNegativeFloat]
+    ) -> None:
+        super().__init__(env)
+        self.cost = cost
+
+    def _started(self, first: str, info: Info) -> tuple[str, Info]:
+        known = parameters(self.tools)
+        for name in sorted(self.cost.keys() - known) if isinstance(self.cost, Mapping) else ():
+            kind = type(self.unwrapped)
+            problem = f"{kind.__name__} has no tool {name!r} to charge for."
+            if getattr(kind, "_tool_schemas", None) is ToolEnv._tool_schemas:
+                raise UsageError(f"{problem} {suggest(name, known)}")
+            _warn_once(f"{problem} That holds for at least one task: is it spelt right?")
+        return first, info
+
+    def _stepped(self, message: Message, step: Step) -> Step:
+        prices = (
+            self.cost.get(call.name, 0.0) if isinstance(self.cost, Mapping) else self.cost
+            for call in message.tool_calls
+        )
+        return paid(step, "call_cost", -total) if (total := sum(prices)) else step
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
+
+
+class FormatPenalty(TextWrapper):
+    """Charges for each call that cannot be read, names no tool, or does not fit its schema."""
+
+    @checked_options
+    def __init__(self, env: Any, *, penalty: NonNegativeFloat = 0.1) -> None:
+        super().__init__(env)
+        self.penalty = penalty
+
+    def _stepped(self, message: Message, step: Step) -> Step:
+        import jsonschema
+
+        known, count = parameters(self.tools), 0
+        for call in message.tool_calls:
+            if call.error or call.name not in known:
+                count += 1
+                continue
+            schema = known[call.name]
+            schema = {"additionalProperties": "properties" not in schema} | schema
+            count += not jsonschema.Draft202012Validator(schema, registry=_nowhere()).is_valid(
+                call.arguments
+            )
+        return paid(step, "format", -self.penalty * count) if count else step
+
+
+def _nowhere() -> Any:
+    """Or a schema's reference to an address would be fetched."""
+    import referencing
+
+    return referencing.Registry()
+
+
+class ClipObservations(TextWrapper):
+    """Cuts the middle out of each result or reply that is too long. The task stays whole."""
+
+    @checked_options
+    def __init__(self, env: Any, *, max_chars: PositiveInt) -> None:
+        super().__init__(env)
+        self.max_chars = max_chars
+
+    def _stepped(self, message: Message, step: Step) -> Step:
+        seen, reward, terminated, truncated, info = step
+        said = [*map(Message.from_dict, info.get("messages") or ())]
+        short = [replace(m, content=clipped(m.content, self.max_chars)) for m in said]
+        if said:
+            info["messages"] = [each.to_dict() for each in short]
+        agree = said and observation_text(said) == seen
+        seen = observation_text(short) if agree else clipped(seen, self.max_chars)
+        return seen, reward, terminated, truncated, info

@@ -1,0 +1,147 @@
+"""A simulated user, played by a chat endpoint or by a script."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from forkgym.core.concurrency import DeadlineError, Worker, run_sync
+from forkgym.core.errors import EnvError, ForkgymError, UsageError
+from forkgym.core.loading import load_object, located
+from forkgym.core.messages import Message, Role
+from forkgym.core.settings import checked
+from forkgym.core.task import derive_seed, digest
+from forkgym.envs.chat_model import ChatModel
+from forkgym.envs.wrappers.basic import Info, Step, TextWrapper
+
+STOP = "###STOP###"
+Player = str | Mapping[str, Any] | Callable[..., Any]
+"""`"script"`, an endpoint's settings, or `function(brief, messages)`, also as `FILE.py:name`."""
+
+_ROLE = """You are a customer who is writing to a company's agent. Who you are, and what you want:
+
+{brief}
+
+Write only your next message, in your own words. Tell the agent what the next step needs, and keep
+the rest until you are asked. If you are asked for something that is not written above, say that you
+do not know it. When you have all that you wanted, or cannot get it, write only {stop}"""
+_CONFIRMATIONS = 10
+DEADLINE = 600.0
+"""Seconds for a user that is a function."""
+
+
+def scripted(brief: str, messages: Sequence[Message]) -> str:
+    """Says the whole brief, agrees to any question, and leaves when it is asked none."""
+    if not messages:
+        return brief
+    asked = messages[-1].content.rstrip().endswith("?") and len(messages) <= 2 * _CONFIRMATIONS
+    return "Yes." if asked else STOP
+
+
+def _resolved(player: Player) -> ChatModel | Callable[..., Any]:
+    if isinstance(player, Mapping):
+        return checked(ChatModel, player, "env_args.user")
+    if player == "script":
+        return scripted
+    found = load_object(player) if isinstance(player, str) and ":" in player else player
+    if not callable(found):
+        raise UsageError('The user must be "script", FILE.py:function, or a table with a model.')
+    return found
+
+
+class User:
+    """Its state is plain data, so a fork goes on from the same conversation."""
+
+    def __init__(self, player: Player) -> None:
+        self.player = _resolved(player)
+        self.brief = ""
+        self.messages: list[Message] = []
+        """The user's own have the role `user`, and the agent's `assistant`."""
+
+    async def begin(self, brief: str, seed: int) -> str:
+        self.brief, self.messages = brief, []
+        if (first := await self._next(seed)) is None:
+            raise EnvError("The simulated user left before saying anything.")
+        return first
+
+    async def answer(self, text: str, seed: int) -> str | None:
+        """None when the user has left."""
+        self.messages.append(Message("assistant", text))
+        return await self._next(seed)
+
+    async def _next(self, seed: int) -> str | None:
+        try:
+            said = await self._ask(seed)
+        except DeadlineError as error:  # which an environment would take for the model's doing
+            raise EnvError(f"The simulated user failed: {error}.") from None
+        except ForkgymError:
+            raise
+        except Exception as error:
+            raise EnvError(f"The simulated user failed: {located(error)}") from error
+        if not isinstance(said, str) or not said.strip():
+            raise EnvError(f"The simulated user said {said!r:.60}.")
+        self.messages.append(Message("user", said.strip()))
+        return None if STOP in said else said.strip()
+
+    async def _ask(self, seed: int) -> object:
+        if not isinstance(self.player, ChatModel):
+            # On a thread, or a function that waits for a server would hold up every episode.
+            return await Worker().call(self.player, self.brief, [*self.messages], timeout=DEADLINE)
+        seen = [Message("system", _ROLE.format(brief=self.brief, stop=STOP))]
+        seen.append(Message("user", "Hello. How can I help?"))
+        for message in self.messages:  # to the model that plays the user, the sides are swapped
+            role: Role = "assistant" if message.role == "user" else "user"
+            seen.append(Message(role, message.content or "(nothing)"))
+        return await self.player.reply(seen, seed)
+
+
+class SimulatedUser(TextWrapper):
+    """Puts a user between the agent and any environment.
+
+    The user gets the first observation as a brief, and answers each reply that has no call. When
+    the user leaves, the environment gets the agent's last reply as its final answer.
+    """
+
+    def __init__(self, env: gymnasium.Env[str, str], user: Player) -> None:
+        super().__init__(env)
+        self.user = User(user)
+        self._key: object = None
+        # Not the environment's generator, since its replay would lack the user's draws.
+        self._rng = np.random.default_rng()
+        while isinstance(env, gymnasium.Wrapper):
+            if isinstance(env, TextWrapper) and env.needs_every_turn:
+                raise UsageError(
+                    f"{type(env).__name__} would miss the turns that the user answers. Put it "
+                    "outside the simulated user, which in a config is after it."
+                )
+            env = env.env
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
+        if seed is not None:
+            self._rng = np.random.default_rng(derive_seed(seed, "user"))
+        return super().reset(seed=seed, options=options)
+
+    def _started(self, first: str, info: Info) -> tuple[str, Info]:
+        said = run_sync(self.user.begin(first, self._seed()))
+        before = list(info.get("messages") or ())[:-1]
+        return said, self._keyed(info | {"messages": [*before, Message("user", said).to_dict()]})
+
+    def step(self, action: Any) -> Step:
+        message = self._read(action)
+        said = not message.tool_calls and run_sync(self.user.answer(message.content, self._seed()))
+        if not said:
+            return super().step(action)
+        info = {"messages": [Message("user", said).to_dict()], "tools": self.tools}
+        return said, 0.0, False, False, self._keyed(info | {"state_key": self._key})
+
+    def _stepped(self, message: Message, step: Step) -> Step:
+        return (*step[:4], self._keyed(step[4]))
+
+    def _keyed(self, info: Info) -> Info:
+        self._key = info.get("state_key")
+        talk = [message.content for message in self.user.messages]
+        return info | {"state_key": self._key and digest(self._key, talk)}
+
+    def _seed(self) -> int:
+        return int(self._rng.integers(2**31))

@@ -1,0 +1,1 @@
+"""Where the model runs: in this process, on vLLM servers, or behind a chat endpoint."""

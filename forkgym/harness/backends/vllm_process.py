@@ -1,0 +1,106 @@
+"""A vLLM server that forkgym starts, watches and stops."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+
+import aiohttp
+
+from forkgym.core.concurrency import uninterrupted
+from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.core.model_folders import adapter_config, base_of
+from forkgym.harness.config.schema import RunConfig, TrainConfig
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_STARTS = 4
+_GRACE_SECONDS = 10
+# Its input closes when forkgym ends, even by a kill. The server would otherwise keep its GPU.
+_WATCH = """
+import os, signal, subprocess, sys, threading
+server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
+threading.Thread(target=lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), daemon=True).start()
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+os._exit(server.wait() and 1)
+"""
+_OF_TORCHRUN = ("RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+
+
+class Launcher:
+    def __init__(self, config: RunConfig, number: int) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self._port}/v1"
+        self._config, self._number = config, number
+        self._process: asyncio.subprocess.Process | None = None
+        self._starts = 0
+
+    async def start(self) -> None:
+        """Returns when it answers. One that is running is stopped first."""
+        await self.stop()
+        if (starts := self._starts) == _STARTS:
+            raise ForkgymError(f"It has failed {starts} times.")
+        self._starts += 1
+        deadline = time.monotonic() + self._config.vllm.patience
+        with tempfile.TemporaryFile() as log:
+            await uninterrupted(self._spawn(log.fileno()))
+            assert self._process is not None
+            while not await self._answers():
+                if self._process.returncode is not None or time.monotonic() > deadline:
+                    size = os.fstat(log.fileno()).st_size
+                    said = os.pread(log.fileno(), 2000, max(0, size - 2000)).decode(
+                        errors="replace"
+                    )
+                    how = "in vllm.patience" if self._process.returncode is None else "at all"
+                    raise UsageError(f"vLLM did not start {how}. Its last words:\n{said.strip()}")
+                await asyncio.sleep(0.5)
+
+    async def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is None:
+            return
+        for kind in (signal.SIGTERM, signal.SIGKILL):  # the second for any of its workers
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                os.killpg(process.pid, kind)
+                await asyncio.wait_for(process.wait(), _GRACE_SECONDS)
+
+    def command(self) -> list[str]:
+        config = self._config
+        words = [config.vllm.python or sys.executable, "-m"]
+        words += ["vllm.entrypoints.launchers.api_server.entry", f"--model={base_of(config.model)}"]
+        words += ["--host", "127.0.0.1", "--port", str(self._port), "--generation-config", "vllm"]
+        words += ["--logprobs-mode", "processed_logprobs"]
+        rank, adapters = adapter_config(config.model).get("r", 0), 1
+        if isinstance(config, TrainConfig):
+            rank, adapters = config.learner.lora_rank, config.staleness + 2
+        if rank:
+            most = next((each for each in _RANKS if each >= rank), rank)
+            words += ["--enable-lora", "--max-lora-rank", str(most), "--max-loras", str(adapters)]
+        words += ["--max-model-len", str(config.max_context)] * bool(config.max_context)
+        return [*words, *["--enable-sleep-mode"] * config.vllm.sleep, *config.vllm.args]
+
+    async def _spawn(self, log: int) -> None:
+        variables = {k: v for k, v in os.environ.items() if not k.startswith(_OF_TORCHRUN)}
+        switches = ("SERVER_DEV_MODE", "ALLOW_RUNTIME_LORA_UPDATING", "NO_USAGE_STATS")
+        variables |= {f"VLLM_{name}": "1" for name in switches} | {"VLLM_HOST_IP": "127.0.0.1"}
+        if devices := self._config.vllm.devices:
+            variables["CUDA_VISIBLE_DEVICES"] = devices[self._number]
+        self._process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", "-c", _WATCH, *self.command()),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=variables,
+            start_new_session=True,
+        )
+
+    async def _answers(self) -> bool:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            health, limit = self.url.removesuffix("v1") + "health", aiohttp.ClientTimeout(5)
+            async with aiohttp.request("GET", health, timeout=limit) as response:
+                return response.ok
+        return False

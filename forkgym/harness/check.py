@@ -1,0 +1,97 @@
+"""`forkgym check`: audit an environment on a sample of its tasks."""
+
+import os
+import pickle
+import random
+import subprocess
+import sys
+from typing import Any
+
+from forkgym.core.concurrency import Worker, run_sync
+from forkgym.core.errors import UsageError
+from forkgym.core.task import Task, digest
+from forkgym.envs.check.episodes import Player, difference
+from forkgym.envs.check.report import Checker, Finding, Report
+from forkgym.envs.resource_pool import closing_idle
+from forkgym.harness.config.schema import Budgets
+from forkgym.harness.console import Console
+from forkgym.harness.tasksets.taskset import TaskSet
+
+_DEEP_TASKS = 3
+_TURNS = 100
+_CHILD = "from forkgym.harness.check import replay_elsewhere; replay_elsewhere()"
+
+
+async def run_check(
+    given: tuple[Any, ...], limit: int, seed: int, max_turns: int | None, console: Console
+) -> Report:
+    """`given` are the arguments of a `TaskSet`."""
+    if limit < 1 or (max_turns is not None and max_turns < 1) or seed < 0:
+        raise UsageError("limit and max_turns must be 1 or more, and seed 0 or more.")
+    taskset = TaskSet(*given)
+    await taskset.load()
+    max_turns = max_turns or max(_TURNS, taskset.fitted(Budgets()).max_turns)
+    count = len(taskset.tasks)
+    indices = sorted(random.Random(seed).sample(range(count), min(limit, count)))
+    tasks: list[Task | None] = [taskset.tasks[index] for index in indices] or [None] * limit
+    players = [Player(taskset.make, task, seed + n, max_turns) for n, task in enumerate(tasks)]
+    sample = f"{len(tasks)} of its {count} tasks" if count else f"{limit} seeds"
+    console.say(f"Checking {taskset.kind.__name__} on {sample}")
+
+    def said(finding: Finding) -> None:
+        status = "FAILED" if finding.status == "failed" else finding.status
+        console.say(f"{status:>8}  {finding.check:<12} {finding.text}")
+
+    checker = Checker(said)
+    await checker.run(players, taskset.fork_mode, _DEEP_TASKS)
+    if any(f.check == "determinism" and f.status == "ok" for f in checker.report.findings):
+        await _another_process(checker, taskset, given)
+    console.say("Passed." if checker.report.passed else "Failed.")
+    return checker.report
+
+
+async def _another_process(checker: Checker, taskset: TaskSet, given: tuple[Any, ...]) -> None:
+    """A set of strings has another order in every process, which no check within one can see."""
+    cases = checker.cases[:_DEEP_TASKS]
+    episodes = [(case.player, played) for case in cases for played, _ in case.pairs()]
+    scripts = [(player.task, player.seed, played.replies) for player, played in episodes]
+    variables = os.environ | {"PYTHONHASHSEED": str(random.SystemRandom().randrange(1, 2**32))}
+    try:
+        job = pickle.dumps(((taskset.source or given[0], *given[1:]), scripts))
+        command = [sys.executable, "-c", _CHILD]
+        done = await Worker().call(
+            lambda: subprocess.run(
+                command, input=job, capture_output=True, env=variables, check=True
+            )
+        )
+    except (pickle.PicklingError, AttributeError, TypeError, subprocess.CalledProcessError):
+        return checker.add(
+            "restart", "skipped", "the environment cannot be made in another process"
+        )
+    tasks, outcomes = pickle.loads(done.stdout)
+    problems = ["the tasks differ"] if tasks != digest(taskset.tasks) else []
+    for (player, played), found in zip(episodes, outcomes, strict=True):
+        if differs := difference(played.outcomes, found):
+            problems.append(f"on {player.name}, {differs}")
+    if problems:
+        advice = (
+            "Sort a set before using its order, and do not use hash() or an unseeded generator."
+        )
+        return checker.add("restart", "failed", f"In another process, {problems[0]}. {advice}")
+    return checker.add("restart", "ok", "another process has the same tasks and episodes")
+
+
+def replay_elsewhere() -> None:
+    """The other process. Both pickles are forkgym's own."""
+
+    async def replay(given: tuple[Any, ...], scripts: list[Any]) -> tuple[str, list[Any]]:
+        await (taskset := TaskSet(*given)).load()
+        outcomes = [
+            (await Player(taskset.make, task, seed, len(replies)).replay(replies)).outcomes
+            for task, seed, replies in scripts
+        ]
+        return digest(taskset.tasks), outcomes
+
+    with os.fdopen(os.dup(1), "wb") as output:
+        os.dup2(2, 1)  # the environment may print
+        pickle.dump(run_sync(closing_idle(replay(*pickle.load(sys.stdin.buffer)))), output)

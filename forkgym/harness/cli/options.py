@@ -1,0 +1,68 @@
+"""The flags that commands share, and how they become settings."""
+
+from typing import Annotated, Any
+
+import typer
+
+from forkgym.core.errors import UsageError
+
+
+def option(metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+def argument(metavar: str) -> Any:
+    """Explained in its command's text, since typer would list it with its Python type."""
+    return typer.Argument(metavar=metavar, hidden=True)
+
+
+Config = Annotated[str | None, argument("CONFIG.toml")]
+Env = Annotated[str | None, option("ID|FILE.py:Class", "The environment.")]
+Agent = Annotated[
+    str | None, option("FILE.py:function|COMMAND", "Your own agent, in place of --env.")
+]
+Data = Annotated[
+    str | None, option("FILE", "A task file or hf:ID, in place of the environment's own.")
+]
+Split = Annotated[str | None, option("NAME", "Only the tasks of this split.")]
+Model = Annotated[str | None, option("NAME|DIR", "A model id, a model folder or a run folder.")]
+Backend = Annotated[str | None, option("local|vllm|openai", "What samples the turns.")]
+BaseUrl = Annotated[str | None, option("URL", "The server, as in http://localhost:8000/v1.")]
+MaxTurns = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The most turns in an episode.")
+]
+Concurrency = Annotated[int | None, option("N", "Episodes in progress at once.")]
+Seed = Annotated[int | None, option("N", "Seeds every random draw.")]
+Out = Annotated[str | None, option("DIR", "The run folder. The same one again resumes the run.")]
+Set = Annotated[
+    list[str] | None, option("KEY=VALUE", "Any setting, as in learner.lr=1e-4.", "--set")
+]
+Demonstrations = Annotated[
+    list[str] | None, option("oracle|RUN|FILE", "What to imitate; by default the oracle.")
+]
+EnvSet = Annotated[
+    list[str] | None,
+    option("KEY=VALUE", "As in env_args.KEY=VALUE or columns.FIELD=NAME.", "--set"),
+]
+
+
+def env_settings(assignments: list[str] | None) -> tuple[dict[str, Any], dict[str, str]]:
+    from forkgym.harness.config.values import parse_assignments
+
+    settings = parse_assignments(assignments or ())
+    arguments, columns = settings.pop("env_args", {}), settings.pop("columns", {})
+    if settings or not isinstance(arguments, dict) or not isinstance(columns, dict):
+        raise UsageError("This command takes only env_args.KEY=VALUE and columns.FIELD=NAME.")
+    return arguments, {field: str(name) for field, name in columns.items()}
+
+
+def run_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    from forkgym.harness.config.values import NONE, parse_assignments
+
+    given = {k: v for k, v in flags.items() if v is not None and k not in ("config", "assignments")}
+    assigned = parse_assignments(flags["assignments"] or ())
+    for key in given.keys() & assigned.keys():
+        raise UsageError(f"{key} is given twice: as a flag and with --set.")
+    if "config" in assigned:
+        raise UsageError("Give the config file as the first argument, not with --set.")
+    return given | {key: NONE if value is None else value for key, value in assigned.items()}

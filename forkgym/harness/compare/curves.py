@@ -1,0 +1,166 @@
+"""Training runs compared by their curves. Runs that differ only in their seed are one group."""
+
+import csv
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forkgym.core.errors import UsageError, require, suggest
+from forkgym.harness.compare.evaluations import check_same_problem
+from forkgym.harness.config.values import flatten
+from forkgym.harness.console import Console
+from forkgym.harness.runs import atomic
+from forkgym.harness.runs.folder import FORMAT, StoredRun
+from forkgym.harness.runs.resume import FREE
+
+_FILES = {"train": "metrics.jsonl", "validation": "validation.jsonl"}
+_AXES = {
+    "steps": lambda row: 1,
+    "tokens": lambda row: row["sampled_tokens"],
+    "seconds": lambda row: row["rollout_seconds"] + row["update_seconds"],
+}
+_TITLES = {"steps": "steps", "tokens": "sampled tokens", "seconds": "seconds of training"}
+_COLUMNS = ("x", "mean", "low", "high")
+_FORMULA = re.compile(r"\s*[=+\-@]")
+
+
+def compare(
+    runs: Sequence[StoredRun], metric: str | None, x: str, out: Sequence[Path], console: Console
+) -> dict[str, Any]:
+    if x not in _AXES:
+        raise UsageError(f"Unknown axis {x!r}. {suggest(x, _AXES)}")
+    for path in (path for path in out if path.suffix not in _WRITERS):
+        raise UsageError(f"Cannot write {path.name}. Choose from: {', '.join(_WRITERS)}.")
+    for run in runs[1:]:
+        check_same_problem(runs[0], run)
+        _check_same_data(runs[0], run)
+    series = [_series(run, x) for run in runs]
+    known = set.intersection(*map(set, series))
+    usual = (
+        f"{file}/{name}" for file in reversed(_FILES) for name in ("success_rate", "mean_reward")
+    )
+    metric = metric or next((name for name in usual if name in known), "train/loss")
+    if metric not in known:
+        raise UsageError(f"Not all of the runs have {metric!r}. {suggest(metric, known)}")
+    groups = [
+        {"name": name, "runs": [str(runs[n].folder) for n in members]}
+        | {"points": _points([series[n][metric] for n in members])}
+        for name, members in _groups(runs).items()
+    ]
+    found = {"format": FORMAT, "metric": metric, "x": x, "groups": groups}
+    _show(found, console)
+    for path in out:
+        _WRITERS[path.suffix](path, found)
+    return found
+
+
+def _check_same_data(a: StoredRun, b: StoredRun) -> None:
+    if len({run.config["record"].get("tasks_hash") for run in (a, b)}) > 1:
+        raise UsageError(f"{a.folder} and {b.folder} are on different data: their tasks differ.")
+
+
+def _groups(runs: Sequence[StoredRun]) -> dict[str, list[int]]:
+    """Each is named by the settings that tell it from the others."""
+    settings = [
+        {
+            key: value
+            for key, value in flatten(run.config)
+            if not (key == "seed" or key.startswith("record.") or FREE.fullmatch(key))
+        }
+        for run in runs
+    ]
+    keys = sorted({key for each in settings for key in each})
+    telling = [key for key in keys if len({repr(each.get(key)) for each in settings}) > 1]
+
+    def grouped(keys: list[str]) -> dict[str, list[int]]:
+        groups: dict[str, list[int]] = {}
+        for number, each in enumerate(settings):
+            name = ", ".join(f"{key}={each[key]}" for key in keys if key in each)
+            groups.setdefault(name or str(each["algo"]), []).append(number)
+        return groups
+
+    for key in reversed(telling[:]):  # a recipe's name implies many settings, which need no mention
+        if len(grouped(fewer := [each for each in telling if each != key])) == len(
+            grouped(telling)
+        ):
+            telling = fewer or telling
+    return grouped(telling)
+
+
+def _series(run: StoredRun, x: str) -> dict[str, list[tuple[float, float]]]:
+    rows = {name: run.lines(file) for name, file in _FILES.items()}
+    spent = itertools.accumulate(map(_AXES[x], rows["train"]))
+    places = {0: 0.0} | dict(zip((row["step"] for row in rows["train"]), spent, strict=True))
+    series: dict[str, list[tuple[float, float]]] = {}
+    for name, lines in rows.items():
+        for row in (row for row in lines if row["step"] in places):
+            for key, value in flatten(row):
+                if isinstance(value, int | float):
+                    series.setdefault(f"{name}/{key}", []).append((places[row["step"]], value))
+    return series
+
+
+def _points(curves: list[list[tuple[float, float]]]) -> list[dict[str, float]]:
+    """Only where every seed has values, so that a bend is never a seed dropping out."""
+    start, end = max(c[0][0] for c in curves), min(c[-1][0] for c in curves)
+    grid = sorted({x for curve in curves for x, _ in curve if start <= x <= end})
+    if not grid:
+        raise UsageError("The seeds of a group have no stretch of training in common.")
+    values = np.array(
+        [np.interp(grid, [x for x, _ in curve], [y for _, y in curve]) for curve in curves]
+    )
+    columns = (grid, values.mean(0), values.min(0), values.max(0))
+    return [dict(zip(_COLUMNS, map(float, p), strict=True)) for p in zip(*columns, strict=True)]
+
+
+def _show(found: dict[str, Any], console: Console) -> None:
+    rows = []
+    for group in found["groups"]:
+        first, last = group["points"][0], group["points"][-1]
+        ends = (f"{last['x']:.0f}", last["mean"], f"{last['low']:.3f} to {last['high']:.3f}")
+        rows.append([group["name"], len(group["runs"]), first["mean"], *ends])
+    console.say(found["metric"])
+    if found["metric"].startswith("train/") and len(rows) > 1:
+        console.say("Growth rules sample differently, so only validation compares them fairly.")
+    console.table(["group", "seeds", "at first", found["x"], "at last", "range of seeds"], rows)
+
+
+def _write_csv(path: Path, found: dict[str, Any]) -> None:
+    with atomic.replacing(path) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["group", "seeds", found["x"], *_COLUMNS[1:]])
+        for group in found["groups"]:
+            # A spreadsheet would run a name that starts like a formula.
+            name = ("'" if _FORMULA.match(group["name"]) else "") + group["name"]
+            writer.writerows([name, len(group["runs"]), *p.values()] for p in group["points"])
+
+
+def _write_plot(path: Path, found: dict[str, Any]) -> None:
+    require("plot", "Plotting", "matplotlib")
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(6.4, 4), layout="constrained")
+        axes = figure.subplots()
+        for group in found["groups"]:
+            x, mean, low, high = ([p[name] for p in group["points"]] for name in _COLUMNS)
+            label = f"{group['name']} (n={len(group['runs'])})"
+            (line,) = axes.plot(x, mean, label=label, marker="o" if len(x) < 15 else "")
+            axes.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+        axes.set(xlabel=_TITLES[found["x"]], ylabel=found["metric"])
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+        figure.savefig(path, dpi=200)
+
+
+_WRITERS = {
+    ".png": _write_plot,
+    ".pdf": _write_plot,
+    ".csv": _write_csv,
+    ".json": atomic.replace_json,
+}

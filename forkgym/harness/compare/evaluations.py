@@ -1,0 +1,177 @@
+"""Evaluations compared task by task."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from forkgym.core.errors import UsageError
+from forkgym.harness.config.schema import AGENT_ENV
+from forkgym.harness.config.values import flatten
+from forkgym.harness.console import Console, with_interval
+from forkgym.harness.metrics import intervals
+from forkgym.harness.runs import atomic, tree_store
+from forkgym.harness.runs.folder import FORMAT, StoredRun
+from forkgym.harness.runs.resume import FREE
+
+Row = dict[str, Any]
+log = logging.getLogger(__name__)
+_MEASURES = {"success_rate": "successes", "mean_reward": "rewards"}
+_OF_THE_PROBLEM = re.compile(r"env|(env_args|wrappers|mix)\..*|record\.env_hash")
+# These choose tasks, which are compared by their content.
+_OF_THE_DRAW = re.compile(
+    r"(.*\.)?(data|columns\..*|levels|kinds|(train|test)_(tasks|seeds))|mix\.\d+\.weight"
+)
+_OF_THE_AGENT = re.compile(r"max_.*|samples|(sampling|attempts|chat)\..*")
+_SHOWN_FLIPS = 10
+
+
+def compare(runs: Sequence[StoredRun], out: Sequence[Path], console: Console) -> dict[str, Any]:
+    if len(runs) < 2:
+        raise UsageError("Give at least two evaluations.")
+    for path in (path for path in out if path.suffix != ".json"):
+        raise UsageError(
+            f"A comparison of evaluations is written as .json, and not as {path.name}."
+        )
+    base, *others = runs
+    pairs = [_pair(base, other) for other in others]
+    found = {"format": FORMAT, "baseline": str(base.folder), "comparisons": pairs}
+    for pair in pairs:
+        _show(base, pair, console)
+    for path in out:
+        atomic.replace_json(path, found)
+    return found
+
+
+def differences(a: StoredRun, b: StoredRun, keys: re.Pattern[str]) -> list[str]:
+    first, second = (_settings(run) for run in (a, b))
+    return [
+        "the environment's code differs"
+        if key == "record.env_hash"
+        else f"{key} is {first.get(key)!r} and {second.get(key)!r}"
+        for key in sorted(first.keys() | second.keys())
+        if keys.fullmatch(key) and first.get(key) != second.get(key)
+        if not (FREE.fullmatch(key) or _OF_THE_DRAW.fullmatch(key))
+    ]
+
+
+def check_same_problem(a: StoredRun, b: StoredRun) -> None:
+    if a.config["env"] == b.config["env"] == AGENT_ENV:
+        if differences(a, b, _OF_THE_PROBLEM):
+            log.warning("The agents differ, and each gives its own rewards. They must grade alike.")
+    elif found := differences(a, b, _OF_THE_PROBLEM):
+        raise UsageError(f"{a.folder} and {b.folder} cannot be compared: {'; '.join(found)}.")
+
+
+def _settings(run: StoredRun) -> dict[str, Any]:
+    """A file of code may have moved, since its content is compared."""
+    return {
+        key: re.sub(r".*/(?=[^/]+\.py:)", "", value) if isinstance(value, str) else value
+        for key, value in flatten(run.config)
+    }
+
+
+def _scores(run: StoredRun) -> dict[tuple[str, int], Row]:
+    """By content, and for a task that stands several times by which copy it is."""
+    if run.summary() is None:
+        raise UsageError(f"{run.folder} has not ended. Run its command again to finish it.")
+    copies: Counter[str] = Counter()
+    rows = {}
+    for row in run.lines(tree_store.SCORES):
+        copies[row["problem"]] += 1
+        rows[row["problem"], copies[row["problem"]]] = row
+    return rows
+
+
+def _pair(base: StoredRun, other: StoredRun) -> dict[str, Any]:
+    check_same_problem(base, other)
+    first, second = _scores(base), _scores(other)
+    problems = {(row["env"], row["id"]): row["problem"] for row in first.values()}
+    known = {problem for problem, _ in first}
+    refusal = f"{base.folder} and {other.folder} are on different data"
+    for row in second.values():
+        if (row["env"], row["id"]) in problems and row["problem"] not in known:
+            raise UsageError(f"{refusal}: the task {row['id']} has other content in each.")
+    if not (common := [(first[key], second[key]) for key in first if key in second]):
+        raise UsageError(f"{refusal}: they have no task in common.")
+    if not (both := [(a, b) for a, b in common if a["rewards"] and b["rewards"]]):
+        raise UsageError(f"{base.folder} and {other.folder} have no task that both scored.")
+    is_judged = all(any(s is not None for p in both for s in p[n]["successes"]) for n in (0, 1))
+    measures = {name: key for name, key in _MEASURES.items() if is_judged or key == "rewards"}
+    flips = [
+        (a["id"], *(_mean(row, "successes" if is_judged else "rewards") for row in (a, b)))
+        for a, b in both
+    ]
+    differences_found = {name: _difference(both, key) for name, key in measures.items()}
+    errors = [sum(pair[side]["errors"] for pair in common) for side in (0, 1)]
+    if is_judged and any(errors):
+        for row in (row for pair in common for row in pair):
+            row["with_errors"] = row["successes"] + [False] * row["errors"]
+        differences_found["success_rate_with_errors"] = _difference(common, "with_errors")
+    return {
+        "run": str(other.folder),
+        "errors": dict(zip(("baseline", "run"), errors, strict=True)),
+        "incomplete": [str(r.folder) for r in (base, other) if not (r.summary() or {})["complete"]],
+        "tasks": len(both),
+        "left_out": {
+            "errors": len(common) - len(both),
+            "only_in_baseline": len(first) - len(common),
+            "only_in_run": len(second) - len(common),
+        },
+        "other_settings": differences(base, other, _OF_THE_AGENT),
+        **differences_found,
+        "gained": [{"id": id, "baseline": a, "run": b} for id, a, b in flips if b > a],
+        "lost": [{"id": id, "baseline": a, "run": b} for id, a, b in flips if b < a],
+    }
+
+
+def _mean(row: Row, key: str) -> float:
+    return fmean(value or 0 for value in row[key])
+
+
+def _difference(both: list[tuple[Row, Row]], key: str) -> dict[str, Any]:
+    first, second = ([_mean(pair[side], key) for pair in both] for side in (0, 1))
+    values = [[value or 0 for value in row[key]] for pair in both for row in pair]
+    is_binary = all(value in (0, 1) for each in values for value in each)
+    flip = intervals.flip_size(values) if is_binary else None
+    mean, interval = intervals.paired([b - a for a, b in zip(first, second, strict=True)], flip)
+    low, high = interval or (None, None)
+    return {
+        "baseline": fmean(first),
+        "run": fmean(second),
+        "difference": mean,
+        "low": low,
+        "high": high,
+    }
+
+
+def _show(base: StoredRun, pair: dict[str, Any], console: Console) -> None:
+    console.say(f"{pair['run']} against {base.folder}, on {pair['tasks']} common tasks")
+    rows = []
+    for name in (name for name in (*_MEASURES, "success_rate_with_errors") if name in pair):
+        found = pair[name]
+        is_clear = found["low"] is not None and (found["low"] > 0 or found["high"] < 0)
+        verdict = ("higher" if found["difference"] > 0 else "lower") if is_clear else "not clear"
+        change = with_interval(found["difference"], found["low"], found["high"], "+")
+        rows.append([name.replace("_", " "), found["baseline"], found["run"], change, verdict])
+    console.table(["", "baseline", "run", "difference [95% interval]", ""], rows)
+    console.say("")
+    for name in ("gained", "lost"):
+        tasks = sorted(pair[name], key=lambda task: -abs(task["run"] - task["baseline"]))
+        ids = ", ".join(task["id"] for task in tasks[:_SHOWN_FLIPS])
+        more = ", ... (--out FILE.json has all)" if len(tasks) > _SHOWN_FLIPS else ""
+        console.say(f"{name.capitalize()} on {len(tasks)}: {ids}{more}".removesuffix(": "))
+    if left := [f"{n} ({why.replace('_', ' ')})" for why, n in pair["left_out"].items() if n]:
+        console.say(f"Tasks left out: {', '.join(left)}")
+    if any(pair["errors"].values()):
+        console.say(
+            "Episodes in error, and not scored: {baseline} and {run}".format(**pair["errors"])
+        )
+    for folder in pair["incomplete"]:
+        console.say(f"Note that {folder} is incomplete.")
+    if pair["other_settings"]:
+        console.say(f"Note that {'; '.join(pair['other_settings'])}.")
+    console.say("")

@@ -1,0 +1,1 @@
+"""The settings of a run, and how they are read from files, flags and arguments."""

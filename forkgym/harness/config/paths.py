@@ -1,0 +1,147 @@
+"""Make the paths in a config absolute, so that it means the same from any folder."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from forkgym.algos.parts import PARTS
+from forkgym.core.errors import UsageError
+from forkgym.envs.data.rows import is_hub
+from forkgym.harness.config.values import OBJECT, Values, shapers_by_label
+
+Anchor = Callable[[Any, Path], Any]
+"""Takes a setting's value, and the folder that it is relative to. Unchecked values pass through."""
+
+
+def with_absolute_paths(values: Values, home: Path) -> Values:
+    """The settings, with each path that `_PATHS` declares taken from the folder `home`."""
+    anchored: Values = _table(_PATHS)(values, home)
+    return anchored
+
+
+def _path(value: Any, home: Path) -> Any:
+    """A file or a folder, which need not exist yet."""
+    if not isinstance(value, str) or not value or value.startswith(OBJECT) or is_hub(value):
+        return value
+    return os.path.abspath(home / os.path.expanduser(value))
+
+
+def _code(value: Any, home: Path) -> Any:
+    """A name, which may be `FILE.py:Name`."""
+    if not isinstance(value, str):
+        return value
+    file, _, name = value.rpartition(":")
+    return f"{_path(file, home)}:{name}" if file.endswith(".py") else value
+
+
+def _model(value: Any, home: Path) -> Any:
+    """A folder, or else a model's id on the hub."""
+    if isinstance(value, str) and os.path.isdir(folder := _path(value, home)):
+        return folder
+    return value
+
+
+def _existing_or_code(value: Any, home: Path) -> Any:
+    """An environment's argument, or a list of them, which is a path only if it exists."""
+    if isinstance(value, list):
+        return [_existing_or_code(item, home) for item in value]
+    value = _as_text(value)
+    if isinstance(value, str) and os.path.exists(path := _path(value, home)):
+        return path
+    return _code(value, home)
+
+
+def _agent(value: Any, home: Path) -> Any:
+    """A function's name, or a command, which becomes a list of words."""
+    if isinstance(value, str):
+        if value.startswith(OBJECT) or re.fullmatch(r"(.+\.py|[\w.]+):\w+", value):
+            return _code(value, home)
+        try:
+            value = shlex.split(value)
+        except ValueError as error:
+            raise UsageError(f"agent is no command line: {error}.") from None
+    if isinstance(value, list | tuple):
+        return [_command_word(_as_text(word), home) for word in value]
+    return value
+
+
+def _command_word(word: Any, home: Path) -> Any:
+    """A word without a dot or a slash stays as it is, even if a file bears its name."""
+    if re.search("[./]", str(word)) and os.path.isfile(str(path := _path(word, home))):
+        return path
+    return word
+
+
+def _demonstrations(value: Any, home: Path) -> Any:
+    """One or more files, run folders, or the word `oracle`."""
+    if not value:
+        return value
+    sources = value if isinstance(value, list | tuple) else [value]
+    return [each if each == "oracle" else _path(_as_text(each), home) for each in sources]
+
+
+def _part(value: Any, home: Path) -> Any:
+    """A part's section, or its name, which is short for a section with only that name."""
+    section = {"name": value} if isinstance(value, str) else value
+    return _table({"name": _code})(section, home)
+
+
+def _shaping(value: Any, home: Path) -> Any:
+    sections = shapers_by_label(value or {})
+    return {label: _table({"name": _code})(own, home) for label, own in sections.items()}
+
+
+def _settings(value: Any, home: Path) -> Any:
+    """A table that has keys of the top level, such as a member of a mix."""
+    return _table(_PATHS)(value, home)
+
+
+def _table(anchors: Mapping[str, Anchor]) -> Anchor:
+    """A table, of which these keys hold paths."""
+
+    def anchor(value: Any, home: Path) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {
+            key: anchors[key](item, home) if key in anchors else item for key, item in value.items()
+        }
+
+    return anchor
+
+
+def _list_of(item_anchor: Anchor) -> Anchor:
+    def anchor(value: Any, home: Path) -> Any:
+        return [item_anchor(item, home) for item in value] if isinstance(value, list) else value
+
+    return anchor
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+_ENV_ARGUMENTS = ("chromium", "corpus", "data", "folder", "retriever", "sandbox", "scorer", "user")
+_PATHS: dict[str, Anchor] = {
+    "data": _path,
+    "eval_data": _path,
+    "out": _path,
+    "env": _code,
+    "env_args": _table(dict.fromkeys(_ENV_ARGUMENTS, _existing_or_code)),
+    "wrappers": _list_of(_table({"name": _code, "user": _code})),
+    "agent": _agent,
+    "model": _model,
+    "teacher": _model,
+    "demonstrations": _demonstrations,
+    "chat": _table({"template": _path, "syntax": _code}),
+    "vllm": _table({"weight_sync": _code}),
+    "shaping": _shaping,
+    **dict.fromkeys(PARTS, _part),
+    "warm_start": _settings,
+    "mix": _list_of(_settings),
+    "envs": _list_of(_settings),
+    "models": _list_of(_settings),
+}
+"""Which settings hold paths, and of what kind. A new such setting gets a line here."""

@@ -1,0 +1,315 @@
+"""The settings of a run. A flag and a top-level key of a config file have the same name."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from forkgym.agents.context import Context
+from forkgym.agents.settings import Chat, Vllm
+from forkgym.core.llm_client.settings import ServerSettings
+from forkgym.core.sampling import Sampling
+from forkgym.core.settings import Settings, check_url
+from forkgym.engine.settings import Compute, Learning
+
+MIX = "mix"
+"""The `env` of a run that has several."""
+AGENT_ENV = "agent"
+"""That of a run whose episodes the user's own agent plays."""
+NO_ENV = "none"
+"""That of a supervised run that only reads files."""
+_MOST_STOPS = 4
+_ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+class Budgets(Settings):
+    """An episode that reaches one of these ends truncated, and keeps the rewards it has."""
+
+    max_turns: int = Field(16, ge=1)
+    max_episode_tokens: int | None = Field(None, ge=1)
+    """Tokens that the model may write in one episode."""
+    max_context: int | None = Field(None, ge=2)
+    """Prompt and reply together; by default the model's or the server's limit."""
+    sampling: Sampling = Field(default_factory=Sampling)
+    context: Context = Field(default_factory=Context)
+    concurrency: int = Field(32, ge=1)
+    """Episodes in progress at once. It changes no random draw."""
+    cue: str | None = Field(None, min_length=1)
+    """Text that follows each task, for a model that was trained to act on it."""
+
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        self.check_room(self.max_context)
+        return self
+
+    def check_room(self, limit: int | None) -> None:
+        if self.context.strategy != "full" and limit:
+            longest = self.context.longest(limit, self.sampling.max_tokens) or 0
+            if not 0 < longest <= limit - self.turn_tokens:
+                raise ValueError(
+                    f"The context of {limit} tokens must hold a prompt and {self.turn_tokens} for "
+                    "the replies. Lower sampling.max_tokens, or context.tokens or summary_tokens"
+                )
+
+    @property
+    def summary_sampling(self) -> Sampling:
+        """Without the stop strings, which are for actions."""
+        own = {"max_tokens": self.context.summary_tokens, "stop": ()}
+        return self.sampling.model_copy(update=own)
+
+    @property
+    def turn_tokens(self) -> int:
+        """The most that the model may write for one turn, with the summary before it."""
+        return self.sampling.max_tokens + self.context.summary_tokens * self.context.summarises
+
+    @property
+    def episode_tokens(self) -> int:
+        """The most that these allow the model to write in an episode."""
+        most = self.max_turns * self.turn_tokens
+        return min(most, self.max_episode_tokens or most)
+
+
+class Member(Settings):
+    """One environment of a mix."""
+
+    env: str = Field(min_length=1)
+    name: str | None = None
+    weight: float = Field(1, gt=0)
+    """Its share of the training tasks, against the others' weights."""
+    env_args: dict[str, Any] = Field(default_factory=dict)
+    wrappers: list[dict[str, Any]] = Field(default_factory=list)
+    data: str | None = None
+    eval_data: str | None = None
+    columns: dict[str, str] = Field(default_factory=dict)
+
+
+class Ray(Settings):
+    workers: int = Field(0, ge=0)
+    """Actors that play the episodes, with their environments. 0 is this process."""
+    address: str | None = None
+    """Of the cluster; by default a new one on this machine."""
+
+    @model_validator(mode="after")
+    def _has_workers(self) -> Self:
+        if self.address and not self.workers:
+            raise ValueError("address has no effect without workers")
+        return self
+
+
+class RunConfig(Budgets):
+    env: str = Field(min_length=1)
+    env_args: dict[str, Any] = Field(default_factory=dict)
+    wrappers: list[dict[str, Any]] = Field(default_factory=list)
+    """Each a `name` and its arguments, innermost first."""
+    data: str | None = None
+    columns: dict[str, str] = Field(default_factory=dict)
+    """For each field that the environment reads, the column of the data that holds it."""
+    mix: list[Member] = Field(default_factory=list)
+    agent: str | tuple[str, ...] | None = Field(None, min_length=1)
+    """In place of `env`: a function as `FILE.py:name`, or the words of a command."""
+    agent_timeout: float = Field(600, gt=0)
+    """Seconds for an agent's episode, not counting its waits for the model."""
+    model: str = Field(min_length=1)
+    backend: Literal["local", "vllm", "openai"] = "local"
+    base_url: str | None = None
+    seed: int = 0
+    out: str | None = Field(None, min_length=1)
+    chat: Chat = Field(default_factory=Chat)
+    server: ServerSettings = Field(default_factory=ServerSettings)
+    vllm: Vllm = Field(default_factory=Vllm)
+    ray: Ray = Field(default_factory=Ray)
+    compute: Compute = Field(default_factory=Compute)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_env_or_a_mix(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and values.get("mix")):
+            return values
+        if values.get("env", MIX) != MIX or values.get("env_args") or values.get("columns"):
+            raise ValueError("With a mix, give env, env_args and columns in each member's table")
+        return values | {"env": MIX}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_env_or_an_agent(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and "agent" in values):
+            return values
+        if values.get("env", AGENT_ENV) != AGENT_ENV or values.get("mix"):
+            raise ValueError("An agent takes the place of the environment. Give one of them")
+        return values | {"env": AGENT_ENV}
+
+    @model_validator(mode="after")
+    def _leaves_the_loop_to_the_agent(self) -> Self:
+        attempts = getattr(self, "attempts", None)
+        used = {name: getattr(self, name) for name in ("env_args", "wrappers", "cue")}
+        used |= {"context": self.context != Context(), "attempts": attempts and attempts.count > 1}
+        for name in (name for name in used if self.agent and used[name]):
+            raise ValueError(f"An agent runs its own loop, so {name} would have no effect")
+        return self
+
+    @model_validator(mode="after")
+    def _server_matches_backend(self) -> Self:
+        if self.backend == "vllm" and bool(self.base_url) == bool(self.vllm.start):
+            raise ValueError(
+                "The vllm backend needs --base-url, such as http://localhost:8000/v1, or else "
+                "vllm.start=1"
+            )
+        if self.backend == "vllm" and len(self.sampling.stop) > _MOST_STOPS:
+            raise ValueError(f"vLLM takes at most {_MOST_STOPS} strings in sampling.stop")
+        if self.backend != "vllm" and self.vllm != Vllm():
+            raise ValueError("The vllm settings need --backend vllm")
+        if self.ray.workers and getattr(self, "max_cost", None) is not None:
+            raise ValueError("max_cost cannot be kept across Ray's workers")
+        if self.backend == "local" and self.base_url:
+            raise ValueError("The local backend uses no server. Drop base_url or backend")
+        if self.base_url is not None:
+            # Checked here and not as a field, whose complaint would repeat a secret in it.
+            check_url(self.base_url, "base_url", "v1")
+        return self
+
+
+class Attempts(Settings):
+    """Each sample may be a series of attempts, in which the later ones learn from the earlier."""
+
+    count: int = Field(1, ge=1)
+    method: Literal["reflect", "icrl", "icrl_choice"] = "reflect"
+    max_chars: int = Field(8000, ge=100)
+    """Of what a prompt says about earlier attempts. The oldest are dropped first."""
+
+    @model_validator(mode="after")
+    def _has_a_use(self) -> Self:
+        if self.count == 1 and self.method != "reflect":
+            raise ValueError("with a count of 1 the method has no effect")
+        return self
+
+
+class EvalConfig(RunConfig):
+    samples: int = Field(1, ge=1)
+    """Episodes per task."""
+    limit: int | None = Field(None, ge=1)
+    """Take only the first tasks."""
+    shuffle: bool = False
+    """Put the tasks in a random order first, by the seed."""
+    split: str | None = None
+    by: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    """The tasks' fields to break the scores down by."""
+    max_cost: float | None = Field(None, ge=0)
+    require: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
+    max_error_rate: float | None = Field(None, ge=0, le=1)
+    attempts: Attempts = Field(default_factory=Attempts)
+    trust: bool = False
+    """Run the code that the model's folder names, although someone else wrote that."""
+
+
+class Validation(Settings):
+    """Held-out tasks are played before training, after it, and every so often."""
+
+    tasks: int = Field(64, ge=0)
+    """At most this many; 0 turns validation off."""
+    samples: int = Field(1, ge=1)
+    every: int = Field(10, ge=0)
+    """Steps between validations; 0 is only before and after."""
+    temperature: float | None = Field(None, ge=0)
+    """By default the one used in training."""
+
+
+class WarmStart(Settings):
+    """Supervised steps on demonstrations, before RL. It is off unless it has a length."""
+
+    steps: int = Field(0, ge=0)
+    epochs: float | None = Field(None, gt=0)
+    """In place of `steps`: passes over the demonstrations."""
+    tasks_per_step: int = Field(16, ge=1)
+    """Demonstrations in a step."""
+    demonstrations: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
+    """Run folders, files of trees or of chats, and `oracle`, which is the default."""
+    min_reward: float | None = None
+    """What makes a played episode a good demonstration, in place of its success."""
+    lr: float | None = Field(None, gt=0)
+    """By default `learner.lr`."""
+    lr_schedule: tuple[tuple[int, float], ...] = ()
+    """Like `learner.lr_schedule`, which counts only the updates of RL."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.steps or self.epochs)
+
+    @field_validator("lr_schedule")
+    @classmethod
+    def _is_a_schedule(cls, points: Any) -> Any:
+        return Learning(lr_schedule=points).lr_schedule
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("Give steps or epochs, not both")
+        given = self.model_fields_set
+        if given and not given & {"steps", "epochs"}:
+            raise ValueError("Give steps or epochs, or there is no warm start")
+        return self
+
+
+class TrainConfig(RunConfig):
+    algo: str = "graph"
+    steps: int = Field(20, ge=0)
+    epochs: float | None = Field(None, gt=0)
+    """In place of `steps`: passes over the tasks or, in a supervised run, the demonstrations."""
+    tasks_per_step: int = Field(4, ge=1)
+    tokens_per_task: int | None = Field(None, ge=1)
+    """Sampled tokens after which a task's tree starts no new episode or fork."""
+    staleness: int = Field(0, ge=0)
+    """How many steps the weights that sampled a token may lag behind. 0 is synchronous."""
+    eval_data: str | None = None
+    time_limit: float | None = Field(None, gt=0)
+    """Seconds after which no new step starts. The run is then validated and saved as usual."""
+    token_limit: int | None = Field(None, ge=1)
+    """Likewise, the tokens sampled in all of the run's steps."""
+    checkpoint_every: int | None = Field(None, ge=1)
+    """Steps between checkpoints; by default 1 for LoRA and 10 for full weights."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the latest to keep, beside the best."""
+    growth: dict[str, Any] = Field(default_factory=dict)
+    credit: dict[str, Any] = Field(default_factory=dict)
+    loss: dict[str, Any] = Field(default_factory=dict)
+    schedule: dict[str, Any] = Field(default_factory=dict)
+    shaping: dict[str, Any] = Field(default_factory=dict)
+    """By label and in order: a shaper's settings, or false to leave out one of the recipe's."""
+    curriculum: dict[str, Any] = Field(default_factory=dict)
+    teacher: str | None = Field(None, min_length=1)
+    demonstrations: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
+    """Run folders, files of trees or of chats, and `oracle`, which is the default."""
+    min_reward: float | None = None
+    """What makes a played episode a good demonstration, in place of its success."""
+    track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _ONE_OR_MORE] = ()
+    """Where the metrics also go."""
+    warm_start: WarmStart = Field(default_factory=WarmStart)
+    learner: Learning = Field(default_factory=Learning)
+    validation: Validation = Field(default_factory=Validation)
+
+    @field_validator("backend")
+    @classmethod
+    def _gives_tokens(cls, backend: str) -> str:
+        if backend == "openai":
+            raise ValueError("a chat endpoint gives no token ids to train on. Use local or vllm")
+        return backend
+
+    @field_validator("shaping")
+    @classmethod
+    def _are_sections(cls, shaping: dict[str, Any]) -> dict[str, Any]:
+        for label in (label for label, own in shaping.items() if not isinstance(own, dict | bool)):
+            raise ValueError(
+                f"{label} must be true, false or a table, as in shaping.overlong.limit = 1000"
+            )
+        return shaping
+
+    @model_validator(mode="after")
+    def _is_on_policy(self) -> Self:
+        if self.epochs and "steps" in self.model_fields_set:
+            raise ValueError("Give steps or epochs, not both")
+        if self.sampling.reshapes or not self.sampling.temperature:
+            raise ValueError(
+                "Training needs samples from the model's own distribution: a temperature above 0, "
+                "and no top_p, top_k, min_p or repetition_penalty"
+            )
+        if self.vllm.sleep and self.staleness:
+            raise ValueError("A server that sleeps cannot sample ahead. Unset staleness")
+        return self

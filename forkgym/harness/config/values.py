@@ -1,0 +1,95 @@
+"""Settings as plain values: read from a file or from flags, and merged, before any check."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from forkgym.algos.parts import NAMES, PARTS
+from forkgym.core.contracts import is_shaper
+from forkgym.core.errors import UsageError
+
+Values = dict[str, Any]
+File = str | os.PathLike[str]
+
+OBJECT = "<python> "
+"""Marks a setting that was a Python object, which a config file can only describe."""
+NONE = "<none>"
+"""Stands for None, which TOML lacks."""
+
+
+def parse_assignments(assignments: Iterable[str]) -> Values:
+    """`section.key=value` pairs. A value is read as TOML if it can be, and else is text."""
+    values: Values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not all(names := key.strip().split(".")):
+            raise UsageError(f"--set takes KEY=VALUE, as in learner.lr=1e-4, not {assignment!r}.")
+        try:
+            (value,) = tomllib.loads(f"value = {text}").values()
+        except (ValueError, RecursionError):
+            # As text, "False" would count as true in a template or an environment.
+            value = {"true": True, "false": False}.get(text.strip().lower(), text)
+        for name in reversed(names):
+            value = {name: value}
+        if "shaping" in value:  # so that a name adds to those before it
+            value = {"shaping": shapers_by_label(value["shaping"])}
+        values = deep_merge(values, with_nones(value))
+    return values
+
+
+def with_nones(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: with_nones(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_nones(item) for item in value]
+    return None if value == NONE else value
+
+
+def shapers_by_label(shaping: Any) -> Values:
+    """A name, an object, a table with a `name`, or a list of those, is short for their tables."""
+    if isinstance(shaping, Mapping) and not isinstance(shaping.get("name"), str):
+        # As an empty table, `true` keeps the settings that it is merged with.
+        return {label: {} if own is True else own for label, own in shaping.items()}
+    found = {}
+    for each in shaping if isinstance(shaping, list | tuple) else [shaping]:
+        name = each.get("name") if isinstance(each, Mapping) else each
+        if is_shaper(each):
+            kind = each if hasattr(each, "__name__") else type(each)
+            name = NAMES.get(kind, kind.__name__)
+        if not isinstance(name, str):
+            raise UsageError(f"shaping takes the names of shapers, or their tables, not {each!r}.")
+        if (label := name.rpartition(":")[2]) in found:
+            raise UsageError(f"The shaper {label!r} is given twice.")
+        found[label] = ({"name": each} if ":" in each else {}) if isinstance(each, str) else each
+    return found
+
+
+def object_name(value: Any) -> str:
+    """What a config file holds in place of a Python object."""
+    return f"{OBJECT}{getattr(value, '__qualname__', type(value).__qualname__)}"
+
+
+def deep_merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
+    result = dict(under)
+    for key, value in over.items():
+        below = result.get(key)
+        if isinstance(value, Mapping) and isinstance(below, Mapping):
+            other_part = (
+                key in PARTS
+                and "name" in below
+                and value.get("name", below["name"]) != below["name"]
+            )
+            value = value if other_part else deep_merge(below, value)
+        result[key] = value
+    return result
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and value and all(isinstance(v, Mapping) for v in value):
+            yield from flatten({str(n): item for n, item in enumerate(value)}, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,90 @@
+"""What a run shows on the terminal. Nothing here reads users' or models' text as markup."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import rich.console
+from rich.cells import cell_len, set_cell_size
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from forkgym.core.messages import Message, well_formed
+from forkgym.core.tree import Episode
+from forkgym.envs.spaces import Reply
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Console:
+    def __init__(self, quiet: bool = False) -> None:
+        self._rich = rich.console.Console(
+            quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
+
+    def say(self, text: str) -> None:
+        encoding = self._rich.encoding
+        self._rich.print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        """As plain columns, which are never wrapped or cut, whatever the terminal's width."""
+        cells = [[harmless(" ".join(self.cell(c).split())) for c in row] for row in (header, *rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+        self.say("")
+        for row in cells:
+            self.say("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+    @staticmethod
+    def cell(value: object) -> str:
+        return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+
+    def members(self, stats: Mapping[str, Any]) -> None:
+        for name, own in stats.get("by_env", {}).items():
+            self.say(f"  {name}: {headline(own)}")
+
+    @contextmanager
+    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+        """Yields a function to call for each unit done. Without a terminal there is no bar."""
+        columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        hidden = not self._rich.is_terminal or self._rich.quiet
+        with Progress(*columns, console=self._rich, transient=True, disable=hidden) as bar:
+            task = bar.add_task(title, total=total, completed=done)
+            yield lambda: bar.advance(task)
+
+
+def harmless(text: str) -> str:
+    """Control characters spelt out, so that text cannot drive the terminal."""
+    return _CONTROL.sub(
+        lambda match: json.dumps(match[0])[1:-1].replace("\x7f", r"\x7f"), well_formed(text)
+    )
+
+
+def headline(stats: Mapping[str, Any]) -> str:
+    means = {"reward": "mean_reward", "success": "success_rate", "turns": "mean_turns"}
+    words = [f"{name} {stats[key]:.2f}" for name, key in means.items() if stats[key] is not None]
+    words += [
+        f"{key} {stats[key]}" for key in ("episodes", "forks", "truncated", "errors") if stats[key]
+    ]
+    return "  ".join(words)
+
+
+def message_lines(message: Message, width: int | None = None) -> str:
+    text = message.text or Reply.of(message)
+    if width and len(text) > width:
+        text = f"{text[:width]} [{len(text) - width} more characters]"
+    return f"{message.role:>11}: " + text.strip().replace("\n", "\n" + " " * 13)
+
+
+def transcript(episode: Episode) -> str:
+    """An episode from its task on, without the system prompt and worked examples."""
+    turns = episode.last.lineage()
+    messages = episode.last.conversation()[max(len(turns[0].prompt) - 1, 0) :]
+    ending = episode.last.error or episode.last.reason
+    result = f"{'reward':>11}: {episode.reward:g}" + (f" ({ending})" if ending else "")
+    return "\n".join([*(message_lines(message, 400) for message in messages), result])
+
+
+def with_interval(value: float, low: float | None, high: float | None, sign: str = "") -> str:
+    bounds = "" if low is None else f" [{low:{sign}.3f}, {high:{sign}.3f}]"
+    return f"{value:{sign}.3f}{bounds}"

@@ -1,0 +1,1 @@
+"""Evaluating a model on tasks, alone or in a suite."""

@@ -1,0 +1,176 @@
+"""Evaluate a policy on tasks."""
+
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forkgym.core.concurrency import run_sync
+from forkgym.core.task import ENV, Task, digest
+from forkgym.core.tree import Tree
+from forkgym.envs.resource_pool import closing_idle
+from forkgym.harness.backends.backend import open_policy
+from forkgym.harness.config.schema import EvalConfig
+from forkgym.harness.console import Console, headline
+from forkgym.harness.evaluation import report
+from forkgym.harness.evaluation.thresholds import requirements_of
+from forkgym.harness.metrics import stats
+from forkgym.harness.metrics.attempts import samples_of
+from forkgym.harness.resolve import Evaluation
+from forkgym.harness.rollout.play_tasks import Job, drop_samples, eval_seed, play_all
+from forkgym.harness.rollout.ray.start import workers_of
+from forkgym.harness.rollout.rollouts import Rollouts
+from forkgym.harness.rollout.setup import agent_of, taskset_of
+from forkgym.harness.runs import atomic, checkpoints, lineage, resume, tree_store, trust
+from forkgym.harness.runs.claim import claim
+from forkgym.harness.runs.costs import open_account
+from forkgym.harness.runs.folder import FORMAT
+from forkgym.harness.tasksets.taskset import TaskSet
+
+if TYPE_CHECKING:
+    pass
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+async def run_evaluation(
+    evaluation: Evaluation, taskset: TaskSet, console: Console
+) -> dict[str, Any]:
+    """Play the episodes that the run's folder still lacks, and return the summary of all."""
+    config, objects, has_training_data = evaluation
+    requirements = requirements_of(config)
+    await taskset.load()
+    config = taskset.fitted(config)
+    tasks = _tasks(config, taskset, has_training_data)
+    tags = stats.chosen_tags(tasks, config.by)
+    described = resume.describe_run(config, "eval", taskset.files, data_hash=digest(tasks))
+    trust.remember_syntax(described)
+    with claim(config, "eval") as folder:
+        store = tree_store.TreeStore(folder, len(tasks))
+        same = resume.resumes(folder, described, lambda: _has_answers(store.path))
+        is_done = bytearray(len(tasks))
+        for tree in store.load() if same else ():
+            is_done[tree.meta["index"]] = not _lacking(tree, config.samples)
+        account = open_account(folder, config.max_cost)
+        if done := sum(is_done):
+            console.say(f"{done} of {len(tasks)} tasks are in {folder} already.")
+        if not (is_complete := done == len(tasks)):
+            async with (
+                open_policy(config, objects.model, taskset.kind) as policy,
+                workers_of(config, objects, taskset, policy) as workers,
+            ):
+                store.begin()
+                resume.write_config(folder, described)
+                console.say(f"Evaluating {config.model} on {len(tasks)} tasks, into {folder}")
+                seed = eval_seed(config.seed)
+                rollouts = Rollouts(
+                    taskset.begin,
+                    policy,
+                    config,
+                    seed,
+                    agent=agent_of(config, taskset),
+                    account=account,
+                )
+                with _keeping(store, console, len(tasks), done) as keep:
+                    jobs = _jobs(rollouts, tasks, is_done, store, config)
+                    is_complete = await play_all(rollouts, jobs, config.attempts, keep, workers)
+
+        tally = stats.Summary(config.samples, tags)
+        store.finish(tags, tally.add)
+        summary = {"format": FORMAT, **tally.figures()}
+        summary |= {"planned_episodes": len(tasks) * config.samples, "complete": is_complete}
+        summary |= {"spent": account.spent, "out": str(folder)}
+        if checkpoints.run_of(Path(config.model)):
+            summary["tasks_trained_on"] = (
+                lineage.trained_on(config.model, tasks) if taskset.tasks else 0
+            )
+        if requirements:
+            summary["requirements"] = [each.judge(summary) for each in requirements]
+        atomic.replace_json(folder / "summary.json", summary)
+    if summary["complete"]:
+        tally.check()
+    report.show(summary, console)
+    if seen := summary.get("tasks_trained_on"):
+        log.warning("The model's run trained on %d of these %d tasks.", seen, len(tasks))
+    return summary
+
+
+def _tasks(config: EvalConfig, taskset: TaskSet, training_data: bool) -> list[Task]:
+    # Tasks that are only seeds are a random sample as they are.
+    limit = None if config.shuffle and taskset.tasks else config.limit
+    tasks = taskset.for_eval(config.split, limit, training_data=training_data)
+    if not config.shuffle:
+        return tasks
+    members: dict[object, list[Task]] = {}
+    for task in tasks:
+        members.setdefault(task.get(ENV), []).append(task)
+    # Shuffled whole, so that a larger sample holds a smaller one.
+    shuffled = (random.Random(config.seed).sample(own, len(own)) for own in members.values())
+    return [task for own in shuffled for task in own[: config.limit]]
+
+
+def _jobs(
+    rollouts: Rollouts,
+    tasks: Sequence[Task],
+    is_done: bytearray,
+    store: tree_store.TreeStore,
+    config: EvalConfig,
+) -> Iterator[Job]:
+    for index, task in enumerate(tasks):
+        root = rollouts.plant(task)  # also if it is done: a repeated task's seed counts its copies
+        if is_done[index]:
+            continue
+        tree = root.tree
+        tree.meta["index"] = index
+        if config.attempts.count > 1:
+            tree.meta["attempts"] = config.attempts.count
+        if earlier := store.get(index):
+            tree.roots, tree.meta = earlier.roots, earlier.meta
+        drop_samples(tree, set(lacking := _lacking(tree, config.samples)))
+        yield Job(root, lacking)
+
+
+def _lacking(tree: Tree, samples: int) -> list[int]:
+    """The samples that are missing, or ended in an error."""
+    played = samples_of(tree)
+    return [n for n in range(samples) if n not in played or played[n][-1].last.error is not None]
+
+
+@contextlib.contextmanager
+def _keeping(
+    store: tree_store.TreeStore, console: Console, total: int, done: int
+) -> Iterator[Callable[[Tree], None]]:
+    spoke, so_far = time.monotonic(), stats.Tally()
+
+    def keep(tree: Tree) -> None:
+        nonlocal spoke
+        store.put(tree)
+        so_far.add(tree)
+        advance()
+        if time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
+            figures = so_far.figures()
+            console.say(f"{done + figures['tasks']}/{total} tasks  {headline(figures)}")
+            spoke = time.monotonic()
+
+    with console.bar("tasks", total, done) as advance:
+        yield keep
+
+
+def _has_answers(path: Path) -> bool:
+    return any(episode.turns for *_, tree in tree_store.stored(path) for episode in tree.scored())
+
+
+def prepare(evaluation: Evaluation) -> TaskSet:
+    """Refuse what is wrong with an evaluation before any is run, and make its task set."""
+    requirements_of(evaluation.config)
+    return taskset_of(evaluation.config, evaluation.objects)
+
+
+def evaluate(evaluation: Evaluation, taskset: TaskSet, console: Console) -> dict[str, Any]:
+    """`run_evaluation` for blocking code. Idle browsers and sandboxes are closed afterwards."""
+    return run_sync(closing_idle(run_evaluation(evaluation, taskset, console)))

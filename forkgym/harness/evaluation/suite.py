@@ -1,0 +1,166 @@
+"""Several models on several environments, as one table. Each cell is an ordinary evaluation."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.harness import resolve
+from forkgym.harness.config.schema import AGENT_ENV
+from forkgym.harness.config.values import Values, deep_merge
+from forkgym.harness.console import Console
+from forkgym.harness.evaluation import report
+from forkgym.harness.evaluation.run import evaluate, prepare
+from forkgym.harness.resolve import Evaluation
+from forkgym.harness.runs import atomic
+from forkgym.harness.runs.claim import claim
+from forkgym.harness.runs.costs import SPENDING, spent_in
+from forkgym.harness.runs.folder import FORMAT
+
+SECTIONS = {"envs": "env", "models": "model"}
+_WHOLE_SUITE = ("out", "max_cost")
+_MARKUP = re.compile(r"[\\`*_{}<>()#|!&~$]")
+
+
+def is_suite(*layers: Mapping[str, Any]) -> bool:
+    return any(key in layer for layer in layers for key in SECTIONS)
+
+
+def run_suite(stored: Values, given: Values, console: Console) -> dict[str, Any]:
+    """Evaluate every model on every environment. All pairs are checked before any is run."""
+    cells = _cells(stored, given)
+    tasksets = {}
+    for (model, env), cell in cells.items():
+        try:
+            tasksets[model, env] = prepare(cell)
+        except UsageError as error:
+            raise UsageError(f"In {env}: {error}") from None
+    first = next(iter(cells.values())).config
+    with claim(first.model_copy(update={"env": "suite"}), "eval") as folder:
+        if (folder / "config.toml").exists():
+            raise UsageError(f"{folder} holds a single run, not a suite. Give another --out.")
+        homes = {names: folder.joinpath(*map(_file_name, names)) for names in cells}
+        rows = []
+        for (model, env), cell in cells.items():
+            config = cell.config
+            console.say(f"\n{model} on {env}")
+            own: Values = {"out": str(homes[model, env])}
+            if config.max_cost is not None:
+                by_others = _spent(folder) - spent_in(homes[model, env])
+                own["max_cost"] = max(0.0, config.max_cost - by_others)
+            try:
+                placed = cell._replace(config=config.model_copy(update=own))
+                row = evaluate(placed, tasksets[model, env], console)
+            except ForkgymError as error:  # one dead endpoint must not cost the others' results
+                console.say(f"Failed: {error}")
+                row = {"complete": False, "failure": str(error), "out": own["out"]}
+            rows.append({"model": model, "env": env, **row})
+        summary = {
+            "format": FORMAT,
+            "complete": all(row["complete"] for row in rows),
+            "requirements": [each for row in rows for each in row.get("requirements", ())],
+            "spent": _spent(folder),
+            "runs": rows,
+            "out": str(folder),
+        }
+        header, table = _table(rows)
+        atomic.replace_json(folder / "summary.json", summary)
+        atomic.replace(folder / "table.md", [markdown(header, table)])
+    console.say("")
+    console.table(header, table)
+    console.say(f"The table is in {folder / 'table.md'}, and all figures are in summary.json.")
+    return summary
+
+
+def _spent(folder: Path) -> float:
+    """Also by pairs that have since been renamed or removed."""
+    return sum(spent_in(file.parent) for file in folder.glob(f"*/*/{SPENDING}"))
+
+
+def _cells(stored: Values, given: Values) -> dict[tuple[str, str], Evaluation]:
+    """Later settings win: the file's top level, an environment's, a model's, and flags."""
+    listed = {}
+    for section, key in SECTIONS.items():
+        entries = given.get(section, stored.get(section))
+        if entries is not None and given.get(key) is not None:
+            raise UsageError(f"A suite with [[{section}]] takes no --{key}.")
+        listed[section] = _named(section, entries) if entries is not None else None
+    shared, flags = (
+        {k: v for k, v in each.items() if k not in SECTIONS} for each in (stored, given)
+    )
+    for layer in (shared, flags, *(listed["envs"] or {}).values()) if listed["models"] else ():
+        if isinstance(layer.get("server"), dict) and "model" in layer["server"]:
+            raise UsageError("server.model would make all models one. Put it under [[models]].")
+    cells = {}
+    for model, of_model in (listed["models"] or {"": {}}).items():
+        for env, of_env in (listed["envs"] or {"": {}}).items():
+            values = deep_merge(deep_merge(shared, of_env), of_model)
+            # Requirements add up, or a model's would silently lift an environment's.
+            rules = [layer.get("require") or [] for layer in (shared, of_env, of_model, flags)]
+            required = [
+                r for each in rules for r in (each if isinstance(each, list | tuple) else [each])
+            ]
+            try:
+                cell = resolve.eval_config(values, flags | {"require": required})
+            except UsageError as error:
+                raise UsageError(f"In {' on '.join(filter(None, (model, env)))}: {error}") from None
+            cells[model or _short(cell.config.model), env or _short(cell.config.env)] = cell
+    return cells
+
+
+def _named(section: str, entries: object) -> dict[str, Values]:
+    key = SECTIONS[section]
+    if not isinstance(entries, list) or not entries:
+        raise UsageError(f"Write each of a suite's {section} as a table under [[{section}]].")
+    named: dict[str, Values] = {}
+    for entry in entries:
+        title = entry.get(key) if isinstance(entry, dict) else None
+        if key == "env" and isinstance(entry, dict) and (agent := entry.get("agent")):
+            title = agent if isinstance(agent, str) else AGENT_ENV
+        if not isinstance(title, str):
+            raise UsageError(f'Each table under [[{section}]] needs {key} = "...".')
+        for whole in entry.keys() & {*_WHOLE_SUITE, *SECTIONS, *SECTIONS.values()} - {key}:
+            raise UsageError(f"{whole} does not belong under [[{section}]].")
+        name = str(entry.get("name") or _short(title))
+        if _file_name(name).casefold() in {_file_name(each).casefold() for each in named}:
+            raise UsageError(f"Two {section} are called {name!r}. Give each a name.")
+        named[name] = {k: v for k, v in entry.items() if k != "name"}
+    return named
+
+
+def _short(name: str) -> str:
+    tail = name.rpartition(".py:")[2].rstrip("/").rpartition("/")[2]
+    return re.sub(r"-v\d+$", "", tail)
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "unnamed"
+
+
+def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[object]]]:
+    most = max((int(k[5:]) for row in rows for k in row if k.startswith("pass@")), default=1)
+    names = ["success_rate", "mean_reward", *([f"pass@{most}", f"pass^{most}"] if most > 1 else [])]
+    counts = ["tasks", "episodes", "errors", "truncated"]
+    counts += ["cost"] if any(row.get("cost") for row in rows) else []
+    table: list[list[object]] = []
+    for row in rows:
+        missed = [each["rule"] for each in row.get("requirements", ()) if not each["met"]]
+        note = "failed" if "failure" in row else "" if row["complete"] else "incomplete"
+        note = note or (f"missed {', '.join(missed)}" if missed else "")
+        estimates = [report.estimate(row, name) for name in names]
+        table.append([row["env"], row["model"], *estimates, *map(row.get, counts), note])
+    table.sort(key=lambda line: [row["env"] for row in rows].index(line[0]))
+    return ["environment", "model", *(n.replace("_", " ") for n in names), *counts, ""], table
+
+
+def markdown(header: list[str], rows: list[list[object]]) -> str:
+    def line(cells: list[Any]) -> str:
+        texts = (" ".join(Console.cell(cell).split()) for cell in cells)
+        return f"| {' | '.join(_MARKUP.sub(_escaped, text) for text in texts)} |\n"
+
+    return "".join([line(header), f"|{'---|' * len(header)}\n", *map(line, rows)])
+
+
+def _escaped(sign: re.Match[str]) -> str:
+    return f"\\{sign[0]}"

@@ -1,0 +1,80 @@
+"""Conditions on a summary, such as `success_rate>=0.6`, for a build to pass or fail by."""
+
+import math
+import operator
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from forkgym.core.errors import UsageError, suggest
+from forkgym.core.task import Task
+from forkgym.core.tree import Tree, Turn
+from forkgym.harness.config.schema import EvalConfig
+from forkgym.harness.metrics import stats
+
+_SIGNS = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "==": operator.eq,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+_RULE = re.compile(rf"\s*(.+?)\s*({'|'.join(_SIGNS)})\s*(\S+)\s*")
+_OPEN_ENDED = ("mean_rewards.", "mean_details.", "truncated_by.", "by_env.", "by_tag.")
+_REASONS = "max_turns turn_tokens episode_tokens context timeout environment turn_limit".split()
+
+
+@dataclass(frozen=True)
+class Requirement:
+    name: str
+    sign: str
+    bound: float
+
+    @classmethod
+    def read(cls, text: str, usual: Mapping[str, Any]) -> "Requirement":
+        """`usual` is a summary with every fixed key, so that a slip shows before the run."""
+        try:
+            name, sign, bound = match.groups() if (match := _RULE.fullmatch(text)) else ()
+            if not math.isfinite(float(bound)):
+                raise ValueError
+        except ValueError:
+            raise UsageError(
+                f"A requirement looks like 'success_rate>=0.6', in quotes, and not like {text!r}."
+            ) from None
+        known = dict(_figures(usual))
+        if name not in known and not name.startswith(_OPEN_ENDED):
+            raise UsageError(f"There is no figure {name!r} to require. {suggest(name, known)}")
+        return cls(name, sign, float(bound))
+
+    def judge(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        """A figure that is missing meets nothing, and neither does an incomplete run."""
+        value = dict(_figures(summary)).get(self.name)
+        if value is None and self.name in (f"truncated_by.{reason}" for reason in _REASONS):
+            value = 0
+        # Rounded, or a mean of 0.6 could miss 0.6 by its last digit.
+        is_met = value is not None and _SIGNS[self.sign](round(value, 12), self.bound)
+        rule = f"{self.name}{self.sign}{self.bound:g}"
+        return {"rule": rule, "value": value, "met": is_met and summary["complete"]}
+
+
+def _figures(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if episodes := values.get("episodes"):
+        yield f"{prefix}error_rate", values["errors"] / episodes
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            # So that an interval's end is `success_rate.low`.
+            yield from _figures(value, prefix if key == "estimates" else f"{prefix}{key}.")
+        elif isinstance(value, int | float | None):
+            yield f"{prefix}{key}", value
+
+
+def requirements_of(config: EvalConfig) -> list[Requirement]:
+    rules = [*config.require]
+    if config.max_error_rate is not None:
+        rules.append(f"error_rate<={config.max_error_rate}")
+    example, tree = stats.Tally(config.samples), Tree(Task())
+    for rank in range(config.samples):
+        tree.add(Turn(rank=rank, terminated=True, success=True))
+    example.add(tree)
+    return [Requirement.read(rule, example.figures() | {"spent": 0}) for rule in rules]

@@ -1,0 +1,1 @@
+"""Writing a run's episodes, model or tasks in other tools' formats."""

@@ -1,0 +1,172 @@
+"""A run's trees as data for other trainers, in TRL's conversational formats."""
+
+import itertools
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from forkgym.agents.rendering import chat_dicts
+from forkgym.agents.rendering.renderer import Renderer
+from forkgym.agents.rendering.template import Template
+from forkgym.agents.settings import Chat
+from forkgym.core.errors import UsageError, require
+from forkgym.core.messages import Message, ToolSchema
+from forkgym.core.syntax.named import SYNTAXES, syntax_named
+from forkgym.core.syntax.replies import parse_reply
+from forkgym.core.task import digest
+from forkgym.core.tree import CUT_OFF, UNFINISHED, Tree, Turn, offered
+from forkgym.core.tree_format import read_trees
+from forkgym.harness.backends.backend import ORACLE
+from forkgym.harness.config.values import OBJECT
+from forkgym.harness.metrics.attempts import drop_later_attempts
+from forkgym.harness.runs import atomic, trust
+from forkgym.harness.runs.folder import VALIDATION_TASKS, StoredRun
+from forkgym.harness.tasksets.taskset import HELD_OUT
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+
+class Wording:
+    """Conversations as a model is shown them. A template without tools would drop native calls."""
+
+    def __init__(self, run: StoredRun, model: str | None) -> None:
+        own = run.config["model"]
+        is_tokenless = run.config["backend"] == "openai" or own == ORACLE or own.startswith(OBJECT)
+        if not model:
+            trust.check_syntax(run.folder / "config.toml", run.config)
+        self._chat = Chat() if model else Chat(**run.config["chat"])
+        self._template: Template | None = None
+        self._syntax = syntax_named(self._chat.syntax)
+        self.control_tokens: list[str] = []
+        if model or not is_tokenless:
+            require("vllm", "Reading a model's chat template", "transformers", "jinja2")
+            self._template = Renderer.load(model or own, self._chat).template
+            self._syntax = self._template.syntax
+            added = self._template.tokenizer.added_tokens_decoder.values()
+            self.control_tokens = [token.content for token in added if token.special]
+
+    def __call__(self, turn: Turn) -> tuple[list[Row], Row]:
+        """The messages up to this turn's reply, and the row's other fields."""
+        tools: Sequence[ToolSchema] = offered(turn)
+        messages = [self._fitted(m, tools) for m in (*turn.seen(), turn.message) if m]
+        if self._template:
+            wires, tools = self._template.wires(messages, tools)
+        elif syntax := self._syntax:
+            messages, tools = chat_dicts.with_tools_described(messages, tools, syntax), ()
+            wires = chat_dicts.with_text_calls(messages, syntax)
+        else:
+            wires = chat_dicts.with_native_calls(messages, json_arguments=False)
+        # As text, since a table would give every schema the keys of all the others.
+        fields: Row = {"tools": json.dumps(chat_dicts.encodable(tools), ensure_ascii=False)}
+        if self._chat.template_args:
+            fields["chat_template_kwargs"] = self._chat.template_args
+        return wires, fields
+
+    def _fitted(self, message: Message, tools: Sequence[ToolSchema]) -> Message:
+        """A broken call stays broken, and text in another syntax is written anew."""
+        if not self._syntax and any(call.error for call in message.tool_calls):
+            text = chat_dicts.written(message, SYNTAXES["hermes"])
+            return replace(message, content=text, tool_calls=())
+        if self._syntax and not parse_reply(message.text, self._syntax, tools).tool_calls:
+            return replace(message, text="")
+        return message
+
+
+def write(
+    run: StoredRun,
+    out: Path,
+    word: Wording,
+    rows: Callable[[Tree, Wording], Iterator[Row]],
+    missing: str,
+) -> int:
+    """Equal rows are written once, or a confident policy's favourite would drown the rest."""
+    seen: set[str] = set()
+    held_out, skipped = set(), 0
+    is_validation = run.config.get("data", "").endswith(VALIDATION_TASKS)
+
+    def lines() -> Iterator[str]:
+        nonlocal skipped
+        for tree in read_trees(run.folder):
+            drop_later_attempts(tree)
+            for row in rows(tree, word):
+                line = json.dumps(chat_dicts.encodable(row), ensure_ascii=False) + "\n"
+                if any(token in line for token in word.control_tokens):
+                    skipped += 1
+                elif (mark := digest(line)) not in seen:
+                    seen.add(mark)
+                    if is_validation or tree.task.split in HELD_OUT:
+                        held_out.add(tree.task.id)
+                    yield line
+
+    all_lines = lines()
+    if (first := next(all_lines, None)) is not None:
+        atomic.replace(out, itertools.chain([first], all_lines))
+    if skipped:
+        log.warning(
+            "%d rows are left out: a trainer would read control tokens in their text.", skipped
+        )
+    if first is None:
+        raise UsageError(f"{run.folder} has no {missing}.")
+    if held_out:
+        log.warning(
+            "%d of the tasks are held out. Training on them spoils their scores.", len(held_out)
+        )
+    return len(seen)
+
+
+def demonstrations(
+    tree: Tree, word: Wording, *, min_reward: float | None, by_turn: bool
+) -> Iterator[Row]:
+    for episode in tree.scored():
+        is_good = episode.success if min_reward is None else episode.reward >= min_reward
+        if not (is_good and episode.last.terminated):
+            continue
+        whole = [turn for turn in episode.turns if UNFINISHED not in turn.marks]
+        for own in [[turn] for turn in whole] if by_turn else _threads(episode.turns):
+            messages, fields = word(own[-1])
+            # Worked examples and retold turns are replies too, and must not be learnt here.
+            replies = [message for message in messages if message["role"] == "assistant"]
+            seen = [m for m in (*own[-1].seen(), own[-1].message) if m and m.role == "assistant"]
+            learnt = {id(turn.message) for turn in own if turn in whole}
+            for reply, source in () if by_turn else zip(replies, seen, strict=True):
+                if id(source) not in learnt:
+                    reply["weight"] = 0
+            split = {"prompt": messages[:-1], "completion": messages[-1:]}
+            yield (split if by_turn else {"messages": messages}) | fields
+
+
+def _threads(turns: Sequence[Turn]) -> list[list[Turn]]:
+    """Runs of turns that each continue the one before. Every turn is in one of them."""
+    threads: dict[Turn | None, list[Turn]] = {}
+    for turn in turns:
+        threads[turn] = [*threads.pop(turn.continues, ()), turn]
+    return list(threads.values())
+
+
+def preferences(tree: Tree, word: Wording, *, margin: float) -> Iterator[Row]:
+    """At each point where turns were sampled side by side, the best reply against the worst."""
+    rewards: dict[Turn, list[float]] = {}
+    for episode in tree.scored():
+        for turn in (turn for turn in episode.turns if turn.reason not in CUT_OFF):
+            rewards.setdefault(turn, []).append(episode.reward)
+    points: dict[object, dict[str, list[Turn]]] = {}
+    for turn in rewards:
+        messages, _ = word(turn)
+        # As worded, in which two replies may have become one. Servers draw the calls' ids.
+        calls = [call["function"] for call in messages[-1].get("tool_calls", ())]
+        reply = digest(messages[-1] | {"tool_calls": calls})
+        points.setdefault((turn.parent, digest(messages[:-1])), {}).setdefault(reply, []).append(
+            turn
+        )
+    for replies in points.values():
+        values = {same[0]: fmean(r for t in same for r in rewards[t]) for same in replies.values()}
+        best, worst = max(values, key=values.__getitem__), min(values, key=values.__getitem__)
+        if values[best] - values[worst] > margin:
+            (chosen, fields), (rejected, _) = word(best), word(worst)
+            yield {"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]} | fields

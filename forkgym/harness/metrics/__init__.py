@@ -1,0 +1,1 @@
+"""From trees to scores and their intervals."""

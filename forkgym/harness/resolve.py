@@ -1,0 +1,172 @@
+"""Where settings come from. Later ones win: a trained run, a config file, flags or arguments."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from forkgym.algos.parts import PARTS
+from forkgym.algos.recipes import SUPERVISED
+from forkgym.core.errors import UsageError
+from forkgym.core.model_folders import adapter_config
+from forkgym.core.settings import checked
+from forkgym.harness.config.config_file import read_config
+from forkgym.harness.config.objects import LiveObjects, gathered
+from forkgym.harness.config.schema import NO_ENV, EvalConfig, TrainConfig
+from forkgym.harness.config.values import File, Values, deep_merge
+from forkgym.harness.runs import checkpoints, inherited_settings
+
+log = logging.getLogger(__name__)
+
+_OF_A_RECIPE = {*PARTS, "algo", "shaping", "teacher", "steps", "epochs", "tasks_per_step", "out"}
+_OF_A_RECIPE |= {"token_limit", "tokens_per_task", "staleness", "warm_start"}
+
+
+def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, LiveObjects]:
+    """Check a training run's settings, and return them with the Python objects among them."""
+    return _training(read_config(file) if file else {}, given)
+
+
+def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, LiveObjects]:
+    if given.get("algo") not in (
+        None,
+        stored.get("algo", TrainConfig.model_fields["algo"].default),
+    ):
+        stored = _without_named_parts(stored, given["algo"])
+    stored = _without_replaced_length(stored, given)
+    stored_warm, given_warm = stored.get("warm_start"), given.get("warm_start")
+    if isinstance(stored_warm, Mapping) and isinstance(given_warm, Mapping):
+        stored = stored | {"warm_start": _without_replaced_length(stored_warm, given_warm)}
+    values, objects = gathered(stored, given)
+    if values.get("base_url") or _starts_vllm(values):
+        values.setdefault("backend", "vllm")
+    if values.get("algo") in SUPERVISED:
+        values = (
+            {"tasks_per_step": 16}
+            | ({} if values.keys() & {"mix", "agent"} else {"env": NO_ENV})
+            | values
+        )
+        values = ({} if "steps" in values else {"epochs": 1}) | values
+    values = with_model_found(with_model_found(values), "teacher")
+    return _with_adapters_shape(checked(TrainConfig, values)), objects
+
+
+def _without_replaced_length(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Values:
+    """A given `steps` or `epochs` replaces whichever of the two the file has."""
+    if given.get("steps") is None and given.get("epochs") is None:
+        return dict(stored)
+    return {key: value for key, value in stored.items() if key not in ("steps", "epochs")}
+
+
+def sft_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, LiveObjects]:
+    """Of a config that names a recipe for reinforcement learning, it takes the rest."""
+    stored = read_config(file) if file else {}
+    # Without a recipe's name, it may be a config for the default one.
+    is_rl = stored.keys() & _OF_A_RECIPE - {"steps", "epochs", "tasks_per_step", "out"}
+    if is_rl and stored.get("algo") not in SUPERVISED:
+        log.warning(
+            'The config has %s and no algo = "sft", so its recipe, length and `out` are unused.',
+            f"algo = {stored['algo']!r}" if "algo" in stored else min(is_rl),
+        )
+        stored = {key: value for key, value in stored.items() if key not in _OF_A_RECIPE}
+    if (algo := given.get("algo") or stored.get("algo", "sft")) not in SUPERVISED:
+        raise UsageError(
+            f"sft takes the recipes {' and '.join(SUPERVISED)}. For {algo!r}, use train."
+        )
+    return _training({"algo": "sft"} | stored, given)
+
+
+def _without_named_parts(stored: Values, algo: str) -> Values:
+    """Or the run would bear the recipe's name and use the file's parts."""
+
+    def named(sections: Values) -> list[str]:
+        return [key for key, own in sections.items() if isinstance(own, dict) and "name" in own]
+
+    kinds = [kind for kind in named(stored) if kind in PARTS and kind != "curriculum"]
+    labels = named(stored.get("shaping", {}))
+    if kinds or labels:
+        log.warning("The recipe %s replaces the file's %s.", algo, ", ".join(kinds + labels))
+    cued = "growth" in kinds and "cue" in stored["growth"]
+    kept = {key: own for key, own in stored.items() if key not in kinds + ["cue"] * cued}
+    return kept | {
+        "shaping": {k: v for k, v in stored.get("shaping", {}).items() if k not in labels}
+    }
+
+
+class Evaluation(NamedTuple):
+    """One evaluation, as the user asked for it."""
+
+    config: EvalConfig
+    objects: LiveObjects
+    has_training_data: bool
+    """Whether its data is that of a training run, so that only the held-out tasks are scored."""
+
+
+def eval_config(stored: Values, given: Mapping[str, Any]) -> Evaluation:
+    """Check an evaluation's settings: those `given` by the user over those `stored` in a file."""
+    stored = dict(stored)
+    held_out = "eval_data" in stored
+    # A training config can be evaluated as it is, on its held-out file and into a new folder.
+    if (
+        training_keys := stored.keys()
+        & TrainConfig.model_fields.keys() - EvalConfig.model_fields.keys()
+    ):
+        if "out" in stored and given.get("out") is None:
+            log.warning(
+                "The config is for training, by its %s, so its `out` is not used.",
+                min(training_keys),
+            )
+        if held_out:
+            stored["data"] = stored["eval_data"]
+        if isinstance(own := stored.get("validation"), dict) and "temperature" in own:
+            stored = deep_merge(stored, {"sampling": {"temperature": own["temperature"]}})
+        stored = {k: v for k, v in stored.items() if k not in {*training_keys, "out"}}
+    values, objects = gathered(stored, given)
+    if values.get("base_url"):
+        values.setdefault("backend", "openai")
+    elif _starts_vllm(values):
+        values.setdefault("backend", "vllm")
+    if isinstance(model := values.get("model"), str) and (run := checkpoints.run_of(Path(model))):
+        if training_keys and not held_out and given.get("data") is None:
+            values.pop("data", None)  # the training rows; the run knows which it held out
+        values = inherited_settings.under_run(run, values)
+    elif isinstance(model, str) and os.path.isfile(os.path.join(model, inherited_settings.AGENT)):
+        values = inherited_settings.under_export(Path(model), values)
+    names_own_data = held_out or given.get("data") is not None
+    has_training_data = not names_own_data and bool(training_keys or "data" not in stored)
+    return Evaluation(checked(EvalConfig, with_model_found(values)), objects, has_training_data)
+
+
+def _starts_vllm(values: Values) -> bool:
+    return isinstance(own := values.get("vllm"), dict) and bool(own.get("start"))
+
+
+def with_model_found(values: Values, key: str = "model") -> Values:
+    """A run folder, or a link such as `best`, stands for one checkpoint, which is recorded."""
+    model = values.get(key)
+    if not isinstance(model, str) or not (run := checkpoints.run_of(Path(model))):
+        return values
+    folder = checkpoints.latest(run) if run.samefile(model) else Path(model).resolve()
+    if folder is None:
+        raise UsageError(f"{model} has no checkpoint.")
+    if values.get("backend") == "openai":
+        raise UsageError("A chat endpoint cannot load a checkpoint. Give --backend vllm.")
+    return values | {key: str(folder)}
+
+
+def _with_adapters_shape(config: TrainConfig) -> TrainConfig:
+    """Training goes on with an adapter as it is, so the LoRA settings are the adapter's."""
+    if not config.learner.lora_rank or not (adapter := adapter_config(config.model)):
+        return config
+    modules = adapter.get("target_modules") or ()
+    shape = {
+        "lora_rank": adapter.get("r"),
+        "lora_alpha": adapter.get("lora_alpha"),
+        "lora_modules": (modules,) if isinstance(modules, str) else tuple(sorted(modules)),
+    }
+    for key in shape.keys() & config.learner.model_fields_set:
+        wanted = getattr(config.learner, key)
+        if wanted and (tuple(sorted(wanted)) if key == "lora_modules" else wanted) != shape[key]:
+            raise UsageError(f"learner.{key} cannot change: the adapter has {shape[key]!r}.")
+    return config.model_copy(update={"learner": config.learner.model_copy(update=shape)})

@@ -1,0 +1,1 @@
+"""Playing episodes into trees, for training and evaluation alike."""

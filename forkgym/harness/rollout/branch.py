@@ -1,0 +1,277 @@
+"""One episode in progress, and the saved points that others can go on from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from forkgym.agents.memory import Memory, as_summary
+from forkgym.core import protocols
+from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
+from forkgym.core.llm_client import spending
+from forkgym.core.messages import Message, joined
+from forkgym.core.sampling import Request
+from forkgym.core.task import Task, derive_seed
+from forkgym.core.tree import Tree, Turn, acts, offered, stored
+from forkgym.envs.driver import Driver, StepResult
+from forkgym.envs.forking import saving
+from forkgym.envs.forking.copying import AnyEnv
+from forkgym.envs.forking.seeds import reseed
+from forkgym.harness.config.schema import Budgets
+from forkgym.harness.rollout.token_budget import TokenUsage
+
+
+@dataclass(frozen=True)
+class RolloutContext:
+    """What all episodes of one batch have in common."""
+
+    begin: Callable[[Task], tuple[AnyEnv, Task | None]]
+    """Makes a task's environment, and says what to reset it with."""
+    policy: protocols.Policy
+    budgets: Budgets
+    memory: Memory
+    """Decides what the model sees of an episode that has grown long."""
+    usage: TokenUsage
+    account: spending.Account | None
+    """Where the cost of paid calls is charged."""
+    label_calls: bool
+    """Whether turns note which of their tokens belong to tool calls."""
+    saved: list[saving.Saved[Any]] = field(default_factory=list)
+    """The environments that were kept for forks. They are released when the batch ends."""
+
+
+@dataclass(eq=False)
+class Node:
+    """A point of an episode from which branches can go on: a tree's root, or a saved turn."""
+
+    tree: Tree
+    turn: Turn | None
+    seed: int
+    saved: saving.Saved[Any] | EnvError | None = None
+    """The environment at this point, or why it could not be kept. A root is reset instead."""
+    outcome: StepResult | None = None
+
+
+class Branch:
+    """One episode in progress, with its own live environment.
+
+    `open` resets or restores the environment. `sample` then asks the policy for a turn, and
+    `commit` steps the environment with it and adds it to the tree, until the episode is `done`.
+    """
+
+    def __init__(
+        self, context: RolloutContext, node: Node, rank: int, origin: str, blind: bool = False
+    ) -> None:
+        self.driver: Driver | None = None
+        self.meter = spending.Meter(context.account)
+        self.last = node.turn
+        self.refused = False
+        """The tree had spent its tokens, so there is no episode."""
+        self.sampled_tokens = 0
+        self.discarded_tokens = 0
+        """The sampled tokens that are in no committed turn."""
+        self._context = context
+        self._start = node
+        self._place = (rank, origin, blind)
+        self._seed = derive_seed(node.seed, rank)
+        self._samples = 0
+        # Kept up turn by turn, so that a turn's cost does not grow with the episode.
+        self._said, self._tools = Turn(parent=node.turn).seen(), offered(node.turn)
+        earlier = node.turn.lineage() if node.turn else []
+        self._acts = len(acts(earlier))
+        self._written = sum(turn.reused + turn.sampled_tokens for turn in earlier)
+
+    @property
+    def done(self) -> bool:
+        return self.refused or (self.last is not None and self.last.done)
+
+    async def open(self) -> None:
+        node, context = self._start, self._context
+        try:
+            if isinstance(node.saved, EnvError):
+                raise node.saved
+            if node.saved:
+                self.driver = Driver(await node.saved.open(self._seed), node.outcome)
+            else:
+                # A task's episodes start alike, so that they can be compared, and then diverge.
+                env, task = context.begin(node.tree.task)
+                self.driver = Driver(env)
+                await self.driver.reset(node.seed, task)
+                reseed(self.driver.env, self._seed)
+        except EnvError as error:
+            self._add(Turn(parent=self.last, error=str(error)))
+
+    async def sample(
+        self,
+        *,
+        prefix: tuple[Turn, int] | None = None,
+        advice: Sequence[Message] = (),
+        forced: str = "",
+        cue: str | None = None,
+    ) -> Turn:
+        _, outcome = self._live()
+        parent, budgets, memory = self.last, self._context.budgets, self._context.memory
+        if prefix and (advice or prefix[0].parent is not parent):
+            raise UsageError(
+                "A prefix must come from a turn of the same node, and takes no advice."
+            )
+        cue = self._cue_for(cue, sibling=prefix[0] if prefix else None)
+        if prefix:
+            asked = prefix[0]
+        else:
+            prompt = cued(joined(() if parent else outcome.messages, advice), cue)
+            asked = Turn(parent=parent, prompt=prompt, tools=outcome.tools)
+            # Advice and forced text are meant for an action, so a summary that is due waits.
+            if advice or forced:
+                memory.recall(asked)
+            else:
+                memory.prepare(asked)
+        is_summary = asked.kind == "summary"
+        sampling = budgets.summary_sampling if is_summary else budgets.sampling
+        most = sampling.max_tokens
+        left = self._tokens_left()
+        room = most if left is None else min(most, left)
+        if room < most:
+            sampling = sampling.model_copy(update={"max_tokens": room})
+        self._samples += 1
+        request = Request(
+            task=self._start.tree.task,
+            parent=parent,
+            prompt=asked.prompt,
+            history=asked.history,
+            earlier=self._said if asked.history is None else None,
+            earlier_tools=self._tools,
+            tools=outcome.tools,
+            sampling=sampling,
+            seed=derive_seed(self._seed, "sample", self._samples),
+            max_context=budgets.max_context,
+            prefix=prefix,
+            forced=forced,
+            label_calls=self._context.label_calls,
+        )
+        turn = await self._ask(request)
+        if turn.reason == "turn_tokens" and room < most:
+            turn.reason = "episode_tokens"
+        if is_summary:
+            as_summary(turn)
+        self.discarded_tokens += turn.sampled_tokens
+        if cue:
+            turn.marks["cue"] = cue
+        turn.state_key = turn.next_state_key = memory.state_key(turn, outcome.state_key)
+        return turn
+
+    def _cue_for(self, requested: str | None, sibling: Turn | None) -> str | None:
+        """Only an episode's first turn has a cue. A fork inside a reply keeps its sibling's."""
+        if self.last is not None:
+            return None
+        if sibling is not None:
+            return sibling.marks.get("cue")
+        return requested or self._context.budgets.cue
+
+    async def _ask(self, request: Request) -> Turn:
+        try:
+            turn = await self._context.policy.act(request)
+        except ContextError as error:
+            meta = self._start.tree.meta  # the least message, so that timing does not choose
+            meta["overflow"] = min(meta.get("overflow", str(error)), str(error))
+            turn = Turn(truncated=True, reason="context")
+        except PolicyError as error:
+            turn = Turn(error=str(error))
+        self.sampled_tokens += turn.sampled_tokens
+        self._context.usage.add(turn.sampled_tokens, stored(turn, "versions"))
+        return request.place(turn)
+
+    async def commit(self, turn: Turn) -> None:
+        driver, _ = self._live()
+        if turn.parent is not self.last:
+            raise UsageError("A branch can only commit a turn that was sampled where it stands.")
+        siblings = self.last.children if self.last else self._start.tree.roots
+        _take_over_discarded_tokens(turn, siblings)
+        self.discarded_tokens -= turn.sampled_tokens
+        # A cut-off reply is neither a call nor an answer, so the environment never sees it.
+        if turn.message and not turn.done and turn.kind != "summary":
+            try:
+                outcome = await driver.step(turn.message)
+            except EnvError as error:
+                turn.error = str(error)
+            else:
+                _record_step(turn, outcome)
+        said = filter(None, (*turn.prompt, turn.message, *turn.observation))
+        self._said = [*(self._said if turn.history is None else turn.history), *said]
+        self._tools = self._tools if turn.tools is None else turn.tools
+        self._acts += len(acts([turn]))
+        self._written += turn.reused + turn.sampled_tokens
+        if not turn.done and (budget := self._spent()):
+            turn.truncated, turn.reason = True, budget
+        self._add(turn)
+
+    async def save(self) -> Node:
+        driver, outcome = self._live()
+        if self.last is self._start.turn:
+            return self._start
+        assert self.last is not None
+        seed = derive_seed(self._seed, "node", len(self.last.lineage()))
+        try:
+            self._context.saved.append(saved := await saving.save(driver.env))
+        except EnvError as error:
+            return Node(self._start.tree, self.last, seed, error)
+        return Node(self._start.tree, self.last, seed, saved, outcome)
+
+    async def finish(self, *, save: bool = False) -> list[protocols.Node]:
+        nodes: list[protocols.Node] = []
+        while not self.done:
+            await self.commit(await self.sample())
+            if save and not self.done:
+                nodes.append(await self.save())
+        return nodes
+
+    def _live(self) -> tuple[Driver, StepResult]:
+        if self.done or not self.driver or not self.driver.last:
+            raise UsageError("The branch's episode has ended. Check `done` first.")
+        return self.driver, self.driver.last
+
+    def _add(self, turn: Turn) -> None:
+        if self.last is self._start.turn:
+            turn.rank, turn.origin, turn.blind = self._place
+        if turn.parent and turn.state_key:  # only now is it known what the model remembers
+            turn.parent.next_state_key = turn.state_key
+        turn.cost = self.meter.take()
+        self.last = self._start.tree.add(turn)
+
+    def _tokens_left(self) -> int | None:
+        budget = self._context.budgets.max_episode_tokens
+        return budget and budget - self._written
+
+    def _spent(self) -> str | None:
+        """The budget that the episode has used up, if any."""
+        if self._acts >= self._context.budgets.max_turns:
+            return "max_turns"
+        left = self._tokens_left()
+        return "episode_tokens" if left is not None and left <= 0 else None
+
+
+def _record_step(turn: Turn, outcome: StepResult) -> None:
+    """Store on a turn what the environment answered to it."""
+    turn.observation, turn.next_state_key = outcome.messages, outcome.state_key
+    turn.reward, turn.rewards = outcome.reward, outcome.rewards
+    turn.terminated, turn.truncated = outcome.terminated, outcome.truncated
+    turn.success, turn.details = outcome.success, outcome.details
+    turn.reason = outcome.reason or ("environment" if outcome.truncated else None)
+
+
+def _take_over_discarded_tokens(turn: Turn, siblings: Sequence[Turn]) -> None:
+    """A discarded sample is not stored, so the tokens taken from it become the turn's own."""
+    while turn.reuses and turn.reuses not in siblings:
+        source = turn.reuses
+        inherited = min(turn.reused, source.reused)
+        forced = sum(
+            max(0, min(end, turn.reused) - max(start, inherited))
+            for label, start, end in source.spans
+            if label == "forced"
+        )
+        turn.sampled_tokens += turn.reused - inherited - forced
+        turn.reuses, turn.reused = source.reuses, inherited
+
+
+def cued(opening: Sequence[Message], cue: str | None) -> tuple[Message, ...]:
+    """The messages that open an episode, with the cue, if any, after the task."""
+    return joined(opening, [Message("user", cue)] if cue else ())

@@ -1,0 +1,176 @@
+"""The user's agent: a function or a command that plays one task against a base URL."""
+
+import asyncio
+import contextlib
+import copy
+import inspect
+import json
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forkgym.core.concurrency import Worker, uninterrupted
+from forkgym.core.errors import EnvError, UsageError
+from forkgym.core.loading import located
+from forkgym.core.task import Task
+from forkgym.harness.rollout.capture.wrong_endpoint import kept_to
+
+_GRACE_SECONDS = 2.0
+_KEPT_BYTES = 2**16
+
+
+class Upset(EnvError):
+    """The agent failed, and a refused call may have been the cause."""
+
+
+@dataclass
+class Function:
+    """Each episode has a thread and an event loop of its own, so one that blocks holds no other."""
+
+    function: Callable[[Task, str], Any]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.function, type):
+            raise UsageError("agent is a class. Give an environment with --env.")
+        try:
+            inspect.signature(self.function).bind("task", "base_url")
+        except (TypeError, ValueError):
+            raise UsageError(
+                "agent must be a function of a task and a base URL, or a command."
+            ) from None
+
+    async def __call__(self, task: Task, base_url: str) -> Any:
+        with kept_to(base_url):
+            return await self._play(task, base_url)
+
+    async def _play(self, task: Task, base_url: str) -> Any:
+        worker, ended = Worker(), threading.Event()
+        cancels: list[Callable[[], object]] = []
+
+        async def awaiting(result: Any) -> Any:
+            loop, own = asyncio.get_running_loop(), asyncio.current_task()
+            assert own is not None
+            cancels.append(lambda: loop.call_soon_threadsafe(own.cancel))
+            return await result
+
+        def run() -> Any:
+            try:
+                result = self.function(copy.deepcopy(task), base_url)
+                return asyncio.run(awaiting(result)) if inspect.isawaitable(result) else result
+            finally:
+                ended.set()
+
+        try:
+            return await worker.call(run)
+        except Exception as error:
+            kind = Upset if _follows_a_refusal(error) else EnvError
+            raise kind(f"The agent failed: {located(error)}") from error
+        finally:
+            for cancel in cancels * (not ended.is_set()):
+                with contextlib.suppress(RuntimeError):  # its loop has just closed
+                    cancel()
+                await asyncio.to_thread(ended.wait, _GRACE_SECONDS)
+            if not ended.is_set():
+                worker.abandon()
+            worker.stop()
+
+
+@dataclass
+class Command:
+    """It reads the task as JSON on its input, and prints its reward as its last line."""
+
+    words: Sequence[str]
+
+    def __post_init__(self) -> None:
+        if not shutil.which(program := self.words[0]):
+            how = f"Give {program}:FUNCTION, or the command 'python {program}'."
+            raise UsageError(
+                f"agent: there is no program {program!r} to run. {how * program.endswith('.py')}"
+            )
+
+    async def __call__(self, task: Task, base_url: str) -> Any:
+        direct = ",".join(
+            filter(None, [os.getenv("no_proxy") or os.getenv("NO_PROXY"), "127.0.0.1"])
+        )
+        variables = os.environ | {"no_proxy": direct, "NO_PROXY": direct}
+        variables |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), base_url)
+        variables["OPENAI_API_KEY"] = os.getenv("OPENAI_API_KEY") or "none"
+        words = [word.replace("{base_url}", base_url) for word in self.words]
+        output = _Output()
+        try:
+            await uninterrupted(output.start(words, variables))
+            output.send(json.dumps(task).encode() + b"\n")
+            await output.exited.wait()
+        except OSError as error:
+            raise EnvError(f"The agent did not start: {error.strerror}.") from None
+        finally:
+            await uninterrupted(output.stop())
+        if output.code:
+            ending = f"status {output.code}" if output.code > 0 else f"signal {-output.code}"
+            raise Upset(f"The agent ended with {ending}: {output.last_line(2):.300}")
+        try:
+            return json.loads(output.last_line(1))
+        except (ValueError, RecursionError):
+            raise EnvError(
+                f"The agent must end with its reward as JSON, not {output.last_line(1)!r:.80}."
+            ) from None
+
+
+class _Output(asyncio.SubprocessProtocol):
+    """Keeps the ends of its streams, and sees its exit while a child still holds them open."""
+
+    def __init__(self) -> None:
+        self.exited, self._drained = asyncio.Event(), asyncio.Event()
+        self.code: int | None = None
+        self._tails = {1: b"", 2: b""}
+        self._process: asyncio.SubprocessTransport | None = None
+
+    async def start(self, words: Sequence[str], variables: dict[str, str]) -> None:
+        self._process, _ = await asyncio.get_running_loop().subprocess_exec(
+            lambda: self, *words, env=variables, start_new_session=True
+        )
+
+    def send(self, data: bytes) -> None:
+        stdin: Any = self._process and self._process.get_pipe_transport(0)
+        if not stdin.is_closing():
+            stdin.write(data)
+            stdin.close()
+
+    async def stop(self) -> None:
+        """With all that it has started."""
+        if self._process is None:
+            return
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.get_pid(), signal.SIGKILL)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._drained.wait(), _GRACE_SECONDS)
+        self.code = self._process.get_returncode()
+        self._process.close()
+
+    def last_line(self, stream: int) -> str:
+        return self._tails[stream].decode("utf-8", "replace").strip().rpartition("\n")[2]
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self._tails[fd] = (self._tails[fd] + data)[-_KEPT_BYTES:]
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._drained.set()
+
+
+def _follows_a_refusal(error: BaseException) -> bool:
+    """Whether the status 400 is among its causes, as any HTTP client would hold it."""
+    causes = [error]
+    for cause in causes:
+        holders = (cause, getattr(cause, "response", None))
+        if any(getattr(h, key, None) == 400 for h in holders for key in ("status_code", "status")):
+            return True
+        earlier = (cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ()))
+        causes += [each for each in earlier if each is not None and each not in causes]
+    return False

@@ -1,0 +1,176 @@
+"""One episode's model calls, as a line of turns in the order of their arrival (arXiv 2608.29641).
+
+A call's place in that line says only when it came. Its tokens go on from those of the earlier call
+whose messages and reply open its own, so sub-agents and rewritten histories need no special case.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+
+from forkgym.core.concurrency import gather
+from forkgym.core.errors import EnvError, PolicyError
+from forkgym.core.messages import Message
+from forkgym.core.sampling import Request
+from forkgym.core.task import Task, derive_seed, digest
+from forkgym.core.tree import UNFINISHED, Turn, offered
+from forkgym.harness.config.schema import Budgets
+from forkgym.harness.rollout.capture.openai_format import ChatRequest, Choice, completion
+
+log = logging.getLogger(__name__)
+
+_SAMPLING = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
+
+
+class Spent(Exception):
+    """A call is refused, for the budget that this names."""
+
+
+class Recording:
+    def __init__(
+        self,
+        sample: Callable[[Request], Awaitable[Turn]],
+        task: Task,
+        budgets: Budgets,
+        seed: int,
+        warned: set[str],
+    ) -> None:
+        self.refusal: str | None = None
+        """The budget for which a call was refused. A full context is forgiven by a later call."""
+        self._sample, self._task, self._budgets, self._seed = sample, task, budgets, seed
+        self._warned = warned
+        self._turns: list[Turn | None] = []
+        self._replies: dict[str, dict[str, Turn]] = {}
+        self._abandoned = 0
+        self._asked: Counter[str] = Counter()
+        # What is left for a call is known only when those before it have ended.
+        self._order = asyncio.Lock() if budgets.max_episode_tokens else contextlib.nullcontext()
+
+    async def answer(self, ask: ChatRequest) -> dict[str, object]:
+        messages = ask.conversation()
+        self._warn(ask)
+        marks = [*itertools.accumulate(messages, _marked, initial="")]
+        end = next((n for n in reversed(range(len(marks))) if marks[n] in self._replies), 0)
+        follows = None
+        if end:  # equal replies may differ in their reasoning
+            alike = self._replies[marks[end]]
+            follows = alike.get(messages[end - 1].reasoning) or next(iter(alike.values()))
+        calls = []
+        for _ in range(ask.n):
+            # By its content, so that the timing of concurrent calls changes no draw.
+            self._asked[key := digest(marks[-1], ask.offered())] += 1
+            seed = derive_seed(self._seed, key, self._asked[key])
+            calls.append(self._call(ask, messages[end:], follows, marks[-1], seed))
+        answers = await gather(calls)
+        return completion(ask, answers, digest(seed))
+
+    async def _call(
+        self, ask: ChatRequest, new: Sequence[Message], follows: Turn | None, mark: str, seed: int
+    ) -> tuple[Turn, Choice]:
+        budgets = self._budgets
+        if self._abandoned > budgets.max_turns:
+            raise EnvError("The agent keeps giving up on its calls. Raise its client's timeout.")
+        if (place := len(self._turns)) - self._abandoned >= budgets.max_turns:
+            raise self._refused("max_turns")
+        self._turns.append(None)
+        async with self._order:
+            most = room = budgets.sampling.max_tokens
+            if budgets.max_episode_tokens:
+                used = sum(turn.sampled_tokens for turn in self._turns if turn)
+                if (room := min(most, budgets.max_episode_tokens - used)) <= 0:
+                    raise self._refused("episode_tokens")
+            own = {
+                "max_tokens": min(room, ask.limit or room),
+                "stop": tuple(dict.fromkeys(budgets.sampling.stop + ask.stop)),
+            }
+            request = Request(
+                task=self._task,
+                prompt=tuple(new),
+                history=(),
+                follows=follows,
+                tools=ask.offered(),
+                sampling=budgets.sampling.model_copy(update=own),
+                seed=seed,
+                max_context=budgets.max_context,
+            )
+            try:
+                turn = await self._sample(request)
+            except asyncio.CancelledError:
+                self._abandoned += 1
+                raise
+            if turn.error is not None:
+                raise PolicyError(turn.error)
+            if turn.message is None:
+                raise self._refused("context")
+            self._turns[place] = turn
+        choice = Choice.of(turn, ask, seed)
+        turn.kind, turn.message = "captured", choice.message
+        if turn.truncated:
+            turn.truncated, turn.marks[UNFINISHED] = False, True
+        if turn.reason == "turn_tokens" and own["max_tokens"] != most:
+            # The agent's own limit is its plan, and no truncation.
+            turn.reason = "episode_tokens" if own["max_tokens"] != ask.limit else None
+        if choice.is_verbatim:
+            alike = self._replies.setdefault(_marked(mark, choice.message), {})
+            alike.setdefault(choice.message.reasoning, turn)
+        if self.refusal == "context":
+            self.refusal = None
+        return turn, choice
+
+    def turns(self) -> list[Turn]:
+        """Linked as an episode, which has yet to be ended."""
+        turns = [turn for turn in self._turns if turn]
+        tools, key = [offered(turn) for turn in turns], "start"
+        for place, (parent, turn) in enumerate(itertools.pairwise([None, *turns])):
+            assert turn is not None and turn.message is not None
+            turn.parent = parent
+            turn.tools = None if tools[place] == offered(parent) else tools[place]
+            # The agent's state is hidden, so all of its calls so far stand for it. Episodes start
+            # in one state whatever they ask first, or they would have no rivals.
+            said = [_content(message) for message in turn.prompt]
+            follows = turns.index(turn.follows) if turn.follows else None
+            turn.state_key = digest(key, follows, said, turn.tools) if parent else key
+            key = turn.next_state_key = digest(turn.state_key, said, _content(turn.message))
+            if turn.follows is parent:
+                turn.history = turn.follows = None
+                if parent:
+                    parent.observation, turn.prompt = turn.prompt, ()
+        return turns
+
+    def _refused(self, budget: str) -> Spent:
+        if self.refusal in (None, "context"):
+            self.refusal = budget
+        return Spent(budget)
+
+    def _warn(self, ask: ChatRequest) -> None:
+        sampling, notes = self._budgets.sampling, {}
+        for name in _SAMPLING:
+            if getattr(ask, name, None) not in (None, own := getattr(sampling, name, 0)):
+                notes[name] = f"The agent's {name} is not used: the run samples with {own}."
+        if getattr(ask, "chat_template_kwargs", None):
+            notes["template"] = (
+                "The agent's chat_template_kwargs are not used: set chat.template_args."
+            )
+        if any(ask.demands()):
+            notes["demands"] = (
+                "The agent's response_format or tool_choice is put into the prompt, and is not "
+                "enforced. A reply that breaks it should get a low reward."
+            )
+        for name in notes.keys() - self._warned:
+            self._warned.add(name)
+            log.warning("Warning: %s", notes[name])
+
+
+def _content(message: Message) -> object:
+    calls = [(call.name, call.arguments, call.text) for call in message.tool_calls]
+    return message.role, message.content, calls
+
+
+def _marked(mark: str, message: Message) -> str:
+    """A hash of a conversation. Agents drop a reply's reasoning and strip its ends."""
+    text = message.content.strip() if message.role == "assistant" else message.content
+    calls = [(call.id, call.name, call.arguments, call.text) for call in message.tool_calls]
+    return digest(mark, message.role, text, calls, message.tool_call_id)

@@ -1,0 +1,113 @@
+"""An episode's own chat-completions server, on this machine's loopback address."""
+
+import asyncio
+import contextlib
+import contextvars
+import secrets
+import time
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from forkgym.core.errors import EnvError, TemplateError
+from forkgym.harness.rollout.capture.openai_format import BadRequest, ChatRequest, events
+from forkgym.harness.rollout.capture.recording import Recording, Spent
+
+MAX_BYTES = 32 * 2**20
+
+
+class Endpoint:
+    def __init__(self, recording: Recording, model: str) -> None:
+        self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        """Ends the episode. The agent might swallow the error, and return a reward of 0."""
+        self._recording, self._model = recording, model
+        # Other users of the machine, and agents of ended episodes, can reach the port too.
+        self._root = f"/{secrets.token_urlsafe(16)}/v1"
+        self._context = contextvars.copy_context()  # which says whose episode pays for a call
+        self._calls: set[asyncio.Task[dict[str, object]]] = set()
+        self._idle, self._since = 0.0, time.monotonic()
+        self._is_open = True
+
+    @property
+    def idle_seconds(self) -> float:
+        """The time for which no call has been waiting for the model."""
+        return self._idle + (0 if self._calls else time.monotonic() - self._since)
+
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[str]:
+        """Yields the base URL. Calls that are unanswered at the end are dropped."""
+        # A reply that the agent has stopped waiting for has no part in the episode.
+        server = web.Server(self._handle, access_log=None, handler_cancellation=True)
+        runner = web.ServerRunner(server, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, "127.0.0.1", 0).start()
+            except OSError as error:
+                raise EnvError(f"The agent's endpoint did not start: {error.strerror}.") from None
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}{self._root}"
+        finally:
+            self._is_open = False
+            for call in self._calls:
+                call.cancel()
+            await asyncio.gather(*self._calls, return_exceptions=True)
+            await runner.cleanup()
+
+    async def _handle(self, request: web.BaseRequest) -> web.Response:
+        response = await self._respond(request)
+        response.force_close()  # or a client that is never closed would hold its socket
+        return response
+
+    async def _respond(self, request: web.BaseRequest) -> web.Response:
+        root, path = request.path[: len(self._root)], request.path[len(self._root) :]
+        if not secrets.compare_digest(root.encode("utf-8", "replace"), self._root.encode()):
+            return _error(404, "There is no such episode.")
+        route = (request.method, "/" + path.strip("/"))
+        if route == ("GET", "/models"):
+            model = {"id": self._model, "object": "model", "created": 0, "owned_by": "forkgym"}
+            return web.json_response({"object": "list", "data": [model]})
+        if route != ("POST", "/chat/completions"):
+            text = f"Only /chat/completions is served below the base URL, not {route[1]:.80}."
+            return self._fail(EnvError(text)) if request.method == "POST" else _error(404, text)
+        try:
+            ask = ChatRequest.read(await request.clone(client_max_size=MAX_BYTES).read())
+            whole = await self._answer(ask)
+        except Spent as spent:
+            if spent.args == ("context",):
+                text = "This request exceeds the model's maximum context length."
+                return _error(400, text, "context_length_exceeded")
+            return _error(400, f"The episode has used up its budget ({spent}).", "budget_spent")
+        except ConnectionError:
+            return _error(400, "The request was cut off.")
+        except web.HTTPRequestEntityTooLarge:
+            return self._fail(EnvError(f"The agent sent a request of over {MAX_BYTES >> 20} MB."))
+        except (BadRequest, TemplateError) as error:
+            return self._fail(EnvError(f"The agent's request was refused: {error}."))
+        except Exception as error:
+            return self._fail(error)
+        if ask.stream:
+            return web.Response(text=events(ask, whole), content_type="text/event-stream")
+        return web.json_response(whole)
+
+    async def _answer(self, ask: ChatRequest) -> dict[str, object]:
+        if not self._is_open:
+            raise ConnectionError
+        self._idle = self.idle_seconds
+        call = asyncio.create_task(self._recording.answer(ask), context=self._context.copy())
+        self._calls.add(call)
+        try:
+            return await call
+        finally:
+            self._calls.discard(call)
+            self._since = time.monotonic()
+
+    def _fail(self, error: Exception) -> web.Response:
+        if not self.failure.done():
+            self.failure.set_result(error)
+        return _error(400, f"The episode has ended. {error}")
+
+
+def _error(status: int, message: str, code: str | None = None) -> web.Response:
+    """Never a status that clients retry: the run has done its own retries."""
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return web.json_response({"error": error}, status=status)

@@ -1,0 +1,239 @@
+"""The rollout loop that training and evaluation share.
+
+Every seed is derived from a turn's place in its tree, so timing cannot change a result.
+"""
+
+import asyncio
+import logging
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+from forkgym.agents.memory import Memory
+from forkgym.agents.token_policy import TokenPolicy
+from forkgym.core import protocols
+from forkgym.core.concurrency import uninterrupted
+from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
+from forkgym.core.llm_client import spending
+from forkgym.core.messages import Message
+from forkgym.core.sampling import Request, affinity
+from forkgym.core.task import Task, derive_seed
+from forkgym.core.tree import Episode, Tree, Turn, acts
+from forkgym.envs.forking.copying import AnyEnv
+from forkgym.harness.config.schema import Budgets
+from forkgym.harness.rollout.branch import Branch, Node, RolloutContext
+from forkgym.harness.rollout.token_budget import TokenBudget, TokenUsage
+from forkgym.harness.rollout.unadvised import copy_without_advice
+
+if TYPE_CHECKING:
+    from forkgym.harness.rollout.capture.branch import Agent
+
+log = logging.getLogger(__name__)
+
+
+class Rollouts:
+    """Grows one batch of trees. Leaving its context frees the saved nodes."""
+
+    def __init__(
+        self,
+        begin: Callable[[Task], tuple[AnyEnv, Task | None]],
+        policy: protocols.Policy,
+        budgets: Budgets,
+        seed: int,
+        *,
+        agent: "Agent | None" = None,
+        meta: dict[str, Any] | None = None,
+        slots: asyncio.Semaphore | None = None,
+        usage: TokenUsage | None = None,
+        account: spending.Account | None = None,
+        tokens_per_task: int | None = None,
+        label_calls: bool = False,
+        vocabulary: protocols.Vocabulary | None = None,
+        spare_tasks: Callable[[int, int], list[Task]] | None = None,
+        demonstrate: Callable[[int, bool, str | None], Awaitable[list[Tree]]] | None = None,
+    ) -> None:
+        self.policy = policy
+        self.budgets = budgets
+        self.memory = memory_for(policy, budgets)
+        self.account = account
+        self.usage = usage or TokenUsage()
+        self._context = RolloutContext(
+            begin, policy, budgets, self.memory, self.usage, account, label_calls
+        )
+        self.settings = {"budgets": budgets, "seed": seed, "meta": meta}
+        """The arguments from which a Ray worker makes an equal `Rollouts`."""
+        self.settings |= {"tokens_per_task": tokens_per_task, "label_calls": label_calls}
+        self._agent = agent
+        self._seed = seed
+        self._meta = {"sampling": budgets.sampling.model_dump(mode="json"), **(meta or {})}
+        self._slots = slots or asyncio.Semaphore(budgets.concurrency)
+        self._planted: Counter[tuple[str, str]] = Counter()
+        self._branches: Counter[Tree | Turn] = Counter()
+        self._token_budgets: dict[Tree, TokenBudget] = defaultdict(
+            lambda: TokenBudget(tokens_per_task)
+        )
+        self._vocabulary = vocabulary
+        self._spare_tasks = spare_tasks
+        self._spares_taken = 0
+        self._demonstrate = demonstrate
+
+    async def __aenter__(self) -> "Rollouts":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        while self._context.saved:
+            await _tidy(self._context.saved.pop().release())
+
+    @property
+    def vocabulary(self) -> protocols.Vocabulary:
+        if self._vocabulary is None:
+            raise UsageError("The growth rule reads tokens, which this policy does not give.")
+        return self._vocabulary
+
+    def more_tasks(self, count: int) -> list[Task]:
+        if self._spare_tasks is None:
+            raise UsageError("Only training has more tasks to draw.")
+        self._spares_taken += count
+        return self._spare_tasks(self._spares_taken - count, self._spares_taken)
+
+    async def demonstrations(
+        self, count: int, *, failed: bool = False, cue: str | None = None
+    ) -> list[Tree]:
+        if self._demonstrate is None:
+            raise UsageError("To draw demonstrations, a part must list them in its `needs`.")
+        trees = await self._demonstrate(count, failed, cue or self.budgets.cue)
+        for tree in trees:
+            tree.meta = self._meta | {"demonstration": True}
+        return trees
+
+    def plant(self, task: Task) -> Node:
+        key = (task.id, task.fingerprint)
+        self._planted[key] += 1
+        seed = derive_seed(self._seed, key, self._planted[key]) % 2**31  # what any `reset` takes
+        return Node(Tree(task, meta={**self._meta, "seed": seed}), None, seed)
+
+    def branch(
+        self,
+        node: protocols.Node,
+        origin: str | None = None,
+        *,
+        blind: bool = False,
+        tries: int = 1,
+        rank: int | None = None,
+    ) -> AbstractAsyncContextManager[Branch]:
+        """A `rank` plays that very episode, as when the others are stored already."""
+        assert isinstance(node, Node)
+        rank = self._next_rank(node) if rank is None else rank
+        place = (self._context, node, rank, origin or ("fork" if node.turn else "start"), blind)
+        branch = self._agent.branch(*place) if self._agent else Branch(*place)
+        budgets = self.budgets
+        turns = budgets.max_turns - len(acts(node.turn.lineage() if node.turn else ()))
+        most = min(turns * budgets.turn_tokens, budgets.max_episode_tokens or 2**62)
+        # A discarded reply is not held to the episode's limit.
+        return self._run(branch, node.tree, most + (tries - 1) * turns * budgets.turn_tokens)
+
+    def _next_rank(self, node: Node) -> int:
+        self._branches[node.turn or node.tree] += 1
+        # Below the root, rank 0 belongs to the episode that saved the node.
+        return self._branches[node.turn or node.tree] - (node.turn is None)
+
+    @asynccontextmanager
+    async def _run(self, branch: Branch, tree: Tree, most: int) -> AsyncIterator[Branch]:
+        async with self._token_budgets[tree].claim(most) as claim:
+            if not claim.granted:
+                branch.refused = True
+                _count(tree, "unplayed", 1)
+                yield branch
+                return
+            async with self._slot(branch.meter, tree):
+                try:
+                    await branch.open()
+                    yield branch
+                finally:
+                    claim.tokens = branch.sampled_tokens
+                    _count(tree, "discarded_tokens", branch.discarded_tokens)
+                    if branch.driver:
+                        await _tidy(branch.driver.close())
+
+    @asynccontextmanager
+    async def _slot(self, meter: spending.Meter, tree: Tree) -> AsyncIterator[None]:
+        async with self._slots:
+            affinity.set(tree.meta.get("seed", 0))
+            earlier = spending.meter.get()
+            spending.meter.set(meter)
+            try:
+                yield
+            finally:
+                spending.meter.set(earlier)
+
+    async def reflect(
+        self,
+        root: protocols.Node,
+        prompt: Message,
+        *,
+        max_tokens: int | None = None,
+        rank: int | None = None,
+    ) -> Turn | None:
+        """The call becomes a root that is done only if it failed."""
+        assert isinstance(root, Node)
+        if root.turn:
+            raise UsageError("A reflection belongs to no episode, so it takes the tree's root.")
+        rank = self._next_rank(root) if rank is None else rank
+        sampling = self.budgets.sampling
+        request = Request(
+            task=root.tree.task,
+            prompt=(prompt,),
+            sampling=sampling.model_copy(update={"max_tokens": max_tokens or sampling.max_tokens}),
+            seed=derive_seed(root.seed, rank, "reflection"),
+            max_context=self.budgets.max_context,
+        )
+        async with self._token_budgets[root.tree].claim(request.sampling.max_tokens) as claim:
+            if not claim.granted:
+                return None
+            async with self._slot(meter := spending.Meter(self.account), root.tree):
+                try:
+                    turn = await self.policy.act(request)
+                except ContextError:
+                    turn = Turn(message=Message("assistant"))
+                except PolicyError as error:
+                    turn = Turn(error=str(error))
+            claim.tokens = turn.sampled_tokens
+            self.usage.add(turn.sampled_tokens, turn.versions)
+        turn.kind, turn.origin, turn.rank = "reflection", "start", rank
+        turn.prompt, turn.truncated, turn.cost = request.prompt, False, meter.take()
+        return root.tree.add(turn)
+
+    def add_unadvised(self, tree: Tree, episode: Episode, sibling: Turn) -> Episode:
+        rank = self._next_rank(Node(tree, sibling.parent, 0))
+        return copy_without_advice(tree, episode, sibling, rank, self.memory)
+
+
+def memory_for(policy: protocols.Policy, budgets: Budgets) -> Memory:
+    context, tokens = budgets.context, policy if isinstance(policy, TokenPolicy) else None
+    limits = (budgets.max_context, tokens.sampler.max_context if tokens else None)
+    limit = min(filter(None, limits), default=None)
+    try:
+        budgets.check_room(limit)
+    except ValueError as error:
+        raise UsageError(f"{error}.") from None
+    longest = context.longest(limit, budgets.sampling.max_tokens)
+    if context.summarises and not (longest or context.every):
+        raise UsageError(
+            "The model's context length is not known here, so no summary would ever be due. Set "
+            "max_context, context.tokens or context.every."
+        )
+    return Memory(context, tokens.renderer if tokens else None, longest)
+
+
+def _count(tree: Tree, name: str, amount: int) -> None:
+    if amount:
+        tree.meta[name] = tree.meta.get(name, 0) + amount
+
+
+async def _tidy(closing: Any) -> None:
+    """A failure to close does not undo an episode that was played."""
+    try:
+        await uninterrupted(closing)
+    except EnvError as error:
+        log.warning("An environment did not close: %s", error)

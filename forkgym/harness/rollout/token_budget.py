@@ -1,0 +1,63 @@
+"""A tree's budget in sampled tokens."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Claim:
+    tokens: int
+    """The most that it can sample, until its holder says what it did sample."""
+    granted: bool = False
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class TokenBudget:
+    """Grants a claim if those made before it come to less than the budget.
+
+    No episode is cut short, which would bias rewards, so the last one may overrun the budget. A
+    claim waits only while the earlier ones could go either way. So timing changes no answer.
+    """
+
+    def __init__(self, budget: int | None) -> None:
+        self._budget = budget
+        self._claims: list[Claim] = []
+
+    @asynccontextmanager
+    async def claim(self, most: int) -> AsyncIterator[Claim]:
+        if self._budget is None:
+            yield Claim(most, granted=True)
+            return
+        earlier = self._claims[:]
+        self._claims.append(claim := Claim(most))
+        try:
+            claim.granted = await _come_to_less(earlier, self._budget)
+            yield claim
+        finally:
+            claim.tokens *= claim.granted
+            claim.settled.set()
+
+
+async def _come_to_less(claims: list[Claim], budget: int) -> bool:
+    while sum(claim.tokens for claim in claims) >= budget:
+        if sum(claim.tokens for claim in claims if claim.settled.is_set()) >= budget:
+            return False
+        await next(claim for claim in claims if not claim.settled.is_set()).settled.wait()
+    return True
+
+
+@dataclass
+class TokenUsage:
+    """What some rollouts have spent so far, whether or not they will be finished."""
+
+    tokens: int = 0
+    oldest: float = math.inf
+    """The earliest version of the weights that sampled any of the tokens."""
+
+    def add(self, tokens: int, versions: Sequence[int]) -> None:
+        """`versions` end with those of the new tokens."""
+        self.tokens += tokens
+        self.oldest = min([self.oldest, *versions[max(0, len(versions) - tokens) :]])

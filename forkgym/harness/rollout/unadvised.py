@@ -1,0 +1,45 @@
+"""R3L trains on a retried episode as if the model had been given no advice for it."""
+
+import dataclasses
+
+from forkgym.agents.memory import Memory
+from forkgym.core.errors import UsageError
+from forkgym.core.tree import ADVISED, UNFINISHED, Episode, Tree, Turn
+
+
+def copy_without_advice(
+    tree: Tree, episode: Episode, sibling: Turn, rank: int, memory: Memory
+) -> Episode:
+    """Add a copy of an advised episode to its tree, in which the advice is left out.
+
+    The episode left `sibling`'s at that turn, and the copy does so too, with the given `rank`. The
+    original is dropped from training.
+    """
+    parent = sibling.parent
+    advised = episode.last.lineage()[len(sibling.lineage()) - 1 :]
+    if not advised or advised[0].parent is not parent:
+        raise UsageError("The episode must leave the sibling's at that very turn.")
+    for turn in advised:
+        copy = dataclasses.replace(
+            turn,
+            parent=parent,
+            children=[],
+            marks={"copy": True} | {k: v for k, v in turn.marks.items() if k == UNFINISHED},
+            dropped=None,
+            # They were sampled in another context, and are paid for once.
+            logprobs=[None] * len(turn.action_ids),
+            top_logprobs=[],
+            sampled_tokens=0,
+            prompt_tokens=0,
+            cost=0.0,
+        )
+        if turn is advised[0]:
+            copy.rank, copy.origin = rank, "unadvised"
+            copy.prompt = () if sibling.kind == "summary" else sibling.prompt
+        if turn.history is not None:  # which may hold the advice
+            memory.recall(copy, anew=True)
+        if memory.renderer and turn.action_ids:
+            memory.renderer.rendered(copy)
+        parent = tree.add(copy)
+    episode.last.dropped = ADVISED
+    return Episode.ending_at(copy)

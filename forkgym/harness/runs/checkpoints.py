@@ -1,0 +1,117 @@
+"""A run's checkpoints. One exists only once it is whole."""
+
+import contextlib
+import json
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from forkgym.core.errors import UsageError, describe
+from forkgym.harness.runs import atomic
+
+FORMAT = 1
+_STATE = "state.json"
+
+
+class TrainState(BaseModel):
+    """All of a training run that is not in its weights or its optimiser."""
+
+    format: int = FORMAT
+    step: int = 0
+    version: int = 0
+    """Optimiser steps so far."""
+    sampled_tokens: int = 0
+    """The tokens sampled in training steps so far."""
+    started: int = 0
+    """How many groups of tasks have begun to grow."""
+    carried: list[int] = Field(default_factory=list)
+    """The started groups that no step has used or dropped. Resuming grows them anew."""
+    demonstrated: dict[str, int] = Field(default_factory=dict)
+    """How many `good` and `failed` demonstrations have been drawn."""
+    skipped: int = 0
+    """How many of the drawn demonstrations could not be used."""
+    sizes: dict[str, int] = Field(default_factory=dict)
+    """The sizes of the run's growing files. What lies beyond them will be done again."""
+    parts: dict[str, Any] = Field(default_factory=dict)
+    validations: list[dict[str, Any]] = Field(default_factory=list)
+    example: int = 0
+    """The validation task that is shown before and after training."""
+    shown: list[str] = Field(default_factory=list)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The validation with the highest mean reward; the latest of equals."""
+        return max(reversed(self.validations), key=lambda v: v["mean_reward"], default=None)
+
+
+def run_of(path: Path) -> Path | None:
+    """The training run that a path is, or is a checkpoint of."""
+    with contextlib.suppress(OSError, ValueError):
+        for run in (path, path.resolve().parent.parent) if path.is_dir() else ():
+            if (run / "config.toml").is_file() and (run / "checkpoints").is_dir():
+                return run if run == path or (path / _STATE).is_file() else None
+    return None
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step}"
+
+
+def steps(run: Path) -> list[int]:
+    names = (path.name for path in (run / "checkpoints").glob("step-*"))
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name))
+
+
+def latest(run: Path) -> Path | None:
+    return folder_of(run, saved[-1]) if (saved := steps(run)) else None
+
+
+def read_state(folder: Path) -> TrainState:
+    try:
+        data = json.loads((folder / _STATE).read_text("utf-8"))
+        if data["format"] > FORMAT:
+            raise UsageError(f"{folder} was written by a newer forkgym. Upgrade to resume it.")
+        return TrainState.model_validate(data)
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UsageError(
+            f"{folder / _STATE} is damaged ({describe(error).splitlines()[0]}). Move its folder "
+            "away to resume from the checkpoint before it."
+        ) from None
+
+
+def save(run: Path, state: TrainState, write_weights: Callable[[Path], None], keep: int) -> None:
+    folder = folder_of(run, state.step)
+    if folder.exists():  # the same weights, validated since
+        atomic.replace_json(folder / _STATE, state.model_dump())
+    else:
+        with atomic.drafting(folder, folder.with_name(".draft")) as draft:
+            write_weights(draft)
+            atomic.replace_json(draft / _STATE, state.model_dump())
+    best = state.best["step"] if state.best else None
+    for name, step in (("last", state.step), ("best", best)):
+        if step is not None:
+            _link(folder.with_name(name), folder_of(run, step).name)
+    for step in set(steps(run)[:-keep]) - {best}:
+        # Renamed first, so that half of one is never taken for a checkpoint.
+        _cleared(folder_of(run, step).rename(_cleared(folder.with_name(".old"))))
+
+
+def _link(link: Path, target: str) -> None:
+    draft = _cleared(link.with_name(".link"))
+    with contextlib.suppress(OSError):  # some file systems have no links; resuming needs none
+        draft.symlink_to(target, target_is_directory=True)
+        if not link.is_symlink():
+            _cleared(link)  # a copy of the run may have turned the link into a folder
+        draft.replace(link)
+
+
+def _cleared(path: Path) -> Path:
+    if path.is_symlink():
+        path.unlink()
+    elif path.exists():
+        shutil.rmtree(path)
+    return path

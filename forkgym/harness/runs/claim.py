@@ -1,0 +1,61 @@
+"""Choose the folder that a run writes to, and lock it against a second run."""
+
+import asyncio
+import contextlib
+import datetime
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from forkgym.core.errors import UsageError
+from forkgym.harness.config.schema import RunConfig
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def claim(config: RunConfig, kind: str) -> Iterator[Path]:
+    """The run's folder, locked against a second run. If nothing is written, none is left."""
+    folder = Path(config.out) if config.out else _new_folder(config, kind)
+    existed = folder.exists() and bool(config.out)
+    lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"Another run is using {folder}.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        yield folder
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        # Training says so itself, once it has saved a step.
+        if kind == "eval" and not config.out and any(folder.rglob("config.toml")):
+            log.warning("To resume, run the same command with --out %s", folder)
+        raise
+    finally:
+        lock.release()
+        if not (folder / "config.toml").exists() and not (folder / "summary.json").exists():
+            with contextlib.suppress(OSError):
+                (folder / ".lock").unlink(missing_ok=True)
+                if not existed:
+                    folder.rmdir()
+
+
+def _new_folder(config: RunConfig, kind: str) -> Path:
+    name = re.sub(r"\W+", "-", re.split(r"[/: ]", config.env)[-1]).strip("-").lower()
+    stem = f"runs/{kind}-{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    folder, number = Path(stem).absolute(), 1
+    while True:
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            number += 1
+            folder = Path(f"{stem}-{number}").absolute()
+        except OSError as error:
+            raise UsageError(f"Cannot write to {folder}: {error.strerror}. Give --out.") from None
+        else:
+            return folder

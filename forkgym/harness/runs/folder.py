@@ -1,0 +1,72 @@
+"""A run folder, for those who only read it. The run may still be going."""
+
+import json
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forkgym.core.errors import UsageError, describe
+
+FORMAT = 1
+"""Of a run's config and its summary."""
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    config: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "StoredRun":
+        folder = Path(path).expanduser()
+        if not (folder / "config.toml").is_file():
+            inner = sorted(str(each.parent) for each in folder.glob("*/*/config.toml"))
+            hint = f" Give one of its runs, such as {inner[0]}." if inner else ""
+            raise UsageError(f"{folder} is not a run folder: it has no config.toml.{hint}")
+        try:
+            config = tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))
+            version, _ = int(config["record"]["format"]), config["record"]["kind"]
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            raise UsageError(
+                f"{folder / 'config.toml'} is not a run's own config ({describe(error)})."
+            ) from None
+        if version > FORMAT:
+            raise UsageError(f"{folder} was written by a newer forkgym. Upgrade to open it.")
+        return cls(folder, config)
+
+    @property
+    def kind(self) -> str:
+        return str(self.config["record"]["kind"])
+
+    def summary(self) -> dict[str, Any] | None:
+        """None until the run has ended."""
+        try:
+            return dict(json.loads((self.folder / "summary.json").read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{self.folder / 'summary.json'} is damaged: {error}.") from None
+
+    def lines(self, name: str, most_bytes: int = -1) -> list[dict[str, Any]]:
+        """Of a JSON Lines file, less a last one that is still being written."""
+        try:
+            with (self.folder / name).open("rb") as file:
+                text = file.read(most_bytes).rpartition(b"\n")[0]
+            # As one array, which is parsed several times faster.
+            return list(
+                json.loads(b"[%s]" % b",".join(line for line in text.split(b"\n") if line.strip()))
+            )
+        except FileNotFoundError:
+            return []
+        except ValueError as error:
+            raise UsageError(f"{self.folder / name} is damaged: {error}.") from None
+
+
+GROWING = ("trees.jsonl", "metrics.jsonl", "validation_trees.jsonl", "validation.jsonl")
+
+VALIDATION_TASKS = "validation_tasks.jsonl"
+
+WARM_START = "warm_start"
+"""The supervised run's folder, inside that of the whole run."""

@@ -1,0 +1,133 @@
+"""A trained model is evaluated as it was trained, unless the user's settings say otherwise."""
+
+import json
+import logging
+from pathlib import Path
+
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.model_folders import loading
+from forkgym.envs.registry import registered
+from forkgym.harness.config.schema import AGENT_ENV, MIX, NO_ENV, Budgets
+from forkgym.harness.config.values import OBJECT, Values, deep_merge, object_name, with_nones
+from forkgym.harness.runs import trust
+from forkgym.harness.runs.folder import FORMAT, VALIDATION_TASKS, StoredRun
+from forkgym.harness.runs.resume import fingerprint
+
+log = logging.getLogger(__name__)
+
+AGENT = "agent.json"
+"""In an exported model, how it was prompted and sampled."""
+BUDGETS = Budgets.model_fields.keys() - {"concurrency"}
+ENVIRONMENT = ("env", "env_args", "wrappers")
+
+
+def under_run(run: Path, given: Values) -> Values:
+    written, file = StoredRun.open(run).config, run / "config.toml"
+    try:
+        values = deep_merge(_inherited(run, with_nones(written), given), given)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{file} is damaged ({describe(error)}).") from None
+    trust.check(file, written, values, given)
+    if values.get("data") == str(run / VALIDATION_TASKS):
+        values.pop("columns", None)  # those rows were stored after the renaming
+    return values
+
+
+def under_export(model: Path, given: Values) -> Values:
+    with loading(str(model)):
+        exported = json.loads((model / AGENT).read_bytes())
+        if exported["format"] > FORMAT:
+            raise UsageError(f"{model} was written by a newer forkgym. Upgrade to open it.")
+        written = {key: exported["environment"][key] for key in ENVIRONMENT}
+        own = {k: v for k, v in exported["settings"].items() if k in {*BUDGETS, "chat"}}
+        described = written | {"chat": own.get("chat")}
+        if _is_same_env(given.get("env"), written["env"], exported["environment"].get("env_hash")):
+            own |= with_nones(written)
+        elif "env" in given and (written["env_args"] or written["wrappers"]):
+            _warn_of_another(written["env"])
+    trust.check(model / AGENT, described, values := deep_merge(own, given), given)
+    return values
+
+
+def prompting(trained: Values) -> Values:
+    """Of a training config, how its validation prompted and sampled."""
+    own = {key: trained[key] for key in (*BUDGETS, "chat", "seed") if key in trained}
+    own["compute"] = {"dtype": trained["compute"]["dtype"]}
+    if (temperature := trained.get("validation", {}).get("temperature")) is not None:
+        own["sampling"] = own["sampling"] | {"temperature": temperature}
+    return own
+
+
+def _inherited(run: Path, trained: Values, values: Values) -> Values:
+    inherited = prompting(trained)
+    env, source = trained["env"], trained["record"].get("env_source")
+    if "agent" in values:
+        inherited = {key: own for key, own in inherited.items() if key not in ("context", "cue")}
+    wanted = AGENT_ENV if "agent" in values else values.get("env", env)
+    if env == NO_ENV:
+        return inherited
+    if not any(_is_same_env(wanted, n, trained["record"].get("env_hash")) for n in (env, source)):
+        _warn_of_another(env)
+        return inherited
+    if env == AGENT_ENV:
+        inherited["agent_timeout"] = trained["agent_timeout"]
+        if "agent" not in values:
+            # A command is run only where the user has typed it.
+            if not source:
+                raise UsageError(f"{run} was trained with an agent. Give --agent again.")
+            inherited["agent"] = source
+        source = None
+    if values.get("mix") and _mixed_tasks(values) != _mixed_tasks(trained):
+        return inherited | {"wrappers": trained.get("wrappers", []) if env == MIX else []}
+    if "env" not in values and env.startswith(OBJECT) and not source:
+        raise UsageError(f"{run} was trained on a Python object. Give the environment again.")
+    inherited |= {
+        "env": env if env in registered else source or env,
+        "env_args": trained["env_args"],
+        "mix": trained.get("mix", []),
+        "wrappers": trained.get("wrappers", []),
+    }
+    # The environment's own tasks may depend on its arguments.
+    same_tasks = "data" in trained or trained["env_args"] == trained["env_args"] | values.get(
+        "env_args", {}
+    )
+    if "split" not in values and same_tasks and (run / VALIDATION_TASKS).is_file():
+        inherited["data"] = str(run / VALIDATION_TASKS)
+    elif "data" in trained and "data" not in values:
+        if trained["data"].startswith(OBJECT):
+            raise UsageError(f"{run} was trained on rows made in Python. Give the data again.")
+        inherited["data"] = trained["data"]
+    if "data" in inherited or "data" in values:
+        inherited["columns"] = trained.get("columns", {})
+    return inherited
+
+
+def _warn_of_another(env: str) -> None:
+    log.warning(
+        "The model was trained on another environment, %s, whose arguments, wrappers and "
+        "held-out tasks are not used.",
+        env,
+    )
+
+
+def _is_same_env(given: object, trained: str | None, env_hash: str | None) -> bool:
+    """A class that is given as an object is known only by its name. A file may have moved."""
+    if not trained:
+        return False
+    file, _, name = str(given).rpartition(":")
+    if (
+        file.endswith(".py")
+        and name == trained.rpartition(":")[2]
+        and fingerprint(Path(file)) in (env_hash or "")
+    ):
+        return True
+    kind = registered.get(trained)
+    return given in (trained, object_name(kind) if kind else OBJECT + trained.rpartition(":")[2])
+
+
+def _mixed_tasks(values: Values) -> object:
+    """All that decides which tasks a mix has."""
+    if not isinstance(mix := values.get("mix", []), list):
+        return mix
+    keys = ("env", "name", "env_args", "data", "eval_data", "columns")
+    return [[m.get(key) or None for key in keys] if isinstance(m, dict) else m for m in mix]

@@ -1,0 +1,68 @@
+"""The runs that a model came from, and what it has seen in them."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from forkgym.core.errors import UsageError
+from forkgym.core.task import Task
+from forkgym.harness.config.schema import TrainConfig
+from forkgym.harness.config.values import with_nones
+from forkgym.harness.runs.folder import WARM_START, StoredRun
+
+log = logging.getLogger(__name__)
+
+
+def runs_behind(model: str) -> Iterator[StoredRun]:
+    """The run whose checkpoint this is, then the one that it started from, and so on."""
+    seen = set()
+    # By the path alone, since a run deletes its older checkpoints.
+    while (folder := Path(model).parent).name == "checkpoints" and folder not in seen:
+        seen.add(folder)
+        try:
+            yield (run := StoredRun.open(folder.parent))
+        except UsageError:
+            return
+        model = run.config["model"]
+
+
+def trained_on(model: str, tasks: Sequence[Task]) -> int:
+    """How many of the tasks the runs behind a model played or imitated, warm starts included."""
+    seen = set()
+    folders = [run.folder for run in runs_behind(model)]
+    folders += [folder / WARM_START for folder in folders]
+    for path in (folder / "trees.jsonl" for folder in folders):
+        # The run may be writing a line at this moment, or its trees may have been deleted.
+        with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+            for tree in map(json.loads, file):
+                seen |= {Task(tree["task"]).fingerprint, *tree["meta"].get("imitated", ())}
+    return sum(task.fingerprint in seen for task in tasks)
+
+
+def holdout_seed(config: TrainConfig) -> int:
+    """That of the model's first run, so that later ones validate on no task that it trained on."""
+    return int([config.seed, *(run.config["seed"] for run in runs_behind(config.model))][-1])
+
+
+def warn_of_changes(config: TrainConfig) -> None:
+    """Where the model would be prompted otherwise than it was trained."""
+    if not (run := next(runs_behind(config.model), None)):
+        return
+    before, now = with_nones(run.config), config.model_dump(exclude_none=True)
+    for section, keys in (
+        ("chat", ("syntax", "history", "template_args")),
+        ("growth", ("low_cue",)),
+        ("context", ("strategy", "summary_prompt")),
+    ):
+        for key in (key for key in keys if before[section].get(key) != now[section].get(key)):
+            _warn(f"{section}.{key}", before[section].get(key), now[section].get(key))
+    if before.get("cue") != now.get("cue"):
+        _warn("cue", before.get("cue"), now.get("cue"))
+
+
+def _warn(key: str, before: object, now: object) -> None:
+    log.warning(
+        "Warning: the model was trained with %s = %r, and this run has %r.", key, before, now
+    )

@@ -1,0 +1,236 @@
+"""The folder that a run owns, and the config that says whether it may be resumed."""
+
+import contextlib
+import datetime
+import hashlib
+import importlib.metadata
+import logging
+import os
+import platform
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import tomli_w
+
+from forkgym.algos.parts import PARTS, SHAPERS
+from forkgym.core.errors import UsageError
+from forkgym.core.messages import well_formed
+from forkgym.core.settings import Settings
+from forkgym.harness.config.schema import EvalConfig, RunConfig, TrainConfig
+from forkgym.harness.config.values import NONE, OBJECT, flatten, object_name
+from forkgym.harness.runs import atomic, checkpoints
+from forkgym.harness.runs.folder import FORMAT, GROWING, VALIDATION_TASKS, StoredRun
+
+log = logging.getLogger(__name__)
+
+_RESULTS = ("trees.jsonl", "summary.json", "metrics.jsonl", "checkpoints", "adapters")
+_PACKAGES = (
+    "forkgym",
+    "gymnasium",
+    "torch",
+    "transformers",
+    "peft",
+    "openai",
+    "bfcl-eval",
+    "playwright",
+)
+_HASHES = {
+    "record.data_hash": "the tasks differ",
+    "record.model_hash": "the model's files differ",
+    "record.teacher_hash": "the teacher's files differ",
+    "record.demonstrations_hash": "the demonstrations differ",
+    "record.warm_start_hash": "the warm start's demonstrations differ",
+    "record.template_hash": "the chat template differs",
+    "record.env_hash": "the environment's file differs, or a wrapper's or the agent's",
+}
+# These change where, how fast or how long a run goes, but not what it computes. Data files may
+# move, since their content is compared.
+FREE = re.compile(
+    r"(steps|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
+    r"|agent_timeout|(warm_start\.)?demonstrations|keep_checkpoints|track|by|max_cost|require"
+    r"|max_error_rate|trust|(vllm|ray)\..*"
+    r"|validation\.every|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
+    r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
+    r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"
+)
+
+
+def describe_run(
+    config: RunConfig, kind: str, env_files: list[Path], **record: Any
+) -> dict[str, Any]:
+    """What `config.toml` holds. It is itself a config file, from which the run can be repeated.
+
+    `env_files` hold the environment's code. `record` has further facts to compare on resuming.
+    """
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    values = config.model_dump(exclude={"out"}, exclude_none=True)
+    record |= {
+        "model_hash": fingerprint(Path(config.model)) if os.path.isdir(config.model) else None,
+        "teacher_hash": os.path.isdir(values.get("teacher", ""))
+        and fingerprint(Path(values["teacher"])),
+        "shaping_order": [label for label, own in values.get("shaping", {}).items() if own],
+        "template_hash": config.chat.template and fingerprint(Path(config.chat.template)),
+        "env_hash": "".join(map(fingerprint, [*env_files, *_named_code(values)])),
+    }
+    known = {key: value for key, value in record.items() if value}
+    values["record"] = {"format": FORMAT, "kind": kind, **known, "versions": versions}
+    return dict(_storable(values))
+
+
+def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], bool]) -> bool:
+    """Whether the folder holds this same run. Refuses one that holds another run's results."""
+    if not (folder / "config.toml").exists():
+        if found := [name for name in _RESULTS if (folder / name).exists()]:
+            raise UsageError(f"{folder} has a {found[0]} but no config.toml. Give another --out.")
+        return False
+    try:
+        run = StoredRun.open(folder)
+    except UsageError as error:
+        raise UsageError(f"{error} Or give another --out.") from None
+    stored, kind = run.config, run.kind
+    if kind != described["record"]["kind"]:
+        raise UsageError(f"{folder} holds the results of `forkgym {kind}`. Give another --out.")
+    before, now = dict(flatten(stored)), dict(flatten(described))
+    # A setting that is newer than the run has, as its default, what was done before it existed.
+    before = {key: value for key, value in _defaults(now) if key in now} | before
+    for values in (before, now):  # a file may move, where its content is compared
+        if "record.model_hash" in values:
+            values["model"] = ""
+        if "record.teacher_hash" in values:
+            values["teacher"] = ""
+        if "record.env_hash" in values and ".py:" in values["env"]:
+            values["env"] = os.path.basename(values["env"])
+        values.pop("chat.template", None)
+    changed = [
+        key
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key) and not FREE.fullmatch(key)
+    ]
+    if kind == "train" and changed == ["record.env_hash"] and has_results():
+        # Mending an environment must not cost the steps done so far.
+        log.warning("The environment's or the agent's file has changed since the run began.")
+        return True
+    if "record.model_hash" in before and "record.model_hash" not in now:
+        start = stored["model"]
+        if now["model"] == start:
+            raise UsageError(f"{start}, which the run started from, is gone. Restore it to resume.")
+    changes = [
+        _HASHES.get(key) or f"{key} was {before.get(key)!r} and is {now.get(key)!r}"
+        for key in changed
+    ]
+    if now["model"].startswith(OBJECT):
+        changes.append("the model is a Python object, which may have changed")
+    if changes and has_results():
+        raise UsageError(
+            f"{folder} holds a run with other settings: {'; '.join(changes)}. Give another --out, "
+            "or the same settings to resume it."
+        )
+    if not changes and now["backend"] == "openai" and before.get("base_url") != now.get("base_url"):
+        log.warning(
+            "Warning: the results in %s so far came from %s.", folder, before.get("base_url")
+        )
+    return not changes
+
+
+def write_config(folder: Path, described: dict[str, Any]) -> None:
+    atomic.replace(folder / "config.toml", [tomli_w.dumps(described)])
+
+
+def _defaults(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Of a run with these flattened settings, and of the built-in parts that they name."""
+    kinds: dict[str, type[Settings] | None]
+    kinds = {"": EvalConfig if settings["record.kind"] == "eval" else TrainConfig}
+    for key, name in settings.items():
+        section = key.removesuffix(".name")
+        if section in PARTS or re.fullmatch(r"shaping\.[^.]+", section):
+            kinds[f"{section}."] = PARTS.get(section, SHAPERS).get(name)
+    while kinds:
+        prefix, kind = kinds.popitem()
+        for name, field in kind.model_fields.items() if kind else ():
+            if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+                kinds[f"{prefix}{name}."] = field.annotation
+            # One that can be None is also absent where it was None.
+            elif not field.is_required() and type(None) not in get_args(field.annotation):
+                yield prefix + name, _storable(field.get_default(call_default_factory=True))
+
+
+def _named_code(values: Mapping[str, Any]) -> Iterator[Path]:
+    """The files of wrappers, users, scorers and call syntaxes that are given as `FILE.py:name`."""
+    for key, value in flatten(values):
+        is_argument = re.match(r"(mix\.\d+\.)?(env_args|wrappers)\.|chat\.syntax", key)
+        if (
+            is_argument
+            and isinstance(value, str)
+            and (match := re.fullmatch(r"(.+\.py):\w+", value))
+        ):
+            yield Path(match[1])
+
+
+def fingerprint(path: Path) -> str:
+    """Of a file, or of a model folder's weights. Of a large file it reads 256 spread pieces."""
+    weights = {*path.glob("*.safetensors"), *path.glob("*.bin")} if path.is_dir() else {path}
+    total = hashlib.blake2b(digest_size=8)
+    for each in sorted(weights):
+        with contextlib.suppress(OSError), each.open("rb") as file:  # loading it will say why
+            size = each.stat().st_size
+            for start in range(0, size, max(2**16, size // 256)):
+                file.seek(start)
+                total.update(file.read(2**16))
+    return total.hexdigest()
+
+
+def _storable(value: Any) -> Any:
+    """TOML has no null, and of a Python object it can only keep the type's name."""
+    if value is None:
+        return NONE
+    if isinstance(value, Mapping):
+        return {str(key): _storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    if isinstance(value, str | Path):
+        return well_formed(str(value))
+    plain = isinstance(value, int | float | datetime.date | datetime.time)
+    return value if plain else object_name(value)
+
+
+def checkpoint_to_resume(folder: Path, described: dict[str, Any]) -> Path | None:
+    """The folder's last checkpoint, or None to start afresh. Refuses another run's folder."""
+    same = resumes(folder, described, lambda: has_trained(folder))
+    last = checkpoints.latest(folder) if same else None
+    if not last and has_trained(folder):
+        raise UsageError(
+            f"{folder} holds a run but no step-N checkpoint to resume. Give another --out."
+        )
+    return last
+
+
+def has_trained(folder: Path) -> bool:
+    """Whether starting afresh would destroy more than the work since a checkpoint."""
+    copies = (folder / "checkpoints" / name for name in ("last", "best"))
+    finished = (folder / "summary.json").exists()
+    return (
+        finished
+        or any(checkpoints.steps(folder))
+        or any(c.is_dir() and not c.is_symlink() for c in copies)
+    )
+
+
+def rewind(folder: Path, state: checkpoints.TrainState, *, fresh: bool) -> None:
+    """Drop what was written after the checkpoint, so that no step is recorded twice."""
+    for name in GROWING:
+        path, size = folder / name, state.sizes.get(name, 0)
+        if atomic.size(path) < size:
+            log.warning("%s has lost lines since the checkpoint. They stay missing.", path)
+            size = path.read_bytes().rfind(b"\n") + 1 if path.exists() else 0
+        if atomic.size(path) > size:
+            os.truncate(path, size)
+    (folder / "summary.json").unlink(missing_ok=True)
+    if fresh:
+        (folder / VALIDATION_TASKS).unlink(missing_ok=True)
+        shutil.rmtree(folder / "checkpoints", ignore_errors=True)

@@ -1,0 +1,88 @@
+"""A folder that someone else wrote names no code that is run.
+
+A trained model's folder says which environment it was trained on, and so may name files to import,
+commands and hosts. Those are followed only if this user's own forkgym wrote them down.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from forkgym.core.cache import cache_folder
+from forkgym.core.errors import UsageError
+from forkgym.core.syntax.named import is_users_own
+from forkgym.envs.wrappers.named import WRAPPERS
+from forkgym.harness.config.values import Values, flatten
+
+_KEYS = ("env", "env_args", "wrappers", "mix", "agent")
+
+
+def remember(written: Mapping[str, Any]) -> None:
+    """`written` is a config as its file holds it."""
+    with contextlib.suppress(OSError):  # then it must be given again, like a stranger's
+        (path := _mark(written)).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+def remember_syntax(written: Mapping[str, Any]) -> None:
+    """Like `remember`, for an evaluation, from whose config only the call syntax is ever taken."""
+    if _own_syntax(written):
+        remember(written)
+
+
+def is_own(written: Mapping[str, Any]) -> bool:
+    return os.path.exists(_mark(written))
+
+
+def check(file: Path, written: Mapping[str, Any], taken: Values, given: Values) -> None:
+    """`taken` are the settings with what was taken from the file, and `given` the user's own."""
+    if given.get("trust") is True or is_own(written):
+        return
+    own = dict(flatten(given))
+    named = {key: taken[key] for key in _KEYS if key in taken}
+    for key, value in flatten(named | _own_syntax(taken)):
+        if key not in own and not _is_inert(key.split("."), value):
+            raise UsageError(
+                f"{file} was not written by you on this machine, and its {key} = {value!r:.200} "
+                "could run code. Read the file and give --trust, or give that setting yourself."
+            )
+
+
+def check_syntax(file: Path, written: Mapping[str, Any]) -> None:
+    """Refuse to import the call syntax that someone else's run names."""
+    if _own_syntax(written) and not is_own(written):
+        raise UsageError(
+            f"{file} was not written by you on this machine, and its chat.syntax = "
+            f"{written['chat']['syntax']!r:.200} would run code. Read both files. To trust them, "
+            "run that config again with its folder as --out."
+        )
+
+
+def _own_syntax(settings: Mapping[str, Any]) -> Values:
+    """The setting that names a call syntax to import, if there is one."""
+    chat = settings.get("chat")
+    syntax = chat.get("syntax") if isinstance(chat, Mapping) else None
+    return {"chat": {"syntax": syntax}} if is_users_own(syntax) else {}
+
+
+def _mark(written: Mapping[str, Any]) -> Path:
+    named = [*map(written.get, _KEYS), written.get("record", {}).get("env_source")]
+    if syntax := _own_syntax(written):
+        named.append(syntax)
+    text = json.dumps(named, sort_keys=True, default=repr)
+    return cache_folder("trusted") / hashlib.sha256(text.encode()).hexdigest()
+
+
+def _is_inert(path: list[str], value: object) -> bool:
+    if path[0] == "mix" and len(path) > 2:
+        return path[2] in ("name", "data", "eval_data", "columns") or _is_inert(path[2:], value)
+    if path == ["env"]:  # an installed one, and not a file or a module
+        return isinstance(value, str) and ":" not in value
+    if path[0] == "wrappers" and path[2:] == ["name"]:
+        return value in [*WRAPPERS]
+    is_number = isinstance(value, int | float) and "unconfined" not in path
+    return is_number or value is None or value == []

@@ -1,0 +1,1 @@
+"""A run's environments and tasks, and which tasks are held out."""

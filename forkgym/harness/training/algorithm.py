@@ -1,0 +1,127 @@
+"""An algorithm: its parts, and what they ask of the run."""
+
+import contextlib
+import inspect
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from forkgym.algos.parts import (
+    PARTS,
+)
+from forkgym.algos.shaping.stack import Shaped
+from forkgym.core.contracts import (
+    CreditContract,
+    GrowthContract,
+    LossContract,
+    ShaperContract,
+    needs_of,
+)
+from forkgym.core.errors import UsageError
+from forkgym.core.protocols import Curriculum, Growth, Loss, Rollouts, Schedule, Stateful
+from forkgym.core.task import Task
+from forkgym.core.tree import Tree
+from forkgym.harness.config.schema import TrainConfig
+
+T = TypeVar("T")
+
+
+@dataclass
+class Algorithm:
+    """The parts that a config names. Making it checks each part's contract."""
+
+    growth: Growth
+    credit: Any
+    """A `Credit`, or an async function that also takes a critic."""
+    loss: Loss
+    schedule: Schedule
+    shaping: dict[str, Any] = field(default_factory=dict)
+    """The shapers by their labels, in the order in which they act."""
+    curriculum: Curriculum | None = None
+
+    def __post_init__(self) -> None:
+        self.growth_contract = GrowthContract.of(self.growth)
+        self.credit_contract = CreditContract.of(self.credit)
+        self.shaper_contracts = [ShaperContract.of(shaper) for shaper in self.shaping.values()]
+        self.loss_contract = LossContract.of(self.loss)
+        Shaped(self.loss, [*self.shaping.values()])  # which checks the shapers' other attributes
+        self.needs = {need for part in self.parts.values() for need in needs_of(part)}
+        """All that any of the parts needs."""
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """Every part by its kind, and each shaper as `shaping.LABEL`."""
+        parts = {
+            "growth": self.growth,
+            "credit": self.credit,
+            "loss": self.loss,
+            "schedule": self.schedule,
+        }
+        if self.curriculum is not None:
+            parts["curriculum"] = self.curriculum
+        return parts | {f"shaping.{label}": shaper for label, shaper in self.shaping.items()}
+
+    @property
+    def samples(self) -> bool:
+        """Whether the model plays the training episodes itself."""
+        return "demonstrations" not in self.growth_contract.needs
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.needs & {"teacher", "teacher_logits"})
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """False for imitation and for distillation."""
+        return self.samples and not self.has_teacher
+
+    def budgets(self, config: TrainConfig) -> TrainConfig:
+        """The config with the statistics that the growth rule needs."""
+        count = max(config.sampling.top_logprobs, self.growth_contract.top_logprobs)
+        sampling = config.sampling.model_copy(update={"top_logprobs": count})
+        return config.model_copy(update={"sampling": sampling})
+
+    async def grow(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
+        """Have the growth rule play these tasks into trees."""
+        growing = self.growth(tasks, rollouts)
+        if not inspect.isawaitable(growing):
+            raise UsageError("A growth rule must be an async function.")
+        return checked_list(await growing, Tree, "A growth rule")
+
+    def demonstrations_for(self, trees: Sequence[Tree]) -> int | None:
+        """How many demonstrations a shaper mixes in with these trees; None if no shaper does so."""
+        for shaper in self.shaper_contracts:
+            if shaper.demonstrations:
+                return shaper.demonstrations(sum(len(tree.kept()) for tree in trees))
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the parts' states, which is checked to come back from a checkpoint as it is."""
+        states = {k: p.state_dict() for k, p in self.parts.items() if isinstance(p, Stateful)}
+        with contextlib.suppress(TypeError, ValueError):
+            if (stored := json.loads(json.dumps(states, allow_nan=False))) == states:
+                return dict(stored)
+        raise UsageError(
+            f"The state_dict of the {' or '.join(states)} must be plain JSON data: lists, finite "
+            "numbers, and dicts with text keys."
+        )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for kind, own in state.items():
+            self.parts[kind].load_state_dict(own)
+
+
+def checked_list(made: Any, kind: type[T], maker: str) -> list[T]:
+    """As a list, since a generator would be empty on its second use."""
+    items = list(made) if isinstance(made, Iterable) else [made]
+    if not all(isinstance(item, kind) for item in items):
+        raise UsageError(f"{maker} must return {kind.__name__} objects.")
+    return items
+
+
+def part_names(config: TrainConfig) -> dict[str, str]:
+    """The names of a built config's parts, by their kind."""
+    sections = {kind: getattr(config, kind) for kind in PARTS}
+    sections |= {f"shaping.{label}": own for label, own in config.shaping.items()}
+    return {kind: own["name"] for kind, own in sections.items() if own}

@@ -1,0 +1,21 @@
+"""What one training step learns from."""
+
+from dataclasses import dataclass
+
+from forkgym.core.tree import Tree
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The trees of one training step."""
+
+    step: int
+    """Counted from 1."""
+    trees: list[Tree]
+    """One for each task. In a supervised run, they are demonstrations."""
+    demonstrations: list[Tree]
+    """Those that a shaper mixes in with the sampled trees."""
+    metrics: dict[str, int]
+    """How stale the trees are, in an asynchronous run."""
+    ready_at: float
+    """When sampling ended, on the clock of `time.monotonic`."""

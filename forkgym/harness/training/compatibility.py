@@ -1,0 +1,85 @@
+"""Refuse an algorithm that does not fit its settings or its environment."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+
+from forkgym.algos.parts import (
+    CPPO,
+    SAO,
+    DCPOCredit,
+    MixedOutcomes,
+    Overlong,
+    RewardConditioned,
+    SweetRL,
+    T2POGrowth,
+)
+from forkgym.core.errors import UsageError
+from forkgym.core.protocols import Stateful
+from forkgym.core.task import Task
+from forkgym.harness.config.schema import NO_ENV, TrainConfig
+from forkgym.harness.tasksets.privileged import privileged
+from forkgym.harness.tasksets.taskset import TaskSet
+from forkgym.harness.training.algorithm import Algorithm, part_names
+
+log = logging.getLogger(__name__)
+
+
+def check_fit(
+    algorithm: Algorithm, config: TrainConfig, taskset: TaskSet, tasks: list[Task]
+) -> None:
+    """Raise `UsageError` if the algorithm does not suit the environment, which must be loaded."""
+    if config.agent and isinstance(algorithm.growth, RewardConditioned | T2POGrowth):
+        raise UsageError(
+            f"An agent runs its own loop, and the growth rule {config.growth['name']!r} steers "
+            "single turns. Use a flat recipe, such as --algo graph."
+        )
+    if taskset.fork_mode == "none" and algorithm.growth_contract.forks:
+        raise UsageError(
+            f"{taskset.kind.__name__} cannot be forked, which the growth rule "
+            f"{config.growth['name']!r} needs. Use a flat recipe, such as --algo graph, or set "
+            "growth.name=flat."
+        )
+    for kind, part in algorithm.parts.items():
+        if taskset.seeded and isinstance(part, MixedOutcomes | DCPOCredit):
+            raise UsageError(
+                f"The {kind} {part_names(config)[kind]!r} remembers tasks, and an environment "
+                "without tasks poses a new problem each time."
+            )
+    if isinstance(algorithm.credit, SweetRL):
+        for task in tasks:
+            algorithm.credit.note(task, partial(privileged, taskset))
+    loss = algorithm.loss
+    corrects = algorithm.loss_contract.correction != "none" or isinstance(loss, CPPO | SAO)
+    if config.staleness and not corrects:
+        log.warning("Warning: the loss %r does not correct for stale tokens.", config.loss["name"])
+    most = config.episode_tokens
+    for shaper in (each for each in algorithm.shaping.values() if isinstance(each, Overlong)):
+        if not 0 <= (free := shaper.span(most)[0]) < most:
+            raise UsageError(
+                f"The shaper 'overlong' would start at {free:g} tokens, and the budgets allow an "
+                f"episode {most}. Change its limit or its buffer."
+            )
+
+
+def missing_inputs(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
+    """Inputs that a part needs and lacks, or that nothing would use."""
+    shown = "demonstrations" in algorithm.needs
+    if algorithm.has_teacher and not config.teacher:
+        yield "distillation needs a model to learn from. Set teacher"
+    if config.teacher and not algorithm.has_teacher:
+        yield "no part learns from the teacher. Use --algo distill or gkd, or the shaper 'distill'"
+    if (config.demonstrations or config.min_reward is not None) and not shown:
+        yield (
+            "no part learns from demonstrations, so that setting and min_reward have no effect. "
+            "Use forkgym sft or the shaper 'chord'; expert iteration takes credit.min_reward"
+        )
+    growth = algorithm.growth
+    if config.ray.workers and (
+        algorithm.growth_contract.whole_batch or isinstance(growth, Stateful)
+    ):
+        yield "this growth rule needs a whole batch or its own state, which Ray's workers lack"
+    if config.staleness and not algorithm.samples:
+        yield "staleness has no effect where nothing is sampled"
+    if config.env == NO_ENV and algorithm.samples:
+        yield f"the recipe {config.algo!r} plays episodes, so it needs --env"

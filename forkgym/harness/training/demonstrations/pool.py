@@ -1,0 +1,189 @@
+"""Episodes to imitate: an oracle's, a run's, or those in a file of chats."""
+
+import itertools
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from forkgym.agents.context import Context
+from forkgym.agents.memory import Memory
+from forkgym.agents.scripted import ScriptedPolicy
+from forkgym.algos.growth.flat import Flat
+from forkgym.core.errors import UsageError
+from forkgym.core.messages import Message
+from forkgym.core.task import GROUP, Task, derive_seed, digest
+from forkgym.core.tree import CUT_OFF, Episode, Tree
+from forkgym.core.tree_format import read_trees
+from forkgym.envs.data.rows import read_rows
+from forkgym.harness.backends.backend import ORACLE
+from forkgym.harness.config.schema import NO_ENV, TrainConfig
+from forkgym.harness.metrics.attempts import drop_later_attempts
+from forkgym.harness.rollout.rollouts import Rollouts
+from forkgym.harness.tasksets.taskset import TaskSet, drawn_at
+from forkgym.harness.training.demonstrations.chat_files import read_chat, read_chats
+from forkgym.harness.training.demonstrations.retokenize import UnusableError, as_sampled
+
+log = logging.getLogger(__name__)
+
+
+class Shown(NamedTuple):
+    task: Task
+    episode: Episode | None = None
+    """None where the oracle has yet to play it."""
+
+
+class Demonstrations:
+    def __init__(
+        self,
+        config: TrainConfig,
+        taskset: TaskSet,
+        tasks: list[Task],
+        held: list[Task],
+        *,
+        failures: bool,
+    ) -> None:
+        self._config, self._taskset, self._tasks = config, taskset, tasks
+        self._sources = config.demonstrations or (ORACLE,)
+        # Also the held-out tasks beyond those that are validated on, and their variants.
+        self._reserved = _marks([*held, *taskset.tasks]) - _marks(tasks) | _marks(
+            taskset.reserved()
+        )
+        self._has_rewards = False
+        self._warned: set[str] = set()
+        self.skipped: Counter[str] = Counter()
+        """By the reason, since this was last cleared."""
+        self.pools: dict[str, list[Shown]] = {"good": [], "failed": []}
+        marks = []
+        for source in dict.fromkeys(self._sources):
+            before = len(self)
+            for pool, shown, mark in self._read(source):
+                if failures or pool == "good":
+                    self.pools[pool].append(shown)
+                    marks.append(mark)
+            if before == len(self):
+                raise UsageError(
+                    f"{source} has nothing to imitate: no chat, and no finished episode that "
+                    "succeeded or reached min_reward on a task that this run does not hold out."
+                )
+        self.hash = digest(marks)
+        if config.min_reward is not None and not self._has_rewards:
+            raise UsageError("min_reward has no effect on chats, which have no rewards.")
+        if failures and not all(self.pools.values()):
+            raise UsageError(
+                f"The growth rule {config.growth['name']!r} needs both good and failed episodes. "
+                "Give --demonstrations for a run that has both, or for the oracle and a run."
+            )
+
+    def __len__(self) -> int:
+        return sum(map(len, self.pools.values()))
+
+    async def draw(
+        self, pool: str, places: range, cue: str | None, memory: Memory, limit: int | None
+    ) -> list[Tree]:
+        """A stretch of the pool's endless order, in the model's tokens."""
+        seed = derive_seed(self._config.seed, "demonstrations", pool)
+        if self._sources == (ORACLE,):  # so that a mix's weights hold
+            tasks = self._taskset.batch(self._tasks, 0, places.stop, seed)[places.start :]
+            drawn = [Shown(task) for task in tasks]
+        else:
+            drawn = drawn_at(self.pools[pool], places, seed)
+        played = iter(await self._play([s.task for s in drawn if not s.episode], places.start))
+        trees = []
+        for task, episode in drawn:
+            try:
+                episode = episode or self._passed(next(played))
+                trees.append(as_sampled(task, episode, cue, memory, limit))
+            except UnusableError as error:
+                self._skip(task, *error.args)
+        return trees
+
+    def _skip(self, task: Task, reason: str, detail: str = "") -> None:
+        self.skipped[reason] += 1
+        if reason not in self._warned:
+            self._warned.add(reason)
+            where = task.origin or f"the task {task.id}"
+            log.warning(
+                "Warning: a demonstration is left out where %s. First: %s%s",
+                reason,
+                where,
+                detail and f" ({detail})",
+            )
+
+    async def _play(self, tasks: list[Task], place: int) -> list[Episode]:
+        def oracle(task: Task, messages: list[Message]) -> Any:
+            return self._taskset.script(ORACLE, task)(task, messages)
+
+        # An oracle reads the task as the environment words it, and the whole episode.
+        budgets = self._config.model_copy(update={"cue": None, "context": Context()})
+        seed = derive_seed(self._config.seed, ORACLE, place)
+        async with Rollouts(self._taskset.begin, ScriptedPolicy(oracle), budgets, seed) as rollouts:
+            return [tree.episodes()[0] for tree in await Flat(episodes=1)(tasks, rollouts)]
+
+    def _passed(self, episode: Episode) -> Episode:
+        if not episode.is_good(self._config.min_reward):
+            ending = episode.last.error or episode.last.reason or f"it earned {episode.reward:g}"
+            raise UnusableError("the oracle fails", ending)
+        return episode
+
+    def _read(self, source: str) -> Iterator[tuple[str, Shown, str]]:
+        """Each with its pool, and a hash of its content."""
+        is_played = source == ORACLE or os.path.isdir(source) or _holds_trees(source)
+        self._has_rewards |= is_played
+        if source == ORACLE:
+            if self._config.env == NO_ENV:
+                raise UsageError("Give --env, to imitate its oracle, or --demonstrations.")
+            for task in self._tasks:
+                self._taskset.script(ORACLE, task)
+                yield "good", Shown(task), ORACLE
+        elif os.path.isdir(source) and not os.path.isfile(os.path.join(source, "trees.jsonl")):
+            raise UsageError(f"{source} is no run folder. Give each file with --demonstrations.")
+        elif is_played:
+            yield from self._episodes(source)
+        else:
+            # With an environment, `columns` is for its data.
+            for row in read_chats(
+                source, self._config.columns if self._config.env == NO_ENV else {}
+            ):
+                arguments = row.get("chat_template_kwargs")
+                if arguments and arguments != self._config.chat.template_args:
+                    raise UsageError(
+                        f"{row.origin} is for chat.template_args = {arguments}. Set that."
+                    )
+                tree = read_chat(row)
+                yield "good", Shown(tree.task, tree.episodes()[0]), digest(row)
+
+    def _episodes(self, source: str) -> Iterator[tuple[str, Shown, str]]:
+        """Equal ones count once, or a confident policy's favourite would drown the rest."""
+        seen, held_out = set(), set()
+        for tree in read_trees(source):
+            if _marks([tree.task]) & self._reserved:
+                held_out.add(tree.task.fingerprint)
+                continue
+            drop_later_attempts(tree)
+            for episode in tree.scored():
+                # A reply that was cut off has no ending to learn.
+                turns = episode.turns
+                if turns and turns[-1].reason in CUT_OFF and not turns[-1].observation:
+                    turns = turns[:-1]
+                said = [m.to_dict() for m in turns[-1].conversation()] if turns else []
+                if said and (mark := digest(said)) not in seen:
+                    seen.add(mark)
+                    pool = "good" if episode.is_good(self._config.min_reward) else "failed"
+                    yield pool, Shown(tree.task, Episode(turns, turns[-1])), mark
+        if held_out:
+            log.warning(
+                "%d tasks of %s are held out here, and are not imitated.", len(held_out), source
+            )
+
+
+def _marks(tasks: Sequence[Task]) -> set[str]:
+    groups = {f"group {task[GROUP]}" for task in tasks if GROUP in task}
+    return {task.fingerprint for task in tasks} | groups
+
+
+def _holds_trees(source: str) -> bool:
+    with closing(read_rows(source)) as rows:  # type: ignore[type-var]
+        return any({"format", "turns", "task"} <= row.keys() for row in itertools.islice(rows, 1))

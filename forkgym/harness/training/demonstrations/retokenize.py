@@ -1,0 +1,71 @@
+"""Another's episode as if the model had sampled it, in the contexts that it would have seen."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from forkgym.agents.memory import Memory
+from forkgym.agents.rendering import encode_reply
+from forkgym.agents.rendering.renderer import Renderer
+from forkgym.core.messages import Message
+from forkgym.core.task import Task
+from forkgym.core.tree import UNFINISHED, Episode, Tree, Turn, acts, offered
+from forkgym.harness.rollout.branch import cued
+
+_COPIED = ("kind", "observation", "reward", "rewards", "terminated", "success", "reason")
+
+
+class UnusableError(Exception):
+    """Why a demonstration is left out."""
+
+
+def as_sampled(
+    task: Task, episode: Episode, cue: str | None, memory: Memory, limit: int | None
+) -> Tree:
+    """It is shown by this run's context strategy, unless an outside agent chose what to show."""
+    renderer = memory.renderer
+    assert renderer is not None
+    tree, last, copies = Tree(task), None, dict[Turn | None, Turn]()
+    for given in episode.turns if memory.context.summarises else acts(episode.turns):
+        assert given.message is not None
+        tools = offered(given)
+        turn = copies[given] = Turn(
+            parent=last,
+            prompt=given.prompt if last else cued(_uncued(given), cue),
+            tools=None if tools == offered(last) else tools,
+            message=encode_reply.in_own_words(renderer, given.message, tools),
+            origin="continue" if last else "start",
+            marks={"cue": cue} if cue and not last else {},
+            **{name: getattr(given, name) for name in _COPIED},
+        )
+        if given.kind == "captured":
+            turn.history, turn.follows = given.history, given.follows and copies[given.follows]
+        else:
+            memory.recall(turn)
+        _spell(renderer, renderer.rendered(turn), is_whole=UNFINISHED not in given.marks)
+        if limit and (length := len(turn.full_context()) + len(turn.action_ids)) > limit:
+            raise UnusableError("it does not fit the context", f"{length} tokens, over {limit}")
+        last = tree.add(turn)
+    assert last is not None
+    last.truncated = not last.terminated
+    return tree
+
+
+def _spell(renderer: Renderer, turn: Turn, is_whole: bool) -> None:
+    reply, context = turn.message, turn.full_context()
+    assert reply is not None
+    if not is_whole or any(call.error for call in reply.tool_calls):  # shown, but not to be learnt
+        turn.action_ids = encode_reply.written(renderer, context, reply)
+        turn.spans = [("forced", 0, len(turn.action_ids))]
+    elif ids := encode_reply.spell(renderer, context, reply, offered(turn)):
+        turn.action_ids = ids
+    else:
+        raise UnusableError("a reply would be read as another in this model's syntax")
+    turn.logprobs, turn.versions = [None] * len(turn.action_ids), [0] * len(turn.action_ids)
+
+
+def _uncued(first: Turn) -> Sequence[Message]:
+    if not (cue := first.marks.get("cue")):
+        return first.prompt
+    *opening, last = first.prompt
+    text = last.content.removesuffix(cue).removesuffix("\n\n")
+    return [*opening, dataclasses.replace(last, content=text)] if text else opening

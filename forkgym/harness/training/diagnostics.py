@@ -1,0 +1,94 @@
+"""Signs that a training run is not learning, in plain words."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from forkgym.core.tree import Tree
+
+_STEPS = 3
+_REPEAT = 25
+_NOTABLE_GAP = {"float32": 0.02, "bfloat16": 0.06}
+"""By the learner's precision. In bfloat16, rounding alone gives 0.02 to 0.03."""
+_NOTABLE_DRIFT = 0.5
+_CURES = {
+    "max_turns": "Raise max_turns, or see in `forkgym view` whether the model is going in circles.",
+    "turn_tokens": "Raise sampling.max_tokens.",
+    "episode_tokens": "Raise max_episode_tokens.",
+    "context": "Raise max_context, or shorten the observations.",
+}
+
+
+class Diagnostics:
+    """A sign must hold for some steps in a row, since one batch can be bad luck."""
+
+    def __init__(self, precision: str = "float32") -> None:
+        """`precision` is that of the learner's arithmetic."""
+        self._notable_gap = _NOTABLE_GAP[precision]
+        self._streaks: Counter[str] = Counter()
+
+    def warnings(
+        self, row: Mapping[str, Any], trees: Sequence[Tree], *, by_rewards: bool = True
+    ) -> Iterator[str]:
+        signs = dict(_signs(row, trees, self._notable_gap))
+        if by_rewards:
+            signs = dict(_lack_of_signal(row, trees)) | signs
+        self._streaks = Counter({name: self._streaks[name] + 1 for name in signs})
+        for name, steps in self._streaks.items():
+            if steps % _REPEAT == _STEPS:
+                yield f"For {steps} steps, {signs[name]}"
+
+
+def _lack_of_signal(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[tuple[str, str]]:
+    groups = [[round(e.reward, 9) for e in tree.scored()] for tree in trees]
+    if all(len(group) <= 1 for group in groups):  # then the batch is the group
+        groups = [[reward for group in groups for reward in group]]
+    idle = 0 in (row.get("trained_tokens"), row.get("advantage_share")) and not row.get(
+        "warming_up"
+    )
+    if idle and row.get("unplayed"):
+        yield "budget", "no token has had an advantage in what tokens_per_task allowed. Raise it."
+    elif all(len(set(group)) <= 1 for group in groups):
+        cure = (
+            "They all succeed: use harder tasks."
+            if row["success_rate"] == 1
+            else "Use easier tasks, worked examples, partial rewards or larger groups."
+        )
+        text = "all episodes of each task have earned the same, which gives little or no signal."
+        yield "variance", f"{text} {cure}"
+    elif idle:
+        text = "rewards have differed, but no token has had an advantage."
+        yield "advantage", f"{text} See whether the credit rule suits the growth rule."
+
+
+def _signs(
+    row: Mapping[str, Any], trees: Sequence[Tree], notable_gap: float
+) -> Iterator[tuple[str, str]]:
+    skipped = row.get("skipped_demonstrations")
+    if skipped and 3 * sum(skipped.values()) > row["demonstrations"]:
+        reason = max(skipped, key=skipped.get)
+        yield "skipped", f"over a quarter of the demonstrations have been left out, as {reason}."
+    if 3 * row.get("stale_tasks", 0) > row["tasks"]:
+        text = "over a quarter of the tasks have been dropped as stale, so slow ones go untrained."
+        yield "stale", f"{text} Raise staleness."
+    if (drift := row.get("stale_gap", 0)) > _NOTABLE_DRIFT:
+        text = f"stale tokens have been {drift:.2f} in log-probability from the current weights."
+        yield "drift", f"{text} Lower staleness or learner.lr."
+    if row.get("unjudged_tokens"):
+        yield "unjudged", "turns have not fitted the judge's context. Shorten what it is told."
+    reflections = [turn for tree in trees for turn in tree.roots if turn.kind == "reflection"]
+    if reflections and all(turn.dropped for turn in reflections):
+        text = "no reflection could be read, so nothing has been retried."
+        yield "reflections", f"{text} Raise growth.reflection_tokens, or use a stronger model."
+    if row["truncated"] > 0.75 * row["episodes"]:
+        reason = max(row["truncated_by"], key=row["truncated_by"].get)
+        cure = _CURES.get(reason, "")
+        yield "truncated", f"most episodes have been cut short, mainly by {reason}. {cure}".strip()
+    if 4 * row["errors"] > row["episodes"]:
+        text = "over a quarter of the episodes have been errors, so the rest may be no fair sample."
+        yield "errors", text
+    if (gap := row.get("logprob_gap") or 0) > notable_gap:
+        text = (
+            f"the sampler and the learner have disagreed, by {gap:.3f} in log-probability a token."
+        )
+        yield "gap", f"{text} Check that the server has the same model, dtype and quantisation."

@@ -1,0 +1,90 @@
+"""The training loop. `TrainingLoop.step` is one whole step."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from forkgym.core.concurrency import uninterrupted
+from forkgym.core.garbage import full_collections_postponed
+from forkgym.harness.config.schema import TrainConfig
+from forkgym.harness.console import Console
+from forkgym.harness.runs.checkpoints import TrainState
+from forkgym.harness.training.batch import Batch
+from forkgym.harness.training.checkpointer import Checkpointer
+from forkgym.harness.training.collector import RolloutCollector
+from forkgym.harness.training.model import TrainedModel
+from forkgym.harness.training.step_log import StepLog
+from forkgym.harness.training.updater import Updater
+from forkgym.harness.training.validation import Validator
+
+
+@dataclass
+class TrainingLoop:
+    """Makes a run's steps. It does not know which method it runs."""
+
+    config: TrainConfig
+    state: TrainState
+    model: TrainedModel
+    collector: RolloutCollector
+    updater: Updater
+    validator: Validator
+    log: StepLog
+    checkpointer: Checkpointer
+    console: Console
+    out: Path
+    """The `--out` that resumes this run: its folder or, for a warm start, the folder around it."""
+    unused_tokens: int = 0
+    """The tokens that an asynchronous run had sampled for further steps when it ended."""
+
+    async def step(self) -> None:
+        """Sample a batch of trees with the current weights, and learn from it."""
+        self.log.begin_step()
+        await self.model.sync_weights()
+        batch = await self.collector.next_batch()
+        # Ctrl-C waits for the update, so that there is a whole step to save.
+        await uninterrupted(self._learn_from(batch))
+
+    async def _learn_from(self, batch: Batch) -> None:
+        await self.model.make_room_to_learn()
+        with self.checkpointer.changing(), full_collections_postponed():
+            credited = await self.updater.assign_credit(batch)
+            metrics = await self.updater.update(batch, credited)
+            row = self.log.record_step(batch, metrics | self.collector.end_step(batch))
+        self.log.show_step(batch, row)
+
+    async def train(self, deadline: float) -> None:
+        """Make steps until the run is complete, or `time.monotonic()` has passed the deadline.
+
+        After an error or a Ctrl-C, the last whole step is saved where that is still possible.
+        """
+        try:
+            await self.validator.validate_if_due()
+            with self.console.bar("steps", self.config.steps, self.state.step) as advance:
+                while not self.reached_limit() and time.monotonic() < deadline:
+                    await self.step()
+                    advance()
+                    await self.checkpointer.save_if_due()
+                    await self.validator.validate_if_due()
+            self.unused_tokens = self.collector.unused_tokens
+            await self.collector.close()
+            await self.validator.validate()
+            await self.checkpointer.save()
+        except (Exception, asyncio.CancelledError):
+            await self.collector.close()
+            if self.checkpointer.can_save and self.state.step:
+                await self.checkpointer.save()
+                self.console.say(
+                    f"Step {self.state.step} is saved. To resume, run the same command with "
+                    f"--out {self.out}"
+                )
+            raise
+
+    def reached_limit(self) -> str | None:
+        """The name of the setting by which the run is complete, or None if it is not."""
+        if self.state.step >= self.config.steps:
+            return "steps"
+        token_limit = self.config.token_limit
+        if token_limit and self.state.sampled_tokens >= token_limit:
+            return "token_limit"
+        return None

@@ -1,0 +1,55 @@
+"""What a training run will learn from, and for how long. It is settled before a model loads."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from forkgym.core.task import Task
+from forkgym.harness.config.schema import TrainConfig
+from forkgym.harness.tasksets.taskset import TaskSet
+from forkgym.harness.training.algorithm import Algorithm
+from forkgym.harness.training.demonstrations.pool import Demonstrations
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One run: reinforcement learning, or a supervised run such as a warm start."""
+
+    config: TrainConfig
+    """With its length in `steps`, also where the user gave `epochs`."""
+    algorithm: Algorithm
+    taskset: TaskSet
+    tasks: list[Task]
+    held: list[Task]
+    """The validation tasks."""
+    demonstrations: Demonstrations | None
+    epoch_size: int
+    """The number of tasks or, in a supervised run, of demonstrations."""
+
+
+def make_plan(
+    config: TrainConfig,
+    algorithm: Algorithm,
+    taskset: TaskSet,
+    tasks: list[Task],
+    held: list[Task],
+) -> Plan:
+    """Read the demonstrations that the algorithm needs, and turn `epochs` into steps."""
+    demonstrations = None
+    epoch_size = len(tasks)
+    if "demonstrations" in algorithm.needs:
+        failures = "failures" in algorithm.needs
+        demonstrations = Demonstrations(config, taskset, tasks, held, failures=failures)
+        if not algorithm.samples:
+            epoch_size = len(demonstrations)
+    if config.epochs:
+        steps = math.ceil(round(config.epochs * epoch_size / config.tasks_per_step, 9))
+        config = config.model_copy(update={"steps": steps, "epochs": None})
+    if 0 < config.steps <= algorithm.credit_contract.warmup_steps:
+        log.warning(
+            "Warning: all %d steps are within credit.warmup_steps, so only the critic learns.",
+            config.steps,
+        )
+    return Plan(config, algorithm, taskset, tasks, held, demonstrations, epoch_size)

@@ -1,0 +1,197 @@
+"""A training run from its start or its last checkpoint: what it needs, and its folder."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from forkgym.core.errors import UsageError, require
+from forkgym.core.model_folders import base_of
+from forkgym.core.task import digest
+from forkgym.engine.settings import place
+from forkgym.harness.config.objects import LiveObjects, either
+from forkgym.harness.config.schema import TrainConfig
+from forkgym.harness.console import Console
+from forkgym.harness.runs import atomic, checkpoints, lineage, resume
+from forkgym.harness.runs.claim import claim
+from forkgym.harness.runs.folder import WARM_START
+from forkgym.harness.runs.resume import checkpoint_to_resume
+from forkgym.harness.tasksets.taskset import TaskSet
+from forkgym.harness.training import build, loggers, warm_start
+from forkgym.harness.training.algorithm import part_names
+from forkgym.harness.training.compatibility import check_fit
+from forkgym.harness.training.plan import Plan, make_plan
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Command:
+    """What the warm start and the RL of one `forkgym train` share."""
+
+    objects: LiveObjects
+    console: Console
+    started: float
+    """On the clock of `time.monotonic`. The time limit counts from here."""
+    is_dry: bool
+
+
+async def run_training(
+    config: TrainConfig,
+    objects: LiveObjects,
+    taskset: TaskSet,
+    console: Console,
+    trial: str | None = None,
+) -> dict[str, Any]:
+    """Train, after a warm start if the config has one, and return the summary.
+
+    With `trial`, a folder to throw away, it is a dry run.
+    """
+    command = _Command(objects, console, time.monotonic(), is_dry=bool(trial))
+    if objects.model is not None:
+        raise UsageError("The model to train must be a Hugging Face id or a folder.")
+    algorithm, config = build.build(config, objects)
+    warm_start.check(config, algorithm)
+    if place()[0]:
+        from forkgym.harness.training.model import follow
+
+        await follow(config, algorithm)
+        return {}
+    await taskset.load(either(objects.eval_data, config.eval_data))
+    config = taskset.fitted(config)
+    if trial:
+        config = config.model_copy(update={"out": trial})
+    tasks, held = taskset.for_training(config.validation.tasks, lineage.holdout_seed(config))
+    check_fit(algorithm, config, taskset, tasks)
+    lineage.warn_of_changes(config)
+    if taskset.tasks and (seen := lineage.trained_on(config.model, held)):
+        log.warning("Warning: the model has already trained on %d of the validation tasks.", seen)
+    plan = make_plan(config, algorithm, taskset, tasks, held)
+    warm_plan = None
+    if config.warm_start.is_on:
+        imitation, supervised = build.build(warm_start.supervised_config(config), LiveObjects())
+        try:
+            warm_plan = make_plan(supervised, imitation, taskset, tasks, held)
+        except UsageError as error:
+            raise UsageError(f"warm_start: {error}") from None
+    require("train", "Training", "torch", "transformers", "peft")
+    loggers.check(config.track)
+
+    if config.learner.lora_rank and checkpoints.run_of(base := Path(base_of(config.model))):
+        console.say(f"The adapter will need {base}, which its own run deletes if it goes on.")
+    with claim(config, "train") as folder:
+        if warm_plan:
+            return await _warm_start_then_train(warm_plan, plan, folder, command)
+        return await _train(plan, _describe(plan), folder, command)
+
+
+async def _warm_start_then_train(
+    warm_plan: Plan, plan: Plan, folder: Path, command: _Command
+) -> dict[str, Any]:
+    """Imitate in a folder inside `folder`, unless RL has begun, and go on from that model."""
+    assert warm_plan.demonstrations is not None
+    described = _describe(plan, warm_start_hash=warm_plan.demonstrations.hash)
+    warm_summary: dict[str, Any] = {}
+    if not checkpoint_to_resume(folder, described):
+        resume.write_config(folder, described)
+        inner = warm_plan.config.model_copy(update={"out": str(folder / WARM_START)})
+        with claim(inner, "train") as inner_folder:
+            warm_summary = await _train(
+                warm_plan, _describe(warm_plan), inner_folder, command, before_rl=True
+            )
+        if warm_summary.get("stopped_by") == "time_limit":
+            command.console.say(
+                "The time limit ended the warm start. To resume, run the same command with "
+                f"--out {folder}"
+            )
+            return warm_summary
+        warm_start.free_memory()
+
+    warm_steps = _as_run(warm_plan.config, command).steps
+    continued = warm_start.continued_config(plan.config, folder, warm_steps)
+    summary = await _train(replace(plan, config=continued), described, folder, command)
+    if command.is_dry:
+        summary["projected_seconds"] += warm_summary["projected_seconds"]
+        minutes = summary["projected_seconds"] / 60
+        command.console.say(f"The warm start and RL would take about {minutes:.1f} minutes in all.")
+    return summary
+
+
+async def _train(
+    plan: Plan,
+    described: dict[str, Any],
+    folder: Path,
+    command: _Command,
+    *,
+    before_rl: bool = False,
+) -> dict[str, Any]:
+    """Start or resume one run in its folder. `described` is what its `config.toml` holds.
+
+    A run `before_rl` is a warm start. It is not validated, since RL does that at its step 0.
+    """
+    config, console = _as_run(plan.config, command), command.console
+    last = checkpoint_to_resume(folder, described)
+    state = checkpoints.read_state(last) if last else checkpoints.TrainState()
+    if state.step > config.steps:
+        raise UsageError(f"{folder} has done {state.step} steps already, over {config.steps}.")
+    _announce(plan, folder, console)
+
+    # These import torch, which takes seconds. All that can be refused without it has been.
+    from forkgym.harness.training import dry_run, outcome
+    from forkgym.harness.training.open_loop import open_loop
+
+    validation_tasks = [] if before_rl else plan.held
+    async with open_loop(
+        replace(plan, config=config),
+        command.objects,
+        folder,
+        described,
+        state,
+        console,
+        resume_from=last,
+        validation_tasks=[] if command.is_dry else validation_tasks,
+        out=folder.parent if before_rl else folder,
+    ) as loop:
+        await loop.train(deadline=command.started + (config.time_limit or math.inf))
+        if command.is_dry:
+            found = await dry_run.measure(plan, loop.model, folder, len(validation_tasks))
+            dry_run.show(found, console)
+            return found
+    summary = outcome.summarize_run(loop, folder, time.monotonic() - command.started)
+    atomic.replace_json(folder / "summary.json", summary)
+    outcome.show_outcome(summary, state, plan, console)
+    return summary
+
+
+def _announce(plan: Plan, folder: Path, console: Console) -> None:
+    what = "tasks" if plan.algorithm.samples else "demonstrations"
+    console.say(f"Training {plan.config.model} on {plan.epoch_size} {what}, into {folder}")
+    names = part_names(plan.config).items()
+    console.say(", ".join(f"{kind.partition('.')[0]} {name}" for kind, name in names))
+
+
+def _as_run(config: TrainConfig, command: _Command) -> TrainConfig:
+    """The config itself or, in a dry run, with only the few steps that are timed."""
+    if not command.is_dry:
+        return config
+    from forkgym.harness.training import dry_run
+
+    trial = {"steps": dry_run.STEPS, "track": (), "staleness": 0}
+    return config.model_copy(update=trial | {"time_limit": None, "token_limit": None})
+
+
+def _describe(plan: Plan, warm_start_hash: str | None = None) -> dict[str, Any]:
+    """What `config.toml` holds: the settings, and hashes of what the run learns from."""
+    return resume.describe_run(
+        plan.config,
+        "train",
+        plan.taskset.files,
+        data_hash=digest(plan.tasks, plan.held),
+        demonstrations_hash=plan.demonstrations and plan.demonstrations.hash,
+        warm_start_hash=warm_start_hash,
+        env_source=plan.taskset.source,
+        # Unlike `data_hash`, this is the same for all seeds, which hold out different tasks.
+        tasks_hash=digest(sorted(task.fingerprint for task in plan.taskset.tasks)),
+    )

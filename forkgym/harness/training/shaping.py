@@ -1,0 +1,49 @@
+"""What shapers are given, and what they change, outside the loss."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from forkgym.core.batch import Path
+from forkgym.core.contracts import ShaperContract
+from forkgym.core.errors import UsageError
+from forkgym.core.tree import Tree, Turn
+
+
+def with_verdicts(trees: Sequence[Tree], paths: Sequence[Path]) -> list[Path]:
+    """The paths, with a `verdict` on those whose tree's episodes all ended alike."""
+    verdicts: dict[Turn, int] = {}
+    for tree in trees:
+        ends = {(round(episode.reward, 9), episode.solved) for episode in tree.scored()}
+        if len(ends) == 1 and len(tree.scored()) > 1:
+            _, solved = ends.pop()
+            verdicts |= dict.fromkeys(tree.turns(), 1 if solved else -1)
+    return [replace(p, verdict=verdicts.get(p.turns[0], 0)) if p.turns else p for p in paths]
+
+
+@contextlib.contextmanager
+def shaped_rewards(
+    trees: Sequence[Tree], shapers: Iterable[ShaperContract], episode_tokens: int
+) -> Iterator[None]:
+    """Within this, rewards include the shapers'. What is stored and reported does not."""
+    extra: defaultdict[Turn, float] = defaultdict(float)
+    for shaper in shapers:
+        if shaper.pay is None:
+            continue
+        for turn, amount in shaper.pay(trees, episode_tokens).items():
+            if not math.isfinite(amount):
+                raise UsageError(f"A shaper must pay finite amounts, not {amount!r}.")
+            extra[turn] += float(amount)
+    episodes = [episode for tree in trees for episode in tree.scored()] if extra else []
+    usual = [(t, t.reward, t.success) for t in (*extra, *(episode.last for episode in episodes))]
+    for episode in episodes:
+        episode.last.success = episode.solved  # which may rest on the reward
+    for turn, amount in extra.items():
+        turn.reward, turn.marks["shaped_reward"] = turn.reward + amount, amount
+    try:
+        yield
+    finally:
+        for turn, reward, success in usual:
+            turn.reward, turn.success = reward, success

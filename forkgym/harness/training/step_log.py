@@ -1,0 +1,116 @@
+"""What a run records and shows about its steps and validations."""
+
+import json
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from forkgym.core import tree_format
+from forkgym.core.tree import Tree
+from forkgym.harness.console import Console, headline
+from forkgym.harness.metrics import stats
+from forkgym.harness.runs import atomic
+from forkgym.harness.runs.checkpoints import TrainState
+from forkgym.harness.training.batch import Batch
+from forkgym.harness.training.diagnostics import Diagnostics
+from forkgym.harness.training.loggers import Track
+from forkgym.harness.training.model import TrainedModel
+from forkgym.harness.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+"""A line of `metrics.jsonl` or of `validation.jsonl`. docs/formats.md describes its keys."""
+_SCORES = ("mean_reward", "success_rate", "success_rate_with_errors")
+
+
+class StepLog:
+    """Writes to the run's files, its state, the console, and the loggers that `track` names."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: TrainedModel,
+        state: TrainState,
+        folder: Path,
+        console: Console,
+        track: Track,
+    ) -> None:
+        self._config, self._algorithm = plan.config, plan.algorithm
+        self._model, self._state, self._folder = model, state, folder
+        self._console, self._track = console, track
+        self._diagnostics = Diagnostics(str(model.network.dtype).removeprefix("torch."))
+        self._step_began = 0.0
+
+    def begin_step(self) -> None:
+        self._step_began = time.monotonic()
+
+    def record_step(self, batch: Batch, metrics: Row) -> Row:
+        """Store a step's trees and metrics, and count the step as done. Returns its row."""
+        row = self._row(batch, metrics)
+        if batch.demonstrations and batch.trees:
+            imitated = [tree.task.fingerprint for tree in batch.demonstrations]
+            batch.trees[0].meta["imitated"] = imitated
+        _drop_candidates(batch.trees, keep=self._config.sampling.top_logprobs)
+        self._append("trees.jsonl", batch.trees, "metrics.jsonl", row)
+        state = self._state
+        state.step, state.version = batch.step, self._model.network.version
+        state.sampled_tokens += row["sampled_tokens"]
+        state.parts = self._algorithm.state_dict()
+        return row
+
+    def show_step(self, batch: Batch, row: Row) -> None:
+        """Print a step's line and any warnings, and pass its row to the loggers."""
+        by_rewards = self._algorithm.learns_from_rewards
+        figures = [f"step {batch.step}/{self._config.steps}", headline(row)]
+        for key in ("critic_loss", "loss", "teacher_kl"):
+            # A policy gradient's loss says nothing about how well a run is going.
+            if key in row and not (key == "loss" and by_rewards):
+                figures.append(f"{key} {row[key]:.3f}")
+        if skipped := sum(row.get("skipped_demonstrations", {}).values()):
+            figures.append(f"skipped {skipped}")
+        figures.append(f"{time.monotonic() - self._step_began:.1f} s")
+        self._console.say("  ".join(figures))
+        self._console.members(row)
+        if row["errors"]:
+            self._console.say(f"  first error: {row['first_error']}")
+        for warning in self._diagnostics.warnings(row, batch.trees, by_rewards=by_rewards):
+            log.warning("Warning: %s", warning)
+        self._track("train", row)
+
+    def record_validation(self, trees: Sequence[Tree], row: Row) -> None:
+        self._append("validation_trees.jsonl", trees, "validation.jsonl", row)
+        self._state.validations.append(row)
+
+    def show_validation(self, row: Row) -> None:
+        self._console.say(f"validation at step {row['step']}  {headline(row)}")
+        self._console.members(row)
+        self._track("validation", row)
+
+    def _row(self, batch: Batch, metrics: Row) -> Row:
+        summary = stats.summarize(batch.trees)
+        row = {"step": batch.step, **summary.figures(), **summary.whole.growth_figures(), **metrics}
+        # These were sampled too, although they are in no tree.
+        row["sampled_tokens"] += row.get("proposed_tokens", 0) + row.get("stale_tokens", 0)
+        if not self._algorithm.samples:
+            # The scores would be the demonstrations', and look like the model's.
+            for figures in (row, *row.get("by_env", {}).values()):
+                figures |= dict.fromkeys(_SCORES) | {"mean_rewards": {}}
+        row["rollout_seconds"] = batch.ready_at - self._step_began
+        row["update_seconds"] = time.monotonic() - batch.ready_at
+        return row
+
+    def _append(self, tree_file: str, trees: Sequence[Tree], row_file: str, row: Row) -> None:
+        atomic.append(self._folder / tree_file, map(tree_format.encode, trees))
+        atomic.append(self._folder / row_file, [json.dumps(row).encode()])
+
+
+def _drop_candidates(trees: Sequence[Tree], keep: int) -> None:
+    """Drop the top log-probabilities that only the growth rule needed, since they would fill most
+    of `trees.jsonl`. The user asked for `keep` of them at each token."""
+    for tree in trees:
+        tree.meta["sampling"] = tree.meta["sampling"] | {"top_logprobs": keep}
+        for turn in tree.turns():
+            turn.top_logprobs = [top[:keep] for top in turn.top_logprobs] if keep else []

@@ -1,0 +1,99 @@
+"""The second half of a training step: from trees to advantages, and from those to new weights."""
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from forkgym.algos.shaping.stack import Shaped
+from forkgym.core.batch import Path
+from forkgym.core.errors import UsageError
+from forkgym.core.task import derive_seed
+from forkgym.core.tree import Tree
+from forkgym.harness.training.algorithm import checked_list
+from forkgym.harness.training.batch import Batch
+from forkgym.harness.training.critic import open_critic
+from forkgym.harness.training.model import TrainedModel
+from forkgym.harness.training.plan import Plan
+from forkgym.harness.training.shaping import shaped_rewards, with_verdicts
+from forkgym.harness.training.stored_advantages import note_advantages
+
+
+@dataclass(frozen=True)
+class Credited:
+    """What the credit rule made of a batch."""
+
+    paths: list[Path]
+    metrics: dict[str, float]
+    """Those of its critic, if it has one."""
+
+
+class Updater:
+    """Runs an algorithm's credit rule, shapers, schedule and loss on the model."""
+
+    def __init__(self, plan: Plan, model: TrainedModel) -> None:
+        self._plan, self._algorithm, self._model = plan, plan.algorithm, model
+        self._on_model_thread = model.backend.run
+
+    async def assign_credit(self, batch: Batch) -> Credited:
+        """Give each sampled token an advantage, from rewards that include the shapers' own."""
+        algorithm, config = self._algorithm, self._plan.config
+        if algorithm.curriculum:
+            algorithm.curriculum.observe(batch.trees)
+        if config.staleness:
+            await self._on_model_thread(self._model.learner.begin_step)
+        with shaped_rewards(batch.trees, algorithm.shaper_contracts, config.episode_tokens):
+            if algorithm.credit_contract.critic:
+                return await self._assign_with_critic(batch)
+            paths = await self._on_model_thread(self._assign, batch.trees)
+        return Credited(paths, {})
+
+    async def update(self, batch: Batch, credited: Credited) -> dict[str, float]:
+        """Make the step's optimiser updates, and return their metrics."""
+        # While only the critic learns, the policy is not to move towards demonstrations either.
+        demonstrations = [] if credited.metrics.get("warming_up") else batch.demonstrations
+        arguments = (batch.trees, credited.paths, demonstrations)
+        metrics = credited.metrics | await self._on_model_thread(self._optimise, *arguments)
+        for shaper in self._algorithm.shaper_contracts:
+            if shaper.adapt:
+                metrics |= shaper.adapt(metrics) or {}
+        return {name: _as_plain_number(value) for name, value in metrics.items()}
+
+    def _assign(self, trees: Sequence[Tree]) -> list[Path]:
+        return checked_list(self._algorithm.credit(trees), Path, "A credit rule")
+
+    async def _assign_with_critic(self, batch: Batch) -> Credited:
+        seed = derive_seed(self._plan.config.seed, batch.step, "critic")
+        critic = open_critic(self._model, self._plan.config, self._plan.taskset, seed)
+        assigning = self._algorithm.credit(batch.trees, critic)
+        if not inspect.isawaitable(assigning):
+            raise UsageError("A credit rule with a critic must be an async function.")
+        paths = checked_list(await assigning, Path, "A credit rule")
+        return Credited(paths, critic.metrics())
+
+    def _optimise(
+        self, trees: Sequence[Tree], paths: list[Path], demonstrations: Sequence[Tree]
+    ) -> dict[str, float]:
+        """The schedule cuts the paths into minibatches, and calls `learner.update` on each."""
+        algorithm = self._algorithm
+        note_advantages(paths)
+        loss = algorithm.loss
+        if algorithm.shaping:
+            loss = Shaped(loss, [*algorithm.shaping.values()])
+            paths = with_verdicts(trees, paths)
+            paths += _paths_to_imitate(demonstrations, beside=paths)
+        return dict(algorithm.schedule(paths, loss, self._model.learner))
+
+
+def _paths_to_imitate(demonstrations: Sequence[Tree], beside: Sequence[Path]) -> list[Path]:
+    """They join the sampled paths' groups, so that no minibatch holds demonstrations alone."""
+    groups = [*dict.fromkeys(path.group for path in beside)] or [0]
+    return [
+        replace(Path.per_episode(tree.episodes()[0], 1.0, group=group), demonstration=True)
+        for group, tree in zip(itertools.cycle(groups), demonstrations)
+    ]
+
+
+def _as_plain_number(value: float) -> float:
+    """A part may give a tensor or a NumPy number, which JSON cannot hold."""
+    return value if isinstance(value, int) else float(value)

@@ -1,0 +1,178 @@
+"""What the page shows of a run, as JSON data."""
+
+import gc
+import json
+import os
+import secrets
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from forkgym.core.errors import UsageError
+from forkgym.core.messages import Message, ToolCall
+from forkgym.core.tree import Turn, values_below
+from forkgym.harness.config.values import flatten
+from forkgym.harness.runs import atomic, tree_store
+from forkgym.harness.runs.folder import StoredRun
+from forkgym.harness.viewer.tokens import Speller
+
+_FILES = {"trees": tree_store.TREES, "validation": "validation_trees.jsonl"}
+_SECONDS_TO_READ = 0.5
+_FIRST_BYTES = 2**18
+_MARK = 64
+
+
+class RunData:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.run = StoredRun.open(folder)
+        names = _FILES if self.run.kind == "train" else ["trees"]
+        self.indexes = {name: Index(self.run, _FILES[name]) for name in names}
+        self._speller = Speller(self.run)
+
+    def overview(self) -> dict[str, Any]:
+        run = self.run = StoredRun.open(self.run.folder)
+        return {
+            "name": run.folder.resolve().name,
+            "kind": run.kind,
+            "config": {key: str(value) for key, value in flatten(run.config)},
+            "summary": run.summary(),
+            "train": [_numbers(row) for row in run.lines("metrics.jsonl")],
+            "validation": run.lines("validation.jsonl"),
+            "sets": [*self.indexes],
+        }
+
+    def tree(self, name: str, offset: int) -> dict[str, Any]:
+        try:
+            tree = tree_store.tree_at(self.indexes[name].path, offset)
+        except (ValueError, OSError):
+            raise UsageError("That tree has moved. Open it again from the table.") from None
+        numbers = {turn: number for number, turn in enumerate(tree.turns())}
+        values = values_below(tree.scored())
+        turns = [
+            _turn(turn)
+            | self._speller.spell(turn)
+            | {"parent": numbers[turn.parent] if turn.parent else None, "value": values.get(turn)}
+            for turn in numbers
+        ]
+        return {
+            "id": tree.task.id,
+            "task": _written(tree.task),
+            "step": tree.meta.get("step"),
+            "attempts": tree.meta.get("attempts", 1),
+            "turns": turns,
+        }
+
+
+class Index:
+    """The table's rows for one file of trees. It follows the file as it grows or is replaced."""
+
+    def __init__(self, run: StoredRun, name: str) -> None:
+        self.path = run.folder / name
+        self._run = run
+        self._rows: list[list[Any]] = []
+        self._version = secrets.randbelow(2**40)  # an open page may have had another server
+        self._read = (0, _mark(self.path, 0))
+
+    def rows(self, version: int = -1, since: int = 0) -> dict[str, Any]:
+        """Those from `since` on, if the caller has the earlier ones of this version."""
+        gc.disable()  # it would go through all the new rows again and again, for most of the time
+        try:
+            is_whole = self._catch_up()
+        finally:
+            gc.enable()
+        start = since if version == self._version else 0
+        return {
+            "version": self._version,
+            "start": start,
+            "rows": self._rows[start:],
+            "whole": is_whole,
+        }
+
+    def _catch_up(self) -> bool:
+        end, mark = self._read
+        if mark != _mark(self.path, end):
+            self._rows, self._version, end = [], self._version + 1, 0
+        size = atomic.size(self._run.folder / tree_store.SCORES)
+        if not end and size:
+            # A large table's first rows go out alone, so that the page does not wait for all.
+            is_part = not self._rows and size > _FIRST_BYTES
+            scores = self._run.lines(tree_store.SCORES, _FIRST_BYTES if is_part else -1)
+            self._rows = [_row(score, number) for number, score in enumerate(scores)]
+            if is_part:
+                return False
+            end = self.path.stat().st_size if self.path.exists() else 0
+        deadline, is_whole = time.monotonic() + _SECONDS_TO_READ, True
+        for start, stop, tree in tree_store.stored(self.path, end):
+            key = tree.meta.get("index", start)
+            self._rows.append(_row(tree_store.score_row(tree, start), key, tree.meta.get("step")))
+            end = stop
+            if not (is_whole := time.monotonic() < deadline):
+                break
+        self._read = (end, _mark(self.path, end))
+        return is_whole
+
+
+def _mark(path: Path, end: int) -> object:
+    """It stays the same as long as the file only grows."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, end - _MARK))
+            return os.fstat(file.fileno()).st_ino, file.read(min(end, _MARK))
+    except FileNotFoundError:
+        return None
+
+
+def _row(score: dict[str, Any], key: int, step: int | None = None) -> list[Any]:
+    """A list, in the order of `ROW` in run.js, since there may be very many."""
+    rewards, count = score["rewards"], len(score["rewards"])
+    successes = score["successes"]
+    is_judged = successes.count(None) < count or score["truncated"]
+    tags = [f"{tag}: {', '.join(values)}" for tag, values in score["tags"].items()]
+    return [
+        key,
+        score["offset"],
+        score["id"],
+        step,
+        "; ".join([score["env"], *tags] if score["env"] else tags),
+        sum(rewards) / count if count else None,
+        successes.count(True) / count if is_judged else None,
+        count,
+        score["errors"],
+        score["truncated"],
+        score["turns"] / count if count else None,
+        score["tokens"],
+    ]
+
+
+def _numbers(row: dict[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in flatten(row) if isinstance(value, int | float)}
+
+
+def _written(value: object, indent: int | None = 2) -> str:
+    """Here and not in the page, where long numbers would be rounded."""
+    return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def _message(message: Message) -> dict[str, Any]:
+    def written(call: ToolCall) -> str:
+        arguments = ", ".join(f"{k}={_written(v, None)}" for k, v in call.arguments.items())
+        return call.text or call.name if call.error else f"{call.name}({arguments})"
+
+    plain = {
+        key: getattr(message, key) for key in ("role", "content", "reasoning", "name", "is_error")
+    }
+    return plain | {"calls": [*map(written, message.tool_calls)]}
+
+
+def _turn(turn: Turn) -> dict[str, Any]:
+    plain = "kind origin dropped reward rewards rank done success truncated reason error".split()
+    trained = [(length, value) for length, value in turn.advantages if value is not None]
+    return {name: getattr(turn, name) for name in plain} | {
+        "prompt": [*map(_message, turn.prompt)],
+        "seen": [*map(_message, turn.seen())] if turn.history or turn.follows else [],
+        "message": turn.message and _message(turn.message),
+        "details": (turn.details and _written(turn.details)) or "",
+        "observation": [*map(_message, turn.observation)],
+        "advantage": fmean([v for _, v in trained], [n for n, _ in trained]) if trained else None,
+    }

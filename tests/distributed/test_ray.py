@@ -1,0 +1,67 @@
+"""Episodes on a real Ray cluster of two nodes, on the loopback address."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import forkgym
+from forkgym.envs import Directory
+from tests.support import kit
+from tests.support.toy import Agree, one_step
+
+
+class Placed(Directory):
+    """Look facts up."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = Path(folder)
+
+    def start(self, task):
+        import ray
+
+        if ray.is_initialized():
+            (self.folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+        if task.id == "test-5" and (fuse := self.folder / "fuse").exists():
+            fuse.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return f"{super().start(task)} {self.np_random.integers(10**6)}"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps it to loopback
+        patch.setenv("PYTHONPATH", str(kit.ROOT))
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        from ray.cluster_utils import Cluster
+
+        node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
+        made = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+        made.add_node(**node)
+        yield {"workers": 2, "address": made.address}
+        made.shutdown()
+
+
+def test_two_nodes_give_the_trees_of_one_process_although_a_worker_is_killed(cluster, caplog):
+    settings = {"env": Placed, "env_args": {"folder": os.getcwd()}, "model": "oracle"}
+    settings |= {"limit": 24, "samples": 2, "concurrency": 8, "quiet": True}
+    forkgym.evaluate(out="here", **settings)
+    Path("fuse").touch()
+    forkgym.evaluate(out="there", ray=cluster, **settings)
+    assert Path("there/trees.jsonl").read_text() == Path("here/trees.jsonl").read_text()
+    assert "a worker has died" in caplog.text and len([*Path().glob("node-*")]) >= 2
+
+
+def test_training_grows_the_same_forked_trees_there(cluster, toy):
+    def shape(out, **more):
+        settings = {"env": Agree, "growth": {"name": "every_turn"}, "validation": {"tasks": 4}}
+        trees, rows = one_step(toy, out, steps=2, **settings, **more)
+        assert rows[0]["forks"] and rows[0].get("logprob_gap_max", 0) < 1e-4
+        return [[(t.rank, t.action_ids, t.reward) for t in tree.turns()] for tree in trees]
+
+    assert shape("there", ray=cluster) == shape("here")
+    assert shape("ahead", ray=cluster, staleness=1)

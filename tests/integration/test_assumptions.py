@@ -1,0 +1,126 @@
+"""Where vLLM, transformers, Gymnasium and MCP do something other than one would think."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium
+import pytest
+from aiohttp import web
+
+import forkgym
+from forkgym import EnvError
+from forkgym.agents.rendering.renderer import Renderer
+from forkgym.agents.settings import Chat
+from forkgym.envs import MCP
+from forkgym.envs.registry import env_factory
+from tests.support import kit
+from tests.support.envs import Counter
+from tests.support.faulty_server import chat, serve
+
+VLLM = [{"id": "m", "owned_by": "vllm"}]
+
+
+def first_turn(reply, **sampling):
+    with serve(lambda *_: reply, VLLM) as url:
+        return forkgym.run(Counter, "m", {}, base_url=url, max_turns=1, sampling=sampling).last
+
+
+def test_vllm_reports_calls_for_a_reply_that_was_cut_off():
+    calls = [{"id": "c", "function": {"name": "add", "arguments": '{"amount": 1}'}}]
+    reply = chat(finish="tool_calls", tool_calls=calls)
+    cut, whole = first_turn(reply, max_tokens=2), first_turn(reply, max_tokens=3)
+    assert (cut.reason, cut.reward, whole.reward) == ("turn_tokens", 0, 0.25)
+
+
+def test_vllm_names_the_stop_string_that_it_left_out():
+    reply = chat("<answer>3")
+    reply["choices"][0]["stop_reason"] = "</answer>"
+    assert first_turn(reply, stop=["</answer>"]).success
+
+
+def test_a_models_stop_tokens_may_stand_only_in_its_config(tiny):
+    (Path(shutil.copytree(tiny, "model")) / "generation_config.json").unlink()
+    config = json.loads((file := Path("model/config.json")).read_text())
+    file.write_text(json.dumps(config | {"eos_token_id": [7, 9]}))
+    assert {7, 9} < {*Renderer.load("model", Chat()).stop_ids}
+
+
+def test_a_tokenizer_may_have_several_templates(letters):
+    shutil.copytree(letters["model"], "model")
+    tokenizer = kit.tokenizer()
+    tokenizer.chat_template = {"default": kit.CHATML, "tool_use": kit.CHATML}
+    tokenizer.save_pretrained("model")
+    forkgym.train(**letters | {"model": "model"}, steps=0, out="run")
+    forkgym.export("run", "model", "served", quiet=True)
+    assert Renderer.load("served", Chat()).tokenizer.chat_template == tokenizer.chat_template
+
+
+def test_gymnasium_would_take_max_episode_steps_for_its_own(monkeypatch):
+    monkeypatch.setattr("forkgym.envs.registry.registered", {})
+
+    @forkgym.register("test/Limited-v0")
+    class Limited(Counter):
+        def __init__(self, max_episode_steps=1):
+            self.most = max_episode_steps
+
+    assert env_factory("test/Limited-v0", {"max_episode_steps": 5})().most == 5
+
+
+def test_an_observation_wrapper_holds_for_an_environment_with_messages():
+    class Theirs(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Text(9)
+
+        def reset(self, *, seed=None, options=None):
+            return "secret", {"messages": [{"role": "user", "content": "secret"}]}
+
+        def step(self, action):
+            return "", 0, True, False, {}
+
+    def hidden():
+        return gymnasium.wrappers.TransformObservation(Theirs(), lambda _: "hidden", None)
+
+    assert (
+        forkgym.run(hidden, lambda _, seen: seen[-1].content, {}).last.message.content == "hidden"
+    )
+
+
+def mcp_result(call):
+    """Of a tool on a server that answers calls with `call`."""
+
+    def answer(path, body):
+        tool = {"name": "f", "inputSchema": {"type": "object"}, "outputSchema": {"type": "object"}}
+        about = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}
+        known = {
+            "initialize": about | {"serverInfo": {"name": "test", "version": "1"}},
+            "tools/list": {"tools": [tool]},
+            "tools/call": call,
+        }
+        if "id" not in body or isinstance(result := known.get(body["method"]), web.Response):
+            return result if "id" in body else web.Response(status=202)
+        said = {"result": result} if result else {"error": {"code": -32601, "message": "Unknown"}}
+        return {"jsonrpc": "2.0", "id": body["id"], **said}
+
+    with serve(answer) as url:
+        return kit.episode(MCP(server={"url": url}), {"question": "?", "answer": "a"}, "f()")[0][0]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"status": 502},
+        {"text": "{", "content_type": "application/json"},
+        {"text": "<p>", "content_type": "text/html"},
+        {"text": "", "content_type": "text/event-stream"},
+    ],
+)
+def test_an_mcp_answer_that_is_lost_on_its_way_is_not_the_models_mistake(fault):
+    with pytest.raises(EnvError, match="answer was lost"):
+        mcp_result(web.Response(**fault))
+
+
+def test_mcp_results_reach_the_model_whatever_their_form():
+    assert mcp_result({"content": [{"type": "text", "text": "no object"}]}) == "no object"
+    link = {"type": "resource_link", "name": "log", "uri": "file:///log"}
+    shown = mcp_result({"content": [link], "structuredContent": {"n": 1}})
+    assert shown == '[log: file:///log]\n{"n": 1}'

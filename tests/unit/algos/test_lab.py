@@ -1,0 +1,73 @@
+"""The credit lab's own parts, and what it shows of the default recipe."""
+
+import asyncio
+import dataclasses
+import sys
+
+import numpy as np
+import pytest
+
+import forkgym
+from forkgym.agents import ScriptedPolicy
+from forkgym.algos.recipes import RECIPES
+from forkgym.harness.config.schema import TrainConfig
+from tests.support import kit
+
+sys.path.insert(0, str(kit.ROOT / "benchmarks"))
+from lab import games, measure, rollouts
+from lab.policy import Table
+
+DEFAULT = RECIPES[TrainConfig.model_fields["algo"].default]
+
+
+@pytest.mark.parametrize("game", ["paid", "slippery", "clue"])
+def test_the_exact_gradient_is_the_slope_of_the_exact_value(game):
+    table = Table(games.GAMES[game])
+    gradient, logits = table.gradient(), np.log(table.chances)
+    direction = np.random.default_rng(0).normal(size=logits.shape)
+
+    def value(step):
+        moved = np.exp(logits + step * direction)
+        table.chances = moved / moved.sum(1, keepdims=True)
+        return table.value()
+
+    assert (value(1e-5) - value(-1e-5)) / 2e-5 == pytest.approx(gradient @ direction.ravel())
+
+
+@pytest.mark.parametrize("game", ["spread", "slippery", "clue", "retries"])
+def test_the_default_recipe_points_the_right_way(game):
+    recipe = DEFAULT | ({"growth": measure.RetryFailures()} if game == "retries" else {})
+    cosine, _ = measure.estimate(recipe, Table(games.GAMES[game]), "seen", 30_000).figures()
+    assert cosine > 0.98
+
+
+def test_a_key_that_forgets_what_was_revealed_misleads_it():
+    class Forgetful(games.Clue):
+        def privileged(self, state):
+            return state[:2]
+
+    cosine, _ = measure.estimate(DEFAULT, Table(Forgetful()), "privileged", 20_000).figures()
+    assert cosine < 0.9
+
+
+def test_the_labs_moves_build_the_trees_that_the_real_ones_do():
+    class Three(forkgym.Env):
+        def start(self, task):
+            self.turns = 0
+            return "Go"
+
+        def respond(self, message):
+            self.turns += 1
+            return "Go" if self.turns < 3 else self.finish()
+
+        def score(self, answer):
+            return 0
+
+    def shape(tree):
+        return [(len(t.lineage()), t.rank, t.origin, t.blind, t.done) for t in tree.turns()]
+
+    table = Table(dataclasses.replace(games.GAMES["every"], turns=3))
+    for growth in (RECIPES["progress"]["growth"], RECIPES["murphy"]["growth"]):
+        (real,) = kit.grow(growth, Three, ScriptedPolicy(lambda *_: "x"))
+        (own,) = asyncio.run(growth([rollouts.TASK], rollouts.Rollouts(table, "seen", 0)))
+        assert shape(own) == shape(real)
