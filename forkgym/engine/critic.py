@@ -36,7 +36,7 @@ class ValueLearner(Descent):
         self.slow = self._copies() if slow_copy else []
 
     def values(self, turns: Sequence[Turn], slow: bool = False) -> Values:
-        return self._within_memory(lambda: self._values(turns, slow))
+        return self._packer.within_memory(lambda: self._values(turns, slow))
 
     def _values(self, turns: Sequence[Turn], slow: bool) -> Values:
         columns = numbered(turns)
@@ -48,7 +48,7 @@ class ValueLearner(Descent):
 
     def fit(self, targets: Sequence[Target], follow: float = 0.0) -> dict[str, float]:
         try:
-            loss = self._within_memory(lambda: self.backward(targets))
+            loss = self._packer.within_memory(lambda: self.backward(targets))
             metrics = {"critic_loss": loss, "critic_grad_norm": self._step()}
         finally:
             self.optimizer.zero_grad()
@@ -80,7 +80,7 @@ class ValueLearner(Descent):
 
     def _traversal(self, columns: dict[Turn, int]) -> tuple[Traversal, Tensor]:
         """Over the turns, with the table that it fills: [heads, action ids]."""
-        packing = self._pack(Trie(columns), shared=self.network.packs)
+        packing = self._packer.pack(Trie(columns), shared=self.network.packs)
         size = sum(turn.action_length for turn in columns)
         values = torch.zeros(len(self._bias), size, device=self.network.device)
         return Traversal(packing, [self.network], self._read), values

@@ -60,7 +60,7 @@ class PackedLearner(Descent):
 
     def score(self, turns: Sequence[Turn], loss: Loss | None = None) -> Scores:
         reductions = LossContract.of(loss).old_reductions
-        return self._within_memory(lambda: self._score(self.network, turns, reductions))
+        return self._packer.within_memory(lambda: self._score(self.network, turns, reductions))
 
     def begin_step(self) -> None:
         """From now on, tokens of earlier weights are stale, and say nothing about the sampler."""
@@ -77,7 +77,7 @@ class PackedLearner(Descent):
         self, paths: Sequence[Path], loss: Loss, old: Scores | None = None, *, moved: bool = False
     ) -> dict[str, float]:
         try:
-            metrics = self._within_memory(lambda: self.backward(paths, loss, old))
+            metrics = self._packer.within_memory(lambda: self.backward(paths, loss, old))
             if moved:
                 metrics = {k: v for k, v in metrics.items() if not k.startswith("logprob_gap")}
             if not metrics["trained_tokens"]:
@@ -110,7 +110,7 @@ class PackedLearner(Descent):
         fixed = self._constants(layout, contract, old)
         reductions = _reductions(contract, on_policy=old is None)
         trie = Trie(layout.computed)
-        packing = self._pack(trie, shared=self._shares_prefixes)
+        packing = self._packer.pack(trie, shared=self._shares_prefixes)
         teacher = self._teacher if "teacher_logits" in contract.needs else None
         traversal = self._traversal(packing, self.network, reductions, teacher)
         is_own = self._own_columns(packing, len(layout.recorded))
@@ -181,7 +181,7 @@ class PackedLearner(Descent):
     ) -> Scores:
         columns = numbered(turns)
         lengths = [turn.action_length for turn in columns]
-        packing = self._pack(Trie(columns), shared=self._shares_prefixes)
+        packing = self._packer.pack(Trie(columns), shared=self._shares_prefixes)
         table = torch.zeros(1 + len(reductions), sum(lengths), device=self.network.device)
         self._traversal(packing, network, reductions).forward(table)
         table = self.team.joined(table, self._own_columns(packing, sum(lengths)))
