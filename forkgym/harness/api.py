@@ -43,22 +43,53 @@ _OF_TASKS = ("tasks", "verl")
 def train(
     config: File | None = None, *, dry_run: bool = False, quiet: bool = False, **settings: Any
 ) -> dict[str, Any]:
-    """Train `model` on `env`, and return what `summary.json` holds.
+    """Train a model on an environment, or resume the run that is in the folder `out`.
 
-    `settings` are the keys of a config file, with a dict for a section, and override the file.
-    `env` may also be a class or a function, `data` and `eval_data` lists of rows, and `growth`,
-    `credit`, `loss`, `schedule`, `curriculum` and each of `shaping` objects. In place of `env`,
-    `agent` is a function `agent(task, base_url)` that returns a reward, or a command.
-    A `dry_run` saves nothing, and returns the peak memory and the projected time.
+    Args:
+        config: A TOML file of settings.
+        dry_run: Only time a few steps and measure the memory. Nothing is saved.
+        quiet: Print no progress and no results.
+        **settings: The keys of a config file, with a dict for a section. They override the file.
+            Some also take Python objects: `env` a class or a function, `data` and `eval_data`
+            lists of rows, and `growth`, `credit`, `loss`, `schedule`, `curriculum` and each of
+            `shaping` the part itself. In place of `env`, `agent` is a command, or a function
+            `agent(task, base_url)` that returns a reward.
+
+    Returns:
+        The contents of the run's `summary.json`. A dry run returns the peak memory (`peak_gb`)
+        and the projected time (`projected_seconds`) instead.
+
+    Raises:
+        UsageError: If a setting or an input is wrong, or `out` holds a different run.
+        ForkgymError: If the run cannot go on, as when all of a step's episodes end in errors.
+
+    Example:
+        >>> run = forkgym.train(env="forkgym/Directory-v0", model="Qwen/Qwen3-0.6B", steps=10)
+        >>> before, after = run["eval_before"]["success_rate"], run["eval_after"]["success_rate"]
     """
     _refuse_while_importing("train")
     return _train(*resolve.train_config(config, settings), quiet, dry_run)
 
 
 def sft(config: File | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
-    """Train `model` to imitate `demonstrations`, by default those of the oracle of `env`.
+    """Fine-tune a model to imitate demonstrations. This is `train` with a supervised recipe.
 
-    It is `train` with a recipe that samples nothing, so it takes and returns the same.
+    Args:
+        config: A TOML file of settings. If it is written for reinforcement learning, its
+            algorithm, length and `out` are ignored.
+        quiet: Print no progress and no results.
+        **settings: As for `train`. `demonstrations` names run folders, files of trees or of
+            chats, or `"oracle"`. The default is the oracle, the scripted solution of `env`.
+
+    Returns:
+        The contents of the run's `summary.json`.
+
+    Raises:
+        UsageError: If a setting is wrong, `algo` is not supervised, or there is nothing to imitate.
+
+    Example:
+        >>> run = forkgym.sft(env="forkgym/Directory-v0", model="Qwen/Qwen3-0.6B", steps=10)
+        >>> model_folder = run["checkpoint"]
     """
     _refuse_while_importing("sft")
     return _train(*resolve.sft_config(config, settings), quiet)
@@ -78,11 +109,26 @@ def _train(
 
 
 def evaluate(config: File | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
-    """Evaluate `model` on `env`, and return what `summary.json` holds.
+    """Score a model on an environment's tasks, or resume the evaluation in the folder `out`.
 
-    Settings are given as to `train`. `model` may also be a training run's folder, `"oracle"`, a
-    policy, or a function `script(task, messages)` that returns the next reply. With `envs` or
-    `models`, which are lists of settings, it evaluates a suite.
+    Args:
+        config: A TOML file of settings, which may be a training config.
+        quiet: Print no progress and no results.
+        **settings: Given as to `train`. `model` may also be a training run's folder, `"oracle"`,
+            a policy, or a function `script(task, messages)` that returns the next reply. With
+            `envs` or `models`, which are lists of settings, a suite is run: every model is
+            evaluated on every environment.
+
+    Returns:
+        The contents of the evaluation's `summary.json`. A suite lists its evaluations in `runs`.
+
+    Raises:
+        UsageError: If a setting or an input is wrong, or `out` holds a different run.
+        ForkgymError: If there is nothing to score, as when every episode ends in an error.
+
+    Example:
+        >>> summary = forkgym.evaluate(env="forkgym/Directory-v0", model="oracle", limit=8)
+        >>> success_rate = summary["success_rate"]
     """
     _refuse_while_importing("evaluate")
     stored, console = read_config(config) if config else {}, Console(quiet)
@@ -103,7 +149,29 @@ def check(
     seed: int = 0,
     quiet: bool = False,
 ) -> Report:
-    """Audit an environment on `limit` of its tasks. The report has `passed` and `findings`."""
+    """Audit an environment without a model: its determinism, forks, tools, oracle and rewards.
+
+    Args:
+        env: A registered id, `FILE.py:Name`, a class, or a function that makes an environment.
+        env_args: Keyword arguments for the environment.
+        data: A task file or a list of rows, in place of the environment's own tasks.
+        columns: For each field that the environment reads, the column of `data` that holds it.
+        limit: How many tasks to draw.
+        max_turns: The most turns in an episode. By default 100, or the environment's own limit
+            if that is more.
+        seed: Chooses the tasks and seeds their episodes.
+        quiet: Do not print the findings.
+
+    Returns:
+        A report with `passed` and `findings`. A failed check is reported there, and not raised.
+
+    Raises:
+        UsageError: If an argument is wrong, or the environment or its tasks cannot be loaded.
+
+    Example:
+        >>> report = forkgym.check("examples/stock/stock.py:Stock")
+        >>> failed = [each.text for each in report.findings if each.status == "failed"]
+    """
     _refuse_while_importing("check")
     given = (env, env_args or {}, data, columns)
     return run_sync(closing_idle(run_check(given, limit, seed, max_turns, Console(quiet))))
@@ -116,7 +184,28 @@ def compare(
     out: File | Sequence[File] = (),
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Compare evaluations with the first of them, or training runs' curves of `metric` over `x`."""
+    """Compare evaluations task by task with the first of them, or training runs by their curves.
+
+    Args:
+        *runs: Run folders, either all evaluations or all training runs.
+        metric: For training runs, `train/KEY` or `validation/KEY`. By default the validation's
+            success rate, where all runs have one.
+        x: For training runs, the horizontal axis: `steps` (the default), `tokens` or `seconds`.
+        out: One or more files to write: `.json`, and for training runs also `.csv`, `.png`, `.pdf`.
+        quiet: Do not print the comparison.
+
+    Returns:
+        For evaluations, a dict whose `comparisons` give each run's difference from the first, with
+        a 95% interval. For training runs, a dict whose `groups` give one mean curve for each set
+        of runs that differ only in their seed.
+
+    Raises:
+        UsageError: If an argument is wrong, or the runs differ in kind, environment or data.
+
+    Example:
+        >>> found = forkgym.compare("runs/baseline", "runs/other")
+        >>> gain = found["comparisons"][0]["mean_reward"]["difference"]
+    """
     found = [StoredRun.open(run) for run in runs]
     paths = [
         atomic.destination(each) for each in ([out] if isinstance(out, str | os.PathLike) else out)
@@ -149,10 +238,33 @@ def export(
     force: bool = False,
     quiet: bool = False,
 ) -> None:
-    """Write a run's good episodes, its better and worse sibling turns, or its merged model.
+    """Write a run's episodes or model, or an environment's tasks, for other tools to use.
 
-    The data is worded for the chat template of `model`, by default the run's own. For `tasks` and
-    `verl`, the source is an environment.
+    Args:
+        source: A run folder. For `model` it may also be a checkpoint. For `tasks` and `verl` it
+            is an environment.
+        format: What to write. `sft` has a row for each turn of a good episode, and `messages` has
+            such episodes whole. `preferences` pairs better and worse sibling turns. `model` is the
+            merged model. `tasks` is the task rows, and `verl` is prompts in verl's Parquet layout.
+        out: The file to write or, for `model`, the folder.
+        model: Word the episodes for this model's chat template, and not for the run's own model.
+        min_reward: For `sft` and `messages`, the reward that makes an episode good, in place of
+            its success.
+        margin: For `preferences`, two replies' values must differ by more than this.
+        env_args: For `tasks` and `verl`, keyword arguments for the environment.
+        data: For `tasks` and `verl`, a task file or a list of rows.
+        columns: For each field that the environment reads, the column of `data` that holds it.
+        split: For `tasks` and `verl`, write only the tasks of this split.
+        force: Replace the file `out` if it exists.
+        quiet: Do not print what was written.
+
+    Raises:
+        UsageError: If an argument does not apply to the format, `out` exists already, or there is
+            nothing to write.
+
+    Example:
+        >>> forkgym.export("runs/first", "sft", "good.jsonl")
+        >>> forkgym.export("runs/first/checkpoints/best", "model", "served")
     """
     uses = {
         "sft": {"model", "min_reward", "force"},
@@ -204,9 +316,25 @@ def export(
 
 
 def run(env: Any, model: Any, task: Mapping[str, Any], **settings: Any) -> Episode:
-    """Play one task, and store nothing. `model` and `settings` are as for `evaluate`.
+    """Play one episode of one task, and store nothing. Each call loads the model anew.
 
-    An episode that ends in an error raises it, since it has no score.
+    Args:
+        env: The environment, as for `evaluate`.
+        model: The model, as for `evaluate`.
+        task: A row with the fields that the environment reads.
+        **settings: As for `evaluate`, except `data`, `out`, `samples`, `limit`, `split`, `quiet`.
+
+    Returns:
+        The episode, with its `turns`, `reward` and `success`.
+
+    Raises:
+        UsageError: If the task or a setting is wrong.
+        ForkgymError: If the episode ends in an error, since it then has no score.
+
+    Example:
+        >>> task = {"question": "How many nuts are in stock?", "stock": {"nuts": 7}, "answer": "7"}
+        >>> episode = forkgym.run("examples/stock/stock.py:Stock", "runs/first", task)
+        >>> answer, reward = episode.last.message.content, episode.reward
     """
     _refuse_while_importing("run")
     if not isinstance(task, Mapping):
@@ -234,9 +362,31 @@ def for_trl(
     max_turns: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """The data sets, `environment_factory` and `reward_funcs` for TRL's `GRPOTrainer(**...)`.
+    """Make the arguments with which TRL's `GRPOTrainer` trains on a forkgym environment.
 
-    TRL goes on only after tool calls, so for a dialogue or a game `act` adds a tool to speak by.
+    Args:
+        env: A registered id, `FILE.py:Name`, a class, or a function that makes an environment.
+        env_args: Keyword arguments for the environment.
+        data: A task file or a list of rows, in place of the environment's own tasks.
+        columns: For each field that the environment reads, the column of `data` that holds it.
+        wrappers: Each a dict with a wrapper's `name` and its arguments, innermost first.
+        act: Add a tool `act`, through which the model speaks. A dialogue or a game needs it,
+            since TRL continues an episode only after a tool call.
+        max_turns: The most turns in an episode, where each tool call is one. By default the
+            environment's own limit, or else forkgym's.
+        seed: Seeds the resets, and chooses the held-out tasks if the data sets none aside.
+
+    Returns:
+        A dict of `train_dataset`, `eval_dataset`, `environment_factory` and `reward_funcs`.
+
+    Raises:
+        UsageError: If an argument is wrong, `datasets` is not installed, or the environment has
+            a tool that TRL cannot offer.
+
+    Example:
+        >>> from trl import GRPOConfig, GRPOTrainer
+        >>> given = forkgym.for_trl("forkgym/Directory-v0")
+        >>> GRPOTrainer("Qwen/Qwen3-0.6B", args=GRPOConfig("out"), **given).train()
     """
     if max_turns is not None and max_turns < 1:
         raise UsageError("max_turns must be 1 or more.")

@@ -25,7 +25,7 @@ _CHILD = "from forkgym.harness.check import replay_elsewhere; replay_elsewhere()
 async def run_check(
     given: tuple[Any, ...], limit: int, seed: int, max_turns: int | None, console: Console
 ) -> Report:
-    """`given` are the arguments of a `TaskSet`."""
+    """Audit an environment, and print each finding. `given` are the arguments of a `TaskSet`."""
     if limit < 1 or (max_turns is not None and max_turns < 1) or seed < 0:
         raise UsageError("limit and max_turns must be 1 or more, and seed 0 or more.")
     taskset = TaskSet(*given)
@@ -51,7 +51,11 @@ async def run_check(
 
 
 async def _another_process(checker: Checker, taskset: TaskSet, given: tuple[Any, ...]) -> None:
-    """A set of strings has another order in every process, which no check within one can see."""
+    """Check that a process with another hash seed gets the same tasks and episodes.
+
+    A set of strings has a different order in every process, which no check within one process can
+    see.
+    """
     cases = checker.cases[:_DEEP_TASKS]
     episodes = [(case.player, played) for case in cases for played, _ in case.pairs()]
     scripts = [(player.task, player.seed, played.replies) for player, played in episodes]
@@ -82,7 +86,10 @@ async def _another_process(checker: Checker, taskset: TaskSet, given: tuple[Any,
 
 
 def replay_elsewhere() -> None:
-    """The other process. Both pickles are forkgym's own."""
+    """The child process of the restart check: replay episodes from stdin, and answer on stdout.
+
+    Both directions use pickle, which is safe because forkgym itself writes both.
+    """
 
     async def replay(given: tuple[Any, ...], scripts: list[Any]) -> tuple[str, list[Any]]:
         await (taskset := TaskSet(*given)).load()

@@ -18,17 +18,20 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 class Console:
+    """Prints a run's lines, tables and progress bars, or nothing if it is `quiet`."""
+
     def __init__(self, quiet: bool = False) -> None:
         self._rich = rich.console.Console(
             quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
 
     def say(self, text: str) -> None:
+        """Print a line, with control characters and unencodable characters escaped."""
         encoding = self._rich.encoding
         self._rich.print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-        """As plain columns, which are never wrapped or cut, whatever the terminal's width."""
+        """Print plain columns, which are never wrapped or cut, whatever the terminal's width."""
         cells = [[harmless(" ".join(self.cell(c).split())) for c in row] for row in (header, *rows)]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         self.say("")
@@ -37,15 +40,17 @@ class Console:
 
     @staticmethod
     def cell(value: object) -> str:
+        """A value as a table shows it: `-` for None, and three decimals for a float."""
         return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
     def members(self, stats: Mapping[str, Any]) -> None:
+        """Print a line of scores for each environment of a mix."""
         for name, own in stats.get("by_env", {}).items():
             self.say(f"  {name}: {headline(own)}")
 
     @contextmanager
     def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-        """Yields a function to call for each unit done. Without a terminal there is no bar."""
+        """Show a progress bar, on a terminal only. Yields a function to call for each unit done."""
         columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         hidden = not self._rich.is_terminal or self._rich.quiet
         with Progress(*columns, console=self._rich, transient=True, disable=hidden) as bar:
@@ -54,13 +59,14 @@ class Console:
 
 
 def harmless(text: str) -> str:
-    """Control characters spelt out, so that text cannot drive the terminal."""
+    """The text with its control characters escaped, so that it cannot drive the terminal."""
     return _CONTROL.sub(
         lambda match: json.dumps(match[0])[1:-1].replace("\x7f", r"\x7f"), well_formed(text)
     )
 
 
 def headline(stats: Mapping[str, Any]) -> str:
+    """One line with the main means and counts of a set of episodes."""
     means = {"reward": "mean_reward", "success": "success_rate", "turns": "mean_turns"}
     words = [f"{name} {stats[key]:.2f}" for name, key in means.items() if stats[key] is not None]
     words += [
@@ -70,6 +76,7 @@ def headline(stats: Mapping[str, Any]) -> str:
 
 
 def message_lines(message: Message, width: int | None = None) -> str:
+    """A message as indented text after its role, cut to `width` characters if that is given."""
     text = message.text or Reply.of(message)
     if width and len(text) > width:
         text = f"{text[:width]} [{len(text) - width} more characters]"
@@ -86,5 +93,6 @@ def transcript(episode: Episode) -> str:
 
 
 def with_interval(value: float, low: float | None, high: float | None, sign: str = "") -> str:
+    """Format a value and its interval, if it has one, as in `0.420 [0.318, 0.529]`."""
     bounds = "" if low is None else f" [{low:{sign}.3f}, {high:{sign}.3f}]"
     return f"{value:{sign}.3f}{bounds}"

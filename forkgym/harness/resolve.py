@@ -1,4 +1,4 @@
-"""Where settings come from. Later ones win: a trained run, a config file, flags or arguments."""
+"""Merge and check settings. Later sources win: a trained run, a file, flags or arguments."""
 
 import logging
 import os
@@ -53,14 +53,17 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Li
 
 
 def _without_replaced_length(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Values:
-    """A given `steps` or `epochs` replaces whichever of the two the file has."""
+    """The file's settings, without `steps` and `epochs` if the user has given either."""
     if given.get("steps") is None and given.get("epochs") is None:
         return dict(stored)
     return {key: value for key, value in stored.items() if key not in ("steps", "epochs")}
 
 
 def sft_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, LiveObjects]:
-    """Of a config that names a recipe for reinforcement learning, it takes the rest."""
+    """Like `train_config`, for a supervised run.
+
+    If the file is written for reinforcement learning, its recipe, length and `out` are ignored.
+    """
     stored = read_config(file) if file else {}
     # Without a recipe's name, it may be a config for the default one.
     is_rl = stored.keys() & _OF_A_RECIPE - {"steps", "epochs", "tasks_per_step", "out"}
@@ -78,7 +81,10 @@ def sft_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig
 
 
 def _without_named_parts(stored: Values, algo: str) -> Values:
-    """Or the run would bear the recipe's name and use the file's parts."""
+    """Drop the parts and shapers that the file names, when the user asks for another recipe.
+
+    The run would otherwise bear the recipe's name but use the file's parts. A curriculum stays.
+    """
 
     def named(sections: Values) -> list[str]:
         return [key for key, own in sections.items() if isinstance(own, dict) and "name" in own]
@@ -143,7 +149,10 @@ def _starts_vllm(values: Values) -> bool:
 
 
 def with_model_found(values: Values, key: str = "model") -> Values:
-    """A run folder, or a link such as `best`, stands for one checkpoint, which is recorded."""
+    """Replace a run folder, or a link such as `best`, by the checkpoint that it now stands for.
+
+    The run then records exactly which weights it used.
+    """
     model = values.get(key)
     if not isinstance(model, str) or not (run := checkpoints.run_of(Path(model))):
         return values
@@ -156,7 +165,7 @@ def with_model_found(values: Values, key: str = "model") -> Values:
 
 
 def _with_adapters_shape(config: TrainConfig) -> TrainConfig:
-    """Training goes on with an adapter as it is, so the LoRA settings are the adapter's."""
+    """If the model is a LoRA adapter, take its rank, alpha and modules, which cannot change."""
     if not config.learner.lora_rank or not (adapter := adapter_config(config.model)):
         return config
     modules = adapter.get("target_modules") or ()

@@ -164,7 +164,10 @@ class Episodes:
 def forkgym_reward(
     completions: Sequence[Sequence[Mapping[str, Any]]], environments: Sequence[Episodes], **_: Any
 ) -> list[float | None]:
-    """Not the environment's `get_reward`, which never sees the final answer."""
+    """TRL's reward function: end each episode with its final reply, and return its total reward.
+
+    An environment's `get_reward` would not do, since it never sees the final answer.
+    """
     return [env._finish(said[-1]) for env, said in zip(environments, completions, strict=True)]
 
 
@@ -173,7 +176,11 @@ def _with_prompt(prompt: list[chat_dicts.Wire], batch: dict[str, Any]) -> dict[s
 
 
 def _method(function: Mapping[str, Any]) -> Callable[..., str]:
-    """transformers reads a tool's schema from its signature and its docstring."""
+    """Make the method that TRL offers as one tool.
+
+    transformers reads a tool's schema from the method's signature and docstring, so both are built
+    from the schema.
+    """
     name, schema = function["name"], function.get("parameters") or {}
 
     def method(self: Episodes, /, **arguments: Any) -> str:

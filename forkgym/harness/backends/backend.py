@@ -1,4 +1,4 @@
-"""From a config to a policy. Heavy packages are imported only by the backend that needs them."""
+"""Open the policy that a config asks for. Each backend imports its heavy packages on use."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -37,6 +37,7 @@ class Backend(AsyncExitStack):
         self.push_async_callback(self.worker.close)
 
     def client(self, url: str | None = None) -> "Client":
+        """An HTTP client for the server at `url`, by default the config's `base_url`."""
         from forkgym.core.llm_client.client import Client
 
         client = Client(url or self.config.base_url, self.config.server)
@@ -44,6 +45,7 @@ class Backend(AsyncExitStack):
         return client
 
     async def vllm(self) -> "Replicas":
+        """Connect to the run's vLLM servers, starting them first if `vllm.start` is set."""
         from forkgym.agents.vllm.replicas import Replicas
         from forkgym.agents.vllm.sampler import VllmSampler
         from forkgym.harness.backends.vllm_process import Launcher
@@ -62,10 +64,13 @@ class Backend(AsyncExitStack):
         return replicas
 
     async def renderer(self) -> Renderer:
+        """Load the model's tokenizer and chat template."""
         renderer: Renderer = await self.run(Renderer.load, self.config.model, self.config.chat)
         return renderer
 
     async def network(self, learning: Learning | None = None, device: str = "") -> "Network":
+        """Load the model into this process. With `learning`, it is set up for training."""
+
         def load() -> "Network":
             from forkgym.engine.network import Network
             from forkgym.engine.precision import compute_dtype
@@ -80,6 +85,7 @@ class Backend(AsyncExitStack):
         return network
 
     async def local(self, network: "Network", renderer: Renderer) -> "LocalSampler":
+        """Make the built-in sampler, which samples from `network` in this process."""
         from forkgym.engine.sampler import LocalSampler
 
         # On the model's thread: with a second thread's pool, OpenMP would sleep between all calls.
@@ -89,7 +95,10 @@ class Backend(AsyncExitStack):
         return sampler
 
     async def run(self, function: Any, *args: Any) -> Any:
-        """Python aborts if it exits while a thread is inside torch, so the call always finishes."""
+        """Call a function on the model's thread, and let it finish even if the caller is cancelled.
+
+        Python aborts if it exits while a thread is inside torch.
+        """
         return await uninterrupted(self.worker.call(function, *args))
 
 

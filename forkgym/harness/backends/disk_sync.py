@@ -23,7 +23,7 @@ class DiskSync:
 
 
 def weight_sync_named(name: str | None) -> WeightSync:
-    """A new object of the class that `vllm.weight_sync` names, by default `DiskSync`."""
+    """Make the weight sync that `vllm.weight_sync` names, by default a `DiskSync`."""
     if name is None:
         return DiskSync()
     kind = load_object(name)

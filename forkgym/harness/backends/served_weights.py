@@ -51,7 +51,11 @@ class ServedWeights:
         backend.callback(shutil.rmtree, folder, ignore_errors=True)
 
     async def publish(self, context: list[int]) -> None:
-        """`context` is a prompt to probe with; the model has changed most on one it trained on."""
+        """Send the learner's weights to the servers if they have changed, and check the servers.
+
+        `context` is the prompt for that check. The model has changed most on one that it trained
+        on.
+        """
         network, config = self._network, self._config
         if config.vllm.sleep:
             await self._backend.run(torch.cuda.empty_cache)
@@ -72,10 +76,14 @@ class ServedWeights:
             await self._sampler.sleep()
 
     async def _send_trial_adapter(self, context: list[int]) -> None:
-        """Find a server that ignores adapters now. In bfloat16, real updates take steps to show."""
+        """Send an exaggerated adapter, to expose at once a server that ignores adapters.
+
+        In bfloat16, real updates take several steps to show.
+        """
         restore = await self._backend.run(exaggerate_adapter, self._network.model)
         try:
-            # It magnifies rounding too, so only a rival that fits better counts against a server.
+            # Exaggeration magnifies rounding too, so a large gap alone does not fail a server. It
+            # fails only if a known fault explains its log-probabilities better.
             await self._send(self._folder / "trial", context, max_gap=math.inf)
         finally:
             await self._backend.run(restore)

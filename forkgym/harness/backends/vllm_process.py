@@ -19,7 +19,8 @@ from forkgym.harness.config.schema import RunConfig, TrainConfig
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _STARTS = 4
 _GRACE_SECONDS = 10
-# Its input closes when forkgym ends, even by a kill. The server would otherwise keep its GPU.
+# A watchdog that runs the server, and kills it when the watchdog's stdin closes. That happens when
+# forkgym ends, even by a kill. The server would otherwise keep its GPU.
 _WATCH = """
 import os, signal, subprocess, sys, threading
 server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
@@ -31,6 +32,8 @@ _OF_TORCHRUN = ("RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_SIZE", "MASTER_", "T
 
 
 class Launcher:
+    """Starts, restarts and stops one vLLM server on a free port of this machine."""
+
     def __init__(self, config: RunConfig, number: int) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
@@ -40,7 +43,7 @@ class Launcher:
         self._starts = 0
 
     async def start(self) -> None:
-        """Returns when it answers. One that is running is stopped first."""
+        """Start the server and wait until it answers. If it is running, it is stopped first."""
         await self.stop()
         if (starts := self._starts) == _STARTS:
             raise ForkgymError(f"It has failed {starts} times.")
@@ -60,15 +63,17 @@ class Launcher:
                 await asyncio.sleep(0.5)
 
     async def stop(self) -> None:
+        """Stop the server and its worker processes, if it is running."""
         process, self._process = self._process, None
         if process is None:
             return
-        for kind in (signal.SIGTERM, signal.SIGKILL):  # the second for any of its workers
+        for kind in (signal.SIGTERM, signal.SIGKILL):  # SIGKILL ends any workers that are left
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 os.killpg(process.pid, kind)
                 await asyncio.wait_for(process.wait(), _GRACE_SECONDS)
 
     def command(self) -> list[str]:
+        """The command line that starts the server with the run's model and settings."""
         config = self._config
         words = [config.vllm.python or sys.executable, "-m"]
         words += ["vllm.entrypoints.launchers.api_server.entry", f"--model={base_of(config.model)}"]

@@ -21,7 +21,7 @@ PROBE_TOKENS = 16
 LEAD = 16
 """A server fails when its suspicious probes outnumber its innocent ones by this many."""
 MAX_PROBES = 64
-"""A server that is still in doubt after this many passes, until its next check."""
+"""A server that is still in doubt after this many probes is accepted until its next check."""
 
 ROUNDING_IN_32_BITS = 1e-3
 ROUNDING_IN_16_BITS = 0.02
@@ -112,7 +112,10 @@ class WeightsCheck:
 
 
 def mean_gap(served: Sequence[float | None], own: Sequence[float]) -> float:
-    """The mean absolute difference, over the tokens that the server gave a log-probability for."""
+    """The mean absolute difference between the server's and the learner's log-probabilities.
+
+    Tokens for which the server gave none are skipped.
+    """
     pairs = zip(served, own, strict=True)
     gaps = [abs(theirs - ours) for theirs, ours in pairs if theirs is not None]
     if not gaps:

@@ -13,6 +13,7 @@ from forkgym.harness.tasksets.taskset import TaskSet
 
 
 def play(taskset: TaskSet, task: str | None, seed: int, max_turns: int | None) -> None:
+    """Play one episode, in which the user types the model's replies."""
     run_sync(taskset.load())
     console = Console()
     driver = Driver(taskset.make())
@@ -45,7 +46,7 @@ def _pick(tasks: list[Task], wanted: str | None, seed: int) -> Task | None:
 
 
 def _read_reply() -> str | None:
-    """A line, or several if they end in a backslash; None when the input ends."""
+    """Read a reply, or None at the end of the input. A final backslash continues a line."""
     lines: list[str] = []
     while not lines or lines[-1].endswith("\\"):
         try:

@@ -31,6 +31,7 @@ _FORMULA = re.compile(r"\s*[=+\-@]")
 def compare(
     runs: Sequence[StoredRun], metric: str | None, x: str, out: Sequence[Path], console: Console
 ) -> dict[str, Any]:
+    """Print the runs' curves of `metric` over `x`, write them to `out`, and return them."""
     if x not in _AXES:
         raise UsageError(f"Unknown axis {x!r}. {suggest(x, _AXES)}")
     for path in (path for path in out if path.suffix not in _WRITERS):
@@ -64,7 +65,7 @@ def _check_same_data(a: StoredRun, b: StoredRun) -> None:
 
 
 def _groups(runs: Sequence[StoredRun]) -> dict[str, list[int]]:
-    """Each is named by the settings that tell it from the others."""
+    """Group the runs' indices by their settings. A group's name is the settings that differ."""
     settings = [
         {
             key: value
@@ -105,7 +106,11 @@ def _series(run: StoredRun, x: str) -> dict[str, list[tuple[float, float]]]:
 
 
 def _points(curves: list[list[tuple[float, float]]]) -> list[dict[str, float]]:
-    """Only where every seed has values, so that a bend is never a seed dropping out."""
+    """The mean and range of several seeds' curves.
+
+    They cover only the stretch where every seed has values, so that a bend is never a seed dropping
+    out.
+    """
     start, end = max(c[0][0] for c in curves), min(c[-1][0] for c in curves)
     grid = sorted({x for curve in curves for x, _ in curve if start <= x <= end})
     if not grid:

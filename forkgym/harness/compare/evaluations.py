@@ -21,7 +21,7 @@ Row = dict[str, Any]
 log = logging.getLogger(__name__)
 _MEASURES = {"success_rate": "successes", "mean_reward": "rewards"}
 _OF_THE_PROBLEM = re.compile(r"env|(env_args|wrappers|mix)\..*|record\.env_hash")
-# These choose tasks, which are compared by their content.
+# These settings only choose tasks. They may differ, since tasks are matched by their content.
 _OF_THE_DRAW = re.compile(
     r"(.*\.)?(data|columns\..*|levels|kinds|(train|test)_(tasks|seeds))|mix\.\d+\.weight"
 )
@@ -30,6 +30,7 @@ _SHOWN_FLIPS = 10
 
 
 def compare(runs: Sequence[StoredRun], out: Sequence[Path], console: Console) -> dict[str, Any]:
+    """Compare each evaluation with the first, and print, write and return the result."""
     if len(runs) < 2:
         raise UsageError("Give at least two evaluations.")
     for path in (path for path in out if path.suffix != ".json"):
@@ -47,6 +48,7 @@ def compare(runs: Sequence[StoredRun], out: Sequence[Path], console: Console) ->
 
 
 def differences(a: StoredRun, b: StoredRun, keys: re.Pattern[str]) -> list[str]:
+    """A phrase for each setting that matches `keys` and differs between two runs."""
     first, second = (_settings(run) for run in (a, b))
     return [
         "the environment's code differs"
@@ -59,6 +61,7 @@ def differences(a: StoredRun, b: StoredRun, keys: re.Pattern[str]) -> list[str]:
 
 
 def check_same_problem(a: StoredRun, b: StoredRun) -> None:
+    """Refuse two runs whose environments differ. For users' own agents, only warn."""
     if a.config["env"] == b.config["env"] == AGENT_ENV:
         if differences(a, b, _OF_THE_PROBLEM):
             log.warning("The agents differ, and each gives its own rewards. They must grade alike.")
@@ -67,7 +70,10 @@ def check_same_problem(a: StoredRun, b: StoredRun) -> None:
 
 
 def _settings(run: StoredRun) -> dict[str, Any]:
-    """A file of code may have moved, since its content is compared."""
+    """A run's flattened settings, with each `FILE.py:Name` stripped of its folder.
+
+    A file of code may have moved, and its content is compared by a hash.
+    """
     return {
         key: re.sub(r".*/(?=[^/]+\.py:)", "", value) if isinstance(value, str) else value
         for key, value in flatten(run.config)
@@ -75,7 +81,7 @@ def _settings(run: StoredRun) -> dict[str, Any]:
 
 
 def _scores(run: StoredRun) -> dict[tuple[str, int], Row]:
-    """By content, and for a task that stands several times by which copy it is."""
+    """A run's score rows, keyed by the task's content and by which copy of that task it is."""
     if run.summary() is None:
         raise UsageError(f"{run.folder} has not ended. Run its command again to finish it.")
     copies: Counter[str] = Counter()

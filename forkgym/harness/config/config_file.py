@@ -10,7 +10,7 @@ from forkgym.harness.config.values import File, Values, with_nones
 
 
 def read_config(file: File) -> Values:
-    """A TOML file's settings, with its paths made relative to the file."""
+    """Read a TOML file's settings. Relative paths in it are taken from the file's folder."""
     path = Path(file).expanduser()
     try:
         values = tomllib.loads(decode_text(path.read_bytes(), path))

@@ -34,7 +34,7 @@ class LiveObjects:
     """A function that plays a whole episode through an endpoint."""
     data: Any = None
     eval_data: Any = None
-    """These two are rows, or anything else that tasks can be read from."""
+    """`data` and `eval_data` are rows, or anything else that tasks can be read from."""
     parts: dict[str, Any] = field(default_factory=dict)
     """Parts of the algorithm by their kind, such as `credit`, and shapers as `shaping.LABEL`."""
 
@@ -82,7 +82,7 @@ def gathered(stored: Values, given: Mapping[str, Any]) -> tuple[Values, LiveObje
 
 
 def _instance(part: Any) -> Any:
-    """A part may be given as its class, which then takes its default settings."""
+    """The part itself or, if it is given as a class, an instance with the default settings."""
     return part() if isinstance(part, type) else part
 
 

@@ -13,7 +13,10 @@ from forkgym.envs.data.rows import is_hub
 from forkgym.harness.config.values import OBJECT, Values, shapers_by_label
 
 Anchor = Callable[[Any, Path], Any]
-"""Takes a setting's value, and the folder that it is relative to. Unchecked values pass through."""
+"""Makes the paths in one setting's value absolute, given the folder that they are relative to.
+
+The value has not been validated yet, so one of the wrong type passes through unchanged.
+"""
 
 
 def with_absolute_paths(values: Values, home: Path) -> Values:
@@ -23,14 +26,14 @@ def with_absolute_paths(values: Values, home: Path) -> Values:
 
 
 def _path(value: Any, home: Path) -> Any:
-    """A file or a folder, which need not exist yet."""
+    """Anchor a file or a folder, which need not exist yet."""
     if not isinstance(value, str) or not value or value.startswith(OBJECT) or is_hub(value):
         return value
     return os.path.abspath(home / os.path.expanduser(value))
 
 
 def _code(value: Any, home: Path) -> Any:
-    """A name, which may be `FILE.py:Name`."""
+    """Anchor the file in `FILE.py:Name`. Any other name stays as it is."""
     if not isinstance(value, str):
         return value
     file, _, name = value.rpartition(":")
@@ -38,14 +41,14 @@ def _code(value: Any, home: Path) -> Any:
 
 
 def _model(value: Any, home: Path) -> Any:
-    """A folder, or else a model's id on the hub."""
+    """Anchor a model's folder. If there is no such folder, the value is an id on the hub."""
     if isinstance(value, str) and os.path.isdir(folder := _path(value, home)):
         return folder
     return value
 
 
 def _existing_or_code(value: Any, home: Path) -> Any:
-    """An environment's argument, or a list of them, which is a path only if it exists."""
+    """Anchor an environment's argument, or a list of them: an existing path, or `FILE.py:Name`."""
     if isinstance(value, list):
         return [_existing_or_code(item, home) for item in value]
     value = _as_text(value)
@@ -55,7 +58,7 @@ def _existing_or_code(value: Any, home: Path) -> Any:
 
 
 def _agent(value: Any, home: Path) -> Any:
-    """A function's name, or a command, which becomes a list of words."""
+    """Anchor an agent: a function's name, or a command, which becomes a list of words."""
     if isinstance(value, str):
         if value.startswith(OBJECT) or re.fullmatch(r"(.+\.py|[\w.]+):\w+", value):
             return _code(value, home)
@@ -69,14 +72,14 @@ def _agent(value: Any, home: Path) -> Any:
 
 
 def _command_word(word: Any, home: Path) -> Any:
-    """A word without a dot or a slash stays as it is, even if a file bears its name."""
+    """Anchor a word of a command if it names a file and has a dot or a slash."""
     if re.search("[./]", str(word)) and os.path.isfile(str(path := _path(word, home))):
         return path
     return word
 
 
 def _demonstrations(value: Any, home: Path) -> Any:
-    """One or more files, run folders, or the word `oracle`."""
+    """Anchor one or more files or run folders. The word `oracle` stays as it is."""
     if not value:
         return value
     sources = value if isinstance(value, list | tuple) else [value]
@@ -84,7 +87,7 @@ def _demonstrations(value: Any, home: Path) -> Any:
 
 
 def _part(value: Any, home: Path) -> Any:
-    """A part's section, or its name, which is short for a section with only that name."""
+    """Anchor a part's section. A bare name is short for a section with only that name."""
     section = {"name": value} if isinstance(value, str) else value
     return _table({"name": _code})(section, home)
 
@@ -95,12 +98,12 @@ def _shaping(value: Any, home: Path) -> Any:
 
 
 def _settings(value: Any, home: Path) -> Any:
-    """A table that has keys of the top level, such as a member of a mix."""
+    """Anchor a table that has top-level keys, such as a member of a mix."""
     return _table(_PATHS)(value, home)
 
 
 def _table(anchors: Mapping[str, Anchor]) -> Anchor:
-    """A table, of which these keys hold paths."""
+    """Make the anchor for a table, from an anchor for each key that holds paths."""
 
     def anchor(value: Any, home: Path) -> Any:
         if not isinstance(value, dict):

@@ -14,21 +14,24 @@ from forkgym.engine.settings import Compute, Learning
 MIX = "mix"
 """The `env` of a run that has several."""
 AGENT_ENV = "agent"
-"""That of a run whose episodes the user's own agent plays."""
+"""The `env` of a run whose episodes the user's own agent plays."""
 NO_ENV = "none"
-"""That of a supervised run that only reads files."""
+"""The `env` of a supervised run that only reads files."""
 _MOST_STOPS = 4
 _ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class Budgets(Settings):
-    """An episode that reaches one of these ends truncated, and keeps the rewards it has."""
+    """The limits of an episode, and how its turns are sampled.
+
+    An episode that reaches a limit ends truncated, and keeps the rewards it has.
+    """
 
     max_turns: int = Field(16, ge=1)
     max_episode_tokens: int | None = Field(None, ge=1)
     """Tokens that the model may write in one episode."""
     max_context: int | None = Field(None, ge=2)
-    """Prompt and reply together; by default the model's or the server's limit."""
+    """The most tokens of prompt and reply together; by default the model's or server's limit."""
     sampling: Sampling = Field(default_factory=Sampling)
     context: Context = Field(default_factory=Context)
     concurrency: int = Field(32, ge=1)
@@ -42,6 +45,7 @@ class Budgets(Settings):
         return self
 
     def check_room(self, limit: int | None) -> None:
+        """Raise `ValueError` if `limit` tokens of context are too few for the context strategy."""
         if self.context.strategy != "full" and limit:
             longest = self.context.longest(limit, self.sampling.max_tokens) or 0
             if not 0 < longest <= limit - self.turn_tokens:
@@ -52,18 +56,18 @@ class Budgets(Settings):
 
     @property
     def summary_sampling(self) -> Sampling:
-        """Without the stop strings, which are for actions."""
+        """The sampling settings for a summary. They have no stop strings, which are for actions."""
         own = {"max_tokens": self.context.summary_tokens, "stop": ()}
         return self.sampling.model_copy(update=own)
 
     @property
     def turn_tokens(self) -> int:
-        """The most that the model may write for one turn, with the summary before it."""
+        """The most tokens that the model may write for one turn, including a summary before it."""
         return self.sampling.max_tokens + self.context.summary_tokens * self.context.summarises
 
     @property
     def episode_tokens(self) -> int:
-        """The most that these allow the model to write in an episode."""
+        """The most tokens that these budgets allow the model to write in an episode."""
         most = self.max_turns * self.turn_tokens
         return min(most, self.max_episode_tokens or most)
 
@@ -83,10 +87,12 @@ class Member(Settings):
 
 
 class Ray(Settings):
+    """The settings for playing episodes on Ray workers."""
+
     workers: int = Field(0, ge=0)
     """Actors that play the episodes, with their environments. 0 is this process."""
     address: str | None = None
-    """Of the cluster; by default a new one on this machine."""
+    """The address of the Ray cluster. By default a new cluster is started on this machine."""
 
     @model_validator(mode="after")
     def _has_workers(self) -> Self:
@@ -96,10 +102,12 @@ class Ray(Settings):
 
 
 class RunConfig(Budgets):
+    """The settings that training and evaluation share: the environment, model and backend."""
+
     env: str = Field(min_length=1)
     env_args: dict[str, Any] = Field(default_factory=dict)
     wrappers: list[dict[str, Any]] = Field(default_factory=list)
-    """Each a `name` and its arguments, innermost first."""
+    """The environment's wrappers, innermost first. Each has a `name` and its arguments."""
     data: str | None = None
     columns: dict[str, str] = Field(default_factory=dict)
     """For each field that the environment reads, the column of the data that holds it."""
@@ -173,7 +181,7 @@ class Attempts(Settings):
     count: int = Field(1, ge=1)
     method: Literal["reflect", "icrl", "icrl_choice"] = "reflect"
     max_chars: int = Field(8000, ge=100)
-    """Of what a prompt says about earlier attempts. The oldest are dropped first."""
+    """The most characters of a prompt about earlier attempts. The oldest are dropped first."""
 
     @model_validator(mode="after")
     def _has_a_use(self) -> Self:
@@ -183,6 +191,8 @@ class Attempts(Settings):
 
 
 class EvalConfig(RunConfig):
+    """The settings of an evaluation."""
+
     samples: int = Field(1, ge=1)
     """Episodes per task."""
     limit: int | None = Field(None, ge=1)
@@ -197,19 +207,19 @@ class EvalConfig(RunConfig):
     max_error_rate: float | None = Field(None, ge=0, le=1)
     attempts: Attempts = Field(default_factory=Attempts)
     trust: bool = False
-    """Run the code that the model's folder names, although someone else wrote that."""
+    """Run the code that the model's folder names, even if someone else wrote that folder."""
 
 
 class Validation(Settings):
     """Held-out tasks are played before training, after it, and every so often."""
 
     tasks: int = Field(64, ge=0)
-    """At most this many; 0 turns validation off."""
+    """The most held-out tasks to play; 0 turns validation off."""
     samples: int = Field(1, ge=1)
     every: int = Field(10, ge=0)
     """Steps between validations; 0 is only before and after."""
     temperature: float | None = Field(None, ge=0)
-    """By default the one used in training."""
+    """The sampling temperature; by default the one used in training."""
 
 
 class WarmStart(Settings):
@@ -223,9 +233,9 @@ class WarmStart(Settings):
     demonstrations: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
     """Run folders, files of trees or of chats, and `oracle`, which is the default."""
     min_reward: float | None = None
-    """What makes a played episode a good demonstration, in place of its success."""
+    """The reward that makes a played episode a good demonstration, in place of its success."""
     lr: float | None = Field(None, gt=0)
-    """By default `learner.lr`."""
+    """The learning rate of the supervised steps; by default `learner.lr`."""
     lr_schedule: tuple[tuple[int, float], ...] = ()
     """Like `learner.lr_schedule`, which counts only the updates of RL."""
 
@@ -249,6 +259,8 @@ class WarmStart(Settings):
 
 
 class TrainConfig(RunConfig):
+    """The settings of a training run, whether reinforcement learning or supervised."""
+
     algo: str = "graph"
     steps: int = Field(20, ge=0)
     epochs: float | None = Field(None, gt=0)
@@ -262,25 +274,25 @@ class TrainConfig(RunConfig):
     time_limit: float | None = Field(None, gt=0)
     """Seconds after which no new step starts. The run is then validated and saved as usual."""
     token_limit: int | None = Field(None, ge=1)
-    """Likewise, the tokens sampled in all of the run's steps."""
+    """Sampled tokens, over all of the run's steps, after which no new step starts."""
     checkpoint_every: int | None = Field(None, ge=1)
     """Steps between checkpoints; by default 1 for LoRA and 10 for full weights."""
     keep_checkpoints: int = Field(2, ge=1)
-    """How many of the latest to keep, beside the best."""
+    """How many of the latest checkpoints to keep, beside the best one."""
     growth: dict[str, Any] = Field(default_factory=dict)
     credit: dict[str, Any] = Field(default_factory=dict)
     loss: dict[str, Any] = Field(default_factory=dict)
     schedule: dict[str, Any] = Field(default_factory=dict)
     shaping: dict[str, Any] = Field(default_factory=dict)
-    """By label and in order: a shaper's settings, or false to leave out one of the recipe's."""
+    """Each shaper's settings by its label, in order. False leaves out a shaper of the recipe."""
     curriculum: dict[str, Any] = Field(default_factory=dict)
     teacher: str | None = Field(None, min_length=1)
     demonstrations: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
     """Run folders, files of trees or of chats, and `oracle`, which is the default."""
     min_reward: float | None = None
-    """What makes a played episode a good demonstration, in place of its success."""
+    """The reward that makes a played episode a good demonstration, in place of its success."""
     track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _ONE_OR_MORE] = ()
-    """Where the metrics also go."""
+    """The trackers that get a copy of the metrics."""
     warm_start: WarmStart = Field(default_factory=WarmStart)
     learner: Learning = Field(default_factory=Learning)
     validation: Validation = Field(default_factory=Validation)

@@ -19,7 +19,7 @@ NONE = "<none>"
 
 
 def parse_assignments(assignments: Iterable[str]) -> Values:
-    """`section.key=value` pairs. A value is read as TOML if it can be, and else is text."""
+    """Parse `section.key=value` flags. A value is read as TOML if it can be, and else is text."""
     values: Values = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -39,6 +39,7 @@ def parse_assignments(assignments: Iterable[str]) -> Values:
 
 
 def with_nones(value: Any) -> Any:
+    """A copy of the value in which each `NONE` marker, at any depth, is None."""
     if isinstance(value, dict):
         return {key: with_nones(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -47,7 +48,10 @@ def with_nones(value: Any) -> Any:
 
 
 def shapers_by_label(shaping: Any) -> Values:
-    """A name, an object, a table with a `name`, or a list of those, is short for their tables."""
+    """Bring the `shaping` setting into its full form, a dict from each label to its shaper.
+
+    The short forms are a name, an object, a table with a `name`, or a list of these.
+    """
     if isinstance(shaping, Mapping) and not isinstance(shaping.get("name"), str):
         # As an empty table, `true` keeps the settings that it is merged with.
         return {label: {} if own is True else own for label, own in shaping.items()}
@@ -71,6 +75,10 @@ def object_name(value: Any) -> str:
 
 
 def deep_merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
+    """Merge nested settings, with `over` winning.
+
+    A section that names a different part replaces the old section whole, and inherits no settings.
+    """
     result = dict(under)
     for key, value in over.items():
         below = result.get(key)
@@ -86,6 +94,7 @@ def deep_merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield nested settings as dotted keys with their values. A list of tables is numbered."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")

@@ -10,13 +10,14 @@ _TITLES = {"mean_reward": "mean reward", "success_rate": "success rate"}
 
 
 def estimate(figures: Figures, name: str) -> str:
-    """As in `0.420 [0.318, 0.529]`."""
+    """Format the named figure with its interval, as in `0.420 [0.318, 0.529]`, or else `-`."""
     if not (found := figures.get("estimates", {}).get(name)):
         return "-"
     return with_interval(found["value"], found["low"], found["high"])
 
 
 def show(summary: Figures, console: Console) -> None:
+    """Print an evaluation's summary: its estimates, their breakdowns, and notes."""
     console.say(headline(summary))
     estimates = summary["estimates"]
     names = [*_TITLES, *(["success_rate_with_errors"] if summary["errors"] else [])]

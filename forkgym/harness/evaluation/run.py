@@ -109,7 +109,7 @@ def _tasks(config: EvalConfig, taskset: TaskSet, training_data: bool) -> list[Ta
     members: dict[object, list[Task]] = {}
     for task in tasks:
         members.setdefault(task.get(ENV), []).append(task)
-    # Shuffled whole, so that a larger sample holds a smaller one.
+    # All tasks are shuffled before the cut, so that a larger `limit` only adds tasks.
     shuffled = (random.Random(config.seed).sample(own, len(own)) for own in members.values())
     return [task for own in shuffled for task in own[: config.limit]]
 
@@ -122,7 +122,7 @@ def _jobs(
     config: EvalConfig,
 ) -> Iterator[Job]:
     for index, task in enumerate(tasks):
-        root = rollouts.plant(task)  # also if it is done: a repeated task's seed counts its copies
+        root = rollouts.plant(task)  # even if done: a task's seed depends on its earlier copies
         if is_done[index]:
             continue
         tree = root.tree
@@ -136,7 +136,7 @@ def _jobs(
 
 
 def _lacking(tree: Tree, samples: int) -> list[int]:
-    """The samples that are missing, or ended in an error."""
+    """The numbers of a tree's samples that are missing, or ended in an error."""
     played = samples_of(tree)
     return [n for n in range(samples) if n not in played or played[n][-1].last.error is not None]
 

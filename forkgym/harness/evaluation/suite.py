@@ -24,6 +24,7 @@ _MARKUP = re.compile(r"[\\`*_{}<>()#|!&~$]")
 
 
 def is_suite(*layers: Mapping[str, Any]) -> bool:
+    """Whether any of these layers of settings lists `envs` or `models`."""
     return any(key in layer for layer in layers for key in SECTIONS)
 
 
@@ -74,12 +75,15 @@ def run_suite(stored: Values, given: Values, console: Console) -> dict[str, Any]
 
 
 def _spent(folder: Path) -> float:
-    """Also by pairs that have since been renamed or removed."""
+    """The cost of all evaluations in a suite's folder, even those since renamed or removed."""
     return sum(spent_in(file.parent) for file in folder.glob(f"*/*/{SPENDING}"))
 
 
 def _cells(stored: Values, given: Values) -> dict[tuple[str, str], Evaluation]:
-    """Later settings win: the file's top level, an environment's, a model's, and flags."""
+    """The evaluation for each pair of a model's name and an environment's name.
+
+    Later settings win: the file's top level, an environment's, a model's, and flags.
+    """
     listed = {}
     for section, key in SECTIONS.items():
         entries = given.get(section, stored.get(section))
@@ -155,6 +159,8 @@ def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[object]]]:
 
 
 def markdown(header: list[str], rows: list[list[object]]) -> str:
+    """Format a table as Markdown, with any markup in its cells escaped."""
+
     def line(cells: list[Any]) -> str:
         texts = (" ".join(Console.cell(cell).split()) for cell in cells)
         return f"| {' | '.join(_MARKUP.sub(_escaped, text) for text in texts)} |\n"

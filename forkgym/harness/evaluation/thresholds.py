@@ -27,13 +27,19 @@ _REASONS = "max_turns turn_tokens episode_tokens context timeout environment tur
 
 @dataclass(frozen=True)
 class Requirement:
+    """A bound on one figure of a summary, such as `success_rate>=0.6`."""
+
     name: str
     sign: str
     bound: float
 
     @classmethod
     def read(cls, text: str, usual: Mapping[str, Any]) -> "Requirement":
-        """`usual` is a summary with every fixed key, so that a slip shows before the run."""
+        """Parse a requirement.
+
+        `usual` is an example summary with every fixed key, so that a misspelt name is refused
+        before the run.
+        """
         try:
             name, sign, bound = match.groups() if (match := _RULE.fullmatch(text)) else ()
             if not math.isfinite(float(bound)):
@@ -48,7 +54,10 @@ class Requirement:
         return cls(name, sign, float(bound))
 
     def judge(self, summary: Mapping[str, Any]) -> dict[str, Any]:
-        """A figure that is missing meets nothing, and neither does an incomplete run."""
+        """The rule, the figure's value, and whether the summary meets the rule.
+
+        A missing figure meets no rule, and neither does an incomplete run.
+        """
         value = dict(_figures(summary)).get(self.name)
         if value is None and self.name in (f"truncated_by.{reason}" for reason in _REASONS):
             value = 0
@@ -70,6 +79,7 @@ def _figures(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def requirements_of(config: EvalConfig) -> list[Requirement]:
+    """Parse and check the config's `require` and `max_error_rate`."""
     rules = [*config.require]
     if config.max_error_rate is not None:
         rules.append(f"error_rate<={config.max_error_rate}")

@@ -33,7 +33,10 @@ Row = dict[str, Any]
 
 
 class Wording:
-    """Conversations as a model is shown them. A template without tools would drop native calls."""
+    """Writes conversations as chat messages that suit one model's chat template.
+
+    Where the template has no tools, calls are written as text, since it would drop native calls.
+    """
 
     def __init__(self, run: StoredRun, model: str | None) -> None:
         own = run.config["model"]
@@ -69,7 +72,10 @@ class Wording:
         return wires, fields
 
     def _fitted(self, message: Message, tools: Sequence[ToolSchema]) -> Message:
-        """A broken call stays broken, and text in another syntax is written anew."""
+        """Fit a message to the target's call syntax.
+
+        A broken call stays broken, and text in another syntax is written anew.
+        """
         if not self._syntax and any(call.error for call in message.tool_calls):
             text = chat_dicts.written(message, SYNTAXES["hermes"])
             return replace(message, content=text, tool_calls=())
@@ -85,7 +91,11 @@ def write(
     rows: Callable[[Tree, Wording], Iterator[Row]],
     missing: str,
 ) -> int:
-    """Equal rows are written once, or a confident policy's favourite would drown the rest."""
+    """Write the `rows` of each of a run's trees as JSON Lines, and return how many were written.
+
+    Equal rows are written once, so that a confident policy's favourite reply does not dominate the
+    data. `missing` says, for the error, what a run without any rows lacks.
+    """
     seen: set[str] = set()
     held_out, skipped = set(), 0
     is_validation = run.config.get("data", "").endswith(VALIDATION_TASKS)
@@ -123,6 +133,7 @@ def write(
 def demonstrations(
     tree: Tree, word: Wording, *, min_reward: float | None, by_turn: bool
 ) -> Iterator[Row]:
+    """Yield supervised rows from a tree's good episodes: one a turn, or whole conversations."""
     for episode in tree.scored():
         is_good = episode.success if min_reward is None else episode.reward >= min_reward
         if not (is_good and episode.last.terminated):
@@ -142,7 +153,7 @@ def demonstrations(
 
 
 def _threads(turns: Sequence[Turn]) -> list[list[Turn]]:
-    """Runs of turns that each continue the one before. Every turn is in one of them."""
+    """Split turns into chains, in which each turn continues the context of the one before."""
     threads: dict[Turn | None, list[Turn]] = {}
     for turn in turns:
         threads[turn] = [*threads.pop(turn.continues, ()), turn]
@@ -150,7 +161,10 @@ def _threads(turns: Sequence[Turn]) -> list[list[Turn]]:
 
 
 def preferences(tree: Tree, word: Wording, *, margin: float) -> Iterator[Row]:
-    """At each point where turns were sampled side by side, the best reply against the worst."""
+    """Yield a row with the best and the worst reply wherever turns were sampled side by side.
+
+    A reply's value is the mean reward of its episodes. The two must differ by more than `margin`.
+    """
     rewards: dict[Turn, list[float]] = {}
     for episode in tree.scored():
         for turn in (turn for turn in episode.turns if turn.reason not in CUT_OFF):
@@ -158,7 +172,8 @@ def preferences(tree: Tree, word: Wording, *, margin: float) -> Iterator[Row]:
     points: dict[object, dict[str, list[Turn]]] = {}
     for turn in rewards:
         messages, _ = word(turn)
-        # As worded, in which two replies may have become one. Servers draw the calls' ids.
+        # Replies are compared as exported, where two may have become equal. The calls' ids are left
+        # out, since servers draw them at random.
         calls = [call["function"] for call in messages[-1].get("tool_calls", ())]
         reply = digest(messages[-1] | {"tool_calls": calls})
         points.setdefault((turn.parent, digest(messages[:-1])), {}).setdefault(reply, []).append(

@@ -21,7 +21,7 @@ _PARSERS = {"hermes": "hermes", "xml": "qwen3_xml", "json": "llama3_json"}
 
 
 def write(run: StoredRun, checkpoint: Path, out: Path) -> str:
-    """Returns the command that serves it."""
+    """Write a checkpoint as a merged model in `out`, and return the command that serves it."""
     if not out.name or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise UsageError(f"{out} exists already. Give another --out.")
     trust.check_syntax(run.folder / "config.toml", run.config)
@@ -39,7 +39,7 @@ def write(run: StoredRun, checkpoint: Path, out: Path) -> str:
     agent = {"format": FORMAT, "settings": settings, **_prompts(run, renderer)}
     agent["environment"] = {key: run.config[key] for key in inherited_settings.ENVIRONMENT}
     agent["environment"]["env_hash"] = run.config["record"].get("env_hash")
-    # Written into the template, since a server would not pass them.
+    # The template's arguments are written into it, since a server would not pass them.
     variables = "".join(f"{{%- set {k} = {v!r} -%}}" for k, v in config.chat.template_args.items())
     own = renderer.tokenizer.chat_template
     renderer.tokenizer.chat_template = (
@@ -67,7 +67,7 @@ def write(run: StoredRun, checkpoint: Path, out: Path) -> str:
 
 
 def _prompts(run: StoredRun, renderer: Renderer) -> dict[str, Any]:
-    """What comes before the task, as in the first episode of each environment."""
+    """The messages and tools that precede the task, from each environment's first episode."""
     found: dict[str, Any] = {}
     paths = (run.folder / name for name in ("trees.jsonl", "validation_trees.jsonl"))
     for tree in (tree for path in paths if path.exists() for tree in read_trees(path)):

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 async def write(taskset: TaskSet, name: str, format: str, split: str | None, out: Path) -> int:
+    """Write the tasks to `out` in the format `tasks` or `verl`, and return their number."""
     if out.suffix != (suffix := ".jsonl" if format == "tasks" else ".parquet"):
         raise UsageError(f"The format {format} is written to a {suffix} file.")
     await taskset.load()

@@ -9,7 +9,7 @@ _Z = 1.959963984540054
 _FEW_DEGREES = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706)
 _NOISE = 1e-12
 _DIGITS = 12
-"""Rewards that differ only beyond these are equal, as where parts add up to nearly 1."""
+"""Rewards are equal if they agree to this many decimals, since parts may add up to nearly 1."""
 
 
 def pass_at(k: int, successes: int, episodes: int) -> float:
@@ -23,7 +23,7 @@ def pass_hat(k: int, successes: int, episodes: int) -> float:
 
 
 def t_quantile(degrees: int) -> float:
-    """Student's, at 97.5%. Beyond the table it is Fisher's expansion, within 0.001."""
+    """The 97.5% quantile of Student's t. Beyond the table, Fisher's expansion is within 0.001."""
     if degrees <= len(_FEW_DEGREES):
         return _FEW_DEGREES[degrees - 1]
     z = _Z
@@ -38,7 +38,7 @@ def t_quantile(degrees: int) -> float:
 
 @dataclass
 class Mean:
-    """Of values that come task by task. It keeps only sums."""
+    """A running mean of values that come task by task, with its interval. It keeps only sums."""
 
     tasks: int = 0
     count: int = 0
@@ -51,7 +51,7 @@ class Mean:
     """Subtracted before squaring, so that large values lose no digits."""
 
     def add(self, *values: float) -> None:
-        """One task's values."""
+        """Add all the values of one task."""
         if not values:
             return
         if not self.tasks:
@@ -71,7 +71,7 @@ class Mean:
 
     @property
     def variance(self) -> float:
-        """Of the mean, by the cluster-robust formula."""
+        """The variance of the mean, by the cluster-robust formula with each task as a cluster."""
         mean, (yy, yn, nn) = self._shifted / self.count, self._squares
         spread = yy - 2 * mean * yn + mean * mean * nn
         if self.tasks < 2 or spread <= _NOISE * yy:
@@ -79,14 +79,17 @@ class Mean:
         return spread * self.tasks / (self.tasks - 1) / self.count**2
 
     def interval(self) -> Interval | None:
-        """Student's. None where the tasks show no spread to judge by."""
+        """Student's 95% interval, or None where the tasks show no spread to judge by."""
         if (mean := self.value) is None or not self.variance:
             return None
         half = t_quantile(self.tasks - 1) * math.sqrt(self.variance)
         return mean - half, mean + half
 
     def rate_interval(self) -> Interval | None:
-        """For values from 0 to 1: Wilson's, for as many coin tosses as would have this variance."""
+        """Wilson's 95% interval, for values from 0 to 1.
+
+        Its sample size is the number of coin tosses whose mean would have this variance.
+        """
         if self.value is None:
             return None
         if 0 < (p := round(self.value, _DIGITS)) < 1 and (variance := self.variance):
@@ -100,12 +103,17 @@ class Mean:
         return (max(0.0, low) if p else 0.0), (min(1.0, high) if p < 1 else 1.0)
 
     def fitting_interval(self) -> Interval | None:
+        """Wilson's interval if all values lie from 0 to 1, and otherwise Student's."""
         is_rate = round(self.least, _DIGITS) >= 0 and round(self.most, _DIGITS) <= 1
         return self.rate_interval() if is_rate else self.interval()
 
 
 def flip_size(tasks: list[list[float]]) -> float:
-    """One episode's share of a task's score, or more, as far as a task's episodes flip together."""
+    """How much a task's score changes when an outcome flips, given each task's 0 or 1 outcomes.
+
+    It is one episode's share of the score if episodes are independent, and grows to 1 as far as a
+    task's episodes succeed or fail together.
+    """
     several = [values for values in tasks if len(values) > 1]
     rate = fmean(map(fmean, tasks))
     if not several or rate in (0, 1):
@@ -116,10 +124,10 @@ def flip_size(tasks: list[list[float]]) -> float:
 
 
 def paired(differences: list[float], flip: float | None = None) -> tuple[float, Interval | None]:
-    """The mean of the tasks' differences.
+    """The mean of the tasks' differences between two runs, and its 95% interval.
 
-    With the size of a `flip`, the interval counts one more each way, as Bonett and Price's does,
-    so that a lack of flips is not taken for certainty.
+    With the size of a `flip`, the interval counts one more flip each way, as Bonett and Price's
+    does, so that a lack of flips is not taken for certainty.
     """
     mean = Mean()
     for difference in differences:

@@ -17,10 +17,14 @@ _EVERY_K = 8
 
 
 class Tally:
-    """Counts cover every episode. Means leave out errors, and forks, which are no fair sample."""
+    """Running counts and means over trees.
+
+    Counts cover every episode. Means leave out episodes that ended in an error, and forks, which
+    are not a fair sample.
+    """
 
     def __init__(self, samples: int | None = None) -> None:
-        """With the `samples` for each task, it also gives intervals and pass@k."""
+        """Given `samples`, the episodes per task, the figures include intervals and pass@k."""
         self._counts: Counter[str] = Counter()
         self._cost = 0.0
         self._means: defaultdict[str, Mean] = defaultdict(Mean)
@@ -36,6 +40,7 @@ class Tally:
         self._ks = pass_sizes(samples) if samples else None
 
     def add(self, tree: Tree) -> None:
+        """Count the episodes of one task's tree."""
         episodes = [e for e in last_attempts(tree) if "copy" not in e.last.marks]
         fair = [e for e in episodes if not e.forked]
         scored = [e for e in fair if e.last.error is None]
@@ -103,6 +108,7 @@ class Tally:
         self._means["shared_states"].add(*(ways[t.state_key] > 1 for t in turns if t.parent))
 
     def growth_figures(self) -> dict[str, Any]:
+        """Figures on how the trees grew: forks, dropped episodes, shared states and waste."""
         return {
             "forks_by": dict(self._origins),
             "dropped_by": dict(self._dropped),
@@ -111,6 +117,7 @@ class Tally:
         }
 
     def figures(self) -> dict[str, Any]:
+        """The counts and means so far, under the keys that a summary gives them."""
         counts, means = self._counts, self._means
         # An environment that never says whether an episode succeeded has no rate, not one of 0.
         judged = counts["judged"] or not counts["terminated"]
@@ -139,7 +146,7 @@ class Tally:
         return figures | self._attempts.figures()
 
     def check(self) -> None:
-        """Refuse figures that say nothing about the model."""
+        """Raise if the model answered in no episode, since the figures then mean nothing."""
         if self._counts["answered"]:
             return
         if errors := self._errors.total():
@@ -167,6 +174,7 @@ class Summary:
         }
 
     def add(self, tree: Tree) -> None:
+        """Count a tree in every tally that it belongs to."""
         self.whole.add(tree)
         if ENV in tree.task:
             self._members[str(tree.task[ENV])].add(tree)
@@ -175,6 +183,8 @@ class Summary:
                 tallies[value].add(tree)
 
     def figures(self) -> dict[str, Any]:
+        """The figures of all trees, with the breakdowns `by_env` and `by_tag` where they exist."""
+
         def each(tallies: dict[str, Tally]) -> dict[str, Any]:
             return {name: tallies[name].figures() for name in sorted(tallies, key=_natural)}
 
@@ -183,7 +193,10 @@ class Summary:
         return self.whole.figures() | {name: part for name, part in parts.items() if part}
 
     def check(self) -> None:
-        """Also where one member has no score: the mean would be that of the others."""
+        """Like `Tally.check`, but also raise if any one member of a mix has no score.
+
+        The mean would otherwise be that of the other members alone.
+        """
         self.whole.check()
         for name, tally in self._members.items():
             try:
@@ -193,6 +206,7 @@ class Summary:
 
 
 def summarize(trees: Iterable[Tree], samples: int | None = None) -> Summary:
+    """A `Summary` of these trees."""
     summary = Summary(samples)
     for tree in trees:
         summary.add(tree)
@@ -200,13 +214,16 @@ def summarize(trees: Iterable[Tree], samples: int | None = None) -> Summary:
 
 
 def pass_sizes(samples: int) -> list[int]:
-    """Every k up to 8, the powers of two, and all of the samples."""
+    """The k for which pass@k is reported: 1 to 8, the powers of two, and `samples` itself."""
     small = (k for k in range(1, samples + 1) if k <= _EVERY_K or k.bit_count() == 1)
     return sorted({*small, samples})
 
 
 def tag_values(task: Task, tag: str) -> list[str]:
-    """In a mix, members' values are kept apart, since one's level 1 is not another's."""
+    """A task's values for the field `tag`, as text.
+
+    In a mix they begin with the member's name, since one member's level 1 is not another's.
+    """
     found = task.get(tag)
     values = found if isinstance(found, list) else [found]
     member = f"{task[ENV]}: " if ENV in task else ""
@@ -214,7 +231,11 @@ def tag_values(task: Task, tag: str) -> list[str]:
 
 
 def chosen_tags(tasks: Sequence[Task], wanted: Sequence[str] | None) -> list[str]:
-    """By default, those of the usual fields that divide the tasks into a few groups."""
+    """The task fields to break scores down by.
+
+    These are the `wanted` fields or, by default, each of `USUAL_TAGS` that divides the tasks into a
+    few groups.
+    """
     tags = []
     for tag in USUAL_TAGS if wanted is None else wanted:
         count = len({value for task in tasks for value in tag_values(task, tag)})

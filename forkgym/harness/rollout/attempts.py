@@ -26,6 +26,7 @@ _CHOOSE = (
 
 
 async def play_sample(rollouts: Rollouts, root: Node, sample: int, plan: Attempts) -> None:
+    """Play one sample of a task into its tree: one episode, or a series of attempts."""
     history: list[str] = []
     advice: list[Message] = []
     for number in range(plan.count):
@@ -56,7 +57,7 @@ async def play_sample(rollouts: Rollouts, root: Node, sample: int, plan: Attempt
 
 
 def _newest(entries: list[str], room: int) -> list[str]:
-    """As many as fit. The last is always there, if only its end."""
+    """The newest entries that fit in `room` characters, and always at least the last one's end."""
     sizes = itertools.accumulate(len(entry) for entry in reversed(entries))
     count = max(1, sum(size <= room for size in sizes))
     return [entry[-room:] for entry in entries[-count:]]

@@ -1,4 +1,4 @@
-"""One episode in progress, and the saved points that others can go on from."""
+"""One episode in progress, and the saved points from which other episodes can fork."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -65,7 +65,7 @@ class Branch:
         self.meter = spending.Meter(context.account)
         self.last = node.turn
         self.refused = False
-        """The tree had spent its tokens, so there is no episode."""
+        """Whether the tree's token budget was spent already, so that this episode is not played."""
         self.sampled_tokens = 0
         self.discarded_tokens = 0
         """The sampled tokens that are in no committed turn."""
@@ -85,6 +85,7 @@ class Branch:
         return self.refused or (self.last is not None and self.last.done)
 
     async def open(self) -> None:
+        """Reset a new environment, or restore the node's saved one. A failure ends the episode."""
         node, context = self._start, self._context
         try:
             if isinstance(node.saved, EnvError):
@@ -171,7 +172,7 @@ class Branch:
         try:
             turn = await self._context.policy.act(request)
         except ContextError as error:
-            meta = self._start.tree.meta  # the least message, so that timing does not choose
+            meta = self._start.tree.meta  # keeps the smallest message, whichever came first
             meta["overflow"] = min(meta.get("overflow", str(error)), str(error))
             turn = Turn(truncated=True, reason="context")
         except PolicyError as error:
@@ -242,7 +243,7 @@ class Branch:
         return budget and budget - self._written
 
     def _spent(self) -> str | None:
-        """The budget that the episode has used up, if any."""
+        """The name of the budget that the episode has used up, if any."""
         if self._acts >= self._context.budgets.max_turns:
             return "max_turns"
         left = self._tokens_left()
@@ -259,7 +260,10 @@ def _record_step(turn: Turn, outcome: StepResult) -> None:
 
 
 def _take_over_discarded_tokens(turn: Turn, siblings: Sequence[Turn]) -> None:
-    """A discarded sample is not stored, so the tokens taken from it become the turn's own."""
+    """Count the tokens that a turn reuses from a discarded sample as sampled by the turn itself.
+
+    A discarded sample is not stored, so the turn cannot refer to it.
+    """
     while turn.reuses and turn.reuses not in siblings:
         source = turn.reuses
         inherited = min(turn.reused, source.reused)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def eval_seed(seed: int) -> int:
-    """Shared with validation, so that evaluating a checkpoint repeats its validation."""
+    """An evaluation's seed. Validation shares it, so evaluating a checkpoint repeats that score."""
     return derive_seed(seed, "eval")
 
 
@@ -42,9 +42,10 @@ async def play_all(
     keep: Callable[[Tree], None],
     workers: "Workers | None" = None,
 ) -> bool:
-    """`keep` gets each tree when it is whole, or, if the run stops, with its finished samples.
+    """Play the samples of all jobs concurrently, and pass each tree to `keep` when it is whole.
 
-    Returns whether all were played, which a limit on the cost can prevent.
+    If the run stops early, `keep` gets the unfinished trees with only their finished samples.
+    Returns whether all samples were played, which a limit on the cost can prevent.
     """
     begun: dict[Job, None] = {}
 
@@ -76,5 +77,6 @@ async def play_all(
 
 
 def drop_samples(tree: Tree, samples: set[int]) -> None:
+    """Remove these samples from a tree, with all of their attempts."""
     count = tree.meta.get("attempts", 1)
     tree.roots = [root for root in tree.roots if root.rank // count not in samples]

@@ -122,7 +122,11 @@ class Rollouts:
         tries: int = 1,
         rank: int | None = None,
     ) -> AbstractAsyncContextManager[Branch]:
-        """A `rank` plays that very episode, as when the others are stored already."""
+        """Open an episode that goes on from a node, as `protocols.Rollouts.branch` describes.
+
+        `rank` is the episode's number among the node's branches, by default the next one. Giving it
+        plays that very episode, as when the others are stored already.
+        """
         assert isinstance(node, Node)
         rank = self._next_rank(node) if rank is None else rank
         place = (self._context, node, rank, origin or ("fork" if node.turn else "start"), blind)
@@ -175,7 +179,10 @@ class Rollouts:
         max_tokens: int | None = None,
         rank: int | None = None,
     ) -> Turn | None:
-        """The call becomes a root that is done only if it failed."""
+        """Make a model call outside any episode; None once the tree has spent its tokens.
+
+        The call is stored as a root turn of the tree, which is `done` only if the call failed.
+        """
         assert isinstance(root, Node)
         if root.turn:
             raise UsageError("A reflection belongs to no episode, so it takes the tree's root.")
@@ -210,6 +217,7 @@ class Rollouts:
 
 
 def memory_for(policy: protocols.Policy, budgets: Budgets) -> Memory:
+    """The `Memory` that applies the context strategy, within the policy's context length."""
     context, tokens = budgets.context, policy if isinstance(policy, TokenPolicy) else None
     limits = (budgets.max_context, tokens.sampler.max_context if tokens else None)
     limit = min(filter(None, limits), default=None)
@@ -232,7 +240,7 @@ def _count(tree: Tree, name: str, amount: int) -> None:
 
 
 async def _tidy(closing: Any) -> None:
-    """A failure to close does not undo an episode that was played."""
+    """Await an environment's closing. A failure only warns, since the episode was played."""
     try:
         await uninterrupted(closing)
     except EnvError as error:

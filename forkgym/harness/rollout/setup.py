@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def taskset_of(config: RunConfig, objects: LiveObjects) -> TaskSet:
+    """Make the kind of task set that the config asks for. It is not loaded yet."""
     env, data = either(objects.env, config.env), either(objects.data, config.data)
     if isinstance(config, TrainConfig) and env == NO_ENV:
         return NoEnv(config)

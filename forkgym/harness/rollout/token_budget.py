@@ -9,17 +9,20 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Claim:
+    """The share of a tree's token budget that one episode or reflection asks for."""
+
     tokens: int
-    """The most that it can sample, until its holder says what it did sample."""
+    """At first the most tokens that the holder can sample, and at its end how many it did."""
     granted: bool = False
     settled: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class TokenBudget:
-    """Grants a claim if those made before it come to less than the budget.
+    """A tree's token budget. It grants a claim if the earlier ones add up to less than the budget.
 
     No episode is cut short, which would bias rewards, so the last one may overrun the budget. A
-    claim waits only while the earlier ones could go either way. So timing changes no answer.
+    claim waits only while the answer depends on earlier episodes that are still running. So timing
+    changes no answer.
     """
 
     def __init__(self, budget: int | None) -> None:
@@ -28,6 +31,7 @@ class TokenBudget:
 
     @asynccontextmanager
     async def claim(self, most: int) -> AsyncIterator[Claim]:
+        """Ask to sample up to `most` tokens. The claim that is yielded says if it is `granted`."""
         if self._budget is None:
             yield Claim(most, granted=True)
             return
@@ -58,6 +62,6 @@ class TokenUsage:
     """The earliest version of the weights that sampled any of the tokens."""
 
     def add(self, tokens: int, versions: Sequence[int]) -> None:
-        """`versions` end with those of the new tokens."""
+        """Count new tokens. `versions` ends with the version of the weights that sampled each."""
         self.tokens += tokens
         self.oldest = min([self.oldest, *versions[max(0, len(versions) - tokens) :]])

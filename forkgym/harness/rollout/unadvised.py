@@ -12,8 +12,8 @@ def copy_without_advice(
 ) -> Episode:
     """Add a copy of an advised episode to its tree, in which the advice is left out.
 
-    The episode left `sibling`'s at that turn, and the copy does so too, with the given `rank`. The
-    original is dropped from training.
+    The episode's advised turn has the same parent as `sibling`. The copy forks there too, with the
+    given `rank`. The original is dropped from training.
     """
     parent = sibling.parent
     advised = episode.last.lineage()[len(sibling.lineage()) - 1 :]
@@ -26,7 +26,7 @@ def copy_without_advice(
             children=[],
             marks={"copy": True} | {k: v for k, v in turn.marks.items() if k == UNFINISHED},
             dropped=None,
-            # They were sampled in another context, and are paid for once.
+            # The tokens were sampled in another context, and only the original counts their cost.
             logprobs=[None] * len(turn.action_ids),
             top_logprobs=[],
             sampled_tokens=0,

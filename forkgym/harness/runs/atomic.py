@@ -17,10 +17,10 @@ _OWN = ("trees", "scores", "summary", "metrics", "validation", "tasks")
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A failure to write names the path, whichever library met it."""
+    """Turn any library's failure to write into a `ForkgymError` that names the path."""
     try:
         yield
-    except Exception as error:  # safetensors and tokenizers have only the system's words
+    except Exception as error:  # safetensors and tokenizers give the OS error only as text
         number = re.search(r"\(os error (\d+)\)", str(error))
         cause = os.strerror(int(number[1])) if number else getattr(error, "strerror", None)
         if not cause or isinstance(error, ForkgymError):
@@ -33,6 +33,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
+    """Yield a draft file to write, which replaces `path` only once it is whole."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         try:
@@ -47,7 +48,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 @contextlib.contextmanager
 def drafting(folder: Path, draft: Path) -> Iterator[Path]:
-    """A new folder, which gets its name only once it is whole."""
+    """Yield the new folder `draft` to fill, which is renamed to `folder` only once it is whole."""
     with writing(folder):
         shutil.rmtree(draft, ignore_errors=True)
         try:
@@ -60,11 +61,13 @@ def drafting(folder: Path, draft: Path) -> Iterator[Path]:
 
 
 def replace(path: Path, pieces: Iterable[str]) -> None:
+    """Write text to a file, replacing it in one step."""
     with replacing(path) as file:
         file.writelines(pieces)
 
 
 def replace_json(path: Path, value: Any) -> None:
+    """Write a value as JSON to a file, replacing it in one step."""
     replace(path, [json.dumps(value, indent=2, allow_nan=False), "\n"])
 
 
@@ -83,7 +86,7 @@ def append(path: Path, lines: Iterable[bytes]) -> None:
 
 
 def destination(given: str | os.PathLike[str]) -> Path:
-    """A file that the user asks for. It must never be one of a run's own."""
+    """Check the path of an output file that the user names. It must not be a run's own record."""
     path = Path(given).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise UsageError(f"Cannot write {path}: it must be a file, in a folder that exists.")
@@ -94,16 +97,19 @@ def destination(given: str | os.PathLike[str]) -> Path:
 
 
 def size(path: Path) -> int:
+    """A file's size in bytes, or 0 if it does not exist."""
     return path.stat().st_size if path.exists() else 0
 
 
 def flush_folder(folder: Path) -> None:
+    """Force every file below a folder onto the disk."""
     for path in folder.rglob("*"):
         if path.is_file():
             flush(path)
 
 
 def flush(path: Path) -> None:
+    """Force a file onto the disk, if it exists."""
     with contextlib.suppress(FileNotFoundError), path.open("rb+") as file:
         os.fsync(file.fileno())
 

@@ -29,13 +29,13 @@ class TrainState(BaseModel):
     started: int = 0
     """How many groups of tasks have begun to grow."""
     carried: list[int] = Field(default_factory=list)
-    """The started groups that no step has used or dropped. Resuming grows them anew."""
+    """The numbers of started task groups that no step used or dropped. Resuming regrows them."""
     demonstrated: dict[str, int] = Field(default_factory=dict)
     """How many `good` and `failed` demonstrations have been drawn."""
     skipped: int = 0
     """How many of the drawn demonstrations could not be used."""
     sizes: dict[str, int] = Field(default_factory=dict)
-    """The sizes of the run's growing files. What lies beyond them will be done again."""
+    """The sizes of the files that the run appends to. Resuming cuts them back to these sizes."""
     parts: dict[str, Any] = Field(default_factory=dict)
     validations: list[dict[str, Any]] = Field(default_factory=list)
     example: int = 0
@@ -44,7 +44,7 @@ class TrainState(BaseModel):
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The validation with the highest mean reward; the latest of equals."""
+        """The validation with the highest mean reward. In a tie it is the latest."""
         return max(reversed(self.validations), key=lambda v: v["mean_reward"], default=None)
 
 
@@ -58,19 +58,23 @@ def run_of(path: Path) -> Path | None:
 
 
 def folder_of(run: Path, step: int) -> Path:
+    """The folder of a run's checkpoint at this step, whether or not it exists."""
     return run / "checkpoints" / f"step-{step}"
 
 
 def steps(run: Path) -> list[int]:
+    """The steps at which a run has a checkpoint, in ascending order."""
     names = (path.name for path in (run / "checkpoints").glob("step-*"))
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name))
 
 
 def latest(run: Path) -> Path | None:
+    """The folder of a run's last checkpoint, or None if it has none."""
     return folder_of(run, saved[-1]) if (saved := steps(run)) else None
 
 
 def read_state(folder: Path) -> TrainState:
+    """Read a checkpoint's state. Raises `UsageError` if it is damaged or in a newer format."""
     try:
         data = json.loads((folder / _STATE).read_text("utf-8"))
         if data["format"] > FORMAT:
@@ -84,6 +88,10 @@ def read_state(folder: Path) -> TrainState:
 
 
 def save(run: Path, state: TrainState, write_weights: Callable[[Path], None], keep: int) -> None:
+    """Write a checkpoint, and point the links `last` and `best` at the right ones.
+
+    All checkpoints but the best and the latest `keep` are then deleted.
+    """
     folder = folder_of(run, state.step)
     if folder.exists():  # the same weights, validated since
         atomic.replace_json(folder / _STATE, state.model_dump())

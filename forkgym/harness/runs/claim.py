@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def claim(config: RunConfig, kind: str) -> Iterator[Path]:
-    """The run's folder, locked against a second run. If nothing is written, none is left."""
+    """Yield the run's folder, locked against a second run. A new one left empty is removed."""
     folder = Path(config.out) if config.out else _new_folder(config, kind)
     existed = folder.exists() and bool(config.out)
     lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)

@@ -10,7 +10,10 @@ SPENDING = "spending.txt"
 
 
 def open_account(folder: Path, limit: float | None) -> Account:
-    """Each call's cost is written at once, so that episodes which were lost still count."""
+    """The account of an evaluation's costs, starting from what its folder has recorded.
+
+    Each call's cost is written at once, so that episodes which were lost still count.
+    """
     path = folder / SPENDING
 
     def record(amount: float) -> None:
@@ -21,6 +24,7 @@ def open_account(folder: Path, limit: float | None) -> Account:
 
 
 def spent_in(folder: Path) -> float:
+    """The total cost that an evaluation's folder has recorded."""
     if not (path := folder / SPENDING).exists():
         return 0.0
     try:

@@ -1,4 +1,4 @@
-"""A run folder, for those who only read it. The run may still be going."""
+"""Read a run's folder. The run may still be going."""
 
 import json
 import os
@@ -10,16 +10,19 @@ from typing import Any
 from forkgym.core.errors import UsageError, describe
 
 FORMAT = 1
-"""Of a run's config and its summary."""
+"""The version of the format of a run's config and summary."""
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run's folder and the contents of its `config.toml`."""
+
     folder: Path
     config: dict[str, Any]
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "StoredRun":
+        """Read a run's config. Raises `UsageError` if the folder is not a run that can be read."""
         folder = Path(path).expanduser()
         if not (folder / "config.toml").is_file():
             inner = sorted(str(each.parent) for each in folder.glob("*/*/config.toml"))
@@ -41,7 +44,7 @@ class StoredRun:
         return str(self.config["record"]["kind"])
 
     def summary(self) -> dict[str, Any] | None:
-        """None until the run has ended."""
+        """The contents of `summary.json`, or None until the run has ended."""
         try:
             return dict(json.loads((self.folder / "summary.json").read_bytes()))
         except FileNotFoundError:
@@ -50,7 +53,7 @@ class StoredRun:
             raise UsageError(f"{self.folder / 'summary.json'} is damaged: {error}.") from None
 
     def lines(self, name: str, most_bytes: int = -1) -> list[dict[str, Any]]:
-        """Of a JSON Lines file, less a last one that is still being written."""
+        """The rows of one of the run's JSON Lines files, less a last one still being written."""
         try:
             with (self.folder / name).open("rb") as file:
                 text = file.read(most_bytes).rpartition(b"\n")[0]
@@ -69,4 +72,4 @@ GROWING = ("trees.jsonl", "metrics.jsonl", "validation_trees.jsonl", "validation
 VALIDATION_TASKS = "validation_tasks.jsonl"
 
 WARM_START = "warm_start"
-"""The supervised run's folder, inside that of the whole run."""
+"""The name of the warm start's folder, inside the folder of the whole run."""

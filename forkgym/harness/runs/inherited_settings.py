@@ -16,12 +16,13 @@ from forkgym.harness.runs.resume import fingerprint
 log = logging.getLogger(__name__)
 
 AGENT = "agent.json"
-"""In an exported model, how it was prompted and sampled."""
+"""The file in an exported model that says how the model was prompted and sampled."""
 BUDGETS = Budgets.model_fields.keys() - {"concurrency"}
 ENVIRONMENT = ("env", "env_args", "wrappers")
 
 
 def under_run(run: Path, given: Values) -> Values:
+    """The `given` settings, merged over those that an evaluation inherits from a training run."""
     written, file = StoredRun.open(run).config, run / "config.toml"
     try:
         values = deep_merge(_inherited(run, with_nones(written), given), given)
@@ -34,6 +35,7 @@ def under_run(run: Path, given: Values) -> Values:
 
 
 def under_export(model: Path, given: Values) -> Values:
+    """The `given` settings, merged over those that an exported model's `agent.json` holds."""
     with loading(str(model)):
         exported = json.loads((model / AGENT).read_bytes())
         if exported["format"] > FORMAT:
@@ -50,7 +52,7 @@ def under_export(model: Path, given: Values) -> Values:
 
 
 def prompting(trained: Values) -> Values:
-    """Of a training config, how its validation prompted and sampled."""
+    """The settings of a training config with which its validation prompted and sampled."""
     own = {key: trained[key] for key in (*BUDGETS, "chat", "seed") if key in trained}
     own["compute"] = {"dtype": trained["compute"]["dtype"]}
     if (temperature := trained.get("validation", {}).get("temperature")) is not None:
@@ -111,7 +113,11 @@ def _warn_of_another(env: str) -> None:
 
 
 def _is_same_env(given: object, trained: str | None, env_hash: str | None) -> bool:
-    """A class that is given as an object is known only by its name. A file may have moved."""
+    """Whether `given` names the environment that the model was trained on.
+
+    A class that is given as an object is matched by its name alone. A file is also matched by its
+    content, since it may have moved.
+    """
     if not trained:
         return False
     file, _, name = str(given).rpartition(":")
@@ -126,7 +132,7 @@ def _is_same_env(given: object, trained: str | None, env_hash: str | None) -> bo
 
 
 def _mixed_tasks(values: Values) -> object:
-    """All that decides which tasks a mix has."""
+    """The settings that decide which tasks a mix has, in a form that can be compared."""
     if not isinstance(mix := values.get("mix", []), list):
         return mix
     keys = ("env", "name", "env_args", "data", "eval_data", "columns")

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def runs_behind(model: str) -> Iterator[StoredRun]:
-    """The run whose checkpoint this is, then the one that it started from, and so on."""
+    """Yield the run of which `model` is a checkpoint, then the run it started from, and so on."""
     seen = set()
     # By the path alone, since a run deletes its older checkpoints.
     while (folder := Path(model).parent).name == "checkpoints" and folder not in seen:
@@ -42,12 +42,15 @@ def trained_on(model: str, tasks: Sequence[Task]) -> int:
 
 
 def holdout_seed(config: TrainConfig) -> int:
-    """That of the model's first run, so that later ones validate on no task that it trained on."""
+    """The seed that chooses the held-out tasks, which is the seed of the model's first run.
+
+    Later runs thus validate on no task that the first one trained on.
+    """
     return int([config.seed, *(run.config["seed"] for run in runs_behind(config.model))][-1])
 
 
 def warn_of_changes(config: TrainConfig) -> None:
-    """Where the model would be prompted otherwise than it was trained."""
+    """Warn of each setting by which this run prompts the model differently from its last run."""
     if not (run := next(runs_behind(config.model), None)):
         return
     before, now = with_nones(run.config), config.model_dump(exclude_none=True)

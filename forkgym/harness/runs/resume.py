@@ -1,4 +1,4 @@
-"""The folder that a run owns, and the config that says whether it may be resumed."""
+"""Describe a run in `config.toml`, decide whether a folder may be resumed, and rewind it."""
 
 import contextlib
 import datetime
@@ -46,7 +46,8 @@ _HASHES = {
     "record.template_hash": "the chat template differs",
     "record.env_hash": "the environment's file differs, or a wrapper's or the agent's",
 }
-# These change where, how fast or how long a run goes, but not what it computes. Data files may
+# The settings that may change on resuming.
+# They change where, how fast or how long a run goes, but not what it computes. Data files may
 # move, since their content is compared.
 FREE = re.compile(
     r"(steps|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
@@ -97,7 +98,8 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
     if kind != described["record"]["kind"]:
         raise UsageError(f"{folder} holds the results of `forkgym {kind}`. Give another --out.")
     before, now = dict(flatten(stored)), dict(flatten(described))
-    # A setting that is newer than the run has, as its default, what was done before it existed.
+    # A setting that the stored run lacks counts as its default, which is how forkgym behaved
+    # before that setting existed.
     before = {key: value for key, value in _defaults(now) if key in now} | before
     for values in (before, now):  # a file may move, where its content is compared
         if "record.model_hash" in values:
@@ -139,11 +141,12 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
 
 
 def write_config(folder: Path, described: dict[str, Any]) -> None:
+    """Write the result of `describe_run` to the folder's `config.toml`."""
     atomic.replace(folder / "config.toml", [tomli_w.dumps(described)])
 
 
 def _defaults(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Of a run with these flattened settings, and of the built-in parts that they name."""
+    """Yield the default settings of this kind of run, and of the built-in parts that it names."""
     kinds: dict[str, type[Settings] | None]
     kinds = {"": EvalConfig if settings["record.kind"] == "eval" else TrainConfig}
     for key, name in settings.items():
@@ -155,7 +158,7 @@ def _defaults(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         for name, field in kind.model_fields.items() if kind else ():
             if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
                 kinds[f"{prefix}{name}."] = field.annotation
-            # One that can be None is also absent where it was None.
+            # A field that allows None is skipped: its absence may mean that it was None.
             elif not field.is_required() and type(None) not in get_args(field.annotation):
                 yield prefix + name, _storable(field.get_default(call_default_factory=True))
 
@@ -173,7 +176,10 @@ def _named_code(values: Mapping[str, Any]) -> Iterator[Path]:
 
 
 def fingerprint(path: Path) -> str:
-    """Of a file, or of a model folder's weights. Of a large file it reads 256 spread pieces."""
+    """A hash of a file, or of a model folder's weights.
+
+    For a large file it reads only 256 evenly spread pieces.
+    """
     weights = {*path.glob("*.safetensors"), *path.glob("*.bin")} if path.is_dir() else {path}
     total = hashlib.blake2b(digest_size=8)
     for each in sorted(weights):
@@ -186,7 +192,7 @@ def fingerprint(path: Path) -> str:
 
 
 def _storable(value: Any) -> Any:
-    """TOML has no null, and of a Python object it can only keep the type's name."""
+    """A value as TOML can hold it: None becomes `NONE`, and a Python object becomes its name."""
     if value is None:
         return NONE
     if isinstance(value, Mapping):

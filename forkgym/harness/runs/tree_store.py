@@ -22,18 +22,22 @@ _SECONDS_BETWEEN_SYNCS = 5
 
 
 def stored(path: Path, start: int = 0) -> Iterator[tuple[int, int, Tree]]:
-    """Of a file that is appended to, so a line counts only once it has its newline."""
+    """Yield each tree of a file from the byte `start` on, after its start and end offsets.
+
+    The file may still be growing, so a line counts only once it has its newline.
+    """
     return tree_format.placed(path, start, unended=False) if path.exists() else iter(())
 
 
 def tree_at(path: Path, offset: int) -> Tree:
+    """Read the tree whose line begins at this byte offset."""
     with path.open("rb") as file:
         file.seek(offset)
         return tree_format.loads(file.readline().decode("utf-8-sig"))
 
 
 def score_row(tree: Tree, offset: int, tags: Sequence[str] = USUAL_TAGS) -> dict[str, Any]:
-    """One task in brief, for tables and comparisons."""
+    """A task's line in `scores.jsonl`: its tree in brief, for tables and comparisons."""
     fair = [episode for episode in last_attempts(tree) if not episode.forked]
     scored = [episode for episode in fair if episode.last.error is None]
     task = tree.task
@@ -54,7 +58,10 @@ def score_row(tree: Tree, offset: int, tags: Sequence[str] = USUAL_TAGS) -> dict
 
 
 class TreeStore:
-    """A task's tree is appended whenever it has grown. Its last line is the one that counts."""
+    """An evaluation's `trees.jsonl`, by the index of each task.
+
+    A task's tree is appended whenever it has grown. Its last line is the one that counts.
+    """
 
     def __init__(self, folder: Path, tasks: int) -> None:
         self.path = folder / TREES
@@ -63,6 +70,7 @@ class TreeStore:
         self._synced = time.monotonic()
 
     def load(self) -> Iterator[Tree]:
+        """Yield the trees that are in the file already, and note where each one is."""
         for start, end, tree in stored(self.path):
             index = tree.meta.get("index")
             if not (isinstance(index, int) and 0 <= index < len(self._offsets)):
@@ -78,16 +86,18 @@ class TreeStore:
         os.truncate(self.path, self._end)
 
     def get(self, index: int) -> Tree | None:
+        """The latest tree of the task with this index, or None if it has none."""
         return None if (offset := self._offsets[index]) < 0 else tree_at(self.path, offset)
 
     def put(self, tree: Tree) -> None:
+        """Append a tree, which supersedes any earlier tree of its task."""
         line = tree_format.encode(tree) + b"\n"
         with atomic.writing(self.path):
             try:
                 with self.path.open("ab") as file:
                     file.write(line)
             except OSError:
-                os.truncate(self.path, self._end)  # or a later line would join half of this one
+                os.truncate(self.path, self._end)  # so that no later line joins half of this one
                 raise
         if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
             # On a thread, since every episode would wait for the disk.

@@ -1,7 +1,7 @@
-"""A folder that someone else wrote names no code that is run.
+"""Refuse to run code that is named by a folder which someone else wrote.
 
 A trained model's folder says which environment it was trained on, and so may name files to import,
-commands and hosts. Those are followed only if this user's own forkgym wrote them down.
+commands and hosts. These are used only if this user's own forkgym wrote them down.
 """
 
 import contextlib
@@ -22,8 +22,8 @@ _KEYS = ("env", "env_args", "wrappers", "mix", "agent")
 
 
 def remember(written: Mapping[str, Any]) -> None:
-    """`written` is a config as its file holds it."""
-    with contextlib.suppress(OSError):  # then it must be given again, like a stranger's
+    """Note in the user's cache that they wrote this config, given as its file holds it."""
+    with contextlib.suppress(OSError):  # the config then counts as someone else's
         (path := _mark(written)).parent.mkdir(parents=True, exist_ok=True)
         path.touch()
 
@@ -35,11 +35,16 @@ def remember_syntax(written: Mapping[str, Any]) -> None:
 
 
 def is_own(written: Mapping[str, Any]) -> bool:
+    """Whether `remember` has noted a config that names the same code as this one."""
     return os.path.exists(_mark(written))
 
 
 def check(file: Path, written: Mapping[str, Any], taken: Values, given: Values) -> None:
-    """`taken` are the settings with what was taken from the file, and `given` the user's own."""
+    """Raise `UsageError` if a setting taken from someone else's file could run code.
+
+    `written` is what the file holds, `given` the user's own settings, and `taken` the two merged.
+    The check is skipped if the user gives `trust`.
+    """
     if given.get("trust") is True or is_own(written):
         return
     own = dict(flatten(given))

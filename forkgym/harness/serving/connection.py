@@ -14,6 +14,8 @@ _QUEUED_FRAMES = 64
 
 
 class Connection:
+    """Answers one client's frames in order, and closes its session when it leaves or is idle."""
+
     def __init__(self, socket: web.WebSocketResponse, session: Session, idle: float) -> None:
         self._socket, self._session, self._idle = socket, session, idle
         self._frames = asyncio.Queue[tuple[str | bytes, asyncio.Future[Frame] | None]](
@@ -22,7 +24,7 @@ class Connection:
         self.task = asyncio.create_task(self._run())
 
     async def ask(self, text: str) -> Frame:
-        """For a frame that came over HTTP, and is answered there."""
+        """Queue a frame that came over HTTP, and return its answer in place of sending it."""
         answer: asyncio.Future[Frame] = asyncio.get_running_loop().create_future()
         if not self._frames.full():
             self._frames.put_nowait((text, answer))
@@ -45,14 +47,14 @@ class Connection:
             await uninterrupted(end())
 
     async def _listen(self) -> None:
-        """Also during a step, to answer pings and to see the client leave."""
+        """Queue incoming frames. This goes on during a step, to answer pings and see a close."""
         async for frame in self._socket:
             if frame.type is WSMsgType.ERROR:
                 return
             if is_close(frame.data):
                 self._session.said_goodbye = True
                 return
-            if self._frames.full():  # waiting for room, it could not see the client leave
+            if self._frames.full():  # hang up: waiting for room could miss the client leaving
                 return
             self._frames.put_nowait((frame.data, None))
 

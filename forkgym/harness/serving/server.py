@@ -1,4 +1,4 @@
-"""Who may connect, and the pages beside the WebSocket."""
+"""The server of `forkgym serve`: who may connect, the WebSocket, and the HTTP pages beside it."""
 
 import asyncio
 import contextlib
@@ -50,6 +50,8 @@ class Hosting(Settings):
 
 
 class Server:
+    """Serves one task set, with a `Session` for each WebSocket connection."""
+
     def __init__(self, taskset: TaskSet, name: str, hosting: Hosting) -> None:
         self._taskset, self._name, self._hosting = taskset, name, hosting
         self._token = hosting.token()
@@ -57,7 +59,7 @@ class Server:
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
-        """Yields its address."""
+        """Load the tasks, run the server, and yield its address."""
         hosting = self._hosting
         await self._taskset.load()
         self._shared = SharedState(self._taskset, hosting.max_forks)
@@ -144,7 +146,7 @@ class Server:
         }
 
     def _tasks(self) -> list[Frame]:
-        """Enough to choose and to hold out, and none of the fields that hold the answers."""
+        """List the tasks: enough for a client to choose and hold out, but none of the answers."""
         return [
             {"id": task.id, "key": task.fingerprint}
             | ({"split": task.split} if task.split else {})
@@ -176,7 +178,11 @@ class Server:
         return socket
 
     async def _rpc(self, request: web.Request) -> Frame:
-        """OpenEnv's tool client gets a name, connects under it, and sends its calls here."""
+        """Answer a JSON-RPC call to `/mcp`.
+
+        OpenEnv's tool client gets a session id here, opens a WebSocket under that id, and then
+        sends its tool calls here.
+        """
         try:
             body = await request.clone(client_max_size=self._hosting.max_message_kb << 10).read()
             call = json.loads(body)
@@ -202,6 +208,8 @@ class Server:
 
 
 def serve(taskset: TaskSet, name: str, hosting: Hosting) -> None:
+    """Serve an environment until Ctrl-C or SIGTERM."""
+
     async def forever() -> None:
         async with Server(taskset, name, hosting).serving() as address:
             print(f"Serving {name} at {address} until Ctrl-C.", flush=True)

@@ -27,7 +27,7 @@ _CLOSE_BYTES = 200
 
 
 class Refusal(Exception):
-    """Its arguments are OpenEnv's code, and a message."""
+    """A frame cannot be carried out. The arguments are OpenEnv's error code and a message."""
 
 
 class _Data(BaseModel):
@@ -58,7 +58,7 @@ class _Release(_Data):
 
 
 class SharedState:
-    """What all sessions share."""
+    """What all sessions share: the task set and the saved forks."""
 
     def __init__(self, taskset: TaskSet, max_forks: int) -> None:
         self.taskset, self.max_forks = taskset, max_forks
@@ -67,6 +67,7 @@ class SharedState:
         self._usual = first_split(taskset.tasks, "train") or taskset.tasks
 
     def task(self, wanted: str | int | None, seed: int) -> Task | None:
+        """The task that a client names or, if it names none, the one that the seed picks."""
         if wanted is None:
             return self._usual[seed % len(self._usual)] if self._usual else None
         try:
@@ -76,6 +77,8 @@ class SharedState:
 
 
 class Session:
+    """One client's state on the server: its running episode and the forks that it has saved."""
+
     def __init__(self, shared: SharedState) -> None:
         self.said_goodbye = False
         self._shared = shared
@@ -86,7 +89,10 @@ class Session:
         self._points: list[str] = []
 
     async def answer(self, text: str | bytes) -> Frame:
-        """No frame, whatever it holds, ends more than its own episode."""
+        """Carry out one frame and return the reply.
+
+        Any failure becomes an error frame, so no frame can end more than its own episode.
+        """
         for point in filter(None, map(self._shared.points.get, self._points)):
             point.used = time.monotonic()
         try:
@@ -101,7 +107,10 @@ class Session:
             return error("EXECUTION_ERROR", describe(failure))
 
     async def close(self) -> None:
-        """The points of a client that takes its leave stay, for its other sessions."""
+        """End the episode, and release the session's forks unless the client sent `close`.
+
+        After an orderly close the forks stay, for the client's other sessions.
+        """
         await self._end_episode()
         if not self.said_goodbye:
             await self._shared.points.release(self._points)
@@ -204,10 +213,12 @@ class Session:
 
 
 def error(code: str, message: str) -> Frame:
+    """An error frame with one of OpenEnv's codes."""
     return _frame("error", {"message": message, "code": code})
 
 
 def is_close(text: str | bytes) -> bool:
+    """Whether this is the frame with which a client ends its session."""
     with contextlib.suppress(Refusal):
         return len(text) < _CLOSE_BYTES and read_frame(text)[0] == "close"
     return False
@@ -218,6 +229,7 @@ def _frame(kind: str, data: Frame) -> Frame:
 
 
 def read_frame(text: str | bytes) -> tuple[object, Frame]:
+    """Parse a frame into its type and its data, or raise `Refusal`."""
     try:
         frame = json.loads(text)
         json.dumps(frame, allow_nan=False)

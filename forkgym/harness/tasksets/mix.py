@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Mix(TaskSet):
+    """A task set made of one `TaskSet` for each member of the config's `mix`."""
+
     def __init__(self, config: RunConfig, data: Any) -> None:
         """`data` holds tasks that a run of this mix has stored."""
         self._members: dict[str, Member] = {}
@@ -101,7 +103,7 @@ class Mix(TaskSet):
         return kept, held
 
     def batch(self, tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
-        """Members take turns by their weights, so that their shares are exact and not drawn."""
+        """The tasks of a step. Members take turns by their weights, so their shares are exact."""
         own = {name: [task for task in tasks if task[ENV] == name] for name in self._parts}
         taken: Counter[str] = Counter()
         names = []

@@ -52,9 +52,10 @@ class TaskSet:
         self._columns = columns
         self._given: list[Task] | None = None
         self.tasks: list[Task] = []
-        """Empty for an environment that makes its episodes from the seed."""
+        """All loaded tasks. Empty for an environment that makes its episodes from the seed."""
 
     async def load(self, eval_data: Any = None) -> None:
+        """Read the tasks and any `eval_data`, and learn the environment's class and limits."""
         if self._columns and self._data is None and eval_data is None:
             raise UsageError("`columns` names the columns of --data, which was not given.")
         env = self.make()
@@ -81,7 +82,7 @@ class TaskSet:
         return self.make(), task if self.tasks else None
 
     def batch(self, tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
-        """The tasks of a step, counted from 0."""
+        """The `size` tasks of a training step. Steps are counted from 0."""
         return drawn_at(tasks, range(step * size, (step + 1) * size), seed)
 
     def script(self, name: str, task: Task) -> Any:
@@ -91,7 +92,7 @@ class TaskSet:
         return found
 
     def prepared(self, rows: list[Task]) -> list[Task]:
-        """Tasks that an earlier run stored, ready for episodes again."""
+        """The loaded tasks that match rows stored by an earlier run, ready for episodes again."""
         if not self.tasks:
             return rows
         known = {task.fingerprint: task for task in (*self.tasks, *(self._given or ()))}
@@ -124,12 +125,12 @@ class TaskSet:
 
     @property
     def file(self) -> Path | None:
-        """Where a user's own environment is written."""
+        """The file that defines the environment, if it is the user's own."""
         return file_of(self.kind)
 
     @property
     def files(self) -> list[Path]:
-        """With those of its base classes."""
+        """The user's own files that define the environment and its base classes."""
         return [*dict.fromkeys(filter(None, map(file_of, self.kind.__mro__)))]
 
     @property
@@ -143,7 +144,11 @@ class TaskSet:
     def for_eval(
         self, split: str | None, limit: int | None, *, training_data: bool = False
     ) -> list[Task]:
-        """A file given for evaluation is taken whole; of any other tasks, those held out."""
+        """The tasks to evaluate on: at most `limit`, and only those of `split` if it is given.
+
+        Without a `split`, these are the held-out tasks, or all tasks if none is held out. But
+        `data` that was given for this evaluation, and so is not `training_data`, is taken whole.
+        """
         if self._given is not None:
             held = in_split(self._given, split) if split else first_split(self._given, *HELD_OUT)
             return (held or self._given)[:limit]
@@ -203,7 +208,7 @@ class TaskSet:
 
 
 class NoEnv(TaskSet):
-    """For a supervised run that only reads files. It has nothing to validate on."""
+    """The task set of a supervised run that only reads files. It has nothing to validate on."""
 
     def __init__(self, config: TrainConfig) -> None:
         for key in ("data", "eval_data", "env_args", "wrappers"):
@@ -219,7 +224,7 @@ class NoEnv(TaskSet):
 
 
 def drawn_at(tasks: Sequence[T], places: range, seed: int) -> list[T]:
-    """A stretch of the endless order of training. Each pass over the tasks is shuffled anew."""
+    """The tasks at these places of training's endless order. Each pass is shuffled anew."""
 
     @cache
     def order(epoch: int) -> list[int]:
@@ -231,6 +236,7 @@ def drawn_at(tasks: Sequence[T], places: range, seed: int) -> list[T]:
 
 
 def file_of(kind: Any) -> Path | None:
+    """The source file of a class or function. None for forkgym's, Gymnasium's and Python's own."""
     module = getattr(kind, "__module__", None) or ""
     if module.partition(".")[0] in ("forkgym", "gymnasium", *sys.stdlib_module_names):
         return None

@@ -77,7 +77,7 @@ class Algorithm:
         return self.samples and not self.has_teacher
 
     def budgets(self, config: TrainConfig) -> TrainConfig:
-        """The config with the statistics that the growth rule needs."""
+        """The config, with as many `top_logprobs` a token as the growth rule needs."""
         count = max(config.sampling.top_logprobs, self.growth_contract.top_logprobs)
         sampling = config.sampling.model_copy(update={"top_logprobs": count})
         return config.model_copy(update={"sampling": sampling})
@@ -108,12 +108,16 @@ class Algorithm:
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Give each stateful part its state from a checkpoint."""
         for kind, own in state.items():
             self.parts[kind].load_state_dict(own)
 
 
 def checked_list(made: Any, kind: type[T], maker: str) -> list[T]:
-    """As a list, since a generator would be empty on its second use."""
+    """What a part returned, as a list that is checked to hold only objects of `kind`.
+
+    A generator would be empty on its second use. `maker` names the part in the error.
+    """
     items = list(made) if isinstance(made, Iterable) else [made]
     if not all(isinstance(item, kind) for item in items):
         raise UsageError(f"{maker} must return {kind.__name__} objects.")

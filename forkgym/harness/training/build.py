@@ -70,7 +70,7 @@ def build(config: TrainConfig, objects: LiveObjects) -> tuple[Algorithm, TrainCo
 
 
 def _decoupled(section: dict[str, Any], usual: Any) -> dict[str, Any]:
-    """Stale tokens get decoupled PPO's correction, unless the loss is told otherwise."""
+    """Add decoupled PPO's correction for stale tokens to a loss's section, unless it has one."""
     kind = PARTS["loss"].get(section["name"]) if "name" in section else type(usual)
     own = section.get("correction") or LossContract.of(usual).correction != "none"
     if own or not (kind and issubclass(kind, Corrected)):
@@ -82,14 +82,14 @@ def _decoupled(section: dict[str, Any], usual: Any) -> dict[str, Any]:
 def _part(
     key: str, section: dict[str, Any], usual: Any, objects: LiveObjects
 ) -> tuple[Any, dict[str, Any]]:
-    """A part, and its section with every setting."""
+    """Make one part, and return it with its section in full. `usual` is the recipe's part."""
     arguments, default = dict(section), usual and part_name(usual)
     name = str(arguments.pop("name", default))
     if key in objects.parts:
         if arguments:
             raise UsageError(f"{key} is a Python object, so it takes no further settings.")
         part = objects.parts[key]
-        if type(part) in NAMES:  # anew, or an earlier run's state would come along
+        if type(part) in NAMES:  # a fresh copy, without the state of an earlier run
             part = type(part).model_validate(part.model_dump())
     elif isinstance(usual, BaseModel) and name == default:
         part = checked(type(usual), usual.model_dump() | arguments, key)

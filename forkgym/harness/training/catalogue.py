@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def recipe(name: str) -> dict[str, Any]:
+    """The parts of the recipe with this name. Raises `UsageError` if there is none."""
     if (found := RECIPES.get(name) or recipes().get(name)) is None:
         raise UsageError(f"Unknown algorithm {name!r}. {suggest(name, recipes())}")
     return found
@@ -21,6 +22,7 @@ def recipe(name: str) -> dict[str, Any]:
 
 @functools.cache
 def recipes() -> dict[str, dict[str, Any]]:
+    # An invalid recipe of an installed package is left out, with a warning.
     found = dict(RECIPES)
     for name, given in plugins("forkgym.recipes"):
         if problem := "its name is taken" if name in found else _problem(given):

@@ -63,7 +63,7 @@ def check_fit(
 
 
 def missing_inputs(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
-    """Inputs that a part needs and lacks, or that nothing would use."""
+    """Yield a message for each input that a part needs and lacks, or that nothing would use."""
     shown = "demonstrations" in algorithm.needs
     if algorithm.has_teacher and not config.teacher:
         yield "distillation needs a model to learn from. Set teacher"

@@ -1,4 +1,4 @@
-"""The critic or the judge, as a credit rule meets it in one step."""
+"""The value critic or the judge that a credit rule is given in one step."""
 
 import asyncio
 import dataclasses
@@ -47,6 +47,7 @@ class Proposer:
         self._rows.append(metrics)
 
     def metrics(self) -> dict[str, float]:
+        """The step's reported metrics, combined, with the number of proposals that failed."""
         return combined(self._rows) | {"failed_proposals": len(self._failures)}
 
     async def propose(self, turns: Sequence[Turn]) -> list[Turn | None]:

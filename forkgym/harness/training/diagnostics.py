@@ -9,7 +9,10 @@ from forkgym.core.tree import Tree
 _STEPS = 3
 _REPEAT = 25
 _NOTABLE_GAP = {"float32": 0.02, "bfloat16": 0.06}
-"""By the learner's precision. In bfloat16, rounding alone gives 0.02 to 0.03."""
+"""The gap between sampler and learner log-probabilities that is worth a warning, by precision.
+
+In bfloat16, rounding alone gives 0.02 to 0.03.
+"""
 _NOTABLE_DRIFT = 0.5
 _CURES = {
     "max_turns": "Raise max_turns, or see in `forkgym view` whether the model is going in circles.",
@@ -20,7 +23,7 @@ _CURES = {
 
 
 class Diagnostics:
-    """A sign must hold for some steps in a row, since one batch can be bad luck."""
+    """Warns of trouble that lasts for several steps in a row, since one batch can be bad luck."""
 
     def __init__(self, precision: str = "float32") -> None:
         """`precision` is that of the learner's arithmetic."""
@@ -30,6 +33,10 @@ class Diagnostics:
     def warnings(
         self, row: Mapping[str, Any], trees: Sequence[Tree], *, by_rewards: bool = True
     ) -> Iterator[str]:
+        """Yield the warnings that are due after a step with these metrics and trees.
+
+        `by_rewards` says whether the run learns from rewards, so that equal rewards are a problem.
+        """
         signs = dict(_signs(row, trees, self._notable_gap))
         if by_rewards:
             signs = dict(_lack_of_signal(row, trees)) | signs

@@ -18,7 +18,7 @@ from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
 
 STEPS = 2
-"""The first one also pays for warming up."""
+"""The steps of a dry run. Only the last is timed, since the first also pays for warming up."""
 
 
 async def measure(plan: Plan, model: TrainedModel, folder: Path, validated: int) -> dict[str, Any]:
@@ -60,6 +60,7 @@ async def measure(plan: Plan, model: TrainedModel, folder: Path, validated: int)
 
 
 def show(found: dict[str, Any], console: Console) -> None:
+    """Print what `measure` found."""
     console.say(
         f"With sequences of {found['longest_sequence']} tokens, memory peaks at "
         f"{found['peak_gb']:.1f} GB on {found['device']}.\nA step took {found['step_seconds']:.1f} "
@@ -69,7 +70,11 @@ def show(found: dict[str, Any], console: Console) -> None:
 
 
 def _longest(config: TrainConfig, model: TrainedModel, folder: Path) -> int:
-    """`max_context`, or else every turn in full, with the longest prompt and observation seen."""
+    """The length in tokens of the longest sequence that the run could train on.
+
+    It is `max_context`, or else an episode that uses all its budgets, with the longest prompt and
+    observation seen. The sampler's own limit caps both.
+    """
     turns = [turn for tree in read_trees(folder) for turn in tree.turns()]
     prompt = max((len(turn.context_ids) for turn in turns if not turn.extends), default=0)
     observation = max((len(turn.context_ids) for turn in turns if turn.extends), default=0)

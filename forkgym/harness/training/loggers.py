@@ -12,18 +12,23 @@ from forkgym.harness.config.values import flatten
 log = logging.getLogger(__name__)
 
 Track = Callable[[str, Mapping[str, Any]], None]
-"""Takes `train` or `validation`, and a line of that file."""
+"""Logs one row of metrics. It takes `train` or `validation`, and the row."""
 _Sink = Callable[[int, dict[str, float]], None]
 
 
 def check(names: Sequence[str]) -> None:
+    """Raise `UsageError` if a named tracker's package is not installed."""
     for name in names:
         require(name, f"Tracking with {name}", name)
 
 
 @contextlib.contextmanager
 def sinks(names: Sequence[str], folder: Path, config: dict[str, Any], step: int) -> Iterator[Track]:
-    """`step` is the first that is yet to be done. A sink that fails later does not stop the run."""
+    """Open the named trackers, and yield a function that logs a row to all of them.
+
+    `step` is the first step that is yet to be done. A tracker that fails later does not stop the
+    run.
+    """
     with contextlib.ExitStack() as stack:
         opened: dict[str, _Sink] = {}
         for name in dict.fromkeys(names):
@@ -65,7 +70,10 @@ def _tensorboard(folder: Path, config: dict[str, Any], step: int) -> Iterator[_S
 
 @contextlib.contextmanager
 def _wandb(folder: Path, config: dict[str, Any], step: int) -> Iterator[_Sink]:
-    """Its own variables, such as WANDB_PROJECT, choose the rest. A resumed run joins the group."""
+    """Log to Weights & Biases. A resumed run joins the group that is named after its folder.
+
+    W&B's own variables, such as WANDB_PROJECT, choose the other settings.
+    """
     import wandb
 
     with wandb.init(dir=folder, name=folder.name, group=folder.name, config=config) as run:

@@ -52,7 +52,8 @@ class TrainedModel:
         network = own.network
         learner: PackedLearner | Ranks = own
         if own.team.is_sharded:
-            # Beside a server it is only saved and probed, for which the CPU will do.
+            # This is a whole copy of the sharded model. If a server samples and there is no
+            # critic, the copy is only saved and probed, for which the CPU will do.
             device = "cpu" if remote and not algorithm.credit_contract.critic else ""
             network = await backend.network(config.learner, device)
         if orders:
@@ -99,6 +100,7 @@ class TrainedModel:
         return ModelVocabulary(self.policy.renderer, self.network.embed)
 
     def save(self, folder: Path) -> None:
+        """Write the learner, any critic and the tokenizer to a checkpoint's folder."""
         if isinstance(self.learner, Ranks):
             self.learner.save(folder)
         else:
@@ -108,6 +110,7 @@ class TrainedModel:
         self.policy.renderer.tokenizer.save_pretrained(folder)
 
     async def restore(self, folder: Path, version: int) -> None:
+        """Load the learner and any critic from a checkpoint, whose weights have this `version`."""
         if isinstance(self.learner, Ranks):
             await self.backend.run(self.learner.restore, folder, version)
         else:
@@ -117,7 +120,7 @@ class TrainedModel:
 
 
 async def follow(config: TrainConfig, algorithm: Algorithm) -> None:
-    """What every rank but the first does."""
+    """Run a rank other than the first: load a learner, and carry out the first rank's orders."""
     async with Backend(config) as backend:
         learner, _, orders = await _learner(backend, config, algorithm, await backend.renderer())
         await backend.run(Ranks(learner, orders, None).follow)
@@ -126,7 +129,7 @@ async def follow(config: TrainConfig, algorithm: Algorithm) -> None:
 async def _learner(
     backend: Backend, config: TrainConfig, algorithm: Algorithm, renderer: Renderer
 ) -> tuple[PackedLearner, Network | None, Any]:
-    """This process's learner, the teacher, and among several ranks the group for orders."""
+    """This process's learner, any teacher, and the process group for orders if there are ranks."""
     network = await backend.network(config.learner)
     if network.flex and network.device.type == "cpu":
         raise UsageError("FlexAttention has no backward pass on a CPU. Unset compute.attention.")
@@ -139,7 +142,7 @@ async def _learner(
     learner = PackedLearner(
         network,
         config.learner,
-        # Nothing is sampled from a tempered policy there, so the model itself is fitted.
+        # A supervised run samples nothing, so it fits the model itself, at temperature 1.
         temperature=config.sampling.temperature if algorithm.samples else 1.0,
         reference="reference" in algorithm.needs,
         teacher=teacher,
@@ -165,7 +168,7 @@ def _critic(policy: Network, config: TrainConfig, spec: CriticSpec) -> Descent:
 
 
 def _teacher(config: TrainConfig, renderer: Renderer) -> Network:
-    """It reads the student's very ids, so each must mean the same to it."""
+    """Load the teacher. It reads the student's token ids, so each id must mean the same to both."""
     assert config.teacher is not None
     theirs = load_tokenizer(config.teacher).get_vocab()
     for token, id in sorted(renderer.tokenizer.get_vocab().items()):

@@ -18,7 +18,7 @@ class Plan:
     """One run: reinforcement learning, or a supervised run such as a warm start."""
 
     config: TrainConfig
-    """With its length in `steps`, also where the user gave `epochs`."""
+    """The run's settings, with its length in `steps` even if the user gave `epochs`."""
     algorithm: Algorithm
     taskset: TaskSet
     tasks: list[Task]

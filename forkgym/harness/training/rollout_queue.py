@@ -18,7 +18,7 @@ Grow = Callable[[int, TokenUsage], Coroutine[Any, Any, list[Tree]]]
 
 @dataclass(eq=False)
 class _TaskGroup:
-    """Tasks whose trees grow together. Its number in the run determines the tasks."""
+    """A group of tasks whose trees grow together. Its `number` determines which tasks they are."""
 
     number: int
     usage: TokenUsage
@@ -50,6 +50,7 @@ class RolloutQueue:
 
     @property
     def carried(self) -> list[int]:
+        """The numbers of the groups that have begun, and that no step has used or dropped."""
         return [*(group.number for group in self._groups), *self._waiting]
 
     @property
@@ -57,7 +58,11 @@ class RolloutQueue:
         return sum(group.usage.tokens for group in self._groups)
 
     async def take(self, version: int) -> Finished:
-        """The oldest finished groups, for the weights of this `version` to learn from."""
+        """Wait for one step's groups, and return the oldest that have finished.
+
+        `version` is that of the weights which will learn from them. A group with tokens that are
+        too stale is dropped.
+        """
         self._versions.append(version)
         stale: list[_TaskGroup] = []
         while True:
@@ -90,6 +95,7 @@ class RolloutQueue:
         return Finished(trees, metrics)
 
     async def close(self) -> None:
+        """Cancel the groups that are still growing, and drop all unused ones."""
         await self._stop([*self._groups])
 
     def _admit(self) -> None:

@@ -1,4 +1,4 @@
-"""A training run from its start or its last checkpoint: what it needs, and its folder."""
+"""Set up a training run, from its start or its last checkpoint, and run it in its folder."""
 
 import logging
 import math

@@ -13,7 +13,11 @@ from forkgym.core.tree import Tree, Turn
 
 
 def with_verdicts(trees: Sequence[Tree], paths: Sequence[Path]) -> list[Path]:
-    """The paths, with a `verdict` on those whose tree's episodes all ended alike."""
+    """The paths, each with its `verdict`.
+
+    It is 1 or -1 if its tree has several episodes that all succeeded or all failed with the same
+    reward, and 0 otherwise.
+    """
     verdicts: dict[Turn, int] = {}
     for tree in trees:
         ends = {(round(episode.reward, 9), episode.solved) for episode in tree.scored()}
@@ -27,7 +31,10 @@ def with_verdicts(trees: Sequence[Tree], paths: Sequence[Path]) -> list[Path]:
 def shaped_rewards(
     trees: Sequence[Tree], shapers: Iterable[ShaperContract], episode_tokens: int
 ) -> Iterator[None]:
-    """Within this, rewards include the shapers'. What is stored and reported does not."""
+    """Add the shapers' rewards to the turns inside this context, and take them off at its end.
+
+    The rewards that are stored and reported thus stay the environment's own.
+    """
     extra: defaultdict[Turn, float] = defaultdict(float)
     for shaper in shapers:
         if shaper.pay is None:

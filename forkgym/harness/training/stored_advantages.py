@@ -11,7 +11,7 @@ from forkgym.core.tree import Turn
 
 
 def note_advantages(paths: Sequence[Path]) -> None:
-    """Store on each turn what its tokens were given. On several paths, that is a weighted mean."""
+    """Store on each turn its tokens' advantages. For a turn on several paths, a weighted mean."""
     given: defaultdict[Turn, list[tuple[float, list[float], list[bool]]]] = defaultdict(list)
     for path in paths:
         for turn, values, counts in zip(path.turns, path.advantages, path.counts, strict=True):
@@ -36,7 +36,7 @@ def _ends_of_runs(values: Sequence[Any]) -> Iterable[int]:
 
 
 def _weighted_mean(pairs: Sequence[tuple[float, float]]) -> float | None:
-    """Of pairs of a weight and a value, rounded for storage. None if there is no finite mean."""
+    """The weighted mean of (weight, value) pairs, rounded for storage. None if it is not finite."""
     weight = sum(w for w, _ in pairs)
     mean = float(sum(w * value for w, value in pairs) / weight) if weight else math.nan
     return round(mean, 6) if math.isfinite(mean) else None

@@ -14,9 +14,9 @@ _SCRIPTS = ("parts.js", "chart.js", "run.js", "tree.js", "main.js")
 
 
 def html(data: dict[str, Any] | None = None) -> str:
-    """With `data` it is a report. Without, it asks its server."""
+    """The viewer's HTML. With `data` it is a standalone report; without, it asks its server."""
     script, style = "\n".join(map(_asset, _SCRIPTS)), _asset("style.css")
-    # Only these two may run, so even a slip in showing text as text could run nothing.
+    # Only this script and style are allowed, so even text that was not escaped could run nothing.
     policy = (
         f"default-src 'none'; script-src '{_hash(script)}'; style-src '{_hash(style)}'; "
         f"connect-src '{'none' if data else 'self'}'; img-src data:; base-uri 'none'"
@@ -37,7 +37,10 @@ def html(data: dict[str, Any] | None = None) -> str:
 
 
 def write_report(source: RunData, path: str, most: int) -> str:
-    """All rows of the tables, and an even spread of `most` trees. Returns a line to show."""
+    """Write a standalone HTML report, and return a line to print about it.
+
+    The report has all rows of the tables, and an even spread of at most `most` trees.
+    """
     if (file := atomic.destination(path)).suffix not in (".html", ".htm"):
         raise UsageError(f"A report's name must end in .html, unlike {path}.")
     tasks: dict[str, Any] = {}

@@ -24,6 +24,8 @@ _MARK = 64
 
 
 class RunData:
+    """Reads a run's folder for the viewer, even while the run is going."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.run = StoredRun.open(folder)
         names = _FILES if self.run.kind == "train" else ["trees"]
@@ -31,6 +33,7 @@ class RunData:
         self._speller = Speller(self.run)
 
     def overview(self) -> dict[str, Any]:
+        """The run's settings, summary and metrics, read afresh."""
         run = self.run = StoredRun.open(self.run.folder)
         return {
             "name": run.folder.resolve().name,
@@ -43,6 +46,7 @@ class RunData:
         }
 
     def tree(self, name: str, offset: int) -> dict[str, Any]:
+        """The tree at a byte offset of the file `trees` or `validation`, with all of its turns."""
         try:
             tree = tree_store.tree_at(self.indexes[name].path, offset)
         except (ValueError, OSError):
@@ -75,8 +79,11 @@ class Index:
         self._read = (0, _mark(self.path, 0))
 
     def rows(self, version: int = -1, since: int = 0) -> dict[str, Any]:
-        """Those from `since` on, if the caller has the earlier ones of this version."""
-        gc.disable()  # it would go through all the new rows again and again, for most of the time
+        """The table's rows: from `since` on if the caller's `version` is current, or else all.
+
+        `whole` in the result is false if the file has more to read.
+        """
+        gc.disable()  # collections would rescan the new rows, and take most of the time
         try:
             is_whole = self._catch_up()
         finally:
@@ -114,7 +121,7 @@ class Index:
 
 
 def _mark(path: Path, end: int) -> object:
-    """It stays the same as long as the file only grows."""
+    """A file's inode and its last bytes before `end`, which stay the same while it only grows."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, end - _MARK))
@@ -124,7 +131,7 @@ def _mark(path: Path, end: int) -> object:
 
 
 def _row(score: dict[str, Any], key: int, step: int | None = None) -> list[Any]:
-    """A list, in the order of `ROW` in run.js, since there may be very many."""
+    """A row of the task table. It is a list in the order of `ROW` in run.js, to keep it small."""
     rewards, count = score["rewards"], len(score["rewards"])
     successes = score["successes"]
     is_judged = successes.count(None) < count or score["truncated"]
@@ -150,7 +157,7 @@ def _numbers(row: dict[str, Any]) -> dict[str, float]:
 
 
 def _written(value: object, indent: int | None = 2) -> str:
-    """Here and not in the page, where long numbers would be rounded."""
+    """Format a value as JSON text. The page could not, since JavaScript rounds long numbers."""
     return json.dumps(value, ensure_ascii=False, indent=indent)
 
 

@@ -56,7 +56,10 @@ def _application(source: RunData) -> web.Application:
 
 @web.middleware
 async def _only_as_localhost(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Any site could point a name of its own at this address, and then read the run."""
+    """Refuse a request for any host but localhost.
+
+    Any site could otherwise point a name of its own at this address, and then read the run.
+    """
     if request.host.partition(":")[0] not in _HOSTS:
         return web.Response(status=403, text="Open this page as localhost.")
     return await handler(request)
@@ -64,7 +67,7 @@ async def _only_as_localhost(request: web.Request, handler: Handler) -> web.Stre
 
 @contextlib.asynccontextmanager
 async def serving(source: RunData, port: int = 0) -> AsyncIterator[str]:
-    """Yields the page's address."""
+    """Run the viewer's server, and yield the page's address."""
     runner = web.AppRunner(_application(source), access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
@@ -78,6 +81,8 @@ async def serving(source: RunData, port: int = 0) -> AsyncIterator[str]:
 
 
 def serve(source: RunData, port: int) -> None:
+    """Serve the viewer until Ctrl-C."""
+
     async def forever() -> None:
         async with serving(source, port) as address:
             print(f"Showing {source.run.folder} at {address} until Ctrl-C.", flush=True)

@@ -13,11 +13,13 @@ _FILE = "tokenizer.json"
 
 
 class Speller:
+    """Decodes turns with the run's tokenizer, or shows the bare ids if it is not found."""
+
     def __init__(self, run: StoredRun) -> None:
         self._run = run
 
     def spell(self, turn: Turn) -> dict[str, Any]:
-        """Each token is its text, its log-probability and its advantage."""
+        """A turn's context as text, and each reply token's text, log-probability and advantage."""
         if not turn.action_ids:
             return {"context": "", "fresh": False, "tokens": []}
         advantages = [value for length, value in turn.advantages for _ in range(length)]

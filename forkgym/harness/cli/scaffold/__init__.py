@@ -24,7 +24,7 @@ _ITEMS = "bolts nuts nails screws hinges clamps hooks pins springs washers valve
 
 
 def create(given: str) -> tuple[Path, str]:
-    """Returns the folder and the environment's id."""
+    """Write a new package to the folder `given`. Returns that folder and the environment's id."""
     folder = Path(given).expanduser()
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name := folder.name):
         raise UsageError(

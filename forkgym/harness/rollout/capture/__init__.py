@@ -1,1 +1,1 @@
-"""Agents whose loop is their own: each episode gets an endpoint, and its calls become turns."""
+"""Agents that run their own loop: each episode gets an endpoint, whose calls become turns."""

@@ -29,7 +29,10 @@ class Upset(EnvError):
 
 @dataclass
 class Function:
-    """Each episode has a thread and an event loop of its own, so one that blocks holds no other."""
+    """Runs an agent that is a Python function of a task and a base URL.
+
+    Each episode has its own thread and event loop, so an agent that blocks holds up no other.
+    """
 
     function: Callable[[Task, str], Any]
 
@@ -81,7 +84,10 @@ class Function:
 
 @dataclass
 class Command:
-    """It reads the task as JSON on its input, and prints its reward as its last line."""
+    """Runs an agent that is a program.
+
+    The program reads the task as JSON on its input, and prints its reward as its last line.
+    """
 
     words: Sequence[str]
 
@@ -121,7 +127,10 @@ class Command:
 
 
 class _Output(asyncio.SubprocessProtocol):
-    """Keeps the ends of its streams, and sees its exit while a child still holds them open."""
+    """A child process, with the last bytes of its stdout and stderr.
+
+    Its exit is noticed even while one of its own children still holds those streams open.
+    """
 
     def __init__(self) -> None:
         self.exited, self._drained = asyncio.Event(), asyncio.Event()
@@ -141,7 +150,7 @@ class _Output(asyncio.SubprocessProtocol):
             stdin.close()
 
     async def stop(self) -> None:
-        """With all that it has started."""
+        """Kill the process and its whole process group."""
         if self._process is None:
             return
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -165,7 +174,7 @@ class _Output(asyncio.SubprocessProtocol):
 
 
 def _follows_a_refusal(error: BaseException) -> bool:
-    """Whether the status 400 is among its causes, as any HTTP client would hold it."""
+    """Whether an error or any of its causes has the HTTP status 400 of a refused call."""
     causes = [error]
     for cause in causes:
         holders = (cause, getattr(cause, "response", None))

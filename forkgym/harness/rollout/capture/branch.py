@@ -20,24 +20,30 @@ from forkgym.harness.rollout.capture.server import Endpoint
 
 @dataclass
 class Agent:
+    """The user's own agent, as a run uses it. `play` takes a task and a base URL."""
+
     play: Callable[[Task, str], Awaitable[Any]]
     timeout: float
     model: str
     warned: set[str] = field(default_factory=set)
 
     def branch(self, *place: Any) -> Branch:
+        """A branch that this agent plays. `place` are the arguments of a `Branch`."""
         return CapturedBranch(self, *place)
 
 
 class CapturedBranch(Branch):
+    """A branch that the user's agent plays, whose model calls are recorded as the turns."""
+
     def __init__(self, agent: Agent, *place: Any) -> None:
         super().__init__(*place)
         self.agent = agent
 
     async def open(self) -> None:
-        """There is no environment to reset."""
+        """Do nothing, since an agent's episode has no environment to reset."""
 
     async def finish(self, *, save: bool = False) -> list[protocols.Node]:
+        """Run the agent to its end, and add its calls to the tree, with the reward on the last."""
         if self.done:
             return []
         if save:
@@ -50,7 +56,8 @@ class CapturedBranch(Branch):
         try:
             rewards, success = _read(await self._play(endpoint))
         except (EnvError, PolicyError) as error:
-            # An agent need not survive a refusal. That is the model's doing, so it is scored.
+            # An agent may crash when a call is refused for a spent budget. The model spent that
+            # budget, so the episode is scored and is not an error.
             if not (isinstance(error, Upset) and recording.refusal):
                 problem = str(error)
             else:

@@ -22,7 +22,7 @@ _Stops = Annotated[
 
 
 class BadRequest(Exception):
-    """What the agent asked for cannot be given."""
+    """The agent's request is malformed, or asks for something that is not supported."""
 
 
 class _Function(BaseModel):
@@ -61,6 +61,7 @@ class ChatRequest(BaseModel):
 
     @classmethod
     def read(cls, body: bytes) -> "ChatRequest":
+        """Parse a request's body, or raise `BadRequest`."""
         try:
             data = json.loads(body, parse_constant=_no_constant)
             ask = cls.model_validate({k: v for k, v in data.items() if v is not None})
@@ -75,14 +76,19 @@ class ChatRequest(BaseModel):
 
     @property
     def limit(self) -> int | None:
+        """The agent's own limit on the reply's tokens, if it set one."""
         return self.max_completion_tokens or self.max_tokens
 
     def offered(self) -> list[ToolSchema]:
+        """The schemas of the tools that the model is shown."""
         tools = [] if self.tool_choice == "none" else self.tools
         return [tool.model_dump(exclude_none=True) for tool in tools]
 
     def conversation(self) -> list[Message]:
-        """Constrained decoding would not be the model's own policy, so demands become words."""
+        """The request's messages, with its `demands` added to the system prompt.
+
+        They are asked for in words, since constrained decoding would not be the model's own policy.
+        """
         messages, names = [], dict[str, str]()
         for place, given in enumerate(self.messages):
             try:
@@ -98,6 +104,7 @@ class ChatRequest(BaseModel):
         return [Message("system", "\n".join(own + demands)), *messages[len(own) :]]
 
     def demands(self) -> Iterator[str]:
+        """The request's `tool_choice` and `response_format`, as instructions to the model."""
         if isinstance(self.tool_choice, _Tool):
             yield f"Call the tool {self.tool_choice.function.name}."
         elif self.tool_choice == "required":
@@ -109,14 +116,16 @@ class ChatRequest(BaseModel):
 
 
 class Choice(NamedTuple):
+    """One reply as the agent receives it, with its finish reason."""
+
     message: Message
     finish: str
     is_verbatim: bool
-    """The agent gets all that the model wrote, so its next call may go on from those tokens."""
+    """Whether the agent gets all that the model wrote, so a later call can extend its tokens."""
 
     @classmethod
     def of(cls, turn: Turn, ask: ChatRequest, seed: int) -> "Choice":
-        """As on any server, a call that is broken or cut off comes back as text."""
+        """The reply for a sampled turn. As on any server, a broken or cut-off call becomes text."""
         said, finish = turn.message, "length" if turn.truncated else "stop"
         assert said is not None
         text, calls = said.content, said.tool_calls
@@ -138,6 +147,7 @@ class Choice(NamedTuple):
         return cls(message, "tool_calls" if calls else finish, is_verbatim)
 
     def wire(self) -> chat_dicts.Wire:
+        """The message as it stands in the response's JSON."""
         (written,) = chat_dicts.with_native_calls([self.message], json_arguments=True)
         return written | {"content": self.message.content or (None if self.calls else "")}
 
@@ -147,6 +157,7 @@ class Choice(NamedTuple):
 
 
 def completion(ask: ChatRequest, answers: Sequence[tuple[Turn, Choice]], id: str) -> dict[str, Any]:
+    """The body of the response to a request, with one choice for each answer."""
     asked, written = answers[0][0].prompt_tokens, sum(turn.sampled_tokens for turn, _ in answers)
     return {
         "id": f"chatcmpl-{id}",
@@ -166,7 +177,7 @@ def completion(ask: ChatRequest, answers: Sequence[tuple[Turn, Choice]], id: str
 
 
 def events(ask: ChatRequest, whole: dict[str, Any]) -> str:
-    """A finished completion as a stream."""
+    """A finished completion as server-sent events, for a client that asked for a stream."""
     head = {key: whole[key] for key in ("id", "created", "model")}
     head["object"] = "chat.completion.chunk"
     chunks = []

@@ -1,7 +1,8 @@
-"""One episode's model calls, as a line of turns in the order of their arrival (arXiv 2608.29641).
+"""Record one episode's model calls as turns, in the order of their arrival (arXiv 2608.29641).
 
-A call's place in that line says only when it came. Its tokens go on from those of the earlier call
-whose messages and reply open its own, so sub-agents and rewritten histories need no special case.
+That order says only when a call came. A call's tokens extend those of the earlier call whose
+messages and reply are a prefix of its own messages. So sub-agents and rewritten histories need no
+special case.
 """
 
 import asyncio
@@ -26,10 +27,12 @@ _SAMPLING = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_pen
 
 
 class Spent(Exception):
-    """A call is refused, for the budget that this names."""
+    """A call is refused because a budget is used up. The argument is the budget's name."""
 
 
 class Recording:
+    """Answers the model calls of one episode within its budgets, and keeps each call as a turn."""
+
     def __init__(
         self,
         sample: Callable[[Request], Awaitable[Turn]],
@@ -39,17 +42,19 @@ class Recording:
         warned: set[str],
     ) -> None:
         self.refusal: str | None = None
-        """The budget for which a call was refused. A full context is forgiven by a later call."""
+        """The budget for which a call was refused. "context" is cleared if a later call fits."""
         self._sample, self._task, self._budgets, self._seed = sample, task, budgets, seed
         self._warned = warned
         self._turns: list[Turn | None] = []
         self._replies: dict[str, dict[str, Turn]] = {}
         self._abandoned = 0
         self._asked: Counter[str] = Counter()
-        # What is left for a call is known only when those before it have ended.
+        # Under a token budget, calls run one at a time: the tokens left for a call are known only
+        # when the calls before it have ended.
         self._order = asyncio.Lock() if budgets.max_episode_tokens else contextlib.nullcontext()
 
     async def answer(self, ask: ChatRequest) -> dict[str, object]:
+        """Sample the replies to one request, and return the response's body."""
         messages = ask.conversation()
         self._warn(ask)
         marks = [*itertools.accumulate(messages, _marked, initial="")]
@@ -60,7 +65,7 @@ class Recording:
             follows = alike.get(messages[end - 1].reasoning) or next(iter(alike.values()))
         calls = []
         for _ in range(ask.n):
-            # By its content, so that the timing of concurrent calls changes no draw.
+            # A call is seeded by its content, so the timing of concurrent calls changes no draw.
             self._asked[key := digest(marks[-1], ask.offered())] += 1
             seed = derive_seed(self._seed, key, self._asked[key])
             calls.append(self._call(ask, messages[end:], follows, marks[-1], seed))
@@ -111,7 +116,7 @@ class Recording:
         if turn.truncated:
             turn.truncated, turn.marks[UNFINISHED] = False, True
         if turn.reason == "turn_tokens" and own["max_tokens"] != most:
-            # The agent's own limit is its plan, and no truncation.
+            # Reaching the limit that the agent itself set does not count as truncation.
             turn.reason = "episode_tokens" if own["max_tokens"] != ask.limit else None
         if choice.is_verbatim:
             alike = self._replies.setdefault(_marked(mark, choice.message), {})
@@ -121,7 +126,7 @@ class Recording:
         return turn, choice
 
     def turns(self) -> list[Turn]:
-        """Linked as an episode, which has yet to be ended."""
+        """The recorded turns, linked into an episode. The caller marks how the last one ends."""
         turns = [turn for turn in self._turns if turn]
         tools, key = [offered(turn) for turn in turns], "start"
         for place, (parent, turn) in enumerate(itertools.pairwise([None, *turns])):
@@ -129,7 +134,7 @@ class Recording:
             turn.parent = parent
             turn.tools = None if tools[place] == offered(parent) else tools[place]
             # The agent's state is hidden, so all of its calls so far stand for it. Episodes start
-            # in one state whatever they ask first, or they would have no rivals.
+            # in one state whatever they ask first, so that they can be compared with each other.
             said = [_content(message) for message in turn.prompt]
             follows = turns.index(turn.follows) if turn.follows else None
             turn.state_key = digest(key, follows, said, turn.tools) if parent else key
@@ -170,7 +175,10 @@ def _content(message: Message) -> object:
 
 
 def _marked(mark: str, message: Message) -> str:
-    """A hash of a conversation. Agents drop a reply's reasoning and strip its ends."""
+    """Extend the hash `mark` of a conversation by one message.
+
+    A reply's reasoning and outer whitespace are left out, since agents drop them.
+    """
     text = message.content.strip() if message.role == "assistant" else message.content
     calls = [(call.id, call.name, call.arguments, call.text) for call in message.tool_calls]
     return digest(mark, message.role, text, calls, message.tool_call_id)

@@ -17,9 +17,14 @@ MAX_BYTES = 32 * 2**20
 
 
 class Endpoint:
+    """The HTTP server that one episode's agent calls. It hands each request to a `Recording`."""
+
     def __init__(self, recording: Recording, model: str) -> None:
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
-        """Ends the episode. The agent might swallow the error, and return a reward of 0."""
+        """Set to an error that must end the episode.
+
+        The agent is sent the error too, but might swallow it and return a reward of 0.
+        """
         self._recording, self._model = recording, model
         # Other users of the machine, and agents of ended episodes, can reach the port too.
         self._root = f"/{secrets.token_urlsafe(16)}/v1"
@@ -35,7 +40,7 @@ class Endpoint:
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
-        """Yields the base URL. Calls that are unanswered at the end are dropped."""
+        """Run the server and yield its base URL. Calls still unanswered at the end are dropped."""
         # A reply that the agent has stopped waiting for has no part in the episode.
         server = web.Server(self._handle, access_log=None, handler_cancellation=True)
         runner = web.ServerRunner(server, shutdown_timeout=0.1)
@@ -55,7 +60,7 @@ class Endpoint:
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         response = await self._respond(request)
-        response.force_close()  # or a client that is never closed would hold its socket
+        response.force_close()  # a client that is never closed would otherwise hold its socket
         return response
 
     async def _respond(self, request: web.BaseRequest) -> web.Response:
@@ -108,6 +113,9 @@ class Endpoint:
 
 
 def _error(status: int, message: str, code: str | None = None) -> web.Response:
-    """Never a status that clients retry: the run has done its own retries."""
+    """An error response in OpenAI's format.
+
+    `status` is never one that clients retry, since the run has done its own retries.
+    """
     error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
     return web.json_response({"error": error}, status=status)

@@ -17,6 +17,8 @@ from forkgym.harness.tasksets.taskset import TaskSet, file_of
 
 
 class AgentTaskSet(TaskSet):
+    """The tasks of `data`, played by the user's own `agent` and not in an environment."""
+
     def __init__(self, config: RunConfig, agent: Any, data: Any) -> None:
         if data is None:
             raise UsageError("An agent has no tasks of its own. Give --data.")

@@ -27,7 +27,10 @@ _live: set[tuple[str | None, int | None]] = set()
 
 @contextlib.contextmanager
 def kept_to(base_url: str) -> Iterator[None]:
-    """Holds for the threads and tasks that inherit this context."""
+    """Raise `UsageError` on leaving if the code inside connected to another episode's endpoint.
+
+    This also covers the threads and tasks that inherit the current context.
+    """
     _watch()
     parts = urlsplit(base_url)
     token = _own.set(own := _Own((parts.hostname, parts.port)))

@@ -1,1 +1,1 @@
-"""Episodes on Ray actors. Each plays whole trees, and sends its model calls home."""
+"""Episodes on Ray actors, which send their calls for tokens to the run's own process."""

@@ -27,6 +27,8 @@ _job: ContextVar[int] = ContextVar("job")
 
 
 class Call(NamedTuple):
+    """A worker's request for a completion, which the run's own process answers."""
+
     number: int
     job: int
     tree: int
@@ -37,7 +39,7 @@ class Call(NamedTuple):
 
 
 class _Relay:
-    """A sampler whose calls the run's own process fetches. That one knows the current weights."""
+    """A sampler that queues its calls for the run's own process, which has the current weights."""
 
     def __init__(self, max_context: int | None) -> None:
         self.max_context = max_context
@@ -61,7 +63,7 @@ class _Relay:
 
 
 class Actor:
-    """Reached through `call`, which returns forkgym's errors as values."""
+    """One Ray worker, which plays jobs in its own copy of the run's task set."""
 
     def __init__(self) -> None:
         self._stack = contextlib.AsyncExitStack()
@@ -69,6 +71,7 @@ class Actor:
         self._relay = _Relay(None)
 
     async def call(self, method: str, *arguments: Any) -> Any:
+        """Run the named method. A `ForkgymError` is returned, for the caller to raise."""
         try:
             return await on_own_loop(getattr(self, method)(*arguments))
         except ForkgymError as error:
@@ -77,6 +80,11 @@ class Actor:
     async def open(
         self, config: RunConfig, objects: LiveObjects, by_tokens: bool, limit: int | None
     ) -> None:
+        """Load the tasks and make the policy.
+
+        With `by_tokens`, the run's own process samples for this worker, in a context of `limit`
+        tokens.
+        """
         self._taskset = taskset = taskset_of(config, objects)
         await taskset.load()
         self._agent = agent_of(config, taskset)
@@ -96,6 +104,7 @@ class Actor:
             self._policy = await self._stack.enter_async_context(opening)
 
     async def play(self, job: int, work: Work, settings: dict[str, Any]) -> list[str]:
+        """Do one job with a `Rollouts` made from `settings`, and return its trees serialised."""
         if self._jobs.setdefault(job, asyncio.current_task()) is None:  # cancelled on its way
             del self._jobs[job]
             raise ForkgymError("A worker's job was cancelled.")
@@ -111,18 +120,22 @@ class Actor:
             del self._jobs[job]
 
     async def cancel(self, job: int) -> None:
+        """Cancel a job, even one that has not arrived yet."""
         if task := self._jobs.setdefault(job, None):
             task.cancel()
 
     async def fetch(self) -> list[Call]:
+        """Wait for a model call, and return all calls that are queued."""
         calls = self._relay.calls
         return [await calls.get(), *(calls.get_nowait() for _ in range(calls.qsize()))]
 
     async def answer(self, number: int, answer: Completion | Exception) -> None:
+        """Give a fetched call its completion, or the error that it met."""
         if (waiting := self._relay.waiting.get(number)) and not waiting.done():
             waiting.set_result(answer)
 
     async def close(self) -> None:
+        """Wait for the running jobs, then close the policy and any idle browsers and sandboxes."""
         await closing_idle(self._ended())
 
     async def _ended(self) -> None:

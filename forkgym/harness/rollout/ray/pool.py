@@ -60,6 +60,8 @@ class _Member:
 
 
 class Workers:
+    """A pool of Ray actors. It hands out jobs, answers model calls, and replaces dead actors."""
+
     def __init__(self, config: RunConfig, objects: LiveObjects, policy: Policy) -> None:
         self._config, self._objects = config, objects
         self._sampler = policy.sampler if isinstance(policy, TokenPolicy) else None
@@ -70,6 +72,7 @@ class Workers:
         self._members = [self._hire() for _ in range(config.ray.workers)]
 
     async def grow(self, growth: Growth, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
+        """Run the growth rule on the workers, one task a job, and return the trees in order."""
         jobs, seen = [], Counter[str]()
         for task in tasks:
             jobs.append(self._run(partial(_grow, growth, task, seen[task.key]), rollouts))
@@ -77,7 +80,7 @@ class Workers:
         return [tree for trees in await gather(jobs) for tree in trees]
 
     async def play(self, rollouts: Rollouts, root: Node, sample: int, plan: Attempts) -> None:
-        """Like `play_sample`."""
+        """Play one sample on a worker and add it to the root's tree, as `play_sample` does here."""
         work = partial(_play, root.tree.task, root.seed, sample, plan)
         (played,) = await self._run(work, rollouts)
         for turn in played.roots:
@@ -87,6 +90,7 @@ class Workers:
             root.tree.meta["overflow"] = min(root.tree.meta.get("overflow", overflow), overflow)
 
     async def close(self) -> None:
+        """Let each worker close what it has opened, and then kill it."""
         for member in self._members:
             with contextlib.suppress(ray.exceptions.RayError, ForkgymError, TimeoutError):
                 await asyncio.wait_for(member.call("close"), _CLOSING_SECONDS)
@@ -120,7 +124,8 @@ class Workers:
         nodes = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]  # type: ignore[no-untyped-call]
         if not nodes:
             raise UsageError("No node of the Ray cluster has a CPU for a worker.")
-        # In turn. Ray places an actor that reserves nothing at random, also under a soft affinity.
+        # Nodes are taken in turn. Left to itself, Ray places an actor that reserves nothing at
+        # random, even under a soft affinity.
         node = NodeAffinitySchedulingStrategy(nodes[next(self._hired) % len(nodes)], soft=False)
         options = {"num_cpus": 0, "scheduling_strategy": node}
         calls = self._config.concurrency + 1000
@@ -150,7 +155,7 @@ class Workers:
                         calls.add(task := asyncio.create_task(self._answer(member, call)))
                         task.add_done_callback(calls.discard)
         except ray.exceptions.RayError:
-            ray.kill(member.actor)  # its jobs would wait for ever, and now replace it
+            ray.kill(member.actor)  # so its jobs fail and replace it, and do not wait for ever
 
     async def _answer(self, member: _Member, call: Call) -> None:
         assert self._sampler is not None
@@ -170,6 +175,7 @@ class Workers:
 async def hired(
     config: RunConfig, objects: LiveObjects, taskset: TaskSet, policy: Policy
 ) -> AsyncIterator[Workers]:
+    """Start the run's workers, connecting to Ray first if need be, and stop them at the end."""
     if is_own := not ray.is_initialized():
         await uninterrupted(asyncio.to_thread(_connect, config.ray.address))
     # A worker is sent the growth rule with each job, and needs no other part.
@@ -198,7 +204,7 @@ def _connect(address: str | None) -> None:
 
 
 async def _grow(growth: Growth, task: Task, copies: int, rollouts: Rollouts) -> list[Tree]:
-    for _ in range(copies):  # a repeated task's seed counts its copies
+    for _ in range(copies):  # a task's seed depends on how many copies were planted before
         rollouts.plant(task)
     return list(await growth([task], rollouts))
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def workers_of(
     config: RunConfig, objects: LiveObjects, taskset: TaskSet, policy: Policy
 ) -> AbstractAsyncContextManager["Workers | None"]:
+    """A context that yields the run's Ray workers, or None if the config asks for none."""
     if not config.ray.workers:
         return nullcontext()
     require("ray", "ray.workers", "ray")

@@ -20,7 +20,7 @@ _UNREAD = ("function_call", "refusal", "audio")
 
 
 def read_chats(source: str, columns: Mapping[str, str]) -> Iterator[Task]:
-    """The rows to learn from: not those of a held-out split, nor those labelled as bad."""
+    """Yield a file's rows to learn from, without rows that are held out or labelled as bad."""
     is_filled, left_out = is_arrow(source), 0
     for row in read_rows(source, columns):
         if row.split not in (None, "train") or str(row.get("label")).lower() in ("false", "0"):
@@ -34,7 +34,10 @@ def read_chats(source: str, columns: Mapping[str, str]) -> Iterator[Task]:
 
 
 def read_chat(row: Task) -> Tree:
-    """A row has `messages`, or `prompt` and `completion`, and may have `system` and `tools`."""
+    """Turn a chat into a tree of one episode, with a turn for each reply to learn.
+
+    A row has `messages`, or `prompt` and `completion`, and may have `system` and `tools`.
+    """
     try:
         said = list(_with_tool_names(_messages(row)))
         tools = _tools(row)
@@ -79,7 +82,7 @@ def _check(reply: Message, tools: list[ToolSchema]) -> None:
 
 
 def _messages(row: Task) -> list[tuple[Message, bool]]:
-    """Each with whether it is trained on."""
+    """A row's messages, each with whether it is trained on."""
     if row.get("messages") is not None:
         given, learnt = [], _listed(row["messages"], "")
     elif row.get("prompt") is not None and row.get("completion") is not None:
@@ -100,7 +103,7 @@ def _messages(row: Task) -> list[tuple[Message, bool]]:
 
 
 def _listed(value: Any, role: str) -> list[dict[str, Any]]:
-    """With a `role`, plain text or a number is one message of it."""
+    """Read a field as a list of messages. With a `role`, text or a number is one message."""
     if isinstance(value, str) and (not role or re.match(r'\s*\[\s*{\s*"(role|content)"', value)):
         value = json.loads(value)  # as in a table's cell
     if role and isinstance(value, str | int | float):
@@ -133,14 +136,14 @@ def _tools(row: Task) -> list[ToolSchema]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others, with nulls."""
+    """Drop null fields, which Arrow adds to give all objects in a column the same keys."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _with_tool_names(said: list[tuple[Message, bool]]) -> Iterator[tuple[Message, bool]]:
-    """OpenAI's results name only their call's id, and some templates need the tool."""
+    """Give each tool result its tool's name, which some templates need and OpenAI omits."""
     names: dict[str, str] = {}
     for message, is_taught in said:
         names |= {call.id: call.name for call in message.tool_calls}

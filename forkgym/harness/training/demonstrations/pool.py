@@ -30,12 +30,16 @@ log = logging.getLogger(__name__)
 
 
 class Shown(NamedTuple):
+    """One demonstration: a task, and the episode to imitate on it."""
+
     task: Task
     episode: Episode | None = None
-    """None where the oracle has yet to play it."""
+    """None if the oracle has yet to play the task."""
 
 
 class Demonstrations:
+    """A run's demonstrations: a pool of `good` ones and, with `failures`, a pool of `failed`."""
+
     def __init__(
         self,
         config: TrainConfig,
@@ -47,14 +51,14 @@ class Demonstrations:
     ) -> None:
         self._config, self._taskset, self._tasks = config, taskset, tasks
         self._sources = config.demonstrations or (ORACLE,)
-        # Also the held-out tasks beyond those that are validated on, and their variants.
+        # No held-out task is imitated, even if it is not validated on, and no variant of one.
         self._reserved = _marks([*held, *taskset.tasks]) - _marks(tasks) | _marks(
             taskset.reserved()
         )
         self._has_rewards = False
         self._warned: set[str] = set()
         self.skipped: Counter[str] = Counter()
-        """By the reason, since this was last cleared."""
+        """How many demonstrations were left out for each reason, since this was last cleared."""
         self.pools: dict[str, list[Shown]] = {"good": [], "failed": []}
         marks = []
         for source in dict.fromkeys(self._sources):
@@ -83,7 +87,11 @@ class Demonstrations:
     async def draw(
         self, pool: str, places: range, cue: str | None, memory: Memory, limit: int | None
     ) -> list[Tree]:
-        """A stretch of the pool's endless order, in the model's tokens."""
+        """The demonstrations at these places of a pool's endless order, in the model's tokens.
+
+        The oracle plays its tasks now. An unusable demonstration is left out, and counted in
+        `skipped`.
+        """
         seed = derive_seed(self._config.seed, "demonstrations", pool)
         if self._sources == (ORACLE,):  # so that a mix's weights hold
             tasks = self._taskset.batch(self._tasks, 0, places.stop, seed)[places.start :]
@@ -129,7 +137,7 @@ class Demonstrations:
         return episode
 
     def _read(self, source: str) -> Iterator[tuple[str, Shown, str]]:
-        """Each with its pool, and a hash of its content."""
+        """Yield each demonstration of a source as its pool's name, itself, and a content hash."""
         is_played = source == ORACLE or os.path.isdir(source) or _holds_trees(source)
         self._has_rewards |= is_played
         if source == ORACLE:
@@ -156,7 +164,11 @@ class Demonstrations:
                 yield "good", Shown(tree.task, tree.episodes()[0]), digest(row)
 
     def _episodes(self, source: str) -> Iterator[tuple[str, Shown, str]]:
-        """Equal ones count once, or a confident policy's favourite would drown the rest."""
+        """Yield the episodes of a run or a file of trees, as `_read` does.
+
+        Equal episodes count once, so that a confident policy's favourite does not dominate the
+        data.
+        """
         seen, held_out = set(), set()
         for tree in read_trees(source):
             if _marks([tree.task]) & self._reserved:

@@ -1,4 +1,4 @@
-"""Another's episode as if the model had sampled it, in the contexts that it would have seen."""
+"""Encode a demonstration as if the model had sampled it, in the contexts it would have seen."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,13 +15,18 @@ _COPIED = ("kind", "observation", "reward", "rewards", "terminated", "success", 
 
 
 class UnusableError(Exception):
-    """Why a demonstration is left out."""
+    """A demonstration cannot be used. The arguments are the reason and, optionally, a detail."""
 
 
 def as_sampled(
     task: Task, episode: Episode, cue: str | None, memory: Memory, limit: int | None
 ) -> Tree:
-    """It is shown by this run's context strategy, unless an outside agent chose what to show."""
+    """Copy an episode into a new tree, in the model's own tokens.
+
+    Contexts follow this run's context strategy, unless the user's own agent chose what the model
+    saw. Raises `UnusableError` if a turn exceeds `limit` tokens, or a reply cannot be written in
+    the model's syntax.
+    """
     renderer = memory.renderer
     assert renderer is not None
     tree, last, copies = Tree(task), None, dict[Turn | None, Turn]()

@@ -16,7 +16,7 @@ _TRIED = 64
 
 
 class DemonstrationSampler:
-    """Goes on through the pools of good and failed demonstrations from where `state` stands."""
+    """Draws from the pools of good and failed demonstrations, from the place saved in `state`."""
 
     def __init__(
         self, pool: Demonstrations, policy: TokenPolicy, config: TrainConfig, state: TrainState
