@@ -21,6 +21,8 @@ _NOT_OPENAI = ("top_k", "min_p", "repetition_penalty")
 
 
 class ChatPolicy:
+    """A policy that sends the conversation to a chat endpoint, and reads its reply as a turn."""
+
     def __init__(self, client: Client, model: str, chat: Chat, *, vllm: bool = False) -> None:
         self.client = client
         self.model = model
@@ -31,6 +33,7 @@ class ChatPolicy:
 
     @classmethod
     async def connect(cls, client: Client, model: str, chat: Chat) -> "ChatPolicy":
+        """Make a policy after asking the server whether it is vLLM, and then if it has `model`."""
         if chat.template:
             raise UsageError("chat.template has no effect on a chat endpoint, which has its own.")
         model = client.settings.model or model
@@ -124,7 +127,7 @@ class ChatPolicy:
         given = Message.from_dict(reply | {"role": "assistant"})
         text = given.content or reply.get("refusal") or ""
         if (stop := choice.get("stop_reason")) in request.sampling.stop and not given.tool_calls:
-            text += str(stop)  # asked to keep that itself, vLLM may keep the end token too
+            text += str(stop)  # if vLLM were asked to keep it, it might keep the end token too
         syntax = self._syntax
         if syntax is None and not given.tool_calls and "<tool_call>" in text:
             # The server's parser gave up on it. It is a call all the same, not an answer.

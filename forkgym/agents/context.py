@@ -15,7 +15,7 @@ from forkgym.core.tree import Turn
 
 History = tuple[Message, ...]
 Fits = Callable[[History | None], bool]
-"""Whether the next prompt is short enough with this history; None is the history as it stands."""
+"""A test of whether the next prompt is short enough with a history. None means no rewriting."""
 
 ELIDED = "[left out]"
 _SUMMARISE = (
@@ -32,16 +32,29 @@ _USED_BY = {
 
 
 class Context(Settings):
-    """The system prompt and the task always stay. A rewritten history starts a new token list."""
+    """The settings that decide what a model is shown of a long episode.
+
+    The system prompt and the task always stay. A rewritten history starts a new token sequence.
+    """
 
     strategy: Literal["full", "window", "elide", "summary"] = "full"
+    """How the history is shortened.
+
+    `full` keeps everything, `window` drops old turns, `elide` leaves out their observations, and
+    `summary` replaces the history by the model's own summary.
+    """
     turns: int = Field(4, ge=1)
     """How many of the latest turns stay whole."""
     every: int | None = Field(None, ge=1)
-    """Turns from one rewriting to the next, between which tokens are only appended. By default 1,
-    and for summaries only as often as `tokens` demands."""
+    """The number of turns between rewrites of the history, during which tokens are only appended.
+
+    By default it is 1, and summaries are written only as often as `tokens` demands.
+    """
     tokens: int | None = Field(None, ge=1)
-    """A longer prompt is summarised, or loses its oldest turns. By default it follows the limit."""
+    """The prompt's token budget, beyond which it is summarised or loses its oldest turns.
+
+    By default it is derived from the limit on the context.
+    """
     summary_tokens: int = Field(256, ge=1)
     summary_prompt: str = Field(_SUMMARISE, min_length=1)
 
@@ -58,7 +71,7 @@ class Context(Settings):
         return self.strategy == "summary"
 
     def longest(self, limit: int | None, reply: int) -> int | None:
-        """The prompt's budget, in a context of `limit` tokens."""
+        """The prompt's token budget, given the context's `limit` and the budget of a `reply`."""
         if self.tokens or not limit:
             return self.tokens
         if self.summarises:
@@ -67,12 +80,16 @@ class Context(Settings):
         return limit - reply
 
     def is_summary_due(self, parent: Turn | None, fits: Fits) -> bool:
+        """Whether the turn after `parent` must be a summary."""
         if not self.summarises or parent is None or parent.kind == "summary":
             return False
         return (self.every is not None and _age(parent) >= self.every) or not fits(None)
 
     def history(self, parent: Turn | None, fits: Fits, *, anew: bool = False) -> History | None:
-        """For the turn after `parent`; None where it can go on from that one's."""
+        """The rewritten history for the turn after `parent`, or None if no rewriting is needed.
+
+        With `anew`, a window or an elided history is rebuilt even if that is not yet due.
+        """
         if parent is None or self.strategy == "full":
             return None
         turns = parent.lineage()
@@ -94,6 +111,7 @@ class Context(Settings):
         return None if list(history) == Turn(parent=parent).seen() else history
 
     def _from(self, turns: Sequence[Turn], start: int) -> History:
+        """The opening and the turns from `start` on, with the observations of old turns elided."""
         messages = list(turns[0].prompt)
         for place, turn in itertools.islice(enumerate(turns), start, None):
             assert turn.message is not None
@@ -104,7 +122,7 @@ class Context(Settings):
 
 
 def estimated_tokens(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> int:
-    """For a policy without a tokenizer. It errs on the high side for prose."""
+    """Estimate a prompt's tokens, for a policy without a tokenizer. It errs high for prose."""
     said = [(m.text or m.content, [(c.name, c.arguments) for c in m.tool_calls]) for m in messages]
     return len(json.dumps([said, tools], ensure_ascii=False).encode("utf-8", "replace")) // 3
 

@@ -1,4 +1,4 @@
-"""A context strategy at work for one policy, whose tokens say what fits."""
+"""Apply a context strategy to the turns of one policy."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -14,10 +14,13 @@ from forkgym.core.tree import UNFINISHED, Turn, offered
 
 @dataclass
 class Memory:
+    """Decides what the model sees at each turn, by a `Context` strategy and a token budget."""
+
     context: Context
     renderer: Renderer | None = None
+    """Counts a prompt's tokens. Without it they are estimated."""
     longest: int | None = None
-    """The prompt's budget."""
+    """The prompt's token budget, or None for no limit."""
 
     def prepare(self, turn: Turn) -> None:
         """Make a blank turn a summary if one is due, and otherwise give it its history."""
@@ -28,12 +31,14 @@ class Memory:
             self.recall(turn)
 
     def recall(self, turn: Turn, *, anew: bool = False) -> None:
+        """Set a turn's `history` by the strategy, without asking for a summary."""
         turn.history = self.context.history(turn.parent, self._fits(turn), anew=anew)
 
     def state_key(self, turn: Turn, key: str) -> str:
-        """An environment's key vouches for what it has revealed, but not for what is remembered.
+        """Combine the environment's state key with what the model remembers at this turn.
 
-        Merged across summaries, states would leave no credit for a good one.
+        The environment's key covers what it has revealed, but not what survives in the context. If
+        states were merged across different summaries, a good summary would get no credit.
         """
         if self.context.strategy == "full" or turn.parent is None:
             return key
@@ -53,11 +58,14 @@ class Memory:
 
 
 def as_summary(turn: Turn) -> None:
-    """Whatever the model wrote is its summary: no call is run, and a cut-off text will do."""
+    """Mark a sampled turn as a summary, and make whatever the model wrote its text.
+
+    No call in it is run, and a text that was cut off is accepted.
+    """
     turn.kind = "summary"
     if said := turn.message:
         text = said.text or write_reply(said, PYTHON_CALLS)
-        # One that ends inside its reasoning has nothing else to remember by.
+        # If the reply ended inside its reasoning, that reasoning is all the summary there is.
         reasoning = said.reasoning if text.strip() else ""
         turn.message = Message("assistant", text.strip() or said.reasoning, reasoning=reasoning)
         turn.spans = [span for span in turn.spans if span[0] == "forced"]

@@ -17,12 +17,26 @@ Script = Callable[[Task, list[Message]], Reply | Awaitable[Reply]]
 
 
 class ScriptedPolicy:
-    """Replies with `script(task, messages)`: a message, or text with calls written as in Python."""
+    """A policy whose replies come from a Python function.
+
+    Args:
+        script: A blocking or async function of the task and the messages so far. It returns a
+            `Message`, or text in which tool calls are written as in Python.
+
+    Example:
+        oracle = ScriptedPolicy(lambda task, messages: task["answer"])
+    """
 
     def __init__(self, script: Script) -> None:
         self.script = script
 
     async def act(self, request: Request) -> Turn:
+        """Call the script, and return its reply as a turn without tokens.
+
+        Raises:
+            PolicyError: If the script raises an exception that is not one of forkgym's.
+            UsageError: If it returns neither text nor a `Message`.
+        """
         try:
             made = self.script(request.task, request.messages())
             reply = await made if inspect.isawaitable(made) else made

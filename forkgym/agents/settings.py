@@ -9,6 +9,8 @@ from forkgym.core.syntax.named import SYNTAXES, is_users_own
 
 
 class Chat(Settings):
+    """How a conversation is written for a model: its chat template and its call syntax."""
+
     syntax: str = "auto"
     """How calls are written: a built-in syntax's name, or your own as `FILE.py:Class`. `auto`
     follows the chat template, or a chat endpoint's own calls."""
@@ -34,7 +36,7 @@ class Vllm(Settings):
     replicas: tuple[str, ...] = ()
     """Further servers with the same model."""
     start: int = Field(0, ge=0)
-    """How many to start on this machine, and to stop at the end."""
+    """How many servers to start on this machine, and to stop at the end."""
     python: str | None = None
     """The interpreter that has vLLM; by default forkgym's own."""
     args: tuple[str, ...] = ()
@@ -43,9 +45,9 @@ class Vllm(Settings):
     sleep: bool = False
     """Have the servers free their memory while the learner works."""
     weight_sync: str | None = Field(None, pattern=r".:\w+$")
-    """Your own way of sending them weights, as `FILE.py:Class`. By default they read a folder."""
+    """Your own `WeightSync`, as `FILE.py:Class`. By default the servers read weights from disk."""
     patience: float = Field(600, gt=0)
-    """Seconds to wait for a server to start, or for any to return."""
+    """Seconds to wait for a server to start or, when all are lost, for one to return."""
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:

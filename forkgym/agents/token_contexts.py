@@ -18,7 +18,7 @@ class Contexts:
         self._sweep_at = 0
 
     def of(self, turn: Turn) -> "array[int]":
-        """The ids of `turn.full_context()`. The array grows when the following turn asks."""
+        """The ids of `turn.full_context()`. The array is extended in place for the next turn."""
         earlier = turn.extends
         if earlier is not None and earlier in self._latest:
             context = self._latest.pop(earlier)

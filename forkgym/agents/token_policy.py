@@ -14,6 +14,8 @@ _LONGEST_TOKEN = 256
 
 
 class TokenPolicy:
+    """Renders a request as token ids, has a sampler continue them, and parses the reply."""
+
     def __init__(self, renderer: Renderer, sampler: Sampler) -> None:
         self.renderer = renderer
         self.sampler = sampler
@@ -67,7 +69,10 @@ class TokenPolicy:
         return turn
 
     def _stopped(self, begun: list[int], new: Completion, stops: Sequence[str]) -> Completion:
-        """A sampler sees only its own tokens, and misses a stop string that began before them."""
+        """Cut a completion at a stop string that began in earlier tokens of the reply.
+
+        A sampler sees only the tokens that it samples itself, and so misses such a string.
+        """
         start = len(self.renderer.decode(begun))
         # New weights may have cut the reply into several requests, anywhere.
         reach = len(new.ids) if len(set(new.versions)) > 1 else max(map(len, stops)) * 4
@@ -90,6 +95,7 @@ class TokenPolicy:
 
 
 def _continuing(sibling: Turn, count: int) -> Turn:
+    """A new turn with a sibling's context and its first `count` action ids."""
     if not 0 <= count < len(sibling.action_ids):
         raise UsageError(f"Cannot fork after {count} of a turn's {len(sibling.action_ids)} tokens.")
     return Turn(

@@ -1,4 +1,4 @@
-"""The vocabulary that all other packages share, as far as a part of your own needs it."""
+"""The shared types and protocols that you need to write your own part, such as a credit rule."""
 
 from forkgym.core.batch import Logits, Path, TokenBatch
 from forkgym.core.critics import Critic, CriticSpec, Judge, Target

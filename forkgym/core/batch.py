@@ -1,4 +1,4 @@
-"""What credit gives the learner, and what the learner gives a loss."""
+"""`Path`, which a credit rule gives the learner, and `TokenBatch`, which a loss is given."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,20 +13,32 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Path:
-    """Turns to train on as one sequence. The lists hold one entry per turn, then per action id."""
+    """A sequence of turns to train on, with an advantage for each action token.
+
+    A credit rule returns these. `advantages` and `counts` hold one list for each turn, with one
+    entry for each of the turn's action ids.
+
+    Raises:
+        ValueError: If `advantages` or `counts` does not match the turns' action ids in length.
+
+    Example:
+        paths = [Path.per_episode(e, e.reward - baseline) for e in tree.kept()]
+    """
 
     turns: list[Turn]
     advantages: list[list[float]]
     counts: list[list[bool]]
-    """Tokens that do not count enter no sum and no divisor."""
+    """The loss mask. A token marked False enters no sum and no divisor."""
     weight: float = 1.0
     group: int = 0
-    """Paths of one tree share it."""
+    """The number that the paths of one tree share."""
     verdict: int = 0
-    """Set by the harness. Where all of its tree's episodes earned the same: 1 if they succeeded,
-    and -1 if they failed."""
+    """The outcome of a tree whose episodes all earned the same: 1 for success, -1 for failure.
+
+    The harness sets it for shapers. It is 0 if the episodes differ, or there is only one.
+    """
     demonstration: bool = False
-    """It is mixed into a batch of sampled paths, to be imitated."""
+    """Whether the path is a demonstration to imitate, mixed into a batch of sampled paths."""
 
     def __post_init__(self) -> None:
         lengths = [turn.action_length for turn in self.turns]
@@ -35,14 +47,36 @@ class Path:
 
     @classmethod
     def per_episode(cls, episode: Episode, advantage: float, *, group: int = 0) -> "Path":
-        """Give one advantage to all of an episode's sampled tokens."""
+        """Make a path that gives one advantage to all of an episode's sampled tokens.
+
+        Args:
+            episode: The episode to train on.
+            advantage: The advantage of every token.
+            group: The number that the paths of one tree share.
+
+        Returns:
+            A path on which every action token counts, except the forced ones.
+        """
         return cls.per_turn(episode.turns, [advantage] * len(episode.turns), group=group)
 
     @classmethod
     def per_turn(
         cls, turns: list[Turn], advantages: Sequence[float], *, weight: float = 1.0, group: int = 0
     ) -> "Path":
-        """Give each turn's advantage to all of its sampled tokens."""
+        """Make a path that gives each turn's advantage to all of the turn's sampled tokens.
+
+        Args:
+            turns: The turns to train on, in order.
+            advantages: One advantage for each turn.
+            weight: The path's weight in the loss.
+            group: The number that the paths of one tree share.
+
+        Returns:
+            A path on which every action token counts, except the forced ones.
+
+        Raises:
+            ValueError: If there is not one advantage for each turn.
+        """
         pairs = zip(turns, advantages, strict=True)
         spread = [[advantage] * turn.action_length for turn, advantage in pairs]
         counts = [_is_sampled(turn) for turn in turns]
@@ -52,7 +86,20 @@ class Path:
     def per_token(
         cls, turns: list[Turn], advantages: Sequence[float], *, weight: float = 1.0, group: int = 0
     ) -> "Path":
-        """One advantage for each action token of all the turns, in order."""
+        """Make a path from one flat list of advantages.
+
+        Args:
+            turns: The turns to train on, in order.
+            advantages: One advantage for each action token of all the turns, forced ones included.
+            weight: The path's weight in the loss.
+            group: The number that the paths of one tree share.
+
+        Returns:
+            A path on which every action token counts, except the forced ones.
+
+        Raises:
+            ValueError: If there is not one advantage for each action token.
+        """
         counts = [_is_sampled(turn) for turn in turns]
         ends = [0, *itertools.accumulate(map(len, counts))]
         if ends[-1] != len(advantages):
@@ -61,7 +108,7 @@ class Path:
         return cls(turns=turns, advantages=spread, counts=counts, weight=weight, group=group)
 
     def after(self, tokens: int) -> "Path":
-        """The same path, on which its first so many action tokens do not count."""
+        """A copy of the path on which the first `tokens` action tokens do not count."""
         counts = list(self.counts)
         for number, mask in enumerate(self.counts):
             if tokens <= 0:
@@ -92,62 +139,84 @@ def _is_sampled(turn: Turn) -> list[bool]:
 
 
 class Logits(NamedTuple):
-    """A chunk of next-token distributions, over the sampling temperature."""
+    """The logits of a chunk of tokens, divided by the sampling temperature."""
 
     own: "Tensor"
-    """[tokens, vocabulary]"""
+    """[tokens, vocabulary]: the logits of the model that is being trained."""
     targets: "Tensor"
     """[tokens]: the ids that followed."""
     teacher: "Tensor | None" = None
-    """Like `own`, if the loss `needs` `"teacher_logits"`."""
+    """The teacher's logits, shaped like `own`, if the loss `needs` `"teacher_logits"`."""
 
 
 Reduction = Callable[[Logits], "Tensor"]
-"""One number for each token. Whole distributions are too large to keep for a batch."""
+"""A function that reduces logits to one number for each token.
+
+A loss reads distributions this way, since they are too large to keep for a whole batch.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenBatch:
-    """A whole optimiser batch as tensors of shape [tokens]: each counted token, once per path.
+    """What a loss is given: a whole optimiser batch, as flat tensors of shape [tokens].
 
-    A path's tokens stand together and in order.
+    Each counted token appears once for each path that it is on. A path's tokens stand together and
+    in order.
+
+    Example:
+        def reinforce(batch: TokenBatch) -> Tensor:
+            return -(batch.weights * batch.advantages * batch.logprobs).mean()
     """
 
     logprobs: "Tensor"
-    """Under the current weights; with a gradient, as are `entropy` and `reduced`."""
+    """Log-probabilities under the current weights.
+
+    They carry a gradient, as do `entropy` and the results of `reductions` in `reduced`.
+    """
     old: "Tensor"
-    """Under the weights before this batch's first update."""
+    """Log-probabilities under the weights before this batch's first update."""
     sampled: "Tensor"
-    """As the sampler recorded them, or `old` where it recorded none."""
+    """Log-probabilities as the sampler recorded them, or `old` where it recorded none."""
     advantages: "Tensor"
     weights: "Tensor"
     """The weight of the token's path."""
     turn_ids: "Tensor"
-    """0, 1, 2, ... without gaps, like `path_ids`. A shared turn has one id per path."""
+    """The number of the token's turn: 0, 1, 2, ... without gaps, like `path_ids`.
+
+    A turn that is on several paths has a different number on each.
+    """
     path_ids: "Tensor"
     group_ids: "Tensor"
     reference: "Tensor | None" = None
-    """Under the weights that training started from, if the loss `needs` it."""
+    """Log-probabilities under the weights that training started from, if the loss `needs` them."""
     entropy: "Tensor | None" = None
-    """Of the whole next-token distribution, if the loss `needs` it."""
+    """The entropy of the whole next-token distribution, if the loss `needs` it."""
     teacher: "Tensor | None" = None
-    """Under the teacher, if the loss `needs` it."""
+    """Log-probabilities under the teacher, if the loss `needs` them."""
     sentence_ids: "Tensor | None" = None
-    """Like `turn_ids`, if the loss `needs` `"sentences"`."""
+    """The token's sentence, numbered like `turn_ids`, if the loss `needs` `"sentences"`."""
     reduced: Mapping[str, "Tensor"] = field(default_factory=dict)
     """The results of the loss's `reductions` and `old_reductions`, by name."""
     calls: "Tensor | None" = None
     """How many tool calls the token's path makes."""
     verdicts: "Tensor | None" = None
+    """The `verdict` of the token's path."""
     demonstrated: "Tensor | None" = None
-    """These two are the `verdict` and `demonstration` of the token's path."""
+    """Whether the token's path is a `demonstration`."""
     clip: "Tensor | None" = None
-    """From a shaper: a token's own clip width on both sides, or NaN to keep the loss's."""
+    """Per-token clip widths from a shaper, for both sides. NaN keeps the loss's own width."""
     penalties: "Tensor | None" = None
-    """From a shaper: terms that are averaged as the loss's are, and added to it."""
+    """Per-token terms from shapers, which are averaged as the loss's terms are and added to it."""
 
     def only(self, mask: "Tensor") -> "TokenBatch":
-        """Those tokens, with their ids numbered anew."""
+        """Select some of the batch's tokens.
+
+        Args:
+            mask: A boolean tensor of shape [tokens], true for the tokens to keep.
+
+        Returns:
+            A new batch, whose turn, path, group and sentence ids are renumbered without gaps.
+        """
         fields: dict[str, Any] = {"reduced": {k: v[mask] for k, v in self.reduced.items()}}
         for name, value in vars(self).items():
             if value is not None and name not in fields:
@@ -156,4 +225,5 @@ class TokenBatch:
         return TokenBatch(**fields)
 
     def penalized(self, terms: "Tensor") -> "TokenBatch":
+        """A copy of the batch with `terms`, one for each token, added to its `penalties`."""
         return replace(self, penalties=terms if self.penalties is None else self.penalties + terms)

@@ -30,7 +30,10 @@ class DeadlineError(EnvError):
 
 @cache
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One loop per process, so that sessions and browsers outlive a single blocking `step`."""
+    """The process's background event loop.
+
+    There is only one, so that sessions and browsers outlive a single blocking `step`.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=_LOOP_THREAD, daemon=True).start()
     return loop
@@ -61,14 +64,17 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def _wait(future: Future[T]) -> T:
-    """In slices, since a Ctrl-C that another thread receives does not wake this one."""
+    """Wait for a future in short slices.
+
+    A Ctrl-C that another thread receives would not wake this one from a single long wait.
+    """
     while True:
         with contextlib.suppress(TimeoutError):
             return future.result(0.2)
 
 
 async def on_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Like `run_sync`, from another event loop."""
+    """Run a coroutine on forkgym's background loop, and await it from another event loop."""
     with _starting:
         loop = _loop(os.getpid())
     return await asyncio.wrap_future(
@@ -84,12 +90,15 @@ async def _without_exit(awaitable: Awaitable[T]) -> T:
 
 
 async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run together. The first failure cancels the rest and is raised as itself."""
+    """Run coroutines concurrently, and return their results in order.
+
+    The first failure cancels the others, and is raised as itself, not in an `ExceptionGroup`.
+    """
     return [task.result() for task in await gather_surviving(coroutines)]
 
 
 async def gather_surviving(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[asyncio.Task[T]]:
-    """Like `gather`, where some may be cancelled. It returns the ended tasks."""
+    """Like `gather`, but return the ended tasks, so that some of them may have been cancelled."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]
@@ -101,7 +110,7 @@ async def gather_surviving(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list
 
 
 async def uninterrupted(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run to the end even if cancelled meanwhile; the cancellation takes effect afterwards."""
+    """Run a coroutine to its end even if the caller is cancelled. The cancellation comes after."""
     task = asyncio.ensure_future(coroutine)
     try:
         return await asyncio.shield(task)
@@ -112,7 +121,11 @@ async def uninterrupted(coroutine: Coroutine[Any, Any, T]) -> T:
 
 @dataclass
 class _Job:
-    """It wakes its loop itself. Chained futures would cost several times as much, at every turn."""
+    """One blocking call that is queued for a `Worker`'s thread.
+
+    The job wakes the caller's loop itself, since chained futures would cost several times as much,
+    at every turn.
+    """
 
     call: Callable[[], Any]
     future: asyncio.Future[Any]
@@ -147,7 +160,7 @@ class _Job:
 def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
     while (job := jobs.get()) is not None:
         job.run()
-        del job  # or its owner would never be collected
+        del job  # a lingering reference would keep its owner from being collected
 
 
 class Worker:
@@ -158,7 +171,7 @@ class Worker:
 
     def __init__(self) -> None:
         self.stuck = False
-        """A call ran past its deadline and may still be running, so no other can follow."""
+        """Whether a call ran past its deadline. It may still be running, so none can follow."""
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -168,11 +181,14 @@ class Worker:
     async def call(
         self, function: Callable[..., Any], *args: Any, timeout: float | None = None
     ) -> Any:
-        """Call a blocking or an async function. Time spent behind other calls does not count."""
+        """Call a blocking or an async function, and raise `DeadlineError` after `timeout` seconds.
+
+        Time spent waiting behind other calls does not count.
+        """
         if inspect.iscoroutinefunction(function):
             result = function(*args)
         else:
-            context = contextvars.copy_context()  # which says whose episode pays for a model call
+            context = contextvars.copy_context()  # it says which episode pays for a model call
             result = await self._run(lambda: context.run(function, *args), timeout)
         if not inspect.isawaitable(result):
             return result

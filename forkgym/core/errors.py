@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class ForkgymError(Exception):
-    """Base of all of them."""
+    """The base class of every error that forkgym raises on purpose."""
 
 
 class UsageError(ForkgymError):
@@ -38,7 +38,7 @@ class ContextError(ForkgymError):
 
 
 def describe(error: BaseException) -> str:
-    """One line for an exception of any origin."""
+    """Describe any exception for the user: its message, after its type unless it is forkgym's."""
     if isinstance(error, ForkgymError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
@@ -56,7 +56,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def require(extra: str, purpose: str, *modules: str) -> None:
-    """Name the install command if any of an extra's modules is missing."""
+    """Raise a `UsageError` with the install command if any of an extra's modules is missing."""
     if any(importlib.util.find_spec(module) is None for module in modules):
         raise UsageError(
             f"{purpose} needs the [{extra}] extra: run pip install '.[{extra}]' "

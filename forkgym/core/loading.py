@@ -17,6 +17,7 @@ importing: ContextVar[str | None] = ContextVar("importing", default=None)
 
 
 def load_object(reference: str) -> Any:
+    """Import and return the object that `file.py:Name` or `package.module:Name` names."""
     source, _, name = reference.rpartition(":")
     module = load_module(source)
     if not hasattr(module, name):
@@ -26,6 +27,7 @@ def load_object(reference: str) -> Any:
 
 
 def load_module(source: str) -> ModuleType:
+    """Import a `.py` file or a dotted module name. A failure becomes a `UsageError`."""
     token = importing.set(source)
     try:
         is_file = source.endswith(".py")
@@ -58,7 +60,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def located(error: BaseException) -> str:
-    """An exception with the line of the user's code that raised it, in place of a traceback."""
+    """Describe an exception with the line of the user's code that raised it, and no traceback."""
     libraries = (str(Path(__file__).parents[1]), str(Path(traceback.__file__).parent), "<")
     frames = [
         frame

@@ -9,7 +9,10 @@ from forkgym.core.task import digest
 
 Role = Literal["system", "user", "assistant", "tool"]
 ToolSchema = dict[str, Any]
-"""OpenAI's form: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+"""A tool's description in OpenAI's form.
+
+That is `{"type": "function", "function": {"name", "description", "parameters"}}`.
+"""
 
 MAX_NESTING = 64
 _strict_json = json.JSONEncoder(allow_nan=False).encode
@@ -17,7 +20,11 @@ _strict_json = json.JSONEncoder(allow_nan=False).encode
 
 @dataclass(frozen=True)
 class ToolCall:
-    """One call as the model wrote it. A call that could not be read is kept, with an `error`."""
+    """One tool call as the model wrote it. A call that could not be read is kept, with an `error`.
+
+    Example:
+        call = ToolCall("search", {"query": "Oslo"})
+    """
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -28,7 +35,17 @@ class ToolCall:
 
     @classmethod
     def read(cls, name: object, arguments: object, *, id: str = "", text: str = "") -> "ToolCall":
-        """Build a call from untrusted parts. `arguments` is a mapping or its JSON text."""
+        """Build a call from untrusted parts, such as a model's output.
+
+        Args:
+            name: The tool's name.
+            arguments: A mapping, its JSON text, or None for no arguments.
+            id: The id by which the call's result refers to it.
+            text: The call as it was written, which is kept if the call cannot be read.
+
+        Returns:
+            The call. A bad name or bad arguments set its `error`, and raise nothing.
+        """
         source = text or (arguments if isinstance(arguments, str) else "")
         if not isinstance(name, str) or not name:
             return cls("", id=id, error="the call has no tool name", text=source)
@@ -43,7 +60,7 @@ class ToolCall:
 
 
 def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Only what JSON holds, and not too deep, so that any call can be stored and shown again."""
+    """Copy arguments as JSON data of limited depth, so that any call can be stored and shown."""
     plain: dict[str, Any] = json.loads(_strict_json(arguments))
     level: list[Any] = [plain]
     for _ in range(MAX_NESTING):
@@ -56,21 +73,26 @@ def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Message:
-    """One chat message. An assistant's `content` leaves out its reasoning and its calls."""
+    """One chat message. An assistant's `content` leaves out its reasoning and its calls.
+
+    Example:
+        question = Message("user", "How cold is Oslo?")
+        reply = Message("assistant", tool_calls=(ToolCall("weather", {"city": "Oslo"}),))
+    """
 
     role: Role
     content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
     text: str = ""
-    """Where the calls were written as text: the reply with them in place."""
+    """The reply with its calls in place, if the model wrote the calls as text."""
     name: str = ""
     """The tool that a result comes from."""
     tool_call_id: str = ""
     is_error: bool = False
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, without the fields that are empty."""
+        """The message as plain data, without its empty fields other than `content`."""
         data = {key: value for key, value in vars(self).items() if value or key == "content"}
         if self.tool_calls:
             data["tool_calls"] = [
@@ -81,7 +103,15 @@ class Message:
 
     @classmethod
     def from_dict(cls, data: "Mapping[str, Any] | Message") -> "Message":
-        """Read `to_dict`'s form or OpenAI's, where content may be null and arguments a string."""
+        """Read a message from plain data.
+
+        Args:
+            data: A dict in `to_dict`'s form or in OpenAI's, where the content may be null and a
+                call's arguments a string. A `Message` is returned as it is.
+
+        Raises:
+            ValueError: If the role is unknown, or a field that should hold text does not.
+        """
         if isinstance(data, Message):
             return data
         if data.get("role") not in get_args(Role):
@@ -118,12 +148,15 @@ def _text(value: object, name: str) -> str:
 
 
 def _id(value: object) -> str:
-    """Some servers and data sets number their calls."""
+    """Read a call's id as text. Some servers and data sets give a number."""
     return _text(str(value) if type(value) is int else value, "id")
 
 
 def joined(opening: Sequence[Message], advice: Sequence[Message]) -> tuple[Message, ...]:
-    """Some chat templates refuse two messages of the user in a row."""
+    """Concatenate two lists of messages, merging two user messages that meet at the join.
+
+    Some chat templates refuse two user messages in a row.
+    """
     if not (opening and advice and opening[-1].role == advice[0].role == "user"):
         return (*opening, *advice)
     both = Message("user", f"{opening[-1].content}\n\n{advice[0].content}")
@@ -147,7 +180,10 @@ def well_formed(text: str) -> str:
 
 
 def clipped(text: str, limit: int) -> str:
-    """The start and the end, where an error usually is."""
+    """Cut the middle out of a text that is longer than `limit` characters.
+
+    The start and the end are kept, since that is where an error usually is.
+    """
     if len(text) <= limit:
         return text
     half = limit // 2
@@ -157,7 +193,7 @@ def clipped(text: str, limit: int) -> str:
 
 
 def exchange(name: str, arguments: dict[str, Any], result: str) -> tuple[Message, Message]:
-    """A call and its result, for a worked example."""
+    """The two messages of a tool call and its result, for a worked example."""
     call = ToolCall(name, arguments, id=f"example_{digest(name, arguments)}")
     return (
         Message("assistant", tool_calls=(call,)),

@@ -1,4 +1,4 @@
-"""What a model's name stands for, and one clear message when it stands for nothing."""
+"""Resolve a model's name to its adapter and base model, with a clear error if it cannot load."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from forkgym.core.errors import ForkgymError, UsageError
 
 
 def adapter_config(name: str) -> dict[str, Any]:
-    """peft's description of the adapter in a folder; empty for any other name."""
+    """Read peft's config from an adapter folder. Any other name gives an empty dict."""
     with loading(name):
         config = Path(name) / "adapter_config.json"
         return dict(json.loads(config.read_text("utf-8"))) if config.is_file() else {}
@@ -24,6 +24,7 @@ def base_of(name: str) -> str:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Turn a library's failure to load the model `name` into a one-line `UsageError`."""
     try:
         yield
     except (ForkgymError, MemoryError):

@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 
 
 def plugins(group: str) -> Iterator[tuple[str, Any]]:
-    """Each entry point's name and object. A broken one must not cost the others."""
+    """Yield the name and object of each entry point in a group.
+
+    One that fails to load is skipped with a warning, so that the others still work.
+    """
     for point in sorted(entry_points(group=group), key=lambda point: (point.name, point.value)):
         try:
             loaded = point.load()

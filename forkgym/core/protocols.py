@@ -1,6 +1,7 @@
-"""How the parts meet. Each takes a protocol from here, and `harness` passes the real thing in.
+"""The interfaces between forkgym's parts.
 
-The optional attributes by which a part asks for more are in `contracts.py`.
+A part is written against these protocols, and `harness` passes in the real objects. The optional
+attributes by which a part asks for more are in `contracts.py`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -19,11 +20,27 @@ if TYPE_CHECKING:
 
 
 class Policy(Protocol):
-    async def act(self, request: Request) -> Turn:
-        """A turn with its message, and its tokens where the policy has them.
+    """Anything that turns a conversation into the next reply.
 
-        A reply cut off by a token limit comes back `truncated`. Raises `ContextError` for a
-        prompt that does not fit and `PolicyError` for a call that failed.
+    Example:
+        class Greeter:
+            async def act(self, request: Request) -> Turn:
+                return Turn(message=Message("assistant", "Hello."))
+    """
+
+    async def act(self, request: Request) -> Turn:
+        """Produce the next turn of an episode.
+
+        Args:
+            request: The conversation so far, the tools and the sampling settings.
+
+        Returns:
+            A turn with its message, and with its tokens if the policy has them. A reply that a
+            token limit cut off is marked `truncated`.
+
+        Raises:
+            ContextError: If the prompt does not fit.
+            PolicyError: If the model call failed.
         """
 
 
@@ -39,18 +56,24 @@ class Node(Protocol):
 
     @property
     def seed(self) -> int:
-        """For a growth rule's own random choices."""
+        """A seed for a growth rule's own random choices."""
 
 
 class Branch(Protocol):
-    """An episode in progress, with its own live environment."""
+    """An episode in progress, with its own live environment.
+
+    Example:
+        async with rollouts.branch(root) as branch:
+            while not branch.done:
+                await branch.commit(await branch.sample())
+    """
 
     @property
     def done(self) -> bool: ...
 
     @property
     def last(self) -> Turn | None:
-        """Its latest turn: at first, that of the node that it goes on from."""
+        """The branch's latest turn. At first, this is the turn of the node that it starts from."""
 
     async def sample(
         self,
@@ -60,20 +83,50 @@ class Branch(Protocol):
         forced: str = "",
         cue: str | None = None,
     ) -> Turn:
-        """Ask the policy for a turn. Neither the environment nor the tree has seen it yet.
+        """Ask the policy for a turn, which neither the environment nor the tree sees yet.
 
-        It starts with so many action ids of the `prefix` turn, and then the `forced` text. On a
-        first turn, `cue` takes the place of the run's.
+        Args:
+            prefix: A turn sampled at the same point, and how many of its action ids to start with.
+                This forks inside a reply.
+            advice: Messages to show the model just before this turn. Not allowed with `prefix`.
+            forced: Text that the reply starts with, after any prefix.
+            cue: On a first turn, the text that follows the task, in place of the run's cue.
+
+        Returns:
+            The turn, to `commit` or to discard.
+
+        Raises:
+            UsageError: If the episode has ended, or `prefix` is from another point or comes with
+                `advice`.
         """
 
     async def commit(self, turn: Turn) -> None:
-        """Step the environment with a sampled turn and add it to the tree."""
+        """Step the environment with a sampled turn, and add the turn to the tree.
+
+        Raises:
+            UsageError: If the episode has ended, or the turn was sampled at another point.
+        """
 
     async def save(self) -> Node:
-        """Keep this point for later branches. This is the only move that costs a fork."""
+        """Keep this point for later branches. No other method forks the environment.
+
+        Returns:
+            A node to give to `Rollouts.branch`.
+
+        Raises:
+            UsageError: If the episode has ended.
+            ForkError: If the environment cannot be forked.
+        """
 
     async def finish(self, *, save: bool = False) -> list[Node]:
-        """Sample and commit to the episode's end. With `save`, keep each point on the way."""
+        """Sample and commit turns until the episode ends.
+
+        Args:
+            save: Whether to keep the point after each turn but the last.
+
+        Returns:
+            The saved nodes in order, or an empty list without `save`.
+        """
 
 
 class Vocabulary(Protocol):
@@ -92,72 +145,163 @@ class Vocabulary(Protocol):
 
 
 class Rollouts(Protocol):
-    """The moves that a growth rule spends its budget on."""
+    """What a growth rule uses to start trees and to play episodes in them.
+
+    Example:
+        root = rollouts.plant(task)
+        async with rollouts.branch(root) as branch:
+            nodes = await branch.finish(save=True)
+        for node in nodes:  # fork once at each saved point
+            async with rollouts.branch(node) as branch:
+                await branch.finish()
+    """
 
     @property
     def vocabulary(self) -> Vocabulary: ...
 
     def more_tasks(self, count: int) -> list[Task]:
-        """Further training tasks, beyond the batch."""
+        """Draw `count` further training tasks, beyond the step's batch."""
 
     async def demonstrations(
         self, count: int, *, failed: bool = False, cue: str | None = None
     ) -> list[Tree]:
-        """The run's next demonstrations in the policy's tokens, less any that cannot be used."""
+        """Draw the run's next demonstrations, as trees in the policy's tokens.
+
+        Args:
+            count: How many to draw. Any that cannot be used are left out of the result.
+            failed: Whether to draw failed episodes instead of good ones.
+            cue: The text that follows each task, in place of the run's cue.
+
+        Raises:
+            UsageError: If no part lists `demonstrations` (for `failed`, `failures`) in its `needs`.
+        """
 
     def plant(self, task: Task) -> Node:
-        """The root of a new tree."""
+        """Start a new tree for a task, and return its root."""
 
     def branch(
         self, node: Node, origin: str | None = None, *, blind: bool = False, tries: int = 1
     ) -> AbstractAsyncContextManager[Branch]:
-        """Go on from a node once a slot is free. Do not wait for another branch inside it.
+        """Open an episode that goes on from a node, once the limit on concurrency allows.
 
-        Once the tree has spent its tokens, the branch is `done` at once and adds nothing. `tries`
-        is the most samples that it will draw for one turn. With an `origin`, a branch from the
-        root is a fork too. `blind` is a promise: see `Turn.blind`.
+        Do not wait for another branch inside the `async with` block, which holds one of the slots.
+
+        Args:
+            node: A root from `plant`, or a saved point.
+            origin: The growth rule's word for this kind of fork. With it, a branch from the root
+                counts as a fork too.
+            blind: A promise that the fork was chosen without regard to how the episode that it
+                leaves went on. It is stored as `Turn.blind`.
+            tries: The most samples that the rule will draw for one turn.
+
+        Returns:
+            A context manager that gives the `Branch`. Once the tree has spent its token budget, the
+            branch is `done` at once and adds nothing.
         """
 
     async def reflect(self, root: Node, prompt: Message, *, max_tokens: int) -> Turn | None:
-        """A model call outside any episode; None once the tree has spent its tokens."""
+        """Make a model call outside any episode, and store it in the tree as a reflection.
+
+        Args:
+            root: The tree's root.
+            prompt: The only message that the model sees.
+            max_tokens: The reply's token budget.
+
+        Returns:
+            The call's turn, or None once the tree has spent its token budget.
+        """
 
     def add_unadvised(self, tree: Tree, episode: Episode, sibling: Turn) -> Episode:
-        """Replace an episode that had advice where `sibling` had none by a copy without it."""
+        """Replace an episode that was given advice by a copy without the advice.
+
+        Args:
+            tree: The tree that holds the episode.
+            episode: The advised episode.
+            sibling: A turn that was taken without advice at the point where the episode had it.
+
+        Returns:
+            The copy.
+        """
 
 
 class Growth(Protocol):
-    """Decides where turns are sampled. `GrowthContract` lists its optional attributes."""
+    """A growth rule decides where turns are sampled, and returns the trees that it has played.
+
+    `GrowthContract` lists its optional attributes.
+
+    Example:
+        async def four_episodes(tasks, rollouts):
+            roots = [rollouts.plant(task) for task in tasks]
+            for root in roots * 4:
+                async with rollouts.branch(root) as branch:
+                    await branch.finish()
+            return [root.tree for root in roots]
+    """
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts, /) -> list[Tree]: ...
 
 
 class Credit(Protocol):
-    """Gives each token an advantage. `CreditContract` lists its optional attributes."""
+    """A credit rule turns trees into paths, and so gives each token an advantage.
+
+    `CreditContract` lists its optional attributes.
+
+    Example:
+        def raw_reward(trees):
+            return [
+                Path.per_episode(episode, episode.reward, group=group)
+                for group, tree in enumerate(trees)
+                for episode in tree.kept()
+            ]
+    """
 
     def __call__(self, trees: Sequence[Tree], /) -> list[Path]: ...
 
 
 class Loss(Protocol):
-    """A scalar to minimise. `LossContract` lists its optional attributes."""
+    """A loss turns a batch into a scalar to minimise.
+
+    `LossContract` lists its optional attributes.
+
+    Example:
+        def reinforce(batch):
+            return -(batch.weights * batch.advantages * batch.logprobs).mean()
+    """
 
     def __call__(self, batch: TokenBatch, /) -> "Tensor": ...
 
 
 class Shaper(Protocol):
-    """Changes a batch on its way to the loss, and may be called many times for one update.
+    """A shaper changes a batch on its way to the loss. It may be called many times for one update.
 
     It has the optional attributes of a `Loss`. `ShaperContract` lists the methods that it may have
     beside or in place of `__call__`.
+
+    Example:
+        def clamp_advantages(batch):
+            return dataclasses.replace(batch, advantages=batch.advantages.clamp(-1, 1))
     """
 
     def __call__(self, batch: TokenBatch, /) -> TokenBatch: ...
 
 
 class Curriculum(Protocol):
-    def __call__(self, tasks: Sequence[Task], count: int, seed: int, /) -> list[Task]:
-        """Choose a step's tasks. In a mix it is asked once for each member."""
+    """A curriculum chooses the tasks of each training step, and is shown how they went.
 
-    def observe(self, trees: Sequence[Tree], /) -> None: ...
+    Example:
+        class Uniform:
+            def __call__(self, tasks, count, seed):
+                return random.Random(seed).choices(tasks, k=count)
+
+            def observe(self, trees):
+                pass
+    """
+
+    def __call__(self, tasks: Sequence[Task], count: int, seed: int, /) -> list[Task]:
+        """Choose `count` of the tasks. In a mix of environments, it is asked once for each."""
+
+    def observe(self, trees: Sequence[Tree], /) -> None:
+        """Take note of the trees that a step has played."""
 
 
 Scores = Mapping[Turn, "Tensor"]
@@ -165,20 +309,54 @@ Scores = Mapping[Turn, "Tensor"]
 
 
 class Learner(Protocol):
+    """The model that is being trained and its optimiser, as a schedule sees them.
+
+    Example:
+        old = learner.score([turn for path in paths for turn in path.turns], loss)
+        for _ in range(2):  # two epochs on one batch
+            metrics = learner.update(paths, loss, old)
+    """
+
     def score(self, turns: Sequence[Turn], loss: Loss | None = None) -> Scores:
-        """Under the current weights, without gradients. To serve as `old`, give the loss."""
+        """Compute log-probabilities under the current weights, without gradients.
+
+        Args:
+            turns: The turns whose action ids to score.
+            loss: Give the loss if the result is to serve as `old`, so that the loss's
+                `old_reductions` are computed too.
+
+        Returns:
+            A tensor for each turn, with one log-probability for each action id.
+        """
 
     def update(
         self, paths: Sequence[Path], loss: Loss, old: Scores | None = None, *, moved: bool = False
     ) -> dict[str, float]:
-        """One optimiser step; returns its metrics. Without `old`, the batch is on-policy.
+        """Take one optimiser step.
 
-        `moved` says that `old` is from later weights than the sampler's, so the two may differ.
+        Args:
+            paths: The batch to train on.
+            loss: The loss to minimise.
+            old: The result of `score` before the batch's first update. Without it, the batch is
+                on-policy.
+            moved: Whether `old` is from later weights than the sampler's, so that the two may
+                differ.
+
+        Returns:
+            The step's metrics.
+
+        Raises:
+            MismatchError: If the sampler's log-probabilities are too far from the learner's.
         """
 
 
 class Schedule(Protocol):
-    """Turns a batch of paths into optimiser steps."""
+    """A schedule turns a batch of paths into optimiser steps, and returns their metrics.
+
+    Example:
+        def one_step(paths, loss, learner):
+            return learner.update(paths, loss)
+    """
 
     def __call__(
         self, paths: Sequence[Path], loss: Loss, learner: Learner, /

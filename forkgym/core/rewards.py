@@ -10,23 +10,24 @@ import numpy as np
 from forkgym.core.errors import EnvError
 
 MAX_REWARD = 1e12
-"""Far beyond this, the squares in a variance or a gradient's norm overflow."""
+"""The largest size of a reward. Far beyond it, a variance or a gradient's norm overflows."""
 Score = float | Mapping[str, float | bool]
 
 
 def read_score(score: Any) -> tuple[dict[str, float], bool]:
-    """Its rewards by name, and whether it is a success."""
+    """Check a score, and return its rewards by name and whether it is a success."""
     if not isinstance(score, Mapping):
         return {"score": read_reward(score, "score")}, bool(score >= 1)
     if score.get("success") not in (True, False):
         raise EnvError("A score with named parts needs a 'success' entry, true or false.")
     parts = {name: amount for name, amount in score.items() if name != "success"}
-    parts = parts or {"score": score["success"]}  # or there would be nothing to learn from
+    parts = parts or {"score": score["success"]}  # without parts, success is the reward
     rewards = {name: read_reward(amount, name) for name, amount in parts.items()}
     return rewards, bool(score["success"])
 
 
 def read_reward(amount: object, name: str) -> float:
+    """Convert a reward to a float. Raises `EnvError` unless it is a number within `MAX_REWARD`."""
     with contextlib.suppress(OverflowError):
         if isinstance(amount, numbers.Real | np.bool_) and abs(float(amount)) <= MAX_REWARD:
             return float(amount)

@@ -13,19 +13,25 @@ from forkgym.core.task import Task
 from forkgym.core.tree import Turn, offered
 
 affinity: ContextVar[int] = ContextVar("affinity", default=0)
-"""Equal for the requests of one tree, which share prefixes and so belong on one server."""
+"""A key that is equal for the requests of one tree, which share prefixes and so one server."""
 
 
 class Sampling(Settings):
-    """All of these are sent and recorded, so that a model's own defaults never apply unseen."""
+    """The settings with which a reply is sampled.
+
+    All of them are sent and recorded, so that a model's own defaults never apply unseen.
+
+    Example:
+        sampling = Sampling(temperature=0.7, max_tokens=512, stop=("</answer>",))
+    """
 
     temperature: float = Field(1.0, ge=0)
     """0 takes the likeliest token."""
     max_tokens: int = Field(256, ge=1)
-    """The budget of one turn."""
+    """The token budget of one turn."""
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=0)
-    """0 is off."""
+    """How many of the likeliest tokens to sample from. 0 sets no limit."""
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, gt=0)
     stop: tuple[str, ...] = ()
@@ -48,39 +54,46 @@ class Sampling(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """A policy's view of an episode when its next turn is due."""
+    """What a policy is given when an episode's next turn is due.
+
+    Example:
+        request = Request(task=Task(), prompt=(Message("user", "Hello."),))
+        turn = await policy.act(request)
+    """
 
     task: Task
     parent: Turn | None = None
     prompt: tuple[Message, ...] = ()
     """Messages that follow the parent's observation, or open the episode."""
     history: tuple[Message, ...] | None = None
+    """The rewritten past that the model sees before `prompt`, as in `Turn.history`."""
     follows: Turn | None = None
-    """These two are as in `Turn`."""
+    """The earlier call that comes before `history`, as in `Turn.follows`."""
     earlier: Sequence[Message] | None = None
+    """The messages before `prompt`, if the caller has them. This saves a walk to the root."""
     earlier_tools: Sequence[ToolSchema] | None = None
-    """The messages before `prompt` and the parent's tools, where they are at hand. Finding them
-    takes a walk to the root."""
+    """The tools on offer at `parent`, if the caller has them. This saves a walk to the root."""
     tools: Sequence[ToolSchema] = ()
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     max_context: int | None = None
     prefix: tuple[Turn, int] | None = None
-    """Start from this many action ids of a sibling."""
+    """A sibling turn, and how many of its action ids the reply starts with."""
     forced: str = ""
     """Text to put in the model's mouth, after the prefix."""
     label_calls: bool = False
+    """Whether to note in `Turn.spans` which tokens belong to tool calls."""
 
     def messages(self) -> list[Message]:
-        """What the model is to see."""
+        """The whole conversation that the model is to see."""
         return self.blank().seen() if self.earlier is None else [*self.earlier, *self.prompt]
 
     def blank(self) -> Turn:
-        """The turn that is asked for, before any token."""
+        """A turn at the request's place in the tree, with its prompt but no tokens yet."""
         return self.place(Turn())
 
     def place(self, turn: Turn) -> Turn:
-        """Record on a turn where it stands and what it was asked with."""
+        """Record the request's parent, prompt, history and tools on a turn, and return the turn."""
         turn.parent, turn.prompt = self.parent, self.prompt
         turn.history, turn.follows = self.history, self.follows
         before = offered(self.parent) if self.earlier_tools is None else self.earlier_tools
@@ -97,11 +110,11 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
     stopped: bool = False
-    """False when the token limit ended it."""
+    """Whether a stop token or stop string ended the reply. False if the token limit did."""
 
 
 class Sampler(Protocol):
-    """Token ids in, token ids out. `ids` may change once the call has returned."""
+    """Continues a prompt of token ids. The caller may change `ids` once `complete` has returned."""
 
     max_context: int | None
 

@@ -1,4 +1,4 @@
-"""Settings live beside the code that reads them; this is their base and their checking."""
+"""The base class of all settings, and their validation. Each class lives beside its reader."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Settings(BaseModel):
-    """Frozen, keyword-only, and strict about unknown keys."""
+    """The base of settings classes, which are frozen, keyword-only, and refuse unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -36,7 +36,7 @@ class Settings(BaseModel):
 
 
 def checked(model: type[S], values: Mapping[str, Any], section: str = "") -> S:
-    """Validate, and turn each complaint into a line that names the key."""
+    """Build settings from plain values. Raises `UsageError` with one line for each bad key."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -58,7 +58,10 @@ def checked(model: type[S], values: Mapping[str, Any], section: str = "") -> S:
 
 
 def checked_options(constructor: F) -> F:
-    """Hold an environment's arguments to their hints, so that `"5"` or `true` is no number."""
+    """Decorate an environment's constructor to check its arguments against their type hints.
+
+    The check is strict, so neither `"5"` nor `true` passes for a number.
+    """
     config = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
     signature = inspect.signature(constructor)
 
@@ -82,7 +85,10 @@ def checked_options(constructor: F) -> F:
 
 
 def check_url(url: str, name: str, example: str) -> None:
-    """The complaint does not repeat the URL, which may hold a secret."""
+    """Raise `ValueError` unless `url` is an HTTP(S) address without credentials or a query.
+
+    The message does not repeat the URL, which may hold a secret.
+    """
     parts = urlsplit(url)
     if parts.username or parts.password or parts.query:
         raise ValueError(

@@ -9,28 +9,33 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 SOURCE = "_source"
-"""Where an environment notes a task's files or corpus. That is no part of the problem."""
+"""The field that notes a task's files or corpus. It is no part of the task's fingerprint."""
 ENV = "_env"
-"""In a mix, the member that the task belongs to."""
+"""The field that says which member of a mix of environments a task belongs to."""
 GROUP = "_group"
-"""Equal for variants of one problem, which are held out together."""
+"""The field that is equal for variants of one problem, so that they are held out together."""
 _canonical = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
 class Task(dict[str, Any]):
-    """The row's fields, as a dict. `id` names it in results and `split` assigns it to a split.
+    """One row of a data set, as a dict.
 
-    A name that the row lacks also finds a field spelt in another case, as `"Entry Point"` is for
-    `"entry_point"`.
+    The field `id` names the task in results, and `split` assigns it to a split. A name that the row
+    lacks also finds a field that differs only in case or in what stands between its words.
+
+    Example:
+        task = Task({"id": 7, "Entry Point": "add"})
+        assert task["entry_point"] == "add" and task.id == "7"
     """
 
     origin = ""
     """The file and line that it was read from, for messages."""
     prepared = False
-    """It has been through its environment's `prepare_tasks`."""
+    """Whether the task has been through its environment's `prepare_tasks`."""
 
     @classmethod
     def at(cls, origin: str, fields: Mapping[str, Any]) -> Self:
+        """Make a task from `fields`, noting the file and line that it came from as `origin`."""
         task = cls(fields)
         task.origin = origin
         return task
@@ -42,7 +47,7 @@ class Task(dict[str, Any]):
         return task
 
     def spelling(self, name: object) -> str | None:
-        """How the row writes this name, if it has the field."""
+        """The key under which the row holds the field `name`, or None if it has no such field."""
         if not isinstance(name, str):
             return None
         if super().__contains__(name):
@@ -70,7 +75,7 @@ class Task(dict[str, Any]):
 
     @property
     def key(self) -> str:
-        """Names it among all of a run's tasks, whose ids may repeat, as between a mix's members."""
+        """A hash that tells a run's tasks apart even where ids repeat, as in a mix."""
         return digest(self.get(ENV), self.id, self.fingerprint)
 
     @property
@@ -80,7 +85,7 @@ class Task(dict[str, Any]):
 
     @property
     def fingerprint(self) -> str:
-        """Equal for rows that pose the same problem under other ids or splits."""
+        """A hash of the content, equal for rows that pose one problem under other ids or splits."""
         content = {k: v for k, v in self.items() if k not in ("id", "split", SOURCE, ENV)}
         return digest(content or self)
 
@@ -97,5 +102,8 @@ def digest(*values: object) -> str:
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed for one place in a run. Hashed, since servers give near seeds overlapping streams."""
+    """Hash `parts` into the seed for one place in a run.
+
+    Counting up would not do, since servers give nearby seeds overlapping streams.
+    """
     return int(digest(*parts), 16) >> 1

@@ -6,10 +6,12 @@ from forkgym.core.tree import Episode
 
 
 def opening(episode: Episode) -> str:
+    """The episode's task as text: the last message of its first prompt."""
     return f"Task: {episode.last.lineage()[0].prompt[-1].content}"
 
 
 def transcript(episode: Episode, *, numbered: bool = False) -> str:
+    """The episode's actions, results and rewards as text, ending with its total reward."""
     lines = []
     for number, turn in enumerate(episode.turns, 1):
         assert turn.message is not None

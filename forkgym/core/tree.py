@@ -17,17 +17,22 @@ Kind = Literal["action", "summary", "reflection", "captured"]
 CUT_OFF = ("turn_tokens", "episode_tokens", "context")
 """The reasons for which a reply may have been stopped before its end."""
 UNFINISHED = "unfinished"
-"""Marks a summary or a captured reply that was cut off, although its episode went on."""
+"""The key in `Turn.marks` of a summary or captured reply that was cut off but ended no episode."""
 ADVISED = "advised"
-"""Why an episode is dropped whose copy without the advice takes its place."""
+"""The `Turn.dropped` of an advised episode that was replaced by a copy without the advice."""
 _TYPECODES = {"context_ids": "I", "action_ids": "I", "logprobs": "d", "versions": "I"}
 
 
 @dataclass(eq=False, kw_only=True)
 class Turn:
-    """One model call and the step it caused. Turns compare by identity, not by their tokens.
+    """One model call and the environment step that it caused.
 
-    A turn without a `message` records an episode that ended before the model answered.
+    Turns compare by identity, not by their tokens. A turn without a `message` records an episode
+    that ended before the model answered.
+
+    Example:
+        for turn in episode.turns:
+            print(turn.message.content, turn.action_length, turn.reward)
     """
 
     kind: Kind = "action"
@@ -39,7 +44,7 @@ class Turn:
     origin: str = "continue"
     """Why it was sampled: `start`, `continue`, or a growth rule's word for a fork."""
     blind: bool = False
-    """For a fork: it was decided without regard to how the episode that it leaves went on."""
+    """Whether this fork was chosen without regard to how the episode that it leaves went on."""
     dropped: str | None = None
     """Why the growth rule left it, and every episode through it, out of training."""
     marks: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -48,22 +53,24 @@ class Turn:
     prompt: tuple[Message, ...] = ()
     """Messages added just before the call: the task on a first turn, advice on a later one."""
     history: tuple[Message, ...] | None = field(default=None, repr=False)
-    """Where it was rewritten: what the model saw before `prompt`, and not the episode so far."""
+    """What the model saw before `prompt`, if that was rewritten. None means the episode so far."""
     follows: "Turn | None" = field(default=None, repr=False)
-    """With a `history`: the earlier call whose messages and reply come before that."""
+    """The earlier call whose messages and reply come before `history`, if there is one."""
     tools: list[ToolSchema] | None = field(default=None, repr=False)
     """The tools on offer from this turn on; None where they did not change."""
     state_key: str = ""
-    """The state in which the turn was taken."""
+    """A key for the state in which the turn was taken."""
 
     extends: "Turn | None" = field(default=None, repr=False)
     """The turn whose tokens come before `context_ids`; None where the context starts afresh."""
     context_ids: list[int] = field(default_factory=list, repr=False)
+    """The prompt's token ids, less those that come from `extends`. See `full_context`."""
     action_ids: list[int] = field(default_factory=list, repr=False)
+    """The reply's token ids."""
     logprobs: list[float | None] = field(default_factory=list, repr=False)
-    """The sampler's, one per action id. None where the server gave none."""
+    """The sampler's log-probability of each action id. None where the server gave none."""
     versions: list[int] = field(default_factory=list, repr=False)
-    """How many updates the weights had seen, one per action id."""
+    """For each action id, how many updates the weights that sampled it had seen."""
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list, repr=False)
     spans: list[tuple[str, int, int]] = field(default_factory=list, repr=False)
     """Labelled ranges of action ids. Tokens labelled `forced` carry no loss."""
@@ -71,17 +78,17 @@ class Turn:
     """For a fork inside an action: the sibling whose first `reused` action ids it starts with."""
     reused: int = 0
     sampled_tokens: int = 0
-    """Newly sampled, which a chat endpoint reports without giving ids."""
+    """How many tokens were newly sampled. A chat endpoint reports this without giving ids."""
     prompt_tokens: int = 0
     cost: float = 0.0
-    """By the user's prices, with the calls of judges and simulated users."""
+    """The turn's cost at the configured prices, including calls of judges and simulated users."""
     message: Message | None = None
 
     observation: tuple[Message, ...] = ()
     reward: float = 0.0
     rewards: dict[str, float] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict, repr=False)
-    """What the environment reported without paying for it, such as an F1 or a diff."""
+    """What the environment reported apart from the reward, such as an F1 or a diff."""
     terminated: bool = False
     truncated: bool = False
     reason: str | None = None
@@ -91,7 +98,10 @@ class Turn:
     """What went wrong in the infrastructure. Such an episode has no score."""
     next_state_key: str = ""
     advantages: list[tuple[int, float | None]] = field(default_factory=list, repr=False)
-    """What training gave the action ids, as runs of a length and a value; None is no loss."""
+    """The advantages that training gave the action ids, as (length, value) runs.
+
+    A value of None marks tokens that carried no loss.
+    """
 
     @property
     def done(self) -> bool:
@@ -99,7 +109,7 @@ class Turn:
 
     @property
     def is_fork(self) -> bool:
-        """Whether it leaves another episode, and neither continues nor starts one."""
+        """Whether the turn branches off another episode, rather than continuing or starting one."""
         if self.parent is None and self.origin not in ("start", "continue"):
             return True
         return bool(self.reuses or (self.parent and self.rank))
@@ -137,7 +147,7 @@ class Turn:
 
     @property
     def lead(self) -> tuple[Message, ...]:
-        """What the model saw between that reply and `prompt`."""
+        """The messages that the model saw between the reply of `continues` and `prompt`."""
         if self.history is None:
             return self.parent.observation if self.parent else ()
         return self.history
@@ -156,13 +166,13 @@ class Turn:
 
     @property
     def action_length(self) -> int:
-        """How many action ids it has."""
+        """The number of action ids. Unlike `len(action_ids)`, it turns no array into a list."""
         return len(stored(self, "action_ids"))
 
-    if not TYPE_CHECKING:  # or mypy would accept any misspelt attribute
+    if not TYPE_CHECKING:  # hidden from mypy, which would then accept any misspelt attribute
 
         def __getattr__(self, name: str) -> list[Any]:
-            """Called only for a missing attribute, which the lists are after `compact`."""
+            """Turn a field that `compact` stored as an array back into a list when it is read."""
             if name not in vars(self).get("_arrays", ()):
                 raise AttributeError(f"'Turn' object has no attribute {name!r}")
             return vars(self).setdefault(name, self._arrays[name].tolist())
@@ -190,7 +200,7 @@ def compact(turn: Turn, names: Iterable[str] = tuple(_TYPECODES)) -> None:
 
 
 def stored(turn: Turn, name: str) -> Sequence[Any]:
-    """One of a turn's fields as it is kept, be that an array or a list. It must not be changed."""
+    """Read a turn's field as it is stored, be that an array or a list. Do not change the result."""
     fields = turn.__dict__
     values: Sequence[Any] = fields[name] if name in fields else fields["_arrays"][name]
     return values
@@ -210,26 +220,37 @@ def offered(turn: Turn | None) -> list[ToolSchema]:
 
 
 def calls_made(turn: Turn) -> tuple[ToolCall, ...]:
-    """Empty where the reply was cut off. An outside agent may keep the results to itself."""
+    """The tool calls of a turn that were run. A reply that was cut off has none.
+
+    A turn captured from an outside agent needs no observation, since the agent may keep the results
+    to itself.
+    """
     made = turn.observation or (turn.kind == "captured" and UNFINISHED not in turn.marks)
     return turn.message.tool_calls if turn.message and made else ()
 
 
 def acts(turns: Iterable[Turn]) -> list[Turn]:
-    """Without the summaries, which no limit on turns counts."""
+    """The given turns without the summaries, which count towards no limit on turns."""
     return [turn for turn in turns if turn.kind != "summary"]
 
 
 @dataclass(frozen=True)
 class Episode:
-    """A path from the root to a leaf."""
+    """The turns from a tree's root to one of its leaves.
+
+    Example:
+        best = max(tree.scored(), key=lambda episode: episode.reward)
+        messages = best.last.conversation()
+    """
 
     turns: list[Turn]
     """The turns in which the model answered."""
     last: Turn
+    """The leaf, which records how the episode ended. It may have no message."""
 
     @classmethod
     def ending_at(cls, last: Turn) -> "Episode":
+        """The episode that leads from the root to `last`."""
         return cls([turn for turn in last.lineage() if turn.message is not None], last)
 
     @property
@@ -242,30 +263,37 @@ class Episode:
 
     @property
     def forked(self) -> bool:
-        """Whether it left another episode midway. Only the others are a fair sample."""
+        """Whether the episode branched off another. Only unforked episodes are a fair sample."""
         return any(turn.is_fork for turn in self.last.lineage())
 
     @property
     def inherited(self) -> int:
-        """How many action tokens it took over from the episode that it left last."""
+        """How many of the episode's action tokens come before its last fork."""
         turns = self.last.lineage()
         at = max((t for t, turn in enumerate(turns) if turn.is_fork), default=0)
         return sum(turn.action_length for turn in turns[:at]) + turns[at].reused
 
     @property
     def solved(self) -> bool:
-        """Its success or, where the environment does not say, an ending that earned 1 or more."""
+        """Whether the episode succeeded.
+
+        If the environment does not say, this means that it terminated with a reward of 1 or more.
+        """
         if self.last.success is None:
             return self.last.terminated and self.reward >= 1
         return self.last.success
 
     def is_good(self, min_reward: float | None = None) -> bool:
-        """Fit to imitate: it ended by itself, solved or else with so much reward."""
+        """Whether the episode is fit to imitate: it terminated, and did well enough.
+
+        Args:
+            min_reward: The least reward that is enough. By default the episode must be `solved`.
+        """
         enough = self.solved if min_reward is None else self.reward >= min_reward
         return enough and self.last.terminated
 
     def returns(self, gamma: float) -> list[float]:
-        """Each turn's discounted return-to-go."""
+        """The return-to-go of each of `turns`, discounted by `gamma` a turn."""
         returns = [0.0]
         for turn in reversed(self.turns):
             returns.append(turn.reward + gamma * returns[-1])
@@ -283,7 +311,11 @@ def values_below(episodes: Iterable[Episode]) -> dict[Turn, float]:
 
 @dataclass(eq=False)
 class Tree:
-    """The turns of one task. A flat group of episodes is a tree that forks only at the root."""
+    """Every turn sampled for one task. A flat group of episodes forks only at the root.
+
+    Example:
+        rewards = [episode.reward for episode in tree.scored()]
+    """
 
     task: Task
     roots: list[Turn] = field(default_factory=list)
@@ -296,7 +328,7 @@ class Tree:
         return turn
 
     def turns(self) -> Iterator[Turn]:
-        """Depth first, parents before children."""
+        """Yield every turn depth first, with parents before their children."""
         stack = self.roots[::-1]
         while stack:
             turn = stack.pop()
@@ -304,10 +336,14 @@ class Tree:
             stack += turn.children[::-1]
 
     def episodes(self) -> list[Episode]:
+        """One episode for each leaf, including the unfinished, failed and dropped ones."""
         return [Episode.ending_at(turn) for turn in self.turns() if not turn.children]
 
     def scored(self) -> list[Episode]:
-        """The episodes that may enter a baseline: finished, not by an error, and each once."""
+        """The episodes that may enter a baseline: those that ended without an error.
+
+        An advised episode that was replaced by a copy is left out, so that each counts once.
+        """
         ended = (e for e in self.episodes() if e.last.done and e.last.dropped != ADVISED)
         return [episode for episode in ended if episode.last.error is None]
 
@@ -316,10 +352,15 @@ class Tree:
         return [e for e in self.scored() if not any(turn.dropped for turn in e.last.lineage())]
 
     def to_networkx(self, *, merge: bool = False) -> "nx.MultiDiGraph[Any]":
-        """The tree as a graph whose edges carry their `turn` and `reward`.
+        """Convert the tree to a graph whose edges carry their `turn` and `reward`.
 
-        Nodes are `"root"` and turn numbers, in the order of `turns()`. With `merge` they are state
-        keys, so paths may join and loop; each episode's end stays a node of its own.
+        Args:
+            merge: Whether the nodes are state keys, so that paths may join and loop. Each episode's
+                end stays a node of its own.
+
+        Returns:
+            The graph. Without `merge`, its nodes are `"root"` and the turns' numbers, in the order
+            of `turns()`.
         """
         import networkx as nx
 

@@ -104,7 +104,7 @@ def _write_turn(tree: Tree, turn: Turn, numbers: dict[Turn, int]) -> dict[str, A
 
 
 def _equal(one: Any, other: Any) -> bool:
-    """Whether two values of a field are equal. Python holds no array equal to a list."""
+    """Whether two values of a field are equal, even if one is an array and the other a list."""
     if isinstance(one, array) != isinstance(other, array):
         return list(one) == list(other)
     return bool(one == other)
@@ -179,9 +179,10 @@ def _types() -> dict[str, TypeAdapter[Any]]:
 def placed(
     path: str | os.PathLike[str], start: int = 0, *, unended: bool
 ) -> Iterator[tuple[int, int, Tree]]:
-    """Each tree with where its line starts and ends. A last line that was cut off is left out.
+    """Yield `(start, end, tree)` for each line of a file, from the byte offset `start` on.
 
-    `unended` takes a last line that lacks only its newline.
+    A last line that was cut off is left out. With `unended`, a last line that lacks only its
+    newline is still read.
     """
     with open(path, "rb") as file:
         file.seek(end := start)
@@ -199,9 +200,21 @@ def placed(
 
 
 def read_trees(path: str | os.PathLike[str]) -> Iterator[Tree]:
-    """The trees of a run folder or of a `trees.jsonl`, one at a time.
+    """Read stored trees, one at a time.
 
-    A last line that was cut off, as in a live or killed run, is left out.
+    Args:
+        path: A run folder, or a `trees.jsonl` file.
+
+    Yields:
+        Each tree, in the file's order. A last line that was cut off, as in a live or killed run, is
+        left out.
+
+    Raises:
+        UsageError: If there is no such file, or a line is not a tree.
+
+    Example:
+        for tree in forkgym.read_trees("runs/first"):
+            print(tree.task.id, [episode.reward for episode in tree.scored()])
     """
     if os.path.isdir(path):
         path = os.path.join(path, "trees.jsonl")

@@ -26,6 +26,7 @@ class ChatModel(ServerSettings):
         return self
 
     async def reply(self, messages: Sequence[Message], seed: int) -> str:
+        """Ask the model, and return its text without the reasoning. A failure is an `EnvError`."""
         from forkgym.core.llm_client.client import Client
 
         body = {

@@ -18,12 +18,12 @@ from forkgym.envs.forking.copying import AnyEnv
 from forkgym.envs.spaces import Reply
 
 FOREIGN_TIMEOUT = 600.0
-"""Seconds for a call of an environment that is not forkgym's and so sets no deadline itself."""
+"""The deadline in seconds for a call of a plain Gymnasium environment, which sets none itself."""
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """A `reset` or a `step`, with whatever `info` left out filled in."""
+    """The result of a `reset` or a `step`, with defaults for whatever `info` left out."""
 
     messages: tuple[Message, ...]
     tools: list[ToolSchema]
@@ -38,7 +38,10 @@ class StepResult:
 
 
 class Driver:
-    """Awaits forkgym's environments directly, and runs any other stack on a thread."""
+    """Gives any Gymnasium text environment an async `reset`, `step` and `close`.
+
+    A bare `forkgym.Env` is awaited directly. Wrapped and other environments run on a thread.
+    """
 
     def __init__(self, env: AnyEnv, last: StepResult | None = None) -> None:
         self.env = env
@@ -47,10 +50,11 @@ class Driver:
         own = isinstance(env, Env) and kind.step is Env.step and kind.reset is Env.reset
         self._direct = env if own and isinstance(env, Env) else None
         self._worker = Worker()
-        # Another's environment may word its observation and its messages differently by itself.
+        # A plain Gymnasium environment's observation may differ from its messages with no wrapper.
         self._is_text_binding = isinstance(env.unwrapped, Env) or _rewrites_observations(env)
 
     async def reset(self, seed: int, task: Task | None) -> StepResult:
+        """Start an episode of `task`, or of the environment's own choice if that is None."""
         options = None if task is None else {"task": task}
         if self._direct:
             observation, info = await self._direct.areset(seed=seed, options=options)
@@ -67,6 +71,7 @@ class Driver:
         return self.last
 
     async def step(self, message: Message) -> StepResult:
+        """Step the environment with a reply, and check what it returns."""
         assert self.last is not None
         text = message.text or message.content
         if self._direct:
@@ -97,12 +102,13 @@ class Driver:
             bool(truncated and not terminated),
             str(info["reason"]) if info.get("reason") else None,
             None if success is None else bool(success),
-            # Another's environment may mean anything by that key.
+            # A plain Gymnasium environment may mean anything by "details".
             dict(info.get("details") or {}) if isinstance(self.env.unwrapped, Env) else {},
         )
         return self.last
 
     async def close(self) -> None:
+        """Close the environment and stop the driver's thread."""
         try:
             if self._direct:
                 await self._direct.aclose()

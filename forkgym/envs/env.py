@@ -48,15 +48,18 @@ class Env(Forkable):
     """
 
     fork_mode: Literal["copy", "replay", "none"] = "copy"
-    """`none` is for environments with outside effects."""
+    """How a fork is made: by a deep `copy`, or by a `replay` of the episode's steps.
+
+    `none` forbids forks, and is for environments with outside effects.
+    """
     shared: Sequence[str] = ()
     """Attributes that copies share. `close` then runs once, for the last copy."""
     timeout: float | None = 60.0
-    """Seconds for one call of a method or a tool; None where they keep deadlines themselves."""
+    """Seconds for one call of a method or a tool. None suits methods with their own deadlines."""
     max_turns: int | None = None
-    """What a run allows unless it says otherwise, for episodes that are long by nature."""
+    """The turn limit of a run that sets none itself, for episodes that are long by nature."""
     exclusive = False
-    """Its episodes share outside state, so a run plays them one at a time."""
+    """Whether episodes share outside state, so that a run must play them one at a time."""
     system_prompt: str = ""
     worked_examples: Sequence[Message] = ()
     """Messages shown between the system prompt and the task, in each model's own call syntax."""
@@ -76,7 +79,7 @@ class Env(Forkable):
         return self
 
     def __init__(self) -> None:
-        """Takes no options, and so refuses unknown ones."""
+        """Take no options, so that a subclass without a constructor refuses unknown ones."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -101,39 +104,70 @@ class Env(Forkable):
         return None
 
     def start(self, task: Task) -> str | Awaitable[str]:
-        """Begin an episode and return the first observation."""
+        """Begin an episode. Every subclass writes this method.
+
+        Args:
+            task: A copy of the episode's task, which is also `self.task`.
+
+        Returns:
+            The first observation, which the model sees as a user message.
+        """
         raise NotImplementedError("the environment has no start method")
 
     def respond(self, message: Message) -> str | Awaitable[str | None] | None:
-        """The next observation. By default the first reply is the final answer."""
+        """Answer a reply of the model. By default the first reply is the final answer.
+
+        Args:
+            message: The model's reply.
+
+        Returns:
+            The next observation. It may be None after a call of `finish`.
+        """
         self.finish(final_answer(message))
         return None
 
     def score(self, answer: str) -> Score | Awaitable[Score]:
-        """A number, which is a success at 1 or more, or named parts with a `"success"` entry."""
+        """Score an episode that `finish` has ended.
+
+        Args:
+            answer: The text that was given to `finish`.
+
+        Returns:
+            A number, which is a success at 1 or more. Or a dict of named rewards, which are added
+            up, and a `"success"` entry that is true or false.
+        """
         raise NotImplementedError("the environment has no score method")
 
     def load_tasks(self) -> Iterable[Mapping[str, Any]]:
-        """All tasks; by default those given to `register`. A `split` field divides them."""
+        """Return all tasks, by default those given to `register`. A `split` field divides them."""
         return () if self._family.source is None else load_tasks(self._family.source)
 
     def prepare_tasks(self, rows: Sequence[Task]) -> Iterable[Mapping[str, Any]]:
-        """Check and reshape a source's rows, once, before any episode. Must accept its output."""
+        """Check and reshape the rows of a task source, once, before any episode.
+
+        Args:
+            rows: The rows as they were read. The method must also accept its own output here.
+
+        Returns:
+            The tasks that `start` will be given.
+        """
         return rows
 
     def state_key(self) -> str:
-        """Equal only where hidden state and all that the agent has learned are equal.
+        """A key for the current state, by which credit rules can match turns across episodes.
 
-        It must not tell whether the episode can still be won. The default hashes the history.
+        Two keys may be equal only where the hidden state and all that the agent has learned are
+        equal. A key must not tell whether the episode can still be won. The default hashes the
+        history.
         """
         return self._running().history
 
     def snapshot(self) -> Mapping[str, Any] | Awaitable[Mapping[str, Any]]:
-        """Plain data, by attribute name, for the attributes that cannot be deep-copied."""
+        """Save the attributes that a fork cannot deep-copy, as plain data by attribute name."""
         return {}
 
     def restore(self, snapshot: Mapping[str, Any]) -> Awaitable[None] | None:
-        """Rebuild those attributes in a new copy. All others are already in place."""
+        """Rebuild the attributes that `snapshot` saved, in a new copy that has all the others."""
         if snapshot:
             raise NotImplementedError("the environment has a snapshot method but no restore")
         return None
@@ -141,23 +175,51 @@ class Env(Forkable):
     # What a subclass calls.
 
     def reward(self, amount: float, name: str = "reward") -> None:
-        """Pay the current turn."""
+        """Add to the current turn's reward.
+
+        Args:
+            amount: The reward, which may be negative.
+            name: The part of the reward that it is recorded under.
+
+        Raises:
+            EnvError: If `amount` is not a number within 1e12 of 0.
+        """
         amount, rewards = read_reward(amount, name), self._running().rewards
         rewards[name] = rewards.get(name, 0.0) + amount
 
     def add_details(self, **values: Any) -> None:
-        """Store JSON data with the current turn, unpaid and unseen. Summaries average numbers."""
+        """Store values with the current turn. They earn no reward, and the model never sees them.
+
+        Args:
+            **values: JSON data by name. A run's summary averages the numbers.
+
+        Raises:
+            EnvError: If a value is not JSON data.
+        """
         try:
             self._running().details.update(json.loads(json.dumps(values, allow_nan=False)))
         except (TypeError, ValueError) as error:
             raise EnvError(f"Details must be JSON data: {error}.") from None
 
     def finish(self, answer: str = "") -> None:
-        """End the episode with this turn, through `score(answer)`."""
+        """End the episode with this turn, and have `score` judge `answer`."""
         self._running().answer = "" if answer is None else answer
 
     def recorded(self, function: Callable[..., T], *args: Any) -> T:
-        """Call a user or a judge. A replay gets the same reply without calling it again."""
+        """Call something outside the environment, such as a user or a judge, and log its reply.
+
+        A fork by replay gets the logged reply, and does not call the function again.
+
+        Args:
+            function: A blocking or async function.
+            *args: Its arguments.
+
+        Returns:
+            What the function returns, which must be awaited if the function is async.
+
+        Example:
+            verdict = self.recorded(ask_judge, answer)
+        """
         if self._record is None:
             return function(*args)
         reply: T = self._record.ask(function, *args)
@@ -168,9 +230,41 @@ class Env(Forkable):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
+        """Start an episode, as in Gymnasium. Async code must await `areset` instead.
+
+        Args:
+            seed: The seed of `self.np_random`.
+            options: Its `"task"` is a row, an id or an index. Without one, the seed picks a task.
+
+        Returns:
+            The first observation, and an info dict with `messages`, `tools` and `state_key`.
+
+        Raises:
+            UsageError: If no task has that id or index.
+            EnvError: If `setup` or `start` fails.
+
+        Example:
+            observation, info = env.reset(seed=0, options={"task": {"number": "7"}})
+        """
         return run_sync(self.areset(seed=seed, options=options))
 
     def step(self, action: Action) -> Step:
+        """Play one reply, as in Gymnasium. Async code must await `astep` instead.
+
+        Args:
+            action: A `Message`, its dict, or text in which tool calls are written as in Python.
+
+        Returns:
+            The observation, the reward, `terminated`, `truncated` and an info dict. The dict has
+            the keys of `reset`, the reward's parts as `rewards`, and at the end `success`.
+
+        Raises:
+            gymnasium.error.ResetNeeded: If no episode is running.
+            EnvError: If `respond` or `score` fails.
+
+        Example:
+            observation, reward, terminated, truncated, info = env.step("7")
+        """
         return run_sync(self.astep(action))
 
     def close(self) -> Any:
@@ -179,7 +273,7 @@ class Env(Forkable):
     async def areset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
-        """`options["task"]` is a row, an id or an index. Without it the seed picks a task."""
+        """The async form of `reset`."""
         super().reset(seed=seed)
         self._progress = None
         if self._worker.stuck:
@@ -217,7 +311,7 @@ class Env(Forkable):
         return first, await self._info([*system, *examples, Message("user", first)])
 
     async def astep(self, action: Action) -> Step:
-        """Take a reply: a message, or a string whose calls are written as in Python."""
+        """The async form of `step`."""
         progress = self._running()
         if isinstance(action, Reply):
             action = action.message
@@ -252,10 +346,11 @@ class Env(Forkable):
         return (*step, info)
 
     async def afork(self, seed: int | None = None) -> Self:
-        """See `forkgym.fork`."""
+        """The async form of `forkgym.fork`, for this environment without its wrappers."""
         return await afork(self, seed)
 
     async def aclose(self) -> None:
+        """The async form of `close`. With `shared` attributes, only the last copy runs `close`."""
         if self._is_closed:
             return
         self._is_closed = True
@@ -355,7 +450,7 @@ class Env(Forkable):
 
 
 def prepare(env: Env, rows: Sequence[Task] | None = None) -> list[Task]:
-    """These rows, or the environment's own, as its episodes take them."""
+    """Pass `rows`, or else the environment's own tasks, through its `prepare_tasks`."""
     tasks = list(as_tasks(env.load_tasks()) if rows is None else rows)
     if tasks and type(env).prepare_tasks is not Env.prepare_tasks:
         tasks = as_tasks(env.prepare_tasks(tasks))
@@ -367,14 +462,17 @@ def prepare(env: Env, rows: Sequence[Task] | None = None) -> list[Task]:
 
 
 def _copied(data: Any) -> Any:
-    """Of JSON data. `deepcopy` takes several times as long, at every turn."""
+    """Deep-copy JSON data. `copy.deepcopy` would take several times as long, at every turn."""
     if isinstance(data, dict):
         return {key: _copied(value) for key, value in data.items()}
     return [_copied(item) for item in data] if isinstance(data, list) else data
 
 
 def _managed(close: Callable[[Any], Any]) -> Callable[[Env], Any]:
-    """Send a subclass's `close` through `aclose`: once, on its thread, and not under a copy."""
+    """Wrap a subclass's `close` so that it goes through `aclose`.
+
+    It then runs once, on the environment's thread, and not while a copy uses shared attributes.
+    """
 
     @functools.wraps(close)
     def managed(self: Env) -> Any:

@@ -26,15 +26,32 @@ log = logging.getLogger(__name__)
 C = TypeVar("C", bound=type[Env])
 
 registered: dict[str, type[Env]] = {}
-"""What `register` added, among all that Gymnasium knows."""
+"""The classes that `register` added, by id. Gymnasium's registry also holds other environments."""
 
 
 def register(id: str, *, tasks: TaskSource | None = None, **defaults: Any) -> Callable[[C], C]:
-    """Class decorator: make an `Env` known to `gymnasium.make` and forkgym as `id`.
+    """Make a class decorator that gives an `Env` an id in forkgym and in `gymnasium.make`.
 
-    `tasks` is what `read_tasks` takes, a dict of those by split, or a list of rows. A relative path
-    is looked for beside the class's file, then in the working directory. `defaults` go to the
-    constructor.
+    Args:
+        id: A Gymnasium id, such as `"demo/Stock-v0"`.
+        tasks: A path that `read_tasks` takes, a dict of such paths by split, or a list of rows. A
+            relative path is looked for beside the class's file, then in the working directory.
+        **defaults: Arguments for the class's constructor.
+
+    Returns:
+        The decorator, which returns the class itself.
+
+    Raises:
+        UsageError: If the id is malformed, or the class is not a subclass of `Env`.
+
+    Example:
+        @forkgym.register("demo/Quiz-v0", tasks=[{"question": "2 + 2?", "answer": "4"}])
+        class Quiz(forkgym.Env):
+            def start(self, task):
+                return task["question"]
+
+            def score(self, answer):
+                return float(answer == self.task["answer"])
     """
     try:
         gymnasium.envs.registration.parse_env_id(id)
@@ -80,6 +97,7 @@ def installed() -> set[str]:
 
 
 def _anchored(tasks: TaskSource, cls: type) -> TaskSource:
+    """Make a task source's paths absolute, looking beside the class's file first."""
     home = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "x").parent
 
     def find(file: File) -> File:
@@ -98,7 +116,10 @@ def _anchored(tasks: TaskSource, cls: type) -> TaskSource:
 def env_factory(
     env: str | Callable[..., AnyEnv], arguments: Mapping[str, Any]
 ) -> Callable[[], AnyEnv]:
-    """How to make an environment from its id, `file.py:Class`, `module:Class` or a callable."""
+    """Return a function that makes a new environment with these arguments at each call.
+
+    `env` is an id, `file.py:Class`, `module:Class` or a callable.
+    """
     target = _resolve(env) if isinstance(env, str) else env
     if isinstance(target, gymnasium.Env) or not (isinstance(target, str) or callable(target)):
         raise UsageError("env must be an id, a class, or a function that makes a new environment.")
@@ -130,7 +151,7 @@ def env_factory(
 
 
 def _by_id(id: str, arguments: Mapping[str, Any]) -> AnyEnv:
-    if id in registered and "max_episode_steps" in arguments:  # which `make` takes as its own
+    if id in registered and "max_episode_steps" in arguments:  # `gymnasium.make` would take it
         rest, spec = dict(arguments), gymnasium.spec(id)
         own = {"max_episode_steps": rest.pop("max_episode_steps")}
         return gymnasium.make(dataclasses.replace(spec, kwargs=spec.kwargs | own), **rest)

@@ -47,6 +47,7 @@ def keep(
 
 
 def take(key: Hashable) -> Any | None:
+    """Take over an idle resource that was kept under this key, or return None if there is none."""
     for spare in _spares():
         if spare.key == key and not spare.released.is_set():
             spare.taken = True
@@ -70,7 +71,7 @@ _busy = weakref.WeakKeyDictionary()
 
 
 def join(key: Hashable, start: Callable[[], S]) -> S:
-    """The service that is running under this key. One that has failed is started again."""
+    """Use the service under this key, calling `start` if none is running or it has failed."""
     users = _busy.setdefault(asyncio.get_running_loop(), Counter())
     service: Any = next((s for k, s in users if k == key and not s.failure), None) or take(key)
     if service is not None and service.failure:  # while it was idle
@@ -82,6 +83,7 @@ def join(key: Hashable, start: Callable[[], S]) -> S:
 
 
 def leave(key: Hashable, service: Service, *, expires: bool = True) -> None:
+    """Stop using a service. After its last user has left, it is kept as an idle resource."""
     users = _busy[asyncio.get_running_loop()]
     users[key, service] -= 1
     if not users[key, service]:
@@ -91,7 +93,7 @@ def leave(key: Hashable, service: Service, *, expires: bool = True) -> None:
 
 
 async def closing_idle(run: Coroutine[Any, Any, T]) -> T:
-    """Run, and then close whatever is idle."""
+    """Await `run`, and then close every idle resource."""
     try:
         return await run
     finally:

@@ -48,6 +48,7 @@ class Reply(str):
 
     @classmethod
     def of(cls, message: Message) -> "Reply":
+        """Write a message as text that still carries the message itself."""
         reply = cls(write_reply(message, PYTHON_CALLS))
         reply.message = message
         return reply

@@ -24,7 +24,28 @@ def tool(function: F, /) -> F: ...
 @overload
 def tool(*, name: str | None = None) -> Callable[[F], F]: ...
 def tool(function: F | None = None, /, *, name: str | None = None) -> F | Callable[[F], F]:
-    """Offer a `ToolEnv` method, blocking or async, to the model. `name` renames it."""
+    """Offer a method of a `ToolEnv`, blocking or async, to the model as a tool.
+
+    The method's type hints and docstring become the schema that the model sees. A result that is
+    not text is shown as JSON.
+
+    Args:
+        function: The method, when the decorator is written without parentheses.
+        name: The tool's name, by default the method's.
+
+    Returns:
+        The method itself or, without `function`, a decorator.
+
+    Raises:
+        UsageError: If it decorates anything but a function, or the name is not a valid one.
+
+    Example:
+        class Calculator(forkgym.ToolEnv):
+            @forkgym.tool
+            def add(self, a: int, b: int) -> int:
+                '''Add two numbers.'''
+                return a + b
+    """
 
     def mark(method: F) -> F:
         if not inspect.isfunction(method):
@@ -46,6 +67,8 @@ class _NoTitles(GenerateJsonSchema):
 
 @dataclass
 class Tool:
+    """A `@tool` method, with the schema and the argument check that its signature gives."""
+
     name: str
     method: Callable[..., Any]
 
@@ -68,6 +91,7 @@ class Tool:
 
     @cached_property
     def schema(self) -> ToolSchema:
+        """The tool's description for the model, from the method's type hints and docstring."""
         import docstring_parser
 
         doc = docstring_parser.parse(inspect.getdoc(self.method) or "")
@@ -83,7 +107,7 @@ class Tool:
         }
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments as their hinted types. Raises `ValueError` with words for the model."""
+        """Convert arguments to their hinted types. Raises `ValueError` with words for the model."""
         try:
             # From JSON, so that the tool gets a copy and cannot change the recorded call.
             values = self._model.model_validate_json(json.dumps(arguments))
@@ -94,7 +118,7 @@ class Tool:
 
 
 def result_text(result: object) -> str:
-    """Text as it is, and anything else as JSON."""
+    """Convert a tool's result to text: a string stays as it is, and anything else becomes JSON."""
     if isinstance(result, str):
         return result
     plain = to_jsonable_python(result, fallback=_unusual, bytes_mode="base64")

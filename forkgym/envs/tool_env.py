@@ -65,7 +65,7 @@ class ToolEnv(Env):
         return await self._invoke(call)
 
     async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
-        """The result's text, and whether it is an error."""
+        """Run one call, and return the result's text and whether it is an error."""
         if call.name not in self._tools:
             return f"there is no tool {call.name!r}. The tools are: {', '.join(self._tools)}.", True
         tool = self._tools[call.name]

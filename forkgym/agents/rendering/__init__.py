@@ -1,1 +1,1 @@
-"""Between messages and a model's own tokens, through its chat template."""
+"""Convert between messages and a model's own tokens, through its chat template."""

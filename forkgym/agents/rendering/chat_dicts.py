@@ -11,7 +11,10 @@ Wire = dict[str, Any]
 
 
 def with_text_calls(messages: Sequence[Message], syntax: CallSyntax) -> list[Wire]:
-    """For a model that knows no tool role: calls are the reply's text, and results the user's."""
+    """Convert messages for a model that knows no tool role.
+
+    Calls become part of the reply's text, and their results become user messages.
+    """
     return _tidy(
         [
             {"role": "user" if m.role == "tool" else m.role, "content": written(m, syntax)}
@@ -21,7 +24,11 @@ def with_text_calls(messages: Sequence[Message], syntax: CallSyntax) -> list[Wir
 
 
 def with_native_calls(messages: Sequence[Message], *, json_arguments: bool) -> list[Wire]:
-    """Endpoints want arguments as JSON text, and most templates want them as a mapping."""
+    """Convert messages to dicts with OpenAI's `tool_calls` and `tool` role.
+
+    `json_arguments` writes a call's arguments as JSON text, as endpoints want. Most templates want
+    a mapping.
+    """
     wires: list[Wire] = []
     unanswered: list[str] = []
     for number, message in enumerate(messages):
@@ -29,7 +36,7 @@ def with_native_calls(messages: Sequence[Message], *, json_arguments: bool) -> l
         if message.reasoning:
             wire["reasoning_content"] = message.reasoning
         if message.tool_calls:
-            # Some servers insist on nine letters or digits.
+            # Some servers insist that an id is nine letters or digits.
             unanswered = [c.id or f"c{number:05}{i:03}" for i, c in enumerate(message.tool_calls)]
             wire["tool_calls"] = [
                 {"id": id, "type": "function", "function": _function(call, json_arguments)}
@@ -45,6 +52,7 @@ def with_native_calls(messages: Sequence[Message], *, json_arguments: bool) -> l
 def with_tools_described(
     messages: Sequence[Message], tools: Sequence[ToolSchema], syntax: CallSyntax
 ) -> list[Message]:
+    """The messages with a description of the tools added to the system prompt."""
     if not tools:
         return list(messages)
     own = [m.content for m in messages[:1] if m.role == "system"]
@@ -57,7 +65,7 @@ def written(message: Message, syntax: CallSyntax) -> str:
 
 
 def encodable(value: Any) -> Any:
-    """Data without lone surrogates, at any depth."""
+    """A copy of JSON-like data with lone surrogates replaced, at any depth."""
     if isinstance(value, dict):
         return {encodable(key): encodable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -71,7 +79,10 @@ def _function(call: ToolCall, json_arguments: bool) -> Wire:
 
 
 def _tidy(wires: list[Wire]) -> list[Wire]:
-    """Many templates allow a system message only first, and no two user messages in a row."""
+    """Turn later system messages into user messages, and merge consecutive user messages.
+
+    Many templates allow a system message only first, and no two user messages in a row.
+    """
     tidy: list[Wire] = []
     for wire in wires:
         if wire["role"] == "system" and tidy:

@@ -1,4 +1,4 @@
-"""A given reply as the ids that the model would have to sample to say it."""
+"""Encode a given reply as the ids that the model would have to sample to say it."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,11 @@ from forkgym.core.syntax.replies import parse_reply, write_reply
 
 
 def in_own_words(renderer: Renderer, reply: Message, tools: Sequence[ToolSchema]) -> Message:
-    """Without the text of another model's calls, and with any calls and reasoning in its content
-    taken out of that."""
+    """Prepare another model's reply to be written in this model's syntax.
+
+    The original text of its calls is dropped, and any calls and reasoning in its content move to
+    their own fields.
+    """
     read = parse_reply(reply.content, None if reply.tool_calls else renderer.template.syntax, tools)
     calls = reply.tool_calls or read.tool_calls
     return dataclasses.replace(
@@ -22,7 +25,10 @@ def in_own_words(renderer: Renderer, reply: Message, tools: Sequence[ToolSchema]
 def spell(
     renderer: Renderer, context: list[int], reply: Message, tools: Sequence[ToolSchema]
 ) -> list[int] | None:
-    """None unless the ids are read back as this reply, since they would teach something else."""
+    """Encode a reply as action ids, or return None if no encoding reads back as this reply.
+
+    Ids that read back differently would teach the model something else.
+    """
     for ids in _spellings(renderer, context, reply, tools):
         if _meaning(renderer.read(context, ids, tools)) == _meaning(reply):
             return ids
@@ -30,7 +36,7 @@ def spell(
 
 
 def written(renderer: Renderer, context: list[int], reply: Message) -> list[int]:
-    """The reply in forkgym's own layout, whatever the template would make of it."""
+    """Encode a reply in forkgym's own layout, whatever the template would make of it."""
     tokenizer, template = renderer.tokenizer, renderer.template
     is_open = renderer.opens_thought(context)
     thought = "" if is_open else "<think>\n"
@@ -43,7 +49,7 @@ def written(renderer: Renderer, context: list[int], reply: Message) -> list[int]
 def _spellings(
     renderer: Renderer, context: list[int], reply: Message, tools: Sequence[ToolSchema]
 ) -> Iterator[list[int]]:
-    """First as the template writes it, which is how the model was trained."""
+    """Yield encodings of a reply. The template's is first, since the model was trained on it."""
     template = renderer.template
     opening, whole = template.ids([ASK], tools), template.ids([ASK, reply], tools, prompt=False)
     rest = whole[len(opening) :]

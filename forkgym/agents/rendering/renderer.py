@@ -15,6 +15,7 @@ from forkgym.core.tree import Turn, offered, stored
 
 
 def load_tokenizer(model: str) -> Any:
+    """Load a model's tokenizer. An adapter folder without one uses its base model's."""
     from transformers import AutoTokenizer
 
     base = base_of(model)
@@ -24,7 +25,10 @@ def load_tokenizer(model: str) -> Any:
 
 
 def _stop_ids(model: str) -> list[int]:
-    """From where transformers and vLLM take them. The sampling defaults there never apply."""
+    """Read a model's end-of-sequence ids from its config files, as transformers and vLLM do.
+
+    The sampling defaults in those files never apply.
+    """
     from transformers import GenerationConfig, PreTrainedConfig
 
     ends: Any = None
@@ -37,6 +41,8 @@ def _stop_ids(model: str) -> list[int]:
 
 
 class Renderer:
+    """Encodes a turn's messages as context ids, and decodes sampled ids as a message."""
+
     def __init__(self, tokenizer: Any, chat: Chat, stop_ids: Sequence[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.template = Template(tokenizer, chat)
@@ -49,6 +55,7 @@ class Renderer:
 
     @classmethod
     def load(cls, model: str, chat: Chat) -> "Renderer":
+        """Make the renderer of a model, given as a folder or a Hugging Face id."""
         base, tokenizer = base_of(model), load_tokenizer(model)
         if chat.template:
             try:
@@ -58,7 +65,7 @@ class Renderer:
         return cls(tokenizer, chat, _stop_ids(base))
 
     def rendered(self, turn: Turn) -> Turn:
-        """Give a turn its context."""
+        """Set a turn's `extends` and `context_ids`, and return the turn."""
         turn.extends, turn.context_ids = self._context(turn)
         return turn
 
@@ -81,11 +88,13 @@ class Renderer:
     def read(
         self, context: Sequence[int], action: list[int], tools: Sequence[ToolSchema]
     ) -> Message:
+        """Parse the ids that were sampled after `context` into reasoning, text and tool calls."""
         text = self.decode(action[:-1] if action[-1] in self.stop_ids else action)
         thinking = self.opens_thought(context)
         return parse_reply(text, self.template.syntax, tools, thinking=thinking)
 
     def opens_thought(self, context: Sequence[int]) -> bool:
+        """Whether the context ends with `<think>`, so that the reply starts inside reasoning."""
         return self.decode(list(context[-8:])).rstrip().endswith("<think>")
 
     def decode(self, ids: list[int]) -> str:

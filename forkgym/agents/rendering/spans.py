@@ -11,9 +11,10 @@ from forkgym.core.tree import Turn
 def call_spans(
     renderer: Renderer, turn: Turn, tools: Sequence[ToolSchema]
 ) -> list[tuple[str, int, int]]:
-    """`call:N` for the message's Nth call, and `argument:N:NAME` for each text that it passes.
+    """Label the token ranges of a turn's tool calls and of their text arguments.
 
-    A token that reaches into a span belongs to it. An argument written with escapes has no span.
+    The labels are `call:N` for the message's Nth call, and `argument:N:NAME`. A token that reaches
+    into a span belongs to it. An argument written with escapes has no span.
     """
     assert turn.message is not None
     ids, calls = turn.action_ids, turn.message.tool_calls
@@ -48,7 +49,7 @@ def call_spans(
 def _written(
     renderer: Renderer, text: str, position: int, tools: Sequence[ToolSchema]
 ) -> Iterator[tuple[ToolCall, int, int]]:
-    """Each call and where it stands. Calls written as one list are parted at their names."""
+    """Yield each call with its start and end. Calls in one list are split at their names."""
     while tools and (found := renderer.template.syntax.find(text, position, tools)):
         starts: list[int] = []
         at = found.start

@@ -73,7 +73,7 @@ class Template:
     def ids(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], *, prompt: bool = True
     ) -> list[int]:
-        """The conversation; with `prompt`, followed by the opening of the next reply."""
+        """Encode a conversation, followed by the opening of the next reply if `prompt` is true."""
         options = {"add_generation_prompt": prompt, "sanitize_control_tokens": True}
         wires, listed = self.wires(messages, tools)
         return list(self._render(wires, listed, return_dict=False, **options))
@@ -100,7 +100,7 @@ class Template:
         return chat_dicts.with_native_calls(messages, json_arguments=self._json_arguments), listed
 
     def probe(self) -> list[int]:
-        """A short prompt of no consequence."""
+        """The ids of a short stand-in prompt, whose content does not matter."""
         return self.ids([ASK], ())
 
     def _reads(self, syntax: CallSyntax, shown: str) -> bool:
@@ -116,7 +116,7 @@ class Template:
         return shown[: found.start].strip() == opening.strip()
 
     def _renderable(self, message: Message) -> Message:
-        """A reply whose calls the template would repair or reject is shown as it was written."""
+        """Turn a reply's calls into plain text if the template would repair or reject them."""
         calls = message.tool_calls
         if any(call.error for call in calls) or (len(calls) > 1 and not self._takes_many):
             text = chat_dicts.written(message, self.syntax)

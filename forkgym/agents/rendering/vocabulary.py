@@ -7,6 +7,8 @@ from forkgym.agents.rendering.renderer import Renderer
 
 
 class ModelVocabulary:
+    """The `Vocabulary` of a real model, from its tokenizer and its input embeddings."""
+
     def __init__(self, renderer: Renderer, embed: Callable[[Sequence[int]], Any]) -> None:
         tokenizer = renderer.tokenizer
         added = tokenizer.added_tokens_decoder

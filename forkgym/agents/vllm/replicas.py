@@ -18,6 +18,8 @@ _REMEMBERED_TREES = 2**16
 
 
 class Replicas:
+    """A sampler that spreads trees over vLLM servers, and moves work away from any that fails."""
+
     def __init__(
         self, members: Sequence[VllmSampler], patience: float, restart: Act | None = None
     ) -> None:
@@ -50,7 +52,7 @@ class Replicas:
         raise AssertionError("unreachable")
 
     async def load(self, load: Act, check: Act | None = None) -> None:
-        """Give each its weights now, and each that is away when it returns."""
+        """Run `load` and then `check` on each live server. A lost one is loaded on its return."""
         await self.wake()
         async with self._changing:
             self._load = load
@@ -59,11 +61,13 @@ class Replicas:
             await self._each(check)
 
     async def sleep(self) -> None:
+        """Have the servers free their GPU memory until `wake`."""
         async with self._changing:
             self._is_asleep = True
             await self._each(lambda member: member.control("/sleep?level=1"))
 
     async def wake(self) -> None:
+        """Wake the servers if they are asleep."""
         if self._is_asleep:
             async with self._changing:
                 if self._is_asleep:
@@ -71,10 +75,11 @@ class Replicas:
                     self._is_asleep = False
 
     async def close(self) -> None:
+        """Stop waiting for lost servers, and leave the user's own servers as they were found."""
         for returning in self._lost.values():
             returning.cancel()
         await asyncio.gather(*self._lost.values(), return_exceptions=True)
-        if not self._restart:  # or they are about to be stopped
+        if not self._restart:  # servers that forkgym started are about to be stopped anyway
             with contextlib.suppress(ForkgymError):
                 await self.wake()
             await gather(member.tidy() for member in self.live)
@@ -90,7 +95,7 @@ class Replicas:
         await gather(map(one, self.live))
 
     async def _home(self, tree: int) -> VllmSampler:
-        """A tree stays with one server, whose cache holds its prefixes."""
+        """Choose a tree's server. A tree stays with one, whose cache holds its prefixes."""
         while not (live := self.live):
             returning = [task for task in self._lost.values() if not task.done()]
             done: set[asyncio.Task[None]] = set()
@@ -107,7 +112,10 @@ class Replicas:
         return self._homes[tree]
 
     async def _has_failed(self, member: VllmSampler) -> bool:
-        """Whether an error was the server's, so that another, or a later one, may do better."""
+        """Whether a server is to blame for an error, so that a retry may do better.
+
+        If so, the server is marked as lost, and a task starts waiting for its return.
+        """
         if member not in self._lost:
             if await member.is_up():
                 if await member.has_its_weights():
@@ -120,6 +128,7 @@ class Replicas:
         return True
 
     async def _welcome(self, member: VllmSampler) -> None:
+        """Wait for a lost server to return, restarting it if possible, and load its weights."""
         try:
             while True:
                 if self._restart:

@@ -1,4 +1,4 @@
-"""Token ids in and out of a vLLM server, and new weights into it."""
+"""Sample token ids from a vLLM server, and load new weights into it."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,8 @@ _NO_LOGPROB = -9999.0  # what vLLM writes for minus infinity
 
 
 class VllmSampler:
+    """A `Sampler` over one vLLM server, which also keeps track of the weights that it serves."""
+
     def __init__(
         self, client: Client, base: str, source: str | None, max_context: int | None
     ) -> None:
@@ -40,7 +42,7 @@ class VllmSampler:
 
     @classmethod
     async def connect(cls, client: Client, model: str) -> "VllmSampler":
-        """Find `model` among what the server has; another model's tokens would mean nothing."""
+        """Make a sampler if the server has `model`. Another model's tokens would mean nothing."""
         served = [entry for entry in await client.models() if not entry.get("parent")]
         if not any("max_model_len" in entry for entry in served):
             raise UsageError(
@@ -60,7 +62,7 @@ class VllmSampler:
     async def complete(
         self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
-        """A reply that new weights interrupt goes on from its tokens so far."""
+        """Sample a reply. If new weights interrupt it, it goes on from its tokens so far."""
         whole = Completion()
         for attempt in range(_INTERRUPTIONS):
             await self._is_open.wait()
@@ -70,7 +72,7 @@ class VllmSampler:
             self._busy[adapter] += 1
             try:
                 part, is_cut = await self._request([*ids, *whole.ids], rest, own_seed, stop_ids)
-                # A server that has restarted answers as ever, from the base model.
+                # A restarted server answers normally, but from the base model.
                 served = label and await self._served_label()
             except (PolicyError, UsageError):
                 # It may only have met a reload, or named an adapter that has been replaced.
@@ -93,7 +95,7 @@ class VllmSampler:
     async def _request(
         self, ids: list[int], sampling: Sampling, seed: int, stop_ids: Sequence[int]
     ) -> tuple[Completion, bool]:
-        """Its tokens, and whether it was aborted."""
+        """Send one request, and return its completion and whether it was aborted."""
         version = self.version
         body = sampling.model_dump(exclude={"top_logprobs"}) | {
             "model": self._adapter or self._base,
@@ -131,7 +133,7 @@ class VllmSampler:
         return completion, is_cut
 
     async def check_model(self) -> None:
-        """After a restart, it may serve another."""
+        """Raise `UsageError` if the server now serves another model, as it may after a restart."""
         served = {entry["id"]: entry.get("root") for entry in await self.client.models()}
         if served.get(self._base) != self._source:
             raise UsageError(f"It no longer serves {self._base!r}.")
@@ -143,6 +145,7 @@ class VllmSampler:
         return False
 
     async def has_its_weights(self) -> bool:
+        """Whether the server still has the adapter or the weights that it was last given."""
         await self._is_open.wait()
         with contextlib.suppress(ForkgymError):
             if self._adapter:
@@ -159,6 +162,7 @@ class VllmSampler:
         await uninterrupted(self._reload(str(folder.resolve()), label, version))
 
     async def check_is_base(self) -> None:
+        """Raise `MismatchError` if the server still holds the full weights of a training run."""
         with contextlib.suppress(PolicyError, UsageError):  # most servers have no such page
             if (await self._served_label()).startswith(_OURS):
                 raise MismatchError(
@@ -175,6 +179,7 @@ class VllmSampler:
                 await self._reload(self._source, "default", 0)
 
     async def control(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """Post to one of the control endpoints that vLLM offers in its development mode."""
         try:
             return await self.client.post(self._root + path, body or {})
         except UsageError as error:
@@ -184,7 +189,7 @@ class VllmSampler:
         self._is_open.clear()
         try:
             await self.control("/pause?mode=abort")
-            for _ in range(200):  # for the aborted requests to bring their tokens home
+            for _ in range(200):  # wait for the aborted requests to return their tokens
                 if self._busy.total():
                     await asyncio.sleep(0.01)
             self._reloads += 1
@@ -225,7 +230,10 @@ class VllmSampler:
         await self._unload([old for old, count in self._busy.items() if old != name and not count])
 
     async def use_trained_adapter(self, folder: Path, probe: list[int]) -> None:
-        """With no learner to compare with, at least confirm that the adapter changes something."""
+        """Load an adapter for evaluation, and confirm that it changes what the server samples.
+
+        There is no learner to compare log-probabilities with, so this is the only check.
+        """
         # A confident reply has log-probabilities near 0 with any weights, and bfloat16 can round
         # a small change to a few tokens away. So the probe is long, and takes unlikely tokens.
         sampling = Sampling(temperature=2, max_tokens=64)
@@ -255,7 +263,10 @@ def _is_unchanged(before: Completion, after: Completion) -> bool:
 
 
 def _same_model(wanted: str, id: str, root: str) -> bool:
-    """A folder must be the very same one. A hub model may be served from a download of it."""
+    """Whether a served model is the wanted one.
+
+    A folder must be the very same folder. A hub model may be served from a download of it.
+    """
     if Path(wanted).is_absolute():
         return Path(wanted).resolve() == Path(root).resolve()
     cached = "models--" + wanted.replace("/", "--") in Path(root).parts

@@ -19,7 +19,7 @@ class Weights:
     is_adapter: bool
     """Whether only a LoRA adapter is trained."""
     folder: Path
-    """A path of their own to write to. forkgym deletes it once no server needs them."""
+    """A path to write this version to. forkgym deletes it once no server needs these weights."""
 
 
 @runtime_checkable
@@ -27,10 +27,23 @@ class WeightSync(Protocol):
     """Carries weights to the servers. `vllm.weight_sync` names a class with these two methods.
 
     forkgym decides when to send, and afterwards checks that each server samples from the weights.
+
+    Example:
+        class AdapterSync:
+            def stage(self, weights):
+                weights.model.save_pretrained(weights.folder)
+
+            async def load(self, server, weights):
+                await server.use_adapter(weights.folder, weights.version)
     """
 
     def stage(self, weights: Weights, /) -> None:
-        """Take the weights out of the model. It runs once a version, on the model's thread."""
+        """Copy the weights out of the model. It runs once a version, on the model's thread."""
 
     async def load(self, server: "VllmSampler", weights: Weights, /) -> None:
-        """Make a server sample from the staged weights. A restarted server is loaded again."""
+        """Make one server sample from the staged weights.
+
+        Args:
+            server: The server to load. One that has restarted is loaded again.
+            weights: The version that `stage` was given.
+        """

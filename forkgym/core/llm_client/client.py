@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, with its failures sorted into forkgym's kinds."""
+"""The client of an OpenAI-compatible server, which turns its failures into forkgym's errors."""
 
 import asyncio
 import os
@@ -44,6 +44,8 @@ class UnreadableCall(PolicyError):
 
 
 class Client:
+    """Sends requests to one server, with deadlines, retries, a rate limit and cost accounting."""
+
     def __init__(self, base_url: str | None, settings: ServerSettings) -> None:
         self.settings = settings
         self._key = os.environ.get(settings.api_key_env, "").strip()
@@ -59,7 +61,7 @@ class Client:
         self._quirks = Quirks(settings.omit)
 
     async def models(self) -> list[dict[str, Any]]:
-        """What it serves, or nothing if it does not say. Also shows that it is alive."""
+        """List the server's models, or none if it does not say. Raises if it cannot be reached."""
         brisk = self._api.with_options(
             timeout=min(self.settings.timeout, 20), max_retries=max(1, self.settings.retries)
         )
@@ -77,10 +79,11 @@ class Client:
         return [model for model in models or () if isinstance(model, dict) and "id" in model]
 
     async def post(self, path: str, body: dict[str, Any]) -> Any:
+        """Send a POST request, retrying after transient failures, and return the parsed reply."""
         return await retried(lambda: self._send(path, body), self.settings.retries)
 
     async def page(self, url: str) -> Any:
-        """One attempt, and a short one."""
+        """Send a GET request once, with a short deadline, and return the parsed reply."""
         try:
             return await self._api.with_options(timeout=20).get(url, cast_to=object)
         except (openai.APIError, ValueError) as error:
@@ -89,7 +92,10 @@ class Client:
     async def choice(
         self, path: str, body: dict[str, Any], *, partial: bool = False
     ) -> tuple[Any, Any]:
-        """A finished generation and its usage or, with `partial`, also an aborted one."""
+        """Request a generation, charge its cost, and return its first choice and its usage.
+
+        An aborted generation is retried, unless `partial` says to return it.
+        """
 
         async def attempt() -> tuple[Any, Any]:
             reply = await self._generate(path, body)
@@ -100,7 +106,7 @@ class Client:
                 self._charge(usage := reply.get("usage") or {})
                 choice = reply["choices"][0]
                 finish = choice.get("finish_reason")
-                if finish == "error" or (finish == "abort" and not partial):  # both with a 200
+                if finish == "error" or (finish == "abort" and not partial):  # both have status 200
                     raise Transient(f"{self.url} ended the generation with {finish!r}.")
                 return choice, usage
 
@@ -153,6 +159,7 @@ class Client:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        """Turn a failure to read a reply's fields, inside the block, into a `PolicyError`."""
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -162,10 +169,12 @@ class Client:
         await self._api.close()
 
     def _safe(self, said: object) -> str:
+        """Convert a server's words to text with the API key masked."""
         is_secret = len(self._key) >= _SHORTEST_SECRET
         return str(said).replace(self._key, "[key]") if is_secret else str(said)
 
     def _sorted(self, error: Exception) -> Exception:
+        """Convert an error of the `openai` library to the matching forkgym error."""
         if not isinstance(error, openai.APIStatusError):
             return Transient(f"The call to {self.url} failed: {self._safe(error)}")
         wait = asked_wait(error.response.headers)

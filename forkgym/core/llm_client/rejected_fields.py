@@ -20,18 +20,24 @@ _told: set[str] = set()
 
 
 class Quirks:
+    """Learns which request fields an endpoint rejects, and adapts later requests to it."""
+
     def __init__(self, omit: tuple[str, ...]) -> None:
         self._omitted = set(omit)
         self._renames = False
 
     def fitted(self, body: dict[str, Any]) -> dict[str, Any]:
+        """A copy of a request's body with the rejected fields left out or renamed."""
         kept = {key: value for key, value in body.items() if key not in self._omitted}
         if self._renames and "max_tokens" in kept:
             kept[_RENAMED] = kept.pop("max_tokens")
         return kept
 
     def learn(self, sent: dict[str, Any], complaint: str) -> bool:
-        """Whether the request is worth sending again."""
+        """Adapt to the server's complaint, and return whether to send the request again.
+
+        Raises `UsageError` if leaving out the rejected field would change the sampling.
+        """
         named = [key for key in _FIELDS if key in sent and re.search(rf"\b{key}\b", complaint)]
         if not named or not _REJECTS.search(complaint):
             return False

@@ -18,7 +18,7 @@ _next_start: dict[Hashable, float] = {}
 
 
 class Transient(PolicyError):
-    """`wait` is the seconds that the server asked for, if it did."""
+    """A failure that may pass on a retry. `wait` is the seconds that the server asked to wait."""
 
     def __init__(self, text: str, wait: float | None = None) -> None:
         super().__init__(text)
@@ -26,6 +26,12 @@ class Transient(PolicyError):
 
 
 async def retried(attempt: Callable[[], Awaitable[T]], retries: int) -> T:
+    """Await `attempt`, and try up to `retries` more times after a `Transient` failure.
+
+    It waits as long as the server asks, or else backs off exponentially. It gives up if the server
+    asks for more than `LONGEST_WAIT`.
+    """
+
     def wait(state: tenacity.RetryCallState) -> float:
         error = state.outcome.exception() if state.outcome else None
         asked = error.wait if isinstance(error, Transient) else None
@@ -47,7 +53,7 @@ async def retried(attempt: Callable[[], Awaitable[T]], retries: int) -> T:
 
 
 async def paced(key: Hashable, per_minute: float | None) -> None:
-    """Requests with one key start evenly spaced, whichever client sends them."""
+    """Wait so that requests with the same key start evenly spaced, whichever client sends them."""
     if per_minute:
         now = time.monotonic()
         start = max(now, _next_start.get(key, now))
@@ -56,7 +62,10 @@ async def paced(key: Hashable, per_minute: float | None) -> None:
 
 
 def asked_wait(headers: Mapping[str, str]) -> float | None:
-    """`Retry-After` is seconds or a date. OpenAI adds a header in milliseconds."""
+    """The seconds that a reply's headers ask the client to wait, or None.
+
+    `Retry-After` holds seconds or a date. OpenAI adds a header in milliseconds.
+    """
     after = headers.get("retry-after", "")
     readings = (
         lambda: float(headers.get("retry-after-ms", "")) / 1000,

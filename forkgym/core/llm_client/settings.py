@@ -1,4 +1,4 @@
-"""How to talk to an OpenAI-compatible server. Apart from the client, which is slow to import."""
+"""The settings of an OpenAI-compatible server, kept apart from the slow-to-import client."""
 
 import os
 import re
@@ -10,6 +10,8 @@ from forkgym.core.settings import Settings
 
 
 class ServerSettings(Settings):
+    """How to call a server: its key, deadline, retries, rate limit and prices."""
+
     model: str | None = None
     """The name that the server gives the model, if it is not the model's own."""
     api_key_env: str = "OPENAI_API_KEY"
@@ -19,8 +21,9 @@ class ServerSettings(Settings):
     retries: int = Field(3, ge=0)
     requests_per_minute: float | None = Field(None, gt=0)
     input_price: float | None = Field(None, ge=0)
-    """For a million tokens, in any currency, as is `output_price`."""
+    """The price of a million prompt tokens, in any currency."""
     output_price: float | None = Field(None, ge=0)
+    """The price of a million generated tokens, in the same currency."""
     omit: tuple[str, ...] = ()
     """Fields that are not sent to a chat endpoint, since it rejects them."""
 

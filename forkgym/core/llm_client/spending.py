@@ -13,7 +13,7 @@ class CostLimit(ForkgymError):
 
 @dataclass
 class Account:
-    """A run's."""
+    """What a whole run has spent on model calls, and its limit. `record` is told each charge."""
 
     limit: float | None
     spent: float
@@ -26,7 +26,7 @@ class Account:
 
 @dataclass
 class Meter:
-    """An episode's."""
+    """Adds up the cost of one episode's model calls, and passes it on to the run's account."""
 
     account: Account | None
     cost: float = 0.0
@@ -38,9 +38,10 @@ class Meter:
             self.account.record(amount)
 
     def take(self) -> float:
-        """The cost since it was last taken."""
+        """Return the cost since the last `take`, and start again from 0."""
         cost, self.cost = self.cost, 0.0
         return cost
 
 
 meter: ContextVar[Meter | None] = ContextVar("meter", default=None)
+"""The meter of the episode that is being played, to which the client charges its calls."""

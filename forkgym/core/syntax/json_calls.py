@@ -21,6 +21,8 @@ _NEXT_OBJECT = re.compile(r"(?<=[};\n])[^\S\n]*+" + _OBJECT.pattern)
 
 
 class HermesCalls:
+    """The syntax `<tool_call>{"name": ..., "arguments": {...}}</tool_call>` of Hermes and Qwen."""
+
     name = "hermes"
 
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
@@ -47,6 +49,8 @@ class HermesCalls:
 
 
 class BareCalls:
+    """Llama's syntax: a JSON object `{"name": ..., "parameters": {...}}` without tags."""
+
     name = "json"
 
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
@@ -81,6 +85,7 @@ EXAMPLE = ToolCall("tool_name", {"argument": "value"})
 
 
 def describe_schemas(tools: Sequence[ToolSchema], example: str) -> str:
+    """Prompt text that lists the tools' JSON schemas, and shows an `example` of a call."""
     schemas = [json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools]
     usage = ["To use a tool, write:", example, "A reply without a call is your final answer."]
     return "\n".join(["Tools:", *schemas, *usage])
@@ -91,7 +96,7 @@ def _dump(call: ToolCall, key: str) -> str:
 
 
 def _unwrapped(value: dict[str, Any]) -> dict[str, Any]:
-    """Models also write a call in the shape in which the prompt lists its tool."""
+    """Take a call out of `{"function": {...}}`, a shape that models copy from the list of tools."""
     inner = value.get("function")
     return inner if isinstance(inner, dict) and "name" not in value else value
 

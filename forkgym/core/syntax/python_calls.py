@@ -26,6 +26,8 @@ _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool
 
 
 class PythonCalls:
+    """The syntax `name(key=value)`, whose arguments are Python or JSON literals."""
+
     name = "python"
 
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
@@ -71,7 +73,7 @@ def _meant_as_call(text: str, match: re.Match[str]) -> bool:
 
 
 def _call_end(text: str, start: int) -> int:
-    """Just after the closing parenthesis. An unclosed call ends with its line."""
+    """The position just after a call's closing parenthesis. An unclosed call ends with its line."""
     depth = 1
     for piece in _PIECE.finditer(text, start):
         depth += {"(": 1, ")": -1}.get(piece[0], 0)
@@ -80,7 +82,7 @@ def _call_end(text: str, start: int) -> int:
         if depth > _DEEPEST:
             break
     line_end = text.find("\n", start)
-    # Or the lines of a long string that was never closed would be taken for calls.
+    # An unclosed triple-quoted string runs to the end, so that its lines are not taken for calls.
     in_string = any(text.count(quote * 3, start, line_end) % 2 for quote in "\"'")
     return len(text) if line_end < 0 or in_string else line_end
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from forkgym.core.messages import Message, ToolCall, ToolSchema
 
 MAX_PARTS = 128
-"""Calls and tags that are read in one reply. Each may cost a pass over all that follows it."""
+"""The most calls and tags that are read in one reply. Each may cost a pass over all later text."""
 _REGION = re.compile(r"<think>|<answer>")
 
 
@@ -22,18 +22,31 @@ class Found(NamedTuple):
 
 @runtime_checkable
 class CallSyntax(Protocol):
-    """One way of writing tool calls as text. `chat.syntax` may name a class of your own."""
+    """One way of writing tool calls as text. `chat.syntax` may name a class of your own.
+
+    `examples/own_syntax.py` is a complete example.
+    """
 
     name: str
 
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
-        """The first calls at or after `start`. A broken one is found too, with its error."""
+        """Find the next tool calls in a reply.
+
+        Args:
+            text: The whole reply.
+            start: The position from which to search.
+            tools: The tools on offer.
+
+        Returns:
+            The first calls at or after `start`, or None if there are none. A broken call is
+            returned too, with its `error`.
+        """
 
     def write(self, call: ToolCall) -> str:
-        """A call as text that `find` reads back, for worked examples and demonstrations."""
+        """Write a call as text that `find` reads back, for worked examples and demonstrations."""
 
     def describe(self, tools: Sequence[ToolSchema]) -> str:
-        """The tools and how to call them, for a prompt."""
+        """Prompt text that lists the tools and says how to call them."""
 
 
 def parse_reply(
@@ -97,13 +110,13 @@ def parse_reply(
 
 
 def _only_mentioned(text: str, tag: re.Match[str]) -> bool:
-    """A tag in the middle of a line that is never closed opens no reasoning."""
+    """Whether a `<think>` tag is mid-line and never closed, and so opens no reasoning."""
     line = text[text.rfind("\n", 0, tag.start()) + 1 : tag.start()]
     return bool(line.strip()) and text.find("</think>", tag.end()) < 0
 
 
 def write_reply(message: Message, syntax: CallSyntax) -> str:
-    """The content, then each call on its own line. A broken call stays as it was written."""
+    """Write a reply as text: its content, then a line for each call. A broken call stays as is."""
     calls = [call.text if call.error else syntax.write(call) for call in message.tool_calls]
     return "\n".join(filter(None, [message.content, *calls]))
 

@@ -24,6 +24,8 @@ _OVERRUN = re.compile(r"<parameter=[^<>\n]*>|</(?:function|parameter)>\s*</tool_
 
 
 class XmlCalls:
+    """Qwen's syntax: `<function=NAME>` with `<parameter=KEY>` tags, inside `<tool_call>`."""
+
     name = "xml"
 
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
@@ -73,7 +75,10 @@ def _types(field: Mapping[str, Any], schema: Mapping[str, Any]) -> set[str]:
 
 
 def _typed(text: str, types: set[str]) -> Any:
-    """A value that cannot be read stays text, for the tool's own check to name."""
+    """Convert a parameter's text to a value, guided by the types that its schema allows.
+
+    A value that cannot be read stays text, so that the tool's own check reports it.
+    """
     if "string" in types:
         return None if "null" in types and text == "null" else text
     try:

@@ -12,6 +12,7 @@ from forkgym.core.task import Task
 
 
 def parquet_rows(file: IO[bytes], path: Path, limit: int | None) -> Iterator[Task]:
+    """Yield the rows of a Parquet file, refusing more than `limit` bytes of data."""
     require("datasets", "Reading Parquet", "pyarrow")
     import pyarrow
     import pyarrow.parquet
@@ -30,7 +31,10 @@ def parquet_rows(file: IO[bytes], path: Path, limit: int | None) -> Iterator[Tas
 
 
 def hub_rows(source: str) -> Iterator[Task]:
-    """`hf:ID[:config][:split]`. Without a split, each row is marked with its own."""
+    """Yield the rows of the Hugging Face data set `hf:ID[:config][:split]`.
+
+    If no split is named, all are read, and each row gets a `split` field unless it has one.
+    """
     require("datasets", "Reading a Hugging Face data set", "datasets")
     import datasets
 

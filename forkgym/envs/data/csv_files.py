@@ -24,7 +24,10 @@ Record = tuple[int, list[str]]
 
 
 def table_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Iterator[Task]:
-    """`names` are columns that the table is known to have."""
+    """Yield the rows of a table, guessing its separator and which line is its header.
+
+    `names` are columns that the table is known to have, which help to find the header.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     head = list(itertools.islice(lines, _LOOKAHEAD))
     separators = "\t,;|" if {".tsv", ".tab"} & set(map(str.lower, path.suffixes)) else ",;\t|"
@@ -90,7 +93,7 @@ def _quotes_parse(head: list[str]) -> bool:
 
 
 def _header(records: list[Record], known: set[str]) -> tuple[tuple[int, bool, int], int]:
-    """How well this separator fits, and the line of the header."""
+    """Rate how well a separator's records fit a table. Returns the rating and the header's line."""
     if not records:
         return (0, False, 0), 1
     hits = [sum(plain_name(cell) in known for cell in cells) for _, cells in records[:20]]

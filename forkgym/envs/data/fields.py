@@ -18,13 +18,15 @@ class Row(Task):
     """A task as it was read."""
 
     separator = ""
-    """Between its cells, if it is from a table."""
+    """The character between the row's cells, if it is from a table."""
     mapped: frozenset[str] = frozenset()
     """The fields that the user gave a column for."""
     asked: frozenset[str] = frozenset()
+    """The field names that were looked up, so that `convert` can report an unused mapping."""
 
 
 def separator(row: Task) -> str:
+    """The character between a row's cells, or an empty string if it is not from a table."""
     return row.separator if isinstance(row, Row) else ""
 
 
@@ -51,7 +53,7 @@ def convert(rows: Sequence[Task], read: Callable[[Task], Mapping[str, Any]]) -> 
 
 
 def spellings(row: Task, *names: str) -> Sequence[str]:
-    """Of a field's names, the one that the user mapped a column to; or else all."""
+    """The names under which to look for a field: any that the user mapped a column to, or all."""
     if not (isinstance(row, Row) and row.mapped):
         return names
     row.asked |= set(names)
@@ -59,7 +61,7 @@ def spellings(row: Task, *names: str) -> Sequence[str]:
 
 
 def first(row: Task, *names: str) -> Any:
-    """The first of these fields that has a value."""
+    """The value of the first of these fields that is not empty, or None."""
     for name in spellings(row, *names):
         value = row.get(name)
         if value is not None and value != [] and not (isinstance(value, str) and not value.strip()):
@@ -68,18 +70,20 @@ def first(row: Task, *names: str) -> Any:
 
 
 def text(row: Task, *names: str) -> str:
-    """Empty if the row has none of these fields."""
+    """The first of these fields that has a value, as text. It is empty if there is none."""
     value = first(row, *names)
     return "" if value is None else as_text(value, names[0])
 
 
 def needed(row: Task, *names: str) -> str:
+    """Like `text`, but raise `ValueError` if none of the fields has a value."""
     if not (value := text(row, *names)):
         raise missing(row, *names)
     return value
 
 
 def missing(row: Task, *names: str) -> ValueError:
+    """The error for a required field that is empty or absent."""
     if present := [name for name in names if name in row]:
         return ValueError(f"{present[0]!r} is empty")
     return ValueError(
@@ -89,7 +93,7 @@ def missing(row: Task, *names: str) -> ValueError:
 
 
 def as_text(value: object, name: str) -> str:
-    """A number stands for the text that was typed."""
+    """Convert a field's value to text. A number becomes the text that was typed for it."""
     if isinstance(value, str):
         return well_formed(value)
     if isinstance(value, bool):
@@ -103,7 +107,10 @@ def as_text(value: object, name: str) -> str:
 
 
 def nested(value: Any) -> Any:
-    """A list or an object, also where a table holds it as JSON or as Python prints it."""
+    """Parse a list or an object that a cell holds as JSON or as Python prints it.
+
+    A dict becomes a `Task`, and any other value is returned as it is.
+    """
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
         try:
             value = json.loads(value)
@@ -130,13 +137,13 @@ def _printed(value: str) -> Any:
 
 
 def listed(value: Any) -> list[Any]:
-    """A list as it is, nothing as an empty one, and anything else as its only item."""
+    """Read a value as a list: None is an empty list, and any other non-list is the only item."""
     value = nested(value)
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def records(value: Any) -> list[Any]:
-    """A list of objects, also where Hugging Face turned it into an object of lists."""
+    """Read a value as a list of objects, even if Hugging Face made it an object of lists."""
     value = nested(value)
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]

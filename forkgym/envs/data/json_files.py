@@ -26,7 +26,11 @@ class Written(float):
 
 
 def json_rows(lines: Iterator[str], path: Path, *, one_per_line: bool) -> Iterator[Task]:
-    """The format is told by the content: many a `.json` file holds JSON Lines, and the reverse."""
+    """Yield the rows of a JSON or JSON Lines file.
+
+    The content decides the format, since many a `.json` file holds JSON Lines, and the reverse.
+    `one_per_line` says that the file's name suggests JSON Lines.
+    """
     head: list[str] = []
     filled: list[str] = []
     while len(filled) < 2 and (line := next(lines, None)) is not None:
@@ -84,7 +88,10 @@ def _values(text: str, path: Path, line: int, *, arrays: bool = False) -> Iterat
 
 
 def _unwrapped(whole: Task) -> list[Task]:
-    """A file that is one object: rows under a key, under splits or by column; or a single row."""
+    """Find the rows in a file that is one JSON object.
+
+    They may stand under a key, under splits or by column. Otherwise the object is the only row.
+    """
     file = whole.origin.rpartition(", line")[0]
     if any(isinstance(whole.get(name), str) for name in _POSED):
         return [whole]

@@ -24,10 +24,12 @@ _REFUSED = {
 
 
 def is_hub(source: object) -> bool:
+    """Whether a source names a Hugging Face data set, as `hf:ID` does."""
     return isinstance(source, str) and source.startswith("hf:")
 
 
 def is_arrow(source: File) -> bool:
+    """Whether a source is a Hugging Face data set or a Parquet file."""
     if is_hub(source):
         return True
     with unzipped(Path(source).expanduser()) as file:
@@ -37,7 +39,7 @@ def is_arrow(source: File) -> bool:
 def read_rows(
     source: File, columns: Columns | None = None, limit: int | None = None
 ) -> Iterator[Task]:
-    """The rows of a file or an `hf:` data set, each knowing where it stands."""
+    """Yield the rows of a file or an `hf:` data set, each with its place as its `origin`."""
     path = Path(source).expanduser()
     for row in hub_rows(str(source)) if is_hub(source) else _file_rows(path, columns or {}, limit):
         if not row or any(value is not None and value != "" for value in row.values()):

@@ -16,10 +16,11 @@ TaskSource = File | Mapping[str, File] | Sequence[Mapping[str, Any]]
 """A file, a file per split, or the rows themselves."""
 
 _MARKS = ("task.md", "question.txt")
-"""What a task's folder holds: for Workspace, and in APPS."""
+"""The files that mark a folder as a task: the first for `Workspace`, the second in APPS."""
 
 
 def load_tasks(source: TaskSource, columns: Columns | None = None) -> list[Task]:
+    """Read the tasks of a file, of a file for each split, or of a list of rows."""
     if isinstance(source, str | os.PathLike):
         return read_tasks(source, columns=columns)
     if not isinstance(source, Mapping):
@@ -33,7 +34,7 @@ def load_tasks(source: TaskSource, columns: Columns | None = None) -> list[Task]
 
 
 def as_tasks(rows: Iterable[Mapping[str, Any]]) -> list[Task]:
-    """Rows made in Python. They are stored with every tree, so they must be JSON data."""
+    """Copy rows made in Python into tasks. They must be JSON data, as each tree stores its task."""
     tasks = []
     for number, row in enumerate(rows):
         try:
@@ -47,9 +48,21 @@ def as_tasks(rows: Iterable[Mapping[str, Any]]) -> list[Task]:
 
 
 def read_tasks(path: File, *, columns: Columns | None = None) -> list[Task]:
-    """The rows of a JSON, JSON Lines, CSV, TSV or Parquet file, or of `hf:ID[:config][:split]`.
+    """Read tasks from a file, a folder or a Hugging Face data set.
 
-    `columns` renames, as in `{"question": "Frage"}`. Of a folder, each task's folder is a row.
+    Args:
+        path: A JSON, JSON Lines, CSV, TSV or Parquet file, or `hf:ID[:config][:split]`. It may also
+            be a folder of task folders, each of which becomes a row with `id` and `folder`.
+        columns: For each field that an environment reads, the column that holds it.
+
+    Returns:
+        One task for each row that is not blank.
+
+    Raises:
+        UsageError: If the source cannot be read, holds no tasks, or lacks one of `columns`.
+
+    Example:
+        tasks = read_tasks("fragen.csv", columns={"question": "Frage"})
     """
     if not is_hub(path) and (folder := Path(path).expanduser()).is_dir():
         return _folders(folder.absolute())
@@ -71,7 +84,7 @@ def _folders(top: Path) -> list[Task]:
 
 
 def find_task(tasks: Sequence[Task], choice: object) -> Task:
-    """By index or by id."""
+    """Find a task by its index or its id. Raises `UsageError` if there is none."""
     if isinstance(choice, numbers.Integral) and 0 <= int(choice) < len(tasks):
         return tasks[int(choice)]
     for task in tasks:
@@ -83,6 +96,7 @@ def find_task(tasks: Sequence[Task], choice: object) -> Task:
 
 
 def in_split(tasks: Sequence[Task], split: str) -> list[Task]:
+    """The tasks of one split. Raises `UsageError` if it has none."""
     chosen = [task for task in tasks if task.split == split.lower()]
     if chosen:
         return chosen

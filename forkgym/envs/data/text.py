@@ -14,7 +14,7 @@ from typing import IO
 from forkgym.core.errors import UsageError
 
 MAX_BYTES = 2**30
-"""Of one line, of a JSON document, and of a whole task file; a corpus is read in a stream."""
+"""The size limit of one line, a JSON document, or a whole task file. A corpus is streamed."""
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKS = (
@@ -26,7 +26,7 @@ _UNREADABLE = re.compile("[\0\udc80-\udcff]")
 
 @contextmanager
 def unzipped(path: Path) -> Iterator[IO[bytes]]:
-    """The file's bytes, gzipped or not. A failure to read them names the file."""
+    """Open a file as bytes, unzipping it if it is gzipped. A failure to read names the file."""
     try:
         with path.open("rb") as file:
             zipped = file.peek(2)[:2] == b"\x1f\x8b"
@@ -37,16 +37,16 @@ def unzipped(path: Path) -> Iterator[IO[bytes]]:
 
 
 def start_of(file: IO[bytes]) -> bytes:
-    """Without consuming it, since the file may be a pipe."""
+    """Peek at a file's first bytes without consuming them, since the file may be a pipe."""
     return bytes(file.peek(8)[:8])  # type: ignore[attr-defined]
 
 
 def read_lines(
     file: IO[bytes], name: str | os.PathLike[str], limit: int | None = None
 ) -> Iterator[str]:
-    """UTF-8, or what a byte order mark says, with every line ending as a newline.
+    """Yield a file's lines as text, with every kind of line ending read as a newline.
 
-    No other encoding is guessed.
+    The encoding is UTF-8, or what a byte order mark says. No other encoding is guessed.
     """
     start = start_of(file)
     encoding = next((kind for marks, kind in _MARKS if start.startswith(marks)), "utf-8-sig")
@@ -68,8 +68,10 @@ def read_lines(
 
 
 def decode_text(data: bytes, name: str | os.PathLike[str]) -> str:
+    """Decode bytes as `read_lines` does. `name` is the file's name for error messages."""
     return "".join(read_lines(io.BufferedReader(io.BytesIO(data)), name))
 
 
 def too_large(name: str | os.PathLike[str], limit: int) -> UsageError:
+    """The error for an input that is over a limit of `limit` bytes."""
     return UsageError(f"{name} is over the limit of {limit >> 20} MiB.")

@@ -23,6 +23,7 @@ NOT_STATE = ("spec", "_cached_spec", "_family", "_worker")
 
 
 def layers_of(env: AnyEnv) -> list[AnyEnv]:
+    """List an environment's wrappers from the outermost in, and last the environment itself."""
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper):
         layers.append(layers[-1].env)
@@ -30,9 +31,13 @@ def layers_of(env: AnyEnv) -> list[AnyEnv]:
 
 
 def copy_stack(env: E, *, without: Iterable[str] = (), base: AnyEnv | None = None) -> E:
-    """Deep-copy each layer, less some attributes of the innermost, or around another innermost.
+    """Deep-copy an environment with all of its wrappers.
 
-    Attribute by attribute: `deepcopy` of an `EzPickle` environment silently restarts it.
+    `without` names attributes of the innermost environment to leave out. With `base`, only the
+    wrappers are copied, and are put around `base`.
+
+    The copy is made attribute by attribute, since `deepcopy` silently restarts an `EzPickle`
+    environment.
     """
     layers = layers_of(env)
     memo: dict[int, Any] = {id(layer): object.__new__(type(layer)) for layer in layers}
@@ -68,7 +73,7 @@ def copy_stack(env: E, *, without: Iterable[str] = (), base: AnyEnv | None = Non
 
 
 def _holds_state(value: object, layers: list[AnyEnv]) -> bool:
-    """Whether it is a function tied to this episode's state. `deepcopy` keeps those as they are."""
+    """Whether a value is a function tied to this episode's state, which `deepcopy` cannot copy."""
     mutable = (dict, list, set, deque)
     if isinstance(value, types.BuiltinMethodType):
         is_global = value.__self__ is random.random.__self__  # type: ignore[attr-defined]

@@ -18,9 +18,11 @@ class SharedByCopies:
     """What an environment has in common with its copies."""
 
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    """The constructor's arguments, from which a replay makes a new environment."""
     source: TaskSource | None = None
     tasks: list[Task] | None = None
     members: int = 1
+    """How many copies and saved points still have a claim on the `shared` attributes."""
 
 
 @dataclass
@@ -28,10 +30,13 @@ class EpisodeState:
     """The state of one episode."""
 
     history: str
+    """A hash of the task and of everything said so far, which is the default state key."""
     rewards: dict[str, float] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     answer: str | None = None
+    """The final answer, once `finish` has been called."""
     cut: str | None = None
+    """Why the episode was cut short, if it was."""
     done: bool = False
 
 

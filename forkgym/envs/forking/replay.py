@@ -7,6 +7,10 @@ from forkgym.envs.forking.seeds import reseed
 
 
 async def replay(blank: Forkable, record: Record) -> Forkable:
+    """Make a new environment of `blank`'s class and arguments, and play `record` in it.
+
+    Raises `EnvError` if the first observation or any step differs from the record.
+    """
     args, kwargs = blank._family.arguments
     env = type(blank)(*args, **kwargs)
     env.spec, env.fork_mode = blank.spec, "replay"

@@ -12,7 +12,7 @@ from forkgym.core.messages import Message
 
 @dataclass
 class Record:
-    """The random state at `reset`, then each action with its outcome and each reseeding."""
+    """An episode's log: the random state at `reset`, each action and outcome, and each reseed."""
 
     rng_state: Any
     task: Any
@@ -27,6 +27,7 @@ class Record:
         return Record(self.rng_state, self.task, self.first, [*self.events], [*self.replies])
 
     def ask(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function and log its reply or, during a replay, return the next logged reply."""
         if self.replaying:
             if self.position == len(self.replies):
                 raise EnvError("The replay diverged: it asked for more replies than were recorded.")

@@ -15,14 +15,30 @@ from forkgym.envs.forking.seeds import reseed
 
 
 def fork(env: E, seed: int | None = None) -> E:
-    """An independent copy of an environment and its wrappers that goes on exactly as it would.
+    """Make an independent copy of an environment and its wrappers, in the middle of an episode.
 
-    With a seed, only the copy's future randomness is drawn anew. Close the copy when done.
+    Args:
+        env: A `forkgym.Env`, or any Gymnasium environment that can be deep-copied.
+        seed: A seed for the copy's future randomness. Without it, the copy goes on exactly as the
+            original would.
+
+    Returns:
+        The copy. Close it when you are done.
+
+    Raises:
+        ForkError: If the environment forbids forks, or an attribute cannot be copied.
+        EnvError: If a replay diverges, or a call that timed out may still be running.
+
+    Example:
+        trial = forkgym.fork(env)
+        _, reward, *_ = trial.step("7")  # `env` has not moved
+        trial.close()
     """
     return run_sync(afork(env, seed))
 
 
 async def afork(env: E, seed: int | None = None) -> E:
+    """The async form of `fork`."""
     saved = await save(env)
     try:
         return await saved.open(seed)
@@ -31,7 +47,7 @@ async def afork(env: E, seed: int | None = None) -> E:
 
 
 def fork_mode(env: AnyEnv) -> str:
-    """`copy`, `replay` or `none`. Any layer can forbid forks."""
+    """How an environment forks: `copy`, `replay` or `none`. Any wrapper can forbid forks."""
     if any(getattr(layer, "fork_mode", None) == "none" for layer in layers_of(env)):
         return "none"
     return str(getattr(env.unwrapped, "fork_mode", "copy"))
@@ -44,10 +60,10 @@ class Saved(Generic[E]):
     stack: E
     snapshot: Mapping[str, Any]
     record: Record | None = None
-    """Set where the innermost environment is rebuilt by replay."""
+    """The episode's log, if the innermost environment is rebuilt by replay."""
 
     async def open(self, seed: int | None = None) -> E:
-        """A live environment at the saved point."""
+        """Make a live environment at the saved point. A `seed` gives it new randomness."""
         base = self.stack.unwrapped
         if self.record is not None:
             assert isinstance(base, Forkable)
@@ -82,6 +98,7 @@ class Saved(Generic[E]):
 
 
 async def save(env: E) -> Saved[E]:
+    """Freeze an environment and its wrappers at this point. Call `release` on the result later."""
     base = env.unwrapped
     name = type(base).__name__
     mode = fork_mode(env)

@@ -12,7 +12,10 @@ from forkgym.envs.forking.forkable import Forkable
 
 
 def reseed(env: AnyEnv, seed: int) -> None:
-    """Redraw, in place, the generators among the layers' attributes and their attributes."""
+    """Reseed, in place, the random generators that an environment and its wrappers hold.
+
+    It looks among each layer's attributes, and two levels further into their attributes.
+    """
 
     def redraw(holder: object, *place: object) -> None:
         for key, value in vars(holder).items():

@@ -29,7 +29,7 @@ class TextWrapper(gymnasium.Wrapper[str, str, str, str]):
 
     tools: list[ToolSchema]
     needs_every_turn = False
-    """It would be wrong inside a wrapper that answers some turns itself."""
+    """Whether the wrapper must see every turn, and so cannot go inside a `SimulatedUser`."""
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
         first, info = self.env.reset(seed=seed, options=options)
@@ -58,7 +58,7 @@ class TextWrapper(gymnasium.Wrapper[str, str, str, str]):
 
 
 def paid(step: Step, name: str, amount: float) -> Step:
-    """The step with one more named part in its reward."""
+    """A copy of a step with `amount` added to its reward, as the part `name`."""
     seen, reward, terminated, truncated, info = step
     parts = dict(info.get("rewards") or ({"reward": float(reward)} if reward else {}))
     parts[name] = parts.get(name, 0.0) + amount
@@ -66,6 +66,7 @@ def paid(step: Step, name: str, amount: float) -> Step:
 
 
 def messages_of(seen: str, info: Info) -> list[Message]:
+    """The messages in `info`, or else the observation `seen` as one user message."""
     return [*map(Message.from_dict, info.get("messages") or ())] or [Message("user", seen)]
 
 
@@ -76,6 +77,12 @@ class TurnLimit(TextWrapper):
 
     @checked_options
     def __init__(self, env: Any, *, turns: PositiveInt) -> None:
+        """Wrap an environment, as in `TurnLimit(env, turns=10)`.
+
+        Args:
+            env: Any text environment.
+            turns: The most turns that an episode may take.
+        """
         super().__init__(env)
         self.turns = turns
 
@@ -100,6 +107,13 @@ class CallCost(TextWrapper):
     def __init__(
         self, env: Any, *, cost: NonNegativeFloat | Mapping[str, NonNegativeFloat]
     ) -> None:
+        """Wrap an environment, as in `CallCost(env, cost={"search": 0.05})`.
+
+        Args:
+            env: Any text environment.
+            cost: The reward taken off for each call, or such amounts by tool name. A tool that is
+                not named is free.
+        """
         super().__init__(env)
         self.cost = cost
 
@@ -131,6 +145,12 @@ class FormatPenalty(TextWrapper):
 
     @checked_options
     def __init__(self, env: Any, *, penalty: NonNegativeFloat = 0.1) -> None:
+        """Wrap an environment, as in `FormatPenalty(env, penalty=0.2)`.
+
+        Args:
+            env: Any text environment.
+            penalty: The reward taken off for each malformed call.
+        """
         super().__init__(env)
         self.penalty = penalty
 
@@ -151,7 +171,7 @@ class FormatPenalty(TextWrapper):
 
 
 def _nowhere() -> Any:
-    """Or a schema's reference to an address would be fetched."""
+    """An empty schema registry, which keeps `jsonschema` from fetching a `$ref` to a URL."""
     import referencing
 
     return referencing.Registry()
@@ -162,6 +182,12 @@ class ClipObservations(TextWrapper):
 
     @checked_options
     def __init__(self, env: Any, *, max_chars: PositiveInt) -> None:
+        """Wrap an environment, as in `ClipObservations(env, max_chars=2000)`.
+
+        Args:
+            env: Any text environment.
+            max_chars: The most characters kept of each message. A note of the cut comes on top.
+        """
         super().__init__(env)
         self.max_chars = max_chars
 

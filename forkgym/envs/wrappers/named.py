@@ -24,7 +24,10 @@ WRAPPERS: dict[str, Callable[..., AnyEnv]] = {
 def wrapped(
     make: Callable[[], AnyEnv], wrappers: Sequence[Mapping[str, Any]]
 ) -> Callable[[], AnyEnv]:
-    """Each entry has a `name` and its arguments. The first is the innermost."""
+    """Return a function that makes an environment with `make`, and puts the wrappers around it.
+
+    Each entry of `wrappers` has a `name` and the wrapper's arguments. The first is the innermost.
+    """
     layers = [_layer(dict(entry)) for entry in wrappers]
 
     def make_wrapped() -> AnyEnv:

@@ -43,6 +43,18 @@ class Rubric(TextWrapper):
         criteria: Annotated[Mapping[str, str], Field(min_length=1)],
         weight: PositiveFloat = 1.0,
     ) -> None:
+        """Wrap an environment so that a model judges each episode that terminates.
+
+        Args:
+            env: Any text environment.
+            judge: The settings of the judge's chat endpoint, such as `model` and `base_url`.
+            criteria: The text of each criterion, by the name of its part in the reward.
+            weight: The reward for meeting all the criteria.
+
+        Example:
+            judge = {"model": "my-judge", "base_url": "http://localhost:8000/v1"}
+            env = Rubric(env, judge=judge, criteria={"polite": "The assistant is polite."})
+        """
         super().__init__(env)
         self.judge = checked(ChatModel, judge, "judge")
         self.criteria = dict(criteria)
@@ -84,7 +96,7 @@ class Rubric(TextWrapper):
 
 
 def _shown(message: Message) -> dict[str, Any]:
-    """Without the reasoning, which is no part of what the assistant did."""
+    """A message as the judge sees it: without reasoning, which is not something the agent did."""
     calls = [
         {"name": c.name, "arguments": c.text if c.error else c.arguments}
         for c in message.tool_calls

@@ -17,7 +17,10 @@ from forkgym.envs.wrappers.basic import Info, Step, TextWrapper
 
 STOP = "###STOP###"
 Player = str | Mapping[str, Any] | Callable[..., Any]
-"""`"script"`, an endpoint's settings, or `function(brief, messages)`, also as `FILE.py:name`."""
+"""Who plays the user: `"script"`, an endpoint's settings, or a `function(brief, messages)`.
+
+The function may also be named as `FILE.py:name`.
+"""
 
 _ROLE = """You are a customer who is writing to a company's agent. Who you are, and what you want:
 
@@ -28,11 +31,11 @@ the rest until you are asked. If you are asked for something that is not written
 do not know it. When you have all that you wanted, or cannot get it, write only {stop}"""
 _CONFIRMATIONS = 10
 DEADLINE = 600.0
-"""Seconds for a user that is a function."""
+"""The seconds that a user who is played by a function has for each reply."""
 
 
 def scripted(brief: str, messages: Sequence[Message]) -> str:
-    """Says the whole brief, agrees to any question, and leaves when it is asked none."""
+    """A user who says the whole brief, agrees to any question, and leaves if asked none."""
     if not messages:
         return brief
     asked = messages[-1].content.rstrip().endswith("?") and len(messages) <= 2 * _CONFIRMATIONS
@@ -51,29 +54,33 @@ def _resolved(player: Player) -> ChatModel | Callable[..., Any]:
 
 
 class User:
-    """Its state is plain data, so a fork goes on from the same conversation."""
+    """A simulated user's side of a conversation.
+
+    Its state is plain data, so a fork goes on from the same conversation.
+    """
 
     def __init__(self, player: Player) -> None:
         self.player = _resolved(player)
         self.brief = ""
         self.messages: list[Message] = []
-        """The user's own have the role `user`, and the agent's `assistant`."""
+        """The conversation, in which the user has the role `user` and the agent `assistant`."""
 
     async def begin(self, brief: str, seed: int) -> str:
+        """Start a new conversation from a brief, and return the user's first message."""
         self.brief, self.messages = brief, []
         if (first := await self._next(seed)) is None:
             raise EnvError("The simulated user left before saying anything.")
         return first
 
     async def answer(self, text: str, seed: int) -> str | None:
-        """None when the user has left."""
+        """Return the user's answer to the agent's `text`, or None if the user has left."""
         self.messages.append(Message("assistant", text))
         return await self._next(seed)
 
     async def _next(self, seed: int) -> str | None:
         try:
             said = await self._ask(seed)
-        except DeadlineError as error:  # which an environment would take for the model's doing
+        except DeadlineError as error:  # an environment would blame the model for this error
             raise EnvError(f"The simulated user failed: {error}.") from None
         except ForkgymError:
             raise
@@ -104,6 +111,18 @@ class SimulatedUser(TextWrapper):
     """
 
     def __init__(self, env: gymnasium.Env[str, str], user: Player) -> None:
+        """Wrap an environment, as in `SimulatedUser(env, "script")`.
+
+        Args:
+            env: Any text environment.
+            user: `"script"`, the settings of a chat endpoint, or a function of the brief and the
+                messages so far, which may be named as `FILE.py:name`. The user leaves by writing
+                `###STOP###`.
+
+        Raises:
+            UsageError: If `user` is none of these, or `env` has a wrapper that must see every turn,
+                such as `TurnLimit`.
+        """
         super().__init__(env)
         self.user = User(user)
         self._key: object = None
