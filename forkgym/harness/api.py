@@ -305,7 +305,7 @@ def export(
         command = merged_model.write(StoredRun.open(trained), source, path)
         return console.say(f"Wrote {path}. Its prompt is in {AGENT}. To serve it: {command}")
     stored = StoredRun.open(source)
-    word = episodes.Wording(stored, model)
+    word = episodes.ChatFormatter(stored, model)
     if format != "preferences":
         rows = partial(episodes.demonstrations, min_reward=min_reward, by_turn=format == "sft")
         missing = "finished episode that succeeded, or reached --min-reward if that is given"

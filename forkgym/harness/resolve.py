@@ -93,8 +93,10 @@ def _without_named_parts(stored: Values, algo: str) -> Values:
     labels = named(stored.get("shaping", {}))
     if kinds or labels:
         log.warning("The recipe %s replaces the file's %s.", algo, ", ".join(kinds + labels))
-    cued = "growth" in kinds and "cue" in stored["growth"]
-    kept = {key: own for key, own in stored.items() if key not in kinds + ["cue"] * cued}
+    dropped = set(kinds)
+    if "growth" in kinds and "cue" in stored["growth"]:
+        dropped.add("cue")  # the run's cue was that growth rule's
+    kept = {key: own for key, own in stored.items() if key not in dropped}
     return kept | {
         "shaping": {k: v for k, v in stored.get("shaping", {}).items() if k not in labels}
     }

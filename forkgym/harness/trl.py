@@ -87,7 +87,7 @@ class Factory:
 
     @functools.cached_property
     def _kind(self) -> type["Episodes"]:
-        tools = [*self.example.tools, *[_ACT] * self.act]
+        tools = [*self.example.tools, _ACT] if self.act else [*self.example.tools]
         functions = [tool.get("function", tool) for tool in tools]
         methods = {function["name"]: _method(function) for function in functions}
         for name in (name for name in methods if name in ("reset", "get_reward") or name[0] == "_"):

@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import datasets
+import gymnasium
 import pytest
 import torch
 import transformers
@@ -170,3 +171,19 @@ def test_a_stalled_run_is_warned_of_once_it_has_lasted(episodes, more, said):
     health, sick, well = Diagnostics(), [kit.flat_tree(*episodes)], [kit.flat_tree([0], [1])]
     assert not any([warnings(sick, **more), warnings(sick, **more), warnings(well)])
     assert [said in warnings(sick, **more) for _ in range(4)] == [False, False, True, False]
+
+
+def test_an_episode_that_earned_1_is_exported_where_the_environment_names_no_success():
+    class Plain(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Text(99)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return "Go", {}
+
+        def step(self, action):
+            return "Done", 1.0, True, False, {}
+
+    forkgym.evaluate(env=Plain, model=lambda *_: "Going", limit=1, out="run", quiet=True)
+    forkgym.export("run", "sft", "rows.jsonl", quiet=True)
+    assert json.loads(Path("rows.jsonl").read_text())["completion"][0]["content"] == "Going"

@@ -85,8 +85,11 @@ class Launcher:
         if rank:
             most = next((each for each in _RANKS if each >= rank), rank)
             words += ["--enable-lora", "--max-lora-rank", str(most), "--max-loras", str(adapters)]
-        words += ["--max-model-len", str(config.max_context)] * bool(config.max_context)
-        return [*words, *["--enable-sleep-mode"] * config.vllm.sleep, *config.vllm.args]
+        if config.max_context:
+            words += ["--max-model-len", str(config.max_context)]
+        if config.vllm.sleep:
+            words.append("--enable-sleep-mode")
+        return [*words, *config.vllm.args]
 
     async def _spawn(self, log: int) -> None:
         variables = {k: v for k, v in os.environ.items() if not k.startswith(_OF_TORCHRUN)}

@@ -15,7 +15,7 @@ from forkgym.harness.config.values import flatten
 from forkgym.harness.console import Console
 from forkgym.harness.runs import atomic
 from forkgym.harness.runs.folder import FORMAT, StoredRun
-from forkgym.harness.runs.resume import FREE
+from forkgym.harness.runs.resume import MAY_CHANGE_ON_RESUME
 
 _FILES = {"train": "metrics.jsonl", "validation": "validation.jsonl"}
 _AXES = {
@@ -70,7 +70,9 @@ def _groups(runs: Sequence[StoredRun]) -> dict[str, list[int]]:
         {
             key: value
             for key, value in flatten(run.config)
-            if not (key == "seed" or key.startswith("record.") or FREE.fullmatch(key))
+            if not (
+                key == "seed" or key.startswith("record.") or MAY_CHANGE_ON_RESUME.fullmatch(key)
+            )
         }
         for run in runs
     ]

@@ -15,7 +15,7 @@ from forkgym.harness.console import Console, with_interval
 from forkgym.harness.metrics import intervals
 from forkgym.harness.runs import atomic, tree_store
 from forkgym.harness.runs.folder import FORMAT, StoredRun
-from forkgym.harness.runs.resume import FREE
+from forkgym.harness.runs.resume import MAY_CHANGE_ON_RESUME
 
 Row = dict[str, Any]
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def differences(a: StoredRun, b: StoredRun, keys: re.Pattern[str]) -> list[str]:
         else f"{key} is {first.get(key)!r} and {second.get(key)!r}"
         for key in sorted(first.keys() | second.keys())
         if keys.fullmatch(key) and first.get(key) != second.get(key)
-        if not (FREE.fullmatch(key) or _OF_THE_DRAW.fullmatch(key))
+        if not (MAY_CHANGE_ON_RESUME.fullmatch(key) or _OF_THE_DRAW.fullmatch(key))
     ]
 
 

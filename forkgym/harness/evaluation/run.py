@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forkgym.core.concurrency import run_sync
 from forkgym.core.task import ENV, Task, digest
@@ -29,9 +29,6 @@ from forkgym.harness.runs.claim import claim
 from forkgym.harness.runs.costs import open_account
 from forkgym.harness.runs.folder import FORMAT
 from forkgym.harness.tasksets.taskset import TaskSet
-
-if TYPE_CHECKING:
-    pass
 
 log = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 
-class Wording:
+class ChatFormatter:
     """Writes conversations as chat messages that suit one model's chat template.
 
     Where the template has no tools, calls are written as text, since it would drop native calls.
@@ -87,8 +87,8 @@ class Wording:
 def write(
     run: StoredRun,
     out: Path,
-    word: Wording,
-    rows: Callable[[Tree, Wording], Iterator[Row]],
+    word: ChatFormatter,
+    rows: Callable[[Tree, ChatFormatter], Iterator[Row]],
     missing: str,
 ) -> int:
     """Write the `rows` of each of a run's trees as JSON Lines, and return how many were written.
@@ -131,12 +131,11 @@ def write(
 
 
 def demonstrations(
-    tree: Tree, word: Wording, *, min_reward: float | None, by_turn: bool
+    tree: Tree, word: ChatFormatter, *, min_reward: float | None, by_turn: bool
 ) -> Iterator[Row]:
     """Yield supervised rows from a tree's good episodes: one a turn, or whole conversations."""
     for episode in tree.scored():
-        is_good = episode.success if min_reward is None else episode.reward >= min_reward
-        if not (is_good and episode.last.terminated):
+        if not episode.is_good(min_reward):
             continue
         whole = [turn for turn in episode.turns if UNFINISHED not in turn.marks]
         for own in [[turn] for turn in whole] if by_turn else _threads(episode.turns):
@@ -160,7 +159,7 @@ def _threads(turns: Sequence[Turn]) -> list[list[Turn]]:
     return list(threads.values())
 
 
-def preferences(tree: Tree, word: Wording, *, margin: float) -> Iterator[Row]:
+def preferences(tree: Tree, word: ChatFormatter, *, margin: float) -> Iterator[Row]:
     """Yield a row with the best and the worst reply wherever turns were sampled side by side.
 
     A reply's value is the mean reward of its episodes. The two must differ by more than `margin`.

@@ -49,7 +49,7 @@ _HASHES = {
 # The settings that may change on resuming.
 # They change where, how fast or how long a run goes, but not what it computes. Data files may
 # move, since their content is compared.
-FREE = re.compile(
+MAY_CHANGE_ON_RESUME = re.compile(
     r"(steps|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
     r"|agent_timeout|(warm_start\.)?demonstrations|keep_checkpoints|track|by|max_cost|require"
     r"|max_error_rate|trust|(vllm|ray)\..*"
@@ -112,7 +112,7 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
     changed = [
         key
         for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key) and not FREE.fullmatch(key)
+        if before.get(key) != now.get(key) and not MAY_CHANGE_ON_RESUME.fullmatch(key)
     ]
     if kind == "train" and changed == ["record.env_hash"] and has_results():
         # Mending an environment must not cost the steps done so far.

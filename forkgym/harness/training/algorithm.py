@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from forkgym.algos.parts import (
     PARTS,
 )
-from forkgym.algos.shaping.stack import Shaped
 from forkgym.core.contracts import (
     CreditContract,
     GrowthContract,
@@ -45,7 +44,8 @@ class Algorithm:
         self.credit_contract = CreditContract.of(self.credit)
         self.shaper_contracts = [ShaperContract.of(shaper) for shaper in self.shaping.values()]
         self.loss_contract = LossContract.of(self.loss)
-        Shaped(self.loss, [*self.shaping.values()])  # which checks the shapers' other attributes
+        for shaper in filter(callable, self.shaping.values()):
+            LossContract.of(shaper)  # only to refuse a wrong attribute now
         self.needs = {need for part in self.parts.values() for need in needs_of(part)}
         """All that any of the parts needs."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from forkgym.core.batch import Path as Tokens
+from forkgym.core import batch as batches
 from forkgym.core.batch import TokenBatch
 from forkgym.core.tree import Turn
 from forkgym.core.tree_format import read_trees
@@ -42,7 +42,7 @@ async def measure(plan: Plan, model: TrainedModel, folder: Path, validated: int)
 
     loss.needs = plan.algorithm.needs & {"entropy", "reference", "teacher"}  # type: ignore[attr-defined]
     loss.separable = True  # type: ignore[attr-defined]
-    paths = [Tokens.per_turn([turn], [1.0]) for turn in turns]
+    paths = [batches.Path.per_turn([turn], [1.0]) for turn in turns]
     await model.backend.run(model.learner.update, paths, loss)
 
     step = row["rollout_seconds"] + row["update_seconds"]

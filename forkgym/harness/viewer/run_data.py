@@ -15,7 +15,7 @@ from forkgym.core.tree import Turn, values_below
 from forkgym.harness.config.values import flatten
 from forkgym.harness.runs import atomic, tree_store
 from forkgym.harness.runs.folder import StoredRun
-from forkgym.harness.viewer.tokens import Speller
+from forkgym.harness.viewer.tokens import TokenDecoder
 
 _FILES = {"trees": tree_store.TREES, "validation": "validation_trees.jsonl"}
 _SECONDS_TO_READ = 0.5
@@ -30,7 +30,7 @@ class RunData:
         self.run = StoredRun.open(folder)
         names = _FILES if self.run.kind == "train" else ["trees"]
         self.indexes = {name: Index(self.run, _FILES[name]) for name in names}
-        self._speller = Speller(self.run)
+        self._speller = TokenDecoder(self.run)
 
     def overview(self) -> dict[str, Any]:
         """The run's settings, summary and metrics, read afresh."""

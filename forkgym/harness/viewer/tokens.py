@@ -12,7 +12,7 @@ from forkgym.harness.runs.folder import StoredRun
 _FILE = "tokenizer.json"
 
 
-class Speller:
+class TokenDecoder:
     """Decodes turns with the run's tokenizer, or shows the bare ids if it is not found."""
 
     def __init__(self, run: StoredRun) -> None:

@@ -17,13 +17,13 @@ from forkgym.core.concurrency import Worker, uninterrupted
 from forkgym.core.errors import EnvError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.task import Task
-from forkgym.harness.rollout.capture.wrong_endpoint import kept_to
+from forkgym.harness.rollout.capture.wrong_endpoint import only_own_endpoint
 
 _GRACE_SECONDS = 2.0
 _KEPT_BYTES = 2**16
 
 
-class Upset(EnvError):
+class CrashAfterRefusal(EnvError):
     """The agent failed, and a refused call may have been the cause."""
 
 
@@ -47,7 +47,7 @@ class Function:
             ) from None
 
     async def __call__(self, task: Task, base_url: str) -> Any:
-        with kept_to(base_url):
+        with only_own_endpoint(base_url):
             return await self._play(task, base_url)
 
     async def _play(self, task: Task, base_url: str) -> Any:
@@ -70,7 +70,7 @@ class Function:
         try:
             return await worker.call(run)
         except Exception as error:
-            kind = Upset if _follows_a_refusal(error) else EnvError
+            kind = CrashAfterRefusal if _follows_a_refusal(error) else EnvError
             raise kind(f"The agent failed: {located(error)}") from error
         finally:
             for cancel in cancels * (not ended.is_set()):
@@ -117,7 +117,7 @@ class Command:
             await uninterrupted(output.stop())
         if output.code:
             ending = f"status {output.code}" if output.code > 0 else f"signal {-output.code}"
-            raise Upset(f"The agent ended with {ending}: {output.last_line(2):.300}")
+            raise CrashAfterRefusal(f"The agent ended with {ending}: {output.last_line(2):.300}")
         try:
             return json.loads(output.last_line(1))
         except (ValueError, RecursionError):

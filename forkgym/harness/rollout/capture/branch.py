@@ -13,7 +13,7 @@ from forkgym.core.sampling import Request
 from forkgym.core.task import Task
 from forkgym.core.tree import Turn
 from forkgym.harness.rollout.branch import Branch
-from forkgym.harness.rollout.capture.agent_runners import Upset
+from forkgym.harness.rollout.capture.agent_runners import CrashAfterRefusal
 from forkgym.harness.rollout.capture.recording import Recording
 from forkgym.harness.rollout.capture.server import Endpoint
 
@@ -58,7 +58,7 @@ class CapturedBranch(Branch):
         except (EnvError, PolicyError) as error:
             # An agent may crash when a call is refused for a spent budget. The model spent that
             # budget, so the episode is scored and is not an error.
-            if not (isinstance(error, Upset) and recording.refusal):
+            if not (isinstance(error, CrashAfterRefusal) and recording.refusal):
                 problem = str(error)
             else:
                 details = {"ended_by_refusal": True, "failure": str(error)}

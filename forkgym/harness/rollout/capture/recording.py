@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _SAMPLING = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
 
 
-class Spent(Exception):
+class BudgetSpent(Exception):
     """A call is refused because a budget is used up. The argument is the budget's name."""
 
 
@@ -145,10 +145,10 @@ class Recording:
                     parent.observation, turn.prompt = turn.prompt, ()
         return turns
 
-    def _refused(self, budget: str) -> Spent:
+    def _refused(self, budget: str) -> BudgetSpent:
         if self.refusal in (None, "context"):
             self.refusal = budget
-        return Spent(budget)
+        return BudgetSpent(budget)
 
     def _warn(self, ask: ChatRequest) -> None:
         sampling, notes = self._budgets.sampling, {}

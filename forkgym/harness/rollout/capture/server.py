@@ -11,7 +11,7 @@ from aiohttp import web
 
 from forkgym.core.errors import EnvError, TemplateError
 from forkgym.harness.rollout.capture.openai_format import BadRequest, ChatRequest, events
-from forkgym.harness.rollout.capture.recording import Recording, Spent
+from forkgym.harness.rollout.capture.recording import BudgetSpent, Recording
 
 MAX_BYTES = 32 * 2**20
 
@@ -77,7 +77,7 @@ class Endpoint:
         try:
             ask = ChatRequest.read(await request.clone(client_max_size=MAX_BYTES).read())
             whole = await self._answer(ask)
-        except Spent as spent:
+        except BudgetSpent as spent:
             if spent.args == ("context",):
                 text = "This request exceeds the model's maximum context length."
                 return _error(400, text, "context_length_exceeded")

@@ -26,7 +26,7 @@ _live: set[tuple[str | None, int | None]] = set()
 
 
 @contextlib.contextmanager
-def kept_to(base_url: str) -> Iterator[None]:
+def only_own_endpoint(base_url: str) -> Iterator[None]:
     """Raise `UsageError` on leaving if the code inside connected to another episode's endpoint.
 
     This also covers the threads and tasks that inherit the current context.

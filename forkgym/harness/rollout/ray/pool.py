@@ -66,10 +66,10 @@ class Workers:
         self._config, self._objects = config, objects
         self._sampler = policy.sampler if isinstance(policy, TokenPolicy) else None
         self._jobs: dict[int, tuple[TokenUsage, set[asyncio.Task[None]]]] = {}
-        self._numbers, self._hired = itertools.count(), itertools.count()
+        self._numbers, self._started = itertools.count(), itertools.count()
         # An actor takes only so many calls at once, and some must stay free for answers.
         self._room = asyncio.Semaphore(config.concurrency)
-        self._members = [self._hire() for _ in range(config.ray.workers)]
+        self._members = [self._start_worker() for _ in range(config.ray.workers)]
 
     async def grow(self, growth: Growth, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         """Run the growth rule on the workers, one task a job, and return the trees in order."""
@@ -94,7 +94,7 @@ class Workers:
         for member in self._members:
             with contextlib.suppress(ray.exceptions.RayError, ForkgymError, TimeoutError):
                 await asyncio.wait_for(member.call("close"), _CLOSING_SECONDS)
-            self._dismiss(member)
+            self._stop_worker(member)
 
     async def _run(self, work: Work, rollouts: Rollouts) -> list[Tree]:
         async with self._room:
@@ -120,13 +120,13 @@ class Workers:
             f"A task's worker has died {_TRIES} times. Its environment may crash it."
         )
 
-    def _hire(self) -> _Member:
+    def _start_worker(self) -> _Member:
         nodes = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]  # type: ignore[no-untyped-call]
         if not nodes:
             raise UsageError("No node of the Ray cluster has a CPU for a worker.")
         # Nodes are taken in turn. Left to itself, Ray places an actor that reserves nothing at
         # random, even under a soft affinity.
-        node = NodeAffinitySchedulingStrategy(nodes[next(self._hired) % len(nodes)], soft=False)
+        node = NodeAffinitySchedulingStrategy(nodes[next(self._started) % len(nodes)], soft=False)
         options = {"num_cpus": 0, "scheduling_strategy": node}
         calls = self._config.concurrency + 1000
         member = _Member(ray.remote(Actor).options(**options, max_concurrency=calls).remote())
@@ -139,10 +139,10 @@ class Workers:
     def _replace(self, member: _Member) -> None:
         if member in self._members:
             log.warning("Warning: a worker has died. Its tasks are played again.")
-            self._dismiss(member)
-            self._members[self._members.index(member)] = self._hire()
+            self._stop_worker(member)
+            self._members[self._members.index(member)] = self._start_worker()
 
-    def _dismiss(self, member: _Member) -> None:
+    def _stop_worker(self, member: _Member) -> None:
         member.relaying.cancel()
         ray.kill(member.actor)
 
@@ -172,7 +172,7 @@ class Workers:
 
 
 @contextlib.asynccontextmanager
-async def hired(
+async def started_workers(
     config: RunConfig, objects: LiveObjects, taskset: TaskSet, policy: Policy
 ) -> AsyncIterator[Workers]:
     """Start the run's workers, connecting to Ray first if need be, and stop them at the end."""

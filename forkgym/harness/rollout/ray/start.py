@@ -23,6 +23,6 @@ def workers_of(
     require("ray", "ray.workers", "ray")
     if not config.ray.address:  # Ray reads this when it is imported, and then keeps to loopback
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    from forkgym.harness.rollout.ray.pool import hired
+    from forkgym.harness.rollout.ray.pool import started_workers
 
-    return hired(config, objects, taskset, policy)
+    return started_workers(config, objects, taskset, policy)

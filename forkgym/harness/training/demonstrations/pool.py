@@ -29,7 +29,7 @@ from forkgym.harness.training.demonstrations.retokenize import UnusableError, as
 log = logging.getLogger(__name__)
 
 
-class Shown(NamedTuple):
+class Demonstration(NamedTuple):
     """One demonstration: a task, and the episode to imitate on it."""
 
     task: Task
@@ -59,7 +59,7 @@ class Demonstrations:
         self._warned: set[str] = set()
         self.skipped: Counter[str] = Counter()
         """How many demonstrations were left out for each reason, since this was last cleared."""
-        self.pools: dict[str, list[Shown]] = {"good": [], "failed": []}
+        self.pools: dict[str, list[Demonstration]] = {"good": [], "failed": []}
         marks = []
         for source in dict.fromkeys(self._sources):
             before = len(self)
@@ -95,7 +95,7 @@ class Demonstrations:
         seed = derive_seed(self._config.seed, "demonstrations", pool)
         if self._sources == (ORACLE,):  # so that a mix's weights hold
             tasks = self._taskset.batch(self._tasks, 0, places.stop, seed)[places.start :]
-            drawn = [Shown(task) for task in tasks]
+            drawn = [Demonstration(task) for task in tasks]
         else:
             drawn = drawn_at(self.pools[pool], places, seed)
         played = iter(await self._play([s.task for s in drawn if not s.episode], places.start))
@@ -136,7 +136,7 @@ class Demonstrations:
             raise UnusableError("the oracle fails", ending)
         return episode
 
-    def _read(self, source: str) -> Iterator[tuple[str, Shown, str]]:
+    def _read(self, source: str) -> Iterator[tuple[str, Demonstration, str]]:
         """Yield each demonstration of a source as its pool's name, itself, and a content hash."""
         is_played = source == ORACLE or os.path.isdir(source) or _holds_trees(source)
         self._has_rewards |= is_played
@@ -145,7 +145,7 @@ class Demonstrations:
                 raise UsageError("Give --env, to imitate its oracle, or --demonstrations.")
             for task in self._tasks:
                 self._taskset.script(ORACLE, task)
-                yield "good", Shown(task), ORACLE
+                yield "good", Demonstration(task), ORACLE
         elif os.path.isdir(source) and not os.path.isfile(os.path.join(source, "trees.jsonl")):
             raise UsageError(f"{source} is no run folder. Give each file with --demonstrations.")
         elif is_played:
@@ -161,9 +161,9 @@ class Demonstrations:
                         f"{row.origin} is for chat.template_args = {arguments}. Set that."
                     )
                 tree = read_chat(row)
-                yield "good", Shown(tree.task, tree.episodes()[0]), digest(row)
+                yield "good", Demonstration(tree.task, tree.episodes()[0]), digest(row)
 
-    def _episodes(self, source: str) -> Iterator[tuple[str, Shown, str]]:
+    def _episodes(self, source: str) -> Iterator[tuple[str, Demonstration, str]]:
         """Yield the episodes of a run or a file of trees, as `_read` does.
 
         Equal episodes count once, so that a confident policy's favourite does not dominate the
@@ -184,7 +184,7 @@ class Demonstrations:
                 if said and (mark := digest(said)) not in seen:
                     seen.add(mark)
                     pool = "good" if episode.is_good(self._config.min_reward) else "failed"
-                    yield pool, Shown(tree.task, Episode(turns, turns[-1])), mark
+                    yield pool, Demonstration(tree.task, Episode(turns, turns[-1])), mark
         if held_out:
             log.warning(
                 "%d tasks of %s are held out here, and are not imitated.", len(held_out), source
