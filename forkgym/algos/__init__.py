@@ -1,4 +1,8 @@
-"""The parts of algorithms. Those to build on are here; a config reaches all of them by name."""
+"""The parts that make up an algorithm: growth, credit, shaping, loss and schedule.
+
+This package exports the parts that are most useful to build on. A config can reach every built-in
+part by the name that `parts.py` gives it.
+"""
 
 from forkgym.algos.parts import (
     GRPO,

@@ -1,4 +1,4 @@
-"""Parts that would run together and train something other than what was meant."""
+"""Finds combinations of parts that would run, but train something other than what was meant."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,7 +9,11 @@ from forkgym.core.contracts import GrowthContract, LossContract, ShaperContract,
 
 
 def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[str]:
-    """Why they do not fit. `parts` and `names` are by kind, and shapers' kinds are `shaping.*`."""
+    """Yield one message for each way in which the chosen parts do not fit together.
+
+    `parts` holds the parts, and `names` what the messages call them. Both are keyed by kind, such
+    as `growth` or `loss`. A shaper's kind starts with `shaping.`.
+    """
     growth, credit, loss = (parts[kind] for kind in ("growth", "credit", "loss"))
     the = {kind: f"the {_TITLES.get(kind, 'shaper')} {name!r}" for kind, name in names.items()}
     shapers = {the[kind]: part for kind, part in parts.items() if kind.startswith("shaping.")}
@@ -122,5 +126,5 @@ _TITLES = {
 
 
 def _is_ours(part: object) -> bool:
-    """What a user's own part does is not known, so it gets the benefit of the doubt."""
+    """Whether a part is built in. A user's part is unknown, so it gets the benefit of the doubt."""
     return type(part).__module__.startswith("forkgym.")

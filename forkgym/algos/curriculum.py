@@ -1,4 +1,4 @@
-"""Which tasks a step trains on."""
+"""A curriculum, which chooses the tasks that a step trains on."""
 
 import random
 from collections import Counter
@@ -16,6 +16,7 @@ class MixedOutcomes(Settings):
     """Draws a task in proportion to the chance that two of its episodes end differently."""
 
     outcome: Literal["reward", "success"] = "reward"
+    """What is compared between episodes: their total reward, or whether they succeeded."""
     window: int = Field(16, ge=2)
     """How many of a task's latest episodes count."""
     floor: float = Field(0.05, ge=0.001, le=1)
@@ -24,14 +25,20 @@ class MixedOutcomes(Settings):
     _outcomes: dict[str, list[float]] = PrivateAttr(default_factory=dict)
 
     def weight(self, task: Task) -> float:
-        """One imagined pair counts as half different, so a new task has 0.5."""
+        """The share of pairs of the task's recent episodes that differ, but at least `floor`.
+
+        One imagined pair is added and counts as half different, so a new task has a weight of 0.5.
+        """
         seen = self._outcomes.get(task.key, [])
         pairs = len(seen) * (len(seen) - 1) / 2
         alike = sum(count * (count - 1) / 2 for count in Counter(seen).values())
         return max(self.floor, (pairs - alike + 0.5) / (pairs + 1))
 
     def __call__(self, tasks: Sequence[Task], count: int, seed: int) -> list[Task]:
-        """By rejection, whose cost does not grow with the tasks. None repeats until all have."""
+        """Draw `count` tasks by weight. No task repeats until every task has been drawn.
+
+        This uses rejection sampling, whose cost does not grow with the number of tasks.
+        """
         rng, chosen, taken = random.Random(seed), list[Task](), set[int]()
         while len(chosen) < count:
             index = rng.randrange(len(tasks))
@@ -41,6 +48,7 @@ class MixedOutcomes(Settings):
         return chosen
 
     def observe(self, trees: Sequence[Tree]) -> None:
+        """Record each task's outcomes. Forked episodes are no fair sample, and are left out."""
         for tree in trees:
             fair = (episode for episode in tree.scored() if not episode.forked)
             new = [round(e.reward, 9) if self.outcome == "reward" else int(e.solved) for e in fair]

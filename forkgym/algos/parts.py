@@ -140,6 +140,6 @@ NAMES = {cls: name for known in (*PARTS.values(), SHAPERS) for name, cls in know
 
 
 def part_name(part: Any) -> str:
-    """By which a config file can name it."""
+    """A part's name in a config file: its built-in name, or else `module:QualifiedName`."""
     maker = part if hasattr(part, "__qualname__") else type(part)
     return NAMES.get(maker) or f"{maker.__module__}:{maker.__qualname__}"

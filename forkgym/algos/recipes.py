@@ -1,4 +1,7 @@
-"""Algorithms by name. docs/methods.md says when to use each."""
+"""The recipes that `--algo` names. Each combines parts into a whole algorithm.
+
+docs/methods.md says when to use each recipe, and gives its source.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ from forkgym.algos import parts as a
 from forkgym.core.settings import Settings
 
 SUPERVISED = ("sft", "rc_sft")
-"""The recipes that sample nothing."""
+"""The recipes that train on demonstrations alone, and sample nothing."""
 
 
 def _recipe(
@@ -26,7 +29,11 @@ def _recipe(
 
 
 def _grpo_with(loss: Settings, shaping: str | None = None) -> dict[str, Any]:
-    """In minibatches: on a batch's first update every ratio is 1, and all clips are alike."""
+    """A recipe with flat groups, GRPO's credit and the given loss, trained in minibatches.
+
+    Minibatches are needed since every ratio is 1 on a batch's first update, where all ways of
+    clipping are alike.
+    """
     return _recipe(a.Flat(), a.GRPO(), loss, _MINIBATCHES, shaping)
 
 
@@ -71,7 +78,7 @@ CREDIT_RECIPES: dict[str, dict[str, Any]] = {
     "cure": _recipe(a.CUREGrowth(), a.GRPO(train_inherited=False), _HIGHER_CLIP),
     "deepsearch": _recipe(a.DeepSearchGrowth(), a.DeepSearch()),
 }
-"""Those whose point is their growth or their credit, and that need no model but the policy."""
+"""The recipes that stand out by their growth or credit rule, and need no model but the policy."""
 
 RECIPES: dict[str, dict[str, Any]] = {
     **CREDIT_RECIPES,

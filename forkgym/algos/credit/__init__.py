@@ -1,1 +1,1 @@
-"""From trees to paths with advantages."""
+"""Credit rules, which turn trees of episodes into paths with an advantage for each token."""

@@ -1,4 +1,4 @@
-"""A turn-level critic that learns off-policy, from a replay buffer."""
+"""ArCHer's credit rule: a turn-level critic that learns off-policy, from a replay buffer."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -14,22 +14,28 @@ from forkgym.core.critics import Critic, CriticSpec, Target, after, before
 from forkgym.core.tree import Tree, Turn
 
 Q, V = (0, 1), (2, 3)
-"""The heads."""
+"""The indices of the critic's two Q heads, and of its two V heads."""
 
 
 class ArCHer(Learned):
-    """New actions in replayed states, each worth min Q less min V (arXiv 2402.19446)."""
+    """ArCHer (arXiv 2402.19446) trains on new actions in replayed states, scored by a critic.
+
+    The critic has two Q heads and two V heads. An action's advantage is min Q minus min V.
+    """
 
     gamma: float = Field(0.95, ge=0, le=1)
     tau: float = Field(0.1, gt=0, le=1)
-    """How far the slow copy follows the critic after each update."""
+    """How far the target network (the slow copy) moves towards the critic after each update."""
     capacity: int = Field(100_000, ge=1)
-    """Turns in the buffer."""
+    """The size of the replay buffer, in turns."""
     critic_steps: int = Field(50, ge=1)
     critic_batch: int = Field(32, ge=1)
+    """The replayed turns in each update of the critic."""
     actor_batch: int = Field(96, ge=1)
+    """The replayed states in which the policy samples a new action to train on, in each step."""
     warmup_steps: int = Field(20, ge=0)
     bootstrap: bool = False
+    """Whether a truncated episode is credited with the critic's value of its next state."""
 
     _replay: Replay = PrivateAttr()
 

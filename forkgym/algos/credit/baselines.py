@@ -1,4 +1,4 @@
-"""Compare the members of a group."""
+"""Baselines that compare the episodes of a group, for credit rules to share."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,19 +7,25 @@ from forkgym.core.tree import Episode, Tree
 
 
 def comparable(tree: Tree) -> list[Episode]:
-    """The kept episodes, unless mishaps left only one: its raw reward would swamp the batch."""
+    """A tree's kept episodes, or none if errors or the token budget left only one of several.
+
+    That one episode would have no baseline, and its raw reward would swamp the batch.
+    """
     kept = tree.kept()
     return [] if len(kept) == 1 < planned(tree) else kept
 
 
 def planned(tree: Tree) -> int:
-    """How many episodes there would be to compare, but for errors and the token budget."""
+    """How many episodes a tree would have to compare, but for errors and the token budget."""
     ends = (e for e in tree.episodes() if e.last.done and e.last.kind != "reflection")
     return sum(not e.last.dropped for e in ends) + int(tree.meta.get("unplayed", 0))
 
 
 def standardized(values: Sequence[float], *, divide: bool = True, eps: float = 1e-6) -> list[float]:
-    """Less the mean, over the sample deviation. A lone value has no baseline and stays as it is."""
+    """Subtract the values' mean and, with `divide`, divide by their sample deviation plus `eps`.
+
+    A lone value has no baseline, so it is treated as if the mean were 0 and the deviation 1.
+    """
     if len(values) < 2:
         return [value / (1 + eps) if divide else value for value in values]
     mean = statistics.mean(values)  # exact, so that equal values give exactly 0
@@ -28,6 +34,6 @@ def standardized(values: Sequence[float], *, divide: bool = True, eps: float = 1
 
 
 def leave_one_out(values: Sequence[float]) -> list[float]:
-    """Less the mean of the others."""
+    """Subtract from each value the mean of the other values. A lone value stays as it is."""
     scale = len(values) / max(len(values) - 1, 1)
     return [value * scale for value in standardized(values, divide=False)]

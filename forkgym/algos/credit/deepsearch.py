@@ -1,4 +1,4 @@
-"""Scores from a search's backups."""
+"""DeepSearch's credit rule, which scores turns by the backups of a tree search."""
 
 import math
 from collections import Counter, defaultdict
@@ -11,20 +11,27 @@ from forkgym.core.tree import Episode, Tree, Turn
 
 
 class Tallies:
-    """Each node's sum and visits. `None` is the root."""
+    """The sum of backed-up outcomes, and the visits, of each node in a search.
+
+    A node is a turn, and `None` is the root.
+    """
 
     def __init__(self) -> None:
         self.sums: defaultdict[Turn | None, float] = defaultdict(float)
         self._visits: Counter[Turn | None] = Counter()
 
     def visits(self, turn: Turn | None) -> int:
+        """One more than the episodes backed up through a node, so that it is never 0."""
         return 1 + self._visits[turn]
 
     def mean(self, turn: Turn | None) -> float:
         return self.sums[turn] / self.visits(turn)
 
     def back_up(self, episode: Episode) -> None:
-        """A success replaces the failures before it, and no failure undoes it."""
+        """Add an episode's outcome, 1 or -1, to its nodes, with more weight for deeper nodes.
+
+        A success replaces a node's negative sum, and a failure leaves a positive sum unchanged.
+        """
         outcome, nodes = 1 if episode.solved else -1, [None, *episode.turns]
         for depth, node in enumerate(nodes, 1):
             share = max(depth / len(nodes), 0.1) * outcome
@@ -36,7 +43,11 @@ class Tallies:
 
 
 class DeepSearch(Settings):
-    """A turn's score from the backups, less the mean score of the leaves (arXiv 2509.25454)."""
+    """DeepSearch (arXiv 2509.25454) gives a turn its backed-up score minus the leaves' mean.
+
+    A leaf scores 1 for a success and -1 for a failure. An earlier turn scores the tanh of its sum
+    in `Tallies`.
+    """
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         paths = []

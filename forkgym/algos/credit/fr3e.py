@@ -1,4 +1,4 @@
-"""Completions compared with others from the same prefix."""
+"""FR3E's credit rule, which compares completions of the same prefix."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,12 @@ from forkgym.core.tree import Tree
 
 
 class FR3E(Settings):
-    """A fork's reward less its prefix's value, amplified where values fall (arXiv 2507.07017)."""
+    """FR3E (arXiv 2507.07017) gives a fork its reward minus the mean of its prefix's forks.
+
+    That mean is the prefix's value. The advantage is multiplied by exp(the previous prefix's value
+    - this prefix's value), which amplifies it where values fall. Only the tokens after the prefix
+    are trained on.
+    """
 
     needs: ClassVar[tuple[str, ...]] = ("forks",)
 
@@ -27,7 +32,7 @@ class FR3E(Settings):
             for key, episodes in prefixes.items():
                 shorter = (other for other in values if other != key == other + key[len(other) :])
                 before = values[max(shorter, key=len, default=key)]
-                # Capped, since the formula was made for rewards of 0 and 1.
+                # The exponent is capped, since the formula was made for rewards of 0 and 1.
                 factor = math.exp(min(before - values[key], 10))
                 for episode in episodes:
                     advantage = factor * (episode.reward - values[key])

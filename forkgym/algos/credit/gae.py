@@ -19,12 +19,17 @@ Rows = dict[Turn, list[float]]
 
 
 class _GAE(Learned):
+    """The base of the GAE rules. A subclass says whether a step is a token or a turn."""
+
     gamma: float = Field(1.0, ge=0, le=1)
     lam: float = Field(1.0, ge=0, le=1)
+    """GAE's lambda."""
     whiten: bool = True
+    """Whether to standardise the advantages over the batch."""
     bootstrap: bool = False
-    """A truncated episode goes on to earn what the critic expects of it."""
+    """Whether a truncated episode is credited with the critic's value of its next state."""
     frozen_attention: bool = False
+    """Whether the critic leaves its attention layers untrained."""
 
     @property
     def critic(self) -> CriticSpec:
@@ -54,7 +59,10 @@ class _GAE(Learned):
     def _gae(
         self, following: Mapping[Turn, list[Turn]], values: Rows, lams: Mapping[Turn, float]
     ) -> Rows:
-        """After a turn comes the mean over those that follow it. Observations are no steps."""
+        """Each step's advantage. The tokens of observations are not steps.
+
+        Where several turns follow a turn, the next value and advantage are their means.
+        """
         found: Rows = {}
         for turn, later in reversed([*following.items()]):
             value = statistics.fmean([values[each][0] for each in later] or [0])
@@ -68,11 +76,12 @@ class _GAE(Learned):
         return found
 
     def _lambdas(self, trees: Sequence[Tree]) -> tuple[Mapping[Turn, float], Mapping[Turn, float]]:
-        """For the advantages, and for the critic's targets."""
+        """Each turn's lambda for the policy's advantages, and for the critic's targets."""
         same: Mapping[Turn, float] = defaultdict(lambda: self.lam)
         return same, same
 
     def _read_at(self, turn: Turn) -> Turn:
+        """The turn, or its stand-in, at whose action tokens the critic's values are read."""
         raise NotImplementedError
 
     def _paths(self, trees: Sequence[Tree], advantages: Rows) -> list[Path]:
@@ -80,10 +89,14 @@ class _GAE(Learned):
 
 
 class TokenGAE(_GAE):
-    """PPO's critic: a value before each action token, and a turn's reward on its last."""
+    """PPO (arXiv 1707.06347) estimates advantages by GAE, with a value before each action token.
+
+    A turn's reward falls on its last token.
+    """
 
     length_factor: float | None = Field(None, gt=0)
-    """SAO's: lambda is 1 - 1 / (this * the episode's tokens), and 1 for the critic's targets."""
+    """Sets lambda by length, as in SAO (arXiv 2607.07508): 1 - 1 / (`length_factor` * the episode's
+    action tokens). The critic's targets then use a lambda of 1."""
 
     @model_validator(mode="after")
     def _has_one_lambda(self) -> Self:
@@ -113,7 +126,7 @@ class TokenGAE(_GAE):
 
 
 class StepPO(_GAE):
-    """PPO with the turn as the action, and one value before each (arXiv 2604.18401)."""
+    """StepPO (arXiv 2604.18401) runs GAE with the turn as the action, and one value before each."""
 
     def _read_at(self, turn: Turn) -> Turn:
         return before(turn)
@@ -127,7 +140,7 @@ class StepPO(_GAE):
 
 
 def _once(trees: Sequence[Tree], advantages: Rows) -> Iterator[Path]:
-    """A token counts once, on the first path through the turn that sampled it."""
+    """Make paths in which each token counts once: on the first path through its sampling turn."""
     seen: set[Turn] = set()
     for group, tree in enumerate(trees):
         for turns in (episode.turns for episode in tree.kept()):

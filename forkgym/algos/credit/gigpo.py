@@ -1,4 +1,4 @@
-"""Turn-level credit without a critic."""
+"""GiGPO's credit rule, which gives turn-level advantages without a critic."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,16 +14,22 @@ from forkgym.core.tree import Episode, Tree, Turn
 
 
 class GiGPO(Settings):
-    """The episode's advantage plus the turn's, among turns from its state (arXiv 2505.10978)."""
+    """GiGPO (arXiv 2505.10978) adds a turn-level advantage to the episode's advantage.
+
+    The turn-level advantage is the turn's discounted return, standardised among the group's turns
+    from the same state.
+    """
 
     gamma: float = Field(0.95, ge=0, le=1)
     step_weight: float = Field(1.0, ge=0)
+    """The weight of the turn-level advantage."""
     divide_by_std: bool = True
     eps: float = Field(1e-6, gt=0)
     anchor: Literal["observation", "state"] = "observation"
     """What makes two states the same: the last observation, as published, or the state key."""
     episode_baseline: Literal["turns", "episodes"] = "turns"
-    """The authors' code counts an episode's reward once per turn; their paper counts it once."""
+    """How often an episode's reward counts in the group's mean and deviation: once for each of its
+    turns, as in the authors' code, or once, as in their paper."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         paths = []

@@ -1,4 +1,4 @@
-"""Each turn is credited with the change that it made, over a graph of merged states."""
+"""The default credit rule, which credits each turn over a graph of merged states."""
 
 from collections.abc import Sequence
 
@@ -12,15 +12,16 @@ from forkgym.core.tree import Episode, Tree, Turn
 
 
 class Graph(Settings):
-    """A turn's reward and the value of its next state, less the same for its rivals from there.
+    """Compares each turn's reward plus next-state value with other turns from the same state.
 
-    A few rivals make a noisy baseline, so it leans on the returns of the rivals of earlier turns.
-    Where no states merge and nothing forks, this is RLOO.
+    Those other turns are its rivals. A few rivals make a noisy baseline, so the baseline is shrunk
+    towards a prior, which comes from the returns of the rivals of the episode's earlier turns.
+    Where no states merge and nothing forks, this is RLOO. `StateGraph` computes the values.
     """
 
     gamma: float = Field(1.0, gt=0, le=1)
     prior_weight: float = Field(3.0, ge=0)
-    """How many rivals the earlier turns' rivals count for."""
+    """How many rivals the prior counts for in a turn's baseline."""
     by_turn: bool = True
     """Merge states only at the same turn, since a key does not know how many turns are left."""
 
@@ -40,11 +41,12 @@ class Graph(Settings):
 
     def _advantages(self, graph: StateGraph) -> dict[Turn, float]:
         advantages: dict[Turn, float] = {}
-        # By plain returns. An earlier rival's worth could hold this very turn's, through a merge.
+        # The priors use plain returns and not merged values: through a merge, the worth of an
+        # earlier turn's rival could include the worth of the very turn that is being judged.
         expected: dict[Turn, float] = {}
         plain = [graph.returns[t] for t in graph.turns if not (t.parent or t in graph.hindsight)]
         for turn in graph.turns:
-            # In units of the turn's own weight, so that forks count as whole rivals.
+            # The prior's weight is in units of the turn's own, so forks count as whole rivals.
             pull = self.prior_weight * graph.weights[turn]
             if turn.parent:
                 prior = (expected[turn.parent] - turn.parent.reward) / self.gamma
@@ -63,10 +65,11 @@ class Graph(Settings):
 
 
 def _leaning(total: float, weight: float, prior: float, pull: float) -> float:
+    """The mean `total / weight`, shrunk towards a `prior` that has the weight `pull`."""
     return (total + pull * prior) / (weight + pull) if weight > 1e-9 else prior
 
 
 def _before_hindsight(episode: Episode, graph: StateGraph) -> int:
-    """The action tokens before the start of its layer. They are another path's."""
+    """How many action tokens precede an episode's last hindsight fork. Another path trains them."""
     forks = [turn for turn in episode.last.lineage() if turn in graph.hindsight]
     return Episode.ending_at(forks[-1]).inherited if forks else 0

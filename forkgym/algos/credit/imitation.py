@@ -10,25 +10,26 @@ from forkgym.core.tree import Tree
 
 
 class Imitate(Settings):
-    """1 for every token of every demonstration."""
+    """Gives every token of every demonstration an advantage of 1, for supervised learning."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         return _all(trees, 1.0)
 
 
 class NoCredit(Settings):
-    """0 for every token, where all the signal is a teacher's."""
+    """Gives every token an advantage of 0, for runs whose only signal is a teacher's."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         return _all(trees, 0.0)
 
 
 class Best(Settings):
-    """Expert iteration: 1 for each task's best episodes, and the rest are left out."""
+    """Expert iteration gives each task's best episodes an advantage of 1, and omits the others."""
 
     keep: int = Field(1, ge=1)
+    """The most episodes of a task to train on."""
     min_reward: float | None = None
-    """The least that a kept episode has earned. By default it must be a success."""
+    """The least total reward of a kept episode. By default the episode must be a success."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         paths = []

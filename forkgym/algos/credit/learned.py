@@ -12,17 +12,20 @@ from forkgym.core.tree import Tree, Turn
 
 
 class Learned(Settings):
+    """The base of credit rules that train a critic. It counts steps, for the critic's warm-up."""
+
     critic_lr: float = Field(1e-3, gt=0)
-    """Ten times the policy's usual rate: a critic that lags behind is no baseline."""
+    """The critic's learning rate. The default is ten times the policy's usual rate, since a critic
+    that lags behind the policy is a poor baseline."""
     critic_steps: int = Field(1, ge=1)
     """The critic's updates in each training step."""
     warmup_steps: int = Field(0, ge=0)
-    """The first steps, in which only the critic learns."""
+    """How many steps at the start of a run train only the critic."""
 
     _steps: int = PrivateAttr(0)
 
     def _warms_up(self, critic: Proposer) -> bool:
-        """Counts a step, and says whether the policy sits it out."""
+        """Count a training step, and return whether only the critic learns in it."""
         self._steps += 1
         critic.report(warming_up=int(self._steps <= self.warmup_steps))
         return self._steps <= self.warmup_steps
@@ -35,9 +38,10 @@ class Learned(Settings):
 
 
 def successors(trees: Sequence[Tree], critic: Critic, *, bootstrap: bool) -> dict[Turn, list[Turn]]:
-    """The kept turns, parents first, each with those that follow it.
+    """Map each kept turn to the turns that directly follow it. Parents come before children.
 
-    With `bootstrap`, a truncated turn is followed by a stand-in, which is not among the keys.
+    With `bootstrap`, a truncated turn is followed by a stand-in for its next state, which is not
+    among the keys.
     """
     found: dict[Turn, list[Turn]] = {}
     for turns in (episode.turns for tree in trees for episode in tree.kept()):
@@ -51,7 +55,10 @@ def successors(trees: Sequence[Tree], critic: Critic, *, bootstrap: bool) -> dic
 
 
 def explained(values: Sequence[float], targets: Sequence[float]) -> Mapping[str, float]:
-    """The share of the targets' variance that the values account for, if there is any."""
+    """The metric `critic_explained`: the share of the targets' variance that the values explain.
+
+    The result is empty if the targets do not vary.
+    """
     if len(set(targets)) < 2:
         return {}
     errors = [target - value for value, target in zip(values, targets, strict=True)]

@@ -1,4 +1,4 @@
-"""Credit for attempts that are revised after feedback."""
+"""MURPHY's credit rule, for attempts that are revised after feedback."""
 
 import statistics
 from collections import defaultdict
@@ -14,13 +14,18 @@ from forkgym.core.tree import Tree, Turn
 
 
 class MURPHY(Settings):
-    """An attempt's worth, with what it led to, standardised among its siblings (arXiv 2511.07833).
+    """MURPHY (arXiv 2511.07833) credits an attempt with its own reward and its revisions'.
 
-    Turns below the deepest group of attempts share the advantage of the attempt that they follow.
+    An attempt is one turn. Its worth is standardised among its siblings. Turns below the deepest
+    group of attempts share the advantage of the attempt that they follow.
     """
 
     rule: Literal["max", "mean"] = "max"
+    """How an attempt's worth includes its revisions'. `max` takes the highest of them and its own
+    reward. `mean` adds `gamma` times their mean to its reward, and divides by the number of levels
+    from it to the deepest group."""
     gamma: float = Field(0.9, ge=0, le=1)
+    """The discount on revisions, which only the `mean` rule uses."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         return [path for group, tree in enumerate(trees) for path in self._paths(tree, group)]
@@ -51,9 +56,10 @@ class MURPHY(Settings):
 
 
 def attempt_rewards(tree: Tree, depth: int) -> dict[Turn, float]:
-    """What the episode has earned with each attempt. One at the last depth has all the rest too.
+    """Each attempt's score: the reward that its episode has earned up to and including it.
 
-    Environments pay an attempt its gain over the one before, so this is the attempt's own score.
+    Environments pay an attempt its gain over the one before, so this sum is the attempt's own
+    score. An attempt at the last `depth` also gets the rewards of all later turns.
     """
     earned: dict[Turn, list[float]] = {}
     for episode in tree.scored():

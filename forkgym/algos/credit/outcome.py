@@ -1,4 +1,4 @@
-"""One advantage per episode, from its total reward."""
+"""GRPO and RLOO, which give one advantage to a whole episode, from its total reward."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,13 +12,14 @@ from forkgym.core.tree import Tree
 
 
 class GRPO(Settings):
-    """The reward, standardised among the task's episodes (arXiv 2402.03300)."""
+    """GRPO (arXiv 2402.03300) standardises each episode's reward among its task's episodes."""
 
     divide_by_std: bool = True
-    """Dr.GRPO turns this off."""
+    """Whether to divide by the group's deviation. Dr. GRPO (arXiv 2503.20783) turns this off."""
     eps: float = Field(1e-6, gt=0)
     train_inherited: bool = True
-    """CURE turns this off, so that a fork's prefix counts as its prompt."""
+    """Whether a fork also trains the tokens that it took over from the episode that it left. CURE
+    turns this off, so that a fork's prefix counts as its prompt."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         compare = partial(standardized, divide=self.divide_by_std, eps=self.eps)
@@ -26,7 +27,7 @@ class GRPO(Settings):
 
 
 class RLOO(Settings):
-    """The reward less the mean of the task's other episodes (arXiv 2402.14740)."""
+    """RLOO (arXiv 2402.14740) subtracts from a reward the mean of the task's other episodes."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         return _paths(trees, leave_one_out)

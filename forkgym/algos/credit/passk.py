@@ -1,4 +1,4 @@
-"""Credit for a group that holds at least one success."""
+"""Pass@k training, which optimises the chance that at least one of k episodes succeeds."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +14,15 @@ from forkgym.core.tree import Episode, Tree
 
 
 class PassAtK(Settings):
-    """An episode's part in the chance that `k` of its group hold a success (arXiv 2508.10751)."""
+    """Pass@k training (arXiv 2508.10751) credits an episode for its part in the group's pass@k.
+
+    Pass@k is the chance that `k` episodes drawn from the group hold a success. A group with fewer
+    than `k` kept episodes is left out.
+    """
 
     k: int = Field(4, ge=1)
     outcome: Literal["reward", "success"] = "reward"
-    """A reward must be 0 or 1."""
+    """What says that an episode won: its total reward, which must be 0 or 1, or its success."""
     eps: float = Field(1e-6, gt=0)
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""A reward for the progress that each turn made."""
+"""A credit rule for forked trees that rewards the progress that each turn made."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,10 @@ from forkgym.core.tree import Tree, values_below
 
 
 class Progress(Settings):
-    """The reward less the group's mean, plus the change in tree value over the turn."""
+    """Adds each turn's change in value to its episode's reward minus the group's mean.
+
+    The value after a turn is the mean reward of the kept episodes that pass through it.
+    """
 
     outcome_weight: float = Field(1.0, ge=0)
     progress_weight: float = Field(1.0, ge=0)

@@ -1,4 +1,4 @@
-"""Credit that amplifies successes, for attempts and their retries."""
+"""R3L's credit rule, which amplifies positive advantages among attempts and their retries."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,11 @@ from forkgym.core.tree import Episode, Tree
 
 
 class R3L(Settings):
-    """1 for a success; else the reward less the mean, amplified if positive (shiweijiezero/R3L).
+    """R3L (shiweijiezero/R3L) gives a success 1, and any other episode its reward minus the mean.
 
-    Turns before a retry's pivot do not count. What the growth rule marks for imitation gets 1.
+    That difference is multiplied by `amplification` if it is positive. Turns before the pivot,
+    where a retry left its attempt, are not trained on. A reflection or retry that the growth rule
+    marked for imitation gets a further path, with an advantage of 1.
     """
 
     amplification: float = Field(3.0, ge=0)

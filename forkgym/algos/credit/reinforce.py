@@ -1,4 +1,4 @@
-"""Returns, whitened over the whole batch."""
+"""The credit rule of REINFORCE++: returns, whitened over the whole batch."""
 
 import math
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from forkgym.core.tree import Episode, Tree
 
 
 class ReinforcePlusPlus(Settings):
-    """Each token's return, whitened over the batch's action tokens (arXiv 2501.03262)."""
+    """REINFORCE++ (arXiv 2501.03262) whitens each token's return over the batch's action tokens."""
 
     gamma: float = Field(1.0, ge=0, le=1)
-    """Per action token. Observations do not count."""
+    """The discount per action token. The tokens of observations do not count."""
     baseline: bool = False
-    """Whiten the episode's reward less its group's mean instead."""
+    """Whether to whiten the episode's reward minus its group's mean, in place of the returns."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         if self.baseline:
@@ -42,7 +42,10 @@ class ReinforcePlusPlus(Settings):
 
 
 def whitened(paths: list[Path]) -> list[Path]:
-    """Fewer than two tokens have no deviation, and leave nothing to train on."""
+    """Standardise the paths' advantages over all of their counted tokens.
+
+    Fewer than two tokens have no deviation, so then no paths are returned.
+    """
     values = [
         advantage
         for path in paths

@@ -1,4 +1,4 @@
-"""A buffer of past turns."""
+"""The replay buffer of past turns that ArCHer learns from."""
 
 import json
 from collections import deque
@@ -10,14 +10,19 @@ from forkgym.core.tree import Turn
 
 
 class Transition(NamedTuple):
+    """A stored turn and the states that it led to."""
+
     turn: Turn
-    """With its tokens and its reward, and nothing else."""
+    """A copy of the turn that holds only its tokens and its reward."""
     following: list[Turn]
     """Stand-ins for the states that it led to; none after an episode's end."""
 
 
 class Replay:
-    """Holds whole trees, so that their turns still share tokens. The oldest leaves first."""
+    """A replay buffer of about `capacity` turns, from which the oldest tree leaves first.
+
+    It holds whole trees, so that their turns still share tokens.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -25,7 +30,7 @@ class Replay:
         self._size = 0
 
     def add(self, following: Mapping[Turn, list[Turn]]) -> None:
-        """One tree's turns, parents first, each with those that follow it."""
+        """Store one tree, given as `successors` returns it: each turn with those that follow it."""
         turns = dict.fromkeys([*following, *(t for later in following.values() for t in later)])
         numbers: dict[Turn | None, int] = {turn: number for number, turn in enumerate(turns)}
         rows = [
@@ -42,7 +47,7 @@ class Replay:
             self.load(json.dumps(rows, separators=(",", ":")))
 
     def load(self, text: str) -> None:
-        """Add one of the `texts`."""
+        """Store one tree from its JSON text, as `texts` returns it."""
         rows, turns = json.loads(text), list[Turn]()
         for earlier, context, action, reward, _ in rows:
             extends = None if earlier is None else turns[earlier]
@@ -60,6 +65,7 @@ class Replay:
             self._size -= len(self._trees.popleft()[1])
 
     def texts(self) -> list[str]:
+        """Each stored tree as JSON text, oldest first, for a checkpoint."""
         return [text for text, _ in self._trees]
 
     def transitions(self) -> list[Transition]:

@@ -1,4 +1,4 @@
-"""The change of value from segment to segment, with a preference for short successes."""
+"""ROSE's credit rule: the change of value between segments, favouring short successes."""
 
 from collections.abc import Sequence
 from statistics import mean
@@ -12,10 +12,15 @@ from forkgym.core.tree import Tree
 
 
 class ROSE(Settings):
-    """A segment's value less its parent's (arXiv 2601.05053)."""
+    """ROSE (arXiv 2601.05053) gives each segment its value minus its parent segment's.
+
+    A segment is a stretch of tokens between forks. Its value is the mean reward of the kept
+    episodes that pass through it.
+    """
 
     alpha: float = Field(0.0, ge=0)
-    """How much a rewarded episode loses for being longer than the shortest."""
+    """The strength of the length penalty, which lowers the advantages of a rewarded episode that is
+    longer than the shortest rewarded one. 0 turns it off."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         paths = []

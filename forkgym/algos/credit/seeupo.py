@@ -1,4 +1,4 @@
-"""The advantage that SeeUPO's updates start from."""
+"""SeeUPO's credit rule. Its turn-by-turn updates are in `schedules/by_turn.py`."""
 
 import statistics
 from collections.abc import Sequence
@@ -12,9 +12,10 @@ from forkgym.core.tree import Tree
 
 
 class SeeUPO(Settings):
-    """The reward less its group's mean, standardised over the batch (arXiv 2602.06554)."""
+    """SeeUPO (arXiv 2602.06554) centres rewards by group, and standardises them over the batch."""
 
     limit: float = Field(3.0, gt=0)
+    """Advantages are clipped to between -`limit` and `limit`."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         groups = [comparable(tree) for tree in trees]

@@ -9,13 +9,15 @@ from forkgym.core.tree import Episode, Turn
 
 
 class Segment(NamedTuple):
+    """A stretch of action tokens that the same episodes share."""
+
     members: list[int]
-    """The episodes that pass through it, by their places."""
+    """The indices of the episodes that pass through it."""
     length: int
 
 
 def segments(episodes: Sequence[Episode]) -> list[list[Segment]]:
-    """Each episode's. A segment may span turns, and may start or end inside one."""
+    """Cut each episode into its segments, which may span turns, or start or end inside one."""
     tokens = [list(sources(episode)) for episode in episodes]
     members = defaultdict(list)
     for number, own in enumerate(tokens):
@@ -28,7 +30,7 @@ def segments(episodes: Sequence[Episode]) -> list[list[Segment]]:
 
 
 def sources(episode: Episode) -> Iterator[tuple[Turn, int]]:
-    """For each action token, the turn in which it was sampled and its place there."""
+    """For each action token of an episode, the turn that first sampled it and its index there."""
     for turn in episode.turns:
         for place in range(len(turn.action_ids)):
             source = turn

@@ -1,4 +1,4 @@
-"""Separate credit for the choice of a skill."""
+"""SkillGate's credit rule, which credits the choice of a skill apart from the episode's outcome."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from forkgym.core.tree import Episode, Tree, calls_made, offered
 
 @dataclass
 class _Read:
+    """One tool call that reads a skill, with the ranges of its tokens and of the skill's name."""
+
     path: Path
     turn: int
     call: range
@@ -24,19 +26,26 @@ class _Read:
 
 
 class SkillGate(Settings):
-    """GRPO outside the calls that read a skill, and their own advantage on the skill's name.
+    """SkillGate (DeepExperience/SkillGate) is GRPO with a separate advantage for skill choice.
 
-    The authors add two losses (DeepExperience/SkillGate). Here their weights are in the advantages,
-    which comes to the same under a clipped loss with a token mean.
+    GRPO's advantage applies outside the tool calls that read a skill. The tokens of the skill's
+    name get 1 if the call is the episode's only read and names the right skill, and otherwise 0,
+    minus the mean over the group's reads.
+
+    The authors add two losses. Here the losses' weights are in the advantages, which comes to the
+    same under a clipped loss with a token mean.
     """
 
     needs: ClassVar[tuple[str, ...]] = ("spans",)
 
     tool: str = "read_skill"
+    """The name of the tool that reads a skill."""
     argument: str = "name"
+    """That tool's argument that names the skill."""
     field: str = "skill"
     """The task's field that names the right skill."""
     selector_weight: float = Field(0.2, ge=0)
+    """The weight of the loss on the choice of skill, relative to GRPO's loss."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         paths, reads = [], []

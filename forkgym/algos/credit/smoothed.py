@@ -1,4 +1,4 @@
-"""Advantages that remember a task's earlier visits."""
+"""DCPO's credit rule, whose advantages also use the rewards of a task's earlier visits."""
 
 import math
 import statistics
@@ -14,7 +14,11 @@ from forkgym.core.tree import Tree
 
 
 class DCPOCredit(Settings):
-    """DCPO's: the reward standardised in its group and over earlier ones (arXiv 2509.02333)."""
+    """DCPO (arXiv 2509.02333) standardises a reward in its group and over all the task's visits.
+
+    On a task's n-th visit, the two scores are mixed with the weights 1/n and (n - 1)/n, in both
+    orders. The mix that is nearer to 0 is the advantage.
+    """
 
     _seen: dict[str, list[float]] = PrivateAttr(default_factory=dict)
     """For each task: its visits, and the mean and variance of its rewards."""
@@ -47,5 +51,5 @@ class DCPOCredit(Settings):
 
 
 def _standard(gap: float, variance: float) -> float:
-    """A deviation that is only rounding counts as none."""
+    """Divide a gap by the standard deviation, or give 0 if the variance is only rounding error."""
     return gap / math.sqrt(variance) if variance > 1e-18 else 0.0

@@ -1,4 +1,4 @@
-"""Turns compared with their peers, and a reward for finding what others do not."""
+"""SPADER's credit rule, which compares turns by index and rewards finding what others miss."""
 
 import math
 import statistics
@@ -14,10 +14,10 @@ from forkgym.core.tree import Episode, Tree, calls_made
 
 
 class SPADER(Settings):
-    """A turn's return, standardised among the turns of the same index (arXiv 2606.00593).
+    """SPADER (arXiv 2606.00593) standardises a turn's return among the turns of the same index.
 
-    The discovery reward is for tasks whose turns list the gold entities that they `found` in
-    their details, as `MultiAnswer` does. It is added to the environment's rewards.
+    A discovery reward is added to the environment's rewards. It is for environments whose turns
+    list the gold entities that they found under `found` in their details, as `MultiAnswer` does.
     """
 
     gamma: float = Field(0.9, ge=0, le=1)
@@ -25,13 +25,17 @@ class SPADER(Settings):
     gold: str = "answers"
     """The task's field that lists the gold entities."""
     found_reward: float = Field(1.0, ge=0)
+    """The reward for each gold entity, on the turn in which an episode first finds it."""
     novelty_reward: float = Field(4.0, ge=0)
+    """The further reward for an entity that no other episode of the group found."""
     novelty_decay: float = Field(1.0, ge=0)
-    """For each other episode that found the entity."""
+    """The novelty reward shrinks by exp(-`novelty_decay`) for each other episode that found it."""
     call_cost: float = Field(0.01, ge=0)
+    """The full cost of one tool call."""
     free_steps: int = Field(100, ge=0)
+    """How many training steps pass before calls cost anything."""
     ramp_steps: int = Field(100, ge=1)
-    """Calls cost nothing for `free_steps`, and reach their full cost so many steps later."""
+    """Over how many further steps the cost rises linearly to `call_cost`."""
 
     _steps: int = PrivateAttr(0)
 
@@ -53,13 +57,18 @@ class SPADER(Settings):
         return paths
 
     def returns(self, episode: Episode, extra: list[float]) -> list[float]:
+        """Each turn's discounted return, with `extra` added to the turns' rewards."""
         returns = [0.0]
         for turn, bonus in zip(reversed(episode.turns), reversed(extra), strict=True):
             returns.append(turn.reward + bonus + self.gamma * returns[-1])
         return returns[:0:-1]
 
     def discoveries(self, tree: Tree) -> list[list[float]]:
-        """For each turn of each kept episode: what it earns by finding, less what it costs."""
+        """The discovery reward of each turn of each kept episode.
+
+        It is what the turn earns by finding entities, minus the cost of its calls, divided by the
+        number of gold entities. It is 0 if the task lists none.
+        """
         episodes, gold = tree.kept(), tree.task.get(self.gold)
         if not (gold and isinstance(gold, list)):
             return [[0.0] * len(episode.turns) for episode in episodes]

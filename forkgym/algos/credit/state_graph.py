@@ -1,8 +1,9 @@
 """A task's turns as edges between states, with values backed up over them.
 
-A fork that may have been made because of how an episode went on is no fair sample from its state:
-retry only the failures of a fair coin three times, and the leaves average 0.69. So such forks, with
-all below them, form a layer of their own, which shares no state with the episode that they leave.
+A hindsight fork is one that may have been made because of how an episode went on. It is no fair
+sample from its state: retry only the failures of a fair coin three times, and the leaves average
+0.69. So such forks, with all turns below them, form a layer of their own, which shares no state
+with the episode that they leave.
 """
 
 from collections import Counter, defaultdict
@@ -17,16 +18,22 @@ State = Hashable
 
 
 class StateGraph:
+    """The states and values of one task's episodes, where turns with equal keys share a state.
+
+    A state's value is the weighted mean `worth` of the turns that were taken from it.
+    """
+
     def __init__(
         self, episodes: Sequence[Episode], *, gamma: float = 1.0, by_turn: bool = True
     ) -> None:
         """With `by_turn` a turn's index is part of its state, which unrolls every cycle."""
         self.gamma, self._by_turn = gamma, by_turn
-        # No key knows the tokens left. Where they ran out, a wordy turn must get the blame.
+        # A state key does not say how many tokens are left. So if an episode ran out of tokens, no
+        # states merge, and a wordy turn gets the blame.
         self._merges = not any(e.last.reason in ("context", "episode_tokens") for e in episodes)
         self.turns = [*dict.fromkeys(turn for e in episodes for turn in e.last.lineage())]
         self.hindsight = _hindsight(self.turns)
-        """The forks that start a layer."""
+        """The hindsight forks, each of which starts a layer. See the module's docstring."""
         self.weights: dict[Turn, float] = {}
         """How many episodes each turn stands for: siblings share the weight of their parent."""
         self.returns: dict[Turn, float] = {}
@@ -42,11 +49,11 @@ class StateGraph:
         self._back_up()
 
     def worth(self, turn: Turn) -> float:
-        """Its reward, and the value of the state that it led to."""
+        """A turn's reward plus the discounted value of the state that it led to."""
         return turn.reward + (0.0 if turn.done else self.gamma * self.values[self._targets[turn]])
 
     def rivals(self, turn: Turn) -> list[Turn]:
-        """The other episodes' turns from its state."""
+        """The turns that other episodes took from the same state as this turn."""
         state = self._sources[turn]
         rivals = [rival for rival in self._edges[state] if rival is not turn]
         if state not in self._cycles:
@@ -55,24 +62,31 @@ class StateGraph:
         return [rival for rival in rivals if rival not in own and turn not in rival.lineage()]
 
     def totals(self, rivals: list[Turn]) -> tuple[float, float]:
-        """Their weighted worth, and their weight: the value of their state by them alone."""
+        """The rivals' weighted sum of worth, and their total weight.
+
+        The quotient of the two is the value of their state, as estimated from these rivals alone.
+        """
         earned, weight = self._totals(rivals)
         if not rivals or (state := self._sources[rivals[0]]) not in self._cycles:
             return earned, weight
-        # One that comes back here would be worth a share of every turn from here. So count what it
-        # earns until then, and weigh it by the chance that it stays away.
+        # In a cycle, a rival that comes back to this state would be worth a share of every turn
+        # from here. So count only what it earns until it comes back, and weigh it by the chance
+        # that it stays away.
         back = sum(self.weights[rival] * self._chance_back(rival) for rival in rivals)
         return earned - back * self.values[state], weight - back
 
     def spread(self, turn: Turn) -> float:
-        """How far the turns here differ in worth, from the state of a plain episode's turn."""
+        """The highest minus the lowest worth of this graph's turns from the state of `turn`.
+
+        `turn` must belong to an episode without hindsight forks, and need not be in the graph.
+        """
         state = self._state(turn, None, len(turn.lineage()))
         worths = [self.worth(each) for each in self._edges.get(state, ())]
         return max(worths) - min(worths) if worths else 0.0
 
     def _state(self, turn: Turn, layer: Hashable, depth: int) -> State:
         index = depth if self._by_turn else 0
-        # Without a key, a state is known only by the way to it.
+        # Without a key, a state is identified only by the turn that led to it.
         return layer, (self._merges and turn.state_key) or turn.parent, index
 
     def _link(self) -> None:
@@ -130,7 +144,10 @@ class StateGraph:
                 self.values[state] = earned / weight
 
     def _solve(self, states: list[State]) -> None:
-        """Every episode ends, so there is a way out of each cycle, and the system is regular."""
+        """Find the values of states that form cycles, by solving a linear system.
+
+        Every episode ends, so there is a way out of each cycle, and the system is not singular.
+        """
         places = {state: place for place, state in enumerate(states)}
         moves, earned = np.zeros((len(states), len(states))), np.zeros(len(states))
         for state, place in places.items():
@@ -146,7 +163,7 @@ class StateGraph:
         self._cycles.update(dict.fromkeys(states, (places, visits)))
 
     def _chance_back(self, turn: Turn) -> float:
-        """That its state is reached again, discounted."""
+        """The discounted chance of returning, after this turn, to the state it was taken from."""
         places, visits = self._cycles[self._sources[turn]]
         if turn.done or self._targets[turn] not in places:
             return 0.0
@@ -159,9 +176,10 @@ class StateGraph:
 
 
 def _hindsight(turns: list[Turn]) -> set[Turn]:
-    """The forks that are not blind, but for those that are all that is left of their state.
+    """The forks that may depend on how the episode that they left went on: those not `blind`.
 
-    A fork inside an action is never blind: where it forks depends on what that action was.
+    A fork inside an action is never blind, since where it forks depends on what that action was.
+    Forks are not counted if no other kind of turn is left after their parent.
     """
     forks = {turn for turn in turns if turn.is_fork and (turn.reuses or not turn.blind)}
     continued = {turn.parent for turn in turns if turn not in forks}

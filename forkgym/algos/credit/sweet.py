@@ -1,4 +1,4 @@
-"""A judge of turns that sees what the policy cannot."""
+"""SWEET-RL's credit rule, with a judge of turns that sees what the policy cannot."""
 
 import itertools
 import json
@@ -20,18 +20,25 @@ Pair = tuple[list[Turn], list[Turn]]
 
 
 class SweetRL(Learned):
-    """A judge learns from pairs of episodes, and ranks new actions (arXiv 2503.15478)."""
+    """SWEET-RL (arXiv 2503.15478) ranks new actions by a judge that sees privileged information.
+
+    The judge learns from pairs of a better and a worse episode. The policy then samples new actions
+    in the contexts of played turns, and the judge sorts them into pairs of a winner and a loser,
+    for the `Preference` loss.
+    """
 
     fields: tuple[str, ...] = ()
     """The task's fields that the judge sees, in place of the environment's `privileged` text."""
     beta: float = Field(0.1, gt=0)
-    """Of the judge's loss."""
+    """The beta of the DPO loss that trains the judge."""
     episode_pairs: int = Field(8, ge=1)
+    """The most pairs of episodes of each task that the judge trains on."""
     contexts: int = Field(4, ge=1)
-    """For each task: at most so many pairs for the judge, and turns for the policy to try anew."""
+    """The most turns of each task in whose context the policy samples new actions."""
     candidates: int = Field(16, ge=2)
+    """How many new actions are sampled in each such context."""
     pairs: int = Field(4, ge=1)
-    """For each such turn."""
+    """The most pairs of a winner and a loser that are drawn from each context's candidates."""
     critic_lr: float = Field(1e-4, gt=0)
     warmup_steps: int = Field(10, ge=0)
 
@@ -66,6 +73,7 @@ class SweetRL(Learned):
         return _paths(pairs)
 
     def note(self, task: Task, privileged: Callable[[Task], str]) -> str:
+        """The text about a task that only the judge sees: its `fields`, or else `privileged`'s."""
         for name in (name for name in self.fields if name not in task):
             raise UsageError(
                 f"credit.fields: the task {task.id} has no {name!r}. {suggest(name, task)}"
@@ -75,6 +83,7 @@ class SweetRL(Learned):
         return f"For reference: {text}"
 
     def _lessons(self, tree: Tree, note: str, judge: Judge, rng: random.Random) -> list[Pair]:
+        """Draw pairs of a tree's episodes with unequal rewards, with the note in their context."""
         seen = []
         for episode in tree.kept():
             turns = [copy for turn in episode.turns if (copy := judge.informed(turn, note))]
@@ -84,7 +93,10 @@ class SweetRL(Learned):
         return rng.sample(pairs, min(self.episode_pairs, len(pairs)))
 
     def _ranked(self, gains: dict[Turn, float], rng: random.Random) -> list[Pair]:
-        """Winners from the better half. Actions that the judge cannot tell apart are no pair."""
+        """Draw pairs of a winner from the better half of the actions and a loser from the worse.
+
+        A pair is left out if the judge cannot tell its actions apart.
+        """
         order, half = sorted(gains, key=lambda turn: -round(gains[turn], 5)), len(gains) // 2
         if not half:
             return []

@@ -1,4 +1,4 @@
-"""The tree that is hidden in a flat group."""
+"""TEMPO's credit rule, which finds a prefix tree in a group of independent episodes."""
 
 import statistics
 from collections import defaultdict
@@ -12,9 +12,10 @@ from forkgym.core.tree import Episode, Tree
 
 
 class TEMPO(Settings):
-    """GRPO, plus the change of value at each token where episodes part (arXiv 2509.18314).
+    """TEMPO (arXiv 2509.18314) adds to GRPO the change of value at tokens where episodes diverge.
 
-    Matching goes on through observations, and no token is credited for a split that they cause.
+    A prefix's value is the mean reward of the episodes that share it. Prefixes are matched through
+    observations too, and no token is credited for a split that an observation causes.
     """
 
     divide_by_std: bool = True
@@ -38,7 +39,7 @@ class TEMPO(Settings):
 
 
 def _prefixes(episodes: list[Episode]) -> tuple[list[list[tuple[int, int]]], dict[int, float]]:
-    """The numbers of the prefixes before and after each token, and each prefix's mean reward."""
+    """The ids of the prefixes before and after each action token, and each id's mean reward."""
     numbers: dict[tuple[int, Hashable], int] = {}
     rewards = defaultdict(list)
 

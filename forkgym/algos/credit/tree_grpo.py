@@ -1,4 +1,4 @@
-"""An episode against those of its chain, and against all of its task."""
+"""Tree-GRPO's credit rule, which compares an episode within its chain's tree and its task."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,11 @@ from forkgym.core.tree import Episode, Tree, Turn
 
 
 class TreeGRPO(Settings):
-    """The reward standardised within its chain's tree, plus within the task (arXiv 2509.21240)."""
+    """Tree-GRPO (arXiv 2509.21240) sums an episode's intra-tree and inter-tree advantages.
+
+    The first is its reward standardised among one chain and that chain's forks. The second is its
+    reward standardised among all of the task's episodes.
+    """
 
     eps: float = Field(1e-6, gt=0)
 
@@ -24,7 +28,9 @@ class TreeGRPO(Settings):
             chains = defaultdict(list)
             for i, episode in enumerate(episodes):
                 chains[_chain(episode)].append(i)
-            # The authors' lone leaf keeps its raw reward. That is only for chains made to have one.
+            # As in the authors' code, a chain's only episode keeps its raw reward. That applies
+            # only where the growth rule meant the chain to have one, and no error or budget cut it
+            # down.
             is_meant = all("chain" in e.last.marks for e in episodes) and not _had_mishaps(tree)
             for members in (each for each in chains.values() if is_meant or len(each) > 1):
                 within = standardized([episodes[i].reward for i in members], eps=self.eps)
@@ -40,7 +46,10 @@ def _had_mishaps(tree: Tree) -> bool:
 
 
 def _chain(episode: Episode) -> object:
-    """A fork at the very start is a root of its own, so the growth rule marks its chain."""
+    """Identify the chain that an episode belongs to, by its `chain` mark or else its first turn.
+
+    The mark is needed since a fork at the very start is a root of its own.
+    """
     root: Turn = episode.last.lineage()[0]
     while root.reuses:
         root = root.reuses

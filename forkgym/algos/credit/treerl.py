@@ -1,4 +1,4 @@
-"""Process rewards from the values in a tree."""
+"""TreeRL's credit rule, which derives process rewards from the values in a tree."""
 
 import math
 from collections.abc import Sequence
@@ -13,13 +13,16 @@ from forkgym.core.tree import Tree
 
 
 class TreeRL(Settings):
-    """A segment's value over the root's, plus its gain over its parent (arXiv 2506.11902).
+    """TreeRL (arXiv 2506.11902) credits a segment with its gain over the root and its parent.
 
-    Values use every scored episode, and only the kept ones are trained on.
+    A segment is a stretch of tokens between forks, and its value comes from the mean reward of the
+    episodes through it. The two gains in value are added. A segment whose value equals its parent's
+    takes over the parent's gain. Values use every scored episode, but only the kept episodes are
+    trained on.
     """
 
     sqrt_weighting: bool = True
-    """Divide a value by the root of how many paths train its segment."""
+    """Whether to divide a segment's value by the square root of how many paths train it."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
         paths = []

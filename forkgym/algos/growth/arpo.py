@@ -1,4 +1,4 @@
-"""Forks after tool results, more readily where uncertainty has risen."""
+"""ARPO's growth rule, which forks after tool results, more readily where entropy has risen."""
 
 import math
 from typing import ClassVar, Self
@@ -13,20 +13,24 @@ _TOKENS = 20
 
 
 class ARPOGrowth(PerTask):
-    """ARPO's growth (arXiv 2507.19849): after each turn, every live episode may fork once.
+    """ARPO (arXiv 2507.19849) may fork each live episode once after every turn.
 
-    The authors step all episodes together. Whether one forks depends only on its past, so here
-    they are played out first, and their turns are then visited in that same order.
+    The authors step all episodes together. Whether an episode forks depends only on its past, so
+    here the episodes are played to their end first, and their turns are then visited in the
+    authors' order.
     """
 
     top_logprobs: ClassVar[int] = 10
 
     episodes: int = Field(16, ge=1)
+    """The episodes per task, forks included. If too few fork, more start from the root."""
     chains: int = Field(8, ge=1)
-    """Of those, the ones that start at the root together."""
+    """How many of the episodes start together at the root."""
     chance: float = Field(0.5, ge=0, le=1)
+    """The chance of a fork where uncertainty has not changed."""
     entropy_weight: float = 0.2
-    """What a rise in uncertainty since the episode's first own turn adds to the chance."""
+    """How much a rise in uncertainty adds to the chance of a fork. The rise is measured from the
+    episode's first turn that it did not inherit."""
 
     @model_validator(mode="after")
     def _chains_fit(self) -> Self:
@@ -51,5 +55,6 @@ class ARPOGrowth(PerTask):
         return shoots.rng.random() - self.entropy_weight * rise <= self.chance
 
     def _unsure(self, turn: Turn) -> float:
+        """A turn's uncertainty: the summed entropy of its first `_TOKENS` tokens."""
         tokens = range(min(_TOKENS, len(turn.action_ids)))
         return sum(entropy(turn, token, self.top_logprobs) for token in tokens)

@@ -14,12 +14,16 @@ from forkgym.core.tree import Tree
 
 
 class _Cued(Settings):
+    """The settings that RC-GRPO's supervised stage and its RL stage share."""
+
     forks: ClassVar[bool] = False
 
     cue: str = Field("<|high_reward|>", min_length=1)
-    """Also in validation, and in evaluations of the run."""
+    """The text that asks for a good episode. Validation and evaluations of the run use it too."""
     low_cue: str = Field("<|low_reward|>", min_length=1)
+    """The text that asks for a bad episode."""
     high_share: float = Field(0.5, gt=0, lt=1)
+    """The expected share of episodes that get `cue`. The others get `low_cue`."""
 
     @model_validator(mode="after")
     def _cues_differ(self) -> Self:
@@ -29,7 +33,7 @@ class _Cued(Settings):
 
 
 class Labelled(_Cued):
-    """The warm start: demonstrations of success and of failure, each under its cue."""
+    """RC-GRPO's warm start gives successful and failed demonstrations, each under its cue."""
 
     needs: ClassVar[tuple[str, ...]] = ("demonstrations", "failures")
 
@@ -43,7 +47,7 @@ class Labelled(_Cued):
 
 
 class RewardConditioned(_Cued):
-    """A group of episodes per task, each under a cue drawn at random, so that rewards differ."""
+    """RC-GRPO plays each episode of a group under a random cue, so that their rewards differ."""
 
     episodes: int = Field(8, ge=2)
 

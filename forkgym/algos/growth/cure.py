@@ -1,4 +1,4 @@
-"""Samples again from uncertain tokens, to keep entropy up."""
+"""CURE's growth rule, which samples again from uncertain tokens to keep entropy up."""
 
 import heapq
 from typing import ClassVar
@@ -18,14 +18,19 @@ from forkgym.core.tree import Episode
 
 
 class CUREGrowth(PerTask):
-    """CURE's first stage (arXiv 2508.11016): chains * (1 + width) episodes per task."""
+    """CURE's first stage (arXiv 2508.11016) forks each episode at one high-entropy token.
+
+    A task gets chains * (1 + width) episodes. A group whose rewards are all equal is dropped.
+    """
 
     top_logprobs: ClassVar[int] = MOST_CANDIDATES
 
     chains: int = Field(4, ge=1)
+    """The episodes per task that are played from the start."""
     points: int = Field(20, ge=1)
-    """Each chain forks at one of its so many most uncertain tokens, drawn at random."""
+    """A chain's fork point is drawn at random from this many of its highest-entropy tokens."""
     width: int = Field(3, ge=1)
+    """The forks of each chain."""
 
     async def grow(self, shoots: Shoots) -> None:
         chains = [episode for episode in sound(await shoots.start(self.chains)) if episode.turns]

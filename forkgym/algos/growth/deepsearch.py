@@ -1,4 +1,4 @@
-"""Monte Carlo tree search, with a turn as a node."""
+"""DeepSearch's growth rule: Monte Carlo tree search, with a turn as a node."""
 
 import math
 from statistics import fmean
@@ -14,24 +14,31 @@ _DEPTH_SCALE = 64
 
 
 class DeepSearchGrowth(PerTask):
-    """DeepSearch's growth (arXiv 2509.25454), until `leaves` episodes are kept.
+    """DeepSearch (arXiv 2509.25454) runs a tree search until it has kept `leaves` episodes.
 
-    A search's episodes are no fair sample, so one plain episode is played for the run's figures.
+    A search's episodes are no fair sample of the policy. So one plain episode is also played, which
+    counts in the run's metrics and is not trained on.
     """
 
     width: int = Field(8, ge=2)
+    """The most children that a node keeps. Expanding a node samples the missing ones."""
     leaves: int = Field(8, ge=1)
     exploration: float = Field(2.0, ge=0)
+    """The weight of the exploration term in the UCT score, which picks the child to descend to."""
     quality_weight: float = 0.4
+    """After a descent, the search goes on from the best-scored node that has room for children.
+    This is the weight in that score of the tanh of the parent's mean value."""
     entropy_weight: float = 0.0
+    """The weight in that score of the turn's mean negative log-probability."""
     depth_weight: float = 0.01
+    """The weight in that score of sqrt(depth / 64)."""
 
     async def grow(self, shoots: Shoots) -> None:
         for episode in await shoots.start(1, save=False):
             episode.last.dropped = "only reported"
         tallies = Tallies()
         children: dict[Turn | None, list[Turn]] = {None: []}
-        """The kept ones of each node that has not ended."""
+        """The kept children of each node whose episode has not ended. `None` is the root."""
         node, found = None, 0
         while found < self.leaves:
             steps = await gather(
@@ -56,6 +63,7 @@ class DeepSearchGrowth(PerTask):
             node = first_best({turn: self._promise(turn, tallies) for turn in free})
 
     def _keep_one(self, ended: list[Turn], number: int, tallies: Tallies) -> Turn:
+        """Keep and back up the most confident ended sibling, a successful one if there is any."""
         solved = [turn for turn in ended if Episode.ending_at(turn).solved]
         best = first_best({turn: -_surprise(turn) for turn in solved or ended})
         for turn in ended:

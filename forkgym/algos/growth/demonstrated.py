@@ -1,4 +1,4 @@
-"""Trees that are given, and not sampled."""
+"""The growth rule of supervised training, whose trees are demonstrations and not samples."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -10,7 +10,7 @@ from forkgym.core.tree import Tree
 
 
 class Demonstrated(Settings):
-    """One of the run's demonstrations in place of each task."""
+    """Takes one of the run's demonstrations in place of each task, and samples nothing."""
 
     forks: ClassVar[bool] = False
     needs: ClassVar[tuple[str, ...]] = ("demonstrations",)

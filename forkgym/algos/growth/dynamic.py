@@ -1,4 +1,4 @@
-"""Replaces the groups that teach nothing."""
+"""DAPO's dynamic sampling, which replaces the groups that give no learning signal."""
 
 from collections.abc import Sequence
 from typing import ClassVar, Literal
@@ -14,9 +14,10 @@ from forkgym.core.tree import Tree
 
 
 class DynamicSampling(Settings):
-    """DAPO's dynamic sampling (arXiv 2503.14476): a group of equal outcomes gives way to another.
+    """DAPO's dynamic sampling (arXiv 2503.14476) replaces groups whose outcomes are all equal.
 
-    Each round draws as many tasks as are missing. After the last, the batch may be short.
+    Each round draws as many new tasks as there are groups missing. After the last round, the batch
+    may still be short.
     """
 
     forks: ClassVar[bool] = False
@@ -24,7 +25,9 @@ class DynamicSampling(Settings):
 
     episodes: int = Field(8, ge=1)
     rounds: int = Field(10, ge=1)
+    """The most rounds of sampling in a step, the first included."""
     outcome: Literal["reward", "success"] = "reward"
+    """What must differ within a group: the episodes' total reward, or whether they succeeded."""
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         trees: list[Tree] = []

@@ -1,4 +1,4 @@
-"""Forks at every turn."""
+"""A growth rule that forks at every turn."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ from forkgym.core.tree import Tree
 
 
 class EveryTurn(Settings):
-    """Fork each chain before every turn but its first; forks do not fork again.
+    """Forks each chain before every turn but its first, and does not fork the forks.
 
-    So each of a chain's turns has rivals from the very same state. Forks start at once, and a tree
-    takes no longer to grow than its longest episode.
+    So each of a chain's turns can be compared with others from the very same state. Forks start at
+    once, and a tree takes no longer to grow than its longest episode.
     """
 
     chains: int = Field(2, ge=1)
+    """The episodes per task that are played from the start."""
     width: int = Field(2, ge=1)
     """Forks at each turn."""
 

@@ -1,4 +1,4 @@
-"""Independent episodes."""
+"""The default growth rule: independent episodes, as in GRPO."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ from forkgym.core.tree import Tree
 
 
 class Flat(Settings):
-    """A group of episodes per task, each from the start."""
+    """Plays a group of independent episodes for each task, each from the start."""
 
     forks: ClassVar[bool] = False
 
     episodes: int = Field(8, ge=1)
     spare: int = Field(0, ge=0)
-    """Further episodes, so that a group need not wait for its slowest (arXiv 2510.11345)."""
+    """Extra episodes to start, so that a group need not wait for its slowest (arXiv 2510.11345).
+    Once `episodes` have been scored, the unfinished ones are cancelled and discarded."""
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         roots = [rollouts.plant(task) for task in tasks]
@@ -54,6 +55,6 @@ class Flat(Settings):
 
 
 async def play_out(rollouts: Rollouts, node: Node, *, blind: bool = False) -> None:
-    """One episode from a node to its end."""
+    """Play one episode from a node to its end. For `blind`, see `Turn.blind`."""
     async with rollouts.branch(node, blind=blind) as branch:
         await branch.finish()

@@ -1,4 +1,4 @@
-"""Probes one episode at its most uncertain tokens."""
+"""FR3E's growth rule, which probes one episode at its most uncertain tokens."""
 
 import heapq
 from typing import ClassVar
@@ -10,14 +10,17 @@ from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, entropy
 
 
 class FR3EGrowth(PerTask):
-    """FR3E's growth (arXiv 2507.07017): `width` completions from each of `points` prefixes."""
+    """FR3E (arXiv 2507.07017) forks one base episode at its highest-entropy tokens."""
 
     top_logprobs: ClassVar[int] = MOST_CANDIDATES
 
     chains: int = Field(4, ge=1)
-    """Episodes to choose the base from: the first success, or else the best rewarded."""
+    """The episodes that are played from the start. The base episode is the first that succeeded, or
+    else the one with the highest reward."""
     points: int = Field(4, ge=1)
+    """How many of the base episode's tokens to fork at."""
     width: int = Field(4, ge=2)
+    """The forks at each of these tokens."""
 
     async def grow(self, shoots: Shoots) -> None:
         if chains := sound(await shoots.start(self.chains)):

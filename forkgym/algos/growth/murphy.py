@@ -1,4 +1,4 @@
-"""Groups of attempts, and a new group after each that failed."""
+"""MURPHY's growth rule: a group of attempts, and a new group after each attempt that failed."""
 
 import statistics
 from typing import Literal
@@ -11,25 +11,27 @@ from forkgym.core.tree import Tree, Turn
 
 
 class MURPHYGrowth(PerTask):
-    """MURPHY's growth (arXiv 2511.07833): every turn that does not end its episode has rivals.
+    """MURPHY (arXiv 2511.07833) samples a group of revisions after each unfinished attempt.
 
-    A turn is an attempt. Below `depth`, episodes go on to their end without forking.
+    An attempt is one turn, and is unfinished if it does not end its episode.
     """
 
     width: int = Field(4, ge=1)
     """Attempts in a group."""
     depth: int = Field(2, ge=1)
+    """How many turns of an episode are sampled in groups. After them it goes on without forking."""
     prune: Literal["none", "intra", "inter"] = "none"
-    """Train only on each group's extremes, or only on each depth's most varied groups."""
+    """Which attempts are trained on. `none` keeps all, `intra` each group's best and worst, and
+    `inter` the groups of each depth whose rewards vary most."""
     keep: int = Field(2, ge=1)
-    """The attempts of a group, or the groups of a depth, that pruning leaves."""
+    """How many attempts of a group (`intra`), or groups of a depth (`inter`), pruning leaves."""
 
     async def grow(self, shoots: Shoots) -> None:
         shoots.tree.meta["depth"] = self.depth
         episodes = await shoots.start(self.width, save=self.depth > 1)
         for depth in range(1, self.depth):
             points = [Position(e.turns[depth]) for e in episodes if len(e.turns) > depth]
-            # Group by group, so that a token budget leaves whole ones.
+            # Fork one group after another, so that the groups that fit a token budget are whole.
             rivals = [at for at in points for _ in range(self.width - 1)]
             episodes += await shoots.fork(
                 rivals, "revision", save=depth + 1 < self.depth, blind=True

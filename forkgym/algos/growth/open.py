@@ -1,4 +1,4 @@
-"""Forks where outcomes are still open."""
+"""A growth rule that forks at the states whose outcome is still open."""
 
 from pydantic import Field
 
@@ -8,17 +8,18 @@ from forkgym.core.tree import Episode
 
 
 class OpenForks(PerTask):
-    """Fork each chain at the states where the other chains' turns came to different ends.
+    """Forks each chain at the states where the other chains' turns led to different outcomes.
 
-    Only the others are asked, so no fork depends on how its own chain went on. Where no states
-    merge, the others have nothing to say, and the group stays flat.
+    Only the other chains are consulted, so no fork depends on how its own chain went on. If the
+    chains share no states, nothing forks and the group stays flat.
     """
 
     chains: int = Field(8, ge=1)
+    """The episodes per task that are played from the start."""
     width: int = Field(1, ge=1)
     """Forks at each open state."""
     points: int = Field(2, ge=1)
-    """The most open states of one chain to fork at, from its start."""
+    """The most open states of one chain to fork at. The earliest are taken."""
 
     async def grow(self, shoots: Shoots) -> None:
         chains = sound(await shoots.start(self.chains))

@@ -1,4 +1,4 @@
-"""A small learned guess of how likely a task, or an episode so far, is to succeed."""
+"""TRACE's predictor: a small model of how likely a task, or an episode so far, is to succeed."""
 
 import math
 import re
@@ -11,6 +11,7 @@ from forkgym.core.task import Task
 from forkgym.core.tree import Turn
 
 Features = dict[int, float]
+"""A sparse vector: each feature's value, by its hashed index."""
 
 _SIZE = 2**14
 _MOST_WORDS = 256
@@ -27,7 +28,7 @@ class Predictor:
         return (1 + math.tanh(logit / 2)) / 2
 
     def fit(self, examples: Sequence[tuple[Features, float]], rate: float) -> None:
-        """One pass of stochastic gradient descent."""
+        """Make one pass of stochastic gradient descent over (features, success rate) pairs."""
         for features, target in examples:
             guess = self(features)
             slope = 2 * (guess - target) * guess * (1 - guess)
@@ -36,7 +37,10 @@ class Predictor:
 
 
 def features(task: Task, turn: Turn | None = None) -> Features:
-    """Of the point after `turn`, or of the start. Each kind of feature has a length of 1."""
+    """The hashed features of the point after `turn`, or of the task's start if it is None.
+
+    Each kind of feature, such as the task's words or the action's, is scaled to a norm of 1.
+    """
     turns = turn.lineage() if turn else []
     plain = [f"{k}={v}" for k, v in task.items() if isinstance(v, str | int | float)]
     kinds = {

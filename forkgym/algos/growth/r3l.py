@@ -1,4 +1,4 @@
-"""Reflects on each attempt, and retries it from the turn that went wrong."""
+"""R3L's growth rule, which reflects on each attempt and retries from the turn that went wrong."""
 
 import re
 from typing import NamedTuple
@@ -25,18 +25,25 @@ _FIELD = r"^[^\w\n]*{}[^\w:]*:\W*({})"
 
 
 class Report(NamedTuple):
+    """What the model concluded when it reflected on an attempt."""
+
     pivot: int | None
     """The index of the turn to retry from; None if there is nothing to improve."""
     advice: str = ""
 
 
 class R3LGrowth(PerTask):
-    """R3L's growth (shiweijiezero/R3L). A retry joins the group with its advice removed."""
+    """R3L (shiweijiezero/R3L) reflects on each attempt, and retries it with the model's advice.
+
+    A retry joins the group with the advice removed from its context.
+    """
 
     attempts: int = Field(4, ge=1)
+    """The episodes per task that are played from the start. Each gets at most one retry."""
     reflection_tokens: int = Field(256, ge=1)
+    """The most tokens that the model may write in one reflection."""
     max_chars: int = Field(8000, ge=100)
-    """Of an attempt, as it is shown for reflection. Its start is cut first."""
+    """The most characters of an attempt that are shown for reflection. Its start is cut first."""
 
     async def grow(self, shoots: Shoots) -> None:
         attempts = [e for e in sound(await shoots.start(self.attempts)) if e.turns]
@@ -72,7 +79,7 @@ class R3LGrowth(PerTask):
 
 
 def read_report(text: str, turns: int) -> Report | None:
-    """None for a report that is malformed."""
+    """Parse a reflection on an attempt of `turns` turns. Returns None if it is malformed."""
     verdict, number, advice = (
         re.search(_FIELD.format(*field), text, re.IGNORECASE | re.MULTILINE)
         for field in (("verdict", r"done|retry"), ("action", r"\d{1,6}\b"), ("advice", r"\w.*"))

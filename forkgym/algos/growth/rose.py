@@ -1,4 +1,4 @@
-"""Forks where the likely tokens differ in meaning."""
+"""ROSE's growth rule, which forks where the likely next tokens differ in meaning."""
 
 from typing import ClassVar
 
@@ -11,7 +11,10 @@ from forkgym.core.protocols import Vocabulary
 
 
 class ROSEGrowth(PerTask):
-    """ROSE's growth (arXiv 2601.05053): each episode starts anew or forks at the best position."""
+    """ROSE (arXiv 2601.05053) starts each episode anew, or forks at the highest semantic entropy.
+
+    The fork point is chosen among the sampled tokens of all of the task's episodes so far.
+    """
 
     top_logprobs: ClassVar[int] = MOST_CANDIDATES
 
@@ -32,7 +35,10 @@ class ROSEGrowth(PerTask):
 
 
 def semantic_entropy(at: Position, vocabulary: Vocabulary) -> float:
-    """The entropy, times minus the expected similarity of two different candidates."""
+    """A token's entropy, times minus the expected similarity of two different candidates for it.
+
+    Similarity is the cosine between the candidates' input embeddings.
+    """
     if not (top := candidates(*at)):
         return 0.0
     ids, logprobs = zip(*top, strict=True)

@@ -1,4 +1,4 @@
-"""What the forking rules share: a tree whose points are kept, so that it can fork at any."""
+"""Helpers for growth rules that fork: `Shoots` grows one tree, and `PerTask` is their base."""
 
 import math
 import random
@@ -16,14 +16,18 @@ T = TypeVar("T")
 
 
 class Position(NamedTuple):
-    """Just before one of a turn's action tokens."""
+    """A place to fork at: just before the action token of `turn` whose index is `token`."""
 
     turn: Turn
     token: int = 0
 
 
 class Shoots:
-    """Each move gives the episodes that it played; those that the budget refused are missing."""
+    """One task's growing tree, with the saved points from which it can fork.
+
+    `start` and `fork` return the episodes that they played. An episode that the token budget
+    refused is missing from the list.
+    """
 
     def __init__(self, task: Task, rollouts: Rollouts) -> None:
         self.rollouts = rollouts
@@ -31,17 +35,17 @@ class Shoots:
         self.tree = self.root.tree
         self.rng = random.Random(self.root.seed)
         self.nodes: dict[Turn | None, Node] = {None: self.root}
-        """By the turn that led there."""
+        """The saved points, each by the turn that led to it. `None` is the root."""
 
     async def start(self, count: int, *, save: bool = True) -> list[Episode]:
-        """Independent episodes from the root. Only with `save` can they be forked."""
+        """Play `count` independent episodes from the root. Only with `save` can they fork later."""
         played = await gather(self.play(None, save=save) for _ in range(count))
         return [episode for episode in played if episode]
 
     async def fork(
         self, positions: Iterable[Position], origin: str, *, save: bool = False, blind: bool = False
     ) -> list[Episode]:
-        """One episode from each position."""
+        """Play one episode from each position. The other arguments are as in `play`."""
         played = await gather(
             self.play(at.turn.parent, origin, prefix=at, save=save, blind=blind) for at in positions
         )
@@ -57,6 +61,13 @@ class Shoots:
         save: bool = False,
         blind: bool = False,
     ) -> Episode | None:
+        """Play one episode from the saved point after the turn `after`, or from the root if None.
+
+        Its first new turn reuses the action tokens before `prefix`, and is shown the `advice`. With
+        `save`, the point after each turn is kept for later forks. `origin` and `blind` are recorded
+        on the fork: see `Turn`. Returns None if no turn was added, as when the token budget is
+        spent.
+        """
         async with self.rollouts.branch(self.nodes[after], origin, blind=blind) as branch:
             while not branch.done:
                 reused = prefix if prefix and prefix.token else None
@@ -69,7 +80,7 @@ class Shoots:
 
 
 class PerTask(Settings):
-    """A rule that grows each task's tree by itself."""
+    """The base of growth rules that grow each task's tree independently of the other tasks'."""
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         growing = [Shoots(task, rollouts) for task in tasks]
@@ -77,28 +88,36 @@ class PerTask(Settings):
         return [shoots.tree for shoots in growing]
 
     async def grow(self, shoots: Shoots) -> None:
+        """Play one task's episodes, with the methods of `shoots`. A subclass implements this."""
         raise NotImplementedError
 
 
 def sound(episodes: Iterable[Episode]) -> list[Episode]:
-    """Those that did not end in an error."""
+    """The episodes that did not end in an error."""
     return [episode for episode in episodes if episode.last.error is None]
 
 
 def own_positions(episode: Episode) -> list[Position]:
-    """Before each token that was sampled for this episode, and not inherited or forced."""
+    """The position before each token that this episode sampled, and did not inherit or force."""
     every = [Position(turn, k) for turn in episode.turns for k in range(len(turn.action_ids))]
     return [at for at in every[episode.inherited :] if at.turn.logprobs[at.token] is not None]
 
 
 def first_best(scores: Mapping[T, float]) -> T:
-    """Equal tokens' scores differ in their last digits by how they were batched, so by timing."""
+    """The first key whose score is the highest, to within rounding.
+
+    The scores of equal tokens differ in their last digits with how they were batched, so an exact
+    maximum would depend on timing.
+    """
     top = max(scores.values())
     return next(k for k, v in scores.items() if math.isclose(v, top, rel_tol=1e-4, abs_tol=1e-6))
 
 
 def drop_if_equal(tree: Tree, outcomes: Sequence[float]) -> None:
-    """A group without a difference teaches nothing. A group of one is kept, as in DAPO."""
+    """Drop a tree from training if its outcomes are all equal, since it then teaches nothing.
+
+    A group of one episode is kept, as in DAPO.
+    """
     if len(outcomes) > 1 and max(outcomes) - min(outcomes) < 1e-9:
         for root in tree.roots:
             root.dropped = "equal outcomes"

@@ -1,4 +1,4 @@
-"""Cuts idle thinking short, and samples again where a turn makes no progress."""
+"""T2PO's growth rule, which cuts idle thinking short and resamples turns that make no progress."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ _OPEN, _CLOSE = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class _Range:
+    """The least and greatest values seen so far, for min-max scaling."""
+
     low: float = math.inf
     high: float = -math.inf
 
@@ -29,13 +31,15 @@ class _Range:
 
 
 Ranges = tuple[_Range, _Range]
-"""Of the entropy and the confidence, over the episode so far."""
+"""The ranges of the tokens' entropy and of their confidence, over the episode so far."""
 
 
 class T2POGrowth(PerTask):
-    """T2PO's sampling (arXiv 2605.02178). The environment never sees a discarded reply.
+    """T2PO (arXiv 2605.02178) cuts idle thinking short, and resamples turns without progress.
 
-    A reply is sampled whole and then cut, since a server cannot be stopped at a token.
+    Both decisions read `signal`, a measure of uncertainty at each token. The environment never sees
+    a discarded reply. A reply is sampled whole and then cut, since a server cannot be stopped at a
+    token.
     """
 
     forks: ClassVar[bool] = False
@@ -43,17 +47,24 @@ class T2POGrowth(PerTask):
 
     episodes: int = Field(8, ge=1)
     resamples: int = Field(2, ge=0)
+    """The most times that one turn is sampled again."""
     min_change: float = Field(0.3, ge=0)
-    """A turn whose score is nearer than this to the last turn's is sampled again."""
+    """A turn is sampled again if its score differs from the previous turn's by less than this, but
+    not by exactly 0. The score is the geometric mean of the turn's signal."""
     entropy_share: float = Field(0.5, ge=0, le=1)
+    """The weight of entropy in the signal. Lack of confidence has the remaining weight."""
     confidence_candidates: int = Field(5, ge=1, le=MOST_CANDIDATES)
+    """Confidence is minus the mean log-probability of this many of the likeliest tokens."""
     window: int = Field(8, ge=1)
     idle_below: float = Field(0.01, ge=0)
-    """Thinking is idle once the signal moves less than this a token, over the window."""
+    """Thinking is idle once the signal's mean change per token, over the last `window` tokens, is
+    below this."""
     min_thinking: int = Field(16, ge=1)
+    """The tokens that a reply may have before its thinking can count as idle."""
     max_thinking: int = Field(450, ge=1)
+    """Thinking is cut after this many tokens of the reply, idle or not."""
     closing: str = Field(f"\n{_CLOSE}\n\n", min_length=1)
-    """The text that ends a thought."""
+    """The text that is forced after a cut, to end the thinking."""
 
     async def grow(self, shoots: Shoots) -> None:
         await gather(self._play(shoots) for _ in range(self.episodes))
@@ -93,7 +104,11 @@ class T2POGrowth(PerTask):
     def signal(
         self, turn: Turn, ranges: Ranges = (_Range(), _Range())
     ) -> tuple[list[float], Ranges]:
-        """One value for each sampled token, and the ranges with this turn in them."""
+        """The uncertainty at each sampled token, and the `ranges` widened to hold this turn.
+
+        It is a weighted mean of the entropy and 1 minus the confidence, after each of the two is
+        scaled to [0, 1] by its range so far.
+        """
         values, (spreads, confidences) = [], ranges
         for token in range(len(turn.action_ids)):
             if top := candidates(turn, token, self.confidence_candidates):

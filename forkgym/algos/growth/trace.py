@@ -1,4 +1,4 @@
-"""Spends a batch's episodes where mixed outcomes are likely."""
+"""TRACE's growth rule, which spends a batch's episodes where mixed outcomes are likely."""
 
 import heapq
 from collections import defaultdict
@@ -18,15 +18,16 @@ from forkgym.core.tree import Tree, Turn
 
 
 class TRACEGrowth(Settings):
-    """TRACE (arXiv 2606.11119): a learned predictor shares out episodes, and then forks."""
+    """TRACE (arXiv 2606.11119) allots episodes, and then forks, by a learned success predictor."""
 
     whole_batch: ClassVar[bool] = True
 
     episodes: int = Field(4, ge=2)
-    """Per task, on average. A task gets none, or two or more."""
+    """The mean number of episodes per task. A task gets either none, or two or more."""
     continuations: int = Field(4, ge=0)
     """Forks per task, on average."""
     predictor_lr: float = Field(1.0, gt=0)
+    """The learning rate of the predictor, which is fitted to each step's outcomes."""
 
     _predictor: Predictor = PrivateAttr(default_factory=Predictor)
 
@@ -70,18 +71,23 @@ class TRACEGrowth(Settings):
 
 
 def share_episodes(chances: Sequence[float], budget: int) -> list[int]:
-    """The split that maximises the expected number of tasks with both outcomes."""
+    """Split `budget` episodes among tasks, given each task's chance of success.
+
+    The split maximises the expected number of tasks with both a success and a failure. It is found
+    by dynamic programming.
+    """
     import numpy as np
 
     sizes = np.arange(budget + 1)
-    best = np.where(sizes == 0, 0.0, -np.inf)  # of the later tasks, by the episodes that they get
+    # best[n] is the most that the later tasks can reach with n episodes among them.
+    best = np.where(sizes == 0, 0.0, -np.inf)
     choices = []
     for p in reversed(chances):
         mixed = 1 - p**sizes - (1 - p) ** sizes
         mixed[:2] = 0.0, -np.inf
         totals = [mixed[: left + 1] + best[left::-1] for left in sizes]
         best = np.array([total.max() for total in totals])
-        # Of equal splits, the one that gives most to the earlier task.
+        # Among equally good splits, take the one that gives most to the earlier task.
         choices.append([np.flatnonzero(total >= total.max() - 1e-12)[-1] for total in totals])
     counts = []
     for choice in reversed(choices):
@@ -91,7 +97,11 @@ def share_episodes(chances: Sequence[float], budget: int) -> list[int]:
 
 
 def share_forks(repeats: Sequence[float], budget: int) -> list[int]:
-    """Likewise for points, given each one's chance that a fork ends as its episode did."""
+    """Split `budget` forks among points, given each one's chance of repeating its outcome.
+
+    `repeats` holds, for each point, the chance that a fork there ends as its episode did. The split
+    maximises the expected number of points at which some fork ends differently.
+    """
     counts = [0] * len(repeats)
     gains = sorted((q - 1, index) for index, q in enumerate(repeats))
     for _ in range(budget if gains else 0):

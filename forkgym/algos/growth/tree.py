@@ -1,4 +1,4 @@
-"""Forks between turns, at random."""
+"""Tree-GRPO's growth rule, which forks between turns at random."""
 
 from pydantic import Field
 
@@ -8,18 +8,19 @@ from forkgym.core.tree import Episode, Turn
 
 
 class RandomForks(PerTask):
-    """Tree-GRPO's growth (arXiv 2509.21240): chains * (1 + rounds * width) episodes per task.
+    """Tree-GRPO (arXiv 2509.21240) forks each chain at random points between turns.
 
     Each round forks every chain's tree at points drawn with replacement from its start and the
-    states between its turns.
+    states between its turns. A task gets chains * (1 + rounds * width) episodes.
     """
 
     chains: int = Field(2, ge=1)
+    """The episodes per task that are played before any forking. Each starts a tree of forks."""
     rounds: int = Field(1, ge=0)
     width: int = Field(2, ge=1)
     """Forks per chain and round."""
     keep: int = Field(0, ge=0)
-    """Train on only so many of a chain's episodes, drawn at random; 0 is all."""
+    """How many episodes of each chain's tree to train on, drawn at random. 0 keeps all."""
 
     async def grow(self, shoots: Shoots) -> None:
         points: list[list[Turn | None]] = [[None] for _ in range(self.chains)]

@@ -1,4 +1,4 @@
-"""Forks at surprising tokens."""
+"""TreeRL's growth rule, which forks at surprising tokens."""
 
 import heapq
 import itertools
@@ -13,15 +13,21 @@ from forkgym.core.tree import Episode
 
 
 class TreeRLGrowth(PerTask):
-    """TreeRL's EPTree (arXiv 2506.11902): chains * (1 + rounds * points * width) episodes."""
+    """TreeRL's EPTree (arXiv 2506.11902) forks each chain at its least likely tokens.
+
+    A task gets chains * (1 + rounds * points * width) episodes.
+    """
 
     chains: int = Field(6, ge=1)
+    """The episodes per task that are played from the start."""
     rounds: int = Field(1, ge=0)
     points: int = Field(2, ge=1)
-    """Tokens to fork at, per chain and round: those sampled with the least probability."""
+    """How many tokens to fork at, per chain and round. The least probable are chosen."""
     width: int = Field(2, ge=1)
+    """The forks at each of these tokens."""
     keep: int = Field(16, ge=1)
-    """Episodes to train on, drawn at random. One is a success if any is."""
+    """How many of a task's episodes to train on, drawn at random. If any episode succeeded, at
+    least one success is among them."""
     closing_words: tuple[str, ...] = ("answer", "conclusion")
     """A turn is not forked after a token that holds one of these."""
 

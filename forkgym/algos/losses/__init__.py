@@ -1,1 +1,4 @@
-"""From a batch of tokens to a scalar. Only tensor methods are used, so torch is not imported."""
+"""Losses, which turn a batch of tokens into a scalar to minimise.
+
+They use only the methods of tensors, so importing them does not import torch.
+"""

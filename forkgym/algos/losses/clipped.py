@@ -1,4 +1,4 @@
-"""The clipped policy gradient: a ratio over some scope, held within bounds."""
+"""Clipped policy-gradient losses: PPO's, and variants with other ratios or other bounds."""
 
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -13,17 +13,19 @@ if TYPE_CHECKING:
 
 Scope = Literal["token", "sentence", "turn", "episode", "prefix"]
 Bounds = tuple["Tensor", "Tensor", "Tensor | float | None"]
-"""The least and the greatest ratio, and the greatest that counts for a negative advantage."""
+"""The lower and upper clip bounds of the ratio, and the dual clip: the greatest ratio that counts
+for a negative advantage, or None."""
 
 
 class Bounded(Corrected):
-    """A subclass writes `bounds`."""
+    """The base of losses that clip a probability ratio as PPO does. A subclass writes `bounds`."""
 
     scope: Scope = "token"
-    """A ratio is a token's own, the geometric mean over its sentence, turn or episode, or the
-    product over its episode so far."""
+    """Which ratio a token gets. `token` is its own. `sentence`, `turn` and `episode` are the
+    geometric mean over that span, and `prefix` is the product over its episode so far."""
 
     def bounds(self, batch: TokenBatch) -> Bounds:
+        """The lower, upper and dual clip bounds, each for all tokens or for each token."""
         raise NotImplementedError
 
     @property
@@ -53,11 +55,13 @@ class Bounded(Corrected):
         return terms * self.corrections(batch)
 
     def ratio(self, batch: TokenBatch) -> "Tensor":
+        """Each token's ratio of current to old probability, pooled over `scope`."""
         if self.scope == "token":
             return parts.log_ratio(batch.logprobs, batch.old).exp()
         return parts.lifted(batch.logprobs, self.pooled(batch))
 
     def pooled(self, batch: TokenBatch) -> "Tensor":
+        """Each token's log-ratio pooled over a `scope` other than `token`, without a gradient."""
         gaps = parts.log_ratio(batch.logprobs.detach(), batch.old)
         if self.scope == "prefix":
             return parts.sum_so_far(gaps, batch.path_ids)
@@ -68,15 +72,23 @@ class Bounded(Corrected):
 
 
 class Clipped(Bounded):
-    """PPO's objective (arXiv 1707.06347), with one ratio per token or pooled over more."""
+    """PPO (arXiv 1707.06347) clips a probability ratio, per token or pooled over a longer span.
+
+    With `scope = "episode"` the ratio is that of GSPO (arXiv 2507.18071), which LUSPO
+    (arXiv 2602.05261) also uses. `call_damping` turns it into TN-GSPO's (arXiv 2606.27974).
+    """
 
     eps_low: float = Field(0.2, gt=0, le=1)
+    """The ratio's lower clip bound is 1 - `eps_low`."""
     eps_high: float = Field(0.2, gt=0)
+    """The ratio's upper clip bound is 1 + `eps_high`."""
     dual_clip: float | None = Field(None, gt=1)
     """The largest ratio that counts for a negative advantage."""
     call_damping: float = Field(0.0, ge=0)
+    """TN-GSPO divides an episode's log-ratio by 1 + `call_damping` * calls ** `call_power`, where
+    calls is the episode's number of tool calls."""
     call_power: float = Field(1.0, gt=0)
-    """TN-GSPO divides an episode's log-ratio by 1 + `call_damping` * its calls ** `call_power`."""
+    """The exponent in the formula of `call_damping`."""
 
     @model_validator(mode="after")
     def _damping_has_a_use(self) -> Self:
@@ -96,12 +108,15 @@ class Clipped(Bounded):
 
 
 class CTPO(Bounded):
-    """The product of the ratios so far, within bounds that widen with it (arXiv 2605.07331)."""
+    """CTPO (arXiv 2605.07331) clips the product of the ratios so far, within widening bounds."""
 
     scope: Scope = "prefix"
     log_low: float = Field(0.025, gt=0)
+    """At an episode's t-th token, the log-ratio's lower bound is -`log_low` * t ** `power`."""
     log_high: float = Field(0.05, gt=0)
+    """The log-ratio's upper bound is `log_high` * t ** `power`."""
     log_dual: float = Field(0.05, gt=0)
+    """For a negative advantage, the log-ratio counts only up to `log_dual` * t ** `power`."""
     power: float = Field(0.5, ge=0)
 
     def bounds(self, batch: TokenBatch) -> Bounds:
@@ -114,12 +129,16 @@ class CTPO(Bounded):
 
 
 class DCPOLoss(Bounded):
-    """DCPO's bounds, which are wider for an unlikely token (arXiv 2509.02333)."""
+    """DCPO (arXiv 2509.02333) clips the ratio within bounds that widen for unlikely tokens."""
 
     aggregation: Aggregation = "sequence_mean"
     eps_low: float = Field(0.16, gt=0)
+    """The lower bound is (1 + sqrt(max(0, 1 - 4 * `eps_low` / p))) / 2, for old probability p."""
     eps_high: float = Field(0.2, gt=0)
+    """The upper bound is (1 + sqrt(1 + 4 * `eps_high` / p)) / 2, capped at the greater of 10 and
+    `dual_clip`."""
     dual_clip: float = Field(10.0, gt=1)
+    """The largest ratio that counts for a negative advantage."""
 
     def bounds(self, batch: TokenBatch) -> Bounds:
         chance = batch.old.exp()

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 
 
 class Divergence(Objective):
-    """The generalised Jensen-Shannon divergence from the teacher (GKD, arXiv 2306.13649)."""
+    """GKD (arXiv 2306.13649) minimises the generalised Jensen-Shannon divergence from a teacher."""
 
     beta: float = Field(0.5, ge=0, le=1)
     """The teacher's share of the mixture. 0 is KL(teacher, student), and 1 the reverse."""
     temperature: float = Field(1.0, gt=0)
-    """For both models, on top of the sampling temperature."""
+    """Divides the logits of both models, on top of the sampling temperature."""
 
     @property
     def needs(self) -> tuple[str, ...]:

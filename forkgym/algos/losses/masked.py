@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 
 
 class SAO(Objective):
-    """SAO's mask: a ratio outside the bounds is dropped, whatever the sign (arXiv 2607.07508)."""
+    """SAO (arXiv 2607.07508) drops a token whose ratio is out of bounds, whatever its advantage."""
 
     eps_low: float = Field(0.3, gt=0, le=1)
+    """A token's ratio to the sampler's probability must be above 1 - `eps_low`."""
     eps_high: float = Field(5.0, gt=0)
+    """The ratio must also be below 1 + `eps_high`."""
 
     def terms(self, batch: TokenBatch) -> "Tensor":
         ratio = parts.log_ratio(batch.logprobs.detach(), batch.sampled).exp()
@@ -25,13 +27,20 @@ class SAO(Objective):
 
 
 class CPPO(Objective):
-    """Each token may drift by what its episode's earlier ones have left (arXiv 2606.10968)."""
+    """CPPO (arXiv 2606.10968) drops the tokens that drift beyond their episode's running budget.
+
+    A token's drift is the absolute difference between its current probability and the sampler's. It
+    may drift by what the episode's earlier tokens have left of the budget. A token is always kept
+    if its update moves it back towards the sampler's probability.
+    """
 
     delta: float = Field(0.15, gt=0)
+    """The budget at an episode's start, and the most weighted drift that one token may have."""
     w_min: float = Field(0.8, gt=0, le=1)
-    """The weight of an episode's last token's drift; its first has 1."""
+    """The weight of the drift of an episode's last token. Weights fall linearly to it from 1."""
     delta_b: float = Field(0.02, gt=0)
-    """The least drift that each token adds to the budget."""
+    """The least drift that each token adds to the budget. It adds the 0.9 quantile of its episode's
+    drifts, held between this value and twice this value."""
 
     @property
     def couples_turns(self) -> bool:

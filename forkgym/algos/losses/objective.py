@@ -15,16 +15,25 @@ Aggregation = Literal["token_mean", "sequence_mean", "constant", "balanced"]
 
 
 class Objective(Settings):
-    """A subclass writes `terms`, and sets `couples_turns` if a term reads other turns' tokens."""
+    """The base of losses that average a term for each token, and may add a KL penalty.
+
+    A subclass writes `terms`, and sets `couples_turns` if a term reads other turns' tokens.
+    `LossContract` explains the properties that the learner reads.
+    """
 
     aggregation: Aggregation = "token_mean"
-    """A sequence is an episode or, under turn scope, a turn. `constant` divides each episode's
-    sum by `length_constant`."""
+    """How the tokens' terms are averaged. `token_mean` is the mean over all tokens. `sequence_mean`
+    averages within each sequence first, which is an episode or, under turn scope, a turn.
+    `constant` divides each episode's sum by `length_constant`, as in Dr. GRPO (arXiv 2503.20783).
+    `balanced` averages the tokens of positive and of negative advantage apart (Balanced
+    Aggregation, arXiv 2605.04077)."""
     length_constant: float | None = Field(None, gt=0)
-    """By default 4096, the action tokens that the default limits allow an episode."""
+    """The divisor of the `constant` aggregation. By default it is 4096, the number of action tokens
+    that the default limits allow an episode."""
     kl_coef: float = Field(0.0, ge=0)
     """The weight of a penalty for leaving the weights that training started from."""
     kl_estimator: parts.Estimator = "k3"
+    """How that penalty estimates the KL divergence from the sampled tokens: see `parts.kl`."""
 
     @model_validator(mode="after")
     def _constant_has_a_use(self) -> Self:
@@ -33,6 +42,7 @@ class Objective(Settings):
         return self
 
     def terms(self, batch: TokenBatch) -> "Tensor":
+        """Each token's loss, of shape [tokens], before averaging and without the KL penalty."""
         raise NotImplementedError
 
     @property
@@ -68,7 +78,10 @@ class Objective(Settings):
         return loss + self.kl_coef * self.mean(drift, batch)
 
     def mean(self, terms: "Tensor", batch: TokenBatch) -> "Tensor":
-        """A path of weight 2 counts as two copies of itself, in the divisor too."""
+        """Average the tokens' terms by `aggregation`. For `balanced`, this is a token mean.
+
+        A path of weight 2 counts as two copies of itself, in the divisor too.
+        """
         if self.aggregation == "sequence_mean":
             return parts.token_mean(terms, _shares(batch, by_turn=self.turns_are_sequences))
         if self.aggregation == "constant":
@@ -78,10 +91,16 @@ class Objective(Settings):
 
 
 class Corrected(Objective):
-    """For ratios to the old policy, which may differ from the sampler that drew the tokens."""
+    """The base of losses that can correct for a gap between the sampler and the old policy.
+
+    Their ratios are taken against the old policy, which is the learner before the batch's first
+    update. The sampler that drew the tokens may have had other probabilities. With `correction =
+    "token"` and `correction_mode = "mask"`, a clipped loss is decoupled PPO (arXiv 2505.24298).
+    """
 
     correction: Literal["none", "token", "episode"] = "none"
-    """Weigh each term by old over sampled probability, of its token or of its whole episode."""
+    """Whether to weigh each term by an importance weight: the old probability divided by the
+    sampler's, either of its token or of its whole episode."""
     correction_cap: float = Field(2.0, gt=1)
     correction_mode: Literal["clamp", "mask"] = "clamp"
     """A weight over the cap is cut to it (truncated importance sampling), or to 0 (AReaL)."""
@@ -98,6 +117,7 @@ class Corrected(Objective):
         return super().separable and self.correction != "episode"
 
     def corrections(self, batch: TokenBatch) -> "Tensor":
+        """Each token's importance weight, after the cap. All are 1 without a `correction`."""
         if self.correction == "none":
             return batch.old.new_ones(1).expand_as(batch.old)
         gaps = batch.old - batch.sampled
@@ -109,15 +129,18 @@ class Corrected(Objective):
 
 
 def _shares(batch: TokenBatch, *, by_turn: bool = False) -> "Tensor":
-    """Each sequence's weight, shared among those of its tokens that a shaper has left one."""
+    """Share each sequence's weight among its tokens, but for those whose weight a shaper zeroed."""
     kept = (batch.weights > 0).to(batch.weights.dtype)
     sizes = parts.sum_within(kept, batch.turn_ids if by_turn else batch.path_ids)
     return batch.weights / sizes.clamp(min=1)
 
 
 def _balanced(terms: "Tensor", batch: TokenBatch) -> "Tensor":
-    """Balanced Aggregation (arXiv 2605.04077): in each group, a token mean for each sign of the
-    advantage, weighted by that sign's share of the episodes."""
+    """Average the terms by Balanced Aggregation (arXiv 2605.04077).
+
+    In each group, each sign of the advantage gets its own token mean, which is weighted by that
+    sign's share of the episodes.
+    """
     shares, groups = _shares(batch), batch.group_ids
     sides = groups * 3 + batch.advantages.sign().long() + 1
     sides = sides.unique(return_inverse=True)[1]

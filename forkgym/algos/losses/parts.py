@@ -1,4 +1,8 @@
-"""Pieces that losses share."""
+"""Tensor operations that losses and shapers share.
+
+`ids`, such as `TokenBatch.path_ids`, say which sequence each token belongs to. `sum_so_far`,
+`places` and `quantile_within` need them in ascending order.
+"""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -17,19 +21,20 @@ def sum_within(values: "Tensor", ids: "Tensor") -> "Tensor":
 
 
 def mean_within(values: "Tensor", ids: "Tensor") -> "Tensor":
-    # Not by `bincount`, which makes the host wait for a GPU, and would do so after every pack.
+    """For each token, the mean over the tokens with its id."""
+    # Counting with `bincount` would make the host wait for the GPU, after every forward pass.
     return sum_within(values, ids) / sum_within(ids.new_ones(len(ids)), ids)
 
 
 def sum_so_far(values: "Tensor", ids: "Tensor") -> "Tensor":
-    """For each token, the sum over those with its id up to and including itself."""
+    """For each token, the sum over the tokens with its id, up to and including itself."""
     # In double precision, since a difference of two long sums would lose the small terms.
     totals = values.double().cumsum(0)
     return (totals - (totals - values)[_starts(ids)]).to(values.dtype)
 
 
 def places(ids: "Tensor") -> "Tensor":
-    """For each token, how many with its id come before it."""
+    """For each token, how many tokens with its id come before it."""
     return ids.new_ones(len(ids)).cumsum(0) - 1 - _starts(ids)
 
 
@@ -48,10 +53,11 @@ def _starts(ids: "Tensor") -> "Tensor":
 
 
 def highest(values: "Tensor", among: "Tensor", count: int) -> "Tensor":
-    """A mask of so many of the tokens `among`. Ties go to the earlier.
+    """A mask of the `count` tokens with the highest values, out of those that `among` marks.
 
-    Tokens with equal contexts differ by rounding when they are in different packs, and the choice
-    must not depend on that. So values that are all but equal count as tied.
+    Ties go to the earlier token. Tokens with equal contexts differ by rounding when they are in
+    different forward passes, and the choice must not depend on that. So values that are almost
+    equal count as tied.
     """
     if not count:
         return among & False
@@ -62,21 +68,30 @@ def highest(values: "Tensor", among: "Tensor", count: int) -> "Tensor":
 
 
 def token_mean(values: "Tensor", weights: "Tensor") -> "Tensor":
+    """The weighted mean of the values, or 0 if all weights are 0."""
     return (values * weights).sum() / weights.sum().clamp(min=1e-12)
 
 
 def log_ratio(logprobs: "Tensor", old: "Tensor") -> "Tensor":
+    """The log of the probability ratio, clamped so that its exponential cannot overflow."""
     return (logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
 def lifted(logprobs: "Tensor", pooled: "Tensor") -> "Tensor":
-    """The ratio of a pooled log-ratio. Each token keeps only its own gradient, so that advantages
-    may vary within the pool."""
+    """A ratio with the value exp(`pooled`), whose gradient goes only to each token's own logprob.
+
+    `pooled` is a log-ratio pooled over several tokens, and is capped at 10 here. Since each token
+    keeps only its own gradient, advantages may vary within the pool.
+    """
     return (logprobs - logprobs.detach() + pooled.detach()).clamp(max=10.0).exp()
 
 
 def kl(logprobs: "Tensor", reference: "Tensor", estimator: Estimator) -> "Tensor":
-    """A per-token estimate of KL(policy, reference). `k3+` has k3's value and k2's gradient."""
+    """A per-token estimate of KL(policy, reference), from both models' log-probabilities.
+
+    With d = reference - logprobs, `k1` is -d, `k2` is d ** 2 / 2, and `k3` is exp(d) - d - 1,
+    capped at 10. `k3+` has k3's value and k2's gradient.
+    """
     gap = reference - logprobs
     if estimator == "k1":
         return -gap

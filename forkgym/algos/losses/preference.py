@@ -1,4 +1,4 @@
-"""Learning from pairs."""
+"""The DPO loss, which learns from pairs of a better and a worse path."""
 
 from typing import TYPE_CHECKING, ClassVar
 
@@ -13,15 +13,19 @@ if TYPE_CHECKING:
 
 
 class Preference(Settings):
-    """DPO (arXiv 2305.18290). A group is a pair of paths, with advantages of 1 and -1."""
+    """DPO (arXiv 2305.18290) trains the model to prefer the winner of each pair of paths.
+
+    Each group must be one pair: the winner with advantages of 1, and the loser with -1.
+    """
 
     needs: ClassVar[tuple[str, ...]] = ("reference",)
 
     beta: float = Field(0.1, gt=0)
+    """DPO's beta, which scales the margin between the two paths' log-ratios to the reference."""
     imitation: float = Field(0.01, ge=0)
     """The weight of the winners' mean negative log-likelihood."""
     turn_means: bool = False
-    """A turn counts by the mean over its tokens, and not by their sum."""
+    """Whether a turn's log-ratio is the mean over its tokens, and not their sum."""
 
     def __call__(self, batch: TokenBatch) -> "Tensor":
         assert batch.reference is not None

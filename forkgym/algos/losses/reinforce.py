@@ -1,4 +1,4 @@
-"""Minus the advantage times the log-probability, times a weight that has no gradient."""
+"""REINFORCE-style losses: -weight * advantage * log-probability, with no gradient in the weight."""
 
 import math
 from typing import TYPE_CHECKING, Literal, Self
@@ -14,16 +14,23 @@ if TYPE_CHECKING:
 
 
 class Reinforce(Objective):
-    """No ratio and no clip. With advantages of 1, this is supervised learning."""
+    """REINFORCE minimises -advantage * log-probability, with no ratio and no clip.
+
+    With advantages of 1, this is supervised learning.
+    """
 
     scale: float = Field(1.0, gt=0)
+    """A factor on each token's term. It does not apply to the KL penalty."""
 
     def terms(self, batch: TokenBatch) -> "Tensor":
         return -self.scale * batch.advantages * batch.logprobs
 
 
 class CISPO(Corrected):
-    """The weight is the clipped ratio, so no token loses its gradient (arXiv 2506.13585)."""
+    """CISPO (arXiv 2506.13585) weighs REINFORCE by the clipped ratio, so no gradient is cut off.
+
+    The ratio is clipped to between `weight_min` and `weight_max`.
+    """
 
     weight_min: float = Field(0.0, ge=0, le=1)
     weight_max: float = Field(5.0, ge=1)
@@ -35,9 +42,15 @@ class CISPO(Corrected):
 
 
 class VESPO(Corrected):
-    """The weight is a smooth bump over the product of a sequence's ratios (arXiv 2602.10693)."""
+    """VESPO (arXiv 2602.10693) weighs REINFORCE by a smooth function of the sequence's ratio.
+
+    With W the product of the ratios of a sequence's tokens, the weight is the bump W ** k *
+    exp(lambda * (1 - W)). A token uses `k_neg` and `lambda_neg` if its advantage is negative, and
+    otherwise `k_pos` and `lambda_pos`.
+    """
 
     scope: Literal["turn", "episode"] = "episode"
+    """Whether a sequence is a turn or a whole episode."""
     k_pos: float = Field(2.0, gt=0)
     lambda_pos: float = Field(3.0, ge=1e-4)
     k_neg: float = Field(3.0, gt=0)

@@ -1,1 +1,1 @@
-"""From a batch of paths to optimiser steps."""
+"""Schedules, which turn a batch of paths into optimiser steps."""

@@ -1,4 +1,4 @@
-"""One update for each turn index."""
+"""SeeUPO's schedule: one optimiser step for each turn index."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,15 @@ from forkgym.core.settings import Settings
 
 
 class LastTurnFirst(Settings):
-    """SeeUPO's updates (arXiv 2602.06554): each turn index in its own step, from the last.
+    """SeeUPO (arXiv 2602.06554) updates each turn index in its own step, last turn first.
 
-    An episode's earlier turns are weighted by how much likelier its later ones have become.
+    The advantages of an episode's earlier turns are multiplied by how much likelier its later turns
+    have become.
     """
 
     clip: float = Field(0.2, ge=0, lt=1)
+    """Each turn's probability ratio, and their running product, are clipped to within this distance
+    of 1."""
 
     def __call__(self, paths: Sequence[Path], loss: Loss, learner: Learner) -> dict[str, float]:
         if not any(path.turns for path in paths):

@@ -1,4 +1,4 @@
-"""The metrics of several optimiser steps as one row."""
+"""Combines the metrics of several optimiser steps into one row."""
 
 import statistics
 from collections import defaultdict
@@ -6,6 +6,11 @@ from collections.abc import Iterable
 
 
 def combined(steps: Iterable[dict[str, float]]) -> dict[str, float]:
+    """Merge the steps' metrics, each according to the end of its name.
+
+    Counts (`_tokens`, `_logprobs`) are summed, a `_max` is the largest value, and any other metric
+    is averaged.
+    """
     seen = defaultdict(list)
     for metrics in steps:
         for name, value in metrics.items():

@@ -1,4 +1,4 @@
-"""Passes over the whole batch."""
+"""The usual schedule: epochs of minibatches over the whole batch."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,12 @@ from forkgym.core.settings import Settings
 
 
 class Passes(Settings):
-    """Go over the batch `epochs` times, in `minibatches` steps each time."""
+    """Goes over the batch `epochs` times, in `minibatches` optimiser steps each time."""
 
     epochs: int = Field(1, ge=1)
     minibatches: int = Field(1, ge=1)
-    """A tree stays in one minibatch, so that its prefixes stay shared."""
+    """The optimiser steps in each epoch. A tree stays in one minibatch, so that its prefixes stay
+    shared."""
 
     def __call__(self, paths: Sequence[Path], loss: Loss, learner: Learner) -> dict[str, float]:
         places = {group: i for i, group in enumerate(dict.fromkeys(p.group for p in paths))}
@@ -25,7 +26,8 @@ class Passes(Settings):
         ]
         if len(parts) * self.epochs < 2:
             return learner.update(paths, loss)
-        # In the packs of its update, since in bfloat16 other packs would round a ratio past a clip.
+        # Score each minibatch by itself, so that it is packed as in its update. In bfloat16,
+        # another packing would round differently, and could push a ratio past a clip bound.
         olds = [learner.score([t for path in part for t in path.turns], loss) for part in parts]
         steps = [*zip(parts, olds, strict=True)] * self.epochs
         return combined(learner.update(part, loss, old) for part, old in steps)

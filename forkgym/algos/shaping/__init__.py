@@ -1,1 +1,4 @@
-"""Changes to rewards before credit, and to tokens before the loss. They stack."""
+"""Shapers, which change rewards before the credit rule or token batches before the loss.
+
+Several shapers can be used together.
+"""

@@ -1,4 +1,4 @@
-"""An entropy bonus over the likely tokens alone."""
+"""AEnt's shaper: an entropy bonus over the likely tokens alone."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -15,17 +15,23 @@ _NAME = "clamped_entropy"
 
 
 class AEnt(Settings):
-    """Rewards the entropy of all but the vocabulary's least likely part (arXiv 2509.03493)."""
+    """AEnt (arXiv 2509.03493) adds an entropy bonus that ignores the least likely tokens."""
 
     separable: ClassVar[bool] = True
 
     drop_fraction: float = Field(0.4, ge=0, lt=1)
+    """The share of the vocabulary that is left out of the entropy, least likely tokens first."""
     coef: float = Field(2e-4, gt=0)
+    """The weight of the bonus, or its starting weight if `rate` is above 0."""
     rate: float = Field(0.0, ge=0)
-    """How fast `coef` moves to keep the entropy in the band. The authors' option is 1e-3."""
+    """How fast the weight adapts to keep the entropy in `band`. 0 keeps it fixed, and the authors'
+    option is 1e-3."""
     band: tuple[float, float] = (0.05, 0.23)
+    """The lowest and highest entropy at which the weight stays as it is."""
     coef_range: tuple[float, float] = (1e-5, 3e-3)
+    """The least and greatest weight that adapting may reach."""
     warmup_steps: int = Field(29, ge=0)
+    """How many training steps pass before the weight adapts."""
 
     _coef: float | None = PrivateAttr(None)
     _steps: int = PrivateAttr(0)
@@ -44,6 +50,7 @@ class AEnt(Settings):
 
     @property
     def weight(self) -> float:
+        """The current weight of the bonus."""
         return self.coef if self._coef is None else self._coef
 
     def __call__(self, batch: TokenBatch) -> TokenBatch:
@@ -56,6 +63,7 @@ class AEnt(Settings):
         return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
 
     def adapt(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Move the weight against the entropy's distance from `band`, and report the one used."""
         used = self.weight
         self._steps += 1
         if self.rate and self._steps > self.warmup_steps and _NAME in metrics:

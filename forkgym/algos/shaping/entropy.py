@@ -15,21 +15,26 @@ if TYPE_CHECKING:
 
 
 def entropies(batch: TokenBatch) -> "Tensor":
+    """Each token's entropy, without a gradient. The shaper must have `entropy` in its `needs`."""
     assert batch.entropy is not None
     return batch.entropy.detach()
 
 
 def portion(share: float, among: "Tensor") -> float:
-    """Rounded, so that a tenth of 30 tokens is not a little over 3."""
+    """`share` times the number of tokens that `among` marks.
+
+    The product is rounded, so that a tenth of 30 tokens is not a little over 3.
+    """
     return round(share * int(among.sum()), 9)
 
 
 class ForkingTokens(Settings):
-    """Trains only the batch's most uncertain tokens (arXiv 2506.01939)."""
+    """Trains only the batch's forking tokens (arXiv 2506.01939), those of the highest entropy."""
 
     needs: ClassVar[tuple[str, ...]] = ("entropy",)
 
     top_fraction: float = Field(0.2, gt=0, le=1)
+    """The share of the batch's tokens that is trained on."""
 
     def __call__(self, batch: TokenBatch) -> TokenBatch:
         among = batch.weights > 0
@@ -38,7 +43,10 @@ class ForkingTokens(Settings):
 
 
 class EntropyAdvantage(Settings):
-    """Adds to the advantage of an uncertain token, but keeps its sign (arXiv 2506.14758)."""
+    """Adds an entropy bonus to each advantage, without changing its sign (arXiv 2506.14758).
+
+    The bonus is min(`alpha` * entropy, |advantage| / `kappa`).
+    """
 
     needs: ClassVar[tuple[str, ...]] = ("entropy",)
     separable: ClassVar[bool] = True
@@ -53,9 +61,14 @@ class EntropyAdvantage(Settings):
 
 
 class ArcherClip(Settings):
-    """A wider clip and less KL for each episode's most uncertain tokens (arXiv 2507.15778)."""
+    """Archer (arXiv 2507.15778) gives high-entropy tokens a wider clip and a smaller KL penalty.
+
+    The `eps_` settings are the clip widths of low- and high-entropy tokens, on both sides of 1. The
+    `kl_` settings are the weights of their KL penalties.
+    """
 
     quantile: float = Field(0.8, ge=0, le=1)
+    """A token has high entropy if it is above this quantile of its episode's entropies."""
     eps_low_entropy: float = Field(0.2, gt=0)
     eps_high_entropy: float = Field(0.5, gt=0)
     kl_low_entropy: float = Field(0.001, ge=0)
@@ -75,7 +88,7 @@ class ArcherClip(Settings):
         for coef, among in ((self.kl_low_entropy, ~high), (self.kl_high_entropy, high)):
             if coef:
                 assert batch.reference is not None
-                # Each class has a mean of its own.
+                # Scaled so that low- and high-entropy tokens are each averaged among themselves.
                 scale = coef * weights.sum() / (weights * among).sum().clamp(min=1e-12) * among
                 batch = batch.penalized(scale * parts.kl(batch.logprobs, batch.reference, "k3"))
         return batch

@@ -1,4 +1,4 @@
-"""Keeps unlikely but plausible tokens from being pushed out."""
+"""Lp-Reg's shaper, which keeps unlikely but plausible tokens from being trained away."""
 
 import math
 from dataclasses import replace
@@ -18,12 +18,18 @@ _REMOVED = -1e4
 
 
 class LpReg(Settings):
-    """Draws the least likely bad tokens to the old policy less its tail (arXiv 2510.03222)."""
+    """Lp-Reg (arXiv 2510.03222) protects the least likely tokens that have a negative advantage.
+
+    The proxy is the old policy without its tail, renormalised. If such a token is less likely than
+    the proxy finds it, it is not clipped, and a KL penalty draws it towards the proxy.
+    """
 
     min_p: float = Field(0.02, gt=0, lt=1)
-    """The tail is what is less likely than this share of the likeliest token."""
+    """The tail is the tokens whose probability is below this share of the likeliest token's."""
     low_fraction: float = Field(0.01, gt=0, le=1)
+    """The share of the tokens with a negative advantage that can be protected."""
     beta: float = Field(1.0, gt=0)
+    """The weight of the KL penalty."""
 
     @property
     def old_reductions(self) -> dict[str, Reduction]:

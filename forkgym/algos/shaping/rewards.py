@@ -1,4 +1,4 @@
-"""Rewards that only the credit rule sees."""
+"""Shapers that add rewards, which only the credit rule sees."""
 
 import logging
 import statistics
@@ -16,15 +16,16 @@ log = logging.getLogger(__name__)
 
 
 class Overlong(Settings):
-    """DAPO's penalty, which rises over the last tokens before a limit (arXiv 2503.14476)."""
+    """DAPO's overlong penalty (arXiv 2503.14476) rises over the last tokens before a limit."""
 
     limit: int | None = Field(None, ge=1)
-    """Of an episode's action tokens; by default the most that the run's budgets allow, and then the
-    last fifth of a turn's budget is charged alike."""
+    """The limit on an episode's action tokens. By default it is the most that the run's budgets
+    allow. In that case the longest turn is charged in the same way over the last fifth of a turn's
+    budget, and the larger of the two penalties applies."""
     buffer: int | None = Field(None, ge=1)
-    """By default a fifth of the limit."""
+    """Over how many tokens before the limit the penalty rises. By default a fifth of the limit."""
     penalty: float = Field(1.0, gt=0)
-    """At the limit."""
+    """The penalty at the limit. It rises linearly, and goes on rising past the limit."""
 
     @model_validator(mode="after")
     def _buffer_fits(self) -> Self:
@@ -33,12 +34,13 @@ class Overlong(Settings):
         return self
 
     def span(self, episode_tokens: int) -> tuple[float, float]:
-        """The tokens that are free, and those over which the penalty then rises."""
+        """How many tokens are free, and over how many more the penalty rises to `penalty`."""
         limit = self.limit or episode_tokens
         buffer = self.buffer or limit / 5
         return limit - buffer, buffer
 
     def pay(self, trees: Sequence[Tree], episode_tokens: int) -> dict[Turn, float]:
+        """The negative reward of each overlong episode, on its last turn."""
         free, buffer = self.span(episode_tokens)
         paid = {}
         for tree in trees:
@@ -55,19 +57,23 @@ class Overlong(Settings):
 
 
 class StepScores(Settings):
-    """Clip and Delta: pays a scorer's marks so that more steps earn no more (arXiv 2410.15115).
+    """Clip and Delta (arXiv 2410.15115) pays step scores so that more steps earn no more.
 
-    Where episodes part after a turn, it is paid the mean of what each way would pay it.
+    A step is a turn. Where episodes fork after a turn, it is paid the mean of what each
+    continuation would pay it.
     """
 
     detail: str = "step_score"
-    """Where a turn's `details` hold its score. A turn without one scores 0."""
+    """The key of a turn's `details` that holds its score. A turn without one scores 0."""
     clip: bool = True
+    """Whether to replace each score by min(score - `threshold`, 0)."""
     threshold: float = 0.5
     delta: bool = True
+    """Whether to pay a turn its score minus the next turn's. The last turn's score counts as 0."""
     weight: float = Field(1.0, gt=0)
 
     def pay(self, trees: Sequence[Tree], episode_tokens: int) -> dict[Turn, float]:
+        """Each turn's further reward: its score after Clip and Delta, times `weight`."""
         ways: defaultdict[Turn, dict[Turn | None, float]] = defaultdict(dict)
         for turns in (
             episode.turns for tree in trees for episode in tree.scored() if episode.turns

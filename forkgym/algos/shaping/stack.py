@@ -1,4 +1,4 @@
-"""A loss behind its shapers."""
+"""Combines a loss and its shapers into one loss."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 
 class Shaped:
-    """Each shaper gets the batch that the one before it made. None sees a demonstration."""
+    """A loss that passes each batch through the shapers in order, and then adds their penalties.
+
+    Each shaper gets the batch that the one before it made. Demonstrations that are mixed in go only
+    to the shaper's `mix`, and pass through no shaper.
+    """
 
     def __init__(self, loss: Loss, shapers: Sequence[Any]) -> None:
         self._loss = loss

@@ -1,4 +1,4 @@
-"""Holds entropy up by weighting surprising tokens."""
+"""STARE's shaper, which holds entropy up by reweighting surprising tokens."""
 
 import math
 from collections.abc import Mapping
@@ -14,24 +14,29 @@ from forkgym.core.settings import Settings
 
 
 class STARE(Settings):
-    """While entropy is low, the least likely good tokens weigh more (arXiv 2606.19236)."""
+    """STARE (arXiv 2606.19236) boosts the positive advantages of unlikely tokens at low entropy."""
 
     needs: ClassVar[tuple[str, ...]] = ("entropy",)
 
     target: float = Field(0.3, gt=0)
     """The mean entropy below which the weights apply."""
     top_fraction: float = Field(0.1, gt=0, le=1)
+    """The share of each sign's tokens that is reweighted, least likely first."""
     w_pos: float = Field(1.1, ge=1, le=1.5)
+    """The factor on the chosen positive advantages."""
     w_neg: float = Field(0.9, ge=0.5, le=1)
+    """The factor on the chosen negative advantages, if `two_sided`."""
     two_sided: bool = False
-    """The least likely bad tokens also weigh less."""
+    """Whether the least likely tokens of negative advantage also weigh less."""
     rate: float = Field(0.0, ge=0)
-    """How far the weights move each step, toward the target. The authors' option is 0.01."""
+    """How far the weights move each step: away from 1 while entropy is below `target`, and towards
+    1 while it is above. 0 keeps them fixed, and the authors' option is 0.01."""
 
     _weights: tuple[float, float] | None = PrivateAttr(None)
 
     @property
     def weights(self) -> tuple[float, float]:
+        """The current factors on positive and on negative advantages."""
         return self._weights or (self.w_pos, self.w_neg)
 
     def __call__(self, batch: TokenBatch) -> TokenBatch:
@@ -46,6 +51,7 @@ class STARE(Settings):
         return replace(batch, advantages=advantages)
 
     def adapt(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Move the weights by `rate`, and report the step's factor on positive advantages."""
         gap = self.target - metrics.get("entropy", self.target)
         move, (good, bad) = self.rate * ((gap > 0) - (gap < 0)), self.weights
         self._weights = (min(max(good + move, 1.0), 1.5), min(max(bad - move, 0.5), 1.0))

@@ -1,4 +1,4 @@
-"""Supervision inside a step of reinforcement learning."""
+"""Shapers that add supervision, from a teacher or from demonstrations, to an RL step."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 
 class Distillation(Settings):
-    """On-policy distillation: adds how much likelier the teacher finds each token."""
+    """On-policy distillation adds to each advantage how much likelier a teacher finds the token.
+
+    The term is the teacher's log-probability minus the policy's, clipped to between -`limit` and
+    `limit`, times `weight`.
+    """
 
     needs: ClassVar[tuple[str, ...]] = ("teacher",)
     separable: ClassVar[bool] = True
@@ -32,14 +36,17 @@ class Distillation(Settings):
 
 
 class CHORD(Settings):
-    """Mixes the imitation of demonstrations into the loss, with a weight mu (arXiv 2508.11408)."""
+    """CHORD (arXiv 2508.11408) mixes the imitation of demonstrations into the RL loss.
+
+    The imitation has the weight `mu`, and the RL loss has 1 - `mu`.
+    """
 
     needs: ClassVar[tuple[str, ...]] = ("demonstrations",)
 
     share: float = Field(0.2, gt=0, lt=1)
-    """Of a step's episodes, those that are demonstrations."""
+    """The share of a step's episodes that are demonstrations."""
     phi: bool = True
-    """Weigh a demonstration's token by p(1 - p)."""
+    """Whether to weigh a demonstration's token by p(1 - p), where p is its current probability."""
     mu_peak: float = Field(0.1, ge=0, le=1)
     mu_valley: float = Field(0.1, ge=0, le=1)
     warmup_steps: int = Field(0, ge=0)
@@ -49,7 +56,11 @@ class CHORD(Settings):
 
     @property
     def mu(self) -> float:
-        """It rises in a line from 0 to the peak, and then falls on a cosine to the valley."""
+        """The current weight of the imitation loss.
+
+        It rises linearly from 0 to `mu_peak` over `warmup_steps`, and then falls on a cosine to
+        `mu_valley` over `decay_steps`.
+        """
         if (past := self._steps - self.warmup_steps) < 0:
             return self.mu_peak * self._steps / self.warmup_steps
         if past >= self.decay_steps:
@@ -58,10 +69,11 @@ class CHORD(Settings):
         return self.mu_valley + (self.mu_peak - self.mu_valley) * height
 
     def demonstrations(self, episodes: int) -> int:
-        """How many go with so many sampled episodes."""
+        """How many demonstrations to add to a step that sampled `episodes` episodes."""
         return max(1, round(episodes * self.share / (1 - self.share)))
 
     def mix(self, batch: TokenBatch, loss: Loss) -> "Tensor":
+        """The weighted sum of imitation on the demonstrations and `loss` on the sampled tokens."""
         assert batch.demonstrated is not None
         shown, chances = batch.demonstrated, batch.logprobs.detach().exp()
         terms = -batch.logprobs * (chances * (1 - chances) if self.phi else 1)
@@ -69,6 +81,7 @@ class CHORD(Settings):
         return total if shown.all() else total + (1 - self.mu) * loss(batch.only(~shown))
 
     def adapt(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Advance the schedule of `mu` by one step, and report the value that was used."""
         used = self.mu
         self._steps += 1
         return {"chord_mu": used}

@@ -1,4 +1,4 @@
-"""A signal for the groups whose episodes all earned the same."""
+"""Shapers that give a learning signal to groups whose episodes all earned the same reward."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -12,7 +12,11 @@ from forkgym.core.settings import Settings
 
 
 class RLZVP(Settings):
-    """Uncertain tokens gain if all succeed, and sure ones lose if all fail (arXiv 2509.21880)."""
+    """RL-ZVP (arXiv 2509.21880) gives entropy-based advantages to groups with equal rewards.
+
+    If all episodes succeed, a token gains `alpha` times its entropy. If all fail, it loses `alpha`
+    times the gap to its episode's highest entropy, so confident tokens lose most.
+    """
 
     needs: ClassVar[tuple[str, ...]] = ("entropy",)
 
@@ -27,11 +31,17 @@ class RLZVP(Settings):
 
 
 class Miner(Settings):
-    """Where all succeed, the less confident episodes' unlikely tokens gain (arXiv 2601.04731)."""
+    """Miner (arXiv 2601.04731) favours the less confident episodes of a group that all succeeded.
+
+    An episode's confidence is its mean log-probability. If that is below the group's mean, each
+    token gains the difference times (1 - p) ** `gamma`, where p is the token's old probability. So
+    unlikely tokens gain most.
+    """
 
     gamma: float = Field(2.0, ge=0)
     budget: float = Field(0.0015, gt=0)
-    """The most that these advantages may add up to, as a share of the batch's ordinary ones."""
+    """The most that these gains may add up to, as a share of the sum of the batch's absolute
+    advantages."""
 
     def __call__(self, batch: TokenBatch) -> TokenBatch:
         assert batch.verdicts is not None
