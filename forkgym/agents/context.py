@@ -102,7 +102,8 @@ class Context(Settings):
         is_due = len(turns) >= self.turns + every and _age(parent) >= every
         if not (anew or is_due) and fits(None):
             return None
-        starts = range(max(0, len(turns) - self.turns) * (self.strategy == "window"), len(turns))
+        first = max(0, len(turns) - self.turns) if self.strategy == "window" else 0
+        starts = range(first, len(turns))
         start = starts[0]
         if not fits(self._from(turns, start)):
             place = bisect.bisect_left(starts, True, key=lambda at: fits(self._from(turns, at)))

@@ -170,7 +170,7 @@ def _read_turn(row: dict[str, Any], earlier: dict[int, Turn]) -> Turn:
 
 @functools.cache
 def _types() -> dict[str, TypeAdapter[Any]]:
-    """Of the fields of a turn that are plain data."""
+    """A validator for each field of a turn that is plain data."""
     others, config = {*_LINKS, *_MESSAGES, "message", "children"}, ConfigDict(allow_inf_nan=False)
     hints = typing.get_type_hints(Turn)
     return {name: TypeAdapter(hints[name], config=config) for name in hints.keys() - others}

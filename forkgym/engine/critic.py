@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from forkgym.core.critics import Target, Values
+from forkgym.core.errors import UsageError
 from forkgym.core.tree import Turn
 from forkgym.engine.arrays import upload
 from forkgym.engine.attention import Plan
@@ -36,6 +37,9 @@ class ValueLearner(Descent):
         self.slow = self._copies() if slow_copy else []
 
     def values(self, turns: Sequence[Turn], slow: bool = False) -> Values:
+        """What each head gives before each action id; with `slow`, by the target network."""
+        if slow:
+            self._need_slow_copy("slow=True")
         return self._packer.within_memory(lambda: self._values(turns, slow))
 
     def _values(self, turns: Sequence[Turn], slow: bool) -> Values:
@@ -47,6 +51,9 @@ class ValueLearner(Descent):
         return {turn: rows[at : at + turn.action_length] for turn, at in columns.items()}
 
     def fit(self, targets: Sequence[Target], follow: float = 0.0) -> dict[str, float]:
+        """Take one optimiser step, and move the target network by the share `follow`."""
+        if follow:
+            self._need_slow_copy("follow")
         try:
             loss = self._packer.within_memory(lambda: self.backward(targets))
             metrics = {"critic_loss": loss, "critic_grad_norm": self._step()}
@@ -56,6 +63,10 @@ class ValueLearner(Descent):
             for slow, parameter in zip(self.slow, self.parameters.values(), strict=True):
                 slow.lerp_(parameter.detach(), follow)
         return metrics
+
+    def _need_slow_copy(self, option: str) -> None:
+        if not self.slow:
+            raise UsageError(f"{option} needs a critic with CriticSpec(slow_copy=True).")
 
     def backward(self, targets: Sequence[Target]) -> float:
         """Add the gradient of the mean squared error, and return that error."""

@@ -298,7 +298,8 @@ class Env(Forkable):
         except BaseException:
             self._progress = None
             raise
-        for name in vars(self).keys() & {"reward", "finish", "score", "respond", "state_key"}:
+        if hidden := vars(self).keys() & {"reward", "finish", "score", "respond", "state_key"}:
+            name = min(hidden)
             raise UsageError(f"self.{name} hides the method Env.{name}. Rename the attribute.")
         if self._record:
             self._record.first = first

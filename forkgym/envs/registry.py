@@ -188,5 +188,6 @@ def _check_arguments(maker: Callable[..., Any], arguments: Mapping[str, Any]) ->
         raise UsageError("That function takes a base URL. Give an agent with --agent.")
     if all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
         known = parameters.keys() - {"self"}
-        for key in arguments.keys() - known:
+        if refused := sorted(arguments.keys() - known):
+            key = refused[0]
             raise UsageError(f"Unknown setting 'env_args.{key}'. {suggest(key, known)}")

@@ -341,7 +341,8 @@ def run(env: Any, model: Any, task: Mapping[str, Any], **settings: Any) -> Episo
         raise UsageError(
             "task must be a row, as a dict with the fields that the environment reads."
         )
-    for key in sorted(settings.keys() & {"data", "out", "samples", "limit", "split", "quiet"}):
+    if refused := settings.keys() & {"data", "out", "samples", "limit", "split", "quiet"}:
+        key = min(refused)
         raise UsageError(
             f"forkgym.run plays one task once and stores nothing, so it takes no {key}."
         )

@@ -90,7 +90,10 @@ class Factory:
         tools = [*self.example.tools, _ACT] if self.act else [*self.example.tools]
         functions = [tool.get("function", tool) for tool in tools]
         methods = {function["name"]: _method(function) for function in functions}
-        for name in (name for name in methods if name in ("reset", "get_reward") or name[0] == "_"):
+        if refused := [
+            name for name in methods if name in ("reset", "get_reward") or name[0] == "_"
+        ]:
+            name = refused[0]
             raise UsageError(f"TRL cannot offer a tool called {name!r}.")
         if len(methods) < len(tools):
             raise UsageError("The environment has a tool 'act' of its own.")

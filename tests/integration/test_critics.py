@@ -325,3 +325,13 @@ def test_a_damaged_critic_is_not_started_afresh(toy):
     Path("run/checkpoints/last/critic.safetensors").unlink()
     with pytest.raises(forkgym.UsageError, match="is damaged"):
         one_step(toy, "run", algo="ppo", steps=2)
+
+
+def test_a_target_network_that_was_not_asked_for_is_refused_before_any_step():
+    critic = ValueLearner(Network(kit.model()), Learning(), 1, slow_copy=False, seed=0)
+    turn = Turn(context_ids=[1], action_ids=[2])
+    with pytest.raises(forkgym.UsageError, match="slow=True needs"):
+        critic.values([turn], slow=True)
+    with pytest.raises(forkgym.UsageError, match="follow needs"):
+        critic.fit([Target(turn, 1.0)], follow=0.1)
+    assert critic.network.version == 0

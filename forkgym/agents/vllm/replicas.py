@@ -29,7 +29,7 @@ class Replicas:
         self._patience, self._restart = patience, restart
         self._lost: dict[VllmSampler, asyncio.Task[None]] = {}
         self._homes: dict[int, VllmSampler] = {}
-        self._turns = itertools.count()
+        self._round_robin = itertools.count()
         self._load: Act | None = None
         self._changing = asyncio.Lock()
         self._is_asleep = False
@@ -106,7 +106,7 @@ class Replicas:
             if not done:
                 raise ForkgymError("No vLLM server answers any more. Restart one, and resume.")
         if self._homes.get(tree) not in live:
-            self._homes[tree] = live[next(self._turns) % len(live)]
+            self._homes[tree] = live[next(self._round_robin) % len(live)]
             if len(self._homes) > _REMEMBERED_TREES:
                 del self._homes[next(iter(self._homes))]
         return self._homes[tree]

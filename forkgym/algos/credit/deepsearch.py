@@ -59,7 +59,8 @@ class DeepSearch(Settings):
             leaves = [1.0 if episode.solved else -1.0 for episode in episodes]
             for episode, leaf in zip(episodes, leaves, strict=True):
                 scores = [math.tanh(tallies.sums[turn]) for turn in episode.turns]
-                scores[-1:] = [leaf] * bool(scores)
+                if scores:
+                    scores[-1] = leaf
                 advantages = [score - mean(leaves) for score in scores]
                 paths.append(Path.per_turn(episode.turns, advantages, group=group))
         return paths

@@ -30,7 +30,7 @@ class FR3E(Settings):
                 prefixes[tuple(sources(episode))[: episode.inherited]].append(episode)
             values = {key: mean(e.reward for e in each) for key, each in prefixes.items()}
             for key, episodes in prefixes.items():
-                shorter = (other for other in values if other != key == other + key[len(other) :])
+                shorter = (p for p in values if len(p) < len(key) and key[: len(p)] == p)
                 before = values[max(shorter, key=len, default=key)]
                 # The exponent is capped, since the formula was made for rewards of 0 and 1.
                 factor = math.exp(min(before - values[key], 10))

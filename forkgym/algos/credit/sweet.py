@@ -74,7 +74,8 @@ class SweetRL(Learned):
 
     def note(self, task: Task, privileged: Callable[[Task], str]) -> str:
         """The text about a task that only the judge sees: its `fields`, or else `privileged`'s."""
-        for name in (name for name in self.fields if name not in task):
+        if missing := [name for name in self.fields if name not in task]:
+            name = missing[0]
             raise UsageError(
                 f"credit.fields: the task {task.id} has no {name!r}. {suggest(name, task)}"
             )

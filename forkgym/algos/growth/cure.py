@@ -11,7 +11,7 @@ from forkgym.algos.growth.shoots import (
     Shoots,
     drop_if_equal,
     own_positions,
-    sound,
+    without_errors,
 )
 from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, entropy
 from forkgym.core.tree import Episode
@@ -33,7 +33,9 @@ class CUREGrowth(PerTask):
     """The forks of each chain."""
 
     async def grow(self, shoots: Shoots) -> None:
-        chains = [episode for episode in sound(await shoots.start(self.chains)) if episode.turns]
+        chains = [
+            episode for episode in without_errors(await shoots.start(self.chains)) if episode.turns
+        ]
         picks = [self._pick(chain, shoots) for chain in chains]
         await shoots.fork([at for at in picks for _ in range(self.width)], "regenerated")
         drop_if_equal(shoots.tree, [episode.reward for episode in shoots.tree.scored()])

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from forkgym.algos.credit.state_graph import StateGraph
-from forkgym.algos.growth.shoots import PerTask, Position, Shoots, sound
+from forkgym.algos.growth.shoots import PerTask, Position, Shoots, without_errors
 from forkgym.core.tree import Episode
 
 
@@ -22,7 +22,7 @@ class OpenForks(PerTask):
     """The most open states of one chain to fork at. The earliest are taken."""
 
     async def grow(self, shoots: Shoots) -> None:
-        chains = sound(await shoots.start(self.chains))
+        chains = without_errors(await shoots.start(self.chains))
         points = [at for chain in chains for at in self._open(chain, chains)[: self.points]]
         await shoots.fork(points * self.width, "open", blind=True)
 

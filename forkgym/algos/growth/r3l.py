@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Shoots, sound
+from forkgym.algos.growth.shoots import PerTask, Shoots, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
 from forkgym.core.transcript import opening, transcript
@@ -46,7 +46,7 @@ class R3LGrowth(PerTask):
     """The most characters of an attempt that are shown for reflection. Its start is cut first."""
 
     async def grow(self, shoots: Shoots) -> None:
-        attempts = [e for e in sound(await shoots.start(self.attempts)) if e.turns]
+        attempts = [e for e in without_errors(await shoots.start(self.attempts)) if e.turns]
         reflections = await gather(self._reflect(attempt, shoots) for attempt in attempts)
         pairs = [pair for pair in zip(attempts, reflections, strict=True) if pair[1]]
         retries = await gather(self._retry(a, r, shoots) for a, r in pairs if r)

@@ -5,7 +5,14 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Position, Shoots, first_best, own_positions, sound
+from forkgym.algos.growth.shoots import (
+    PerTask,
+    Position,
+    Shoots,
+    first_best,
+    own_positions,
+    without_errors,
+)
 from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, candidates, entropy
 from forkgym.core.protocols import Vocabulary
 
@@ -29,7 +36,7 @@ class ROSEGrowth(PerTask):
                 played = await shoots.start(1)
             else:
                 played = await shoots.fork([first_best(scores)], "semantic", save=True)
-            for episode in sound(played):
+            for episode in without_errors(played):
                 for at in own_positions(episode):
                     scores[at] = semantic_entropy(at, shoots.rollouts.vocabulary)
 

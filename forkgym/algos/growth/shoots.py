@@ -92,7 +92,7 @@ class PerTask(Settings):
         raise NotImplementedError
 
 
-def sound(episodes: Iterable[Episode]) -> list[Episode]:
+def without_errors(episodes: Iterable[Episode]) -> list[Episode]:
     """The episodes that did not end in an error."""
     return [episode for episode in episodes if episode.last.error is None]
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from pydantic import Field, PrivateAttr
 
 from forkgym.algos.growth.predictor import Predictor, features
-from forkgym.algos.growth.shoots import Position, Shoots, sound
+from forkgym.algos.growth.shoots import Position, Shoots, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.protocols import Rollouts
 from forkgym.core.settings import Settings
@@ -39,7 +39,7 @@ class TRACEGrowth(Settings):
 
         points, repeats = [], []
         for shoots, episodes in zip(growing, played, strict=True):
-            for episode in sound(episodes):
+            for episode in without_errors(episodes):
                 for turn in episode.turns[1:]:
                     chance = self._predictor(features(shoots.tree.task, turn.parent))
                     points.append((shoots, Position(turn)))

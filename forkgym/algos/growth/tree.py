@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Shoots, sound
+from forkgym.algos.growth.shoots import PerTask, Shoots, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.tree import Episode, Turn
 
@@ -39,7 +39,7 @@ class RandomForks(PerTask):
                     leaves[chain].append(episode)
                     passed = episode.last.lineage()[:-1]
                     points[chain] += [turn for turn in passed if turn not in points[chain]]
-        for episodes in map(sound, leaves):
+        for episodes in map(without_errors, leaves):
             surplus = max(0, len(episodes) - (self.keep or len(episodes)))
             for episode in shoots.rng.sample(episodes, surplus):
                 episode.last.dropped = "not drawn"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Position, Shoots, own_positions, sound
+from forkgym.algos.growth.shoots import PerTask, Position, Shoots, own_positions, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.protocols import Vocabulary
 from forkgym.core.tree import Episode
@@ -42,7 +42,7 @@ class TreeRLGrowth(PerTask):
                 shoots.fork(at * self.width, "surprise", save=save) for at in picks
             )
             chains = [chain + new for chain, new in zip(chains, forks, strict=True)]
-        episodes = sound(itertools.chain(*chains))
+        episodes = without_errors(itertools.chain(*chains))
         shoots.rng.shuffle(episodes)
         if solved := [episode for episode in episodes if episode.solved]:
             first = shoots.rng.choice(solved)
@@ -53,7 +53,12 @@ class TreeRLGrowth(PerTask):
     def _pick(
         self, chain: list[Episode], taken: set[Position], vocabulary: Vocabulary
     ) -> list[Position]:
-        free = (at for e in sound(chain) for at in self._eligible(e, vocabulary) if at not in taken)
+        free = (
+            at
+            for e in without_errors(chain)
+            for at in self._eligible(e, vocabulary)
+            if at not in taken
+        )
         return heapq.nsmallest(self.points, free, key=lambda at: at.turn.logprobs[at.token] or 0.0)
 
     def _eligible(self, episode: Episode, vocabulary: Vocabulary) -> Iterator[Position]:

@@ -76,7 +76,9 @@ class ArcherClip(Settings):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ("entropy", *["reference"] * bool(self.kl_low_entropy or self.kl_high_entropy))
+        if self.kl_low_entropy or self.kl_high_entropy:
+            return ("entropy", "reference")
+        return ("entropy",)
 
     def __call__(self, batch: TokenBatch) -> TokenBatch:
         entropy, weights = entropies(batch), batch.weights

@@ -72,7 +72,7 @@ class Client:
                 f"Cannot reach a server at {self.url}: {error.message} Is it running?"
             ) from None
         except openai.AuthenticationError as error:
-            raise self._sorted(error) from None
+            raise self._classified(error) from None
         except (openai.APIError, ValueError):
             return []
         models = listing.get("data") if isinstance(listing, dict) else None
@@ -87,7 +87,7 @@ class Client:
         try:
             return await self._api.with_options(timeout=20).get(url, cast_to=object)
         except (openai.APIError, ValueError) as error:
-            raise self._sorted(error) from None
+            raise self._classified(error) from None
 
     async def choice(
         self, path: str, body: dict[str, Any], *, partial: bool = False
@@ -131,7 +131,7 @@ class Client:
         except TimeoutError:
             raise Transient(f"{self.url} gave no reply in {self.settings.timeout:g} s.") from None
         except (openai.APIError, ValueError) as error:
-            raise self._sorted(error) from None
+            raise self._classified(error) from None
         if isinstance(reply, str) and "completions" in path:
             raise Transient(f"{self.url} answered with no JSON: {self._safe(reply)!r:.200}")
         return reply
@@ -173,7 +173,7 @@ class Client:
         is_secret = len(self._key) >= _SHORTEST_SECRET
         return str(said).replace(self._key, "[key]") if is_secret else str(said)
 
-    def _sorted(self, error: Exception) -> Exception:
+    def _classified(self, error: Exception) -> Exception:
         """Convert an error of the `openai` library to the matching forkgym error."""
         if not isinstance(error, openai.APIStatusError):
             return Transient(f"The call to {self.url} failed: {self._safe(error)}")

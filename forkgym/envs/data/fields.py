@@ -47,7 +47,8 @@ def convert(rows: Sequence[Task], read: Callable[[Task], Mapping[str, Any]]) -> 
             ) from None
     mapped = {name for row in rows if isinstance(row, Row) for name in row.mapped}
     asked = {name for row in rows if isinstance(row, Row) for name in row.asked}
-    for name in sorted(mapped - asked):
+    if refused := sorted(mapped - asked):
+        name = refused[0]
         raise UsageError(f"columns.{name} names no field that is read. {suggest(name, asked)}")
     return tasks
 

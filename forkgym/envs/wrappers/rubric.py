@@ -73,7 +73,8 @@ class Rubric(TextWrapper):
         if info.get("state_key"):  # the judge sees the whole history, so all of it is state
             info["state_key"] = digest(info["state_key"], self.seen)
         self.parts.update(info.get("rewards") or ())
-        for name in sorted(self.parts & self.criteria.keys()):
+        if refused := sorted(self.parts & self.criteria.keys()):
+            name = refused[0]
             raise UsageError(f"The reward has a part {name!r} already. Rename that criterion.")
         if terminated:
             verdicts = run_sync(gather(self._meets(text) for text in self.criteria.values()))

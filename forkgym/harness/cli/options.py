@@ -61,7 +61,8 @@ def run_settings(flags: dict[str, Any]) -> dict[str, Any]:
 
     given = {k: v for k, v in flags.items() if v is not None and k not in ("config", "assignments")}
     assigned = parse_assignments(flags["assignments"] or ())
-    for key in given.keys() & assigned.keys():
+    if refused := sorted(given.keys() & assigned.keys()):
+        key = refused[0]
         raise UsageError(f"{key} is given twice: as a flag and with --set.")
     if "config" in assigned:
         raise UsageError("Give the config file as the first argument, not with --set.")

@@ -34,7 +34,8 @@ def compare(
     """Print the runs' curves of `metric` over `x`, write them to `out`, and return them."""
     if x not in _AXES:
         raise UsageError(f"Unknown axis {x!r}. {suggest(x, _AXES)}")
-    for path in (path for path in out if path.suffix not in _WRITERS):
+    if refused := [path for path in out if path.suffix not in _WRITERS]:
+        path = refused[0]
         raise UsageError(f"Cannot write {path.name}. Choose from: {', '.join(_WRITERS)}.")
     for run in runs[1:]:
         check_same_problem(runs[0], run)

@@ -33,7 +33,8 @@ def compare(runs: Sequence[StoredRun], out: Sequence[Path], console: Console) ->
     """Compare each evaluation with the first, and print, write and return the result."""
     if len(runs) < 2:
         raise UsageError("Give at least two evaluations.")
-    for path in (path for path in out if path.suffix != ".json"):
+    if refused := [path for path in out if path.suffix != ".json"]:
+        path = refused[0]
         raise UsageError(
             f"A comparison of evaluations is written as .json, and not as {path.name}."
         )

@@ -150,7 +150,8 @@ class RunConfig(Budgets):
         attempts = getattr(self, "attempts", None)
         used = {name: getattr(self, name) for name in ("env_args", "wrappers", "cue")}
         used |= {"context": self.context != Context(), "attempts": attempts and attempts.count > 1}
-        for name in (name for name in used if self.agent and used[name]):
+        if refused := [name for name in used if self.agent and used[name]]:
+            name = refused[0]
             raise ValueError(f"An agent runs its own loop, so {name} would have no effect")
         return self
 
@@ -307,7 +308,8 @@ class TrainConfig(RunConfig):
     @field_validator("shaping")
     @classmethod
     def _are_sections(cls, shaping: dict[str, Any]) -> dict[str, Any]:
-        for label in (label for label, own in shaping.items() if not isinstance(own, dict | bool)):
+        if refused := [label for label, own in shaping.items() if not isinstance(own, dict | bool)]:
+            label = refused[0]
             raise ValueError(
                 f"{label} must be true, false or a table, as in shaping.overlong.limit = 1000"
             )

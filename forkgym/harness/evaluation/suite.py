@@ -124,7 +124,8 @@ def _named(section: str, entries: object) -> dict[str, Values]:
             title = agent if isinstance(agent, str) else AGENT_ENV
         if not isinstance(title, str):
             raise UsageError(f'Each table under [[{section}]] needs {key} = "...".')
-        for whole in entry.keys() & {*_WHOLE_SUITE, *SECTIONS, *SECTIONS.values()} - {key}:
+        if refused := sorted(entry.keys() & {*_WHOLE_SUITE, *SECTIONS, *SECTIONS.values()} - {key}):
+            whole = refused[0]
             raise UsageError(f"{whole} does not belong under [[{section}]].")
         name = str(entry.get("name") or _short(title))
         if _file_name(name).casefold() in {_file_name(each).casefold() for each in named}:

@@ -98,7 +98,8 @@ class Mix(TaskSet):
         kept = [task for task in train if task.fingerprint not in taken]
         if repeats := len(train) - len(kept):
             log.warning("%d tasks are held out by another member, and are not trained on.", repeats)
-        for name in self._parts.keys() - {task[ENV] for task in kept}:
+        if refused := sorted(self._parts.keys() - {task[ENV] for task in kept}):
+            name = refused[0]
             raise UsageError(f"In {name}: other members hold out all of its training tasks.")
         return kept, held
 

@@ -37,7 +37,8 @@ class ALFWorld(Game):
         require("alfworld", "ALFWorld", "alfworld", "textworld")
         if not (folder := folder or os.environ.get("ALFWORLD_DATA")):
             raise UsageError("ALFWorld needs env_args.folder, with what alfworld-download fetches.")
-        for kind in sorted(set(kinds) - set(KINDS)):
+        if refused := sorted(set(kinds) - set(KINDS)):
+            kind = refused[0]
             raise UsageError(f"ALFWorld has no kind of task {kind!r}. {suggest(kind, KINDS)}")
         self.folder = Path(folder).expanduser().absolute()
         self.kinds = kinds

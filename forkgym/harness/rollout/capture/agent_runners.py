@@ -73,7 +73,8 @@ class Function:
             kind = CrashAfterRefusal if _follows_a_refusal(error) else EnvError
             raise kind(f"The agent failed: {located(error)}") from error
         finally:
-            for cancel in cancels * (not ended.is_set()):
+            pending = [] if ended.is_set() else [*cancels]
+            for cancel in pending:
                 with contextlib.suppress(RuntimeError):  # its loop has just closed
                     cancel()
                 await asyncio.to_thread(ended.wait, _GRACE_SECONDS)

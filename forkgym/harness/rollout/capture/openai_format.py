@@ -70,7 +70,8 @@ class ChatRequest(BaseModel):
             raise BadRequest(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
         except (ValueError, RecursionError, AttributeError):
             raise BadRequest("the body is no JSON object") from None
-        for name in (name for name in _UNSUPPORTED if data.get(name)):
+        if refused := [name for name in _UNSUPPORTED if data.get(name)]:
+            name = refused[0]
             raise BadRequest(f"{name} is not supported")
         return ask
 
@@ -195,7 +196,8 @@ def events(ask: ChatRequest, whole: dict[str, Any]) -> str:
 
 def _message(given: dict[str, Any]) -> Message:
     parts = given["content"] if isinstance(given.get("content"), list) else []
-    for kind in {part.get("type") for part in parts} - {"text"}:
+    if refused := sorted({part.get("type") for part in parts} - {"text"}, key=str):
+        kind = refused[0]
         raise ValueError(f"only text is supported, and not {kind!r}")
     fields = {key: given.get(key) for key in ("role", "content", "tool_calls", "reasoning_content")}
     fields |= {key: str(given.get(key) or "") for key in ("name", "tool_call_id")}

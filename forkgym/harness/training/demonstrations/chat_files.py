@@ -113,7 +113,8 @@ def _listed(value: Any, role: str) -> list[dict[str, Any]]:
     for each in value:
         if not ("role" in each and each.keys() & {"content", "tool_calls", *_UNREAD}):
             raise ValueError(f"a message needs a role and a content. It has: {', '.join(each)}")
-        for key in filter(each.get, _UNREAD):
+        if refused := list(filter(each.get, _UNREAD)):
+            key = refused[0]
             raise ValueError(f"a message's `{key}` is not read. Use `content` or `tool_calls`")
         parts = each["content"] if isinstance(each.get("content"), list) else ()
         if not all(isinstance(part.get("text"), str) for part in parts):
