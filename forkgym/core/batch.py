@@ -109,7 +109,7 @@ class Path:
 
     def after(self, tokens: int) -> "Path":
         """A copy of the path on which the first `tokens` action tokens do not count."""
-        counts = list(self.counts)
+        counts = [list(mask) for mask in self.counts]
         for number, mask in enumerate(self.counts):
             if tokens <= 0:
                 break

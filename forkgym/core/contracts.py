@@ -8,6 +8,7 @@ them from a part.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from forkgym.core.batch import Reduction, TokenBatch
@@ -54,12 +55,12 @@ class GrowthContract:
 
     @classmethod
     def of(cls, growth: object) -> Self:
-        forks = bool(getattr(growth, "forks", True))
+        forks = _flag(growth, "forks", default=True)
         return cls(
             needs=needs_of(growth),
             forks=forks,
-            whole_batch=bool(getattr(growth, "whole_batch", False)),
-            top_logprobs=_read(growth, "top_logprobs", int, "a whole number") or 0,
+            whole_batch=_flag(growth, "whole_batch", default=False),
+            top_logprobs=int(_read(growth, "top_logprobs", Integral, "a whole number") or 0),
             cue=_read(growth, "cue", str, "text"),
             has_lone_episodes=getattr(growth, "episodes", None) == 1 and not forks,
         )
@@ -80,7 +81,7 @@ class CreditContract:
         return cls(
             needs=needs_of(credit),
             critic=_read(credit, "critic", CriticSpec, "a forkgym.core.CriticSpec"),
-            warmup_steps=_read(credit, "warmup_steps", int | float, "a number") or 0,
+            warmup_steps=_read(credit, "warmup_steps", Real, "a number") or 0,
         )
 
 
@@ -111,9 +112,9 @@ class LossContract:
             needs=needs_of(loss),
             reductions=_read(loss, "reductions", Mapping, "a dict of functions") or {},
             old_reductions=_read(loss, "old_reductions", Mapping, "a dict of functions") or {},
-            separable=bool(getattr(loss, "separable", False)),
-            needs_advantage=bool(getattr(loss, "needs_advantage", False)),
-            couples_turns=bool(getattr(loss, "couples_turns", False)),
+            separable=_flag(loss, "separable", default=False),
+            needs_advantage=_flag(loss, "needs_advantage", default=False),
+            couples_turns=_flag(loss, "couples_turns", default=False),
             correction=getattr(loss, "correction", "none"),
             mean=mean if callable(mean) else None,
         )
@@ -173,9 +174,19 @@ def needs_of(part: object) -> frozenset[Need]:
 def _read(part: object, name: str, kind: Any, wanted: str) -> Any:
     """An attribute that must be of a certain type, or None if the part lacks it."""
     value = getattr(part, name, None)
-    if value is not None and not isinstance(value, kind):
+    if value is None or value is False:
+        return None
+    if not isinstance(value, kind):
         raise UsageError(f"{_name(part)}.{name} must be {wanted}, not {value!r:.80}.")
     return value
+
+
+def _flag(part: object, name: str, *, default: bool) -> bool:
+    """A true-or-false attribute. Text is refused, since "false" would count as true."""
+    value = getattr(part, name, default)
+    if isinstance(value, str):
+        raise UsageError(f"{_name(part)}.{name} must be True or False, not {value!r:.80}.")
+    return bool(value)
 
 
 def _method(part: object, name: str) -> Any:

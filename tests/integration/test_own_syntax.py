@@ -68,6 +68,31 @@ def test_a_strangers_run_cannot_have_its_syntax_imported(taught, monkeypatch, tm
     assert not Path("ran").exists()
 
 
+def test_trust_holds_for_one_command(taught, monkeypatch, tmp_path):
+    monkeypatch.setenv("FORKGYM_CACHE", str(tmp_path / "another user"))
+    settings = {"env": "forkgym/Directory-v0", "model": "run", "limit": 1, "quiet": True}
+    forkgym.evaluate(**settings, trust=True)
+    with pytest.raises(UsageError, match="could run code"):
+        forkgym.evaluate(**settings)
+    with pytest.raises(UsageError, match="would run code"):
+        forkgym.export("run", "sft", "rows.jsonl", quiet=True)
+    forkgym.evaluate(**settings, chat={"syntax": "syntax.py:ActionLines"})
+    forkgym.export("run", "model", "served", quiet=True)
+    assert Path("served/agent.json").exists()
+
+
+def test_two_syntaxes_can_be_compared_and_an_edited_one_does_not_resume(tiny):
+    shutil.copy(SYNTAX.rpartition(":")[0], "syntax.py")
+    settings = {"env": Agree, "model": tiny, "limit": 2, "sampling": {"max_tokens": 1}}
+    own = settings | {"chat": {"syntax": "syntax.py:ActionLines"}, "out": "own"}
+    forkgym.evaluate(**own)
+    forkgym.evaluate(**settings, chat={"syntax": "python"}, out="python")
+    assert forkgym.compare("python", "own")["comparisons"][0]["mean_reward"]["difference"] == 0
+    Path("syntax.py").write_text(Path("syntax.py").read_text().replace("ACTION", "DO"))
+    with pytest.raises(UsageError, match="the call syntax's file differs"):
+        forkgym.evaluate(**own)
+
+
 @pytest.mark.parametrize(
     ("syntax", "message"),
     [("hermez", "Give auto, hermes"), ("collections:Counter", "must have a `name`")],

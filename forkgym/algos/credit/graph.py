@@ -36,7 +36,8 @@ class Graph(Settings):
                 path = Path.per_turn(
                     episode.turns, own, weight=graph.weights[episode.last], group=group
                 )
-                paths.append(path.after(_before_hindsight(episode, graph)))
+                inherited = _before_hindsight(episode, graph)
+                paths.append(path.after(inherited) if inherited else path)
         return paths
 
     def _advantages(self, graph: StateGraph) -> dict[Turn, float]:

@@ -119,7 +119,7 @@ class Corrected(Objective):
     def corrections(self, batch: TokenBatch) -> "Tensor":
         """Each token's importance weight, after the cap. All are 1 without a `correction`."""
         if self.correction == "none":
-            return batch.old.new_ones(1).expand_as(batch.old)
+            return batch.old.new_ones(len(batch.old))
         gaps = batch.old - batch.sampled
         if self.correction == "episode":
             gaps = parts.sum_within(gaps, batch.path_ids)

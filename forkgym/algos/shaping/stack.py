@@ -24,7 +24,7 @@ class Shaped:
         self._loss = loss
         self._mean = LossContract.of(loss).mean
         contracts = [ShaperContract.of(shaper) for shaper in shapers]
-        self._shapers = [contract.shape for contract in contracts if contract.shape]
+        self._shapers = [contract.shape for contract in contracts if contract.shape is not None]
         self._mix = next((contract.mix for contract in contracts if contract.mix), None)
 
         # As a loss, it asks for all that any of its members asks for.

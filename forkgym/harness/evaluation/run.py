@@ -46,7 +46,8 @@ async def run_evaluation(
     tasks = _tasks(config, taskset, has_training_data)
     tags = stats.chosen_tags(tasks, config.by)
     described = resume.describe_run(config, "eval", taskset.files, data_hash=digest(tasks))
-    trust.remember_syntax(described)
+    if not config.trust:  # with it, the syntax may be a stranger's, accepted for this run alone
+        trust.remember_syntax(config.chat.syntax)
     with claim(config, "eval") as folder:
         store = tree_store.TreeStore(folder, len(tasks))
         same = resume.resumes(folder, described, lambda: _has_answers(store.path))

@@ -44,6 +44,7 @@ _HASHES = {
     "record.demonstrations_hash": "the demonstrations differ",
     "record.warm_start_hash": "the warm start's demonstrations differ",
     "record.template_hash": "the chat template differs",
+    "record.syntax_hash": "the call syntax's file differs",
     "record.env_hash": "the environment's file differs, or a wrapper's or the agent's",
 }
 # The settings that may change on resuming.
@@ -71,12 +72,14 @@ def describe_run(
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     values = config.model_dump(exclude={"out"}, exclude_none=True)
+    syntax_file = config.chat.syntax.rpartition(":")[0]
     record |= {
         "model_hash": fingerprint(Path(config.model)) if os.path.isdir(config.model) else None,
         "teacher_hash": os.path.isdir(values.get("teacher", ""))
         and fingerprint(Path(values["teacher"])),
         "shaping_order": [label for label, own in values.get("shaping", {}).items() if own],
         "template_hash": config.chat.template and fingerprint(Path(config.chat.template)),
+        "syntax_hash": syntax_file.endswith(".py") and fingerprint(Path(syntax_file)),
         "env_hash": "".join(map(fingerprint, [*env_files, *_named_code(values)])),
     }
     known = {key: value for key, value in record.items() if value}
@@ -164,9 +167,9 @@ def _defaults(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _named_code(values: Mapping[str, Any]) -> Iterator[Path]:
-    """The files of wrappers, users, scorers and call syntaxes that are given as `FILE.py:name`."""
+    """The files of wrappers, users and scorers that are given as `FILE.py:name`."""
     for key, value in flatten(values):
-        is_argument = re.match(r"(mix\.\d+\.)?(env_args|wrappers)\.|chat\.syntax", key)
+        is_argument = re.match(r"(mix\.\d+\.)?(env_args|wrappers)\.", key)
         if (
             is_argument
             and isinstance(value, str)

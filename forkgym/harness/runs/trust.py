@@ -28,10 +28,10 @@ def remember(written: Mapping[str, Any]) -> None:
         path.touch()
 
 
-def remember_syntax(written: Mapping[str, Any]) -> None:
-    """Like `remember`, for an evaluation, from whose config only the call syntax is ever taken."""
-    if _own_syntax(written):
-        remember(written)
+def remember_syntax(name: str) -> None:
+    """Note that the user has named this call syntax. That vouches for nothing else in any run."""
+    if is_users_own(name):
+        remember({"chat": {"syntax": name}})
 
 
 def is_own(written: Mapping[str, Any]) -> bool:
@@ -59,11 +59,12 @@ def check(file: Path, written: Mapping[str, Any], taken: Values, given: Values) 
 
 def check_syntax(file: Path, written: Mapping[str, Any]) -> None:
     """Refuse to import the call syntax that someone else's run names."""
-    if _own_syntax(written) and not is_own(written):
+    syntax = _own_syntax(written)
+    if syntax and not (is_own(written) or is_own(syntax)):
         raise UsageError(
             f"{file} was not written by you on this machine, and its chat.syntax = "
-            f"{written['chat']['syntax']!r:.200} would run code. Read both files. To trust them, "
-            "run that config again with its folder as --out."
+            f"{written['chat']['syntax']!r:.200} would run code. Read that code. To accept it, "
+            "give that setting yourself in any forkgym eval."
         )
 
 

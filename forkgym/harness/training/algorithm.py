@@ -78,7 +78,8 @@ class Algorithm:
 
     def budgets(self, config: TrainConfig) -> TrainConfig:
         """The config, with as many `top_logprobs` a token as the growth rule needs."""
-        count = max(config.sampling.top_logprobs, self.growth_contract.top_logprobs)
+        # Read anew, since a rule with state may ask for more as the run goes on.
+        count = max(config.sampling.top_logprobs, GrowthContract.of(self.growth).top_logprobs)
         sampling = config.sampling.model_copy(update={"top_logprobs": count})
         return config.model_copy(update={"sampling": sampling})
 

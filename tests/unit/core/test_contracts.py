@@ -4,6 +4,7 @@ import pytest
 
 import forkgym
 from forkgym import UsageError
+from forkgym.algos.shaping.stack import Shaped
 from forkgym.core.contracts import GrowthContract, LossContract
 from tests.support.toy import Agree
 
@@ -32,6 +33,7 @@ def test_one_need_may_be_given_without_its_tuple():
     [
         ("loss", {"needs": ("entropi",)}, "unknown 'entropi'. Did you mean 'entropy'"),
         ("shaping", {"needs": ("refrence",)}, "Did you mean 'reference'"),
+        ("loss", {"separable": "false"}, "separable must be True or False"),
         ("credit", {"needs": 1}, "needs must be a tuple of names"),
         ("growth", {"top_logprobs": "5"}, "top_logprobs must be a whole number, not '5'"),
         ("credit", {"critic": "value"}, "critic must be a forkgym.core.CriticSpec"),
@@ -43,3 +45,12 @@ def test_one_need_may_be_given_without_its_tuple():
 def test_a_wrong_attribute_is_refused_before_the_model_is_looked_for(kind, attributes, message):
     with pytest.raises(UsageError, match=message):
         forkgym.train(env=Agree, model="no such model", **{kind: part(kind, **attributes)})
+
+
+def test_a_shaper_that_counts_as_false_still_shapes():
+    class WithHistory(list):
+        def __call__(self, batch):
+            raise KeyError("it was called")
+
+    with pytest.raises(KeyError, match="it was called"):
+        Shaped(part("loss"), [WithHistory()])(None)
