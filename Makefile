@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal -rfEs
+BY_REQUEST := slow or vllm or worlds or peers
 
-.PHONY: install quickstart test test-gpu test-peers test-slow test-vllm test-worlds fuzz lint
+.PHONY: install quickstart test test-all test-long test-gpu test-peers test-slow test-vllm test-worlds fuzz lint
 
 install: .venv/.installed
 
@@ -32,10 +34,16 @@ quickstart: install
 # Tests start hundreds of processes, which would each compile the package where none may cache it.
 test: install
 	$(BIN)/python -m compileall -q forkgym
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -rfEs
+	$(PYTEST) -m 'not (long or $(BY_REQUEST))'
+
+test-long: install
+	$(BIN)/python -m compileall -q forkgym
+	$(PYTEST) -m 'long and not ($(BY_REQUEST))'
+
+test-all: test test-long test-slow test-peers test-vllm test-worlds
 
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+	$(PYTEST) -m slow
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

@@ -19,6 +19,8 @@ from tests.integration.test_training import assert_same_run
 from tests.support import kit
 from tests.support.envs import Letters, Sums
 
+pytestmark = pytest.mark.long
+
 SUMS = f"{kit.ENVS}:Sums"
 
 

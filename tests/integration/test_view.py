@@ -16,6 +16,8 @@ from forkgym.harness.viewer import run_data
 from tests.support import kit
 from tests.support.envs import Sums
 
+pytestmark = pytest.mark.long
+
 NASTY = "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
 
 

@@ -18,6 +18,8 @@ from forkgym.harness.config.values import parse_assignments
 from tests.support import kit, toy
 from tests.support.faulty_server import chat, serve
 
+pytestmark = pytest.mark.long
+
 PAGES = sorted([*kit.ROOT.glob("*.md"), *kit.ROOT.glob("docs/**/*.md")])
 STOCK = kit.ROOT / "examples/stock"
 KEYS = {*TrainConfig.model_fields, *EvalConfig.model_fields, "envs", "models", "project"}

@@ -19,6 +19,8 @@ from forkgym.engine.last_layer import LastFeedForward
 from forkgym.engine.learner import PackedLearner
 from tests.support import kit
 
+pytestmark = pytest.mark.long
+
 FAULTY_CHECK = """
 import os, time
 

@@ -6,7 +6,11 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
+
 from tests.support import kit
+
+pytestmark = pytest.mark.long
 
 
 def run(*command):

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import kit
 
+pytestmark = pytest.mark.long
+
 RECIPES = """
 from forkgym.algos import GRPO, Clipped
 

@@ -18,6 +18,8 @@ from tests.support import kit
 from tests.support.toy import Agree
 from tests.unit.agents.test_context import Long
 
+pytestmark = pytest.mark.long
+
 CALL = '\n{"name": "read_skill", "arguments": {"name": "a"}}\n'
 FOLLOWS = {
     "anything else": ["<tool_call>", "yes."],

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ SHARED = Path(os.environ.get("FORKGYM_SHARED", ROOT.parent / "shared"))
 CHATML = (ROOT / "tests/templates/chatml.jinja").read_text()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+SANDBOX = pytest.mark.skipif(not shutil.which("bwrap"), reason="it needs bubblewrap")
 ENVS = ROOT / "tests/support/envs.py"
 
 # Options for `model`. A window is longer than the engine's probe, and shorter than random trees.

@@ -227,6 +227,7 @@ def test_template_arguments_apply_and_a_misspelt_one_is_refused():
         renderer("qwen3", template_args={"enable_thinkng": False})
 
 
+@pytest.mark.long
 def test_the_real_tokenizer_of_smollm2():
     made = Renderer.load(kit.SMOL, Chat())
     *_, second, last = play(

@@ -23,6 +23,7 @@ def started(cls=Counter, **task):
     return env
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("id", kit.built_in_ids())
 def test_gymnasiums_own_checker_passes(id):
     with warnings.catch_warnings(action="error"), gymnasium.make(id, **kit.env_args(id)) as env:
