@@ -70,6 +70,7 @@ def test_the_examples_solve_their_tasks_with_the_oracles_replies(agent):
     assert all(turn.history is None for episode in episodes for turn in episode.turns)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("file", ["sdk.py", kit.slow("plain.py")])
 def test_the_real_models_recorded_log_probabilities_are_the_learners(file):
     small = {"steps": 1, "tasks_per_step": 2, "validation": {"tasks": 0}, "growth": {"episodes": 4}}

@@ -116,5 +116,5 @@ values = st.sampled_from(
 @given(st.lists(st.tuples(keys, values).map("=".join), max_size=2))
 def test_any_setting_is_taken_or_refused(read, assignments):
     with contextlib.suppress(UsageError):
-        config, _ = read(None, {"env": "e", "model": "m"} | parse_assignments(assignments))
+        config, *_ = read(None, {"env": "e", "model": "m"} | parse_assignments(assignments))
         assert config.model and config.env

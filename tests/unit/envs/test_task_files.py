@@ -13,6 +13,7 @@ from forkgym import Task, UsageError
 from forkgym.envs import Math, Search, read_tasks
 from forkgym.envs.data import tasks
 from forkgym.envs.env import prepare
+from tests.support import kit
 
 ROWS = [
     {"id": "007", "question": 'Is "a, b"; é\nright?', "answer": "3.10"},
@@ -98,6 +99,7 @@ def test_the_size_limit_holds_after_unpacking(monkeypatch):
         read("t.jsonl.gz", gzip.compress(LINES.encode() * 10_000))
 
 
+@kit.SANDBOX
 def test_parquet():
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "t.parquet")
     assert read_tasks("t.parquet") == ROWS
@@ -108,6 +110,7 @@ def test_parquet():
         prepare(Math(), read_tasks("gap.parquet"))
 
 
+@kit.SANDBOX
 def test_a_hugging_face_data_set_by_config_and_split(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     Path("set").mkdir()
@@ -124,6 +127,7 @@ def test_a_hugging_face_data_set_by_config_and_split(tmp_path, monkeypatch):
     assert (summary["tasks"], summary["success_rate"]) == (1, 1)
 
 
+@kit.SANDBOX
 def test_names_in_another_case_and_numbers_for_text():
     rows = read("t.jsonl", '{"ID": 5, "Question": 12, "ANSWER": 3.10, "Split": "Test"}')
     assert prepare(Math(), rows) == [
@@ -133,6 +137,7 @@ def test_names_in_another_case_and_numbers_for_text():
     assert (task["entry_point"], task.get("N"), "N" in task) == ("f", None, False)
 
 
+@kit.SANDBOX
 def test_columns_are_mapped_and_a_missing_one_says_how():
     rows = read("t.jsonl", '\n{"Frage": "1+1?", "answer": "no", "result": {"value": 2}}')
     with pytest.raises(UsageError, match=r"t.jsonl, line 2: .* columns.question=NAME"):
@@ -144,6 +149,7 @@ def test_columns_are_mapped_and_a_missing_one_says_how():
         read_tasks("t.jsonl", columns={"question": "Frge"})
 
 
+@kit.SANDBOX
 def test_a_mapped_column_wins_and_a_misspelt_field_is_refused():
     row = {"question": "?", "answer": "7", "gold": ["4", "5"], "context": "Text."}
     read("t.jsonl", json.dumps(row))
@@ -170,6 +176,7 @@ def test_a_saved_data_set_with_single_precision():
     assert read_tasks("hf:saved") == [{"answer": 1234.56}]
 
 
+@kit.SANDBOX
 def test_a_runs_columns_hold_for_other_data_too(tiny):
     read("t.csv", "question,final,answer\n" + "".join(f"{n}?,8,999\n" for n in range(4)))
     small = {"model": tiny, "sampling": {"max_tokens": 1}, "steps": 0, "quiet": True}

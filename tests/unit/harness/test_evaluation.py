@@ -44,7 +44,7 @@ def test_a_run_is_evaluated_on_what_it_held_out_or_else_with_a_warning(letters, 
 
 VARIANTS = """
 import forkgym, gymnasium
-from tests.envs import Letters
+from tests.support.envs import Letters
 
 @forkgym.register("test/Hard-v0", pay=3)
 @forkgym.register("test/Easy-v0", pay=9)

@@ -16,6 +16,7 @@ DIRECTORY = {"env": "forkgym/Directory-v0", "weight": 3}
 LETTERS = {"env": f"{kit.ENVS}:Letters"}
 
 
+@kit.SANDBOX
 def test_each_member_is_played_by_its_own_environment_and_reported_apart():
     Path("sub").mkdir()
     Path("sub/t.csv").write_text("Frage,answer\n1+1?,2\n")
@@ -63,6 +64,7 @@ def test_a_wrong_mix_is_named(settings, message):
         forkgym.evaluate(**settings, model="oracle", quiet=True)
 
 
+@kit.SANDBOX
 def test_what_one_member_holds_out_no_other_trains_on():
     rows = [json.dumps({"question": f"{n}+1?", "answer": n + 1}) for n in range(20)]
     Path("all.jsonl").write_text("\n".join(rows))
