@@ -2,6 +2,7 @@
 
 import random
 import re
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +25,10 @@ class MultiHop(Search):
         It writes only what it has read. Where a name or the answer has not been shown, it gives
         up, so that the warm start leaves the episode out and does not teach the model to invent.
         """
+        answer = task["answers"][0]
+        # The training slice has three "no" for each "yes", and a small model would learn only that.
+        if answer == "no" and zlib.crc32(task["question"].encode()) % 3:
+            return Message("assistant", GIVE_UP)
         shown = "\n".join(m.content for m in messages if m.role in ("user", "tool"))
         searches = sum(message.role == "tool" for message in messages)
         titles = list(dict.fromkeys(title for title, _ in task["support"]))
@@ -32,7 +37,6 @@ class MultiHop(Search):
             if name is None:
                 return Message("assistant", GIVE_UP)
             return Message("assistant", tool_calls=(ToolCall("search", {"query": name}),))
-        answer = task["answers"][0]
         if answer in YES_OR_NO:
             return Message("assistant", answer)
         return Message("assistant", as_shown(answer, shown) or GIVE_UP)

@@ -77,7 +77,7 @@ def film_question(film_text, person_text, **changes):
     ("row", "replies"),
     [
         (film_question("By Ada Ferro.", "Born in Tarsk."), ["Red Dune", "Ada Ferro", "Tarsk"]),
-        (film_question("By Ada Ferro.", "Born.", answer="no"), ["Red Dune", "Ada Ferro", "no"]),
+        (film_question("By Ada Ferro.", "Born.", answer="yes"), ["Red Dune", "Ada Ferro", "yes"]),
         (film_question("By a newcomer.", "Born in Tarsk."), ["Red Dune", "I cannot tell."]),
         (
             film_question("By Ada Ferro.", "She made many films. Born in Tarsk."),
@@ -92,6 +92,12 @@ def test_the_multihop_oracle_writes_only_what_it_has_read(row, replies):
     said = [message for message in episode.last.conversation() if message.role == "assistant"]
     queries = [message.tool_calls[0].arguments["query"] for message in said[:-1]]
     assert [*queries, said[-1].content] == replies
+
+
+def test_the_multihop_oracle_shows_a_third_of_the_questions_whose_answer_is_no():
+    oracle = load_object(f"{MULTIHOP}:MultiHop").oracle
+    tasks = [{"question": f"Is {n} old?", "answers": ["no"], "support": []} for n in range(300)]
+    assert 80 < sum(oracle(task, []).content == "no" for task in tasks) < 120
 
 
 def test_the_multihop_curriculum_plays_each_open_question_once_also_across_a_resume():
