@@ -21,7 +21,7 @@ def id_array(ids: Sequence[int]) -> Ints:
 
 
 def joined_ids(first: Ints, *more: Sequence[int]) -> Ints:
-    """Token ids end to end, in a new array. Those that are in arrays are copied only once."""
+    """Token ids end to end, in a new array. Unlike `id_array`, it copies an array only once."""
     buffers = [ids if isinstance(ids, array.array) else array.array("I", ids) for ids in more]
     return np.frombuffer(bytearray().join([first.data, *buffers]), dtype=np.int32)
 

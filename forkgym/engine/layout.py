@@ -84,11 +84,11 @@ class Layout:
 
     def counted(self, *, sampled: bool = False) -> Tensor:
         """Which computed columns count on some path; with `sampled`, on one that was sampled."""
-        is_wanted = ~self._fields["demonstrated"]
-        if not sampled:
-            is_wanted.fill_(True)
-        is_counted = is_wanted
-        if self._index is not None:
+        is_demonstrated = self._fields["demonstrated"]
+        is_wanted = ~is_demonstrated if sampled else is_demonstrated.new_ones(self.size)
+        if self._index is None:
+            is_counted = is_wanted
+        else:
             is_counted = torch.zeros_like(self.recorded, dtype=torch.bool)
             is_counted.index_fill_(0, self._index[is_wanted], True)
         is_counted[self._computed_columns :].fill_(False)
@@ -113,7 +113,7 @@ class Layout:
         return TokenBatch(**fields, **self._fields, reduced=reduced, sampled=sampled)
 
     def _by_token(self, by_column: Tensor) -> Tensor:
-        """A copy, since a loss may change its batch in place, with an entry for each token."""
+        """Each token's value, from its column. It is a copy, since a loss may edit its batch."""
         if self._index is None:
             return by_column.clone()
         return by_column.index_select(0, self._index)
