@@ -11,6 +11,11 @@ import forkgym
 from tests.support import kit
 from tests.support import toy as toys
 
+# The support modules that assert, so that a failure there shows its values.
+pytest.register_assert_rewrite(
+    "tests.support.gradients", "tests.support.ranks", "tests.support.stored_runs"
+)
+
 # The same examples every time, except under `make fuzz`.
 _unhurried = {
     "deadline": None,

@@ -18,7 +18,7 @@ from forkgym.core import tree_format
 from forkgym.core.errors import PolicyError
 from forkgym.envs import Directory, read_tasks
 from tests.support import kit
-from tests.unit.agents.test_context import assert_no_credit
+from tests.support.stored_runs import assert_no_credit
 
 EXAMPLES = kit.ROOT / "examples/agents"
 COMPANY = list(Directory(train_tasks=6, test_tasks=3).load_tasks())

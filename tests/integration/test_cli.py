@@ -12,8 +12,8 @@ import pytest
 import tomli_w
 
 import forkgym
-from tests.integration.test_training import assert_same_run, rows
 from tests.support import kit
+from tests.support.stored_runs import assert_same_run, rows
 
 DIRECTORY = ("--env", "forkgym/Directory-v0")
 

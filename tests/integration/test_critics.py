@@ -19,8 +19,8 @@ from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Compute, Learning
 from tests.support import kit
+from tests.support.gradients import random_paths
 from tests.support.toy import one_step
-from tests.unit.engine.test_packing import DEVICES, random_paths
 
 
 def estimates(credit, tree, value, beyond=None):
@@ -107,7 +107,7 @@ def test_a_replay_keeps_contexts_and_forgets_the_oldest_tree():
         copy.load(*replay.texts())
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", kit.DEVICES)
 @pytest.mark.parametrize("rank", [0, 4])
 def test_a_critic_shares_the_policys_weights_and_never_moves_them(tiny, rank, device):
     settings = Learning(lora_rank=rank, lr=0.01, recompute=True)
@@ -131,7 +131,7 @@ def test_a_critic_shares_the_policys_weights_and_never_moves_them(tiny, rank, de
     assert (critic.values(turns) == values) == bool(rank)  # all weights are the critic's base too
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", kit.DEVICES)
 def test_packed_values_and_their_gradient_are_the_plain_ones(device):
     turns = list(dict.fromkeys(turn for path in random_paths(1) for turn in path.turns))
     probes = [*turns, *map(before, turns), *map(after, turns)]

@@ -45,7 +45,7 @@ def taught(tiny):
     forkgym.sft(env=Reads, model=tiny, chat={"syntax": "syntax.py:ActionLines"}, out="run", **small)
 
 
-def test_demonstrations_are_written_in_it_and_the_trained_model_keeps_it(taught):
+def test_it_is_taught_and_kept_but_never_imported_for_a_stranger(taught, monkeypatch, tmp_path):
     (tree,) = forkgym.read_trees("run")
     assert kit.tokenizer().decode(tree.roots[0].action_ids).startswith(CALL)
     forkgym.export("run", "model", "served", quiet=True)
@@ -54,9 +54,6 @@ def test_demonstrations_are_written_in_it_and_the_trained_model_keeps_it(taught)
         (tree,) = forkgym.read_trees(f"{model}-scores")
         assert "ACTION name" in kit.tokenizer().decode(tree.roots[0].context_ids)
 
-
-def test_a_strangers_run_cannot_have_its_syntax_imported(taught, monkeypatch, tmp_path):
-    forkgym.export("run", "model", "served", quiet=True)
     monkeypatch.setenv("FORKGYM_CACHE", str(tmp_path / "another user"))
     Path("syntax.py").write_text("open('ran', 'w')")
     for model in ("run", "served"):

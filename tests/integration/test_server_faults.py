@@ -153,13 +153,9 @@ def train(server, letters, **settings):
         return forkgym.train(**letters, base_url=url, **options | settings)
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [("adapter", "samples from the base model"), ("temperature", "processed_logprobs")],
-)
-def test_a_server_that_ignores_something_fails_loudly(tiny, letters, fault, message):
-    with pytest.raises(MismatchError, match=message):
-        train(FakeVllm(tiny, fault), letters)
+def test_a_server_that_ignores_the_temperature_fails_loudly(tiny, letters):
+    with pytest.raises(MismatchError, match="processed_logprobs"):
+        train(FakeVllm(tiny, "temperature"), letters)
 
 
 def test_an_ignored_adapter_is_found_before_the_first_step_however_small_the_updates(tiny, letters):

@@ -69,6 +69,12 @@ def dice(dice_file):
         yield server
 
 
+@pytest.fixture(scope="module")
+def directory():
+    with served("forkgym/Directory-v0") as server:
+        yield server
+
+
 def load(server):
     about = page(f"{server.url}/forkgym")
     return about["sessions"], about["saved_forks"]
@@ -92,10 +98,9 @@ def test_a_served_environment_plays_as_it_does_at_home():
     assert server.returncode == 0
 
 
-def test_it_passes_the_audit():
-    with served("forkgym/Directory-v0") as server:
-        assert forkgym.check(OpenEnv, env_args={"url": server.url}, limit=2, max_turns=3).passed
-        assert eventually(lambda: load(server) == (0, 0))
+def test_it_passes_the_audit(directory):
+    assert forkgym.check(OpenEnv, env_args={"url": directory.url}, limit=2, max_turns=3).passed
+    assert eventually(lambda: load(directory) == (0, 0))
 
 
 def test_forks_are_made_on_the_server_and_a_seed_redraws_their_future(dice):
@@ -240,12 +245,11 @@ def test_a_token_is_needed_beyond_loopback_and_is_never_stored(dice_file, monkey
         forkgym.evaluate(env_args=arguments, **settings)
 
 
-def test_rows_choose_among_the_servers_tasks_and_keep_their_splits():
-    with served("forkgym/Directory-v0") as server:
-        rows = [{"id": "test-1", "split": "train"}, {"id": "train-0"}]
-        forkgym.export(OpenEnv, "tasks", "tasks.jsonl", env_args={"url": server.url}, data=rows)
-        with pytest.raises(UsageError, match="one of the server's tasks"):
-            forkgym.run(OpenEnv, lambda *_: "", {"id": "none"}, env_args={"url": server.url})
+def test_rows_choose_among_the_servers_tasks_and_keep_their_splits(directory):
+    rows = [{"id": "test-1", "split": "train"}, {"id": "train-0"}]
+    forkgym.export(OpenEnv, "tasks", "tasks.jsonl", env_args={"url": directory.url}, data=rows)
+    with pytest.raises(UsageError, match="one of the server's tasks"):
+        forkgym.run(OpenEnv, lambda *_: "", {"id": "none"}, env_args={"url": directory.url})
     assert [task.split for task in read_tasks("tasks.jsonl")] == ["test", "train"]
 
 

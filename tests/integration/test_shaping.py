@@ -242,7 +242,7 @@ def test_naming_a_shaper_keeps_the_earlier_ones_and_their_settings():
     assert parse_assignments(flags) == {"shaping": {"overlong": {"limit": 6}, "stare": {}}}
 
 
-def test_a_shaper_of_ones_own_by_its_file(toy):
+def test_a_shaper_of_ones_own_may_be_named_by_its_file_or_have_nothing_but_adapt(toy):
     Path("mine.py").write_text(
         "import dataclasses\n"
         "def double(batch):\n"
@@ -251,6 +251,13 @@ def test_a_shaper_of_ones_own_by_its_file(toy):
     _, (plain,) = one_step(toy, "plain")
     _, (doubled,) = one_step(toy, "doubled", shaping="mine.py:double")
     assert doubled["grad_norm"] == pytest.approx(2 * plain["grad_norm"], rel=1e-3)
+
+    class Watcher:
+        def adapt(self, metrics):
+            return {"twice_the_norm": 2 * metrics["grad_norm"]}
+
+    _, (watched,) = one_step(toy, "watched", shaping=Watcher())
+    assert watched["twice_the_norm"] == 2 * plain["grad_norm"] > 0
 
 
 @pytest.mark.parametrize(
@@ -304,13 +311,3 @@ def test_what_makes_no_sense_is_refused_before_a_model_is_loaded(toy, settings, 
     with pytest.raises(UsageError, match=complaint):
         one_step(toy, "run", **settings, model="no/such-model")
     assert not Path("run").exists()
-
-
-def test_a_shaper_may_have_nothing_but_adapt(toy):
-    class Watcher:
-        def adapt(self, metrics):
-            return {"twice_the_norm": 2 * metrics["grad_norm"]}
-
-    _, (watched,) = one_step(toy, "watched", shaping=Watcher())
-    _, (plain,) = one_step(toy, "plain")
-    assert watched["twice_the_norm"] == 2 * plain["grad_norm"] > 0

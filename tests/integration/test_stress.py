@@ -15,9 +15,9 @@ import forkgym
 from forkgym import ForkgymError, UsageError
 from forkgym.core.concurrency import run_sync
 from forkgym.harness.runs import checkpoints
-from tests.integration.test_training import assert_same_run
 from tests.support import kit
 from tests.support.envs import Letters, Sums
+from tests.support.stored_runs import assert_same_run
 
 pytestmark = pytest.mark.long
 

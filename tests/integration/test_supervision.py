@@ -24,8 +24,8 @@ from forkgym.harness import resolve
 from forkgym.harness.training.demonstrations.chat_files import read_chat
 from forkgym.harness.training.demonstrations.retokenize import as_sampled
 from tests.support import kit
+from tests.support.templates import REFUSED
 from tests.support.toy import Agree, one_step
-from tests.unit.agents.test_templates import REFUSED
 
 ASK, YES = {"role": "user", "content": "Is it?"}, {"role": "assistant", "content": "yes."}
 CALL = {

@@ -6,7 +6,6 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import forkgym
@@ -16,26 +15,7 @@ from forkgym.harness import resolve
 from forkgym.harness.runs import checkpoints
 from forkgym.harness.runs.claim import claim
 from tests.support import kit
-
-
-def rows(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
-
-
-def played(run):
-    return [
-        (tree.meta["step"], tree.task.id, [(t.action_ids, t.versions) for t in tree.turns()])
-        for tree in forkgym.read_trees(run)
-    ]
-
-
-def assert_same_run(one, other):
-    assert played(one) == played(other)
-    files = sorted(Path(one, "checkpoints/last").glob("*.safetensors"))
-    assert len(files) == 2
-    for file in files:
-        theirs = load_file(Path(other, "checkpoints/last", file.name))
-        torch.testing.assert_close(load_file(file), theirs, rtol=0, atol=0)
+from tests.support.stored_runs import assert_same_run, played, rows
 
 
 @pytest.mark.parametrize(
@@ -158,7 +138,7 @@ def test_training_goes_on_from_another_runs_adapter(letters):
         forkgym.train(**letters | {"model": "first"}, learner={"lora_rank": 4})
 
 
-def test_a_folder_with_other_results_is_never_written_to(letters):
+def test_a_folder_with_other_results_or_without_its_steps_is_never_written_to(letters):
     forkgym.train(**letters, steps=1, out="run")
     before = {path: path.read_bytes() for path in Path("run").glob("*.*") if path.is_file()}
     for changed, message in [
@@ -174,6 +154,12 @@ def test_a_folder_with_other_results_is_never_written_to(letters):
     with claim(config, "train"), pytest.raises(UsageError, match="Another run"):
         forkgym.train(**letters, out="run")
     assert before == {path: path.read_bytes() for path in before}
+
+    shutil.copytree("run", "copy", ignore=shutil.ignore_patterns("step-*"))
+    for changed in ({}, {"seed": 1}):
+        with pytest.raises(UsageError, match="another --out"):
+            forkgym.train(**letters, out="copy", **changed)
+    assert Path("copy/checkpoints/last/adapter_model.safetensors").exists()
 
 
 def test_the_stored_config_is_complete_and_repeats_the_run(letters):
@@ -216,15 +202,6 @@ def test_a_credit_rule_may_be_a_generator(letters):
 def test_a_malformed_part_is_named(letters, kind, part):
     with pytest.raises(UsageError, match=f"A {kind}"):
         forkgym.train(**letters, **{kind: part})
-
-
-def test_a_copy_without_its_step_folders_is_not_wiped(letters):
-    forkgym.train(**letters, steps=1, out="run")
-    shutil.copytree("run", "copy", ignore=shutil.ignore_patterns("step-*"))
-    for changed in ({}, {"seed": 1}):
-        with pytest.raises(UsageError, match="another --out"):
-            forkgym.train(**letters, out="copy", **changed)
-    assert Path("copy/checkpoints/last/adapter_model.safetensors").exists()
 
 
 def test_a_moved_run_with_a_cut_log_resumes_and_stays_readable(letters, tiny, caplog):

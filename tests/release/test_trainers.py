@@ -15,8 +15,8 @@ import forkgym
 from forkgym import UsageError
 from forkgym.envs import read_tasks
 from tests.support import kit
+from tests.support.envs import Long
 from tests.support.toy import Agree
-from tests.unit.agents.test_context import Long
 
 pytestmark = pytest.mark.long
 

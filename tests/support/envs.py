@@ -78,3 +78,35 @@ class Sums(forkgym.ToolEnv):
 
     def score(self, answer):
         return float(answer == str(self.task["n"]))
+
+
+class Long(forkgym.Env):
+    """Go on."""
+
+    def __init__(self, turns=100):
+        self.turns = turns
+
+    async def start(self, task):
+        self.turn = 0
+        return "Begin."
+
+    async def respond(self, message):
+        self.turn += 1
+        self.reward(len(message.content) % 2)
+        if self.turn == self.turns:
+            self.finish()
+        return f"observation {self.turn}"
+
+    async def score(self, answer):
+        return 0
+
+    def state_key(self):
+        return str(self.turn)
+
+    @staticmethod
+    def oracle(task, messages):
+        return f"reply {sum(m.role == 'assistant' for m in messages) + 1}"
+
+    @staticmethod
+    def privileged(task):
+        return "a hint"

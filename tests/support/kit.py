@@ -25,6 +25,7 @@ SHARED = Path(os.environ.get("FORKGYM_SHARED", ROOT.parent / "shared"))
 CHATML = (ROOT / "tests/templates/chatml.jinja").read_text()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 SANDBOX = pytest.mark.skipif(not shutil.which("bwrap"), reason="it needs bubblewrap")
 ENVS = ROOT / "tests/support/envs.py"
 

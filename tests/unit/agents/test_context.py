@@ -10,12 +10,14 @@ import forkgym
 from forkgym import Message, UsageError
 from forkgym.agents import ScriptedPolicy
 from forkgym.agents.context import ELIDED
-from forkgym.algos import GiGPO, Graph
+from forkgym.algos import Graph
 from forkgym.algos.credit.state_graph import StateGraph
 from forkgym.algos.parts import PARTS
 from forkgym.core.tree import Episode
 from forkgym.envs import read_tasks
 from tests.support import kit
+from tests.support.envs import Long
+from tests.support.stored_runs import assert_no_credit
 from tests.support.toy import Agree, one_step
 
 STRATEGIES = {
@@ -25,38 +27,6 @@ STRATEGIES = {
     "elide": {"strategy": "elide", "turns": 2},
     "summary": {"strategy": "summary", "summary_tokens": 6, "summary_prompt": "Sum up."},
 }
-
-
-class Long(forkgym.Env):
-    """Go on."""
-
-    def __init__(self, turns=100):
-        self.turns = turns
-
-    async def start(self, task):
-        self.turn = 0
-        return "Begin."
-
-    async def respond(self, message):
-        self.turn += 1
-        self.reward(len(message.content) % 2)
-        if self.turn == self.turns:
-            self.finish()
-        return f"observation {self.turn}"
-
-    async def score(self, answer):
-        return 0
-
-    def state_key(self):
-        return str(self.turn)
-
-    @staticmethod
-    def oracle(task, messages):
-        return f"reply {sum(m.role == 'assistant' for m in messages) + 1}"
-
-    @staticmethod
-    def privileged(task):
-        return "a hint"
 
 
 def shown(context, turns=5, **settings):
@@ -219,14 +189,6 @@ def test_without_a_tokenizer_the_size_is_estimated():
 def test_settings_that_would_do_nothing_are_refused(settings, complaint):
     with pytest.raises(UsageError, match=complaint):
         forkgym.run(Long, lambda *_: Message("assistant"), {"id": 1}, **settings)
-
-
-def assert_no_credit(run):
-    (tree,) = forkgym.read_trees(run)
-    for turn in tree.turns():
-        turn.action_ids = [1]
-    paths = GiGPO()([tree])
-    assert {value for path in paths for (value,) in path.advantages} == {0}
 
 
 def test_equal_episodes_get_no_credit_from_gigpo():

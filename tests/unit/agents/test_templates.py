@@ -15,8 +15,9 @@ from forkgym.algos import Flat
 from forkgym.core.sampling import Request
 from forkgym.core.tree import Turn, stored
 from tests.support import kit
+from tests.support.calls import BROKEN
 from tests.support.envs import Counter
-from tests.unit.core.test_calls import BROKEN
+from tests.support.templates import REFUSED
 
 NUMBERS = ("context_ids", "action_ids", "logprobs", "versions")
 SYNTAX = {
@@ -28,7 +29,6 @@ SYNTAX = {
     "qwen3.5": "xml",
     "llama3.1": "json",
 }
-REFUSED = {"deepseek-v3.1": "DeepSeek", "gpt-oss": "Harmony"}
 # The templates that rewrite a reply's reasoning once it is in the past.
 REWRITING = {"qwen3", "qwen3.5", "deepseek-v3.1"}
 FILES = {

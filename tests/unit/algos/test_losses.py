@@ -16,7 +16,7 @@ from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Learning
 from tests.support import kit
-from tests.unit.engine.test_packing import DEVICES, random_paths, take_gradients
+from tests.support.gradients import random_paths, take_gradients
 
 CLIPPED = algos.Clipped()
 # Settings under which each rule has something to do in a small batch of a random model.
@@ -128,7 +128,7 @@ def moved(seed, scale, device):
     return model.to(device)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", kit.DEVICES)
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_packing_and_splitting_change_no_gradient_and_observations_get_none(name, device):
     loss = Shaped(*OBJECTIVES[name])

@@ -7,22 +7,7 @@ import pytest
 from forkgym import ToolCall
 from forkgym.core.syntax.named import SYNTAXES
 from forkgym.core.syntax.replies import final_answer, parse_reply
-
-FIELDS = {
-    "text": {"type": "string"},
-    "count": {"type": "integer"},
-    "flag": {"type": "boolean"},
-    "items": {"type": "array"},
-    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": FIELDS}}}]
-BROKEN = {
-    "hermes": '<tool_call>\n{"name": "f", "arguments": {"count": 2,,}}\n</tool_call>',
-    "xml": "<tool_call>\n<function=f>\n<parameter=count>\n2\n</function>\n</tool_call>",
-    "json": '{"name": "f", "parameters": {"count": 2,,}}',
-    "python": "f(count=2,,)",
-}
-every_syntax = pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=SYNTAXES)
+from tests.support.calls import BROKEN, TOOLS, every_syntax
 
 
 def call(**arguments):

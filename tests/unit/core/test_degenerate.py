@@ -6,7 +6,7 @@ from forkgym.algos.growth.r3l import read_report
 from forkgym.core.syntax.replies import parse_reply
 from forkgym.envs.builtin.search.scoring import set_scores
 from forkgym.envs.builtin.tool_use.retail.outputs import tells
-from tests.unit.core.test_calls import TOOLS, every_syntax
+from tests.support.calls import TOOLS, every_syntax
 
 PIECES = ["\n", "- \n", "1", "1, ", "a;", "a\n", "f(\n", "{", " "]
 pytestmark = [pytest.mark.timeout(60), pytest.mark.parametrize("piece", PIECES)]

@@ -20,7 +20,7 @@ from forkgym.harness.config.values import parse_assignments
 from forkgym.harness.metrics import stats
 from forkgym.harness.runs import tree_store
 from tests.support import strategies as s
-from tests.unit.core.test_calls import TOOLS, every_syntax
+from tests.support.calls import TOOLS, every_syntax
 
 JSON = (*'{}[],:"\\\n ', "", "null", "true", "NaN", "1e999", "-1", "9" * 400, '"\\ud83d"')
 CALLS = (

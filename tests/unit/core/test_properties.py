@@ -19,8 +19,8 @@ from forkgym.core.tree import Tree, Turn, compact
 from forkgym.envs import CallCost, TurnLimit, read_tasks
 from forkgym.harness.config.values import parse_assignments
 from tests.support import strategies as s
+from tests.support.calls import TOOLS
 from tests.support.envs import Counter
-from tests.unit.core.test_calls import TOOLS
 
 
 def plain(tree):

@@ -17,9 +17,9 @@ from forkgym.engine.network import Network
 from forkgym.engine.settings import Compute, Learning
 from forkgym.engine.weights import load_model
 from forkgym.envs import read_tasks
-from tests.distributed.test_ranks import CASES, assert_same, launch
 from tests.support import kit, toy
-from tests.unit.engine.test_packing import assert_exact
+from tests.support.gradients import assert_exact
+from tests.support.ranks import CASES, assert_same, launch
 
 pytestmark = kit.GPU
 

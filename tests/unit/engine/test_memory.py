@@ -13,8 +13,8 @@ from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Learning
 from tests.support import kit
+from tests.support.activations import kept_for_the_backward_pass
 from tests.support.toy import one_step
-from tests.unit.engine.test_packing import kept_for_the_backward_pass
 
 
 def limited(monkeypatch, tokens):
