@@ -17,7 +17,7 @@ from forkgym.envs.tool_env import ToolEnv
 
 CATEGORIES = ("base", "miss_func", "miss_param", "long_context")
 _MAX_STEPS = 21
-"""Replies with calls in one user turn, after which the official harness gives up."""
+"""The official harness gives up after this many replies with calls in one user turn."""
 _NEW_TOOLS = "You now have more tools. Try my last request again."
 
 
@@ -38,10 +38,24 @@ class BFCL(ToolEnv):
         turn_share: Annotated[float, Field(ge=0, le=1)] = 0.5,
         test_every: NonNegativeInt = 0,
     ) -> None:
+        """Choose the categories of tasks, and how the reward is divided.
+
+        Args:
+            categories: Names from `CATEGORIES`, as a list or as text with commas between them.
+            turn_share: The share of the reward that is paid in equal parts as user turns pass the
+                official check. The remainder is paid at the end if they all passed.
+            test_every: Makes every n-th scenario the test split. With 0 there are no splits.
+
+        Raises:
+            UsageError: If `bfcl-eval` is not installed, or an option is not valid.
+
+        Example:
+            env = BFCL(categories=["base"], test_every=5)
+        """
         bfcl_worlds.installed()
         names = categories.split(",") if isinstance(categories, str) else categories
         self.categories = [*dict.fromkeys(n.strip().removeprefix("multi_turn_") for n in names)]
-        for name in self.categories or [""]:
+        for name in self.categories or [""]:  # an empty list is refused too
             if name not in CATEGORIES:
                 raise UsageError(f"BFCL has no category {name!r}. {suggest(name, CATEGORIES)}")
         self.turn_share = turn_share
@@ -68,20 +82,20 @@ class BFCL(ToolEnv):
         self.turn = self.steps = 0
         self.results: list[str] = []
         self.called = False
-        """In this user turn."""
+        """Whether the agent has called a tool in the current user turn."""
         self.verdicts: list[bool] = []
+        """For each finished user turn that has gold calls, whether it passed."""
         self.trail = task.id
+        """A running hash of the task, the calls and the ends of user turns."""
         return str(task["turns"][0])
 
     def _tool_schemas(self) -> list[ToolSchema]:
-        later = {
-            n
-            for turn, names in self.task["withheld"].items()
-            if int(turn) > self.turn
-            for n in names
-        }
+        withheld: set[str] = set()
+        for offered_from, names in self.task["withheld"].items():
+            if int(offered_from) > self.turn:
+                withheld.update(names)
         offered = (schema for name in self.task["classes"] for schema in bfcl_worlds.schemas(name))
-        return [schema for schema in offered if schema["function"]["name"] not in later]
+        return [schema for schema in offered if schema["function"]["name"] not in withheld]
 
     async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
         text, failed = await self._worker.call(self.world.call, call.name, call.arguments)
@@ -106,13 +120,17 @@ class BFCL(ToolEnv):
         return None
 
     def _end_turn(self) -> None:
-        """The official check. It passes a turn without gold calls, whatever was done in it."""
+        """Grade the current user turn by the official check, and move on to the next.
+
+        The check passes a turn without gold calls, whatever the agent did in it.
+        """
         if gold := self.task["gold"][self.turn]:
             wanted = [_as_compared(*self.gold.call(c["name"], c["arguments"])) for c in gold]
             has_results = Counter(wanted) <= Counter(self.results)
-            self.verdicts.append(self.called and has_results and self.world.same_as(self.gold))
-            graded = sum(map(bool, self.task["gold"]))
-            self.reward(self.turn_share * self.verdicts[-1] / graded, "turns")
+            passed = self.called and has_results and self.world.same_as(self.gold)
+            self.verdicts.append(passed)
+            graded = sum(1 for calls in self.task["gold"] if calls)
+            self.reward(self.turn_share * passed / graded, "turns")
             self.add_details(turns_passed=sum(self.verdicts) / graded)
         self.turn, self.called = self.turn + 1, False
         self.trail = digest(self.trail, "turn")
@@ -127,12 +145,16 @@ class BFCL(ToolEnv):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """The gold calls of each user turn."""
-        gold = task["gold"][sum(message.role == "user" for message in messages) - 1]
-        if messages[-1].role == "tool" or not gold:
-            return Message("assistant", "Done." if gold else "I cannot do that yet.")
+        """Reply to each user turn with its gold calls, and then with a message that ends it."""
+        user_turns = sum(message.role == "user" for message in messages)
+        gold = task["gold"][user_turns - 1]
+        if not gold:
+            return Message("assistant", "I cannot do that yet.")
+        if messages[-1].role == "tool":
+            return Message("assistant", "Done.")
         return Message("assistant", tool_calls=tuple(ToolCall(**call) for call in gold))
 
 
 def _as_compared(text: str, failed: bool) -> str:
+    """Mark a failed call's text, so that it differs from the same text as a result."""
     return f"raised {text}" if failed else text

@@ -20,14 +20,17 @@ from forkgym.core.messages import ToolSchema
 from forkgym.envs.data.tasks import read_tasks
 
 _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+"""JSON Schema's names for the types that BFCL names as Python does."""
 _LARGEST = 10_000
+"""The limit on a costly numeric argument, and on the entries of the simulated file system."""
 _DEEPEST = 24
-# The simulators write to module globals, such as mpmath's precision.
+"""The limit on the depth of the simulated file system."""
+# Calls run one at a time, since the simulators write to module globals, such as mpmath's precision.
 _calling = threading.Lock()
 
 
 def installed() -> Path:
-    """The package's data folder."""
+    """Return the data folder of `bfcl-eval`. Raises `UsageError` if it or mpmath is missing."""
     spec = importlib.util.find_spec("bfcl_eval")
     if spec is None or spec.origin is None or importlib.util.find_spec("mpmath") is None:
         raise UsageError(
@@ -38,12 +41,14 @@ def installed() -> Path:
 
 
 def read_category(category: str) -> Iterator[dict[str, Any]]:
+    """Read the tasks of one category, each with the gold calls of its user turns."""
     version = importlib.metadata.version("bfcl-eval")
     if not (files := sorted(installed().glob(f"BFCL_v*_multi_turn_{category}.json"))):
         raise UsageError(f"bfcl-eval {version} has no category multi_turn_{category}.")
-    answers = read_tasks(installed() / "possible_answer" / files[-1].name)
+    questions_file = files[-1]
+    answers = read_tasks(installed() / "possible_answer" / questions_file.name)
     gold = {row["id"]: row["ground_truth"] for row in answers}
-    for row in read_tasks(files[-1]):
+    for row in read_tasks(questions_file):
         classes = row["involved_classes"]
         yield {
             "id": row["id"],
@@ -58,11 +63,14 @@ def read_category(category: str) -> Iterator[dict[str, Any]]:
 
 
 def _read_call(text: str, classes: list[str]) -> dict[str, Any]:
+    """Parse a gold call, which is written in Python, into a name and arguments by keyword."""
     call = ast.parse(text, mode="eval").body
     assert isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
     owner = next(kind for kind in map(_class, classes[::-1]) if hasattr(kind, call.func.id))
-    names = list(inspect.signature(getattr(owner, call.func.id)).parameters)[1:]
-    nodes = [*zip(names, call.args, strict=False), *((k.arg, k.value) for k in call.keywords)]
+    names = list(inspect.signature(getattr(owner, call.func.id)).parameters)[1:]  # without `self`
+    positional = zip(names, call.args, strict=False)
+    by_keyword = ((keyword.arg, keyword.value) for keyword in call.keywords)
+    nodes = [*positional, *by_keyword]
     arguments = {name: ast.literal_eval(node) for name, node in nodes}
     return {"name": call.func.id, "arguments": json.loads(json.dumps(arguments))}
 
@@ -77,15 +85,18 @@ def _class(name: str) -> Any:
 
 @functools.cache
 def schemas(name: str) -> list[ToolSchema]:
+    """The tool schemas of the simulator class `name`, with JSON Schema's type names."""
+
     def standard(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return {
-            key: _TYPES.get(item, item)
-            if key == "type" and isinstance(item, str)
-            else standard(item)
-            for key, item in value.items()
-        }
+        converted: dict[str, Any] = {}
+        for key, item in value.items():
+            if key == "type" and isinstance(item, str):
+                converted[key] = _TYPES.get(item, item)
+            else:
+                converted[key] = standard(item)
+        return converted
 
     file = installed() / "multi_turn_func_doc" / _backend().MULTI_TURN_FUNC_DOC_FILE_MAPPING[name]
     keys = ("name", "description", "parameters")
@@ -99,17 +110,18 @@ class World:
     """One task's simulators. Calls are dispatched to their methods, and never evaluated."""
 
     def __init__(self, task: Mapping[str, Any]) -> None:
-        # In a dict, where reseeding a branch does not reach their generators: those must draw
-        # what they draw for the gold calls.
+        # The simulators are kept in a dict, where reseeding a branch does not reach their random
+        # generators. They must draw the same numbers as they do for the gold calls.
         self.simulators = {name: _class(name)() for name in task["classes"]}
         for name, simulator in self.simulators.items():
             if name not in _backend().STATELESS_CLASSES:
                 config = copy.deepcopy(task["config"].get(name, {}))
                 simulator._load_scenario(config, long_context=task["category"] == "long_context")
-        self.simulators = copy.deepcopy(self.simulators)  # they took in records of their module's
+        # Copy them, since loading a scenario gave them records that belong to their module.
+        self.simulators = copy.deepcopy(self.simulators)
 
     def call(self, name: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
-        """The result as the official executor words it, and whether the call raised."""
+        """Run a tool. Return its result, worded as by the official executor, and a failure flag."""
         import mpmath
 
         found = (getattr(each, name, None) for each in reversed(self.simulators.values()))
@@ -118,7 +130,7 @@ class World:
             return f"there is no tool {name!r}.", True
         if _is_unbounded(method, arguments):
             return "an argument or the result is too large.", True
-        # Or a list that is a default would carry one episode's changes into the next.
+        # Pass copies of mutable defaults, or they would carry one episode's changes into the next.
         defaults = {
             key: parameter.default
             for key, parameter in inspect.signature(method).parameters.items()
@@ -131,6 +143,7 @@ class World:
                 return str(error), True
 
     def same_as(self, other: "World") -> bool:
+        """Whether every public attribute of `other`'s simulators has the same value here."""
         return all(
             getattr(self.simulators[name], key) == value
             for name, simulator in other.simulators.items()
@@ -140,23 +153,26 @@ class World:
 
 
 def _is_unbounded(method: Any, arguments: Mapping[str, Any]) -> bool:
-    """Whether it would take the whole process's time or memory, which no deadline can stop."""
+    """Whether a call would use up the process's time or memory, which no deadline can stop."""
     sizes = {key: _size(value) for key, value in arguments.items()}
     large = {key for key, size in sizes.items() if size > _LARGEST}
     parameters = inspect.signature(method).parameters
-    repeats = any(  # text times a number
-        isinstance(value, str | list) and key in parameters and parameters[key].annotation is float
-        for key, value in arguments.items()
-    )
-    numbers = [key for key in large if not isinstance(arguments[key], str)]
-    if large & {"precision", "exponent", "decimal_places"} or (numbers and repeats):
+    if large & {"precision", "exponent", "decimal_places"}:
         return True
-    if len(str(arguments.get("base", ""))) * sizes.get("exponent", 0) > 10 * _LARGEST:
+    # Text or a list that is given in place of a number is repeated when it is multiplied.
+    float_parameters = {key for key in parameters if parameters[key].annotation is float}
+    may_repeat = any(isinstance(arguments.get(key), str | list) for key in float_parameters)
+    has_large_number = any(not isinstance(arguments[key], str) for key in large)
+    if may_repeat and has_large_number:
+        return True
+    digits_of_power = len(str(arguments.get("base", ""))) * sizes.get("exponent", 0)
+    if digits_of_power > 10 * _LARGEST:
         return True
     return method.__name__ in ("cp", "mv", "mkdir") and _is_overgrown(method.__self__.root)
 
 
 def _size(value: Any) -> float:
+    """The magnitude of a number, which may be written as text, or 0 for any other value."""
     try:
         return abs(float(value))
     except (TypeError, ValueError):
@@ -166,11 +182,15 @@ def _size(value: Any) -> float:
 
 
 def _is_overgrown(root: Any) -> bool:
-    """Copies of a folder share its entries, so the tree can double with every few calls."""
+    """Whether the simulated file system has too many entries or is too deep.
+
+    Copies of a folder share its entries, so the tree can double with every few calls.
+    """
     level, count = [root], 0
     for _ in range(_DEEPEST):
         level = [entry for folder in level for entry in getattr(folder, "contents", {}).values()]
-        if (count := count + len(level)) > _LARGEST:
+        count += len(level)
+        if count > _LARGEST:
             return True
     return bool(level)
 

@@ -32,6 +32,7 @@ MAX_HOPS = 8
 
 
 def _example(subject: str, *steps: tuple[str, str]) -> Iterator[Message]:
+    """The messages of a worked example. Each step is a relation and the result of its look-up."""
     yield Message("user", _question(subject, [relation for relation, _ in steps]))
     for relation, result in steps:
         call = ToolCall(relation, {"name": subject}, id=f"example_{relation}_{subject}")
@@ -42,8 +43,11 @@ def _example(subject: str, *steps: tuple[str, str]) -> Iterator[Message]:
 
 
 def _question(subject: str, chain: Sequence[str]) -> str:
-    later = [f", then {'its' if step == 'city' else 'their'} {step}" for step in chain[1:]]
-    return f"Find the {chain[0]} of {subject}{''.join(later)}."
+    question = f"Find the {chain[0]} of {subject}"
+    for relation in chain[1:]:
+        pronoun = "its" if relation == "city" else "their"
+        question += f", then {pronoun} {relation}"
+    return f"{question}."
 
 
 @register("forkgym/Directory-v0")
@@ -58,9 +62,24 @@ class Directory(ToolEnv):
         train_tasks: int = 2048,
         test_tasks: int = 256,
     ) -> None:
-        """`lookup_reward` is paid for each look-up that the question needs, the first time."""
+        """Choose how hard the questions are, and how many there are.
+
+        Args:
+            hops: The most look-ups that a question needs, from 1 to `MAX_HOPS`.
+            examples: Whether worked examples are shown before the question.
+            lookup_reward: The reward for each look-up that the question needs, the first time.
+            train_tasks: The number of training tasks.
+            test_tasks: The number of test tasks.
+
+        Raises:
+            UsageError: If an option has the wrong type or is out of range.
+
+        Example:
+            env = Directory(hops=3, lookup_reward=0.1)
+        """
         counts = (hops, train_tasks, test_tasks)
-        if any(type(count) is not int or count < 1 for count in counts) or hops > MAX_HOPS:
+        are_positive = all(type(count) is int and count >= 1 for count in counts)
+        if not are_positive or hops > MAX_HOPS:
             raise UsageError(f"hops must be 1 to {MAX_HOPS}, and each number of tasks 1 or more.")
         if type(lookup_reward) not in (int, float) or type(examples) is not bool:
             raise UsageError("lookup_reward must be a number, and examples true or false.")
@@ -114,6 +133,7 @@ class Directory(ToolEnv):
 
     @staticmethod
     def privileged(task: Mapping[str, Any]) -> str:
+        """Describe the look-ups that the task needs, and give its answer."""
         steps = [f"the {relation} of {name}" for relation, name in task["lookups"]]
         return f"Look up {', then '.join(steps)}. The answer is {task['answer']}."
 
@@ -130,15 +150,21 @@ class Directory(ToolEnv):
 
 
 def _generate(split: str, index: int, hops: int) -> dict[str, Any]:
-    """Each task has a company of its own, so no answer can be remembered or inferred."""
+    """Generate a task with a new company, so that no answer can be remembered or inferred."""
     rng = random.Random(f"{split}-{index}-{hops}")
     last = rng.choice(["manager", "team", "city"])
-    chain = (["manager"] * hops + (["team", "city"] if last == "city" else [last]))[-hops:]
+    # Only a team has a city. All the hops before the ending go to a manager.
+    ending = ["team", "city"] if last == "city" else [last]
+    chain = (["manager"] * hops + ending)[-hops:]
 
-    def subjects(names: list[str]) -> list[str]:  # no question is asked in both splits
-        return [name for i, name in enumerate(names) if (i % 4 == 0) == (split == "test")]
+    def subjects(names: list[str]) -> list[str]:
+        """Keep every fourth name for test questions, so that none is asked in both splits."""
+        if split == "test":
+            return names[::4]
+        return [name for i, name in enumerate(names) if i % 4 != 0]
 
     def cast(names: list[str], size: int) -> list[str]:
+        """Draw `size` names, of which the first may be the subject of a question."""
         first = rng.choice(subjects(names))
         return [first, *rng.sample([name for name in names if name != first], size - 1)]
 

@@ -24,7 +24,7 @@ _SCORER_SECONDS = 600
 class MCP(ToolEnv):
     """Do the task with the tools, then reply with the answer alone."""
 
-    timeout = None  # the server's calls have their own
+    timeout = None  # calls to the server have a separate deadline, `server.timeout`
 
     @checked_options
     def __init__(
@@ -37,6 +37,27 @@ class MCP(ToolEnv):
         system_prompt: str | None = None,
         safe_to_fork: bool = False,
     ) -> None:
+        """Choose the server, the tasks and the scorer.
+
+        Args:
+            server: The fields of `McpServer`, with either a `command` or a `url`.
+            data: The source of the tasks. Each row has a `question`, and may list the calls of a
+                `setup`, which run before each episode, and of a `solution`, for the oracle.
+            scorer: A function `scorer(task, answer, calls, call)`, or `FILE.py:function`. `calls`
+                lists the model's calls, and `call(name, arguments)` reaches any of the server's
+                tools. Without a scorer, the final answer must equal the row's `answer`, apart
+                from case, spacing and full stops at the end.
+            tools: The names of the tools to offer. By default all are offered.
+            system_prompt: A prompt to use in place of the default one.
+            safe_to_fork: Whether the tools only read, so that episodes can fork and run at the
+                same time. Otherwise they run one at a time, since they share the server's state.
+
+        Raises:
+            UsageError: If the `[mcp]` extra is missing, or an option is not valid.
+
+        Example:
+            env = MCP(server={"command": ["python", "server.py"]}, data="tasks.jsonl")
+        """
         require("mcp", "MCP", "mcp")
         self.server = checked(McpServer, server or {}, "env_args.server")
         if data is not None:
@@ -59,7 +80,9 @@ class MCP(ToolEnv):
             # The other fields stay, for the user's scorer.
             task = {key: value for key, value in row.items() if key not in ("id", "split")}
             task["question"] = fields.needed(row, "question", "prompt", "instruction")
-            if self.scorer is None or fields.first(row, "answer") is not None:
+            needs_answer = self.scorer is None
+            if needs_answer or fields.first(row, "answer") is not None:
+                # A scorer gets the answer as it is. The built-in comparison needs text.
                 task["answer"] = row["answer"] if self.scorer else fields.needed(row, "answer")
             for key in ("setup", "solution"):
                 calls = fields.records(fields.first(row, key))
@@ -72,6 +95,7 @@ class MCP(ToolEnv):
 
     async def start(self, task: Task) -> str:
         self.calls: list[dict[str, Any]] = []
+        # If an earlier episode's call may still be running, start again with a new connection.
         async with connected(self.server) as connection:
             if self.exclusive and connection.is_unsettled:
                 await connection.close()
@@ -106,7 +130,7 @@ class MCP(ToolEnv):
             return await connection.call(name, arguments)
 
     async def _trusted(self, name: str, arguments: dict[str, Any] | None = None) -> str:
-        """A call by the task or the scorer, to any of the server's tools."""
+        """Call any of the server's tools for the task or the scorer. A failure is an `EnvError`."""
         text, failed = await self._call(name, arguments or {})
         if failed:
             raise EnvError(f"The task's own call of {name} failed: {text:.300}")
@@ -114,10 +138,7 @@ class MCP(ToolEnv):
 
     async def score(self, answer: str) -> Score:
         if self.scorer is None:
-            given, right = (
-                " ".join(t.casefold().split()).rstrip(".") for t in (answer, self.task["answer"])
-            )
-            return float(given == right)
+            return float(_normalized(answer) == _normalized(self.task["answer"]))
         is_async = inspect.iscoroutinefunction(self.scorer)
         call = self._trusted if is_async else lambda *given: run_sync(self._trusted(*given))
         inputs = (self.task, answer, self.calls, call)
@@ -126,9 +147,13 @@ class MCP(ToolEnv):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """The task's `solution` calls, and then its `answer`."""
+        """Reply with the task's `solution` calls, and then with its `answer`."""
         if not task["solution"] and "answer" not in task:
             raise NotImplementedError("the task has neither a solution nor an answer")
         if task["solution"] and messages[-1].role != "tool":
             return Message("assistant", tool_calls=tuple(ToolCall(**c) for c in task["solution"]))
         return Message("assistant", str(task.get("answer", "Done.")))
+
+
+def _normalized(answer: str) -> str:
+    return " ".join(answer.casefold().split()).rstrip(".")

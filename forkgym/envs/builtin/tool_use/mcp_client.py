@@ -17,20 +17,28 @@ from forkgym.core.settings import Settings, check_url
 from forkgym.envs import resource_pool
 
 _numbers = itertools.count()
-# A result that breaks the server's own schema is no mistake of the model's.
+# Results are not validated, since one that breaks the server's schema is no mistake of the model's.
 _OPTIONS: dict[str, Any] = {"cache": None, "validate_tool_results": False}
 # The SDK reports these faults of the transport as if they were the server's answers.
 _LOST = ("Server returned an error response", "Unexpected content type", "Failed to parse")
 
 
 class McpServer(Settings):
-    """These are stored with a run, so a secret is given as the name of its variable."""
+    """The settings that say how to reach an MCP server.
+
+    They are stored with a run, so a secret is given as the name of its environment variable.
+    """
 
     command: tuple[str, ...] = ()
+    """The words of the command that starts a stdio server."""
     url: str | None = None
+    """The address of a streamable HTTP server."""
     pass_env: tuple[str, ...] = ()
+    """The names of environment variables to pass to a stdio server."""
     api_key_env: str | None = None
+    """The environment variable that holds an HTTP server's bearer token."""
     timeout: float = Field(60, gt=0)
+    """Seconds for the server to start, and for each call."""
 
     @field_validator("command", mode="before")
     @classmethod
@@ -50,12 +58,14 @@ class McpServer(Settings):
 
 
 class Connection:
+    """A connection to an MCP server, held open by a background task until it closes or fails."""
+
     def __init__(self, server: McpServer) -> None:
         self.server, self.number = server, next(_numbers)
         self.tools: list[ToolSchema] = []
         self.failure = ""
         self.is_unsettled = False
-        """A call was given up on, and may still be changing the server's state."""
+        """Whether a call was given up on, and so may still be changing the server's state."""
         self._client: Any = None
         self._ready, self._closing = asyncio.Event(), asyncio.Event()
         # The SDK's client must be entered and left by one task.
@@ -89,7 +99,7 @@ class Connection:
             return mcp.Client(
                 mcp.StdioServerParameters(command=program, args=words, env=variables), **_OPTIONS
             )
-        key = server.api_key_env and os.environ[server.api_key_env].strip()
+        key = os.environ[server.api_key_env].strip() if server.api_key_env else ""
         http = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx2.Timeout(server.timeout, read=None),
@@ -115,20 +125,29 @@ class Connection:
         return [{"type": "function", "function": function} for function in functions]
 
     async def wait(self) -> None:
+        """Wait until the connection is open. Raises `EnvError` if it has failed."""
         await self._ready.wait()
         if self.failure:
             raise EnvError(f"The MCP server failed: {self.failure}.")
 
     async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """A failed call is the model's doing if the server refused it, and still answers."""
+        """Call a tool, and return the text of its result and whether it failed.
+
+        A refusal or a timeout is the model's doing, as long as the server still answers.
+
+        Raises:
+            EnvError: If the server no longer answers, or its answer was lost on the way.
+        """
         if (text := json.dumps(arguments, ensure_ascii=False)) != well_formed(text):
-            return "an argument holds half a character.", True  # which would end the connection
+            # Sending a lone surrogate would end the connection.
+            return "an argument holds half a character.", True
         try:
             async with asyncio.timeout(self.server.timeout):
                 result = await self._client.call_tool(name, arguments)
         except Exception as error:
             self.is_unsettled |= isinstance(error, TimeoutError)
             try:
+                # Listing the tools tests whether the server still answers.
                 await asyncio.wait_for(self._list(), self.server.timeout)
             except Exception:
                 self.failure = self.failure or describe(error)
@@ -137,7 +156,9 @@ class Connection:
             if _is_lost(error):
                 self.is_unsettled = True
                 raise EnvError(f"The MCP server's answer was lost: {error}.") from None
-            return "it took too long." if isinstance(error, TimeoutError) else str(error), True
+            if isinstance(error, TimeoutError):
+                return "it took too long.", True
+            return str(error), True
         parts = [_text(part) for part in result.content]
         has_text = any(part.type == "text" for part in result.content)
         if not has_text and result.structured_content is not None:
@@ -150,6 +171,7 @@ class Connection:
 
 
 def _is_lost(error: Exception) -> bool:
+    """Whether an error is a fault of the transport, and not an answer from the server."""
     from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
     kinds = (ConnectionClosedError, SessionNotFoundError)
@@ -157,6 +179,7 @@ def _is_lost(error: Exception) -> bool:
 
 
 def _text(part: Any) -> str:
+    """The text of one part of a result, or a note in place of a link or of other content."""
     if part.type == "resource_link":
         return f"[{part.name}: {part.uri}]"
     text = getattr(getattr(part, "resource", part), "text", None)
@@ -165,12 +188,11 @@ def _text(part: Any) -> str:
 
 @contextlib.asynccontextmanager
 async def connected(server: McpServer) -> AsyncIterator[Connection]:
-    """A server that has failed is started again."""
+    """Borrow the shared connection to a server. A server that has failed is started again."""
     connection = resource_pool.join(server, lambda: Connection(server))
     try:
         await connection.wait()
         yield connection
     finally:
-        resource_pool.leave(
-            server, connection, expires=False
-        )  # not between two calls of an episode
+        # The connection must not expire between two calls of an episode.
+        resource_pool.leave(server, connection, expires=False)

@@ -37,7 +37,22 @@ class Skills(Directory):
         train_tasks: int = 2048,
         test_tasks: int = 256,
     ) -> None:
-        """`skills` is how many are on offer. No reward is paid for reading one."""
+        """Choose how many skills are on offer. No reward is paid for reading one.
+
+        Args:
+            skills: The number of skills on offer in each task, from 2 to 8.
+            hops: The most look-ups that a question needs.
+            examples: Whether worked examples are shown before the question.
+            lookup_reward: The reward for each look-up that the question needs, the first time.
+            train_tasks: The number of training tasks.
+            test_tasks: The number of test tasks.
+
+        Raises:
+            UsageError: If an option has the wrong type or is out of range.
+
+        Example:
+            env = Skills(skills=6, hops=2)
+        """
         super().__init__(hops, examples, lookup_reward, train_tasks, test_tasks)
         if type(skills) is not int or not 2 <= skills <= len(TOPICS):
             raise UsageError(f"skills must be 2 to {len(TOPICS)}.")
@@ -47,8 +62,9 @@ class Skills(Directory):
     def load_tasks(self) -> Iterator[dict[str, Any]]:
         for row in super().load_tasks():
             rng = random.Random(f"skills-{row['id']}")
-            # Each task deals the codes anew, so only reading the right file tells the right one.
-            names, codes = rng.sample([*TOPICS], self.skills), rng.sample(_CODES, self.skills)
+            # Each task draws new code words, so only the right skill's file gives the right word.
+            names = rng.sample([*TOPICS], self.skills)
+            codes = rng.sample(_CODES, self.skills)
             skill = rng.choice(names)
             yield row | {
                 "question": _request(names, rng.choice(TOPICS[skill]), row["question"]),
@@ -75,8 +91,9 @@ class Skills(Directory):
             skill = next(name for name, about in TOPICS.items() if any(a in request for a in about))
             return f'read_skill(name="{skill}")'
         reply = Directory.oracle(task, [Message("user", question), *results[1:]])
-        code = re.findall(r"\w+", results[0].content)[-1]
-        return reply if "(" in reply else f"{reply} {code}"
+        code = re.findall(r"\w+", results[0].content)[-1]  # the last word of the skill's file
+        is_call = "(" in reply
+        return reply if is_call else f"{reply} {code}"
 
 
 def _request(names: Sequence[str], about: str, question: str) -> str:

@@ -1,6 +1,6 @@
 """One Chromium and one web server, which all episodes share: both are slow to start.
 
-Each episode's site has a host name of its own. Chromium is told that those names are the server
+Each episode's site has a separate host name. Chromium is told that these names lead to the server
 and that no other name or address exists, so a page can reach nothing else.
 """
 
@@ -24,16 +24,30 @@ _AT_ONCE = 2 * (os.cpu_count() or 1)
 _START_SECONDS = 120
 _CLOSE_SECONDS = 10
 _HEADERS = {
-    # A handler in an attribute is how typed text would come to run as a script.
+    # Forbid event handlers in attributes, through which typed text could run as a script.
     "Content-Security-Policy": "script-src-attr 'none'",
     "Cache-Control": "no-store",
 }
 
 
 def find_chromium(given: str | os.PathLike[str] | None, purpose: str, extra: str) -> str:
+    """Find the browser's program: the one given, else `$FORKGYM_CHROMIUM`, else one on `PATH`.
+
+    Args:
+        given: The user's choice of program, if any.
+        purpose: What needs the browser, for error messages.
+        extra: The extra that installs Playwright, for error messages.
+
+    Returns:
+        The program's absolute path.
+
+    Raises:
+        UsageError: If the extra or the program is missing.
+    """
     require(extra, purpose, "playwright", "psutil")
     given = given or os.environ.get("FORKGYM_CHROMIUM")
-    for name in [os.path.expanduser(given)] if given else _PROGRAMS:
+    candidates = [os.path.expanduser(given)] if given else _PROGRAMS
+    for name in candidates:
         if path := shutil.which(name):
             return os.path.abspath(path)
     if given:
@@ -45,12 +59,14 @@ def find_chromium(given: str | os.PathLike[str] | None, purpose: str, extra: str
 
 
 class Browser:
+    """A Chromium process and its web server, held by a background task until they close or fail."""
+
     def __init__(self, program: str) -> None:
         self.failure = ""
         self.faults: dict[str, str] = {}
-        """By host, what a site raised."""
+        """The error that each failed site raised, by host name."""
         self.turns = asyncio.Semaphore(_AT_ONCE)
-        """Few actions run at once, so that a deadline measures an action and not the queue."""
+        """A limit on concurrent actions, so that a deadline times an action and not the queue."""
         self._program = program
         self._sites: dict[str, Site] = {}
         self._chromium: Any = None
@@ -73,7 +89,7 @@ class Browser:
     async def _serving(self) -> AsyncIterator[int]:
         from aiohttp import web
 
-        # A typed text comes back in an address, and then in a header.
+        # The size limits are high because typed text comes back in an address, then in a header.
         server = web.Server(
             self._answer, access_log=None, max_line_size=2**17, max_field_size=2**17
         )
@@ -81,7 +97,8 @@ class Browser:
         await self._runner.setup()
         try:
             await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-            yield self._runner.addresses[0][1]
+            port = self._runner.addresses[0][1]
+            yield port
         finally:
             await self._runner.cleanup()
 
@@ -109,12 +126,14 @@ class Browser:
             processes = (await session.send("SystemInfo.getProcessInfo"))["processInfo"]
             (pid,) = (each["id"] for each in processes if each["type"] == "browser")
             group = os.getpgid(pid)
-            above = psutil.Process(pid).parents()
-            driver = next((each for each in above if each.ppid() == os.getpid()), None)
+            # Playwright's driver is the ancestor of Chromium that this process started.
+            ancestors = psutil.Process(pid).parents()
+            driver = next((each for each in ancestors if each.ppid() == os.getpid()), None)
             try:
                 yield chromium
             finally:
-                # A browser that hangs would not close, and one that crashed leaves its helpers.
+                # Kill the whole process group: a browser that hangs would not close, and one that
+                # crashed leaves its child processes behind.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     if group != os.getpgrp():
                         os.killpg(group, signal.SIGKILL)
@@ -122,7 +141,8 @@ class Browser:
                     await asyncio.wait_for(chromium.close(), _CLOSE_SECONDS)
         finally:
             stopping = asyncio.ensure_future(playwright.stop())
-            if not (await asyncio.wait([stopping], timeout=_CLOSE_SECONDS))[0] and driver:
+            stopped, _ = await asyncio.wait([stopping], timeout=_CLOSE_SECONDS)
+            if not stopped and driver:
                 driver.kill()
             await stopping
 
@@ -137,13 +157,16 @@ class Browser:
         except Exception as error:
             self.faults[request.host] = located(error)
             return web.Response(status=500)
-        headers = _HEADERS | ({"Location": response.location} if response.location else {})
+        headers = dict(_HEADERS)
+        if response.location:
+            headers["Location"] = response.location
         headers["Content-Type"] = response.content_type
         if response.content_type.startswith("text/"):
             headers["Content-Type"] += "; charset=utf-8"
         return web.Response(body=response.body, status=response.status, headers=headers)
 
     async def wait(self) -> None:
+        """Wait until the browser has started. Raises `EnvError` if it has failed."""
         await self._ready.wait()
         if self.failure:
             raise EnvError(f"The browser failed: {self.failure}.")
@@ -159,7 +182,7 @@ class Browser:
         self.faults.pop(host, None)
 
     async def context(self) -> Any:
-        """The same in every place, since pages show dates."""
+        """Make a browser context, with a fixed locale and time zone because pages show dates."""
         return await self._chromium.new_context(
             viewport={"width": 800, "height": 600},
             locale="en-US",
@@ -169,7 +192,7 @@ class Browser:
         )
 
     async def examine(self) -> None:
-        """After a tab has failed: give up the browser too, if it or the server is at fault."""
+        """Check the browser and the server after a tab's failure, and `fail` if either is down."""
         try:
             async with asyncio.timeout(_CLOSE_SECONDS):
                 _, writer = await asyncio.open_connection(*self._runner.addresses[0])
@@ -179,6 +202,7 @@ class Browser:
             self.fail("it or its server no longer answers")
 
     def fail(self, why: str) -> None:
+        """Start to shut the browser down. Only the first reason is kept."""
         self.failure = self.failure or why
         self._closing.set()
 
@@ -188,5 +212,5 @@ class Browser:
 
 
 def first_line(error: BaseException) -> str:
-    """Playwright adds its log to every message."""
+    """The first line of an error's message, since Playwright adds its log to every message."""
     return describe(error).splitlines()[0].rstrip(".")

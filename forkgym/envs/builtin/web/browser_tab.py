@@ -16,7 +16,7 @@ from forkgym.envs.builtin.web.page import Direction, Node, Refused
 from forkgym.envs.builtin.web.site import Site
 
 DEADLINE = 60.0
-"""Seconds for one action. Past them the episode is an error."""
+"""The seconds that one action may take. A slower action makes the episode an error."""
 _EPOCH = "2017-01-01T12:00:00Z"
 _REFUSALS = {
     "gone": "that element is no longer on the page.",
@@ -37,11 +37,17 @@ _FITS = """(element, text) => {
 
 
 class BrowserTab:
-    def __init__(self, program: str, site: Site, *, skipped: str = "", tick: int = 0) -> None:
-        """`skipped` selects what the view leaves out.
+    """A `Tab` in the shared Chromium, which shows one site."""
 
-        With a `tick`, the page's clock stands still and moves by that many milliseconds after each
-        action, so that its timers do the same in every replay.
+    def __init__(self, program: str, site: Site, *, skipped: str = "", tick: int = 0) -> None:
+        """Join the shared browser, and have its server serve the site.
+
+        Args:
+            program: The path of Chromium.
+            site: The site to show.
+            skipped: A CSS selector for the elements that the view leaves out.
+            tick: If it is not 0, the page's clock stands still and moves by this many milliseconds
+                after each action, so that the page's timers do the same in every replay.
         """
         self.loads = 0
         self._key = (Browser, program)
@@ -56,13 +62,14 @@ class BrowserTab:
 
     @property
     def address(self) -> str:
-        """Spelt as Python does, which escapes other signs than Chromium."""
+        """The path and the query, encoded again by Python, since Chromium escapes other signs."""
         url = urlsplit(str(self._page.url))
-        return f"{url.path}?{urlencode(parse_qsl(url.query, True))}".removesuffix("?")
+        query = urlencode(parse_qsl(url.query, keep_blank_values=True))
+        return f"{url.path}?{query}".removesuffix("?")
 
     @contextlib.asynccontextmanager
     async def _guarded(self) -> AsyncIterator[None]:
-        """Any failure but a refusal is the infrastructure's."""
+        """Run an action under the deadline, and turn any failure but `Refused` into `EnvError`."""
         await self._browser.wait()
         try:
             async with self._browser.turns, asyncio.timeout(DEADLINE):
@@ -91,7 +98,8 @@ class BrowserTab:
         self._making = asyncio.ensure_future(self._browser.context())
         self._context = await asyncio.shield(self._making)  # if cancelled, `close` must find it
         self._context.set_default_timeout(0)
-        await self._context.add_init_script(_script())  # first, to see the real clock
+        # The script goes in before the fake clock, so that it sees the real one.
+        await self._context.add_init_script(_script())
         if self._tick:
             await self._context.clock.install(time=0)
             await self._context.clock.pause_at(_EPOCH)
@@ -105,14 +113,14 @@ class BrowserTab:
         self.loads += 1
 
     def _unanswered(self, request: Any) -> None:
-        """Chromium would show its own error page, and the episode would go on in it."""
+        """Note a failed request as a fault, or the episode would go on in Chromium's error page."""
         self._pending.discard(request)
         is_own = urlsplit(request.url).netloc == self._host
         if request.failure != "net::ERR_ABORTED" and (is_own or request.is_navigation_request()):
             self._note(f"a page did not load ({request.failure})")
 
     async def run(self, script: str, argument: object = None) -> Any:
-        """The environment's own script. Text goes in as the argument."""
+        """Run the environment's JavaScript in the page. Pass any text to it as `argument`."""
         async with self._guarded():
             return await self._page.evaluate(script, argument)
 
@@ -121,13 +129,14 @@ class BrowserTab:
         return _node(json.loads(tree))
 
     async def _find(self, node: Node) -> tuple[Any, dict[str, float]]:
-        """The element, if it takes input, and where to click it."""
+        """Return a node's element and where to click it. Raises `Refused` if it takes no input."""
         found = await self._page.evaluate_handle("handle => forkgym.find(handle)", node.handle)
         if isinstance(place := await found.evaluate("element => forkgym.aim(element)"), str):
             raise Refused(_REFUSALS[place])
         return found.as_element(), place
 
     async def _settle(self) -> None:
+        """Wait for the page to load after an action, and move a stopped clock on by one tick."""
         await self._page.wait_for_load_state()
         if self._tick:
             await self._drawn()
@@ -135,7 +144,10 @@ class BrowserTab:
             await self._drawn()
 
     async def _drawn(self) -> None:
-        """Scroll events and hovering wait for a frame, and an icon has no size until it loads."""
+        """Wait until a frame has been drawn and no request is pending.
+
+        Scroll events and hovering wait for a frame, and an icon has no size until it loads.
+        """
         while True:
             await self._page.evaluate("forkgym.frame()")
             if not self._pending:
@@ -156,7 +168,7 @@ class BrowserTab:
         async with self._guarded():
             element, _ = await self._find(node)
             await element.focus()
-            if node.kind in ("date", "time"):  # their keys depend on the locale
+            if node.kind in ("date", "time"):  # filled at once, since the keys depend on the locale
                 if not await element.evaluate(_FITS, text):
                     raise Refused(f"that is no {node.kind} in the format that the field shows.")
                 await element.fill(text, force=True)
@@ -177,7 +189,7 @@ class BrowserTab:
 
     async def scroll(self, node: Node | None, direction: Direction) -> None:
         async with self._guarded():
-            if node is not None:  # the view's window moves by itself
+            if node is not None:  # for the whole page, `Browsing` moves its window of lines
                 await self._page.evaluate(_SCROLL, [node.handle, direction])
             await self._settle()
 

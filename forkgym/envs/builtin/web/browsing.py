@@ -19,24 +19,26 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _DONE = "Done."
 
 
+# The base of the web environments. A subclass sets `window`, and in `start` sets `tab` and calls
+# `_visit`. The model sees the page once for each reply, in place of the last call's result.
 class Browsing(ToolEnv):
     """The numbers in all of a reply's calls are those of the page that the agent last saw."""
 
     system_prompt = ""
-    timeout = None  # a browser has deadlines of its own, which make an error
+    timeout = None  # the browser has separate deadlines, and missing one is an error
     window: int
     """How many lines of a page are shown at once."""
     tab: Tab | None = None
 
     async def _visit(self, address: str) -> str:
-        """Begin an episode in `self.tab`."""
+        """Begin an episode by opening an address in `self.tab`, and return the page's text."""
         await self._tab.open(address)
         self.visited = [self._tab.address]
         self.view, self.top, self.loads_seen = View(), 0, self._tab.loads
         return await self._look()
 
     async def _acted(self) -> None:
-        """Called after each action on the page. It may end the episode."""
+        """A hook that is called after each action on the page. It may end the episode."""
 
     @property
     def _tab(self) -> Tab:
@@ -44,6 +46,7 @@ class Browsing(ToolEnv):
         return self.tab
 
     async def _look(self) -> str:
+        """Read the page again, and return the window of its lines that starts at `self.top`."""
         self.view = render(await self._tab.read())
         self.loads_seen = self._tab.loads
         lines = self.view.lines
@@ -56,11 +59,12 @@ class Browsing(ToolEnv):
 
     async def _respond(self, message: Message) -> list[Message]:
         results = await super()._respond(message)
-        if self._running().answer is None and not all(each.is_error for each in results):
-            last, page = results[-1], await self._look()
-            results[-1] = replace(
-                last, content=f"{last.content}\n{page}" if last.is_error else page
-            )
+        is_running = self._running().answer is None
+        if is_running and any(not result.is_error for result in results):
+            last = results[-1]
+            page = await self._look()
+            content = f"{last.content}\n{page}" if last.is_error else page
+            results[-1] = replace(last, content=content)
         return results
 
     async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
@@ -68,6 +72,7 @@ class Browsing(ToolEnv):
         return text.removeprefix(f"{Refused.__name__}: "), failed
 
     async def _act(self, action: Awaitable[None]) -> str:
+        """Run an action of the tab, and keep the window and the history of addresses in step."""
         loads = self._tab.loads
         await action
         if self._tab.loads != loads:
@@ -78,6 +83,7 @@ class Browsing(ToolEnv):
         return _DONE
 
     def _element(self, number: int, wanted: str = "") -> Node:
+        """Find an element by its number in the last view, and check its role against `wanted`."""
         if self._tab.loads != self.loads_seen:
             raise Refused("this call was not run, because an earlier one had loaded another page.")
         if not 1 <= number <= len(self.view.elements):
@@ -102,7 +108,7 @@ class Browsing(ToolEnv):
         node = self._element(element, "textbox")
         if "readonly" in node.attributes:
             raise Refused(f"[{element}] is read-only. Try a click.")
-        # As keys, these would move the focus or send the form.
+        # Replace control characters, which as keys would move the focus or send the form.
         text = _CONTROLS.sub(" ", well_formed(text))
         return await self._act(self._tab.type(node, text, enter))
 
@@ -125,7 +131,8 @@ class Browsing(ToolEnv):
         node = None if element is None else self._element(element)
         if node is None:
             lines = self.window if direction in ("up", "down") else len(self.view.lines)
-            self.top = max(0, self.top + (lines if direction in ("down", "bottom") else -lines))
+            shift = lines if direction in ("down", "bottom") else -lines
+            self.top = max(0, self.top + shift)
         elif node.scrolled is None:
             raise Refused(f"[{element}] has no scroll bar.")
         return await self._act(self._tab.scroll(node, direction))

@@ -1,4 +1,4 @@
-"""A page as the drivers report it, and what they can do to one."""
+"""`Node`, an element of a page, and `Tab`, the interface of the drivers that act on a page."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,12 +8,15 @@ Direction = Literal["up", "down", "top", "bottom"]
 
 
 class Refused(Exception):
-    """The page does not allow an action. That is the model's doing, and it is told why."""
+    """An action that the page does not allow. It is the model's doing, so the model is told why."""
 
 
 @dataclass(eq=False)
 class Node:
-    """A visible element. `value`, `checked` and `selected` hold their present state."""
+    """A visible element of a page.
+
+    The attributes `value`, `checked` and `selected` hold the element's present state.
+    """
 
     tag: str
     attributes: dict[str, str] = field(default_factory=dict)
@@ -22,17 +25,17 @@ class Node:
     label: str = ""
     """The text of the labels that name this field."""
     look: str = ""
-    """What shows where there is no text: an icon's name, or a colour."""
+    """The look of an element that has no text: an icon's name, or a colour."""
     listens: bool = False
-    """A script reacts when it is clicked."""
+    """Whether a script reacts when the element is clicked."""
     scrolled: int | None = None
-    """How far, in percent, if it has a scroll bar."""
+    """How far the element is scrolled, in percent, or None if it has no scroll bar."""
     handle: int = -1
-    """How its driver finds it again."""
+    """The number by which the driver finds the element again."""
 
     @property
     def kind(self) -> str:
-        """An input's type."""
+        """The `type` of an `<input>`, or "" for any other element."""
         return self.attributes.get("type", "text").lower() if self.tag == "input" else ""
 
     @property
@@ -49,6 +52,7 @@ class Node:
                 yield from child._pieces()
 
     def below(self) -> Iterator["Node"]:
+        """Yield all the elements inside this one, in document order."""
         for child in self.children:
             if isinstance(child, Node):
                 yield child
@@ -59,18 +63,19 @@ class Node:
 
 
 class Tab(Protocol):
-    """An action takes a node of the last `read`, and returns once the page has settled.
+    """A driver that loads pages and acts on them: a `PlainTab` or a `BrowserTab`.
 
-    It raises `Refused` for what the model got wrong, and `EnvError` for any other failure.
+    An action takes a node of the last `read`, and returns once the page has settled. It raises
+    `Refused` for what the model got wrong, and `EnvError` for any other failure.
     """
 
     @property
     def address(self) -> str:
-        """The path and the query."""
+        """The path and the query of the current page."""
 
     @property
     def loads(self) -> int:
-        """How many pages it has loaded, so that a change of page can be told."""
+        """How many pages the tab has loaded, so that a caller can notice a change of page."""
 
     async def open(self, address: str) -> None: ...
     async def read(self) -> Node: ...

@@ -18,6 +18,8 @@ _FIELDS = ("input", "select")
 
 
 class PlainTab:
+    """A `Tab` that calls the site directly, parses its HTML and sends its forms."""
+
     def __init__(self, site: Site) -> None:
         self.site = site
         self.address = "/"
@@ -26,7 +28,8 @@ class PlainTab:
 
     async def open(self, address: str) -> None:
         url = urlsplit(address)
-        self._load(Request("GET", url.path, dict(parse_qsl(url.query, True))), address)
+        fields = dict(parse_qsl(url.query, keep_blank_values=True))
+        self._load(Request("GET", url.path, fields), address)
 
     def _load(self, request: Request, address: str) -> None:
         from selectolax.lexbor import LexborHTMLParser
@@ -37,7 +40,7 @@ class PlainTab:
             raise EnvError(f"The site failed: {located(error)}") from error
         if response.location:
             url = urlsplit(response.location)
-            fields = dict(parse_qsl(url.query, True))
+            fields = dict(parse_qsl(url.query, keep_blank_values=True))
             return self._load(Request("GET", url.path, fields), response.location)
         self._root = _node(LexborHTMLParser(response.body.decode()).body)
         self.address, self.loads = address, self.loads + 1
@@ -60,7 +63,7 @@ class PlainTab:
 
     async def type(self, node: Node, text: str, enter: bool) -> None:
         node.attributes["value"] = text
-        if enter:  # which presses the form's first button
+        if enter:  # Enter presses the form's first button
             form = self._form(node)
             await self._submit(form, next(each for each in form.below() if each.tag == "button"))
 
@@ -69,10 +72,10 @@ class PlainTab:
             _mark(option, "selected", index in options)
 
     async def scroll(self, node: Node | None, direction: Direction) -> None:
-        """Without a layout, no element has a scroll bar."""
+        """Do nothing: without a layout, no element has a scroll bar."""
 
     async def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing, since this tab holds no resources."""
 
     def _form(self, node: Node) -> Node:
         forms = (each for each in self._root.below() if each.tag == "form")
@@ -92,7 +95,7 @@ class PlainTab:
 
 
 def _sent(node: Node, button: Node) -> str | None:
-    """What a form sends for one of its fields."""
+    """The value that a form sends for a field when `button` is pressed, or None to send none."""
     given = node.attributes
     if node.tag == "select":
         option = next(each for each in node.options() if "selected" in each.attributes)
@@ -100,16 +103,20 @@ def _sent(node: Node, button: Node) -> str | None:
     if node.kind in ("checkbox", "radio"):
         return given.get("value", "on") if "checked" in given else None
     is_button = node.tag == "button" or node.kind in BUTTONS
-    return None if is_button and node is not button else given.get("value", "")
+    if is_button and node is not button:
+        return None
+    return given.get("value", "")
 
 
 def _mark(node: Node, name: str, is_on: bool) -> None:
+    """Set or clear a boolean attribute, such as `checked`."""
     node.attributes.pop(name, None)
     if is_on:
         node.attributes[name] = ""
 
 
 def _node(element: Any) -> Node:
+    """Convert a parsed HTML element, and all that is visible inside it, to a `Node`."""
     tag = element.tag
     node = Node(tag, {name: value or "" for name, value in element.attributes.items()})
     node.is_block = tag in _BLOCKS

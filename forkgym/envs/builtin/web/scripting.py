@@ -20,15 +20,17 @@ _ELEMENT = re.compile(
     rf"(?: value=(?P<value>{_STRING}|{_LIST}))?(?: options=(?P<options>{_LIST}))?"
     r"(?P<states>(?: (?:checked|disabled|readonly|selected|expanded|scrolled=\d+%))*)"
 )
-_WINDOW = re.compile(r"\(Lines (\d+) to (\d+) of (\d+)\..*\)$")
+_WINDOW = re.compile(r"\(Lines (?P<first>\d+) to (?P<last>\d+) of (?P<total>\d+)\..*\)$")
 
 
 class Lost(Exception):
-    """The page lacks what the script looks for, so it gives up."""
+    """Raised to give up when the page lacks what a script looks for."""
 
 
 @dataclass
 class Element:
+    """A numbered element, as it is read back from the text view."""
+
     number: int
     role: str
     name: str = ""
@@ -40,37 +42,46 @@ class Element:
 
 @dataclass
 class Screen:
+    """What a script sees: the task's request, and the page, which is updated after each call."""
+
     request: str
     text: str
     """The lines that were last shown."""
 
     def all(self, role: str = "", name: str | None = None) -> list[Element]:
+        """The elements on show that have this role and this name, where either is given."""
         return [e for e in _elements(self.text) if role in ("", e.role) and name in (None, e.name)]
 
     def seek(self, role: str, name: str | None) -> Steps[bool]:
-        """Scroll until such an element shows, if the page has one."""
-        if not self.all(role, name) and (place := _WINDOW.search(self.text)) and place[1] != "1":
-            yield ToolCall("scroll", {"direction": "top"})
+        """Scroll until an element with this role and name shows, and return whether one does."""
+        if not self.all(role, name):
+            window = _WINDOW.search(self.text)
+            if window and window["first"] != "1":
+                yield ToolCall("scroll", {"direction": "top"})
         while not self.all(role, name):
-            if not (place := _WINDOW.search(self.text)) or place[2] == place[3]:
+            window = _WINDOW.search(self.text)
+            if not window or window["last"] == window["total"]:
                 return False
             yield ToolCall("scroll", {"direction": "down"})
         return True
 
     def element(self, role: str, name: str | None = None) -> Steps[Element]:
+        """Scroll to the first element with this role and name. Raises `Lost` if there is none."""
         if not (yield from self.seek(role, name)):
             raise Lost
         return self.all(role, name)[0]
 
     def click(self, role: str, name: str | None = None) -> Script:
-        yield click((yield from self.element(role, name)))
+        element = yield from self.element(role, name)
+        yield click(element)
 
     def type(self, name: str | None, text: str, enter: bool = False) -> Script:
-        yield typed((yield from self.element("textbox", name)), text, enter)
+        textbox = yield from self.element("textbox", name)
+        yield typed(textbox, text, enter)
 
     def select(self, name: str | None, option: str | list[str]) -> Script:
-        number = (yield from self.element("select", name)).number
-        yield ToolCall("select", {"element": number, "option": option})
+        element = yield from self.element("select", name)
+        yield ToolCall("select", {"element": element.number, "option": option})
 
 
 @functools.lru_cache(1024)
@@ -93,7 +104,10 @@ def typed(element: Element, text: str, enter: bool = False) -> ToolCall:
 
 
 def next_reply(script: Callable[[Screen], Script], messages: Sequence[Message]) -> Message:
-    """A policy keeps no state, so the script is run again through the pages that it has seen."""
+    """Return a script's next call as a reply, or a reply that gives up if the script has none.
+
+    A policy keeps no state, so the script is run again through the pages that it has seen.
+    """
     start = max(index for index, message in enumerate(messages) if message.role == "user")
     request, _, page = messages[start].content.partition("\n\n")
     screen = Screen(request, page)
@@ -102,7 +116,8 @@ def next_reply(script: Callable[[Screen], Script], messages: Sequence[Message]) 
         call = next(calls)
         for message in messages[start:]:
             if message.role == "tool":
-                screen.text = screen.text if message.is_error else message.content
+                if not message.is_error:
+                    screen.text = message.content
                 call = next(calls)
     except (StopIteration, Lost):
         return Message("assistant", "I give up.")

@@ -1,4 +1,4 @@
-"""What a tab talks to: a function from a request to a response, with or without a socket."""
+"""`Site`, which a tab talks to: a function from request to response, with or without a socket."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ class Request:
     method: str
     path: str
     fields: Mapping[str, str] = field(default_factory=dict)
-    """Of the query, or of a posted form."""
+    """The fields of the query string, or of a posted form."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Response:
     status: int = 200
     content_type: str = "text/html"
     location: str = ""
-    """Where a 303 leads."""
+    """The address that a redirect (status 303) leads to."""
 
 
 Site = Callable[[Request], Response]

@@ -18,12 +18,15 @@ _SIGNS = re.compile(r"\[(\d+)\]")
 
 @dataclass
 class View:
+    """A page as lines of text, with the elements that the lines give numbers to."""
+
     lines: list[str] = field(default_factory=list)
     elements: list[Node] = field(default_factory=list)
-    """The element numbered 1 comes first."""
+    """The elements that take actions. The one shown as `[1]` is at index 0."""
 
 
 def render(root: Node) -> View:
+    """Build the text view of the page under `root`."""
     writer = _Writer()
     writer.children(root)
     writer.end_line()
@@ -31,7 +34,7 @@ def render(root: Node) -> View:
 
 
 def role(node: Node) -> str:
-    """Empty for an element that takes no action."""
+    """The word that the view shows for an element's kind, or "" if the element takes no action."""
     if node.tag == "input":
         return _BY_TYPE.get(node.kind, "textbox")
     if node.tag in _BY_TAG:
@@ -48,6 +51,8 @@ def role(node: Node) -> str:
 
 
 class _Writer:
+    """Builds a `View` while it walks through a page's nodes."""
+
     def __init__(self) -> None:
         self.view = View()
         self._line: list[str] = []
@@ -70,7 +75,8 @@ class _Writer:
         kind = role(node)
         is_whole = bool(kind) and _is_whole(node, kind)
         # A container that only listens for its parts' clicks is shown by those parts.
-        if kind and (is_whole or kind != "clickable" or not _only_holds_elements(node)):
+        is_container = kind == "clickable" and not is_whole and _only_holds_elements(node)
+        if kind and not is_container:
             self.view.elements.append(node)
             self._word(f"[{len(self.view.elements)}] {kind}{_described(node, kind, is_whole)}")
         elif seen := node.attributes.get("alt") or node.look:
@@ -92,11 +98,11 @@ class _Writer:
 
 
 def _is_whole(node: Node, kind: str) -> bool:
-    """Whether one entry can stand for all that is inside it."""
+    """Whether one numbered entry can stand for an element and all that is inside it."""
     if kind in ("select", "textbox", "button"):
         return True
     inner = sum(bool(role(each)) for each in node.below())
-    if kind == "tab" and inner == 1:  # the link that it consists of
+    if kind == "tab" and inner == 1:  # the one inner element is the tab's link
         return True
     blocks = sum(each.is_block and bool(each.text) for each in node.below())
     looks = sum(bool(each.look) for each in node.below())
@@ -104,35 +110,68 @@ def _is_whole(node: Node, kind: str) -> bool:
 
 
 def _only_holds_elements(node: Node) -> bool:
-    def has_text(node: Node) -> bool:
-        return any(
-            child.strip() if isinstance(child, str) else not role(child) and has_text(child)
-            for child in node.children
-        )
+    """Whether a node holds elements that take actions, and no text outside them."""
+    return any(map(role, node.below())) and not _has_loose_text(node)
 
-    return any(map(role, node.below())) and not has_text(node)
+
+def _has_loose_text(node: Node) -> bool:
+    """Whether a node has text that is not inside an element that takes actions."""
+    for child in node.children:
+        if isinstance(child, str):
+            if child.strip():
+                return True
+        elif not role(child) and _has_loose_text(child):
+            return True
+    return False
+
+
+def _name(node: Node, kind: str, is_whole: bool) -> str:
+    """An element's name: the first that it has of a label, its text and some attributes."""
+    given = node.attributes
+    if not is_whole:
+        text = ""
+    elif node.kind in BUTTONS:
+        text = given.get("value", "")
+    elif kind in ("textbox", "select", "checkbox", "radio"):
+        text = ""
+    else:
+        text = node.text
+    fallbacks = (given.get("placeholder"), given.get("alt"), given.get("title"))
+    for name in (given.get("aria-label"), node.label, text, *fallbacks):
+        if name:
+            return name
+    return ""
+
+
+def _look(node: Node, is_whole: bool) -> str:
+    """The note in parentheses after an element's name: a field's format, an icon or a colour."""
+    if field_format := _FORMATS.get(node.kind or node.tag):
+        return field_format
+    if node.look or not is_whole:
+        return node.look
+    return next((each.look for each in node.below() if each.look), "")
 
 
 def _described(node: Node, kind: str, is_whole: bool) -> str:
+    """The text after an element's number and role: its name, look, value, options and states."""
     given = node.attributes
-    is_field = kind in ("textbox", "select", "checkbox", "radio")
-    own = given.get("value", "") if node.kind in BUTTONS else "" if is_field else node.text
-    names = (given.get("aria-label"), node.label, is_whole and own, given.get("placeholder"))
-    name = next(filter(None, (*names, given.get("alt"), given.get("title"))), "")
-    looks = (each.look for each in (node, *(node.below() if is_whole else ())))
-    look = _FORMATS.get(node.kind or node.tag) or next(filter(None, looks), "")
-    words = [word for word in (name and _quoted(name), look and f"({_plain(look)})") if word]
-    if kind == "textbox":
-        words += [f"value={_quoted(given['value'])}"] if given.get("value") else []
+    words = []
+    if name := _name(node, kind, is_whole):
+        words.append(_quoted(name))
+    if look := _look(node, is_whole):
+        words.append(f"({_plain(look)})")
+    if kind == "textbox" and given.get("value"):
+        words.append(f"value={_quoted(given['value'])}")
     if kind == "select":
         options = node.options()
         chosen = [each.text for each in options if "selected" in each.attributes]
-        is_many = "multiple" in given
-        words += [f"value={_quoted(chosen if is_many else ''.join(chosen))}"]
-        words += [f"options={_quoted([each.text for each in options])}"]
+        value: str | list[str] = chosen if "multiple" in given else "".join(chosen)
+        words.append(f"value={_quoted(value)}")
+        words.append(f"options={_quoted([each.text for each in options])}")
     words += [state for state in ("checked", "selected", "disabled", "readonly") if state in given]
     words += [state for state in _ARIA_STATES if given.get(f"aria-{state}") == "true"]
-    words += [] if node.scrolled is None else [f"scrolled={node.scrolled}%"]
+    if node.scrolled is not None:
+        words.append(f"scrolled={node.scrolled}%")
     return "".join(f" {word}" for word in dict.fromkeys(words))
 
 
@@ -141,5 +180,5 @@ def _quoted(value: str | list[str]) -> str:
 
 
 def _plain(text: str) -> str:
-    """A page's own text must not read as an element."""
+    """Collapse spaces and turn `[3]` into `(3)`, so that page text cannot pass as an element."""
     return _SIGNS.sub(r"(\1)", " ".join(text.split()))

@@ -34,6 +34,21 @@ class ALFWorld(Game):
         show_commands: bool = True,
         engine_seconds: PositiveFloat = SECONDS,
     ) -> None:
+        """Choose the games to play.
+
+        Args:
+            folder: The folder that `alfworld-download` filled. The default is `$ALFWORLD_DATA`.
+            kinds: The types of task to keep, from `KINDS`.
+            show_commands: Whether each observation ends with the admissible commands.
+            engine_seconds: The deadline for one call to the engine. Missing it is an error.
+
+        Raises:
+            UsageError: If the `[alfworld]` extra or the folder setting is missing, or an option is
+                not valid.
+
+        Example:
+            env = ALFWorld(folder="~/.cache/alfworld", kinds=["pick_and_place_simple"])
+        """
         require("alfworld", "ALFWorld", "alfworld", "textworld")
         if not (folder := folder or os.environ.get("ALFWORLD_DATA")):
             raise UsageError("ALFWorld needs env_args.folder, with what alfworld-download fetches.")
@@ -49,14 +64,15 @@ class ALFWorld(Game):
         if not (paths := sorted(self.folder.rglob("game.tw-pddl"))):
             raise UsageError(f"{self.folder} holds no game.tw-pddl.")
         for path in paths:
-            home, name, trial = ("", "", "", *path.parts)[-4:-1]
+            # A path ends in SPLIT/NAME/TRIAL/game.tw-pddl. The blanks pad a shorter one.
+            home, name, trial, _ = ("", "", "", *path.parts)[-4:]
             kind = name.partition("-")[0]
-            # ALFWorld's own loader leaves out the tasks with sliced objects too.
-            if (
-                kind in self.kinds
-                and "Sliced" not in name
-                and (game := _read(path)).get("solvable")
-            ):
+            if kind not in self.kinds:
+                continue
+            if "Sliced" in name:  # ALFWorld's own loader leaves out these tasks too
+                continue
+            game = _read(path)
+            if game.get("solvable"):
                 yield {
                     "id": f"{name}/{trial}",
                     "split": _SPLITS.get(home, home),
@@ -70,7 +86,7 @@ class ALFWorld(Game):
 
     @staticmethod
     async def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:
-        """The game's walkthrough."""
+        """Reply with the next command of the game's walkthrough."""
         return next_command(await find_walkthrough("ALFWorld", _path(task)), messages)
 
 

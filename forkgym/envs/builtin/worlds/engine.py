@@ -20,18 +20,22 @@ from forkgym.envs import resource_pool
 from forkgym.envs.sandbox.base import slot
 
 SECONDS = 120.0
+"""The default deadline for one call to an engine."""
 _SECONDS_TO_END = 5
 
 
 class Engine:
-    """Calls the methods of the class `name` in `host.py`. It holds a process until `release`."""
+    """A client that calls the methods of the class `name` in `host.py`, in another process.
+
+    It holds that process from `begin` until `release`.
+    """
 
     def __init__(self, name: str, seconds: float = SECONDS) -> None:
         self.name, self.seconds = name, seconds
         self._host: _Host | None = None
 
     async def begin(self, method: str, *arguments: Any) -> Any:
-        """A call that does not depend on earlier ones, so that any process can take it."""
+        """Make a call that does not depend on earlier ones, so that any process can take it."""
         async with slot():  # waiting for a core does not count towards the deadline
             self._host = self._host or resource_pool.take((_Host, self.name))
             if self._host:
@@ -41,10 +45,12 @@ class Engine:
             return await self._ask(method, *arguments)
 
     async def step(self, command: str) -> Any:
+        """Send a command to the game that `begin` started."""
         async with slot():
             return await self._ask("step", command)
 
     def release(self) -> None:
+        """Hand the process back to the pool, for a later episode to reuse."""
         if self._host:
             resource_pool.keep((_Host, self.name), self._host, self._host.end)
             self._host = None
@@ -59,7 +65,8 @@ class Engine:
             if "error" in answer:
                 # Never a DeadlineError, which would end the episode as the agent's failure.
                 raise EnvError(f"{self.name}'s engine failed: {answer['error']:.500}")
-        except BaseException:  # also when cancelled: its next answer would be to this call
+        except BaseException:
+            # End the process on cancellation too, or the next call would read this call's answer.
             await uninterrupted(host.end())
             raise
         self._host = host
@@ -67,7 +74,7 @@ class Engine:
 
 
 async def ask_once(name: str, method: str, *arguments: Any, seconds: float = SECONDS) -> Any:
-    """A call outside any episode."""
+    """Make one call to the engine `name` outside any episode, and release its process."""
     engine = Engine(name, seconds)
     try:
         return await engine.begin(method, *arguments)
@@ -76,9 +83,11 @@ async def ask_once(name: str, method: str, *arguments: Any, seconds: float = SEC
 
 
 class _Host:
+    """A running `host.py` process, which answers each line of JSON with another."""
+
     def __init__(self, process: Process) -> None:
         self._process = process
-        # For an environment that is never closed, and for spares outside a run.
+        # This ends the process of an environment that is never closed, or a spare outside a run.
         weakref.finalize(self, _signal, process, signal.SIGTERM)
 
     @classmethod
@@ -89,7 +98,7 @@ class _Host:
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=DEVNULL,
-                env=os.environ | {"PYTHONHASHSEED": "0"},  # the engines go through sets
+                env=os.environ | {"PYTHONHASHSEED": "0"},  # the engines iterate over sets
                 start_new_session=True,
                 limit=2**26,
             )

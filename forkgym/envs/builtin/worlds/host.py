@@ -19,11 +19,11 @@ Moment = dict[str, Any]
 
 
 class SettingError(Exception):
-    """The user's mistake, and not the engine's failure."""
+    """An error in the user's settings, as opposed to a failure of the engine."""
 
 
 class Game:
-    """Run by the `textworld` package, as TextWorld's and ALFWorld's games both are."""
+    """A game that the `textworld` package runs, as it does for both TextWorld and ALFWorld."""
 
     game: Any = None
 
@@ -42,6 +42,7 @@ class Game:
         }
 
     def wanted(self, **more: bool) -> Any:
+        """Build the request for the information that `textworld` must report with each state."""
         import textworld
 
         return textworld.EnvInfos(won=True, facts=True, admissible_commands=True, **more)
@@ -49,6 +50,7 @@ class Game:
 
 class TextWorld(Game):
     def make(self, path: str, seed: int, rooms: int, objects: int, quest_length: int) -> None:
+        """Generate and compile a game at `path`, unless another process has done so."""
         import filelock
         import textworld
 
@@ -72,15 +74,18 @@ class TextWorld(Game):
             self.game.close()
         self.game = textworld.start(path, self.wanted(verbs=True, objective=True, description=True))
         self.state = self.game.reset()
-        # Without the title, which is drawn in dollar signs.
+        # The first text leaves out the game's title, which is drawn in dollar signs.
         text = f"{self.state['objective']}\n\n{self.state['description'].strip()}"
         return self.moment() | {"text": text}
 
     def step(self, command: str) -> Moment:
-        # The interpreter's own commands, such as `save` and `script`, would write files. What a
-        # pronoun stands for is state that no fact shows.
         words, verbs = command.split(), sorted(self.state["verbs"])
-        if words[0] not in verbs or "," in command or {"then", "it", "them"} & set(words):
+        # The interpreter's own commands, such as `save` and `script`, would write files.
+        is_game_verb = words[0] in verbs
+        is_several = "," in command or "then" in words
+        # What a pronoun stands for is state that no fact shows.
+        has_pronoun = "it" in words or "them" in words
+        if not is_game_verb or is_several or has_pronoun:
             text = f"Give one command that names its objects, with one of: {', '.join(verbs)}."
             return self.moment() | {"text": text}
         moment = super().step(command)
@@ -94,11 +99,12 @@ class ALFWorld(Game):
         from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
         fast_downward: Any = importlib.import_module("fast_downward")
-        # Translating a game for the planner is most of a start, and textworld does it four times:
-        # to load and to reset, each also in an optimised form for plans that nobody asks for.
+        # Cache the translation of a game for the planner. It takes most of a start, and textworld
+        # does it four times: to load and to reset, each also in an optimised form for unused plans.
         translate = functools.lru_cache(8)(fast_downward.pddl2sas)
         fast_downward.pddl2sas = lambda domain, problem, **_: translate(domain, problem)
-        # One for all games: each would load a copy of the planner's library, and never free it.
+        # One environment plays all games: each new one would load a copy of the planner's library,
+        # and never free it.
         self.game = AlfredDemangler(textworld.envs.PddlEnv(self.wanted()), shuffle=False)
 
     def start(self, path: str) -> Moment:
@@ -107,7 +113,7 @@ class ALFWorld(Game):
         return self.moment()
 
     def walkthrough(self, path: str) -> list[str]:
-        """Some games' have the planner's ids where the player must say a name."""
+        """The game's walkthrough, with names where some games have the planner's ids."""
         self.game.load(path)
         planner = self.game.unwrapped
         names = {id: info.name for id, info in planner._entity_infos.items() if "_bar_" in id}
@@ -131,7 +137,7 @@ class ScienceWorld:
         signal.signal(signal.SIGTERM, self.end)
 
     def end(self, *_: object) -> None:
-        """Java may be hung, and must be gone before this process is."""
+        """Kill Java, which may be hung and must not outlive this process, and then exit."""
         java = self.simulator._gateway.java_process
         java.kill()
         java.wait()
@@ -154,7 +160,8 @@ class ScienceWorld:
             self.simulator.load(kind, variation, simplifications, generateGoldPath=gold)
         except ValueError as error:
             raise SettingError(error) from None
-        if problem := self.server.errorStr():  # or it would be the reply to every command
+        # Left alone, this problem would be the simulator's reply to every command.
+        if problem := self.server.errorStr():
             raise SettingError(problem)
 
     def start(self, kind: str, variation: int, simplifications: str) -> Moment:
@@ -171,7 +178,8 @@ class ScienceWorld:
         else:
             # The package's own `step` also lists every valid command, which takes far longer.
             text = self.server.step(command)
-        if self.server.agentInterface().get().isInErrorState():  # it would pass for a failed task
+        # Without this check, a breakdown would pass for a failed task.
+        if self.server.agentInterface().get().isInErrorState():
             raise RuntimeError(f"the simulator broke down: {text}")
         score = round(100 * self.server.getScore())
         if score >= 0:  # a failed task scores -100, and keeps the progress that it had made
@@ -182,8 +190,9 @@ class ScienceWorld:
 
 
 def serve(name: str) -> None:
+    """Answer calls to the engine class `name` from standard input, until the input ends."""
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # the engines print
+    os.dup2(2, 1)  # what the engines print goes to stderr, so that it cannot mix with the answers
     engine = None
     for line in sys.stdin:
         method, *arguments = json.loads(line)

@@ -17,6 +17,7 @@ from forkgym.envs.builtin.worlds.world import World, find_walkthrough, next_comm
 from forkgym.envs.registry import register
 
 _NAME = "ScienceWorld"
+_TURNS_PER_WAIT = 10
 
 
 @register("forkgym/ScienceWorld-v0")
@@ -33,6 +34,19 @@ class ScienceWorld(World):
         simplifications: str = "",
         engine_seconds: PositiveFloat = SECONDS,
     ) -> None:
+        """Choose the experiments to play.
+
+        Args:
+            kinds: The names of the tasks to keep, such as `boil`. By default all are kept.
+            simplifications: The simulator's setting of that name, such as `"easy"`.
+            engine_seconds: The deadline for one call to the engine. Missing it is an error.
+
+        Raises:
+            UsageError: If the `[scienceworld]` extra or Java is missing, or an option is not valid.
+
+        Example:
+            env = ScienceWorld(kinds=["boil"], simplifications="easy")
+        """
         require("scienceworld", "ScienceWorld", "scienceworld")
         if shutil.which("java") is None:
             raise UsageError("ScienceWorld needs Java: apt-get install default-jre-headless.")
@@ -42,7 +56,8 @@ class ScienceWorld(World):
 
     def load_tasks(self) -> Iterator[dict[str, Any]]:
         known = run_sync(ask_once(_NAME, "kinds"))
-        for kind in known if self.kinds is None else dict.fromkeys(self.kinds):
+        kinds = known if self.kinds is None else dict.fromkeys(self.kinds)
+        for kind in kinds:
             if kind not in known:
                 raise UsageError(f"ScienceWorld has no task {kind!r}. {suggest(kind, known)}")
             splits = run_sync(ask_once(_NAME, "variations", kind, self.simplifications))
@@ -61,17 +76,23 @@ class ScienceWorld(World):
 
     @staticmethod
     async def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:
-        """The simulator's gold path."""
+        """Reply with the next command of the simulator's gold path."""
         return next_command(_shortened(await find_walkthrough(_NAME, *_game(task))), messages)
 
 
 def _shortened(path: Sequence[str]) -> list[str]:
-    """Gold paths watch a block slide for hundreds of turns. One `wait` lasts for ten."""
+    """Replace repeated looks at an inclined plane with `wait`, which lasts for ten turns.
+
+    Without this, gold paths watch a block slide for hundreds of turns.
+    """
     short = []
     for command, repeats in itertools.groupby(path):
         count = len(list(repeats))
-        waits = (count - 1) // 10 if command.startswith("look at inclined plane") else 0
-        short += ["wait"] * waits + [command] * (count - 10 * waits)
+        waits = 0
+        if command.startswith("look at inclined plane"):
+            waits = (count - 1) // _TURNS_PER_WAIT  # at least one look remains
+        short += ["wait"] * waits
+        short += [command] * (count - _TURNS_PER_WAIT * waits)
     return short
 
 

@@ -36,6 +36,23 @@ class TextWorld(Game):
         test_tasks: PositiveInt = 20,
         engine_seconds: PositiveFloat = SECONDS,
     ) -> None:
+        """Choose the size of the generated games.
+
+        Args:
+            rooms: The number of rooms in a game.
+            objects: The number of objects in a game.
+            quest_length: The length of a game's quest, in commands.
+            show_commands: Whether each observation ends with the admissible commands.
+            train_tasks: The number of training games.
+            test_tasks: The number of test games.
+            engine_seconds: The deadline for one call to the engine. Missing it is an error.
+
+        Raises:
+            UsageError: If the `[textworld]` extra is missing, or an option is not valid.
+
+        Example:
+            env = TextWorld(rooms=5, quest_length=4)
+        """
         require("textworld", "TextWorld", "textworld")
         self.shape = {"rooms": rooms, "objects": objects, "quest_length": quest_length}
         self.show_commands = show_commands
@@ -57,11 +74,12 @@ class TextWorld(Game):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:
-        """The game's walkthrough."""
+        """Reply with the next command of the game's walkthrough."""
         game = json.loads(_path(task).with_suffix(".json").read_text("utf-8"))
         return next_command(game["metadata"]["walkthrough"], messages)
 
 
 def _path(task: Mapping[str, Any]) -> Path:
+    """The place in the cache for the task's compiled game."""
     recipe = [task[key] for key in ("version", *_RECIPE)]
     return (cache_folder("textworld") / digest(recipe) / "game.z8").absolute()

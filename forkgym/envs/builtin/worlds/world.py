@@ -17,15 +17,21 @@ _walkthroughs: dict[tuple[Any, ...], list[str]] = {}
 
 
 class Moment(NamedTuple):
+    """What an engine reports at the start of a game and after each command."""
+
     text: str
     progress: float
-    """Of the task, from 0 to 1."""
+    """How much of the task is done, from 0 to 1."""
     is_over: bool
     is_won: bool
     commands: Sequence[str] = ()
+    """The admissible commands, if the engine lists them."""
     facts: Sequence[str] = ()
+    """The facts that make up the game's state, if the engine lists them."""
 
 
+# The base of the text worlds. It sends each reply to an engine as one command, and rewards the
+# change in the task's progress.
 class World(Env):
     fork_mode = "replay"
     max_turns = 50
@@ -35,19 +41,20 @@ class World(Env):
     show_commands = False
 
     async def _open(self, *game: Any) -> str:
+        """Start the game that the arguments name, and return its first observation."""
         self.now = Moment(**await self.engine.begin("start", *game))
         self.first_progress = self.now.progress
         self.seen: set[str] = set()
         return self._shown()
 
     async def respond(self, message: Message) -> str:
-        # The engines read other signs as several commands, or as escapes of their own.
+        # Only plain words pass: the engines read other signs as several commands, or as escapes.
         if not _PLAIN.fullmatch(command := read_command(message)):
             return "That is not a command. Use a few plain words."
         before, self.now = self.now, Moment(**await self.engine.step(command))
         self.seen.add(digest(command, self.now.text))
         if gained := self.now.progress - before.progress:
-            # As a share of what was left at the start, so that a won game adds up to 1.
+            # The reward is a share of what was left at the start, so that a won game adds up to 1.
             self.reward(gained / (1 - self.first_progress), "progress")
         if self.now.is_over:
             self.finish()
@@ -74,14 +81,15 @@ class Game(World):
 
 
 def read_command(message: Message) -> str:
-    """What is in `<action>` or `<answer>` tags, else the last line."""
+    """Read a reply's command from its `<action>` or `<answer>` tags, or else its last line."""
     tagged = re.findall(r"<action>([^<]*)</action>", message.content)
-    line = (tagged[-1] if tagged else final_answer(message)).strip().rpartition("\n")[2].lower()
+    text = tagged[-1] if tagged else final_answer(message)
+    line = text.strip().split("\n")[-1].lower()
     return " ".join(line.removeprefix("action:").strip(' >`*".').split())
 
 
 async def find_walkthrough(name: str, *game: Any) -> list[str]:
-    """Asks the engine `name`, once for each game."""
+    """Ask the engine `name` for the commands that win a game. The answer is cached by game."""
     if (key := (name, *game)) not in _walkthroughs:
         found = await ask_once(name, "walkthrough", *game, seconds=_SOLVING_SECONDS)
         _walkthroughs.setdefault(key, found)  # another episode may be following one by now
@@ -89,6 +97,7 @@ async def find_walkthrough(name: str, *game: Any) -> list[str]:
 
 
 def next_command(walkthrough: Sequence[str], messages: Sequence[Message]) -> str:
+    """The walkthrough's command for the next turn, or `look` once the walkthrough has run out."""
     if not walkthrough:
         raise NotImplementedError("the game has no walkthrough")
     done = sum(message.role == "assistant" for message in messages)

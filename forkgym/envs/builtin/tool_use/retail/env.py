@@ -41,12 +41,25 @@ class Retail(ToolEnv):
     """Serve a customer of an online shop, by the policy of tau-bench's retail domain."""
 
     max_turns = 30
-    timeout = None  # the user's endpoint has a deadline of its own, which makes an error
+    timeout = None  # the simulated user has a separate deadline, and missing it is an error
 
     @checked_options
     def __init__(
         self, *, folder: str | os.PathLike[str] | None = None, user: Player | None = None
     ) -> None:
+        """Load the shop's data, and choose who plays the customer.
+
+        Args:
+            folder: Your copy of tau-bench's folder `envs/retail`. It is required.
+            user: The customer, who is required too: the settings of an OpenAI-compatible
+                endpoint, a function, `FILE.py:function`, or `"script"` for tests.
+
+        Raises:
+            UsageError: If an option is missing or not valid, or the folder lacks a file.
+
+        Example:
+            env = Retail(folder="tau-bench/tau_bench/envs/retail", user="script")
+        """
         if folder is None or user is None:
             raise UsageError(
                 "Retail needs env_args.folder, your copy of tau-bench's envs/retail, and a "
@@ -76,6 +89,7 @@ class Retail(ToolEnv):
     async def start(self, task: Task) -> str:
         self.store = Store(self.domain)
         self.learned: dict[str, str] = {}
+        """The result of each call, or "" if it failed, by a hash of the call and its result."""
         return await self.user.begin(task["instruction"], int(self.np_random.integers(2**31)))
 
     async def respond(self, message: Message) -> str | None:
@@ -98,16 +112,12 @@ class Retail(ToolEnv):
     def find_user_id_by_name_zip(self, first_name: str, last_name: str, zip: str) -> str:
         """The id of the customer with this name and zip code."""
         wanted = (first_name.lower(), last_name.lower(), zip)
-        return self._find(
-            lambda u: (
-                (
-                    u["name"]["first_name"].lower(),
-                    u["name"]["last_name"].lower(),
-                    u["address"]["zip"],
-                )
-                == wanted
-            )
-        )
+
+        def matches(user: Record) -> bool:
+            first, last = user["name"]["first_name"].lower(), user["name"]["last_name"].lower()
+            return (first, last, user["address"]["zip"]) == wanted
+
+        return self._find(matches)
 
     def _find(self, matches: Any) -> str:
         for id in self.domain.tables["users"]:
@@ -217,6 +227,7 @@ class Retail(ToolEnv):
         return "Transferred."
 
     def score(self, answer: str) -> Score:
+        """Succeed if the database is as the gold calls leave it, and the outputs were told."""
         gold = copy.copy(self)
         gold.store = Store(self.domain)
         for action in self.task["actions"]:
@@ -227,7 +238,8 @@ class Retail(ToolEnv):
         is_right = self.store.changes() == gold.store.changes()
         said = [m.content for m in self.user.messages if m.role == "assistant"]
         # An agent that has used no tool can only have guessed.
-        said = said if self.learned or not self.task["actions"] else []
+        if self.task["actions"] and not self.learned:
+            said = []
         heard = [m.content for m in self.user.messages if m.role == "user"]
         has_told = tells(said, self.task["outputs"], [*self.learned.values(), *heard])
         self.add_details(database_right=is_right, outputs_told=has_told)
@@ -239,14 +251,15 @@ class Retail(ToolEnv):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """The gold calls, and then the required outputs."""
+        """Reply with the gold calls, and then with the outputs that the customer must be told."""
         calls = [
             ToolCall(a["name"], a["kwargs"]) for a in task["actions"] if a["name"] != _TRANSFER
         ]
-        if (calls or task["actions"]) and not any(message.role == "tool" for message in messages):
-            return Message(
-                "assistant", tool_calls=(*calls,) or (ToolCall("think", {"thought": ""}),)
-            )
+        has_called = any(message.role == "tool" for message in messages)
+        if task["actions"] and not has_called:
+            if not calls:  # the only action is a transfer, but `score` wants some tool to be used
+                calls = [ToolCall("think", {"thought": ""})]
+            return Message("assistant", tool_calls=tuple(calls))
         return Message("assistant", "; ".join(task["outputs"]) or "Goodbye")
 
 
@@ -257,6 +270,7 @@ def _address(*parts: str) -> Record:
 
 
 def _value(node: ast.expr) -> float:
+    """Evaluate an expression of numbers and + - * /, and refuse any other syntax."""
     match node:
         case ast.Constant(value=int() | float() as number):
             return float(number)

@@ -17,6 +17,8 @@ from forkgym.envs.data.text import MAX_BYTES, read_lines, unzipped
 
 @dataclass(frozen=True)
 class Domain:
+    """The shop's database and policy as they were read, with a hash of both."""
+
     tables: dict[str, dict[str, Any]]
     policy: str
     hash: str
@@ -26,6 +28,7 @@ class Domain:
 
 
 def load_domain(folder: Path) -> Domain:
+    """Read the database and the policy from a folder, or from a cache if no file has changed."""
     names = ("users.json", "orders.json", "products.json", "wiki.md")
     paths = [_find(folder, name) for name in names]
     for name, path in zip(names, paths, strict=True):
@@ -36,20 +39,22 @@ def load_domain(folder: Path) -> Domain:
 
 @functools.lru_cache(4)
 def _load(files: tuple[tuple[Path, int], ...]) -> Domain:
+    """Read the tables and, last, the policy. Each path comes with its mtime, for the cache key."""
     *texts, policy = (_text(path) for path, _ in files)
     tables = {}
     for (path, _), text in zip(files, texts, strict=False):
         try:
-            tables[path.name.partition(".")[0]] = table = json.loads(text)
+            table = json.loads(text)
         except ValueError as error:
             raise UsageError(f"{path} is not valid JSON: {error}.") from None
         if not isinstance(table, dict):
             raise UsageError(f"{path} must hold one object, with the records by id.")
+        tables[path.name.partition(".")[0]] = table
     return Domain(tables, policy.strip(), digest(tables, policy.strip()))
 
 
 def own_tasks(folder: Path) -> Iterator[Task]:
-    """From JSON, or from the authors' Python files, which are read and not run."""
+    """Read the folder's tasks from JSON, or from the authors' Python files, which are not run."""
     for split in ("train", "dev", "test"):
         if path := _find(folder, f"tasks_{split}.json"):
             rows = read_tasks(path)
@@ -63,6 +68,7 @@ def own_tasks(folder: Path) -> Iterator[Task]:
 
 
 def read_task(row: Task) -> dict[str, Any]:
+    """Reduce a row to its instruction, its gold tool calls and its required outputs."""
     if "actions" not in row:
         raise fields.missing(row, "actions")
     actions = [
@@ -79,10 +85,14 @@ def read_task(row: Task) -> dict[str, Any]:
 
 
 def _literal_tasks(path: Path) -> list[dict[str, Any]]:
+    """Parse the one list of tasks in a Python file, without running the file."""
+
     def value(node: ast.expr) -> Any:
         if isinstance(node, ast.Call):  # Task(...) and Action(...)
             return {keyword.arg: value(keyword.value) for keyword in node.keywords}
-        return [*map(value, node.elts)] if isinstance(node, ast.List) else ast.literal_eval(node)
+        if isinstance(node, ast.List):
+            return [value(element) for element in node.elts]
+        return ast.literal_eval(node)
 
     try:
         (tasks,) = (n.value for n in ast.parse(_text(path)).body if isinstance(n, ast.Assign))
@@ -92,8 +102,12 @@ def _literal_tasks(path: Path) -> list[dict[str, Any]]:
 
 
 def _find(folder: Path, name: str) -> Path | None:
-    places = (home / each for home in (folder, folder / "data") for each in (name, f"{name}.gz"))
-    return next((path for path in places if path.is_file()), None)
+    """Find a file, which may be gzipped, in the folder or in its subfolder `data`."""
+    for home in (folder, folder / "data"):
+        for path in (home / name, home / f"{name}.gz"):
+            if path.is_file():
+                return path
+    return None
 
 
 def _text(path: Path) -> str:

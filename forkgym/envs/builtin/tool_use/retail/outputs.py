@@ -1,4 +1,4 @@
-"""Has the agent told the customer what the task requires?"""
+"""The check that the agent has told the customer what the task requires."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,13 @@ _BETWEEN = re.compile(r"[,;\n]| or ")
 
 
 def tells(replies: Sequence[str], outputs: Sequence[str], known: Sequence[str]) -> bool:
-    """`known` is what tools and the customer have said."""
+    """Whether the agent's replies state every required output, other than as one of some guesses.
+
+    Args:
+        replies: What the agent said to the customer.
+        outputs: The values that the task requires the agent to tell.
+        known: What the tools and the customer have said.
+    """
     wanted = [_plain(output) for output in outputs]
     facts = "\n".join([*wanted, *map(_plain, known)])
     said = "\n".join(_without_guesses(_plain(reply), wanted, facts) for reply in replies)
@@ -15,7 +21,10 @@ def tells(replies: Sequence[str], outputs: Sequence[str], known: Sequence[str]) 
 
 
 def _without_guesses(reply: str, wanted: Sequence[str], facts: str) -> str:
-    """Bare values beside one that comes from nowhere, as in `9, 10 or 11`, are guesses."""
+    """Drop a reply's bare values if one of them is not in `facts`, since they are then guesses.
+
+    An example is `9, 10 or 11`, where only 10 has a source.
+    """
     items = [item.strip(" .$") for item in _BETWEEN.split(reply)]
     bare = {item for item in items if item in wanted or re.fullmatch(r"[\w.]+", item)}
     if all(_holds(facts, item) for item in bare):
@@ -24,10 +33,11 @@ def _without_guesses(reply: str, wanted: Sequence[str], facts: str) -> str:
 
 
 def _holds(text: str, value: str) -> bool:
-    """As a whole word or number, so that 110 does not tell 10."""
+    """Whether the text has the value as a whole word or number, so that 110 does not match 10."""
     return bool(re.search(rf"(?<!\w)(?<!\d\.){re.escape(value)}(?!\w|\.\d)", text))
 
 
 def _plain(text: str) -> str:
+    """Lower the case, and drop Markdown marks, thousands commas and trailing decimal zeros."""
     text = re.sub(r"[*`]|(?<=\d),(?=\d{3})", "", text.lower())
     return re.sub(r"(?<=\d)\.\d+", lambda decimals: decimals[0].rstrip("0").rstrip("."), text)

@@ -10,25 +10,32 @@ Record = dict[str, Any]
 
 
 class Store:
-    """Every change checks all its conditions first, so that a refused one leaves no trace."""
+    """One episode's view of the shop's database, with the changes that the agent can make.
+
+    Every change checks all its conditions first, so that a refused one leaves no trace.
+    """
 
     def __init__(self, domain: Domain) -> None:
         self.domain = domain
         self._own: dict[tuple[str, str], Record] = {}
 
     def read(self, table: str, id: str) -> Record:
+        """Return a record, which the caller must not change."""
         if id not in self.domain.tables[table]:
             raise LookupError(f"there is no {table[:-1]} {id!r}")
         return self._own.get((table, id)) or dict(self.domain.tables[table][id])
 
     def write(self, table: str, id: str) -> Record:
+        """Return this episode's copy of a record, which the caller may change."""
         return self._own.setdefault((table, id), copy.deepcopy(self.read(table, id)))
 
     def changes(self) -> dict[str, Record]:
+        """The records that differ from the original database, by `table/id`."""
         own = self._own.items()
         return {f"{t}/{id}": row for (t, id), row in own if row != self.domain.tables[t][id]}
 
     def order(self, id: str, status: str) -> Record:
+        """Return an order to change. Raises `ValueError` unless it has this status."""
         if (found := self.read("orders", id)["status"]) != status:
             raise ValueError(f"the order is {found}, and this needs one that is {status}")
         return self.write("orders", id)
@@ -74,6 +81,7 @@ class Store:
         return order
 
     def take_back(self, id: str, items: list[str], method: str) -> Record:
+        """Start the return of items of a delivered order."""
         order = self.order(id, "delivered")
         is_card = self._check_method(order, method, 0)["source"] == "gift_card"
         if not is_card and method != order["payment_history"][0]["payment_method_id"]:
@@ -85,14 +93,20 @@ class Store:
         return order
 
     def _items(self, order: Record, ids: list[str]) -> list[Record]:
+        """Find a separate item of the order for each id, since an id may be repeated."""
         if lacking := Counter(ids) - Counter(item["item_id"] for item in order["items"]):
             raise LookupError(f"the order does not hold {', '.join(lacking)}, or not so many")
         left = list(order["items"])
-        return [left.pop([item["item_id"] for item in left].index(id)) for id in ids]
+        found = []
+        for id in ids:
+            position = [item["item_id"] for item in left].index(id)
+            found.append(left.pop(position))
+        return found
 
     def _swaps(
         self, order: Record, old: list[str], new: list[str], method: str
     ) -> tuple[list[tuple[Record, Record]], float]:
+        """Pair each old item with its new variant, and return the pairs and the rise in price."""
         items = self._items(order, old)
         if len(old) != len(new):
             raise ValueError("each item needs exactly one new item")
@@ -107,6 +121,7 @@ class Store:
         return swaps, difference
 
     def _check_method(self, order: Record, id: str, amount: float) -> Record:
+        """Return the customer's payment method `id`, if it exists and can pay the amount."""
         method: Record | None = self.read("users", order["user_id"])["payment_methods"].get(id)
         if method is None:
             raise LookupError(f"the customer has no payment method {id!r}")
@@ -115,7 +130,7 @@ class Store:
         return method
 
     def _book(self, order: Record, id: str, amount: float) -> None:
-        """A charge, or if the amount is negative, a refund."""
+        """Record a charge to the payment method `id`, or a refund if the amount is negative."""
         kind = "payment" if amount > 0 else "refund"
         entry = {"transaction_type": kind, "amount": abs(amount), "payment_method_id": id}
         order["payment_history"].append(entry)

@@ -33,6 +33,7 @@ Text = Annotated[str, Field(min_length=1, max_length=5000)]
 _ID = re.compile(r"\b(?:T-|P-|u)\d+\b")
 _WRITES = ("create_issue", "update_issue", "transition_issue", "add_comment", "update_page")
 _READ_SHARE = 0.25
+"""The share of the reward that is paid only if the agent read before it wrote."""
 
 
 @register("forkgym/Tracker-v0")
@@ -50,6 +51,21 @@ class Tracker(ToolEnv):
         train_tasks: PositiveInt = 1024,
         test_tasks: PositiveInt = 256,
     ) -> None:
+        """Choose the kinds of request, and the cost of unwanted changes.
+
+        Args:
+            levels: The levels of difficulty to draw requests from. See `requests.LEVELS`.
+            collateral_cost: The penalty for each issue or page with a change that was not asked
+                for. The penalties of an episode add up to 1 at most.
+            train_tasks: The number of training tasks.
+            test_tasks: The number of test tasks.
+
+        Raises:
+            UsageError: If an option is not valid.
+
+        Example:
+            env = Tracker(levels=[1, 2])
+        """
         self.levels = levels
         self.collateral_cost = collateral_cost
         self.sizes = {"train": train_tasks, "test": test_tasks}
@@ -60,10 +76,12 @@ class Tracker(ToolEnv):
             for index, (level, kind) in zip(range(size), itertools.cycle(kinds)):
                 for attempt in itertools.count():
                     seed = f"{split}-{index}-{attempt}"
-                    request, calls = kind(world := Service(seed), random.Random(seed))
+                    world = Service(seed)
+                    request, calls = kind(world, random.Random(seed))
                     writes = [arguments for name, arguments in calls if name in _WRITES]
                     bodies = [page["body"] for page in world.pages.values()]
-                    if writes and writes[0].get("body") not in bodies:  # there is work to do
+                    # Draw again if the request has no write, or would leave a page as it is.
+                    if writes and writes[0].get("body") not in bodies:
                         break
                 task = {"id": f"{split}-{index}", "split": split, "level": level, "seed": seed}
                 yield task | {
@@ -80,22 +98,23 @@ class Tracker(ToolEnv):
     def start(self, task: Task) -> str:
         self.service = Service(task["seed"])
         self.results: set[str] = set()
+        """A hash of each call with its result, for the state key."""
         self.known: set[str] = set()
-        """The ids that results have shown."""
+        """The ids of the issues, pages and users that results have shown."""
         self.pages_read: set[str] = set()
         self.guessed = False
+        """Whether the agent wrote to an id it had not seen, or before reading a needed page."""
         return str(task["request"])
 
     async def _respond(self, message: Message) -> list[Message]:
         results = await super()._respond(message)
-        # Only now, since a reply's calls are written before any of their results is seen.
-        for result in (result for result in results if not result.is_error):
-            self.known.update(_ID.findall(result.content))
-        self.pages_read |= {
-            c.arguments["id"]
-            for c, r in zip(message.tool_calls, results, strict=False)
-            if c.name == "get_page" and not r.is_error
-        }
+        # Ids count as known only now, since a reply's calls are written before any result is seen.
+        for result in results:
+            if not result.is_error:
+                self.known.update(_ID.findall(result.content))
+        for call, result in zip(message.tool_calls, results, strict=False):
+            if call.name == "get_page" and not result.is_error:
+                self.pages_read.add(call.arguments["id"])
         return results
 
     async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
@@ -104,14 +123,18 @@ class Tracker(ToolEnv):
         if call.name in _WRITES and not failed:
             targets = {call.arguments.get("key"), call.arguments.get("id")} - {None}
             pages = {given["id"] for name, given in self.task["calls"] if name == "get_page"}
-            self.guessed |= not (targets <= self.known and pages <= self.pages_read)
+            knew_targets = targets <= self.known
+            read_pages = pages <= self.pages_read
+            if not (knew_targets and read_pages):
+                self.guessed = True
         return text.removeprefix("ApiError: "), failed
 
     @tool
     def list_issues(self, filter: Filter | None = None, cursor: str | None = None) -> Record:
         """Issues in ascending order, five at a time. Pass `next_cursor` for more."""
         keys = self.service.matching(filter or Filter())
-        if not (cursor := cursor or "0").isdecimal() or int(cursor) > len(keys):
+        cursor = cursor or "0"
+        if not cursor.isdecimal() or int(cursor) > len(keys):
             raise ApiError("400 Bad Request: that cursor is not valid")
         end = int(cursor) + service.PAGE
         issues = [
@@ -172,6 +195,7 @@ class Tracker(ToolEnv):
         return self.get_page(id)
 
     def score(self, answer: str) -> Score:
+        """Compare the tracker's state with the state that the task's own calls lead to."""
         gold = copy.copy(self)
         gold.service = Service(self.task["seed"])
         before = gold.service.facts()
@@ -184,14 +208,18 @@ class Tracker(ToolEnv):
             for (key, name), title in found.items()
             if name == "title" and wanted.get((key, name)) != title
         }
-        asked = {key for key in before | wanted if before.get(key) != wanted.get(key)}
-        done = [key for key in asked if found.get(key) == wanted.get(key) and key[0] not in strays]
-        share = len(done) / len(asked)
-        harmed = strays | {
-            key[0]
-            for key in before | found
-            if _is_harm(before.get(key), wanted.get(key), found.get(key))
-        }
+        asked = {fact for fact in before | wanted if before.get(fact) != wanted.get(fact)}
+        done = 0
+        for fact in asked:
+            record, _ = fact
+            if record not in strays and found.get(fact) == wanted.get(fact):
+                done += 1
+        share = done / len(asked)
+        harmed = set(strays)
+        for fact in before | found:
+            record, _ = fact
+            if _is_harm(before.get(fact), wanted.get(fact), found.get(fact)):
+                harmed.add(record)
         return {
             "success": share == 1 and not harmed and not self.guessed,
             "goal": (1 - _READ_SHARE) * share,
@@ -205,18 +233,18 @@ class Tracker(ToolEnv):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """The generator's calls, one a turn."""
-        left = task["calls"][sum(message.role == "tool" for message in messages) :]
-        return (
-            Message("assistant", tool_calls=(ToolCall(*left[0]),))
-            if left
-            else Message("assistant", "Done.")
-        )
+        """Reply with the calls that were generated with the request, one in each turn."""
+        calls_made = sum(message.role == "tool" for message in messages)
+        if calls_made >= len(task["calls"]):
+            return Message("assistant", "Done.")
+        return Message("assistant", tool_calls=(ToolCall(*task["calls"][calls_made]),))
 
 
 def _is_harm(before: Any, wanted: Any, found: Any) -> bool:
     """Whether a field has lost or gained something that the request did not ask for."""
+    changed_unasked = bool(before == wanted and found != wanted)
     if isinstance(before or wanted or found, list):
         old, asked, now = (Counter(each or ()) for each in (before, wanted, found))
-        return not (old & asked <= now <= old | asked) or (before == wanted != found)
-    return bool(before == wanted != found)
+        must_keep, may_have = old & asked, old | asked
+        return changed_unasked or not must_keep <= now <= may_have
+    return changed_unasked

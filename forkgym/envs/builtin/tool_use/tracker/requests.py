@@ -12,23 +12,27 @@ from forkgym.envs.builtin.tool_use.tracker.service import Filter, Service
 
 Call = tuple[str, dict[str, Any]]
 Request = tuple[str, list[Call]]
+"""The text of a request, and the calls that carry it out."""
 
 _ORDER = list(service.WORKFLOW)
 
 
 def _listing(world: Service, **filter: str) -> list[Call]:
+    """The `list_issues` calls that page through all the issues that match a filter."""
     count = len(world.matching(Filter.model_validate(filter)))
     cursors = [{"cursor": str(start)} if start else {} for start in range(0, count, service.PAGE)]
     return [("list_issues", {"filter": filter} | cursor) for cursor in cursors]
 
 
 def _unfinished(world: Service, rng: random.Random) -> tuple[str, str, list[Call]]:
+    """Draw an issue that is not done, and return its key, its title and the calls that find it."""
     key = rng.choice([key for key, issue in world.issues.items() if issue["status"] != "done"])
     title = world.issues[key]["title"]
     return key, title, _listing(world, text=title)
 
 
 def _reading(world: Service, title: str) -> tuple[str, list[Call]]:
+    """Return the id of the wiki page with this title, and the calls that find and read it."""
     (id,) = (id for id, page in world.pages.items() if page["title"] == title)
     return id, [("list_pages", {}), ("get_page", {"id": id})]
 
@@ -61,7 +65,8 @@ def label(world: Service, rng: random.Random) -> Request:
 def close(world: Service, rng: random.Random) -> Request:
     key, title, calls = _unfinished(world, rng)
     resolution = rng.choice(["fixed", "duplicate", "wont_fix"])
-    for status in _ORDER[_ORDER.index(world.issues[key]["status"]) + 1 :]:
+    current = _ORDER.index(world.issues[key]["status"])
+    for status in _ORDER[current + 1 :]:
         last = {"resolution": resolution} if status == "done" else {}
         calls.append(("transition_issue", {"key": key, "to": status} | last))
     return f'Close "{title}" as {resolution}.', calls
@@ -71,7 +76,8 @@ def report(world: Service, rng: random.Random) -> Request:
     component, priority = rng.choice(service.COMPONENTS), rng.choice(service.PRIORITIES)
     title = f"{component.title()} fails for account {rng.randint(1000, 9999)}"
     fields = {"title": title, "priority": priority, "assignee": world.owners[component]}
-    calls = [*_reading(world, "Component owners")[1], ("list_users", {})]
+    _, reads = _reading(world, "Component owners")
+    calls = [*reads, ("list_users", {})]
     text = f'File "{title}" with {priority} priority, for whoever the wiki says owns {component}.'
     return text, [*calls, ("create_issue", {"fields": fields})]
 
@@ -102,3 +108,4 @@ LEVELS: dict[int, tuple[Callable[[Service, random.Random], Request], ...]] = {
     2: (label, close, report),
     3: (hand_over, release),
 }
+"""The functions that generate requests, by level of difficulty."""

@@ -13,12 +13,14 @@ Priority = Literal["low", "medium", "high"]
 Resolution = Literal["fixed", "duplicate", "wont_fix"]
 
 PAGE = 5
+"""The number of issues in one page of a listing."""
 WORKFLOW = {
     "open": ["in_progress"],
     "in_progress": ["open", "in_review"],
     "in_review": ["in_progress", "done"],
     "done": ["open"],
 }
+"""For each status, the statuses that an issue can move to."""
 COMPONENTS = ("billing", "search", "login", "export", "upload", "reports")
 LABELS = ("bug", "security", "design", "docs", "speed")
 FAULTS = (
@@ -33,9 +35,10 @@ PRIORITIES = ("low", "medium", "high")
 
 
 class ApiError(Exception):
-    """Its text starts with the status."""
+    """A refusal by the service. Its message starts with an HTTP status, such as `404 Not Found`."""
 
 
+# These classes are arguments of tools. A docstring on one would enter the schema that models read.
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -59,6 +62,8 @@ class NewIssue(Changes):
 
 
 class Service:
+    """The users, issues and wiki pages of one tracker, generated from a seed."""
+
     def __init__(self, seed: str) -> None:
         rng = random.Random(seed)
         ids = (f"u{number}" for number in rng.sample(range(100, 1000), 4))
@@ -98,6 +103,7 @@ class Service:
         return _found(self.pages, id, "page")
 
     def matching(self, filter: Filter) -> list[str]:
+        """The keys of the issues that meet every condition that the filter sets."""
         return [
             key
             for key, issue in self.issues.items()
@@ -116,7 +122,8 @@ class Service:
             "comments": [],
         }
         issue |= self._checked(fields)
-        self.issues[key := f"T-{1000 + len(self.issues)}"] = issue
+        key = f"T-{1000 + len(self.issues)}"
+        self.issues[key] = issue
         return key
 
     def update(self, key: str, fields: Changes) -> None:
@@ -140,23 +147,28 @@ class Service:
         self.page(id).update(body=body, version=version + 1)
 
     def facts(self) -> dict[tuple[str, str], Any]:
-        """Each field of each record, in the form in which states are compared."""
+        """The fields that are not empty, by record id and field name, for comparing two states."""
         facts = {(key, name): value for key, i in self.issues.items() for name, value in i.items()}
         for id, page in self.pages.items():
             facts[id, "body"] = [line.strip() for line in page["body"].splitlines() if line.strip()]
-        # Being open is the default, which a new issue meets without anyone's doing.
-        facts = {
-            key: value for key, value in facts.items() if (key[1], value) != ("status", "open")
-        }
-        return {k: list(v) if isinstance(v, list) else v for k, v in facts.items() if v}
+        kept: dict[tuple[str, str], Any] = {}
+        for (id, name), value in facts.items():
+            # Being open is left out: it is the default, which a new issue meets with no work.
+            is_default = name == "status" and value == "open"
+            if value and not is_default:
+                kept[id, name] = list(value) if isinstance(value, list) else value
+        return kept
 
     def _checked(self, fields: Changes) -> Record:
+        """The fields that were given, once their assignee and labels are known to exist."""
         given = fields.model_dump(exclude_none=True)
         if fields.assignee not in (None, *self.users):
             raise ApiError(f"422 Unprocessable: assignee {fields.assignee!r} is no user id")
         if unknown := set(fields.labels or ()) - set(LABELS):
             raise ApiError(f"422 Unprocessable: no label is called {min(unknown)!r}")
-        return given | ({"labels": sorted(set(given["labels"]))} if "labels" in given else {})
+        if "labels" in given:
+            given["labels"] = sorted(set(given["labels"]))
+        return given
 
 
 def _found(records: dict[str, Record], id: str, kind: str) -> Record:

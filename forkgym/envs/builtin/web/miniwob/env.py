@@ -27,8 +27,9 @@ from forkgym.envs.data import fields
 from forkgym.envs.registry import register
 
 _TICK = 1000
+"""The milliseconds by which a page's clock moves after each action."""
 _FIRST_TRAINING_SEED = 1_000_000
-# The request is given apart, and the others are the benchmark's own display.
+# The view leaves out the request, which is given separately, and the benchmark's own display.
 _SKIPPED = "#query, #reward-display, #sync-task-cover, #click-canvas"
 _START = """([seed, mode]) => {
   addEventListener("submit", event => event.preventDefault());  // it would load the page anew
@@ -66,6 +67,23 @@ class MiniWoB(Browsing):
         train_seeds: PositiveInt = 100,
         test_seeds: Annotated[int, Field(ge=1, le=_FIRST_TRAINING_SEED)] = 10,
     ) -> None:
+        """Choose the kinds of task, and how many seeds of each to play.
+
+        Args:
+            kinds: The names of the tasks, such as `click-button`. The default is all that are not
+                in `UNSOLVABLE`.
+            negative_rewards: Whether a page's negative reward is paid. If not, it becomes 0.
+            chromium: The browser's program. The default is `$FORKGYM_CHROMIUM`, or one on `PATH`.
+            window: How many lines of a page are shown at once.
+            train_seeds: The number of training seeds for each kind. They count from 1,000,000.
+            test_seeds: The number of test seeds for each kind. They count from 0.
+
+        Raises:
+            UsageError: If the `[miniwob]` extra or Chromium is missing, or an option is not valid.
+
+        Example:
+            env = MiniWoB(kinds=["click-button", "login-user"])
+        """
         require("miniwob", "MiniWoB", "miniwob")
         self.program = find_chromium(chromium, "MiniWoB", "miniwob")
         for kind in kinds or ():
@@ -87,12 +105,11 @@ class MiniWoB(Browsing):
         version = importlib.metadata.version("miniwob")
 
         def read(row: Task) -> dict[str, Any]:
-            if (kind := fields.needed(row, "kind").strip()) not in all_kinds():
+            kind = fields.needed(row, "kind").strip()
+            if kind not in all_kinds():
                 raise ValueError(f"there is no task {kind!r}. {suggest(kind, all_kinds())}")
-            if (
-                not (seed := fields.needed(row, "seed").strip().removesuffix(".0")).isdecimal()
-                or len(seed) > 15
-            ):
+            seed = fields.needed(row, "seed").strip().removesuffix(".0")
+            if not seed.isdecimal() or len(seed) > 15:
                 raise ValueError(f"a seed is a whole number of up to 15 digits, not {seed!r}")
             mode = "test" if row.split == "test" else "train"
             return {"kind": kind, "seed": int(seed), "mode": mode, "version": version}
@@ -103,6 +120,7 @@ class MiniWoB(Browsing):
         await self._leave()
         self.raw_reward: float | None = None
         self.actions = task.fingerprint
+        """A running hash of the task and the actions so far, for the state key."""
         self.tab = tab = BrowserTab(self.program, _pages, skipped=_SKIPPED, tick=_TICK)
         await self._visit(f"/miniwob/{task['kind']}.html")
         request = await tab.run(_START, [task["seed"], task["mode"]])
@@ -117,7 +135,7 @@ class MiniWoB(Browsing):
         return await super()._invoke(call)
 
     async def _act(self, action: Awaitable[None]) -> str:
-        # Also if the page refuses it, since it may have scrolled by then.
+        # The action counts even if the page refuses it, since the page may have scrolled by then.
         self.actions = digest(self.actions, self.call.name, self.call.arguments, self.view.lines)
         return await super()._act(action)
 
@@ -135,12 +153,15 @@ class MiniWoB(Browsing):
         return {"success": raw >= 1, "score": raw if self.negative_rewards else max(raw, 0.0)}
 
     def state_key(self) -> str:
-        """A page's scripts hide state, so only equal actions are sure to lead to equal states."""
+        """Hash the actions so far, and the view.
+
+        A page's scripts hide state, so only equal actions are sure to lead to equal states.
+        """
         return digest(self.actions, self.view.lines, self.top)
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """A script for the task's kind, which sees only what a model does."""
+        """Follow the script for the task's kind, which sees only what a model sees."""
         if task["kind"] not in SCRIPTS:
             raise NotImplementedError(
                 f"{task['kind']} has no script. Set env_args.kinds to some of: {', '.join(SCRIPTS)}"
@@ -150,7 +171,10 @@ class MiniWoB(Browsing):
 
 @functools.cache
 def _folder() -> Path:
-    """Found without an import, which would load Selenium and register its own environments."""
+    """Find the folder of the `miniwob` package's pages, without importing the package.
+
+    An import would load Selenium and register the package's own environments.
+    """
     spec = importlib.util.find_spec("miniwob")
     assert spec is not None and spec.origin is not None
     return Path(spec.origin).parent / "html"
@@ -164,10 +188,12 @@ def _files() -> dict[str, Path]:
 
 @functools.cache
 def all_kinds() -> tuple[str, ...]:
+    """The names of all the tasks in the installed `miniwob` package."""
     return tuple(sorted(path.stem for path in (_folder() / "miniwob").glob("*.html")))
 
 
 def _pages(request: Request) -> Response:
+    """The `Site` that serves the package's files."""
     if (path := _files().get(request.path)) is None:
         return Response(status=404)
     kind = mimetypes.guess_type(path)[0] or "application/octet-stream"

@@ -12,6 +12,8 @@ SCRIPTS: dict[str, Solution] = {}
 
 
 def _solves(*kinds: str) -> Callable[[Solution], Solution]:
+    """Register the decorated script in `SCRIPTS` as the solution to these kinds of task."""
+
     def add(solution: Solution) -> Solution:
         SCRIPTS.update(dict.fromkeys(kinds, solution))
         return solution
@@ -20,6 +22,7 @@ def _solves(*kinds: str) -> Callable[[Solution], Solution]:
 
 
 def _parts(pattern: str, text: str) -> tuple[str, ...]:
+    """The groups of the pattern's first match. Raises `Lost` if there is no match."""
     if not (match := re.search(pattern, text)):
         raise Lost
     return match.groups()
@@ -30,11 +33,12 @@ def _quotes(screen: Screen) -> list[str]:
 
 
 def _submit(screen: Screen) -> Script:
+    """Click the last button on show."""
     yield click(screen.all("button")[-1])
 
 
 def _fill(screen: Screen, *texts: str) -> Script:
-    """The last textboxes, and then the last button."""
+    """Type the texts into the last textboxes on show, and then click the last button."""
     for field, text in zip(screen.all("textbox")[-len(texts) :], texts, strict=True):
         yield typed(field, text)
     yield from _submit(screen)
@@ -70,14 +74,16 @@ def _boxes(screen: Screen) -> Script:
 
 @_solves("choose-list", "click-scroll-list")
 def _list(screen: Screen) -> Script:
-    yield from screen.select(None, _parts("Select (.*) from the", screen.request)[0].split(", "))
+    (listed,) = _parts("Select (.*) from the", screen.request)
+    yield from screen.select(None, listed.split(", "))
     yield from _submit(screen)
 
 
 @_solves("form-sequence-3")
 def _dropdown(screen: Screen) -> Script:
     yield click(screen.all("clickable")[0])
-    yield click(screen.all("clickable", _parts("Choose (.*) from", screen.request)[0])[-1])
+    (choice,) = _parts("Choose (.*) from", screen.request)
+    yield click(screen.all("clickable", choice)[-1])
     yield from _button(screen)
 
 
@@ -118,14 +124,15 @@ def _calendar(screen: Screen) -> Script:
 @_solves("use-spinner")
 def _spinner(screen: Screen) -> Script:
     number = int(_parts(r"(-?\d+)", screen.request)[0])
+    arrow = 0 if number > 0 else 1  # the first button counts up, and the second down
     for _ in range(abs(number)):
-        yield click(screen.all("button")[0 if number > 0 else 1])
+        yield click(screen.all("button")[arrow])
     yield from _submit(screen)
 
 
 @_solves("use-autocomplete")
 def _autocomplete(screen: Screen) -> Script:
-    start, end, *_ = *_quotes(screen), ""
+    start, end, *_ = *_quotes(screen), ""  # `end` is empty if the request quotes only a start
     yield from screen.type(None, start)
     yield click(next(item for item in screen.all("clickable") if item.name.endswith(end)))
     yield from _submit(screen)
@@ -141,7 +148,8 @@ def _scroll(screen: Screen) -> Script:
 @_solves("button-delay")
 def _delay(screen: Screen) -> Script:
     yield from screen.click("button", "ONE")
-    for _ in range(int(_parts(r"(\d+)", screen.request)[0]) - 1):
+    seconds = int(_parts(r"(\d+)", screen.request)[0])
+    for _ in range(seconds - 1):  # every action moves the page's clock by a second
         yield ToolCall("scroll", {"direction": "top"})
     yield from screen.click("button", "TWO")
 
@@ -178,7 +186,7 @@ def _terminal(screen: Screen) -> Script:
 
 @_solves("click-menu-2")
 def _menu(screen: Screen) -> Script:
-    _, label, *_ = *_quotes(screen), ""
+    _, label, *_ = *_quotes(screen), ""  # `label` is empty if the request shows an icon instead
     yield from screen.click("button", "Menu")
     yield from screen.click("menuitem", "Playback")
     items = screen.all("menuitem")
@@ -192,7 +200,8 @@ def _colour(screen: Screen) -> Script:
 
 @_solves("social-media")
 def _post(screen: Screen) -> Script:
-    (user,), (action,) = _parts(r"(@\w+)", screen.request), _quotes(screen)
+    (user,) = _parts(r"(@\w+)", screen.request)
+    (action,) = _quotes(screen)
     icon = action.lower() if action in ("Reply", "Retweet", "Like") else "more"
     (number,) = _parts(rf"(?s){user}\b.*?\[(\d+)\] clickable \(icon {icon}", screen.text)
     yield ToolCall("click", {"element": int(number)})

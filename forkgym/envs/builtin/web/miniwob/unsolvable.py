@@ -11,3 +11,4 @@ _NEEDS = {
     "quick reactions": "moving-items simon-says stock-market",
 }
 UNSOLVABLE = {kind: need for need, kinds in _NEEDS.items() for kind in kinds.split()}
+"""For each such task, what it needs that the agent lacks."""

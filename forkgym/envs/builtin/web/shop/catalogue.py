@@ -1,4 +1,4 @@
-"""The shop's products, which a size alone decides."""
+"""The shop's products. Each is generated from its id, so a catalogue depends only on its size."""
 
 import functools
 import random
@@ -57,7 +57,7 @@ class Product:
 
     @functools.cached_property
     def words(self) -> frozenset[str]:
-        """What a search finds it by."""
+        """The words by which a search finds the product."""
         return words(" ".join((self.title, self.department, *self.features)))
 
     @property
@@ -67,7 +67,7 @@ class Product:
 
 @functools.lru_cache(8)
 def products(count: int) -> tuple[Product, ...]:
-    """A product's id is its index."""
+    """Generate the first `count` products. A product's id is its index."""
     return tuple(_product(id) for id in range(count))
 
 
@@ -81,20 +81,20 @@ def _product(id: int) -> Product:
         return tuple(sorted(rng.sample(choices, count), key=choices.index))
 
     return Product(
-        id,
-        f"{rng.choice(_BRANDS)} {kind} {rng.choice('BCKMRTX')}{100 + id}",
-        department,
-        kind,
-        rng.randrange(8, 120) * 100 + rng.choice((0, 50, 99)),
-        rng.randrange(25, 51) / 10,
-        some(features, 3),
-        {"Colour": some(COLOURS, rng.randint(3, 4)), name: some(values, 3)},
-        rng.random() < 0.9,
+        id=id,
+        title=f"{rng.choice(_BRANDS)} {kind} {rng.choice('BCKMRTX')}{100 + id}",
+        department=department,
+        kind=kind,
+        cents=rng.randrange(8, 120) * 100 + rng.choice((0, 50, 99)),
+        rating=rng.randrange(25, 51) / 10,
+        features=some(features, 3),
+        options={"Colour": some(COLOURS, rng.randint(3, 4)), name: some(values, 3)},
+        in_stock=rng.random() < 0.9,
     )
 
 
 def words(text: str) -> frozenset[str]:
-    """Without a final s, so that a plural finds its singular."""
+    """Split text into search words, without a final s, so that a plural finds its singular."""
     return frozenset(word.removesuffix("s") for word in re.findall(r"[^\W_]{2,}", text.lower()))
 
 

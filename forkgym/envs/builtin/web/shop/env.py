@@ -24,6 +24,7 @@ from forkgym.envs.builtin.web.shop.store import ADDRESS, SHIPPING, Store
 from forkgym.envs.registry import register
 
 _TEST_EVERY = 5
+"""Every fifth product is kept for the test split's requests."""
 
 
 @register("forkgym/Shop-v0")
@@ -45,10 +46,33 @@ class Shop(Browsing):
         train_tasks: PositiveInt = 1024,
         test_tasks: PositiveInt = 256,
     ) -> None:
+        """Choose the kinds of request, the size of the shop, and how its pages are loaded.
+
+        Args:
+            levels: The levels of request. Level 1 is one product, sent to the saved address.
+                Level 2 adds requirements and an address to fill in. Level 3 is two such products.
+            driver: `"plain"` parses the HTML with no browser, and forks by copy. `"chromium"`
+                uses a browser, and forks by replay.
+            chromium: The browser's program, for the driver `"chromium"`. The default is
+                `$FORKGYM_CHROMIUM`, or one on `PATH`.
+            products: The number of products in the catalogue.
+            window: How many lines of a page are shown at once.
+            train_tasks: The number of training tasks.
+            test_tasks: The number of test tasks.
+
+        Raises:
+            UsageError: If a needed extra or Chromium is missing, or an option is not valid.
+
+        Example:
+            env = Shop(levels=[1], products=200)
+        """
         require("shop", "Shop", "jinja2", "selectolax")
         if chromium and driver != "chromium":
             raise UsageError("env_args.chromium is used only with env_args.driver = 'chromium'.")
-        self.program = driver == "chromium" and find_chromium(chromium, "That driver", "browser")
+        self.program: str | Literal[False] = False
+        """The path of Chromium, or False with the plain driver."""
+        if driver == "chromium":
+            self.program = find_chromium(chromium, "That driver", "browser")
         self.fork_mode = "replay" if self.program else "copy"
         self.levels, self.products, self.window = levels, products, window
         self.sizes = {"train": train_tasks, "test": test_tasks}
@@ -76,6 +100,7 @@ class Shop(Browsing):
         saved = task["delivery"] if task["level"] == 1 else dict.fromkeys(ADDRESS, "")
         self.store = Store(task["products"], saved | {"shipping": SHIPPING[0]})
         self.seen: set[str] = set()
+        """A hash of each window of a page that the agent has seen, for the state key."""
         self.top_seen = -1
         self.tab = BrowserTab(self.program, self.store) if self.program else PlainTab(self.store)
         return f"{task['request']}\n\n{await self._visit('/')}"
@@ -83,7 +108,8 @@ class Shop(Browsing):
     async def _look(self) -> str:
         before = (self.loads_seen, self.top_seen)
         page = await super()._look()
-        # What the agent itself types or chooses tells it nothing.
+        # Only a new page or a scroll counts as seen: what the agent types tells it nothing new,
+        # and nor does an option that it chooses.
         if before != (self.loads_seen, self.top):
             self.seen.add(digest(page))
         self.top_seen = self.top
@@ -104,7 +130,7 @@ class Shop(Browsing):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """Knows which products the request was drawn from, and finds them in the text view."""
+        """Buy the products that the request was drawn from, finding them in the text view."""
         return scripting.next_reply(lambda screen: _shopper(task, screen), messages)
 
 
@@ -116,7 +142,8 @@ def _shopper(task: Mapping[str, Any], screen: Screen) -> Script:
         while not (yield from screen.seek("link", wish["product"])):
             yield from screen.click("link", "Next")
         yield from screen.click("link", wish["product"])
-        for name in ("Colour", catalogue.DEPARTMENTS[wish["department"]][2][0]):
+        _, _, (other_option, _) = catalogue.DEPARTMENTS[wish["department"]]
+        for name in ("Colour", other_option):
             field = yield from screen.element("select", name)
             yield from screen.select(name, wish["options"].get(name, field.options[1]))
         if wish["quantity"] > 1:

@@ -9,18 +9,25 @@ from forkgym.envs.builtin.web.shop.catalogue import Product
 from forkgym.envs.builtin.web.shop.store import ADDRESS, SHIPPING, Store
 
 Wish = Mapping[str, Any]
+"""One item of a request: its kind, features, options, price limit and quantity."""
 _DELIVERY_SHARE = 0.2
 _SAME_DEPARTMENT = 0.1
+"""The factor on the fit of a product that is of the wrong kind, but from the right department."""
 _FIRST_NAMES = "Ada Bo Cleo Dev Eli Fay Gus Hana Ivo Jo".split()
 _LAST_NAMES = "Ash Birch Cedar Elder Fir Hazel Larch Maple Oak Rowan".split()
 _STREETS = "Mill Bridge Harbour Station Orchard Quarry Meadow Chapel".split()
 
 
 def request(level: int, pool: Sequence[Product], rng: random.Random) -> dict[str, Any]:
-    """A task. Each wish is drawn from one product of the pool, though others may meet it too."""
+    """Generate a task's request, wishes and delivery details.
+
+    Each wish is drawn from one product of the pool, though other products may meet it too.
+    """
     first = rng.choice(pool)
     others = [product for product in pool if product.kind != first.kind]
-    wishes = [_wish(p, level, rng) for p in [first, rng.choice(others)][: 2 if level == 3 else 1]]
+    second = rng.choice(others)  # drawn at every level: without it the later draws would change
+    products = [first, second] if level == 3 else [first]
+    wishes = [_wish(product, level, rng) for product in products]
     address = {
         "name": f"{rng.choice(_FIRST_NAMES)} {rng.choice(_LAST_NAMES)}",
         "street": f"{rng.randint(1, 199)} {rng.choice(_STREETS)} Road",
@@ -46,6 +53,7 @@ def _wish(product: Product, level: int, rng: random.Random) -> Wish:
         "kind": product.kind,
         "features": rng.sample(product.features, 1 if level == 1 else 2),
         "options": {name: rng.choice(product.options[name]) for name in names},
+        # The limit is one of the next three multiples of $5 above the price.
         "max_price": (product.cents // 500 + rng.randint(1, 3)) * 5,
         "quantity": 1 if level == 1 else rng.randint(1, 3),
     }
@@ -61,10 +69,13 @@ def _worded(wish: Wish) -> str:
 
 
 def grade(task: Mapping[str, Any], store: Store) -> dict[str, float | bool]:
+    """Score an order by how well its items and its delivery details meet the task."""
     bought = store.bought() if store.is_ordered else []
     wishes = task["wishes"]
+    # `fits` has a row for each wish and a column for each line bought. The columns of zeros let a
+    # wish go unmet.
     fits = [[_fit(wish, *line) for line in bought] + [0.0] * len(wishes) for wish in wishes]
-    # Each wish takes a line of its own, and a line that nobody wished for counts against the rest.
+    # Each wish is paired with a different line, and a line that nobody wished for lowers the mean.
     pairings = itertools.permutations(range(len(fits[0])), len(wishes))
     best = max(sum(row[n] for row, n in zip(fits, pairing, strict=True)) for pairing in pairings)
     items = best / max(len(wishes), len(bought))
@@ -85,9 +96,13 @@ def _fit(wish: Wish, product: Product, options: Mapping[str, str], quantity: int
         product.cents <= 100 * wish["max_price"],
         quantity == wish["quantity"],
     ]
-    is_near = product.department == wish["department"]
-    kind = 1.0 if product.kind == wish["kind"] else _SAME_DEPARTMENT * is_near
-    return kind * sum(met) / len(met)
+    if product.kind == wish["kind"]:
+        kind_match = 1.0
+    elif product.department == wish["department"]:
+        kind_match = _SAME_DEPARTMENT
+    else:
+        kind_match = 0.0
+    return kind_match * sum(met) / len(met)
 
 
 def _plain(text: str) -> list[str]:

@@ -25,7 +25,7 @@ _ORDERS: dict[str, Callable[[Product], float]] = {
 
 @dataclass(frozen=True, order=True)
 class Line:
-    """Of the cart. Equal lines are one, with a quantity."""
+    """A line of the cart: a product's id and its chosen options. Equal lines share a quantity."""
 
     product: int
     options: tuple[tuple[str, str], ...]
@@ -33,7 +33,10 @@ class Line:
 
 @dataclass
 class Store:
+    """The shop's `Site` for one customer: it answers requests, and holds the cart and the order."""
+
     size: int
+    """The number of products in the catalogue."""
     delivery: dict[str, str]
     """What the checkout form holds: the saved address, or what was last sent."""
     cart: dict[Line, int] = field(default_factory=dict)
@@ -80,7 +83,8 @@ class Store:
             fields.get("sort", ""),
         )
         pages = max(1, math.ceil(len(found) / PAGE))
-        page = min(pages, _number(fields.get("page", ""), 1, 10**6) or 1)
+        asked_page = _number(fields.get("page", ""), least=1, most=10**6) or 1
+        page = min(pages, asked_page)
         return self._page(
             "results",
             fields=fields,
@@ -135,7 +139,10 @@ class Store:
 def _matches(
     size: int, words: frozenset[str], department: str, cents: float, in_stock: bool, order: str
 ) -> list[Product]:
-    """Those with any of the words. The more they have, the better the match."""
+    """Find the products that pass the filters and have any of the words, if words are given.
+
+    They are sorted by `order`, and then by how many of the words they have.
+    """
     found = [
         product
         for product in catalogue.products(size)
@@ -149,11 +156,13 @@ def _matches(
 
 
 def _number(text: str, least: int, most: int) -> int | None:
+    """Parse a whole number, or return None if the text is not one from `least` to `most`."""
     is_whole = re.fullmatch("[0-9]{1,9}", text.strip())
     return int(text) if is_whole and least <= int(text) <= most else None
 
 
 def _to(location: str) -> Response:
+    """A redirect to `location`."""
     return Response(status=303, location=location)
 
 
