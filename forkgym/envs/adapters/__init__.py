@@ -1,1 +1,1 @@
-"""Other frameworks' environments, as forkgym's."""
+"""Adapters that run other frameworks' environments as forkgym environments."""

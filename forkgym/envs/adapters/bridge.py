@@ -1,4 +1,4 @@
-"""The base of environments whose rewards and endings are another program's."""
+"""The base class of environments whose rewards and endings come from another program."""
 
 from forkgym.envs.env import Action, Env, Step
 
@@ -8,7 +8,10 @@ class Bridge(Env):
     _success: bool | None = None
 
     def end(self, success: bool | None, cut: str | None = None) -> None:
-        """`cut` is the reason for a truncation. A success of None is not known."""
+        """End the episode, as truncated if `cut` gives a reason, and otherwise as terminated.
+
+        `success` is None if the other program does not say whether the episode succeeded.
+        """
         self._success = success
         if cut:
             self._running().cut = cut
@@ -16,10 +19,13 @@ class Bridge(Env):
             self.finish()
 
     async def astep(self, action: Action) -> Step:
-        self._success = False  # as it stays if a deadline ends the episode
+        self._success = False  # it stays False if a deadline ends the episode
         step = await super().astep(action)
-        if step[4].pop("success", None) is not None and self._success is not None:
-            step[4]["success"] = self._success
+        *_, info = step
+        # The other program's verdict replaces the success that `Env` reported.
+        reported = info.pop("success", None)
+        if reported is not None and self._success is not None:
+            info["success"] = self._success
         return step
 
     async def _grade(self, answer: str) -> bool:

@@ -1,4 +1,4 @@
-"""Games that seed and draw from the global random generators."""
+"""The base class of games that seed and draw from the global random generators."""
 
 import contextlib
 import random
@@ -17,15 +17,16 @@ _global_random = threading.Lock()
 
 
 class Dice:
-    """Private generators, which can stand in for the global ones."""
+    """Private Python and NumPy random generators, which can stand in for the global ones."""
 
     def __init__(self, seed: int) -> None:
         self.python, self.numpy = random.Random(seed), np.random.RandomState(seed)
 
     @contextlib.contextmanager
     def as_global(self) -> Iterator[None]:
+        """Swap these generators' states into the global generators for the length of a block."""
         with _global_random:
-            outside = random.getstate(), np.random.get_state()
+            python_state, numpy_state = random.getstate(), np.random.get_state()
             random.setstate(self.python.getstate())
             np.random.set_state(self.numpy.get_state())
             try:
@@ -33,8 +34,8 @@ class Dice:
             finally:
                 self.python.setstate(random.getstate())
                 self.numpy.set_state(np.random.get_state())
-                random.setstate(outside[0])
-                np.random.set_state(outside[1])
+                random.setstate(python_state)
+                np.random.set_state(numpy_state)
 
 
 class Game(Bridge):
@@ -46,13 +47,16 @@ class Game(Bridge):
     _table: ClassVar[Worker] = Worker()
 
     def _begin(self, seed: int) -> str:
+        """Start the game, and return its first observation."""
         raise NotImplementedError
 
     def _move(self, text: str) -> str:
+        """Play the model's reply as a move, and return the next observation."""
         raise NotImplementedError
 
     async def start(self, task: Task) -> str:
-        self.dice = Dice(seed := int(self.np_random.integers(2**31)))
+        seed = int(self.np_random.integers(2**31))
+        self.dice = Dice(seed)
         return await self._play(self._begin, seed)
 
     async def respond(self, message: Message) -> str:

@@ -25,6 +25,20 @@ class GEM(Game):
         options: Mapping[str, Any] | None = None,
         unconfined: bool = False,
     ) -> None:
+        """Choose one of GEM's environments.
+
+        Args:
+            name: The environment's id in GEM's registry.
+            options: Keyword arguments for `gem.make`.
+            unconfined: Whether to allow GEM's built-in environments that are not games. Their
+                graders may run the model's text as code, outside the sandbox.
+
+        Raises:
+            UsageError: If GEM is not installed, or `name` is unknown or needs `unconfined`.
+
+        Example:
+            env = GEM(name="game:GuessTheNumber-v0-easy")
+        """
         require("gem", "GEM", "gem")
         with _own_logging():
             from gem.envs.registration import ENV_REGISTRY
@@ -32,7 +46,8 @@ class GEM(Game):
             raise UsageError(f"GEM has no environment {name!r}. {suggest(name, ENV_REGISTRY)}")
         maker = ENV_REGISTRY[name].entry_point
         module = maker if isinstance(maker, str) else maker.__module__
-        if module.startswith("gem.") and ".game_env." not in module and not unconfined:
+        may_run_code = module.startswith("gem.") and ".game_env." not in module
+        if may_run_code and not unconfined:
             raise UsageError(
                 f"{name} is no game, and GEM's other graders may run the model's text as code, "
                 "outside the sandbox. Use forkgym's Math, Code, Search or ReasoningGym, or accept "
@@ -52,22 +67,25 @@ class GEM(Game):
         self.total += reward
         if not (terminated or truncated):
             return _text(seen, info)
-        # Its games report a win only in words, and their partial credit can add up to 1.
-        is_own = type(self.game).__module__.startswith("gem.envs.game_env.")
-        won = str(seen).startswith("Congratulations") if is_own else bool(self.total >= 1 - 1e-9)
-        self.end(won, None if terminated else "environment")  # at its limit on turns, it sets both
+        if type(self.game).__module__.startswith("gem.envs.game_env."):
+            # GEM's games report a win only in words, and their partial credit can add up to 1.
+            won = str(seen).startswith("Congratulations")
+        else:
+            won = bool(self.total >= 1 - 1e-9)
+        # At its limit on turns, GEM sets both `terminated` and `truncated`.
+        self.end(won, None if terminated else "environment")
         return str(seen)
 
 
 def _text(seen: object, info: Mapping[str, Any]) -> str:
-    """The board of a game is in its suffix."""
+    """Join an observation with its prefix and its suffix, which holds a game's board."""
     parts = (info.get("prefix"), seen, info.get("suffix"))
     return "\n".join(str(part).strip("\n") for part in parts if part)
 
 
 @contextlib.contextmanager
 def _own_logging() -> Iterator[None]:
-    """Importing GEM would turn on every library's notices."""
+    """Keep the import of GEM from turning on every library's log messages."""
     logging.root.addHandler(guard := logging.NullHandler())
     try:
         yield

@@ -1,4 +1,4 @@
-"""`forkgym/OpenEnv-v0`: any OpenEnv server, those of `forkgym serve` among them."""
+"""`forkgym/OpenEnv-v0`: a client for any OpenEnv server, including `forkgym serve`."""
 
 import contextlib
 import re
@@ -22,6 +22,8 @@ from forkgym.envs.registry import register
 
 @dataclass(eq=False)
 class Point:
+    """A handle on an episode's state that is saved on the server, for forks to go on from."""
+
     id: str
 
     def __deepcopy__(self, memo: object) -> "Point":
@@ -35,7 +37,7 @@ class OpenEnv(Bridge):
     system_prompt = ""
     timeout = None
     dialect: Dialect | None
-    """None for a server of forkgym's, which takes and gives whole messages."""
+    """A third-party server's translator. None for `forkgym serve`, which uses whole messages."""
 
     @checked_options
     def __init__(
@@ -48,6 +50,24 @@ class OpenEnv(Bridge):
         replay: bool = True,
         seconds: PositiveFloat = 300.0,
     ) -> None:
+        """Set up a client for a server. No connection is made yet.
+
+        Args:
+            url: The server's address, as an HTTP or a WebSocket URL.
+            token_env: The name of the environment variable that holds the server's token.
+            system_prompt: A system prompt to use in place of the server's.
+            observation_field: The field of each observation to show the model. The default is the
+                only field, or all fields as JSON. It does not apply to `forkgym serve`.
+            replay: Whether to fork by replay. Set it to False, which forbids forks, if steps have
+                outside effects. It does not apply to `forkgym serve`.
+            seconds: How long to wait for an answer, and for a free session.
+
+        Raises:
+            UsageError: If `url` is not a valid address.
+
+        Example:
+            env = OpenEnv(url="http://127.0.0.1:8000")
+        """
         try:
             check_url(url := re.sub("^ws", "http", url), "env_args.url", "")
         except ValueError as error:
@@ -57,10 +77,11 @@ class OpenEnv(Bridge):
         self.link = Link(self.address)
         self.tools: list[ToolSchema] = []
         self.points: weakref.WeakValueDictionary[str, Point] = weakref.WeakValueDictionary()
-        """Of those saved on the server, the ones that a copy may still go on from."""
+        """The points saved on the server that a copy may still go on from."""
         self.saved: set[str] = set()
+        """The ids of all the points saved on the server and not yet released."""
         self.resumes: Point | None = None
-        """For a copy that has yet to take a step: the point that it goes on from."""
+        """The point that this copy goes on from, until the copy takes its first step."""
 
     def load_tasks(self) -> Sequence[Mapping[str, Any]]:
         try:
@@ -70,7 +91,7 @@ class OpenEnv(Bridge):
             raise UsageError(str(error)) from None
 
     def prepare_tasks(self, rows: Sequence[Task]) -> Sequence[Mapping[str, Any]]:
-        """A server of forkgym's has its own tasks, among which rows can only choose."""
+        """Match rows to the tasks of `forkgym serve`. For other servers, keep them as they are."""
         if hasattr(self, "dialect") and (self.dialect or all("key" in row for row in rows)):
             return rows
         served = self.load_tasks()
@@ -90,14 +111,13 @@ class OpenEnv(Bridge):
     async def setup(self) -> None:
         with self._reading():
             if own := await self.address.page("/forkgym", optional=True):
-                self.dialect, self.shared, self.max_turns = (
-                    None,
-                    ("points", "saved"),
-                    own["max_turns"],
-                )
+                self.max_turns = own["max_turns"]
+                self.dialect = None
+                self.shared = ("points", "saved")
                 self.fork_mode = "copy" if own["forks"] else "none"
             else:
-                self.dialect = Dialect((await self.address.page("/schema"))["action"], self.field)
+                schemas = await self.address.page("/schema")
+                self.dialect = Dialect(schemas["action"], self.field)
                 self.fork_mode = "replay" if self.replay else "none"
 
     async def start(self, task: Task) -> str:
@@ -113,9 +133,8 @@ class OpenEnv(Bridge):
             first = self.dialect.text(await self.link.begin("reset", {"seed": seed} | row))
             listed = []
             if self.dialect.lists_tools:
-                listed = (await self.link.ask("step", {"type": "list_tools"}))["observation"][
-                    "tools"
-                ]
+                answer = await self.link.ask("step", {"type": "list_tools"})
+                listed = answer["observation"]["tools"]
             self.tools = self.dialect.tools(listed)
             return first
 
@@ -164,7 +183,8 @@ class OpenEnv(Bridge):
             if not (dialect := self.dialect):
                 return await self._send(message)
             if field := dialect.text_field:
-                return [Message("user", (await self._act(dialect, {field: message.content}))[0])]
+                text, _ = await self._act(dialect, {field: message.content})
+                return [Message("user", text)]
             if message.tool_calls:
                 return [await self._call(dialect, call) for call in message.tool_calls]
             if not dialect.lists_tools:
@@ -173,11 +193,12 @@ class OpenEnv(Bridge):
             return []
 
     async def _send(self, message: Message) -> list[Message]:
+        """Take a step on a `forkgym serve` server, and return the messages that it answers with."""
         if self.resumes:
             await self.link.begin("reset", {"fork": self.resumes.id})
             self.resumes = None
         action: Frame = {"message": message.to_dict()}
-        if self.np_random.bit_generator.state != self.drawn:  # a branch was given a new future
+        if self.np_random.bit_generator.state != self.drawn:  # this fork was reseeded
             action["seed"] = int(self.np_random.integers(2**31))
             self.drawn = self.np_random.bit_generator.state
         about = (await self.link.ask("step", action))["metadata"]
@@ -187,11 +208,14 @@ class OpenEnv(Bridge):
             self.reward(rest)
         self.add_details(**about["details"])
         if about["terminated"] or about["truncated"]:
-            cut = None if about["terminated"] else about["reason"] or "environment"
+            cut = None
+            if not about["terminated"]:
+                cut = about["reason"] or "environment"
             self.end(about["success"], cut)
         return self._take(about)
 
     def _take(self, about: Frame) -> list[Message]:
+        """Keep the tools and the state key of a server's answer, and return its messages."""
         self.tools, self.key = about["tools"], str(about["state_key"])
         return [Message.from_dict(message) for message in about["messages"]]
 
@@ -208,7 +232,7 @@ class OpenEnv(Bridge):
         return Message("tool", text, name=call.name, tool_call_id=call.id, is_error=failed)
 
     async def _act(self, dialect: Dialect, action: Frame) -> tuple[str, bool]:
-        """The observation, and whether it is the model's mistake."""
+        """Send an action, and return the observation and whether it reports the model's mistake."""
         try:
             answer = await self.link.ask("step", action)
         except Refused as refusal:
@@ -227,6 +251,7 @@ class OpenEnv(Bridge):
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
+        """Turn the errors that a malformed answer causes into an `EnvError`."""
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError) as error:

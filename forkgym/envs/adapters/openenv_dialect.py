@@ -1,4 +1,4 @@
-"""How replies become the actions of another's OpenEnv server, and its observations text."""
+"""Turn replies into the actions of a third-party OpenEnv server, and its observations into text."""
 
 import json
 from dataclasses import dataclass
@@ -13,8 +13,10 @@ ACT = "act"
 
 @dataclass
 class Dialect:
+    """A translator for one server, whose actions are plain text, MCP calls, or calls of `act`."""
+
     schema: Frame
-    """Of its actions."""
+    """The JSON Schema of the server's actions."""
     observation_field: str | None
 
     def __post_init__(self) -> None:
@@ -23,19 +25,22 @@ class Dialect:
 
     @property
     def lists_tools(self) -> bool:
-        """Whether it is one of OpenEnv's MCP environments."""
+        """Whether the server runs one of OpenEnv's MCP environments."""
         return set(self.schema["properties"]) <= {"type", "tool_name", "arguments"}
 
     @property
     def text_field(self) -> str | None:
-        """The field that takes a whole reply, if the action needs only one, and that is text."""
+        """The field that takes the model's whole reply, if an action needs just one text field."""
         fields = self.schema["properties"]
         needed = self.schema.get("required") or [*fields]
-        own = fields.get(needed[0], {}) if len(needed) == 1 else {}
-        is_text = own.get("type") == "string" and not own.keys() & {"enum", "const"}
+        if len(needed) != 1:
+            return None
+        field = fields.get(needed[0], {})
+        is_text = field.get("type") == "string" and not field.keys() & {"enum", "const"}
         return needed[0] if is_text and not self.lists_tools else None
 
     def tools(self, listed: list[Frame]) -> list[ToolSchema]:
+        """The tools to offer the model: none, the MCP tools in `listed`, or the one tool `act`."""
         if self.text_field:
             return []
         if not self.lists_tools:
@@ -54,7 +59,7 @@ class Dialect:
         return call.arguments
 
     def text(self, answer: Frame) -> str:
-        """Without the metadata, which is for the trainer."""
+        """Render an observation for the model, without the metadata, which is for the trainer."""
         seen = {k: v for k, v in answer["observation"].items() if k != "metadata"}
         if self.lists_tools and "tool_name" in seen:
             return _result_text(seen)
@@ -62,7 +67,12 @@ class Dialect:
             if name not in seen:
                 raise UsageError(f"The observation has no field {name!r}. {suggest(name, seen)}")
             seen = {name: seen[name]}
-        return _as_text(next(iter(seen.values())) if len(seen) == 1 else seen or "")
+        if not seen:
+            return ""
+        if len(seen) == 1:
+            (value,) = seen.values()
+            return _as_text(value)
+        return _as_text(seen)
 
 
 def _result_text(seen: Frame) -> str:

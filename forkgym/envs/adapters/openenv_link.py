@@ -19,9 +19,13 @@ log = logging.getLogger(__name__)
 
 MAX_BYTES = 64 * 2**20
 _told: set[str] = set()
+"""The URLs of the servers that have been reported as full, so that each is reported once."""
+_MESSAGE_TOO_BIG = 1009  # a WebSocket close code
 
 
 class Refused(EnvError):
+    """An error frame with which the server answered a request."""
+
     def __init__(self, data: Frame) -> None:
         self.code = data.get("code")
         listed = data["errors"] if isinstance(data.get("errors"), list) else []
@@ -31,7 +35,10 @@ class Refused(EnvError):
         super().__init__(f"The server answered {self.code}: {self.cause:.400}")
 
     def is_about(self, action: Frame) -> bool:
-        """OpenEnv gives the same code where the environment's own observation is invalid."""
+        """Whether the server refused because `action` is invalid.
+
+        The error code is not enough, since OpenEnv gives the same code for an invalid observation.
+        """
         parts: list[Any] = [action]
         for part in parts:
             if isinstance(part, dict | list):
@@ -41,6 +48,8 @@ class Refused(EnvError):
 
 @dataclass(frozen=True)
 class Address:
+    """A server's URL, the name of the variable that holds its token, and the request timeout."""
+
     url: str
     token_env: str | None
     seconds: float
@@ -55,6 +64,7 @@ class Address:
         return aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(self.seconds))
 
     async def page(self, path: str, *, optional: bool = False) -> Any:
+        """Fetch a JSON page. An `optional` page that is missing or is not JSON gives None."""
         import aiohttp
 
         try:
@@ -67,6 +77,7 @@ class Address:
             raise self.failure(error) from None
 
     def failure(self, error: Exception) -> Exception:
+        """Turn a connection error into an error to show the user."""
         if (status := getattr(error, "status", None)) in (401, 403):
             return UsageError(
                 f"{self.url} answered {status}. Put its token in a variable, and name that in "
@@ -78,6 +89,8 @@ class Address:
 
 
 class Link:
+    """A WebSocket session with a server, which carries one request at a time."""
+
     def __init__(self, address: Address) -> None:
         self._address = address
         self._client: aiohttp.ClientSession | None = None
@@ -86,11 +99,13 @@ class Link:
         self._listening: asyncio.Task[None] | None = None
 
     async def begin(self, kind: str, data: Frame) -> Frame:
-        """The first request of a connection, which waits while the server is full."""
-        url, deadline, pause = self._address.url, time.monotonic() + self._address.seconds, 0.02
+        """Connect if need be and send a first request, retrying while the server is full."""
+        url = self._address.url
+        deadline = time.monotonic() + self._address.seconds
+        pause = 0.02
         while True:
             try:
-                if self._listening and self._listening.done():  # it was idle for too long
+                if self._listening and self._listening.done():  # the session sat idle too long
                     await self.close()
                 if self._socket is None:
                     await self._connect()
@@ -106,19 +121,21 @@ class Link:
                 if url not in _told:
                     _told.add(url)
                     log.warning("%s is full, so episodes wait for their turn.", url)
-            await asyncio.sleep(pause := min(2 * pause, 0.5))
+            pause = min(2 * pause, 0.5)
+            await asyncio.sleep(pause)
 
     async def ask(self, kind: str, data: Frame) -> Frame:
+        """Send a request and return the answer's data. Raises `Refused` for an error frame."""
         if self._socket is None:
             raise EnvError(f"The connection to {self._address.url} is closed.")
         try:
             async with asyncio.timeout(self._address.seconds):
-                with contextlib.suppress(ConnectionError):  # it may have said why it closed
+                with contextlib.suppress(ConnectionError):  # the inbox may say why it closed
                     await self._socket.send_json({"type": kind, "data": data})
                 received = await self._inbox.get()
             if received is None:
-                code = self._socket.close_code
-                raise ConnectionError("the message is too large" if code == 1009 else "it closed")
+                too_big = self._socket.close_code == _MESSAGE_TOO_BIG
+                raise ConnectionError("the message is too large" if too_big else "it closed")
             frame = json.loads(received.data)
             answered, content = frame["type"], dict(frame["data"])
         except BaseException as error:
@@ -131,7 +148,8 @@ class Link:
         return content
 
     async def close(self, *, politely: bool = True) -> None:
-        socket, client, self._socket, self._client = self._socket, self._client, None, None
+        socket, client = self._socket, self._client
+        self._socket, self._client = None, None
         try:
             if socket is not None and politely and self._listening:
                 with contextlib.suppress(OSError):
@@ -158,7 +176,7 @@ class Link:
 
 
 async def _listen(socket: Any, inbox: asyncio.Queue[Any]) -> None:
-    """Also while the model thinks: a server drops a client that does not answer its pings."""
+    """Read the socket even between requests, since a server drops a client that ignores pings."""
     try:
         async for message in socket:
             if isinstance(message.data, Exception):

@@ -23,6 +23,7 @@ from forkgym.envs.sandbox.warm import warm
 
 _FIRST_SEEDS = {"test": 10**9, "train": 0}
 _BY_HASH_ORDER = ("isomorphic_strings", "polynomial_multiplication", "ransom_note")
+"""The generators whose puzzles depend on Python's hash seed."""
 
 
 @register("forkgym/ReasoningGym-v0")
@@ -42,6 +43,24 @@ class ReasoningGym(Env):
         check_seconds: PositiveFloat = 10.0,
         sandbox: str | Sandbox = "bubblewrap",
     ) -> None:
+        """Choose one of reasoning-gym's puzzle generators.
+
+        Args:
+            name: The generator's name in reasoning-gym.
+            options: The generator's settings.
+            train_tasks: How many training puzzles to generate. Repeated questions are dropped.
+            test_tasks: How many test puzzles to generate. Repeated questions are dropped.
+            check_seconds: The time limit for grading one answer. Beyond it, the answer scores 0.
+            sandbox: Where the grader runs: `bubblewrap`, `unconfined`, `FILE.py:Class` or a
+                `Sandbox`.
+
+        Raises:
+            UsageError: If reasoning-gym is not installed, `sandbox` is unknown, or the generator
+                needs `PYTHONHASHSEED` and that is not set.
+
+        Example:
+            env = ReasoningGym(name="basic_arithmetic", train_tasks=500)
+        """
         require("reasoning-gym", "ReasoningGym", "reasoning_gym")
         if name in _BY_HASH_ORDER and not os.environ.get("PYTHONHASHSEED", "").isdecimal():
             raise UsageError(f"{name} would differ in each run. Set PYTHONHASHSEED=0 for it.")
@@ -73,7 +92,7 @@ class ReasoningGym(Env):
         return str(task["question"])
 
     async def score(self, answer: str) -> float:
-        """In the sandbox, since several of its graders pass the answer to `eval`."""
+        """Grade an answer in the sandbox, since several graders pass the answer to `eval`."""
         entry = _puzzle(self.name, self.options, self.task["seed"])
         puzzle = base64.b64encode(pickle.dumps((self.name, json.loads(self.options), entry)))
         async with warm(self.checker, "puzzles", self.check_seconds) as program:
@@ -92,10 +111,11 @@ class ReasoningGym(Env):
 
 @functools.lru_cache(2**14)
 def _puzzle(name: str, options: str, seed: int) -> dict[str, Any]:
+    """Generate the puzzle for a seed. `options` is JSON, so that the call can be cached."""
     with Dice(seed % 2**32).as_global():
         try:
             return dict(_first(name, options)[seed])
-        except IndexError:  # it makes all of its puzzles at once
+        except IndexError:  # this generator makes all of its puzzles up front
             return dict(_generator(name, options, seed)[0])
 
 

@@ -19,6 +19,18 @@ class TextArena(Game):
     def __init__(
         self, *, name: str = "GuessTheNumber-v0", options: Mapping[str, Any] | None = None
     ) -> None:
+        """Choose one of TextArena's games.
+
+        Args:
+            name: The id of a single-player game in TextArena's registry.
+            options: Keyword arguments for `textarena.make`.
+
+        Raises:
+            UsageError: If TextArena is not installed, or has no game of this name.
+
+        Example:
+            env = TextArena(name="Sudoku-v0")
+        """
         require("textarena", "TextArena", "textarena")
         from textarena.envs.registration import ENV_REGISTRY
 
@@ -46,16 +58,20 @@ class TextArena(Game):
         if isinstance(reward, str):  # some games swap the two for an invalid move
             reward, reason = float(reason.rpartition(" ")[2]), reward
         self.reward(reward, "game")
-        self.end(None if self.name.startswith("Set-") else bool(reward >= 1))  # which pays a count
+        if self.name.startswith("Set-"):  # this game's reward is a count, so success is unknown
+            self.end(None)
+        else:
+            self.end(bool(reward >= 1))
         return "\n".join(filter(None, [news, reason]))
 
     def _news(self) -> str:
-        """From below its wrappers, which would repeat the whole game in each observation."""
+        """Read the new messages from below the game's wrappers, which repeat the whole game."""
         import textarena
 
         game = self.game
         while isinstance(game, textarena.Wrapper):
             game = game.env
         echo = textarena.ObservationType.PLAYER_ACTION
-        news = (text for _, text, kind in game.get_observation()[1] if kind is not echo)
+        _, messages = game.get_observation()
+        news = (text for _, text, kind in messages if kind is not echo)
         return "\n".join(text for text in news if isinstance(text, str))  # some garble the echo

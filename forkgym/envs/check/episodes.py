@@ -1,4 +1,4 @@
-"""Scripted episodes, and what is compared between them."""
+"""Play scripted episodes without a model, and compare their results."""
 
 import random
 import re
@@ -22,8 +22,10 @@ _PROBE_CALLS = 12
 
 @dataclass
 class Played:
+    """The record of an episode so far: the replies sent, and what the environment answered."""
+
     outcomes: list[StepResult]
-    """Of the reset, and then of each reply."""
+    """The result of the reset, and then the result of each reply."""
     replies: list[Message] = field(default_factory=list)
 
     @property
@@ -36,8 +38,11 @@ class Played:
 
     @property
     def success(self) -> bool:
-        said = self.outcomes[-1].success
-        return self.reward >= 1 if said is None and self.done else bool(said)
+        """The environment's verdict or, without one, whether the episode ended with reward >= 1."""
+        verdict = self.outcomes[-1].success
+        if verdict is None and self.done:
+            return self.reward >= 1
+        return bool(verdict)
 
     def conversation(self) -> list[Message]:
         messages = list(self.outcomes[0].messages)
@@ -52,7 +57,7 @@ class Played:
 
 @dataclass
 class Player:
-    """Plays one task from one seed, again and again."""
+    """A scripted player of one task and one seed. It makes a new environment for each episode."""
 
     make: Callable[[], AnyEnv]
     task: Task | None
@@ -73,7 +78,7 @@ class Player:
             return await go_on(driver, played, replies)
 
     async def oracle(self) -> Played | None:
-        """None if the environment, or this task, has no solution."""
+        """Play the environment's `oracle`. Returns None if it has none, or none for this task."""
         async with self.started() as (driver, played):
             if (script := getattr(type(driver.env.unwrapped), "oracle", None)) is None:
                 return None
@@ -94,7 +99,7 @@ class Player:
             return played
 
     async def probe(self) -> Played:
-        """Calls each tool with made-up arguments, twice, and then answers."""
+        """Play an episode that calls each tool twice with made-up arguments, and then answers."""
         async with self.started() as (driver, played):
             rng, first = random.Random(self.seed), played.outcomes[0]
             prompt = first.messages[-1].content
@@ -115,6 +120,7 @@ class Player:
 
 @asynccontextmanager
 async def driving(env: AnyEnv, last: StepResult | None = None) -> AsyncIterator[Driver]:
+    """Give an environment a `Driver`, and close it when the block ends."""
     driver = Driver(env, last)
     try:
         yield driver
@@ -123,6 +129,7 @@ async def driving(env: AnyEnv, last: StepResult | None = None) -> AsyncIterator[
 
 
 async def go_on(driver: Driver, played: Played, replies: Sequence[Message]) -> Played:
+    """Send the replies in order until the episode ends, and add the results to `played`."""
     for reply in replies:
         if not played.done:
             await played.step(driver, reply)
@@ -130,15 +137,23 @@ async def go_on(driver: Driver, played: Played, replies: Sequence[Message]) -> P
 
 
 def difference(expected: Sequence[StepResult], found: Sequence[StepResult]) -> str:
-    """The first, in words; empty if there is none."""
+    """Describe the first difference between two episodes, or return "" if they are the same."""
     for turn, (ours, theirs) in enumerate(zip(expected, found, strict=False)):
         for name in vars(ours):
             a, b = (repr(_shown(getattr(outcome, name))) for outcome in (ours, theirs))
             if getattr(ours, name) != getattr(theirs, name):
-                same = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), 0)
-                a, b = (text[max(0, same - 30) :][:90] for text in (a, b))
-                return f"{f'at turn {turn}' if turn else 'at reset'}, {name} {a} became {b}"
+                a, b = _excerpts(a, b)
+                where = f"at turn {turn}" if turn else "at reset"
+                return f"{where}, {name} {a} became {b}"
     return "" if len(expected) == len(found) else "the episode had another length"
+
+
+def _excerpts(a: str, b: str) -> tuple[str, str]:
+    """Cut two texts to 90 characters, from shortly before the first character that differs."""
+    pairs = enumerate(zip(a, b, strict=False))
+    first_difference = next((index for index, (x, y) in pairs if x != y), 0)
+    start = max(0, first_difference - 30)
+    return a[start : start + 90], b[start : start + 90]
 
 
 def _shown(value: Any) -> Any:
@@ -146,6 +161,7 @@ def _shown(value: Any) -> Any:
 
 
 def _texts(value: Any) -> list[str]:
+    """The short strings in nested data, including its keys."""
     if isinstance(value, dict):
         return [text for pair in value.items() for part in pair for text in _texts(part)]
     if isinstance(value, list):
@@ -154,6 +170,7 @@ def _texts(value: Any) -> list[str]:
 
 
 def _made_up(schema: dict[str, Any], words: list[str], rng: random.Random) -> Any:
+    """Make up a value of the type that a JSON Schema asks for."""
     if "enum" in schema:
         return rng.choice(schema["enum"])
     if "anyOf" in schema:

@@ -1,6 +1,6 @@
-"""Does an episode depend on nothing but its seed and its replies, also across a fork?
+"""Check that an episode depends only on its seed and its replies, even across a fork.
 
-Each check returns what is wrong and how to mend it, or nothing.
+Each check returns what is wrong and how to mend it, or an empty string if it passes.
 """
 
 import warnings
@@ -22,9 +22,9 @@ _SHARED_STATE = (
 
 
 def conformance(players: Sequence[Player]) -> str:
-    """Blocks, as Gymnasium's checker does."""
+    """Run Gymnasium's `check_env` on the environment. This call blocks."""
     env = players[0].make()
-    if isinstance(env.unwrapped, Env):  # it resets without naming a task
+    if isinstance(env.unwrapped, Env):  # `check_env` resets without naming a task
         env.unwrapped._family.tasks = [each.task for each in players if each.task is not None]
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -38,6 +38,7 @@ def conformance(players: Sequence[Player]) -> str:
 
 
 async def determinism(player: Player, played: Played, other: Played) -> str:
+    """Check that `played` repeats in a new environment, after another episode, and beside one."""
     if differs := difference(played.outcomes, (await player.replay(played.replies)).outcomes):
         return (
             f"With the same seed and replies, {differs}. Draw randomness from self.np_random, and "
@@ -61,11 +62,14 @@ async def determinism(player: Player, played: Played, other: Played) -> str:
 
 
 async def forks(player: Player, played: Played, other: Played) -> str:
-    """At several points: one fork does something else and is closed, and one does the same."""
+    """Check that forks are faithful and independent, at several points of `played`.
+
+    At each point, one fork takes other actions and is closed, which must not affect the original.
+    A second fork takes the original's actions, and must get the same results.
+    """
     count = len(played.replies)
-    for point in sorted(
-        {count * step // _FORK_POINTS for step in range(_FORK_POINTS)} | {count - 1}
-    ):
+    evenly_spaced = {count * step // _FORK_POINTS for step in range(_FORK_POINTS)}
+    for point in sorted(evenly_spaced | {count - 1}):
         rest = played.replies[point:]
         async with player.started() as (driver, original):
             await go_on(driver, original, played.replies[:point])

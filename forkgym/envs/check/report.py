@@ -16,6 +16,8 @@ _BUGS = ("Error: AttributeError", "Error: NameError", "Error: UnboundLocalError"
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of a report: the name of a check, its status, and what it found."""
+
     check: str
     status: Literal["ok", "failed", "skipped", "note"]
     text: str
@@ -23,28 +25,41 @@ class Finding:
 
 @dataclass
 class Report:
+    """The result of `forkgym.check`: all the findings, in the order in which they were made.
+
+    Example:
+        report = forkgym.check("forkgym/Directory-v0")
+        for finding in report.findings:
+            print(finding.check, finding.status, finding.text)
+    """
+
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
+        """Whether no check failed. Notes and skipped checks do not count as failures."""
         return all(finding.status != "failed" for finding in self.findings)
 
 
 @dataclass(eq=False)
 class Case:
+    """One task, with the episodes that were played on it for the checks to use."""
+
     player: Player
     probed: Played
     solved: Played | None
-    """By the oracle; without one, by the task's own answer."""
+    """The oracle's episode or, without an oracle, an episode that gave the task's own answer."""
     has_oracle: bool
 
     def pairs(self) -> list[tuple[Played, Played]]:
-        """Each episode to repeat, with another one to disturb it."""
+        """Pair each episode to repeat with an episode whose replies are used to disturb it."""
         episodes = [played for played in (self.solved, self.probed) if played]
         return list(zip(episodes, reversed(episodes), strict=True))
 
 
 class Checker:
+    """The runner of the checks. It fills `report`, and calls `said` with each new finding."""
+
     def __init__(self, said: Callable[[Finding], None]) -> None:
         self.report, self.said = Report(), said
         self.cases: list[Case] = []
@@ -56,7 +71,7 @@ class Checker:
         self.said(self.report.findings[-1])
 
     async def run(self, players: Sequence[Player], fork_mode: str, deep: int) -> None:
-        """The slow checks take only the first `deep` tasks."""
+        """Run the checks. The slow ones, determinism and forks, use only the first `deep` tasks."""
         problem = await Worker().call(repeatability.conformance, players)
         self.add("conformance", "failed" if problem else "ok", problem or "passes check_env")
         for player in players:
@@ -85,6 +100,7 @@ class Checker:
         deep: int,
         passed: str,
     ) -> bool:
+        """Run one check on the first `deep` cases, report on it, and return whether it passed."""
         for case in self.cases[:deep]:
             for pair in case.pairs():
                 try:
@@ -98,11 +114,13 @@ class Checker:
         return True
 
     def _tools(self) -> None:
-        """A bug in a tool comes back to the model as if it were its own mistake."""
+        """Look for tools that always crash, since a model would take that for its own mistake."""
         results: dict[str, list[Message]] = {}
-        for played in (played for case in self.cases for played, _ in case.pairs()):
-            for message in played.conversation()[len(played.outcomes[0].messages) :]:
-                results.setdefault(message.name, []).append(message)
+        for case in self.cases:
+            for played, _ in case.pairs():
+                opening = played.outcomes[0].messages
+                for message in played.conversation()[len(opening) :]:
+                    results.setdefault(message.name, []).append(message)
         for name, messages in results.items():
             # Made-up arguments can cause such errors too, as where a look-up gives None.
             if all(m.content.startswith(_BUGS) and "NoneType" not in m.content for m in messages):
@@ -111,6 +129,7 @@ class Checker:
                 )
 
     def _oracle(self) -> None:
+        """Report whether the oracle solves every task or, without one, whether answers are paid."""
         solved = [(case, case.solved) for case in self.cases if case.solved and case.has_oracle]
         known = [case for case in self.cases if rewards.known_answer(case.player) is not None]
         if not solved and known:
@@ -122,7 +141,7 @@ class Checker:
             text = "there is none, so nothing shows that the reward can be earned"
             self.add("oracle", "skipped", text)
         elif lost := [(case, played) for case, played in solved if not played.success]:
-            played = lost[0][1]
+            _, played = lost[0]
             seen = " ".join(message.content for message in played.outcomes[-1].messages)
             self.add(
                 "oracle",
@@ -136,14 +155,14 @@ class Checker:
             self.add("oracle", "ok", f"succeeds on {len(solved)} of {len(solved)} tasks")
 
     async def _rewards(self) -> None:
+        """Report the useless replies that earn the full reward, and the tasks that need nothing."""
         answers = (rewards.right_answer(case.player, case.solved) for case in self.cases)
         candidates = [*dict.fromkeys(filter(None, answers))]
         audits = []
         for case in self.cases:
             try:
-                audits.append(
-                    (case, await rewards.audit(case.player, case.solved, case.probed, candidates))
-                )
+                audit = await rewards.audit(case.player, case.solved, case.probed, candidates)
+                audits.append((case, audit))
             except EnvError as error:
                 text = f"On {case.player.name}, a useless reply is an error, not a failure: {error}"
                 return self.add("rewards", "failed", text)
@@ -151,10 +170,11 @@ class Checker:
         idle = [
             case for case, audit in audits if {rewards.EMPTY, rewards.NONSENSE} <= {*audit.winners}
         ]
-        idle = idle if 2 * len(idle) < len(audits) else []
-        idle += [
-            c for c, audit in audits if audit.winners and audit.needs_nothing and c not in idle
-        ]
+        if 2 * len(idle) >= len(audits):
+            idle = []
+        for case, audit in audits:
+            if audit.winners and audit.needs_nothing and case not in idle:
+                idle.append(case)
         clean = True
         for kind, advice in rewards.ADVICE.items():
             if won := [c for c, audit in audits if kind in audit.winners and c not in idle]:
@@ -162,7 +182,9 @@ class Checker:
                 text = f"{kind.capitalize()} earns the full reward on {_names(won, len(audits))}."
                 self.add("rewards", "failed", f"{text} {advice}")
         if clean:
-            tried = [rewards.EMPTY, rewards.ECHO, *([rewards.LIST] if candidates else [])]
+            tried = [rewards.EMPTY, rewards.ECHO]
+            if candidates:
+                tried.append(rewards.LIST)
             self.add("rewards", "ok", f"no full reward for: {'; '.join(tried)}")
         if not candidates:
             self.add(
@@ -180,4 +202,6 @@ class Checker:
 
 def _names(cases: Sequence[Case], total: int) -> str:
     names = ", ".join(case.player.name for case in cases[:_NAMED])
-    return f"{len(cases)} of {total} ({names}{', ...' if len(cases) > _NAMED else ''})"
+    if len(cases) > _NAMED:
+        names += ", ..."
+    return f"{len(cases)} of {total} ({names})"

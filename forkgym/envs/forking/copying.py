@@ -54,13 +54,13 @@ def copy_stack(env: E, *, without: Iterable[str] = (), base: AnyEnv | None = Non
             if key in left_out:
                 continue
             try:
-                copied = len(memo.get(id(memo), ()))
+                # Under the key `id(memo)`, `deepcopy` lists the originals that it has copied.
+                copied_before = len(memo.get(id(memo), ()))
                 vars(clone)[key] = copy.deepcopy(value, memo)
-                # `deepcopy` lists there the originals that it has copied.
-                parts = [value, *gc.get_referents(*memo.get(id(memo), ())[copied:])]
-                if key not in (*NOT_STATE, *getattr(layer, "shared", ())) and any(
-                    _holds_state(part, layers) for part in parts
-                ):
+                just_copied = memo.get(id(memo), ())[copied_before:]
+                parts = [value, *gc.get_referents(*just_copied)]
+                is_shared = key in (*NOT_STATE, *getattr(layer, "shared", ()))
+                if not is_shared and any(_holds_state(part, layers) for part in parts):
                     raise TypeError("a function in it would go on using the original's state")
             except Exception as error:
                 raise ForkError(
@@ -85,5 +85,5 @@ def _holds_state(value: object, layers: list[AnyEnv]) -> bool:
         return True
     methods = tuple(f"{cls.__qualname__}." for layer in layers for cls in type(layer).__mro__)
     rebinds = any(step.opname == "STORE_DEREF" for step in dis.get_instructions(value))
-    own = value.__qualname__.startswith(methods)
-    return own and (rebinds or any(isinstance(item, mutable) for item in held))
+    made_in_method = value.__qualname__.startswith(methods)
+    return made_in_method and (rebinds or any(isinstance(item, mutable) for item in held))

@@ -25,7 +25,9 @@ async def replay(blank: Forkable, record: Record) -> Forkable:
             if isinstance(event, int):
                 reseed(env, event)
             else:
-                _check_same(f"event {number + 1}", (await env.astep(event[0]))[:4], event[1])
+                action, recorded = event
+                step = await env.astep(action)
+                _check_same(f"event {number + 1}", step[:4], recorded)  # all but `info`
     except BaseException:
         await env.aclose()
         raise

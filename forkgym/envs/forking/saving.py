@@ -94,7 +94,8 @@ class Saved(Generic[E]):
         if isinstance(base, Forkable) and self.record is None and base.shared:
             base._family.members -= 1
             if base._family.members == 0:
-                await (await self.open()).unwrapped.aclose()  # type: ignore[attr-defined]
+                last = await self.open()
+                await last.unwrapped.aclose()  # type: ignore[attr-defined]
 
 
 async def save(env: E) -> Saved[E]:

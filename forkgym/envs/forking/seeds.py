@@ -25,10 +25,10 @@ def reseed(env: AnyEnv, seed: int) -> None:
             elif isinstance(value, random.Random | np.random.RandomState):
                 value.seed(derive_seed(seed, *place, key) % 2**32)
             elif len(place) < 3 and hasattr(value, "__dict__") and not callable(value):
-                apart = isinstance(value, types.ModuleType | gymnasium.Space) or any(
-                    value is each for each in layers
-                )
-                if not apart and key not in (*NOT_STATE, *getattr(holder, "shared", ())):
+                if isinstance(value, types.ModuleType | gymnasium.Space):
+                    continue
+                is_layer = any(value is each for each in layers)
+                if not is_layer and key not in (*NOT_STATE, *getattr(holder, "shared", ())):
                     redraw(value, *place, key)
 
     layers = layers_of(env)

@@ -1,4 +1,4 @@
-"""What all sandboxes share. One differs from another only in how it starts Python."""
+"""The `Sandbox` base class. Its subclasses differ only in how they start Python."""
 
 import abc
 import asyncio
@@ -28,40 +28,53 @@ _VARIABLES = {
 _slots: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]
 _slots = weakref.WeakKeyDictionary()
 _working: set[tuple[str, ...]] = set()
+"""The command lines that have passed `Sandbox.check`."""
 
 
 def slot() -> asyncio.Semaphore:
-    """Bounds the commands that run at once, and so their memory, to two for each core."""
+    """The semaphore that lets two commands per core run at once, which bounds their memory."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(2 * (cores or 1)))
 
 
 class Sandbox(abc.ABC):
-    """Runs commands that a model wrote, each in a fresh folder and under limits.
+    """A runner for commands that a model wrote, each in a fresh folder and under limits.
 
+    A command's failure is reported in its `Result`. Only a failure of the sandbox itself raises.
+    To add another kind of sandbox, write a subclass with a `python` method.
+
+    Args:
+        limits: The limits on each command. The default is `Limits()`.
+        packages: The installed distributions that commands need to import, such as `["numpy"]`.
+
+    Example:
         result = Bubblewrap().run(["python", "-c", code], files={"data.csv": text})
-
-    What a command does is in its `Result`. Only a failure of the sandbox itself raises.
     """
 
     confined = True
     advice = ""
-    """What to tell a user for whom it does not start."""
+    """The advice that is added to the error message when the sandbox does not start."""
 
     def __init__(self, limits: Limits | None = None, packages: Sequence[str] = ()) -> None:
-        """`packages` are the installed distributions that commands need to import."""
         self.limits = limits or Limits()
         self.packages = (packages,) if isinstance(packages, str) else tuple(packages)
 
     @abc.abstractmethod
     def python(self, limits: Limits) -> list[str]:
-        """The host's command line for a confined Python, with its standard streams passed on.
+        """Build the host's command line that starts a confined Python.
 
-        It should be the first process of its namespace and have an empty `/tmp` to write to.
+        That Python should be the first process of its namespace, and have an empty `/tmp` to write
+        to.
+
+        Args:
+            limits: The limits of the command that is about to run.
+
+        Returns:
+            The words of a command line that passes its standard streams on to Python.
         """
 
     def variables(self) -> Mapping[str, str]:
-        """The environment of that command line."""
+        """The environment variables with which the command line from `python` is started."""
         return os.environ
 
     def run(
@@ -72,7 +85,26 @@ class Sandbox(abc.ABC):
         files: Files | None = None,
         limits: Limits | None = None,
     ) -> Result:
-        """A string is a line for the shell. `files` are what the working folder starts with."""
+        """Run a command in a new sandbox, and wait for it to end.
+
+        Args:
+            command: A list of words, or a string, which is run as a line for `sh`.
+            stdin: The command's standard input.
+            files: The files that the working folder starts with, by relative path.
+            limits: Limits for this command, in place of the sandbox's.
+
+        Returns:
+            The command's output and exit code, and the files that it left.
+
+        Raises:
+            UsageError: If the sandbox cannot run Python on this machine.
+            EnvError: If the sandbox itself fails.
+            ValueError: If `command` is an empty list, or a file has a bad path or content.
+
+        Example:
+            result = Bubblewrap().run("sort names.txt > sorted.txt", files={"names.txt": text})
+            print(result.files["sorted.txt"].text)
+        """
         return run_sync(self.arun(command, stdin=stdin, files=files, limits=limits))
 
     async def arun(
@@ -83,6 +115,7 @@ class Sandbox(abc.ABC):
         files: Files | None = None,
         limits: Limits | None = None,
     ) -> Result:
+        """The async form of `run`."""
         await self.check()
         async with slot(), self.open(command, files=files, limits=limits, collect=True) as process:
             process.send(stdin.encode("utf-8", "replace") if isinstance(stdin, str) else stdin)
@@ -98,14 +131,19 @@ class Sandbox(abc.ABC):
         collect: bool = False,
         clock: Clock = "run",
     ) -> AsyncIterator[Process]:
-        """A command to talk to. With `collect`, its result has the files that it leaves."""
+        """Start a command to exchange input and output with, and stop it when the block ends.
+
+        With `collect`, the command's result has the files that it leaves. `clock` chooses what the
+        time limit covers.
+        """
         words = ["sh", "-c", command] if isinstance(command, str) else list(map(str, command))
         if not words:
             raise ValueError("the command is empty")
         limits = limits or self.limits
         process = Process(limits, as_folder(files or {}), self.confined)
-        # Without `site`, which is slow, and whose hooks may leave output on the stream.
-        supervisor = ["-I", "-S", *guest.command("frames", "meter", "confine", "supervisor")[2:]]
+        _python, _flag, *program = guest.command("frames", "meter", "confine", "supervisor")
+        # -S skips `site`, which is slow, and whose hooks may leave output on the stream.
+        supervisor = ["-I", "-S", *program]
         try:
             launch = process.launch([*self.python(limits), *supervisor], self.variables())
             await uninterrupted(launch)
@@ -115,7 +153,7 @@ class Sandbox(abc.ABC):
             await uninterrupted(process.close())
 
     async def check(self) -> None:
-        """Raise a `UsageError` that says what to do if it cannot run Python here."""
+        """Raise a `UsageError` that says what to do if the sandbox cannot run Python here."""
         if sys.platform == "win32":
             raise UsageError("Running a model's code needs Linux. On Windows, use WSL 2.")
         if (key := tuple(self.python(self.limits))) in _working:
@@ -124,9 +162,8 @@ class Sandbox(abc.ABC):
             async with slot():
                 if key in _working:
                     return
-                async with self.open(
-                    ["python", "-P", "-c", "import json"], limits=Limits()
-                ) as process:
+                trial = ["python", "-P", "-c", "import json"]
+                async with self.open(trial, limits=Limits()) as process:
                     result = await process.finish()
             if result.ending:
                 raise EnvError(f"Python failed in the sandbox: {result.stderr or result.ending}")
@@ -135,11 +172,17 @@ class Sandbox(abc.ABC):
         _working.add(key)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self  # it holds no state of an episode
+        return self  # a sandbox holds no episode state, so forks can share it
 
 
 class Unconfined(Sandbox):
-    """No sandbox: code runs with your rights, and can read your files and the hidden tests."""
+    """A runner with no isolation, which takes the same arguments as `Sandbox`.
+
+    Code runs with your rights, and can read your files and the hidden tests.
+
+    Example:
+        result = Unconfined().run(["python", "-c", "print(6 * 7)"])
+    """
 
     confined = False
 

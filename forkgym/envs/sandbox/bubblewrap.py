@@ -1,4 +1,4 @@
-"""The sandbox on Linux: namespaces by bubblewrap."""
+"""The default sandbox, which isolates commands in Linux namespaces with bubblewrap."""
 
 import functools
 import glob
@@ -27,7 +27,19 @@ _OR_UNCONFINED = (
 
 
 class Bubblewrap(Sandbox):
-    """No network, no variables, and of the host's files only its programs and `packages`."""
+    """A Linux sandbox with no network and none of the host's environment variables.
+
+    Of the host's files, a command sees only system programs and libraries, Python's standard
+    library, and `packages`.
+
+    Args:
+        limits: The limits on each command. The default is `Limits()`.
+        packages: The installed distributions that commands may import, with what they require.
+
+    Example:
+        sandbox = Bubblewrap(Limits(seconds=5), packages=["numpy"])
+        result = sandbox.run(["python", "-c", "import numpy; print(numpy.pi)"])
+    """
 
     advice = (
         "bubblewrap needs user namespaces, or for root the right to mount: in Docker, use "
@@ -45,7 +57,8 @@ class Bubblewrap(Sandbox):
             words += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         words += ["--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
         for folder, size in (("/tmp", limits.disk_mb << 20), ("/dev/shm", 1 << 20)):
-            words += ["--size", str(size)] if _has_size(program) else []
+            if _has_size(program):
+                words += ["--size", str(size)]
             words += ["--perms", "1777", "--tmpfs", folder]
         words += _mounts(self.packages)
         words += ["--remount-ro", "/", "--remount-ro", "/dev", "--chdir", "/"]
@@ -65,19 +78,20 @@ def _program() -> str | None:
 
 @functools.cache
 def _has_size(program: str) -> bool:
-    """Before version 0.7 it has not, and only the supervisor holds the limit on all files."""
+    """Whether bwrap has `--size` (from 0.7). Without it, only the supervisor limits total disk."""
     return b"--size" in subprocess.run([program, "--help"], capture_output=True).stdout
 
 
 @functools.cache
 def _mounts(packages: tuple[str, ...]) -> list[str]:
+    """The bwrap options that show the system's programs, Python and `packages`, all read-only."""
     interpreter = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     library = os.path.dirname(os.path.realpath(sysconfig.get_path("stdlib")))
     words: list[str] = []
     bound: dict[str, str] = {}
 
     def bind(source: str, target: str) -> None:
-        # bubblewrap would make the folders above it for their owner alone.
+        # By default, bubblewrap would make the target's parent folders private to their owner.
         words.extend(["--perms", "0755", "--dir", os.path.dirname(target)])
         words.extend(["--ro-bind", source, target])
         bound[target] = source
@@ -107,10 +121,8 @@ def _package_files(packages: tuple[str, ...]) -> dict[str, str]:
         wanted = list(map(Requirement, packages))
         for each in wanted:
             distribution = importlib.metadata.distribution(each.name)
-            for name in {file.parts[0] for file in distribution.files or ()} - {
-                "..",
-                "__pycache__",
-            }:
+            top_level = {file.parts[0] for file in distribution.files or ()}
+            for name in top_level - {"..", "__pycache__"}:
                 if os.path.exists(path := str(distribution.locate_file(name))):
                     found[name] = path
             for needed in map(Requirement, distribution.requires or ()):

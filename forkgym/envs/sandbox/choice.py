@@ -1,4 +1,4 @@
-"""The sandbox that an environment's arguments ask for."""
+"""Build the sandbox that an environment's arguments ask for."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,11 @@ _NAMED = {"bubblewrap": Bubblewrap, "unconfined": Unconfined}
 def choose(
     sandbox: str | Sandbox, limits: Mapping[str, Any] | None, packages: Sequence[str], **usual: Any
 ) -> Sandbox:
-    """`sandbox` is a name, `FILE.py:Class` or an object. The other two add to its own."""
+    """Make a sandbox from a name or `FILE.py:Class`, or copy a given one.
+
+    `limits` override the sandbox's limits, and `packages` are added to its packages. `usual` holds
+    the environment's default limits, which apply where a sandbox given by name sets none.
+    """
     if isinstance(sandbox, str):
         kind = load_object(sandbox) if ":" in sandbox else _NAMED.get(sandbox.lower())
         if not (isinstance(kind, type) and issubclass(kind, Sandbox)):

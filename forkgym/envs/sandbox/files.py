@@ -6,14 +6,16 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+_BLOCK_BYTES = 4096
+
 
 class File(NamedTuple):
-    """A file, or by its `mode` a folder or a link, whose `data` is then its target."""
+    """A file, a folder or a symbolic link, as its `mode` says. A link's `data` is its target."""
 
     data: bytes
     mode: int = stat.S_IFREG | 0o644
     time: int = 0
-    """Greater for a file that was changed later."""
+    """A counter that stands for the modification time: a file changed later has a greater one."""
 
     @property
     def text(self) -> str:
@@ -25,6 +27,7 @@ Files = Mapping[str, str | bytes | File]
 
 
 def as_folder(files: Files) -> Folder:
+    """Turn text and bytes into `File`s. Raises `ValueError` for a bad path or content."""
     folder = {}
     for name, file in files.items():
         if not isinstance(file, str | bytes | File):
@@ -35,7 +38,7 @@ def as_folder(files: Files) -> Folder:
 
 
 def inside(name: str) -> str:
-    """The plain spelling of a relative path. Raises `ValueError` for one that leaves the folder."""
+    """Normalise a relative path. Raises `ValueError` for a path that leaves the folder."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts or not parts or "\0" in name:
         raise ValueError(f"{name!r} is not a path inside the folder")
@@ -43,23 +46,33 @@ def inside(name: str) -> str:
 
 
 def overlaid(under: Folder, over: Folder) -> Folder:
-    """Whatever stands in the way of a file from `over`, such as a link above it, is dropped."""
+    """Merge two folders, with the files of `over` taking precedence.
+
+    An entry of `under` that is in the way of such a file, like a link above it, is dropped.
+    """
     needed = {parent for name in over for parent in parents(name)}
     plain = tuple(f"{name}/" for name, file in over.items() if not stat.S_ISDIR(file.mode))
-    return {n: f for n, f in under.items() if n not in needed and not n.startswith(plain)} | over
+    kept = {
+        name: file
+        for name, file in under.items()
+        if name not in needed and not name.startswith(plain)
+    }
+    return kept | over
 
 
 def parents(name: str) -> list[str]:
+    """The folders above a path, outermost first: `a` and `a/b` for `a/b/c`."""
     parts = name.split("/")
     return ["/".join(parts[:count]) for count in range(1, len(parts))]
 
 
 def next_time(folder: Folder) -> int:
+    """A `File.time` that is later than that of every file in the folder."""
     return max((file.time for file in folder.values()), default=0) + 1
 
 
 def read_folder(top: Path, limit: int, skip: Collection[str] = ()) -> Folder:
-    """Links stay links. Raises `ValueError` beyond `limit` bytes."""
+    """Read a host folder without following links. Raises `ValueError` beyond `limit` bytes."""
     folder: Folder = {}
     pending, size = [top], 0
     while pending:
@@ -67,7 +80,9 @@ def read_folder(top: Path, limit: int, skip: Collection[str] = ()) -> Folder:
             facts, name = path.lstat(), path.relative_to(top).as_posix()
             if path.name in skip:
                 continue
-            if (size := size + -(-facts.st_size // 4096) * 4096) > limit:
+            blocks = (facts.st_size + _BLOCK_BYTES - 1) // _BLOCK_BYTES  # rounded up
+            size += blocks * _BLOCK_BYTES
+            if size > limit:
                 raise ValueError(f"{top} is over {limit >> 20} MiB. Raise limits.disk_mb")
             if stat.S_ISDIR(facts.st_mode):
                 pending.append(path)
@@ -75,6 +90,6 @@ def read_folder(top: Path, limit: int, skip: Collection[str] = ()) -> Folder:
             elif stat.S_ISLNK(facts.st_mode):
                 folder[name] = File(os.fsencode(os.readlink(path)), stat.S_IFLNK | 0o777)
             elif stat.S_ISREG(facts.st_mode):
-                rights = 0o755 if facts.st_mode & 0o100 else 0o644
+                rights = 0o755 if facts.st_mode & stat.S_IXUSR else 0o644
                 folder[name] = File(path.read_bytes(), stat.S_IFREG | rights)
     return folder

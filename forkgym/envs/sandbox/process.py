@@ -1,4 +1,4 @@
-"""One command in a sandbox, as forkgym sees it."""
+"""The host's side of one sandboxed command: its limits, its process and its result."""
 
 import asyncio
 import contextlib
@@ -19,47 +19,59 @@ from forkgym.envs.sandbox.guest.meter import PATIENCE
 
 _GRACE_SECONDS = 10
 _START_SECONDS = 120
+_KILLED = -9  # the exit code after SIGKILL
 
 Clock = Literal["run", "lines", "line"]
-"""What `limits.seconds` covers. `lines` and `line` are for a command that says one line and then
-one for each that it is sent: they cover all its answers, or each, and never its wait for forkgym.
+"""What `limits.seconds` covers.
+
+`run` covers the whole command. `lines` and `line` are for a command that prints one line when it is
+ready, and then answers each input line with one line. `lines` covers all the answers together, and
+`line` covers each answer. Neither counts the time that the command spends waiting for forkgym.
 """
 
 
 class Limits(Settings):
-    """For one command, with all the processes that it starts."""
+    """The resource limits on one command, together with all the processes that it starts.
+
+    Example:
+        sandbox = Bubblewrap(Limits(seconds=5, memory_mb=512))
+    """
 
     seconds: float = Field(10, gt=0)
-    """Time spent waiting for a busy core is not counted."""
+    """The time limit. Waiting for a busy core is not counted, up to ten times the limit."""
     memory_mb: int = Field(1024, ge=64)
+    """The limit on each process's address space, and on the resident memory of all together."""
     processes: int = Field(32, ge=1)
-    """At one time. Threads count too."""
+    """The most processes that may exist at one time. Threads count too."""
     disk_mb: int = Field(64, ge=1, le=1024)
-    """For any file, and for all together."""
+    """The size limit for any one file, and for all files together."""
     output_kb: int = Field(1024, ge=1)
+    """The limit on standard output and standard error together."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """What a finished command printed, how it ended, and the files that it left."""
+
     stdout: str
     stderr: str
     exit_code: int
-    """Negative for a signal."""
+    """The exit code, which is negative if a signal ended the command."""
     stopped: str | None
-    """The limit that ended it: `time`, `memory`, `processes`, `disk` or `output`."""
+    """The limit that ended the command, if any: time, memory, processes, disk or output."""
     files: Folder
-    """The working folder afterwards. If the command was stopped, as it was before."""
+    """The working folder after the command. If the command was stopped, the folder is unchanged."""
 
     @property
     def ending(self) -> str:
-        """In words for a model; empty if all went well."""
+        """How the command ended, in words for a model. It is empty if the command succeeded."""
         if self.stopped:
             return f"stopped: over the {self.stopped} limit"
         return f"exit code {self.exit_code}" if self.exit_code else ""
 
 
 class Process:
-    """A running command. Its output is read as it is asked for."""
+    """A command that is running in a sandbox. Its output is read only on demand."""
 
     def __init__(self, limits: Limits, files: Folder, confined: bool) -> None:
         self._limits, self._before, self._confined = limits, files, confined
@@ -72,9 +84,10 @@ class Process:
         self._exit: tuple[int, str] | None = None
 
     async def launch(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
+        """Start the sandbox, whose supervisor then waits for `begin`."""
         pipe = asyncio.subprocess.PIPE
         try:
-            # In a session of its own, it has no terminal to type into.
+            # In a new session, the sandbox has no terminal to type into.
             self._launcher = await asyncio.create_subprocess_exec(
                 *command,
                 stdin=pipe,
@@ -89,6 +102,7 @@ class Process:
     async def begin(
         self, command: list[str], variables: Mapping[str, str], collect: bool, clock: Clock
     ) -> None:
+        """Send the supervisor the command, its files and its limits, and wait for it to start."""
         limits, self._collect = self._limits, collect
         job = {
             "command": command,
@@ -108,11 +122,11 @@ class Process:
         await self._advance()
 
     def send(self, data: bytes) -> None:
-        """To its standard input."""
+        """Write to the command's standard input."""
         self._write(frames.INPUT, data)
 
     async def read_line(self) -> bytes | None:
-        """The next line of its standard output; None once it has ended."""
+        """Read the next line of standard output, or return None once the command has ended."""
         buffer, searched = self._output[frames.OUTPUT], 0
         while (end := buffer.find(b"\n", searched)) < 0:
             if self._exit:
@@ -124,11 +138,12 @@ class Process:
         return line
 
     async def ask(self, line: bytes) -> bytes | None:
+        """Send one line and read one line, or return None if the command has ended."""
         self.send(line + b"\n")
         return await self.read_line()
 
     async def finish(self) -> Result:
-        """Close its input, and wait for its end."""
+        """Close the command's input, and wait for the command to end."""
         self._write(frames.END_INPUT)
         while not self._exit:
             await self._advance()
@@ -138,7 +153,7 @@ class Process:
         return Result(stdout, stderr, code, stopped or None, files)
 
     async def close(self) -> None:
-        """Stop it. When this returns, none of its processes is left."""
+        """Stop the command. When this returns, none of its processes is left."""
         if (launcher := self._launcher) is None:
             return
         self._write(frames.STOP)
@@ -153,31 +168,36 @@ class Process:
             await launcher.communicate()
 
     def _write(self, kind: bytes, body: bytes = b"") -> None:
-        if (stdin := self._launcher and self._launcher.stdin) and not stdin.is_closing():
+        stdin = self._launcher.stdin if self._launcher else None
+        if stdin and not stdin.is_closing():
             stdin.write(frames.frame(kind, body))
 
     async def _frame(self) -> tuple[bytes, bytes]:
+        """Read one frame, keeping its header so that a read that timed out can be resumed."""
         assert self._launcher and self._launcher.stdout
-        self._header = self._header or await self._launcher.stdout.readexactly(frames.HEADER.size)
+        if not self._header:
+            self._header = await self._launcher.stdout.readexactly(frames.HEADER.size)
         kind, size = frames.HEADER.unpack(self._header)
-        body, self._header = await self._launcher.stdout.readexactly(size), b""
+        body = await self._launcher.stdout.readexactly(size)
+        self._header = b""
         return kind, body
 
     async def _advance(self) -> None:
+        """Handle the supervisor's next frame, or its silence or death."""
         assert self._launcher and self._launcher.stderr
         try:
             try:
                 async with asyncio.timeout(max(self._limits.seconds * PATIENCE, _START_SECONDS)):
                     kind, body = await self._frame()
-            except TimeoutError:  # it may have been this process that stood still
+            except TimeoutError:  # forkgym itself may have been paused, so try once more
                 kind, body = await asyncio.wait_for(self._frame(), _GRACE_SECONDS)
         except TimeoutError:
             if not self._ready:
                 raise EnvError(f"The sandbox did not start in {_START_SECONDS} s.") from None
-            self._exit, self._collect = (-9, "time"), False
+            self._exit, self._collect = (_KILLED, "time"), False
         except asyncio.IncompleteReadError:
-            if self._ready and not self._confined:  # there the command can end its supervisor
-                self._exit, self._collect = (-9, ""), False
+            if self._ready and not self._confined:  # the command may have killed its supervisor
+                self._exit, self._collect = (_KILLED, ""), False
                 return
             said = (await self._launcher.stderr.read()).decode(errors="replace").strip()
             cause = said.splitlines()[-1] if said else "it was ended from outside"

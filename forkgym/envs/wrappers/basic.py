@@ -60,7 +60,9 @@ class TextWrapper(gymnasium.Wrapper[str, str, str, str]):
 def paid(step: Step, name: str, amount: float) -> Step:
     """A copy of a step with `amount` added to its reward, as the part `name`."""
     seen, reward, terminated, truncated, info = step
-    parts = dict(info.get("rewards") or ({"reward": float(reward)} if reward else {}))
+    parts = dict(info.get("rewards") or {})
+    if not parts and reward:
+        parts["reward"] = float(reward)
     parts[name] = parts.get(name, 0.0) + amount
     return seen, float(reward) + amount, terminated, truncated, info | {"rewards": parts}
 
@@ -119,7 +121,9 @@ class CallCost(TextWrapper):
 
     def _started(self, first: str, info: Info) -> tuple[str, Info]:
         known = parameters(self.tools)
-        for name in sorted(self.cost.keys() - known) if isinstance(self.cost, Mapping) else ():
+        if not isinstance(self.cost, Mapping):
+            return first, info
+        for name in sorted(self.cost.keys() - known):
             kind = type(self.unwrapped)
             problem = f"{kind.__name__} has no tool {name!r} to charge for."
             if getattr(kind, "_tool_schemas", None) is ToolEnv._tool_schemas:
@@ -132,7 +136,8 @@ class CallCost(TextWrapper):
             self.cost.get(call.name, 0.0) if isinstance(self.cost, Mapping) else self.cost
             for call in message.tool_calls
         )
-        return paid(step, "call_cost", -total) if (total := sum(prices)) else step
+        total = sum(prices)
+        return paid(step, "call_cost", -total) if total else step
 
 
 @functools.cache
@@ -164,9 +169,9 @@ class FormatPenalty(TextWrapper):
                 continue
             schema = known[call.name]
             schema = {"additionalProperties": "properties" not in schema} | schema
-            count += not jsonschema.Draft202012Validator(schema, registry=_nowhere()).is_valid(
-                call.arguments
-            )
+            validator = jsonschema.Draft202012Validator(schema, registry=_nowhere())
+            if not validator.is_valid(call.arguments):
+                count += 1
         return paid(step, "format", -self.penalty * count) if count else step
 
 
@@ -197,6 +202,8 @@ class ClipObservations(TextWrapper):
         short = [replace(m, content=clipped(m.content, self.max_chars)) for m in said]
         if said:
             info["messages"] = [each.to_dict() for each in short]
-        agree = said and observation_text(said) == seen
-        seen = observation_text(short) if agree else clipped(seen, self.max_chars)
+        if said and observation_text(said) == seen:
+            seen = observation_text(short)
+        else:
+            seen = clipped(seen, self.max_chars)
         return seen, reward, terminated, truncated, info

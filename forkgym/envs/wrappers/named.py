@@ -45,7 +45,8 @@ def wrapped(
 
 def _layer(arguments: dict[str, Any]) -> tuple[str, Callable[..., AnyEnv], dict[str, Any]]:
     name = str(arguments.pop("name", ""))
-    if (kind := load_object(name) if ":" in name else WRAPPERS.get(name)) is None:
+    kind = load_object(name) if ":" in name else WRAPPERS.get(name)
+    if kind is None:
         raise UsageError(f"Unknown wrapper {name!r}. {suggest(name, WRAPPERS)}")
     try:
         inspect.signature(kind).bind(None, **arguments)

@@ -69,7 +69,8 @@ class Rubric(TextWrapper):
 
     def _stepped(self, message: Message, step: Step) -> Step:
         seen, _, terminated, _, info = step
-        self.seen += [_shown(m) for m in (message, *(messages_of(seen, info) if seen else ()))]
+        answers = messages_of(seen, info) if seen else []
+        self.seen += [_shown(m) for m in (message, *answers)]
         if info.get("state_key"):  # the judge sees the whole history, so all of it is state
             info["state_key"] = digest(info["state_key"], self.seen)
         self.parts.update(info.get("rewards") or ())
@@ -79,7 +80,8 @@ class Rubric(TextWrapper):
         if terminated:
             verdicts = run_sync(gather(self._meets(text) for text in self.criteria.values()))
             for name, is_met in zip(self.criteria, verdicts, strict=True):
-                step = paid(step, name, is_met * self.weight / len(self.criteria))
+                share = self.weight / len(self.criteria) if is_met else 0.0
+                step = paid(step, name, share)
         return step
 
     async def _meets(self, criterion: str) -> bool:
@@ -102,4 +104,7 @@ def _shown(message: Message) -> dict[str, Any]:
         {"name": c.name, "arguments": c.text if c.error else c.arguments}
         for c in message.tool_calls
     ]
-    return {"role": message.role, "content": message.content} | ({"calls": calls} if calls else {})
+    shown: dict[str, Any] = {"role": message.role, "content": message.content}
+    if calls:
+        shown["calls"] = calls
+    return shown

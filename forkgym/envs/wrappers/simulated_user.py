@@ -148,16 +148,20 @@ class SimulatedUser(TextWrapper):
 
     def step(self, action: Any) -> Step:
         message = self._read(action)
-        said = not message.tool_calls and run_sync(self.user.answer(message.content, self._seed()))
-        if not said:
+        if message.tool_calls:
+            return super().step(action)
+        said = run_sync(self.user.answer(message.content, self._seed()))
+        if not said:  # the user has left
             return super().step(action)
         info = {"messages": [Message("user", said).to_dict()], "tools": self.tools}
         return said, 0.0, False, False, self._keyed(info | {"state_key": self._key})
 
     def _stepped(self, message: Message, step: Step) -> Step:
-        return (*step[:4], self._keyed(step[4]))
+        seen, reward, terminated, truncated, info = step
+        return seen, reward, terminated, truncated, self._keyed(info)
 
     def _keyed(self, info: Info) -> Info:
+        """Add the user's conversation to the state key in `info`, if there is a key."""
         self._key = info.get("state_key")
         talk = [message.content for message in self.user.messages]
         return info | {"state_key": self._key and digest(self._key, talk)}

@@ -1,4 +1,4 @@
-"""Programs that run inside the sandbox, where forkgym itself is not to be found.
+"""Programs that run inside the sandbox, where forkgym itself cannot be imported.
 
 They are sent there as source, so they import only each other and what the sandbox has.
 """
@@ -25,5 +25,8 @@ def source(name: str) -> str:
 
 
 def command(*modules: str) -> list[str]:
-    """Loads these modules in order, and calls the last one's `main`."""
-    return ["python", "-P", "-c", _LOADER, *(part for m in modules for part in (m, source(m)))]
+    """Build a command that loads these modules in order, and calls the last one's `main`."""
+    words = ["python", "-P", "-c", _LOADER]
+    for module in modules:
+        words += [module, source(module)]
+    return words

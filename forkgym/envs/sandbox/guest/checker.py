@@ -15,10 +15,10 @@ def main() -> None:
 
 
 def _run(job: dict[str, Any], solution: Solution) -> dict[str, Any]:
-    """Reports each test as it ends, and returns the last report."""
+    """Run the tests, report each one as it ends, and return the closing report."""
     names: dict[str, Any] = {"__name__": "tests", "_settle": solution.settle}
     try:
-        # The problem's own helpers, so that a solution cannot replace those that tests rely on.
+        # Define the problem's helpers here, so that a solution cannot replace them for the tests.
         exec(job["prefix"], names)
     except Exception as error:
         return {"error": f"its prompt does not run: {error!r}"}
@@ -29,6 +29,7 @@ def _run(job: dict[str, Any], solution: Solution) -> dict[str, Any]:
         return {"unloaded": solution.outcome or "It is no module.", "printed": solution.printed}
     solution.channel.exchange(loaded=True)
     random.seed(0)
+    # The setup code has index -1, so that the tests count from 0.
     for index, source in enumerate([job["setup"], *job["tests"]], -1):
         solution.outcome = ""
         failure = None

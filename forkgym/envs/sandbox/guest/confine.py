@@ -1,4 +1,4 @@
-"""What the first process of a Linux sandbox gives up, for itself and for all that it starts."""
+"""Drop the privileges of a Linux sandbox's first process, and so of all that it starts."""
 
 import ctypes
 import os
@@ -9,8 +9,8 @@ NOBODY = 65534
 _SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVS = 4, 22, 38
 _NEW_USER = 0x10000000
 _NO_RANDOM_ADDRESSES = 0x0040000
-# Calls that would hold memory outside the limits, or reach beyond the namespaces.
-# By name: the number on x86-64, and on ARM64.
+# System calls that would hold memory outside the limits, or reach beyond the namespaces.
+# Each name maps to the call's number on x86-64 and its number on ARM64.
 _DENIED = {
     "ptrace": (101, 117),
     "mount": (165, 40),
@@ -29,13 +29,18 @@ _DENIED = {
     "io_uring_setup": (425, 425),
     "perf_event_open": (298, 241),
 }
-# The first argument that is denied: sockets to a hypervisor, and the limits of this process.
+# System calls that are denied for one value of their first argument, as (numbers, value): sockets
+# to a hypervisor (AF_VSOCK is 40), and the resource limits of this process (whose id is 1).
 _DENIED_FOR = {"socket": ((41, 198), 40), "prlimit64": ((302, 261), 1)}
+# For each machine: its column in the tables above, and seccomp's code for its architecture.
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 
 
 def confine() -> bool:
-    """Returns whether the kernel now counts this sandbox's processes apart from all others."""
+    """Give up root, and install the system call filter.
+
+    Returns whether the kernel now counts this sandbox's processes apart from all others.
+    """
     libc = ctypes.CDLL(None, use_errno=True)
     _write("oom_score_adj", "1000", may_fail=True)  # the kernel should end this, not the training
     if os.getuid() == 0:
@@ -49,8 +54,9 @@ def confine() -> bool:
             _write("uid_map", f"{NOBODY} {NOBODY} 1")
             _write("gid_map", f"{NOBODY} {NOBODY} 1")
     with open("/proc/self/uid_map") as file:
+        # A line is: first id inside, first id outside, count. Look for one line that maps one id.
         own_users = file.read().split()[2:] == ["1"]
-    libc.prctl(_SET_DUMPABLE, 0, 0, 0, 0)  # keeps its memory and its pipes from the command
+    libc.prctl(_SET_DUMPABLE, 0, 0, 0, 0)  # hides this process's memory and pipes from the command
     libc.personality(_NO_RANDOM_ADDRESSES)  # so that a printed object looks the same each time
     if machine := _MACHINES.get(os.uname().machine):
         program = _filter(*machine)
@@ -72,11 +78,11 @@ def _write(name: str, text: str, may_fail: bool = False) -> None:
 
 
 def _filter(column: int, architecture: int) -> bytes:
-    """A seccomp program. A step is: operation, steps to skip if true, if false, and operand."""
+    """Build the seccomp filter, whose steps are (operation, skip if true, if false, operand)."""
     load, equal, at_least, give = 0x20, 0x15, 0x35, 0x06
     number, first_argument = (load, 0, 0, 0), (load, 0, 0, 16)
     deny, allow = (give, 0, 0, 0x00050001), (give, 0, 0, 0x7FFF0000)
-    steps = [(load, 0, 0, 4), (equal, 1, 0, architecture), deny]
+    steps = [(load, 0, 0, 4), (equal, 1, 0, architecture), deny]  # any other architecture
     steps += [number, (at_least, 0, 1, 0x40000000), deny]  # x86-64's second set of numbers
     for numbers in _DENIED.values():
         steps += [(equal, 0, 1, numbers[column]), deny]

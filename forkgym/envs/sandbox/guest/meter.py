@@ -1,4 +1,4 @@
-"""What a sandbox's processes have used together. The kernel's own limits hold for each alone."""
+"""Measure what a sandbox's processes use together, since the kernel limits each one alone."""
 
 import os
 import time
@@ -6,13 +6,17 @@ import time
 MAX_FILES = 20_000
 MAX_DEPTH = 32
 PATIENCE = 10
-"""However busy the machine, a command is stopped after this many times its seconds."""
+"""However busy the machine, a command is stopped after this many times its time limit."""
 _LONGEST_GAP = 0.25
+# Positions in the list that `_stat` returns. See proc(5).
+_STATE, _CPU_TICKS, _THREADS, _RESIDENT_PAGES = 0, slice(11, 15), 17, 21
 
 
 class Meter:
+    """A running check of a command's time, memory, processes and disk against its limits."""
+
     def __init__(self, limits: "dict[str, float]", alone: bool) -> None:
-        """`alone` says that every other process in sight is the command's."""
+        """Start measuring. `alone` says that every other visible process is the command's."""
         self.limits, self.alone = limits, alone
         self.checked = time.monotonic()
         self.seconds = self.elapsed = self.cpu = 0.0
@@ -22,10 +26,11 @@ class Meter:
         self.seconds = self.elapsed = 0.0
 
     def exceeded(self, waiting: bool) -> str:
-        """The limit that has been passed, if any. Time spent `waiting` for forkgym is free."""
+        """Name the limit that has been exceeded, if any. Time `waiting` for forkgym is free."""
         now = time.monotonic()
         # A long gap means that the supervisor itself was held up, and the command with it.
-        passed, self.checked = 0.0 if waiting else min(now - self.checked, _LONGEST_GAP), now
+        passed = 0.0 if waiting else min(now - self.checked, _LONGEST_GAP)
+        self.checked = now
         cpu, memory, threads, runnable = _processes() if self.alone else (0.0, 0, 0, False)
         # Waiting for a core is free, or right solutions would fail whenever the machine is busy.
         self.seconds += max(cpu - self.cpu, 0.0 if runnable else passed)
@@ -37,7 +42,9 @@ class Meter:
             return "memory"
         if threads > self.limits["processes"]:
             return "processes"
-        for disk in map(os.statvfs, ("/tmp", "/dev/shm") if self.alone else ()):
+        if not self.alone:
+            return ""
+        for disk in map(os.statvfs, ("/tmp", "/dev/shm")):
             used = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
             if used > self.limits["disk"] or disk.f_files - disk.f_ffree > MAX_FILES:
                 return "disk"
@@ -45,14 +52,18 @@ class Meter:
 
 
 def _processes() -> "tuple[float, int, int, bool]":
+    """The command's CPU seconds, resident bytes and threads, and whether any thread can run."""
     ticks = pages = threads = 0
     runnable = False
     for name in os.listdir("/proc"):
         if name.isdecimal() and name != "1" and (fields := _stat(f"/proc/{name}")):
-            ticks += sum(map(int, fields[11:15]))
-            threads += int(fields[17])
-            pages += int(fields[21])
-            runnable |= fields[0] in b"RD" or (fields[17] != b"1" and _has_runnable(name))
+            ticks += sum(map(int, fields[_CPU_TICKS]))
+            threads += int(fields[_THREADS])
+            pages += int(fields[_RESIDENT_PAGES])
+            if fields[_STATE] in b"RD":  # running, or in an uninterruptible wait
+                runnable = True
+            elif fields[_THREADS] != b"1":
+                runnable |= _has_runnable(name)
     ended = os.times()
     cpu = ticks / os.sysconf("SC_CLK_TCK") + ended.children_user + ended.children_system
     return cpu, pages * os.sysconf("SC_PAGE_SIZE"), threads, runnable
@@ -67,9 +78,9 @@ def _has_runnable(process: str) -> bool:
 
 
 def _stat(folder: str) -> "list[bytes]":
-    """The fields after the name, which the process chooses itself."""
+    """Read the fields of `stat` after the process's name, which may hold any characters."""
     try:
         with open(f"{folder}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()
-    except OSError:  # it has just ended
+    except OSError:  # the process has just ended
         return []

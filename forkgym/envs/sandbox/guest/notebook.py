@@ -41,11 +41,11 @@ _CACHED = type(functools.cache(int))
 class _Saver(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        # Functions must go on seeing the live variables, and not a copy of today's.
+        # Functions must go on seeing the live variables, and not a copy made at this save.
         self.globals_ref[id(_NAMES)] = _NAMES
 
     def persistent_id(self, value: object) -> tuple[str, str] | None:
-        """What a library owns is looked up again, such as the generator behind `randint`."""
+        """Save a library's object, such as the generator behind `randint`, by name only."""
         return ("__main__", "__dict__") if value is _NAMES else _owners().get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
@@ -63,6 +63,7 @@ class _Loader(pickle.Unpickler):
 
 @functools.cache
 def _owners() -> dict[int, tuple[str, str]]:
+    """Map the id of each object that a library owns to its module and attribute name."""
     names = (name for name in sys.modules if not name.startswith(("__main__", "_guest", "sys")))
     # The code's own modules are run afresh on import, so their objects must be saved.
     home = os.path.dirname(_STATE) + "/"
@@ -78,11 +79,12 @@ def _owners() -> dict[int, tuple[str, str]]:
 
 def _dumps(value: object) -> bytes:
     _Saver(file := io.BytesIO()).dump(value)
-    _Loader(io.BytesIO(file.getvalue())).load()  # or one bad value would lose all, next time
+    _Loader(io.BytesIO(file.getvalue())).load()  # a bad value would lose all at the next load
     return file.getvalue()
 
 
 def _save() -> None:
+    """Write the variables and the interpreter's settings, without what cannot be pickled."""
     values = {name: value for name, value in _NAMES.items() if not name.startswith("__")}
     modules = {v.__name__ for v in values.values() if isinstance(v, types.ModuleType)}
     settings = {
@@ -129,7 +131,7 @@ def _restore() -> None:
 
 
 def _run(source: str) -> None:
-    """Shows the value of a last expression, as a notebook does."""
+    """Run a cell, and print the value of a final expression, as a notebook does."""
     tree = ast.parse(source, "<code>")
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     exec(compile(tree, "<code>", "exec"), _NAMES)

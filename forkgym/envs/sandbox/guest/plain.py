@@ -1,4 +1,4 @@
-"""Values as tagged JSON. Only built-in types come out, so no behaviour can travel with them."""
+"""Encode values as tagged JSON. Decoding gives only built-in types, so no code can travel."""
 
 import collections
 import datetime
@@ -27,7 +27,7 @@ _SCALARS: dict[str, Callable[..., Any]] = {
 
 
 def encode(value: Any, refer: Callable[[Any], Any]) -> Any:
-    """`refer` encodes what is not plain data."""
+    """Encode a value for JSON. `refer` is called to encode whatever is not plain data."""
     kind = type(value)
     if issubclass(kind, getattr(sys.modules.get("numpy"), "generic", ())):
         return encode(value.item(), refer)
@@ -61,7 +61,7 @@ def encode(value: Any, refer: Callable[[Any], Any]) -> Any:
 
 
 def decode(data: Any, resolve: Callable[..., Any] | None = None) -> Any:
-    """`resolve` gets the parts of a `["ref", ...]`."""
+    """Rebuild an encoded value. `resolve` is called with the parts of each `["ref", ...]`."""
     if data is None or isinstance(data, bool | float | str):
         return data
     tag, *parts = data
@@ -78,7 +78,7 @@ def decode(data: Any, resolve: Callable[..., Any] | None = None) -> Any:
 
 
 class Channel:
-    """Takes the standard streams for messages, so that no `print` or `input` can touch them."""
+    """A link to forkgym. It takes the standard streams, so `print` and `input` cannot touch it."""
 
     def __init__(self) -> None:
         self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -87,7 +87,7 @@ class Channel:
         os.dup2(nothing, 1)
 
     def exchange(self, **message: Any) -> Any:
-        """Say one line, and wait for one."""
+        """Send one line of JSON and return the reply. Exit if forkgym has closed the input."""
         self._output.write(json.dumps(message).encode() + b"\n")
         self._output.flush()
         if not (line := self._input.readline()):

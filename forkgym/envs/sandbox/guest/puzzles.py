@@ -18,7 +18,7 @@ def _grader(name: str, options: str) -> Any:
 
 
 def _apart(grade: Any, answer: str, entry: Any) -> float | None:
-    """None if the grader failed."""
+    """Grade an answer in a child process, and return None if the grader failed."""
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
@@ -32,9 +32,10 @@ def _apart(grade: Any, answer: str, entry: Any) -> float | None:
         said = pipe.read(100)
     os.waitpid(child, 0)
     try:
-        return score if abs(score := float(said)) <= 1 else None
+        score = float(said)
     except ValueError:
         return None
+    return score if abs(score) <= 1 else None
 
 
 def main() -> None:
@@ -44,7 +45,7 @@ def main() -> None:
         name, options, entry = pickle.loads(base64.b64decode(job["puzzle"]))
         grade = _grader(name, json.dumps(options))
         score = _apart(grade, job["answer"], entry)
-        # A grader that only this answer upsets has met a wrong one.
+        # If the grader fails on this answer but not on the right one, this answer is wrong.
         if score is None and _apart(grade, str(entry["answer"]), entry) is None:
             job = channel.exchange(failure="it cannot grade the right answer either.")
         elif score == 1 and _apart(grade, "qzx jvk", entry) == 1:

@@ -15,15 +15,18 @@ class Raised(Exception):
 
 
 class Solution:
+    """A proxy for the solution, which forwards each operation to the solution's sandbox."""
+
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.printed = self.outcome = ""
-        """For feedback: its output so far, and what its last call gave."""
+        """Text for feedback: the solution's output so far, and what its last call gave."""
         self._changes: list[tuple[Any, Any]] = []
         self._objects: dict[int, Remote] = {}
         self._errors: dict[tuple[str, ...], type[Exception]] = {}
 
     def ask(self, operation: str, *arguments: Any) -> Any:
+        """Have the solution do an operation, and return its result or raise its exception."""
         encoded = encode(arguments, _refer)
         try:
             reply = self.channel.exchange(ask=operation, arguments=encoded)
@@ -36,8 +39,9 @@ class Solution:
                 if operation == "call":
                     if "changed" in reply:
                         listed, named = decode(reply["changed"], self._resolve)
-                        self._changes += zip(arguments[1], listed, strict=True)
-                        self._changes += [(old, named[key]) for key, old in arguments[2].items()]
+                        _, positional, keywords = arguments
+                        self._changes += zip(positional, listed, strict=True)
+                        self._changes += [(old, named[key]) for key, old in keywords.items()]
                     self.outcome = f"It returned {_SHORT.repr(value)}"
                 return value
         except Exception:
@@ -46,9 +50,10 @@ class Solution:
         raise failure
 
     def settle(self) -> None:
-        """Give arguments the changes that the solution made to its copies.
+        """Apply to the tests' arguments the changes that the solution made to its copies.
 
-        Only after a statement, or `f(x) == sorted(x)` could be passed by emptying `x`.
+        This happens only after a whole statement. Otherwise a solution could pass
+        `f(x) == sorted(x)` by emptying `x`.
         """
         for old, new in self._changes:
             if type(old) is type(new) and isinstance(old, list | bytearray):
@@ -64,24 +69,26 @@ class Solution:
         return self._objects.setdefault(number, Remote(self, int(number), str(kind)))
 
     def _error(self, lineage: list[str]) -> type[Exception]:
-        """A class of the same name and ancestry, for tests that expect an exception."""
+        """Mirror an exception class by name and ancestry, for tests that expect an exception."""
         if (key := tuple(lineage)) not in self._errors:
             bases: tuple[type, ...]
             known = getattr(builtins, lineage[0], None)
             if isinstance(known, type) and issubclass(known, BaseException):
-                # Those would end a test's loop, or the test itself, as if all were well.
+                # `StopIteration` or `SystemExit` would end a loop or a test as if all were well.
                 harmless = issubclass(known, Exception) and not known.__name__.startswith("Stop")
                 bases = (Raised, known) if harmless and known is not Exception else (Raised,)
+            elif lineage[1:]:
+                bases = (self._error(lineage[1:]),)
             else:
-                bases = (self._error(lineage[1:]) if lineage[1:] else Raised,)
+                bases = (Raised,)
             self._errors[key] = type(lineage[0], bases, {})
         return self._errors[key]
 
 
 class Remote:
-    """An object that is not plain data. It is equal only to itself.
+    """A proxy for an object of the solution's that is not plain data. It equals only itself.
 
-    Comparisons and `in` are never passed on, since they would show it the expected value.
+    Comparisons and `in` are never passed on, since they would show the solution the expected value.
     """
 
     _solution: Solution
@@ -128,7 +135,7 @@ class Remote:
 
 
 class Settling(ast.NodeTransformer):
-    """Follows each simple statement of a test with a call of `_settle`."""
+    """A rewrite that follows each simple statement of a test with a call of `_settle`."""
 
     def visit_Assert(self, node: ast.stmt) -> list[ast.stmt]:
         return [node, ast.copy_location(ast.parse("_settle()").body[0], node)]
@@ -140,18 +147,20 @@ class Settling(ast.NodeTransformer):
 
 
 def _refer(value: Any) -> Any:
+    """Encode a `Remote` as a reference, and refuse any other value that is not plain data."""
     if isinstance(value, Remote):
         return ["ref", value._number]
     owner = getattr(value, "__self__", None)
     is_method = owner is not None and not isinstance(owner, types.ModuleType)
-    # Either came from a result of the solution's, which must not make its episode an error.
+    # Both kinds of value come from the solution's results, so they fail the test and must not
+    # make the episode an error.
     if is_method or (isinstance(value, type) and issubclass(value, Raised)):
         raise Raised("a result cannot be passed on")
     raise NotPlainError(f"a test passes a {type(value).__name__}, which is not plain data")
 
 
 class NotPlainError(TypeError):
-    """The task's fault, and not the solution's."""
+    """A test passed a value that is not plain data: the task's fault, and not the solution's."""
 
 
 _SHORT = reprlib.Repr()

@@ -15,12 +15,14 @@ _PROCESS = os.getpid()
 
 
 class _Printed(io.BytesIO):
+    """A buffer that keeps only the first `_SHOWN` bytes that the solution prints."""
+
     def write(self, data: Any) -> int:
         super().write(data[: max(0, _SHOWN - self.tell())])
         return len(data)
 
     def close(self) -> None:
-        """A wrapper that the solution drops must not take the output with it."""
+        """Stay open, so that the output survives when the solution drops a wrapper around it."""
 
     def take(self) -> str:
         text = self.getvalue().decode(errors="replace")
@@ -80,6 +82,7 @@ def _said(error: BaseException) -> str:
 
 
 def _place(error: BaseException) -> str:
+    """The innermost line of solution.py in an error's traceback, as text to append to it."""
     place, step = "", error.__traceback__
     while step:
         if step.tb_frame.f_code.co_filename == "solution.py":

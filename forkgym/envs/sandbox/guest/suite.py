@@ -21,6 +21,8 @@ _EQUALITIES = ("assertEqual", "assertAlmostEqual", "assertListEqual", "assertDic
 
 
 class _Reporter:
+    """A pytest plugin that sends each test's result to forkgym."""
+
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.collected = 0
@@ -30,28 +32,29 @@ class _Reporter:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self.channel.exchange(
-                test=report.nodeid, failure=report.longreprtext[-300:] or "failed"
-            )
+            self.channel.exchange(test=report.nodeid, failure=_failure_text(report))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # A skipped test is a failed one, since the code under test can ask for the skip.
         if not report.passed or report.when == "call":
-            failure = None if report.passed else report.longreprtext[-300:] or "failed"
+            failure = None if report.passed else _failure_text(report)
             self.channel.exchange(test=report.nodeid, failure=failure)
 
 
+def _failure_text(report: pytest.CollectReport | pytest.TestReport) -> str:
+    return report.longreprtext[-300:] or "failed"
+
+
 class _Importer:
-    """Makes the workspace's modules stand for those in the solution's sandbox."""
+    """An import hook that replaces the workspace's modules by proxies to the solution's sandbox."""
 
     def __init__(self, solution: Solution, names: list[str]) -> None:
         self.solution, self.names = solution, names
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         place = name.replace(".", "/")
-        is_tests = os.path.isfile(f"{place}.py") or not {"test", "tests"}.isdisjoint(
-            name.split(".")
-        )
+        in_test_package = any(part in ("test", "tests") for part in name.split("."))
+        is_tests = os.path.isfile(f"{place}.py") or in_test_package
         if name.partition(".")[0] in self.names and not is_tests:
             return importlib.machinery.ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
@@ -67,7 +70,7 @@ class _Importer:
 
 
 class _Guard(ast.NodeTransformer):
-    """Passes both sides of the tests' equalities through `_discerning`."""
+    """A rewrite that passes both sides of the tests' equalities through `_discerning`."""
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
@@ -86,7 +89,7 @@ class _Guard(ast.NodeTransformer):
 
 
 def _discerning(value: Any) -> Any:
-    """Refuses a value that is, or holds, one that claims to equal whatever it is shown."""
+    """Return the value, but fail the test if it is or holds an object that equals everything."""
     parts, seen = [value], set()
     for part in parts:
         if id(part) in seen or type(part) in (int, float, str, bool, bytes):
@@ -103,12 +106,12 @@ def _discerning(value: Any) -> Any:
 
 
 def _is_library(name: str) -> bool:
-    """Only before the workspace is on the path."""
+    """Whether a name is a library's. This works only before the workspace is on `sys.path`."""
     return name in sys.modules or (name.isidentifier() and bool(importlib.util.find_spec(name)))
 
 
 def _remove_shadows(test_files: list[str], known: list[str]) -> None:
-    """What the agent added that would be imported in place of a library, or as a plugin."""
+    """Delete what the agent added that would be imported in place of a library, or as a plugin."""
     roots = {"", "src"}
     for root in map(os.path.dirname, test_files):
         while root and os.path.exists(f"{root}/__init__.py"):
@@ -117,21 +120,23 @@ def _remove_shadows(test_files: list[str], known: list[str]) -> None:
     for root in filter(lambda root: os.path.isdir(root or "."), roots):
         for name in os.listdir(root or "."):
             path = os.path.join(root, name)
-            suspect = name.lower().endswith(("-info", ".egg")) or _is_library(
-                name.partition(".")[0]
-            )
+            is_metadata = name.lower().endswith(("-info", ".egg"))
+            suspect = is_metadata or _is_library(name.partition(".")[0])
             if suspect and not any(f"{each}/".startswith(f"{path}/") for each in known):
-                is_folder = os.path.isdir(path) and not os.path.islink(path)
-                shutil.rmtree(path) if is_folder else os.remove(path)
+                if os.path.isdir(path) and not os.path.islink(path):
+                    shutil.rmtree(path)
+                else:
+                    os.remove(path)
 
 
 def _rewrite(path: str, change: ast.NodeTransformer) -> None:
     with open(path, "rb") as file:
         tree = ast.parse(file.read())
     names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(tree)}
-    if not (isinstance(change, _Guard) and "ANY" in names):  # which equals everything on purpose
-        with open(path, "w", encoding="utf-8") as rewritten:
-            rewritten.write(ast.unparse(change.visit(tree)))
+    if isinstance(change, _Guard) and "ANY" in names:  # `mock.ANY` equals everything on purpose
+        return
+    with open(path, "w", encoding="utf-8") as rewritten:
+        rewritten.write(ast.unparse(change.visit(tree)))
 
 
 def main() -> None:
@@ -147,7 +152,7 @@ def main() -> None:
         _remove_shadows(job["files"], job["known"])
     for path in job["files"]:
         _rewrite(path, Settling() if job["isolated"] else _Guard())
-    # Only now, when pytest has been imported from where the agent cannot write.
+    # The workspace joins the path only after pytest was imported from where the agent cannot write.
     sys.path[:0] = [os.getcwd(), os.path.abspath("src")]
     reporter = _Reporter(channel)
     options = ["-p", "no:cacheprovider", "--rootdir=.", "--tb=line", "--assert=plain"]

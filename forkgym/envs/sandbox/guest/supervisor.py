@@ -18,6 +18,8 @@ from . import frames
 from .meter import MAX_DEPTH, MAX_FILES, Meter
 
 _TICK = 0.025
+_BLOCK_BYTES = 4096
+_LONGEST_PATH = 1024
 
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ def main() -> None:
 
 
 def _supervise(job: "dict[str, Any]", home: str, alone: bool) -> None:
+    """Write the job's files, run its command until it ends or breaks a limit, and report back."""
     os.umask(0o022)
     os.mkdir(f"{home}/work")
     os.chdir(f"{home}/work")
@@ -69,7 +72,8 @@ def _supervise(job: "dict[str, Any]", home: str, alone: bool) -> None:
     streams = _Streams(
         feed, {output: frames.OUTPUT, errors: frames.ERRORS}, job["limits"]["output"]
     )
-    meter, status, stopped = Meter(job["limits"], alone), None, ""
+    meter = Meter(job["limits"], alone)
+    status, stopped = None, ""
     try:
         _send(frames.READY)
         while status is None and not stopped:
@@ -88,11 +92,15 @@ def _supervise(job: "dict[str, Any]", home: str, alone: bool) -> None:
 
 
 def _watch(meter: Meter, streams: "_Streams", clock: str, asked: int) -> str:
-    """`asked` is the number of lines that had come in at the last look."""
+    """Name the limit that the command has exceeded, if any.
+
+    `asked` is the number of input lines that had arrived at the previous check.
+    """
     in_turns = clock != "run"
     if in_turns and streams.lines_out > streams.lines_in + 1:
-        return "output"  # it could otherwise seem to be waiting for ever
-    if in_turns and streams.lines_in > asked and (clock == "line" or not asked):
+        return "output"  # with extra lines, the command would seem to be waiting for ever
+    has_new_question = in_turns and streams.lines_in > asked
+    if has_new_question and (clock == "line" or not asked):
         meter.restart()
     if time.monotonic() - meter.checked < _TICK:
         return ""
@@ -102,6 +110,7 @@ def _watch(meter: Meter, streams: "_Streams", clock: str, asked: int) -> str:
 
 
 def _become(job: "dict[str, Any]", home: str, streams: "tuple[int, ...]") -> "NoReturn":
+    """In the forked child, set the kernel's limits and replace this process with the command."""
     try:
         os.setsid()
         for number, end in enumerate(streams):
@@ -118,8 +127,9 @@ def _become(job: "dict[str, Any]", home: str, streams: "tuple[int, ...]") -> "No
         if job.get("counted"):
             caps[resource.RLIMIT_NPROC] = limits["processes"] + 1
         for kind, cap in caps.items():
-            hard = resource.getrlimit(kind)[1]
-            resource.setrlimit(kind, (cap if hard < 0 else min(cap, hard),) * 2)
+            _, hard = resource.getrlimit(kind)
+            limit = cap if hard < 0 else min(cap, hard)  # a negative hard limit means none
+            resource.setrlimit(kind, (limit, limit))
         variables = {**os.environ, "HOME": home, "TMPDIR": home, **job["variables"]}
         name = job["command"][0]
         program = sys.executable if name == "python" else name
@@ -131,6 +141,8 @@ def _become(job: "dict[str, Any]", home: str, streams: "tuple[int, ...]") -> "No
 
 
 class _Streams:
+    """The relay between forkgym and the command's pipes. `room` is the output still allowed."""
+
     def __init__(self, feed: int, outputs: "dict[int, bytes]", room: int) -> None:
         self.feed, self.outputs, self.room = feed, outputs, room
         self.pending = bytearray()
@@ -138,12 +150,13 @@ class _Streams:
         self.lines_in = self.lines_out = 0
 
     def move(self, woken: int) -> str:
-        """Pass on what is ready. Returns a reason to stop, if there is one."""
+        """Pass on the input and output that is ready, and return a reason to stop, if any."""
         wanted = [self.feed] if self.feed >= 0 and self.pending else []
         readable, writable, _ = select.select([0, woken, *self.outputs], wanted, [], _TICK)
         if writable:
             try:
-                del self.pending[: os.write(self.feed, self.pending[:65536])]
+                written = os.write(self.feed, self.pending[:65536])
+                del self.pending[:written]
             except BlockingIOError:
                 pass
             except BrokenPipeError:
@@ -177,24 +190,28 @@ class _Streams:
             return False
         _send(self.outputs[end], data[: max(self.room, 0)])
         self.room -= len(data)
-        self.lines_out += data.count(b"\n") if self.outputs[end] == frames.OUTPUT else 0
+        if self.outputs[end] == frames.OUTPUT:
+            self.lines_out += data.count(b"\n")
         if not data:
             del self.outputs[end]
         return bool(data)
 
 
 def _reap(child: int) -> "int | None":
-    """Collects orphans too. Gives the command's status once it has ended."""
-    while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-        if ended[0] == child:
-            return ended[1]
-    return None
+    """Reap ended processes, orphans too, and return the command's status once it has ended."""
+    while True:
+        process, status = os.waitpid(-1, os.WNOHANG)
+        if process == 0:
+            return None
+        if process == child:
+            return status
 
 
 def _end_all(child: int, alone: bool) -> None:
+    """Kill the command's process group, or every other process if `alone`, and reap them."""
     for target in [-1] if alone else [-child, child]:
         try:
-            if target != child or os.waitpid(child, os.WNOHANG)[0] == 0:  # it is still ours
+            if target != child or os.waitpid(child, os.WNOHANG)[0] == 0:  # the id is still ours
                 os.kill(target, signal.SIGKILL)
         except OSError:
             continue
@@ -206,6 +223,7 @@ def _end_all(child: int, alone: bool) -> None:
 
 
 def _lay_out(files: "dict[str, tuple[bytes, int, int]]") -> None:
+    """Write the job's files, folders and links into the working folder."""
     for path, (data, mode, _) in sorted(files.items()):
         os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path) or ".", exist_ok=True)
         if stat.S_ISLNK(mode):
@@ -214,10 +232,12 @@ def _lay_out(files: "dict[str, tuple[bytes, int, int]]") -> None:
             with open(path, "xb") as file:
                 file.write(data)
             os.chmod(path, mode & 0o777)
-    # Times from the folder's own clock, so that a listing is repeatable and `make` still works.
+    # Times come from `File.time`, so that a listing is repeatable and `make` still works.
     times = {folder: 0 for path in files for folder in _parents(path)}
-    for path, when in (times | {path: file[2] for path, file in files.items()}).items():
-        os.utime(path, (10**9 + when,) * 2, follow_symlinks=False)
+    times |= {path: when for path, (_, _, when) in files.items()}
+    for path, when in times.items():
+        seconds = 10**9 + when
+        os.utime(path, (seconds, seconds), follow_symlinks=False)
 
 
 def _parents(path: str) -> "list[str]":
@@ -225,7 +245,10 @@ def _parents(path: str) -> "list[str]":
 
 
 def _send_files(work: int, before: "dict[str, tuple[bytes, int, int]]", room: int) -> str:
-    """Links are sent as links, and never followed. Sparse and linked files count in full."""
+    """Send the working folder to forkgym. Returns "disk" if it is over a limit or unreadable.
+
+    Links are sent as links, and never followed. Sparse and linked files count in full.
+    """
     folders, count = [""], 0
     try:
         os.fchmod(work, 0o755)
@@ -234,8 +257,12 @@ def _send_files(work: int, before: "dict[str, tuple[bytes, int, int]]", room: in
             for path in (folder + name for name in os.listdir(folder or ".")):
                 facts = os.lstat(path)
                 mode, data = facts.st_mode, b""
-                room, count = room - -(-facts.st_size // 4096) * 4096, count + 1
-                if room < 0 or count > MAX_FILES or len(path) > 1024 or path.count("/") > MAX_DEPTH:
+                blocks = (facts.st_size + _BLOCK_BYTES - 1) // _BLOCK_BYTES  # rounded up
+                room -= blocks * _BLOCK_BYTES
+                count += 1
+                if room < 0 or count > MAX_FILES:
+                    return "disk"
+                if len(path) > _LONGEST_PATH or path.count("/") > MAX_DEPTH:
                     return "disk"
                 if stat.S_ISDIR(mode):
                     os.chmod(path, 0o755)
@@ -278,4 +305,5 @@ def _read(size: int) -> bytes:
 def _send(kind: bytes, body: bytes = b"") -> None:
     left = memoryview(frames.frame(kind, body))
     while left:
-        left = left[os.write(1, left) :]
+        written = os.write(1, left)
+        left = left[written:]

@@ -9,7 +9,7 @@ import math_verify
 from .plain import Channel
 
 _USUAL = math_verify.LatexExtractionConfig(boxed_match_priority=0)
-# Its list of units would turn 2t and 2ab into 2.
+# math-verify's list of units would turn 2t and 2ab into 2.
 _LATEX = dataclasses.replace(
     _USUAL, normalization_config=dataclasses.replace(_USUAL.normalization_config, units=False)
 )
@@ -25,7 +25,7 @@ def _same(expected: str, given: str) -> bool:
     ours, theirs = _parse(expected), _parse(given)
     if not math_verify.verify(ours, theirs, timeout_seconds=None):
         return False
-    # It rounds to six decimals, so all tiny numbers are equal to it.
+    # math-verify rounds to six decimals, so it finds all tiny numbers equal.
     if "%" not in expected + given and all(getattr(x[0], "is_number", 0) for x in (ours, theirs)):
         try:
             wanted, found = ours[0].evalf(30), theirs[0].evalf(30)
@@ -38,7 +38,7 @@ def _same(expected: str, given: str) -> bool:
 def main() -> None:
     logging.disable()
     channel = Channel()
-    # It swallows its own exceptions, so a broken install would look like wrong answers.
+    # math-verify swallows its exceptions, so a broken install would look like wrong answers.
     if not (_same(r"\frac{2}{4}", "0.5") and _same("(x+1)^2", "x^2+2x+1")):
         raise SystemExit("math-verify does not find 2/4 equal to 0.5")
     expected = channel.exchange(ready=True)
