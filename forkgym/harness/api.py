@@ -5,13 +5,11 @@ import signal
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from forkgym.core.concurrency import run_sync
-from forkgym.core.errors import UsageError, require, suggest
+from forkgym.core.errors import UsageError, require
 from forkgym.core.loading import importing
 from forkgym.core.tree import Episode
 from forkgym.core.tree_format import read_trees
@@ -20,24 +18,18 @@ from forkgym.envs.check.report import Report
 from forkgym.envs.resource_pool import closing_idle
 from forkgym.harness import resolve, trl
 from forkgym.harness.check import run_check
-from forkgym.harness.compare import curves, evaluations
+from forkgym.harness.compare.runs import compare_runs
 from forkgym.harness.config.config_file import read_config
 from forkgym.harness.config.objects import LiveObjects
 from forkgym.harness.config.schema import TrainConfig
-from forkgym.harness.config.values import File, Values
+from forkgym.harness.config.values import File
 from forkgym.harness.console import Console
 from forkgym.harness.evaluation import run as evaluation_run
 from forkgym.harness.evaluation import suite
-from forkgym.harness.export import episodes, merged_model, task_files
+from forkgym.harness.export.formats import ExportOptions, write_export
 from forkgym.harness.metrics.attempts import last_attempts
 from forkgym.harness.rollout.setup import taskset_of
-from forkgym.harness.runs import atomic, checkpoints
-from forkgym.harness.runs.folder import StoredRun
-from forkgym.harness.runs.inherited_settings import AGENT
-from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training.run import run_training
-
-_OF_TASKS = ("tasks", "verl")
 
 
 def train(
@@ -98,12 +90,15 @@ def sft(config: File | None = None, *, quiet: bool = False, **settings: Any) -> 
 def _train(
     checked: TrainConfig, objects: LiveObjects, quiet: bool, dry: bool = False
 ) -> dict[str, Any]:
-    if place()[0] and threading.current_thread() is threading.main_thread():
+    rank, _ = place()
+    if rank != 0 and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first rank needs the others to save
-    with (
-        tempfile.TemporaryDirectory(prefix=".dry-run-", dir=".") if dry else nullcontext() as trial
-    ):
-        trial = trial and os.path.abspath(trial)  # here, where a server or a rank can see it too
+    with ExitStack() as stack:
+        trial = None
+        if dry:
+            # In the working folder, where a server or a rank can see it too.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".dry-run-", dir="."))
+            trial = os.path.abspath(folder)
         run = run_training(checked, objects, taskset_of(checked, objects), Console(quiet), trial)
         return run_sync(closing_idle(run))
 
@@ -131,7 +126,8 @@ def evaluate(config: File | None = None, *, quiet: bool = False, **settings: Any
         >>> success_rate = summary["success_rate"]
     """
     _refuse_while_importing("evaluate")
-    stored, console = read_config(config) if config else {}, Console(quiet)
+    stored = read_config(config) if config else {}
+    console = Console(quiet)
     if suite.is_suite(stored, settings):
         return suite.run_suite(stored, settings, console)
     evaluation = resolve.eval_config(stored, settings)
@@ -206,21 +202,7 @@ def compare(
         >>> found = forkgym.compare("runs/baseline", "runs/other")
         >>> gain = found["comparisons"][0]["mean_reward"]["difference"]
     """
-    found = [StoredRun.open(run) for run in runs]
-    paths = [
-        atomic.destination(each) for each in ([out] if isinstance(out, str | os.PathLike) else out)
-    ]
-    if len({run.kind for run in found}) != 1:
-        raise UsageError(
-            "Give either evaluations or training runs. To score one, use forkgym eval."
-        )
-    if len({run.folder.resolve() for run in found}) < len(found):
-        raise UsageError("A run is given twice.")
-    if found[0].kind == "train":
-        return curves.compare(found, metric, x or "steps", paths, Console(quiet))
-    if metric or x:
-        raise UsageError("metric and x are for training runs.")
-    return evaluations.compare(found, paths, Console(quiet))
+    return compare_runs(runs, metric, x, out, Console(quiet))
 
 
 def export(
@@ -266,53 +248,17 @@ def export(
         >>> forkgym.export("runs/first", "sft", "good.jsonl")
         >>> forkgym.export("runs/first/checkpoints/best", "model", "served")
     """
-    uses = {
-        "sft": {"model", "min_reward", "force"},
-        "messages": {"model", "min_reward", "force"},
-        "preferences": {"model", "margin", "force"},
-        "model": set(),
-        **{each: {"env_args", "data", "columns", "split", "force"} for each in _OF_TASKS},
-    }
-    if format not in uses:
-        raise UsageError(f"Unknown format {format!r}. {suggest(format, uses)}")
-    given: Values = {
-        "model": model,
-        "min_reward": min_reward,
-        "margin": margin,
-        "force": force or None,
-    }
-    given |= {
-        "env_args": env_args or None,
-        "data": data,
-        "columns": columns or None,
-        "split": split,
-    }
-    for name, value in given.items():
-        if value is not None and name not in uses[format]:
-            raise UsageError(f"{name} has no effect on the format {format}.")
-    path, console = Path(out).expanduser(), Console(quiet)
-    if format != "model" and atomic.destination(path).exists() and not force:
-        raise UsageError(f"{path} exists already. Give another --out, or --force.")
-    if format in _OF_TASKS:
-        taskset = TaskSet(source, env_args or {}, data, columns)
-        name = source if isinstance(source, str) else getattr(source, "__name__", "forkgym")
-        count = run_sync(closing_idle(task_files.write(taskset, name, format, split, path)))
-        return console.say(f"Wrote {count} tasks to {path}.")
-    source = Path(source).expanduser()
-    if format == "model":
-        if not (trained := checkpoints.run_of(source)):
-            raise UsageError(f"{source} is neither a training run nor one of its checkpoints.")
-        command = merged_model.write(StoredRun.open(trained), source, path)
-        return console.say(f"Wrote {path}. Its prompt is in {AGENT}. To serve it: {command}")
-    stored = StoredRun.open(source)
-    word = episodes.ChatFormatter(stored, model)
-    if format != "preferences":
-        rows = partial(episodes.demonstrations, min_reward=min_reward, by_turn=format == "sft")
-        missing = "finished episode that succeeded, or reached --min-reward if that is given"
-    else:
-        rows = partial(episodes.preferences, margin=max(margin or 0, 1e-9))
-        missing = "sibling turns that differ in value. An evaluation needs --samples 2 or more"
-    return console.say(f"Wrote {episodes.write(stored, path, word, rows, missing)} rows to {path}.")
+    options = ExportOptions(
+        model=model,
+        min_reward=min_reward,
+        margin=margin,
+        force=force,
+        env_args=env_args,
+        data=data,
+        columns=columns,
+        split=split,
+    )
+    write_export(source, format, out, options, Console(quiet))
 
 
 def run(env: Any, model: Any, task: Mapping[str, Any], **settings: Any) -> Episode:
