@@ -92,7 +92,8 @@ def replay_elsewhere() -> None:
     """
 
     async def replay(given: tuple[Any, ...], scripts: list[Any]) -> tuple[str, list[Any]]:
-        await (taskset := TaskSet(*given)).load()
+        taskset = TaskSet(*given)
+        await taskset.load()
         outcomes = [
             (await Player(taskset.make, task, seed, len(replies)).replay(replies)).outcomes
             for task, seed, replies in scripts

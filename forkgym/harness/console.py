@@ -41,7 +41,11 @@ class Console:
     @staticmethod
     def cell(value: object) -> str:
         """A value as a table shows it: `-` for None, and three decimals for a float."""
-        return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+        if value is None:
+            return "-"
+        if isinstance(value, float):
+            return f"{value:.3f}"
+        return str(value)
 
     def members(self, stats: Mapping[str, Any]) -> None:
         """Print a line of scores for each environment of a mix."""
@@ -86,7 +90,8 @@ def message_lines(message: Message, width: int | None = None) -> str:
 def transcript(episode: Episode) -> str:
     """An episode from its task on, without the system prompt and worked examples."""
     turns = episode.last.lineage()
-    messages = episode.last.conversation()[max(len(turns[0].prompt) - 1, 0) :]
+    task_index = max(len(turns[0].prompt) - 1, 0)  # the task is the first prompt's last message
+    messages = episode.last.conversation()[task_index:]
     ending = episode.last.error or episode.last.reason
     result = f"{'reward':>11}: {episode.reward:g}" + (f" ({ending})" if ending else "")
     return "\n".join([*(message_lines(message, 400) for message in messages), result])

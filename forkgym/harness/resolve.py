@@ -29,10 +29,8 @@ def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConf
 
 
 def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, LiveObjects]:
-    if given.get("algo") not in (
-        None,
-        stored.get("algo", TrainConfig.model_fields["algo"].default),
-    ):
+    stored_algo = stored.get("algo", TrainConfig.model_fields["algo"].default)
+    if given.get("algo") not in (None, stored_algo):
         stored = _without_named_parts(stored, given["algo"])
     stored = _without_replaced_length(stored, given)
     stored_warm, given_warm = stored.get("warm_start"), given.get("warm_start")
@@ -42,14 +40,20 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Li
     if values.get("base_url") or _starts_vllm(values):
         values.setdefault("backend", "vllm")
     if values.get("algo") in SUPERVISED:
-        values = (
-            {"tasks_per_step": 16}
-            | ({} if values.keys() & {"mix", "agent"} else {"env": NO_ENV})
-            | values
-        )
-        values = ({} if "steps" in values else {"epochs": 1}) | values
+        values = _supervised_defaults(values) | values
     values = with_model_found(with_model_found(values), "teacher")
     return _with_adapters_shape(checked(TrainConfig, values)), objects
+
+
+def _supervised_defaults(values: Values) -> Values:
+    """The defaults of a supervised run that has these settings."""
+    defaults: Values = {}
+    if "steps" not in values:
+        defaults["epochs"] = 1
+    defaults["tasks_per_step"] = 16
+    if "mix" not in values and "agent" not in values:
+        defaults["env"] = NO_ENV
+    return defaults
 
 
 def _without_replaced_length(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Values:
@@ -66,14 +70,16 @@ def sft_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig
     """
     stored = read_config(file) if file else {}
     # Without a recipe's name, it may be a config for the default one.
-    is_rl = stored.keys() & _OF_A_RECIPE - {"steps", "epochs", "tasks_per_step", "out"}
-    if is_rl and stored.get("algo") not in SUPERVISED:
+    only_for_rl = _OF_A_RECIPE - {"steps", "epochs", "tasks_per_step", "out"}
+    rl_keys = stored.keys() & only_for_rl
+    if rl_keys and stored.get("algo") not in SUPERVISED:
         log.warning(
             'The config has %s and no algo = "sft", so its recipe, length and `out` are unused.',
-            f"algo = {stored['algo']!r}" if "algo" in stored else min(is_rl),
+            f"algo = {stored['algo']!r}" if "algo" in stored else min(rl_keys),
         )
         stored = {key: value for key, value in stored.items() if key not in _OF_A_RECIPE}
-    if (algo := given.get("algo") or stored.get("algo", "sft")) not in SUPERVISED:
+    algo = given.get("algo") or stored.get("algo", "sft")
+    if algo not in SUPERVISED:
         raise UsageError(
             f"sft takes the recipes {' and '.join(SUPERVISED)}. For {algo!r}, use train."
         )
@@ -116,10 +122,9 @@ def eval_config(stored: Values, given: Mapping[str, Any]) -> Evaluation:
     stored = dict(stored)
     held_out = "eval_data" in stored
     # A training config can be evaluated as it is, on its held-out file and into a new folder.
-    if (
-        training_keys := stored.keys()
-        & TrainConfig.model_fields.keys() - EvalConfig.model_fields.keys()
-    ):
+    only_for_training = TrainConfig.model_fields.keys() - EvalConfig.model_fields.keys()
+    training_keys = stored.keys() & only_for_training
+    if training_keys:
         if "out" in stored and given.get("out") is None:
             log.warning(
                 "The config is for training, by its %s, so its `out` is not used.",
@@ -135,7 +140,9 @@ def eval_config(stored: Values, given: Mapping[str, Any]) -> Evaluation:
         values.setdefault("backend", "openai")
     elif _starts_vllm(values):
         values.setdefault("backend", "vllm")
-    if isinstance(model := values.get("model"), str) and (run := checkpoints.run_of(Path(model))):
+    model = values.get("model")
+    run = checkpoints.run_of(Path(model)) if isinstance(model, str) else None
+    if run:
         if training_keys and not held_out and given.get("data") is None:
             values.pop("data", None)  # the training rows; the run knows which it held out
         values = inherited_settings.under_run(run, values)
@@ -178,6 +185,10 @@ def _with_adapters_shape(config: TrainConfig) -> TrainConfig:
     }
     for key in shape.keys() & config.learner.model_fields_set:
         wanted = getattr(config.learner, key)
-        if wanted and (tuple(sorted(wanted)) if key == "lora_modules" else wanted) != shape[key]:
+        if not wanted:
+            continue
+        if key == "lora_modules":
+            wanted = tuple(sorted(wanted))
+        if wanted != shape[key]:
             raise UsageError(f"learner.{key} cannot change: the adapter has {shape[key]!r}.")
     return config.model_copy(update={"learner": config.learner.model_copy(update=shape)})

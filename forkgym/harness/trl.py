@@ -49,7 +49,8 @@ class Factory:
 
     @functools.cached_property
     def taskset(self) -> TaskSet:
-        run_sync((taskset := TaskSet(*self.given)).load())
+        taskset = TaskSet(*self.given)
+        run_sync(taskset.load())
         return taskset
 
     @functools.cached_property
@@ -58,12 +59,13 @@ class Factory:
 
     @functools.cached_property
     def example(self) -> StepResult:
-        driver, outcome = self.begin(self.splits[0][0])
+        train, _ = self.splits
+        driver, outcome = self.begin(train[0])
         run_sync(driver.close())
         return outcome
 
     def begin(self, task: Task) -> tuple[Driver, StepResult]:
-        """A task's episodes start alike, and then diverge."""
+        """Reset a new environment with a task. A task's episodes start alike, and then diverge."""
         env, chosen = self.taskset.begin(task)
         driver = Driver(env)
         try:
@@ -90,18 +92,16 @@ class Factory:
         tools = [*self.example.tools, _ACT] if self.act else [*self.example.tools]
         functions = [tool.get("function", tool) for tool in tools]
         methods = {function["name"]: _method(function) for function in functions}
-        if refused := [
-            name for name in methods if name in ("reset", "get_reward") or name[0] == "_"
-        ]:
-            name = refused[0]
-            raise UsageError(f"TRL cannot offer a tool called {name!r}.")
+        for name in methods:
+            if name in ("reset", "get_reward") or name[0] == "_":
+                raise UsageError(f"TRL cannot offer a tool called {name!r}.")
         if len(methods) < len(tools):
             raise UsageError("The environment has a tool 'act' of its own.")
         return type(self.taskset.kind.__name__, (Episodes,), methods)
 
 
 class Episodes:
-    """TRL makes a tool of every public method but `reset`."""
+    """One of TRL's environments. TRL makes a tool of every public method but `reset`."""
 
     def __init__(self, factory: Factory) -> None:
         self._factory = factory
@@ -134,7 +134,8 @@ class Episodes:
         except Exception as error:  # TRL would show it to the model, and go on
             self._fatal = error
             return self._fail(error)
-        self._reward, self._turns_left = (self._reward or 0) + outcome.reward, self._turns_left - 1
+        self._reward = (self._reward or 0) + outcome.reward
+        self._turns_left -= 1
         if outcome.terminated or outcome.truncated or not self._turns_left:
             self._close()
         return observation_text(outcome.messages)
@@ -152,7 +153,7 @@ class Episodes:
         return self._reward
 
     def _fail(self, error: Exception) -> str:
-        """TRL leaves an episode without a reward out of its baseline."""
+        """End the episode without a reward, so that TRL leaves it out of its baseline."""
         log.warning("An episode is not scored: %s", error)
         self._reward = None
         self._close()
@@ -204,11 +205,15 @@ def _method(function: Mapping[str, Any]) -> Callable[..., str]:
                 f"TRL cannot offer {name}, whose argument is called {key!r}."
             ) from None
         rest = {k: v for k, v in own.items() if k not in ("type", "description", "enum", "title")}
-        rest |= {"$defs": schema["$defs"]} if "$ref" in json.dumps(own) else {}
+        if "$ref" in json.dumps(own):
+            rest["$defs"] = schema["$defs"]
         about = [own.get("description") or key, json.dumps(rest) if rest else ""]
         lines.append(f"    {key}: {_line(' '.join(about))}")
     summary = _line(function.get("description") or name)
-    method.__doc__ = "\n".join([summary, *(["", "Args:", *lines] if lines else [])])
+    docstring = [summary]
+    if lines:
+        docstring += ["", "Args:", *lines]
+    method.__doc__ = "\n".join(docstring)
     method.__name__, method.__annotations__ = name, hints
     method.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
     return method

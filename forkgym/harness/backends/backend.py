@@ -51,7 +51,8 @@ class Backend(AsyncExitStack):
         from forkgym.harness.backends.vllm_process import Launcher
 
         config = self.config
-        started = {e.url: e for e in (Launcher(config, n) for n in range(config.vllm.start))}
+        launchers = [Launcher(config, number) for number in range(config.vllm.start)]
+        started = {launcher.url: launcher for launcher in launchers}
         self.push_async_callback(lambda: uninterrupted(gather(e.stop() for e in started.values())))
         await gather(each.start() for each in started.values())
         urls = [*started] or [config.base_url or "", *config.vllm.replicas]
@@ -110,9 +111,12 @@ async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator
         if given is None:
             raise UsageError(f"{env.__name__} has no `oracle` script.")
     if given is not None:
-        if not hasattr(given, "act") and (not callable(given) or hasattr(given, "parameters")):
+        if hasattr(given, "act"):
+            yield given
+        elif callable(given) and not hasattr(given, "parameters"):  # a torch module is callable too
+            yield ScriptedPolicy(given)
+        else:
             raise UsageError("model must be a name, a folder, a policy or script(task, messages).")
-        yield given if hasattr(given, "act") else ScriptedPolicy(given)
         return
     async with Backend(config) as backend:
         if config.backend == "openai":

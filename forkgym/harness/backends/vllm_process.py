@@ -19,6 +19,7 @@ from forkgym.harness.config.schema import RunConfig, TrainConfig
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _STARTS = 4
 _GRACE_SECONDS = 10
+_SHOWN_LOG_BYTES = 2000
 # A watchdog that runs the server, and kills it when the watchdog's stdin closes. That happens when
 # forkgym ends, even by a kill. The server would otherwise keep its GPU.
 _WATCH = """
@@ -54,10 +55,8 @@ class Launcher:
             assert self._process is not None
             while not await self._answers():
                 if self._process.returncode is not None or time.monotonic() > deadline:
-                    size = os.fstat(log.fileno()).st_size
-                    said = os.pread(log.fileno(), 2000, max(0, size - 2000)).decode(
-                        errors="replace"
-                    )
+                    start = max(0, os.fstat(log.fileno()).st_size - _SHOWN_LOG_BYTES)
+                    said = os.pread(log.fileno(), _SHOWN_LOG_BYTES, start).decode(errors="replace")
                     how = "in vllm.patience" if self._process.returncode is None else "at all"
                     raise UsageError(f"vLLM did not start {how}. Its last words:\n{said.strip()}")
                 await asyncio.sleep(0.5)

@@ -22,7 +22,8 @@ def play(taskset: TaskSet, task: str | None, seed: int, max_turns: int | None) -
         total, turns, shown = 0.0, 0, None
         while True:
             if outcome.tools and outcome.tools != shown:
-                console.say(PYTHON_CALLS.describe(shown := outcome.tools) + "\n")
+                shown = outcome.tools
+                console.say(PYTHON_CALLS.describe(outcome.tools) + "\n")
             for message in outcome.messages:
                 console.say(message_lines(message))
             if outcome.reward:
@@ -49,8 +50,10 @@ def _read_reply() -> str | None:
     """Read a reply, or None at the end of the input. A final backslash continues a line."""
     lines: list[str] = []
     while not lines or lines[-1].endswith("\\"):
+        speaker = "" if lines else "you"
+        prompt = f"{speaker:>11}: " if sys.stdin.isatty() else ""
         try:
-            lines.append(input(f"{'' if lines else 'you':>11}: " if sys.stdin.isatty() else ""))
+            lines.append(input(prompt))
         except EOFError:
             return None
     return "\n".join(line.removesuffix("\\") for line in lines)

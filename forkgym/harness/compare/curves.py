@@ -67,16 +67,7 @@ def _check_same_data(a: StoredRun, b: StoredRun) -> None:
 
 def _groups(runs: Sequence[StoredRun]) -> dict[str, list[int]]:
     """Group the runs' indices by their settings. A group's name is the settings that differ."""
-    settings = [
-        {
-            key: value
-            for key, value in flatten(run.config)
-            if not (
-                key == "seed" or key.startswith("record.") or MAY_CHANGE_ON_RESUME.fullmatch(key)
-            )
-        }
-        for run in runs
-    ]
+    settings = [_defining_settings(run) for run in runs]
     keys = sorted({key for each in settings for key in each})
     telling = [key for key in keys if len({repr(each.get(key)) for each in settings}) > 1]
 
@@ -88,11 +79,20 @@ def _groups(runs: Sequence[StoredRun]) -> dict[str, list[int]]:
         return groups
 
     for key in reversed(telling[:]):  # a recipe's name implies many settings, which need no mention
-        if len(grouped(fewer := [each for each in telling if each != key])) == len(
-            grouped(telling)
-        ):
-            telling = fewer or telling
+        fewer = [each for each in telling if each != key]
+        if fewer and len(grouped(fewer)) == len(grouped(telling)):
+            telling = fewer
     return grouped(telling)
+
+
+def _defining_settings(run: StoredRun) -> dict[str, Any]:
+    """The settings that decide what a run computes, apart from its seed."""
+    settings = {}
+    for key, value in flatten(run.config):
+        if key == "seed" or key.startswith("record.") or MAY_CHANGE_ON_RESUME.fullmatch(key):
+            continue
+        settings[key] = value
+    return settings
 
 
 def _series(run: StoredRun, x: str) -> dict[str, list[tuple[float, float]]]:
@@ -101,7 +101,9 @@ def _series(run: StoredRun, x: str) -> dict[str, list[tuple[float, float]]]:
     places = {0: 0.0} | dict(zip((row["step"] for row in rows["train"]), spent, strict=True))
     series: dict[str, list[tuple[float, float]]] = {}
     for name, lines in rows.items():
-        for row in (row for row in lines if row["step"] in places):
+        for row in lines:
+            if row["step"] not in places:
+                continue
             for key, value in flatten(row):
                 if isinstance(value, int | float):
                     series.setdefault(f"{name}/{key}", []).append((places[row["step"]], value))
@@ -114,8 +116,10 @@ def _points(curves: list[list[tuple[float, float]]]) -> list[dict[str, float]]:
     They cover only the stretch where every seed has values, so that a bend is never a seed dropping
     out.
     """
-    start, end = max(c[0][0] for c in curves), min(c[-1][0] for c in curves)
-    grid = sorted({x for curve in curves for x, _ in curve if start <= x <= end})
+    xs_by_seed = [[x for x, _ in curve] for curve in curves]
+    start = max(xs[0] for xs in xs_by_seed)
+    end = min(xs[-1] for xs in xs_by_seed)
+    grid = sorted({x for xs in xs_by_seed for x in xs if start <= x <= end})
     if not grid:
         raise UsageError("The seeds of a group have no stretch of training in common.")
     values = np.array(

@@ -51,14 +51,17 @@ def compare(runs: Sequence[StoredRun], out: Sequence[Path], console: Console) ->
 def differences(a: StoredRun, b: StoredRun, keys: re.Pattern[str]) -> list[str]:
     """A phrase for each setting that matches `keys` and differs between two runs."""
     first, second = (_settings(run) for run in (a, b))
-    return [
-        "the environment's code differs"
-        if key == "record.env_hash"
-        else f"{key} is {first.get(key)!r} and {second.get(key)!r}"
-        for key in sorted(first.keys() | second.keys())
-        if keys.fullmatch(key) and first.get(key) != second.get(key)
-        if not (MAY_CHANGE_ON_RESUME.fullmatch(key) or _OF_THE_DRAW.fullmatch(key))
-    ]
+    phrases = []
+    for key in sorted(first.keys() | second.keys()):
+        if not keys.fullmatch(key) or first.get(key) == second.get(key):
+            continue
+        if MAY_CHANGE_ON_RESUME.fullmatch(key) or _OF_THE_DRAW.fullmatch(key):
+            continue
+        if key == "record.env_hash":
+            phrases.append("the environment's code differs")
+        else:
+            phrases.append(f"{key} is {first.get(key)!r} and {second.get(key)!r}")
+    return phrases
 
 
 def check_same_problem(a: StoredRun, b: StoredRun) -> None:
@@ -102,16 +105,16 @@ def _pair(base: StoredRun, other: StoredRun) -> dict[str, Any]:
     for row in second.values():
         if (row["env"], row["id"]) in problems and row["problem"] not in known:
             raise UsageError(f"{refusal}: the task {row['id']} has other content in each.")
-    if not (common := [(first[key], second[key]) for key in first if key in second]):
+    common = [(first[key], second[key]) for key in first if key in second]
+    if not common:
         raise UsageError(f"{refusal}: they have no task in common.")
-    if not (both := [(a, b) for a, b in common if a["rewards"] and b["rewards"]]):
+    both = [(a, b) for a, b in common if a["rewards"] and b["rewards"]]
+    if not both:
         raise UsageError(f"{base.folder} and {other.folder} have no task that both scored.")
-    is_judged = all(any(s is not None for p in both for s in p[n]["successes"]) for n in (0, 1))
-    measures = {name: key for name, key in _MEASURES.items() if is_judged or key == "rewards"}
-    flips = [
-        (a["id"], *(_mean(row, "successes" if is_judged else "rewards") for row in (a, b)))
-        for a, b in both
-    ]
+    is_judged = _has_verdicts([a for a, _ in both]) and _has_verdicts([b for _, b in both])
+    measures = _MEASURES if is_judged else {"mean_reward": "rewards"}
+    outcome = "successes" if is_judged else "rewards"
+    flips = [(a["id"], _mean(a, outcome), _mean(b, outcome)) for a, b in both]
     differences_found = {name: _difference(both, key) for name, key in measures.items()}
     errors = [sum(pair[side]["errors"] for pair in common) for side in (0, 1)]
     if is_judged and any(errors):
@@ -133,6 +136,11 @@ def _pair(base: StoredRun, other: StoredRun) -> dict[str, Any]:
         "gained": [{"id": id, "baseline": a, "run": b} for id, a, b in flips if b > a],
         "lost": [{"id": id, "baseline": a, "run": b} for id, a, b in flips if b < a],
     }
+
+
+def _has_verdicts(rows: list[Row]) -> bool:
+    """Whether the environment said of any episode that it succeeded or failed."""
+    return any(success is not None for row in rows for success in row["successes"])
 
 
 def _mean(row: Row, key: str) -> float:
@@ -158,10 +166,17 @@ def _difference(both: list[tuple[Row, Row]], key: str) -> dict[str, Any]:
 def _show(base: StoredRun, pair: dict[str, Any], console: Console) -> None:
     console.say(f"{pair['run']} against {base.folder}, on {pair['tasks']} common tasks")
     rows = []
-    for name in (name for name in (*_MEASURES, "success_rate_with_errors") if name in pair):
+    for name in (*_MEASURES, "success_rate_with_errors"):
+        if name not in pair:
+            continue
         found = pair[name]
-        is_clear = found["low"] is not None and (found["low"] > 0 or found["high"] < 0)
-        verdict = ("higher" if found["difference"] > 0 else "lower") if is_clear else "not clear"
+        excludes_zero = found["low"] is not None and (found["low"] > 0 or found["high"] < 0)
+        if not excludes_zero:
+            verdict = "not clear"
+        elif found["difference"] > 0:
+            verdict = "higher"
+        else:
+            verdict = "lower"
         change = with_interval(found["difference"], found["low"], found["high"], "+")
         rows.append([name.replace("_", " "), found["baseline"], found["run"], change, verdict])
     console.table(["", "baseline", "run", "difference [95% interval]", ""], rows)

@@ -20,8 +20,12 @@ def show(summary: Figures, console: Console) -> None:
     """Print an evaluation's summary: its estimates, their breakdowns, and notes."""
     console.say(headline(summary))
     estimates = summary["estimates"]
-    names = [*_TITLES, *(["success_rate_with_errors"] if summary["errors"] else [])]
-    names += [name for name in estimates if name.startswith("pass") and name[5:] != "1"]
+    names = [*_TITLES]
+    if summary["errors"]:
+        names.append("success_rate_with_errors")
+    for name in estimates:
+        if name.startswith("pass") and name not in ("pass@1", "pass^1"):
+            names.append(name)
     rows = [
         [
             _TITLES.get(name, name.replace("_", " ")),
@@ -32,10 +36,8 @@ def show(summary: Figures, console: Console) -> None:
         if name in estimates
     ]
     console.table(["", "estimate [95% interval]", "tasks"], rows)
-    for title, groups in {
-        "environment": summary.get("by_env"),
-        **summary.get("by_tag", {}),
-    }.items():
+    breakdowns = {"environment": summary.get("by_env"), **summary.get("by_tag", {})}
+    for title, groups in breakdowns.items():
         if groups:
             header = [title, *_TITLES.values(), "tasks", "errors"]
             console.table(header, [_row(name, figures) for name, figures in groups.items()])
@@ -52,15 +54,15 @@ def _row(name: str, figures: Figures) -> list[object]:
 
 def _notes(summary: Figures, console: Console) -> None:
     def listed(title: str, values: Mapping[str, float | None], form: str = ".2f") -> None:
-        if words := [
-            f"{name} {value:{form}}" for name, value in values.items() if value is not None
-        ]:
+        words = [f"{name} {value:{form}}" for name, value in values.items() if value is not None]
+        if words:
             console.say(f"{title}: {'  '.join(words)}")
 
     means = ("turns", "tokens", "tool_errors")
     listed("Per episode", {name.replace("_", " "): summary[f"mean_{name}"] for name in means})
     if "by_env" not in summary:
-        listed("Reward parts", summary["mean_rewards"] if len(summary["mean_rewards"]) > 1 else {})
+        if len(summary["mean_rewards"]) > 1:
+            listed("Reward parts", summary["mean_rewards"])
         listed("Details", summary["mean_details"])
     listed("Truncated, and scored as they stood", summary["truncated_by"], "d")
     if summary["errors"]:

@@ -52,12 +52,14 @@ async def run_evaluation(
         store = tree_store.TreeStore(folder, len(tasks))
         same = resume.resumes(folder, described, lambda: _has_answers(store.path))
         is_done = bytearray(len(tasks))
-        for tree in store.load() if same else ():
-            is_done[tree.meta["index"]] = not _lacking(tree, config.samples)
+        if same:
+            for tree in store.load():
+                is_done[tree.meta["index"]] = not _lacking(tree, config.samples)
         account = open_account(folder, config.max_cost)
         if done := sum(is_done):
             console.say(f"{done} of {len(tasks)} tasks are in {folder} already.")
-        if not (is_complete := done == len(tasks)):
+        is_complete = done == len(tasks)
+        if not is_complete:
             async with (
                 open_policy(config, objects.model, taskset.kind) as policy,
                 workers_of(config, objects, taskset, policy) as workers,
@@ -129,7 +131,8 @@ def _jobs(
             tree.meta["attempts"] = config.attempts.count
         if earlier := store.get(index):
             tree.roots, tree.meta = earlier.roots, earlier.meta
-        drop_samples(tree, set(lacking := _lacking(tree, config.samples)))
+        lacking = _lacking(tree, config.samples)
+        drop_samples(tree, set(lacking))
         yield Job(root, lacking)
 
 

@@ -93,24 +93,36 @@ def _cells(stored: Values, given: Values) -> dict[tuple[str, str], Evaluation]:
     shared, flags = (
         {k: v for k, v in each.items() if k not in SECTIONS} for each in (stored, given)
     )
-    for layer in (shared, flags, *(listed["envs"] or {}).values()) if listed["models"] else ():
-        if isinstance(layer.get("server"), dict) and "model" in layer["server"]:
-            raise UsageError("server.model would make all models one. Put it under [[models]].")
+    # A section that the suite leaves out counts as one entry, with no name and no settings.
+    models = listed["models"] or {"": {}}
+    envs = listed["envs"] or {"": {}}
+    if listed["models"]:
+        for layer in (shared, flags, *envs.values()):
+            if isinstance(layer.get("server"), dict) and "model" in layer["server"]:
+                raise UsageError("server.model would make all models one. Put it under [[models]].")
     cells = {}
-    for model, of_model in (listed["models"] or {"": {}}).items():
-        for env, of_env in (listed["envs"] or {"": {}}).items():
+    for model, of_model in models.items():
+        for env, of_env in envs.items():
             values = deep_merge(deep_merge(shared, of_env), of_model)
-            # Requirements add up, or a model's would silently lift an environment's.
-            rules = [layer.get("require") or [] for layer in (shared, of_env, of_model, flags)]
-            required = [
-                r for each in rules for r in (each if isinstance(each, list | tuple) else [each])
-            ]
+            required = _all_requirements(shared, of_env, of_model, flags)
             try:
                 cell = resolve.eval_config(values, flags | {"require": required})
             except UsageError as error:
                 raise UsageError(f"In {' on '.join(filter(None, (model, env)))}: {error}") from None
             cells[model or _short(cell.config.model), env or _short(cell.config.env)] = cell
     return cells
+
+
+def _all_requirements(*layers: Values) -> list[Any]:
+    """Every layer's `require`. They add up, or a model's would silently lift an environment's."""
+    required: list[Any] = []
+    for layer in layers:
+        rules = layer.get("require") or []
+        if isinstance(rules, list | tuple):
+            required.extend(rules)
+        else:
+            required.append(rules)
+    return required
 
 
 def _named(section: str, entries: object) -> dict[str, Values]:
@@ -124,9 +136,9 @@ def _named(section: str, entries: object) -> dict[str, Values]:
             title = agent if isinstance(agent, str) else AGENT_ENV
         if not isinstance(title, str):
             raise UsageError(f'Each table under [[{section}]] needs {key} = "...".')
-        if refused := sorted(entry.keys() & {*_WHOLE_SUITE, *SECTIONS, *SECTIONS.values()} - {key}):
-            whole = refused[0]
-            raise UsageError(f"{whole} does not belong under [[{section}]].")
+        forbidden = {*_WHOLE_SUITE, *SECTIONS, *SECTIONS.values()} - {key}
+        if misplaced := entry.keys() & forbidden:
+            raise UsageError(f"{min(misplaced)} does not belong under [[{section}]].")
         name = str(entry.get("name") or _short(title))
         if _file_name(name).casefold() in {_file_name(each).casefold() for each in named}:
             raise UsageError(f"Two {section} are called {name!r}. Give each a name.")
@@ -144,19 +156,31 @@ def _file_name(name: str) -> str:
 
 
 def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[object]]]:
-    most = max((int(k[5:]) for row in rows for k in row if k.startswith("pass@")), default=1)
-    names = ["success_rate", "mean_reward", *([f"pass@{most}", f"pass^{most}"] if most > 1 else [])]
+    pass_keys = [key for row in rows for key in row if key.startswith("pass@")]
+    largest_k = max((int(key.removeprefix("pass@")) for key in pass_keys), default=1)
+    names = ["success_rate", "mean_reward"]
+    if largest_k > 1:
+        names += [f"pass@{largest_k}", f"pass^{largest_k}"]
     counts = ["tasks", "episodes", "errors", "truncated"]
-    counts += ["cost"] if any(row.get("cost") for row in rows) else []
+    if any(row.get("cost") for row in rows):
+        counts.append("cost")
     table: list[list[object]] = []
     for row in rows:
-        missed = [each["rule"] for each in row.get("requirements", ()) if not each["met"]]
-        note = "failed" if "failure" in row else "" if row["complete"] else "incomplete"
-        note = note or (f"missed {', '.join(missed)}" if missed else "")
+        note = _note(row)
         estimates = [report.estimate(row, name) for name in names]
         table.append([row["env"], row["model"], *estimates, *map(row.get, counts), note])
     table.sort(key=lambda line: [row["env"] for row in rows].index(line[0]))
     return ["environment", "model", *(n.replace("_", " ") for n in names), *counts, ""], table
+
+
+def _note(row: dict[str, Any]) -> str:
+    """The table's last column: what went wrong with an evaluation, if anything did."""
+    if "failure" in row:
+        return "failed"
+    if not row["complete"]:
+        return "incomplete"
+    missed = [each["rule"] for each in row.get("requirements", ()) if not each["met"]]
+    return f"missed {', '.join(missed)}" if missed else ""
 
 
 def markdown(header: list[str], rows: list[list[object]]) -> str:

@@ -41,7 +41,10 @@ class Requirement:
         before the run.
         """
         try:
-            name, sign, bound = match.groups() if (match := _RULE.fullmatch(text)) else ()
+            match = _RULE.fullmatch(text)
+            if match is None:
+                raise ValueError
+            name, sign, bound = match.groups()
             if not math.isfinite(float(bound)):
                 raise ValueError
         except ValueError:

@@ -138,17 +138,27 @@ def demonstrations(
         if not episode.is_good(min_reward):
             continue
         whole = [turn for turn in episode.turns if UNFINISHED not in turn.marks]
-        for own in [[turn] for turn in whole] if by_turn else _threads(episode.turns):
-            messages, fields = word(own[-1])
-            # Worked examples and retold turns are replies too, and must not be learnt here.
-            replies = [message for message in messages if message["role"] == "assistant"]
-            seen = [m for m in (*own[-1].seen(), own[-1].message) if m and m.role == "assistant"]
-            learnt = {id(turn.message) for turn in own if turn in whole}
-            for reply, source in () if by_turn else zip(replies, seen, strict=True):
-                if id(source) not in learnt:
-                    reply["weight"] = 0
-            split = {"prompt": messages[:-1], "completion": messages[-1:]}
-            yield (split if by_turn else {"messages": messages}) | fields
+        if by_turn:
+            for turn in whole:
+                messages, fields = word(turn)
+                yield {"prompt": messages[:-1], "completion": messages[-1:]} | fields
+        else:
+            for thread in _threads(episode.turns):
+                yield _conversation(thread, whole, word)
+
+
+def _conversation(thread: Sequence[Turn], whole: Sequence[Turn], word: ChatFormatter) -> Row:
+    """A thread as one row of `messages`, in which only its `whole` turns' replies are learnt."""
+    last = thread[-1]
+    messages, fields = word(last)
+    # Worked examples and retold turns are replies too, and must not be learnt here.
+    replies = [message for message in messages if message["role"] == "assistant"]
+    sources = [m for m in (*last.seen(), last.message) if m and m.role == "assistant"]
+    learnt = {id(turn.message) for turn in thread if turn in whole}
+    for reply, source in zip(replies, sources, strict=True):
+        if id(source) not in learnt:
+            reply["weight"] = 0
+    return {"messages": messages} | fields
 
 
 def _threads(turns: Sequence[Turn]) -> list[list[Turn]]:
@@ -166,8 +176,9 @@ def preferences(tree: Tree, word: ChatFormatter, *, margin: float) -> Iterator[R
     """
     rewards: dict[Turn, list[float]] = {}
     for episode in tree.scored():
-        for turn in (turn for turn in episode.turns if turn.reason not in CUT_OFF):
-            rewards.setdefault(turn, []).append(episode.reward)
+        for turn in episode.turns:
+            if turn.reason not in CUT_OFF:
+                rewards.setdefault(turn, []).append(episode.reward)
     points: dict[object, dict[str, list[Turn]]] = {}
     for turn in rewards:
         messages, _ = word(turn)
@@ -175,12 +186,17 @@ def preferences(tree: Tree, word: ChatFormatter, *, margin: float) -> Iterator[R
         # out, since servers draw them at random.
         calls = [call["function"] for call in messages[-1].get("tool_calls", ())]
         reply = digest(messages[-1] | {"tool_calls": calls})
-        points.setdefault((turn.parent, digest(messages[:-1])), {}).setdefault(reply, []).append(
-            turn
-        )
+        point = (turn.parent, digest(messages[:-1]))
+        turns_by_reply = points.setdefault(point, {})
+        turns_by_reply.setdefault(reply, []).append(turn)
     for replies in points.values():
-        values = {same[0]: fmean(r for t in same for r in rewards[t]) for same in replies.values()}
-        best, worst = max(values, key=values.__getitem__), min(values, key=values.__getitem__)
+        values: dict[Turn, float] = {}
+        for equal_turns in replies.values():
+            earned = [reward for turn in equal_turns for reward in rewards[turn]]
+            values[equal_turns[0]] = fmean(earned)
+        best = max(values, key=values.__getitem__)
+        worst = min(values, key=values.__getitem__)
         if values[best] - values[worst] > margin:
-            (chosen, fields), (rejected, _) = word(best), word(worst)
+            chosen, fields = word(best)
+            rejected, _ = word(worst)
             yield {"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]} | fields

@@ -18,11 +18,13 @@ log = logging.getLogger(__name__)
 
 async def write(taskset: TaskSet, name: str, format: str, split: str | None, out: Path) -> int:
     """Write the tasks to `out` in the format `tasks` or `verl`, and return their number."""
-    if out.suffix != (suffix := ".jsonl" if format == "tasks" else ".parquet"):
+    suffix = ".jsonl" if format == "tasks" else ".parquet"
+    if out.suffix != suffix:
         raise UsageError(f"The format {format} is written to a {suffix} file.")
     await taskset.load()
     if format == "tasks":
-        if not (tasks := taskset.for_eval(split, None) if split else taskset.tasks):
+        tasks = taskset.for_eval(split, None) if split else taskset.tasks
+        if not tasks:
             raise UsageError(f"{name} makes its episodes from a seed, and has no tasks to write.")
         atomic.replace(out, (json.dumps(task) + "\n" for task in tasks))
         return len(tasks)
@@ -30,8 +32,11 @@ async def write(taskset: TaskSet, name: str, format: str, split: str | None, out
     import pyarrow
     import pyarrow.parquet
 
-    # verl trains on a whole file, so what the data holds out stays out.
-    tasks = taskset.for_eval(split, None) if split else taskset.for_training(0, 0)[0]
+    if split:
+        tasks = taskset.for_eval(split, None)
+    else:
+        # verl trains on a whole file, so what the data holds out stays out.
+        tasks, _ = taskset.for_training(count=0, seed=0)
     rows = await _verl_rows(taskset, name, tasks)
     draft = out.with_name(f".{out.name}.draft")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), draft)

@@ -92,15 +92,19 @@ class Mean:
         """
         if self.value is None:
             return None
-        if 0 < (p := round(self.value, _DIGITS)) < 1 and (variance := self.variance):
+        p = round(self.value, _DIGITS)
+        if 0 < p < 1 and self.variance:
             # Fewer, by as much as Student's quantile exceeds the normal one (Korn and Graubard).
-            tosses = p * (1 - p) / variance * (_Z / t_quantile(self.tasks - 1)) ** 2
+            tosses = p * (1 - p) / self.variance * (_Z / t_quantile(self.tasks - 1)) ** 2
         else:
             tosses = self.tasks
         shrink = _Z**2 / tosses
         half = math.sqrt(shrink * p * (1 - p) + shrink**2 / 4)
-        low, high = ((p + shrink / 2 + sign * half) / (1 + shrink) for sign in (-1, 1))
-        return (max(0.0, low) if p else 0.0), (min(1.0, high) if p < 1 else 1.0)
+        low = (p + shrink / 2 - half) / (1 + shrink)
+        high = (p + shrink / 2 + half) / (1 + shrink)
+        low = max(0.0, low) if p else 0.0
+        high = min(1.0, high) if p < 1 else 1.0
+        return low, high
 
     def fitting_interval(self) -> Interval | None:
         """Wilson's interval if all values lie from 0 to 1, and otherwise Student's."""

@@ -58,7 +58,9 @@ class Tally:
             *(sum(m.is_error for t in e.turns for m in t.observation) for e in scored)
         )
         wins = sum(e.success for e in scored)
-        for k in (k for k in self._ks or () if k <= len(scored)):
+        for k in self._ks or ():
+            if k > len(scored):
+                continue
             means[f"pass@{k}"].add(pass_at(k, wins, len(scored)))
             means[f"pass^{k}"].add(pass_hat(k, wins, len(scored)))
         for episode in scored:
@@ -100,7 +102,9 @@ class Tally:
         self._counts.update(sampled_tokens=discarded, discarded_tokens=discarded)
         self._counts.update({name: tree.meta.get(name, 0) for name in ("unplayed", "stragglers")})
         for episode in episodes:
-            self._dropped.update([t.dropped for t in episode.last.lineage() if t.dropped][:1])
+            reasons = [turn.dropped for turn in episode.last.lineage() if turn.dropped]
+            if reasons:
+                self._dropped[reasons[0]] += 1
         turns = _played(tree)
         self._dropped.update(t.dropped for t in turns if t.dropped and t.kind == "reflection")
         self._origins.update(turn.origin for turn in turns if turn.is_fork)
@@ -151,9 +155,9 @@ class Tally:
             return
         if errors := self._errors.total():
             episodes = self._counts["episodes"]
+            how_many = "All" if errors == episodes else f"{errors} of"
             raise ForkgymError(
-                f"{'All' if errors == episodes else f'{errors} of'} {episodes} episodes ended in "
-                f"an error. The first: {self._first_error}"
+                f"{how_many} {episodes} episodes ended in an error. The first: {self._first_error}"
             )
         if self._overflow:
             raise UsageError(

@@ -52,7 +52,12 @@ async def play_sample(rollouts: Rollouts, root: Node, sample: int, plan: Attempt
             order = "Now try the task again."
         else:
             history.append(f"Attempt {number + 1}:\n{transcript(episode)}")
-            order = _CHOOSE if plan.method == "icrl_choice" else (_EXPLORE, _EXPLOIT)[number % 2]
+            if plan.method == "icrl_choice":
+                order = _CHOOSE
+            elif number % 2 == 0:
+                order = _EXPLORE
+            else:
+                order = _EXPLOIT
         advice = [Message("user", "\n\n".join([*_newest(history, plan.max_chars), order]))]
 
 

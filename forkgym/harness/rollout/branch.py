@@ -111,15 +111,17 @@ class Branch:
     ) -> Turn:
         _, outcome = self._live()
         parent, budgets, memory = self.last, self._context.budgets, self._context.memory
-        if prefix and (advice or prefix[0].parent is not parent):
+        sibling = prefix[0] if prefix else None
+        if sibling is not None and (advice or sibling.parent is not parent):
             raise UsageError(
                 "A prefix must come from a turn of the same node, and takes no advice."
             )
-        cue = self._cue_for(cue, sibling=prefix[0] if prefix else None)
-        if prefix:
-            asked = prefix[0]
+        cue = self._cue_for(cue, sibling)
+        if sibling is not None:
+            asked = sibling
         else:
-            prompt = cued(joined(() if parent else outcome.messages, advice), cue)
+            opening = () if parent else outcome.messages
+            prompt = cued(joined(opening, advice), cue)
             asked = Turn(parent=parent, prompt=prompt, tools=outcome.tools)
             # Advice and forced text are meant for an action, so a summary that is due waits.
             if advice or forced:
@@ -197,8 +199,10 @@ class Branch:
             else:
                 _record_step(turn, outcome)
         said = filter(None, (*turn.prompt, turn.message, *turn.observation))
-        self._said = [*(self._said if turn.history is None else turn.history), *said]
-        self._tools = self._tools if turn.tools is None else turn.tools
+        before = self._said if turn.history is None else turn.history
+        self._said = [*before, *said]
+        if turn.tools is not None:
+            self._tools = turn.tools
         self._acts += len(acts([turn]))
         self._written += turn.reused + turn.sampled_tokens
         if not turn.done and (budget := self._spent()):
@@ -212,7 +216,8 @@ class Branch:
         assert self.last is not None
         seed = derive_seed(self._seed, "node", len(self.last.lineage()))
         try:
-            self._context.saved.append(saved := await saving.save(driver.env))
+            saved = await saving.save(driver.env)
+            self._context.saved.append(saved)
         except EnvError as error:
             return Node(self._start.tree, self.last, seed, error)
         return Node(self._start.tree, self.last, seed, saved, outcome)
@@ -240,7 +245,9 @@ class Branch:
 
     def _tokens_left(self) -> int | None:
         budget = self._context.budgets.max_episode_tokens
-        return budget and budget - self._written
+        if budget is None:
+            return None
+        return budget - self._written
 
     def _spent(self) -> str | None:
         """The name of the budget that the episode has used up, if any."""

@@ -57,9 +57,10 @@ async def play_all(
     async def work(queue: Iterator[tuple[Job, int]]) -> None:
         with contextlib.suppress(CostLimit):
             for job, sample in queue:
-                await (workers.play if workers else play_sample)(
-                    rollouts, job.root, sample, attempts
-                )
+                if workers:
+                    await workers.play(rollouts, job.root, sample, attempts)
+                else:
+                    await play_sample(rollouts, job.root, sample, attempts)
                 job.unfinished.remove(sample)
                 if not job.unfinished:
                     del begun[job]
@@ -70,9 +71,11 @@ async def play_all(
             queue = samples()
             await gather(work(queue) for _ in range(rollouts.budgets.concurrency))
     finally:
-        for job in (job for job in begun if len(job.unfinished) < len(job.samples)):
-            drop_samples(job.root.tree, job.unfinished)
-            keep(job.root.tree)
+        for job in begun:
+            has_finished_samples = len(job.unfinished) < len(job.samples)
+            if has_finished_samples:
+                drop_samples(job.root.tree, job.unfinished)
+                keep(job.root.tree)
     return not begun
 
 

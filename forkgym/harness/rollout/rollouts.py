@@ -129,18 +129,32 @@ class Rollouts:
         """
         assert isinstance(node, Node)
         rank = self._next_rank(node) if rank is None else rank
-        place = (self._context, node, rank, origin or ("fork" if node.turn else "start"), blind)
+        if not origin:
+            origin = "fork" if node.turn else "start"
+        place = (self._context, node, rank, origin, blind)
         branch = self._agent.branch(*place) if self._agent else Branch(*place)
+        return self._run(branch, node.tree, self._most_tokens(node, tries))
+
+    def _most_tokens(self, node: Node, tries: int) -> int:
+        """The most tokens that an episode from this node can sample, with `tries` for each turn."""
         budgets = self.budgets
-        turns = budgets.max_turns - len(acts(node.turn.lineage() if node.turn else ()))
-        most = min(turns * budgets.turn_tokens, budgets.max_episode_tokens or 2**62)
+        earlier = node.turn.lineage() if node.turn else []
+        turns_left = budgets.max_turns - len(acts(earlier))
+        per_try = turns_left * budgets.turn_tokens
+        kept = per_try
+        if budgets.max_episode_tokens:
+            kept = min(kept, budgets.max_episode_tokens)
         # A discarded reply is not held to the episode's limit.
-        return self._run(branch, node.tree, most + (tries - 1) * turns * budgets.turn_tokens)
+        return kept + (tries - 1) * per_try
 
     def _next_rank(self, node: Node) -> int:
-        self._branches[node.turn or node.tree] += 1
+        point = node.turn or node.tree
+        earlier = self._branches[point]
+        self._branches[point] += 1
+        if node.turn is None:
+            return earlier
         # Below the root, rank 0 belongs to the episode that saved the node.
-        return self._branches[node.turn or node.tree] - (node.turn is None)
+        return earlier + 1
 
     @asynccontextmanager
     async def _run(self, branch: Branch, tree: Tree, most: int) -> AsyncIterator[Branch]:
@@ -198,7 +212,8 @@ class Rollouts:
         async with self._token_budgets[root.tree].claim(request.sampling.max_tokens) as claim:
             if not claim.granted:
                 return None
-            async with self._slot(meter := spending.Meter(self.account), root.tree):
+            meter = spending.Meter(self.account)
+            async with self._slot(meter, root.tree):
                 try:
                     turn = await self.policy.act(request)
                 except ContextError:
@@ -218,8 +233,12 @@ class Rollouts:
 
 def memory_for(policy: protocols.Policy, budgets: Budgets) -> Memory:
     """The `Memory` that applies the context strategy, within the policy's context length."""
-    context, tokens = budgets.context, policy if isinstance(policy, TokenPolicy) else None
-    limits = (budgets.max_context, tokens.sampler.max_context if tokens else None)
+    context = budgets.context
+    limits = [budgets.max_context]
+    renderer = None
+    if isinstance(policy, TokenPolicy):
+        limits.append(policy.sampler.max_context)
+        renderer = policy.renderer
     limit = min(filter(None, limits), default=None)
     try:
         budgets.check_room(limit)
@@ -231,7 +250,7 @@ def memory_for(policy: protocols.Policy, budgets: Budgets) -> Memory:
             "The model's context length is not known here, so no summary would ever be due. Set "
             "max_context, context.tokens or context.every."
         )
-    return Memory(context, tokens.renderer if tokens else None, longest)
+    return Memory(context, renderer, longest)
 
 
 def _count(tree: Tree, name: str, amount: int) -> None:

@@ -36,12 +36,14 @@ class TokenBudget:
             yield Claim(most, granted=True)
             return
         earlier = self._claims[:]
-        self._claims.append(claim := Claim(most))
+        claim = Claim(most)
+        self._claims.append(claim)
         try:
             claim.granted = await _come_to_less(earlier, self._budget)
             yield claim
         finally:
-            claim.tokens *= claim.granted
+            if not claim.granted:
+                claim.tokens = 0
             claim.settled.set()
 
 
@@ -49,7 +51,8 @@ async def _come_to_less(claims: list[Claim], budget: int) -> bool:
     while sum(claim.tokens for claim in claims) >= budget:
         if sum(claim.tokens for claim in claims if claim.settled.is_set()) >= budget:
             return False
-        await next(claim for claim in claims if not claim.settled.is_set()).settled.wait()
+        running = next(claim for claim in claims if not claim.settled.is_set())
+        await running.settled.wait()
     return True
 
 

@@ -51,9 +51,14 @@ class TrainState(BaseModel):
 def run_of(path: Path) -> Path | None:
     """The training run that a path is, or is a checkpoint of."""
     with contextlib.suppress(OSError, ValueError):
-        for run in (path, path.resolve().parent.parent) if path.is_dir() else ():
-            if (run / "config.toml").is_file() and (run / "checkpoints").is_dir():
-                return run if run == path or (path / _STATE).is_file() else None
+        if not path.is_dir():
+            return None
+        for run in (path, path.resolve().parent.parent):
+            if not ((run / "config.toml").is_file() and (run / "checkpoints").is_dir()):
+                continue
+            if run == path or (path / _STATE).is_file():
+                return run
+            return None
     return None
 
 
@@ -65,12 +70,14 @@ def folder_of(run: Path, step: int) -> Path:
 def steps(run: Path) -> list[int]:
     """The steps at which a run has a checkpoint, in ascending order."""
     names = (path.name for path in (run / "checkpoints").glob("step-*"))
-    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name))
+    numbered = [name for name in names if re.fullmatch(r"step-\d+", name)]
+    return sorted(int(name.removeprefix("step-")) for name in numbered)
 
 
 def latest(run: Path) -> Path | None:
     """The folder of a run's last checkpoint, or None if it has none."""
-    return folder_of(run, saved[-1]) if (saved := steps(run)) else None
+    saved = steps(run)
+    return folder_of(run, saved[-1]) if saved else None
 
 
 def read_state(folder: Path) -> TrainState:
@@ -105,7 +112,9 @@ def save(run: Path, state: TrainState, write_weights: Callable[[Path], None], ke
             _link(folder.with_name(name), folder_of(run, step).name)
     for step in set(steps(run)[:-keep]) - {best}:
         # Renamed first, so that half of one is never taken for a checkpoint.
-        _cleared(folder_of(run, step).rename(_cleared(folder.with_name(".old"))))
+        old = _cleared(folder.with_name(".old"))
+        folder_of(run, step).rename(old)
+        _cleared(old)
 
 
 def _link(link: Path, target: str) -> None:

@@ -47,7 +47,8 @@ def under_export(model: Path, given: Values) -> Values:
             own |= with_nones(written)
         elif "env" in given and (written["env_args"] or written["wrappers"]):
             _warn_of_another(written["env"])
-    trust.check(model / AGENT, described, values := deep_merge(own, given), given)
+    values = deep_merge(own, given)
+    trust.check(model / AGENT, described, values, given)
     return values
 
 
@@ -89,10 +90,11 @@ def _inherited(run: Path, trained: Values, values: Values) -> Values:
         "mix": trained.get("mix", []),
         "wrappers": trained.get("wrappers", []),
     }
-    # The environment's own tasks may depend on its arguments.
-    same_tasks = "data" in trained or trained["env_args"] == trained["env_args"] | values.get(
-        "env_args", {}
-    )
+    if "data" in trained:
+        same_tasks = True
+    else:  # the environment's own tasks may depend on its arguments
+        env_args = trained["env_args"] | values.get("env_args", {})
+        same_tasks = env_args == trained["env_args"]
     if "split" not in values and same_tasks and (run / VALIDATION_TASKS).is_file():
         inherited["data"] = str(run / VALIDATION_TASKS)
     elif "data" in trained and "data" not in values:
@@ -121,14 +123,13 @@ def _is_same_env(given: object, trained: str | None, env_hash: str | None) -> bo
     if not trained:
         return False
     file, _, name = str(given).rpartition(":")
-    if (
-        file.endswith(".py")
-        and name == trained.rpartition(":")[2]
-        and fingerprint(Path(file)) in (env_hash or "")
-    ):
+    _, _, trained_name = trained.rpartition(":")
+    names_same_class = file.endswith(".py") and name == trained_name
+    if names_same_class and fingerprint(Path(file)) in (env_hash or ""):
         return True
     kind = registered.get(trained)
-    return given in (trained, object_name(kind) if kind else OBJECT + trained.rpartition(":")[2])
+    as_object = object_name(kind) if kind else OBJECT + trained_name
+    return given in (trained, as_object)
 
 
 def _mixed_tasks(values: Values) -> object:

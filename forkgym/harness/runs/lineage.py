@@ -46,7 +46,10 @@ def holdout_seed(config: TrainConfig) -> int:
 
     Later runs thus validate on no task that the first one trained on.
     """
-    return int([config.seed, *(run.config["seed"] for run in runs_behind(config.model))][-1])
+    seed = config.seed
+    for run in runs_behind(config.model):  # from the latest run back to the first
+        seed = run.config["seed"]
+    return int(seed)
 
 
 def warn_of_changes(config: TrainConfig) -> None:
@@ -59,8 +62,10 @@ def warn_of_changes(config: TrainConfig) -> None:
         ("growth", ("low_cue",)),
         ("context", ("strategy", "summary_prompt")),
     ):
-        for key in (key for key in keys if before[section].get(key) != now[section].get(key)):
-            _warn(f"{section}.{key}", before[section].get(key), now[section].get(key))
+        for key in keys:
+            old, new = before[section].get(key), now[section].get(key)
+            if old != new:
+                _warn(f"{section}.{key}", old, new)
     if before.get("cue") != now.get("cue"):
         _warn("cue", before.get("cue"), now.get("cue"))
 

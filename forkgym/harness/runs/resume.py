@@ -73,15 +73,16 @@ def describe_run(
             versions[package] = importlib.metadata.version(package)
     values = config.model_dump(exclude={"out"}, exclude_none=True)
     syntax_file = config.chat.syntax.rpartition(":")[0]
-    record |= {
-        "model_hash": fingerprint(Path(config.model)) if os.path.isdir(config.model) else None,
-        "teacher_hash": os.path.isdir(values.get("teacher", ""))
-        and fingerprint(Path(values["teacher"])),
-        "shaping_order": [label for label, own in values.get("shaping", {}).items() if own],
-        "template_hash": config.chat.template and fingerprint(Path(config.chat.template)),
-        "syntax_hash": syntax_file.endswith(".py") and fingerprint(Path(syntax_file)),
-        "env_hash": "".join(map(fingerprint, [*env_files, *_named_code(values)])),
-    }
+    if os.path.isdir(config.model):
+        record["model_hash"] = fingerprint(Path(config.model))
+    if os.path.isdir(values.get("teacher", "")):
+        record["teacher_hash"] = fingerprint(Path(values["teacher"]))
+    record["shaping_order"] = [label for label, own in values.get("shaping", {}).items() if own]
+    if config.chat.template:
+        record["template_hash"] = fingerprint(Path(config.chat.template))
+    if syntax_file.endswith(".py"):
+        record["syntax_hash"] = fingerprint(Path(syntax_file))
+    record["env_hash"] = "".join(map(fingerprint, [*env_files, *_named_code(values)]))
     known = {key: value for key, value in record.items() if value}
     values["record"] = {"format": FORMAT, "kind": kind, **known, "versions": versions}
     return dict(_storable(values))
@@ -158,7 +159,9 @@ def _defaults(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             kinds[f"{section}."] = PARTS.get(section, SHAPERS).get(name)
     while kinds:
         prefix, kind = kinds.popitem()
-        for name, field in kind.model_fields.items() if kind else ():
+        if kind is None:
+            continue
+        for name, field in kind.model_fields.items():
             if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
                 kinds[f"{prefix}{name}."] = field.annotation
             # A field that allows None is skipped: its absence may mean that it was None.
@@ -170,11 +173,9 @@ def _named_code(values: Mapping[str, Any]) -> Iterator[Path]:
     """The files of wrappers, users and scorers that are given as `FILE.py:name`."""
     for key, value in flatten(values):
         is_argument = re.match(r"(mix\.\d+\.)?(env_args|wrappers)\.", key)
-        if (
-            is_argument
-            and isinstance(value, str)
-            and (match := re.fullmatch(r"(.+\.py):\w+", value))
-        ):
+        if not (is_argument and isinstance(value, str)):
+            continue
+        if match := re.fullmatch(r"(.+\.py):\w+", value):
             yield Path(match[1])
 
 

@@ -87,7 +87,8 @@ class TreeStore:
 
     def get(self, index: int) -> Tree | None:
         """The latest tree of the task with this index, or None if it has none."""
-        return None if (offset := self._offsets[index]) < 0 else tree_at(self.path, offset)
+        offset = self._offsets[index]
+        return None if offset < 0 else tree_at(self.path, offset)
 
     def put(self, tree: Tree) -> None:
         """Append a tree, which supersedes any earlier tree of its task."""
@@ -117,10 +118,13 @@ class TreeStore:
             atomic.replacing(self.path) as ordered,
             self.path.open("rb") as file,
         ):
-            for offset in (offset for offset in self._offsets if offset >= 0):
+            for offset in self._offsets:
+                if offset < 0:  # the task has no tree
+                    continue
                 file.seek(offset)
                 line = file.readline().decode("utf-8-sig")
-                each(tree := tree_format.loads(line))
+                tree = tree_format.loads(line)
+                each(tree)
                 rows.write(json.dumps(score_row(tree, place, tags)) + "\n")
                 ordered.write(line)
                 place += len(line.encode())

@@ -24,7 +24,8 @@ _KEYS = ("env", "env_args", "wrappers", "mix", "agent")
 def remember(written: Mapping[str, Any]) -> None:
     """Note in the user's cache that they wrote this config, given as its file holds it."""
     with contextlib.suppress(OSError):  # the config then counts as someone else's
-        (path := _mark(written)).parent.mkdir(parents=True, exist_ok=True)
+        path = _mark(written)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
 
 

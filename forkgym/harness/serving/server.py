@@ -83,7 +83,8 @@ class Server:
             yield f"http://{host}:{runner.addresses[0][1]}"
         finally:
             self._most = 0
-            for task in (tasks := [sweeping, *(each.task for each in self._sessions.values())]):
+            tasks = [sweeping, *(each.task for each in self._sessions.values())]
+            for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             await runner.cleanup()
@@ -147,12 +148,15 @@ class Server:
 
     def _tasks(self) -> list[Frame]:
         """List the tasks: enough for a client to choose and hold out, but none of the answers."""
-        return [
-            {"id": task.id, "key": task.fingerprint}
-            | ({"split": task.split} if task.split else {})
-            | ({GROUP: digest(task[GROUP])} if GROUP in task else {})
-            for task in self._taskset.tasks
-        ]
+        listed = []
+        for task in self._taskset.tasks:
+            entry: Frame = {"id": task.id, "key": task.fingerprint}
+            if task.split:
+                entry["split"] = task.split
+            if GROUP in task:
+                entry[GROUP] = digest(task[GROUP])
+            listed.append(entry)
+        return listed
 
     async def _connection(self, request: web.Request) -> web.StreamResponse:
         size = self._hosting.max_message_kb << 10

@@ -138,8 +138,10 @@ class Session:
         raise Refusal("UNKNOWN_TYPE", f"Unknown message type: {kind!r:.80}")
 
     async def _reset(self, asked: _Reset) -> Frame:
-        shared, seed = self._shared, secrets.randbits(31) if asked.seed is None else asked.seed
-        task, point = shared.task(asked.task, seed), shared.points.get(asked.fork or "")
+        shared = self._shared
+        seed = secrets.randbits(31) if asked.seed is None else asked.seed
+        task = shared.task(asked.task, seed)
+        point = shared.points.get(asked.fork or "")
         if asked.fork is not None and point is None:
             raise Refusal("SESSION_ERROR", "That fork was released, or was idle for too long.")
         await self._end_episode()
@@ -149,7 +151,7 @@ class Session:
             self._driver, self._steps = Driver(shared.taskset.make()), 0
             await self._driver.reset(seed, task)
         self._episode, self._is_running = asked.episode_id or secrets.token_hex(8), True
-        outcome = self._live()[1]
+        _, outcome = self._live()
         return _observation(outcome, {"text": observation_text(outcome.messages[-1:])}, None)
 
     async def _resume(self, point: Point, seed: int | None) -> None:
@@ -166,11 +168,10 @@ class Session:
             reseed(driver.env, action.seed)
         self._is_running = False
         outcome = await driver.step(message)
-        self._steps, self._is_running = (
-            self._steps + 1,
-            not (outcome.terminated or outcome.truncated),
-        )
-        seen: Frame = {"text": (text := observation_text(outcome.messages))}
+        self._steps += 1
+        self._is_running = not (outcome.terminated or outcome.truncated)
+        text = observation_text(outcome.messages)
+        seen: Frame = {"text": text}
         if action.type == "call_tool":
             failed = any(message.is_error for message in outcome.messages)
             problem = {"error_type": "execution_error", "message": text} if failed else None
@@ -181,8 +182,10 @@ class Session:
         if self._episode is None:  # a client of tools alone knows no reset
             await self._reset(_Reset())
         if call.get("method") == "tools/list":
-            return {"result": {"tools": [_listed(t, "inputSchema") for t in self._live()[1].tools]}}
-        if call.get("method") != "tools/call" or not isinstance(given := call.get("params"), dict):
+            _, outcome = self._live()
+            return {"result": {"tools": [_listed(tool, "inputSchema") for tool in outcome.tools]}}
+        given = call.get("params")
+        if call.get("method") != "tools/call" or not isinstance(given, dict):
             return {"error": {"code": -32601, "message": "Use tools/list, or tools/call."}}
         own = {"tool_name": given.get("name"), "arguments": given.get("arguments") or {}}
         seen = (await self._step(Action(type="call_tool", **own)))["observation"]
@@ -193,11 +196,13 @@ class Session:
         }
 
     async def _fork(self) -> str:
-        (driver, outcome), points = self._live(), self._shared.points
+        driver, outcome = self._live()
+        points = self._shared.points
         if len(points) >= self._shared.max_forks:
             raise Refusal("CAPACITY_REACHED", f"The server holds {len(points)} forks already.")
         id = points.add(Point(await saving.save(driver.env), outcome, self._steps))
-        self._points = [*filter(points.__contains__, self._points), id]
+        still_saved = [earlier for earlier in self._points if earlier in points]
+        self._points = [*still_saved, id]
         return id
 
     def _live(self) -> tuple[Driver, StepResult]:

@@ -87,9 +87,10 @@ class Mix(TaskSet):
     def for_training(self, count: int, seed: int) -> tuple[list[Task], list[Task]]:
         if self._stored is not None:
             raise UsageError("In a mix, give data in each member's own table.")
+        share = max(1, count // len(self._parts)) if count else 0
         train, held = [], []
         for name, part in self._parts.items():
-            own, kept = part.for_training(count and max(1, count // len(self._parts)), seed)
+            own, kept = part.for_training(share, seed)
             train += _tagged(name, own)
             held += _tagged(name, kept)
         # Members may share a file. Seeded tasks are equal only in name, and are left alone.
@@ -109,8 +110,9 @@ class Mix(TaskSet):
         taken: Counter[str] = Counter()
         names = []
         for _ in range((step + 1) * size):
-            names.append(min(own, key=lambda n: (taken[n] + 0.5) / self._members[n].weight))
-            taken[names[-1]] += 1
+            furthest_behind = min(own, key=lambda n: (taken[n] + 0.5) / self._members[n].weight)
+            names.append(furthest_behind)
+            taken[furthest_behind] += 1
         names = names[step * size :]
         drawn = {
             name: iter(drawn_at(own[name], range(taken[name] - count, taken[name]), seed))

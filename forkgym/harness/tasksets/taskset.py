@@ -157,7 +157,8 @@ class TaskSet:
         if not self.tasks:
             return _seeded("test", limit or _SEEDED_EPISODES)
         whole = self._data is not None and not training_data
-        if whole and {"train"} < {task.split for task in self.tasks}:
+        splits = {task.split for task in self.tasks}
+        if whole and "train" in splits and len(splits) > 1:
             log.warning("The data has several splits, `train` too. To take one, give --split.")
         held = [] if whole else first_split(self.tasks, *reversed(HELD_OUT))
         return (held or self.tasks)[:limit]
@@ -195,7 +196,8 @@ class TaskSet:
             groups = set(order[: min(count, max(1, len(order) // 10))])
             distinct = {t.fingerprint: t for t in train if marks[t.fingerprint] in groups}
             taken, held = set(distinct), list(distinct.values())
-        if not (train := [task for task in train if task.fingerprint not in taken]):
+        train = [task for task in train if task.fingerprint not in taken]
+        if not train:
             raise UsageError(
                 "No task is left to train on once the validation tasks are held out. Add tasks, "
                 "give other --eval-data, or set validation.tasks=0."
@@ -228,11 +230,14 @@ def drawn_at(tasks: Sequence[T], places: range, seed: int) -> list[T]:
 
     @cache
     def order(epoch: int) -> list[int]:
-        return random.Random(derive_seed(seed, "order", epoch)).sample(
-            range(len(tasks)), len(tasks)
-        )
+        rng = random.Random(derive_seed(seed, "order", epoch))
+        return rng.sample(range(len(tasks)), len(tasks))
 
-    return [tasks[order(place // len(tasks))[place % len(tasks)]] for place in places]
+    drawn = []
+    for place in places:
+        epoch, position = divmod(place, len(tasks))
+        drawn.append(tasks[order(epoch)[position]])
+    return drawn
 
 
 def file_of(kind: Any) -> Path | None:

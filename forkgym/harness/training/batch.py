@@ -14,7 +14,7 @@ class Batch:
     trees: list[Tree]
     """One for each task. In a supervised run, they are demonstrations."""
     demonstrations: list[Tree]
-    """Those that a shaper mixes in with the sampled trees."""
+    """The demonstrations that a shaper mixes in with the sampled trees."""
     metrics: dict[str, int]
     """How stale the trees are, in an asynchronous run."""
     ready_at: float

@@ -39,15 +39,20 @@ _ARGUMENTS = {
 
 def build(config: TrainConfig, objects: LiveObjects) -> tuple[Algorithm, TrainConfig]:
     """The algorithm, and the config with every setting of its parts spelt out."""
-    recipe, parts, sections = catalogue.recipe(config.algo), {}, dict[str, Any]()
-    for kind in (kind for kind in PARTS if kind in recipe or getattr(config, kind)):
+    recipe = catalogue.recipe(config.algo)
+    parts: dict[str, Any] = {}
+    sections: dict[str, Any] = {}
+    for kind in PARTS:
         section = getattr(config, kind)
         if kind not in recipe:
+            if not section:
+                continue
             section = {"name": next(iter(PARTS[kind]))} | section
         if kind == "loss" and config.staleness:
             section = _decoupled(section, recipe["loss"])
         parts[kind], sections[kind] = _part(kind, section, recipe.get(kind), objects)
-    shapers, shaping = {}, dict[str, Any]()
+    shapers: dict[str, Any] = {}
+    shaping: dict[str, Any] = {}
     for label, own in (dict.fromkeys(recipe["shaping"], True) | config.shaping).items():
         if own is False:
             if label not in recipe["shaping"] and label not in SHAPERS:
@@ -61,10 +66,9 @@ def build(config: TrainConfig, objects: LiveObjects) -> tuple[Algorithm, TrainCo
     if config.cue not in (None, cue):
         raise UsageError("The growth rule has cues of its own, so set growth.cue and not cue.")
     config = config.model_copy(update=sections | {"shaping": shaping, "cue": cue})
-    for reason in (
-        *conflicts(algorithm.parts, part_names(config)),
-        *missing_inputs(algorithm, config),
-    ):
+    reasons = [*conflicts(algorithm.parts, part_names(config)), *missing_inputs(algorithm, config)]
+    if reasons:
+        reason = reasons[0]
         raise UsageError(f"{reason[0].upper()}{reason[1:]}.")
     return algorithm, config
 
@@ -83,7 +87,8 @@ def _part(
     key: str, section: dict[str, Any], usual: Any, objects: LiveObjects
 ) -> tuple[Any, dict[str, Any]]:
     """Make one part, and return it with its section in full. `usual` is the recipe's part."""
-    arguments, default = dict(section), usual and part_name(usual)
+    arguments = dict(section)
+    default = part_name(usual) if usual else None
     name = str(arguments.pop("name", default))
     if key in objects.parts:
         if arguments:

@@ -25,7 +25,8 @@ def recipes() -> dict[str, dict[str, Any]]:
     # An invalid recipe of an installed package is left out, with a warning.
     found = dict(RECIPES)
     for name, given in plugins("forkgym.recipes"):
-        if problem := "its name is taken" if name in found else _problem(given):
+        problem = "its name is taken" if name in found else _problem(given)
+        if problem:
             log.warning("Warning: the installed recipe %r is left out: %s.", name, problem)
         else:
             parts = dict(given)

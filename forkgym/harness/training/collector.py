@@ -63,7 +63,8 @@ class RolloutCollector:
         trees, metrics = await self._queue.take(self._model.network.version)
         demonstrations = []
         if (count := self._algorithm.demonstrations_for(trees)) is not None:
-            demonstrations = await self._training_rollouts(0, 0).demonstrations(count)
+            rollouts = self._training_rollouts(seed=0, spare_seed=0)
+            demonstrations = await rollouts.demonstrations(count)
         for tree in (*trees, *demonstrations):
             tree.meta["step"] = step
         self._refuse_if_useless(trees)
@@ -121,8 +122,7 @@ class RolloutCollector:
         if self._demonstrations:
             self._demonstrations.refuse_if_all_unusable()
         # A batch of overlong prompts is bad luck if others have fitted, and bad input if not.
-        is_first_sampled = self._algorithm.samples and not (
-            self._state.step or self._state.validations
-        )
+        has_played_before = self._state.step or self._state.validations
+        is_first_sampled = self._algorithm.samples and not has_played_before
         if is_first_sampled or any(turn.error for tree in trees for turn in tree.turns()):
             stats.summarize(trees).whole.check()

@@ -54,8 +54,11 @@ def check_fit(
     if config.staleness and not corrects:
         log.warning("Warning: the loss %r does not correct for stale tokens.", config.loss["name"])
     most = config.episode_tokens
-    for shaper in (each for each in algorithm.shaping.values() if isinstance(each, Overlong)):
-        if not 0 <= (free := shaper.span(most)[0]) < most:
+    for shaper in algorithm.shaping.values():
+        if not isinstance(shaper, Overlong):
+            continue
+        free, _ = shaper.span(most)
+        if not 0 <= free < most:
             raise UsageError(
                 f"The shaper 'overlong' would start at {free:g} tokens, and the budgets allow an "
                 f"episode {most}. Change its limit or its buffer."

@@ -84,7 +84,9 @@ class Proposer:
     def _fitting(self, turn: Turn) -> Turn | None:
         """The turn, or None if it is too long for the critic's context."""
         limit = self._learner.network.max_context
-        return None if limit and len(turn.full_context()) + len(turn.action_ids) > limit else turn
+        if limit and len(turn.full_context()) + len(turn.action_ids) > limit:
+            return None
+        return turn
 
 
 class ValueCritic(Proposer):
@@ -100,7 +102,8 @@ class ValueCritic(Proposer):
     def next_state(self, turn: Turn) -> Turn | None:
         if not (turn.truncated and turn.observation):
             return None
-        self._memory.prepare(following := Turn(parent=turn, action_ids=[0]))
+        following = Turn(parent=turn, action_ids=[0])
+        self._memory.prepare(following)
         return self._fitting(self._renderer.rendered(following))
 
 
@@ -120,7 +123,8 @@ class PrivilegedJudge(Proposer):
         for each in turn.lineage():
             if (each, note) in self._informed:
                 continue
-            parent, follows = (t and self._informed[t, note] for t in (each.parent, each.follows))
+            parent = self._informed[each.parent, note] if each.parent else None
+            follows = self._informed[each.follows, note] if each.follows else None
             # Where a context starts afresh, the note has to come again.
             prompt = each.prompt if each.continues else cued(each.prompt, note)
             copy = dataclasses.replace(
@@ -132,9 +136,8 @@ class PrivilegedJudge(Proposer):
         return found
 
     async def gains(self, turns: Sequence[Turn]) -> Mapping[Turn, float]:
-        now, first = [
-            await self._run(f, turns) for f in (self._learner.score, self._learner.reference)
-        ]
+        now = await self._run(self._learner.score, turns)
+        first = await self._run(self._learner.reference, turns)
         return {turn: float((now[turn] - first[turn]).mean()) for turn in turns}
 
     async def update(self, paths: Sequence[Path], loss: Loss) -> None:

@@ -50,9 +50,8 @@ def _lack_of_signal(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[t
     groups = [[round(e.reward, 9) for e in tree.scored()] for tree in trees]
     if all(len(group) <= 1 for group in groups):  # then the batch is the group
         groups = [[reward for group in groups for reward in group]]
-    idle = 0 in (row.get("trained_tokens"), row.get("advantage_share")) and not row.get(
-        "warming_up"
-    )
+    learnt_nothing = row.get("trained_tokens") == 0 or row.get("advantage_share") == 0
+    idle = learnt_nothing and not row.get("warming_up")
     if idle and row.get("unplayed"):
         yield "budget", "no token has had an advantage in what tokens_per_task allowed. Raise it."
     elif all(len(set(group)) <= 1 for group in groups):

@@ -47,7 +47,9 @@ async def measure(plan: Plan, model: TrainedModel, folder: Path, validated: int)
 
     step = row["rollout_seconds"] + row["update_seconds"]
     every, episodes = planned.validation.every, validated * planned.validation.samples
-    validations = 2 + ((planned.steps - 1) // every if every else 0)
+    validations = 2  # before and after training
+    if every:
+        validations += (planned.steps - 1) // every
     validating = validations * episodes * row["rollout_seconds"] / max(1, row["episodes"])
     return {
         "longest_sequence": length,
@@ -86,6 +88,5 @@ def _longest(config: TrainConfig, model: TrainedModel, folder: Path) -> int:
 def _peak(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit

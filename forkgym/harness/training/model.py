@@ -135,7 +135,8 @@ async def _learner(
         raise UsageError("FlexAttention has no backward pass on a CPU. Unset compute.attention.")
     teacher = await backend.run(_teacher, config, renderer) if config.teacher else None
     orders, members = None, None
-    if place()[1] > 1:
+    _, world_size = place()
+    if world_size > 1:
         orders = await backend.run(process_group.join, network.device)
         kind = team.Sharded if config.compute.parallel == "fsdp" else team.Replicated
         members = await backend.run(kind, network.model)

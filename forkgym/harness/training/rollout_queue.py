@@ -42,8 +42,11 @@ class RolloutQueue:
 
         To resume a run: `started` groups have begun, of which those in `carried` are unused.
         """
-        self.started, self._size = started, size
-        self._grow, self._per_step, self._room = grow, per_step, per_step * (staleness + 1)
+        self.started = started
+        self._grow = grow
+        self._size = size
+        self._per_step = per_step
+        self._room = per_step * (staleness + 1)
         self._waiting = deque(carried)
         self._groups: list[_TaskGroup] = []
         self._versions: deque[int] = deque(maxlen=staleness + 1)
@@ -68,7 +71,7 @@ class RolloutQueue:
         while True:
             for group in self._groups:
                 if group.growing.done():
-                    group.growing.result()
+                    group.growing.result()  # raises the error of a group that has failed
             # Admission alone would let a slow tree arrive at any age.
             late = [group for group in self._groups if group.usage.oldest < self._versions[0]]
             await self._stop(late)
@@ -83,7 +86,8 @@ class RolloutQueue:
             await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         self._groups = [group for group in self._groups if group not in ready]
         trees = [tree for group in ready for tree in group.growing.result()]
-        if self._versions.maxlen == 1:
+        is_synchronous = self._versions.maxlen == 1
+        if is_synchronous:
             return Finished(trees, {})
         oldest = min(group.usage.oldest for group in ready)
         metrics = {

@@ -54,7 +54,8 @@ async def run_training(
         raise UsageError("The model to train must be a Hugging Face id or a folder.")
     algorithm, config = build.build(config, objects)
     warm_start.check(config, algorithm)
-    if place()[0]:
+    rank, _ = place()
+    if rank != 0:
         from forkgym.harness.training.model import follow
 
         await follow(config, algorithm)
@@ -79,8 +80,10 @@ async def run_training(
     require("train", "Training", "torch", "transformers", "peft")
     loggers.check(config.track)
 
-    if config.learner.lora_rank and checkpoints.run_of(base := Path(base_of(config.model))):
-        console.say(f"The adapter will need {base}, which its own run deletes if it goes on.")
+    if config.learner.lora_rank:
+        base = Path(base_of(config.model))
+        if checkpoints.run_of(base):
+            console.say(f"The adapter will need {base}, which its own run deletes if it goes on.")
     with claim(config, "train") as folder:
         if warm_plan:
             return await _warm_start_then_train(warm_plan, plan, folder, command)
@@ -189,7 +192,7 @@ def _describe(plan: Plan, warm_start_hash: str | None = None) -> dict[str, Any]:
         "train",
         plan.taskset.files,
         data_hash=digest(plan.tasks, plan.held),
-        demonstrations_hash=plan.demonstrations and plan.demonstrations.hash,
+        demonstrations_hash=plan.demonstrations.hash if plan.demonstrations else None,
         warm_start_hash=warm_start_hash,
         env_source=plan.taskset.source,
         # Unlike `data_hash`, this is the same for all seeds, which hold out different tasks.

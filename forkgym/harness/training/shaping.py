@@ -44,11 +44,13 @@ def shaped_rewards(
                 raise UsageError(f"A shaper must pay finite amounts, not {amount!r}.")
             extra[turn] += float(amount)
     episodes = [episode for tree in trees for episode in tree.scored()] if extra else []
-    usual = [(t, t.reward, t.success) for t in (*extra, *(episode.last for episode in episodes))]
+    changed = [*extra, *(episode.last for episode in episodes)]
+    usual = [(turn, turn.reward, turn.success) for turn in changed]
     for episode in episodes:
         episode.last.success = episode.solved  # which may rest on the reward
     for turn, amount in extra.items():
-        turn.reward, turn.marks["shaped_reward"] = turn.reward + amount, amount
+        turn.reward = turn.reward + amount
+        turn.marks["shaped_reward"] = amount
     try:
         yield
     finally:

@@ -24,8 +24,11 @@ def note_advantages(paths: Sequence[Path]) -> None:
         for start, end in itertools.pairwise(edges):
             counted = [(w, values[start]) for w, values, counts in shares if counts[start]]
             length, mean = end - start, _weighted_mean(counted)
-            if turn.advantages and turn.advantages[-1][1] == mean:
-                length += turn.advantages.pop()[0]
+            if turn.advantages:
+                previous_length, previous_mean = turn.advantages[-1]
+                if previous_mean == mean:
+                    turn.advantages.pop()
+                    length += previous_length
             turn.advantages.append((length, mean))
 
 

@@ -25,7 +25,7 @@ class Credited:
 
     paths: list[Path]
     metrics: dict[str, float]
-    """Those of its critic, if it has one."""
+    """The metrics of the credit rule's critic, if it has one."""
 
 
 class Updater:
@@ -86,7 +86,10 @@ class Updater:
 
 
 def _paths_to_imitate(demonstrations: Sequence[Tree], beside: Sequence[Path]) -> list[Path]:
-    """They join the sampled paths' groups, so that no minibatch holds demonstrations alone."""
+    """Make a path of each demonstration.
+
+    They join the groups of the sampled paths, so that no minibatch holds demonstrations alone.
+    """
     groups = [*dict.fromkeys(path.group for path in beside)] or [0]
     return [
         replace(Path.per_episode(tree.episodes()[0], 1.0, group=group), demonstration=True)
@@ -95,5 +98,5 @@ def _paths_to_imitate(demonstrations: Sequence[Tree], beside: Sequence[Path]) ->
 
 
 def _as_plain_number(value: float) -> float:
-    """A part may give a tensor or a NumPy number, which JSON cannot hold."""
+    """Turn a metric into an int or a float, since JSON cannot hold a tensor or a NumPy number."""
     return value if isinstance(value, int) else float(value)

@@ -21,7 +21,7 @@ class Validator:
 
     config: TrainConfig
     tasks: list[Task]
-    """With none, it does nothing."""
+    """The held-out tasks. If there are none, validation is skipped."""
     model: TrainedModel
     state: TrainState
     collector: RolloutCollector
@@ -64,7 +64,7 @@ class Validator:
         return [root.tree for root in roots]
 
     def _keep_example(self, trees: list[Tree]) -> None:
-        """Keep the first and the latest transcript of one task, which at best failed at first."""
+        """Keep one task's first and latest transcript. Prefer a task that failed at first."""
         episodes = [tree.episodes()[0] for tree in trees]
         if not self.state.validations:
             failed = (number for number, episode in enumerate(episodes) if not episode.success)

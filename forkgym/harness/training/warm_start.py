@@ -30,7 +30,8 @@ def check(config: TrainConfig, algorithm: Algorithm) -> None:
             f"The recipe {config.algo!r} is supervised itself, so it takes no warm_start. Set "
             "warm_start.steps=0."
         )
-    if place()[1] > 1:
+    _, world_size = place()
+    if world_size > 1:
         raise UsageError(
             "warm_start runs in one process. On several ranks, run forkgym sft, and then "
             "forkgym train with that run as --model and with warm_start.steps=0."

@@ -45,14 +45,15 @@ def write_report(source: RunData, path: str, most: int) -> str:
         raise UsageError(f"A report's name must end in .html, unlike {path}.")
     tasks: dict[str, Any] = {}
     for name, index in source.indexes.items():
-        while not (found := index.rows())["whole"]:
-            pass
+        found = index.rows()
+        while not found["whole"]:  # each call reads a further part of the file
+            found = index.rows()
         tasks[name] = found
-    latest = [
-        (name, offset)
-        for name, found in tasks.items()
-        for offset in {row[0]: row[1] for row in found["rows"]}.values()
-    ]
+    latest: list[tuple[str, int]] = []
+    for name, found in tasks.items():
+        # A later row with the same key replaces the earlier one.
+        offsets = {key: offset for key, offset, *_ in found["rows"]}
+        latest += [(name, offset) for offset in offsets.values()]
     count = min(most, len(latest))
     chosen = [latest[number * len(latest) // count] for number in range(count)]
     trees = {f"{name}:{offset}": source.tree(name, offset) for name, offset in chosen}

@@ -114,7 +114,8 @@ class Index:
             key = tree.meta.get("index", start)
             self._rows.append(_row(tree_store.score_row(tree, start), key, tree.meta.get("step")))
             end = stop
-            if not (is_whole := time.monotonic() < deadline):
+            if time.monotonic() >= deadline:
+                is_whole = False
                 break
         self._read = (end, _mark(self.path, end))
         return is_whole
@@ -163,8 +164,10 @@ def _written(value: object, indent: int | None = 2) -> str:
 
 def _message(message: Message) -> dict[str, Any]:
     def written(call: ToolCall) -> str:
+        if call.error:
+            return call.text or call.name
         arguments = ", ".join(f"{k}={_written(v, None)}" for k, v in call.arguments.items())
-        return call.text or call.name if call.error else f"{call.name}({arguments})"
+        return f"{call.name}({arguments})"
 
     plain = {
         key: getattr(message, key) for key in ("role", "content", "reasoning", "name", "is_error")
@@ -178,8 +181,8 @@ def _turn(turn: Turn) -> dict[str, Any]:
     return {name: getattr(turn, name) for name in plain} | {
         "prompt": [*map(_message, turn.prompt)],
         "seen": [*map(_message, turn.seen())] if turn.history or turn.follows else [],
-        "message": turn.message and _message(turn.message),
-        "details": (turn.details and _written(turn.details)) or "",
+        "message": _message(turn.message) if turn.message else None,
+        "details": _written(turn.details) if turn.details else "",
         "observation": [*map(_message, turn.observation)],
         "advantage": fmean([v for _, v in trained], [n for n, _ in trained]) if trained else None,
     }

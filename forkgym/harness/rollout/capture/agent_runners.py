@@ -21,6 +21,7 @@ from forkgym.harness.rollout.capture.wrong_endpoint import only_own_endpoint
 
 _GRACE_SECONDS = 2.0
 _KEPT_BYTES = 2**16
+_STDIN, _STDOUT, _STDERR = 0, 1, 2
 
 
 class CrashAfterRefusal(EnvError):
@@ -94,15 +95,14 @@ class Command:
 
     def __post_init__(self) -> None:
         if not shutil.which(program := self.words[0]):
-            how = f"Give {program}:FUNCTION, or the command 'python {program}'."
-            raise UsageError(
-                f"agent: there is no program {program!r} to run. {how * program.endswith('.py')}"
-            )
+            hint = ""
+            if program.endswith(".py"):
+                hint = f"Give {program}:FUNCTION, or the command 'python {program}'."
+            raise UsageError(f"agent: there is no program {program!r} to run. {hint}")
 
     async def __call__(self, task: Task, base_url: str) -> Any:
-        direct = ",".join(
-            filter(None, [os.getenv("no_proxy") or os.getenv("NO_PROXY"), "127.0.0.1"])
-        )
+        unproxied = os.getenv("no_proxy") or os.getenv("NO_PROXY")
+        direct = f"{unproxied},127.0.0.1" if unproxied else "127.0.0.1"
         variables = os.environ | {"no_proxy": direct, "NO_PROXY": direct}
         variables |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), base_url)
         variables["OPENAI_API_KEY"] = os.getenv("OPENAI_API_KEY") or "none"
@@ -118,12 +118,14 @@ class Command:
             await uninterrupted(output.stop())
         if output.code:
             ending = f"status {output.code}" if output.code > 0 else f"signal {-output.code}"
-            raise CrashAfterRefusal(f"The agent ended with {ending}: {output.last_line(2):.300}")
+            complaint = output.last_line(_STDERR)
+            raise CrashAfterRefusal(f"The agent ended with {ending}: {complaint:.300}")
+        last_line = output.last_line(_STDOUT)
         try:
-            return json.loads(output.last_line(1))
+            return json.loads(last_line)
         except (ValueError, RecursionError):
             raise EnvError(
-                f"The agent must end with its reward as JSON, not {output.last_line(1)!r:.80}."
+                f"The agent must end with its reward as JSON, not {last_line!r:.80}."
             ) from None
 
 
@@ -136,7 +138,7 @@ class _Output(asyncio.SubprocessProtocol):
     def __init__(self) -> None:
         self.exited, self._drained = asyncio.Event(), asyncio.Event()
         self.code: int | None = None
-        self._tails = {1: b"", 2: b""}
+        self._tails = {_STDOUT: b"", _STDERR: b""}
         self._process: asyncio.SubprocessTransport | None = None
 
     async def start(self, words: Sequence[str], variables: dict[str, str]) -> None:
@@ -145,7 +147,8 @@ class _Output(asyncio.SubprocessProtocol):
         )
 
     def send(self, data: bytes) -> None:
-        stdin: Any = self._process and self._process.get_pipe_transport(0)
+        assert self._process is not None
+        stdin: Any = self._process.get_pipe_transport(_STDIN)
         if not stdin.is_closing():
             stdin.write(data)
             stdin.close()

@@ -58,10 +58,10 @@ class CapturedBranch(Branch):
         except (EnvError, PolicyError) as error:
             # An agent may crash when a call is refused for a spent budget. The model spent that
             # budget, so the episode is scored and is not an error.
-            if not (isinstance(error, CrashAfterRefusal) and recording.refusal):
-                problem = str(error)
-            else:
+            if isinstance(error, CrashAfterRefusal) and recording.refusal:
                 details = {"ended_by_refusal": True, "failure": str(error)}
+            else:
+                problem = str(error)
         turns = recording.turns()
         if not (turns or problem or recording.refusal):
             problem = "The agent made no call to its base URL."
@@ -69,9 +69,13 @@ class CapturedBranch(Branch):
         if problem:
             last.error = problem
         else:
-            last.rewards, last.reward, last.success = rewards, sum(rewards.values()), success
-            last.reason, last.details = recording.refusal or last.reason, details
-            last.truncated, last.terminated = bool(last.reason), not last.reason
+            last.rewards = rewards
+            last.reward = sum(rewards.values())
+            last.success = success
+            last.details = details
+            last.reason = recording.refusal or last.reason
+            last.truncated = bool(last.reason)
+            last.terminated = not last.truncated
         self.discarded_tokens = self.sampled_tokens - sum(turn.sampled_tokens for turn in turns)
         for turn in turns or [last]:
             self._add(turn)

@@ -15,10 +15,16 @@ from forkgym.core.task import digest
 from forkgym.core.tree import Turn
 
 _UNSUPPORTED = ("functions", "logit_bias", "logprobs", "audio", "continue_final_message")
-_Stops = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) and value else value or ()),
-]
+
+
+def _as_stop_list(stop: Any) -> Any:
+    """A request's `stop` may be empty, one string, or a list of strings."""
+    if not stop:
+        return ()
+    return [stop] if isinstance(stop, str) else stop
+
+
+_Stops = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_stop_list)]
 
 
 class BadRequest(Exception):
@@ -70,9 +76,9 @@ class ChatRequest(BaseModel):
             raise BadRequest(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
         except (ValueError, RecursionError, AttributeError):
             raise BadRequest("the body is no JSON object") from None
-        if refused := [name for name in _UNSUPPORTED if data.get(name)]:
-            name = refused[0]
-            raise BadRequest(f"{name} is not supported")
+        for name in _UNSUPPORTED:
+            if data.get(name):
+                raise BadRequest(f"{name} is not supported")
         return ask
 
     @property
@@ -95,7 +101,9 @@ class ChatRequest(BaseModel):
             try:
                 message = _message(given)
                 names |= {call.id: call.name for call in message.tool_calls}
-                name = names.get(message.tool_call_id, message.name) * (message.role == "tool")
+                name = ""
+                if message.role == "tool":
+                    name = names.get(message.tool_call_id, message.name)
             except (ValueError, TypeError, AttributeError) as error:
                 raise BadRequest(f"messages.{place}: {error}") from None
             messages.append(dataclasses.replace(message, name=name))
@@ -127,13 +135,14 @@ class Choice(NamedTuple):
     @classmethod
     def of(cls, turn: Turn, ask: ChatRequest, seed: int) -> "Choice":
         """The reply for a sampled turn. As on any server, a broken or cut-off call becomes text."""
-        said, finish = turn.message, "length" if turn.truncated else "stop"
+        said = turn.message
+        finish = "length" if turn.truncated else "stop"
         assert said is not None
         text, calls = said.content, said.tool_calls
         if turn.truncated or any(call.error for call in calls):
             text, calls = chat_dicts.written(said, PYTHON_CALLS), ()
         kept = calls if ask.parallel_tool_calls else calls[:1]
-        end = min((at for stop in ask.stop if (at := text.find(stop)) >= 0), default=len(text))
+        end = min((text.index(stop) for stop in ask.stop if stop in text), default=len(text))
         is_verbatim = end == len(text) and kept == calls
         message = Message(
             "assistant",
@@ -150,7 +159,9 @@ class Choice(NamedTuple):
     def wire(self) -> chat_dicts.Wire:
         """The message as it stands in the response's JSON."""
         (written,) = chat_dicts.with_native_calls([self.message], json_arguments=True)
-        return written | {"content": self.message.content or (None if self.calls else "")}
+        if self.calls and not self.message.content:
+            return written | {"content": None}
+        return written | {"content": self.message.content}
 
     @property
     def calls(self) -> bool:
@@ -159,7 +170,9 @@ class Choice(NamedTuple):
 
 def completion(ask: ChatRequest, answers: Sequence[tuple[Turn, Choice]], id: str) -> dict[str, Any]:
     """The body of the response to a request, with one choice for each answer."""
-    asked, written = answers[0][0].prompt_tokens, sum(turn.sampled_tokens for turn, _ in answers)
+    first_turn, _ = answers[0]
+    asked = first_turn.prompt_tokens
+    written = sum(turn.sampled_tokens for turn, _ in answers)
     return {
         "id": f"chatcmpl-{id}",
         "object": "chat.completion",
@@ -203,9 +216,9 @@ def _message(given: dict[str, Any]) -> Message:
     fields |= {key: str(given.get(key) or "") for key in ("name", "tool_call_id")}
     if not isinstance(fields["reasoning_content"], str | None):
         raise ValueError("reasoning_content must be text")
-    return Message.from_dict(
-        fields | ({"role": "system"} if given.get("role") == "developer" else {})
-    )
+    if fields["role"] == "developer":
+        fields["role"] = "system"
+    return Message.from_dict(fields)
 
 
 def _no_constant(name: str) -> None:

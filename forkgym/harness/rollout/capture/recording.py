@@ -66,7 +66,8 @@ class Recording:
         calls = []
         for _ in range(ask.n):
             # A call is seeded by its content, so the timing of concurrent calls changes no draw.
-            self._asked[key := digest(marks[-1], ask.offered())] += 1
+            key = digest(marks[-1], ask.offered())
+            self._asked[key] += 1
             seed = derive_seed(self._seed, key, self._asked[key])
             calls.append(self._call(ask, messages[end:], follows, marks[-1], seed))
         answers = await gather(calls)
@@ -78,14 +79,16 @@ class Recording:
         budgets = self._budgets
         if self._abandoned > budgets.max_turns:
             raise EnvError("The agent keeps giving up on its calls. Raise its client's timeout.")
-        if (place := len(self._turns)) - self._abandoned >= budgets.max_turns:
+        place = len(self._turns)
+        if place - self._abandoned >= budgets.max_turns:
             raise self._refused("max_turns")
         self._turns.append(None)
         async with self._order:
             most = room = budgets.sampling.max_tokens
             if budgets.max_episode_tokens:
                 used = sum(turn.sampled_tokens for turn in self._turns if turn)
-                if (room := min(most, budgets.max_episode_tokens - used)) <= 0:
+                room = min(most, budgets.max_episode_tokens - used)
+                if room <= 0:
                     raise self._refused("episode_tokens")
             own = {
                 "max_tokens": min(room, ask.limit or room),
@@ -153,7 +156,8 @@ class Recording:
     def _warn(self, ask: ChatRequest) -> None:
         sampling, notes = self._budgets.sampling, {}
         for name in _SAMPLING:
-            if getattr(ask, name, None) not in (None, own := getattr(sampling, name, 0)):
+            own = getattr(sampling, name, 0)
+            if getattr(ask, name, None) not in (None, own):
                 notes[name] = f"The agent's {name} is not used: the run samples with {own}."
         if getattr(ask, "chat_template_kwargs", None):
             notes["template"] = (

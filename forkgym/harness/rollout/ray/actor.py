@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -88,7 +89,7 @@ class Actor:
         self._taskset = taskset = taskset_of(config, objects)
         await taskset.load()
         self._agent = agent_of(config, taskset)
-        self._slots = asyncio.Semaphore(-(-config.concurrency // config.ray.workers))
+        self._slots = asyncio.Semaphore(math.ceil(config.concurrency / config.ray.workers))
         self._vocabulary = None
         if by_tokens:
             self._relay.max_context, renderer = limit, Renderer.load(config.model, config.chat)

@@ -114,7 +114,8 @@ class Workers:
                     return [tree_format.loads(line) for line in lines]
                 finally:
                     member.jobs -= 1
-                    for call in self._jobs.pop(job)[1]:
+                    _, calls = self._jobs.pop(job)
+                    for call in calls:
                         call.cancel()
         raise ForkgymError(
             f"A task's worker has died {_TRIES} times. Its environment may crash it."
@@ -130,7 +131,7 @@ class Workers:
         options = {"num_cpus": 0, "scheduling_strategy": node}
         calls = self._config.concurrency + 1000
         member = _Member(ray.remote(Actor).options(**options, max_concurrency=calls).remote())
-        limit = self._sampler and self._sampler.max_context
+        limit = self._sampler.max_context if self._sampler else None
         opening = member.call("open", self._config, self._objects, bool(self._sampler), limit)
         member.opening = asyncio.create_task(opening)
         member.relaying = asyncio.create_task(self._relay(member))
@@ -151,15 +152,16 @@ class Workers:
             while self._sampler:
                 for call in await member.call("fetch"):
                     if call.job in self._jobs:
-                        calls = self._jobs[call.job][1]
-                        calls.add(task := asyncio.create_task(self._answer(member, call)))
+                        _, calls = self._jobs[call.job]
+                        task = asyncio.create_task(self._answer(member, call))
+                        calls.add(task)
                         task.add_done_callback(calls.discard)
         except ray.exceptions.RayError:
             ray.kill(member.actor)  # so its jobs fail and replace it, and do not wait for ever
 
     async def _answer(self, member: _Member, call: Call) -> None:
         assert self._sampler is not None
-        usage = self._jobs[call.job][0]
+        usage, _ = self._jobs[call.job]
         affinity.set(call.tree)
         answer: Any
         try:
@@ -176,7 +178,8 @@ async def started_workers(
     config: RunConfig, objects: LiveObjects, taskset: TaskSet, policy: Policy
 ) -> AsyncIterator[Workers]:
     """Start the run's workers, connecting to Ray first if need be, and stop them at the end."""
-    if is_own := not ray.is_initialized():
+    is_own = not ray.is_initialized()
+    if is_own:
         await uninterrupted(asyncio.to_thread(_connect, config.ray.address))
     # A worker is sent the growth rule with each job, and needs no other part.
     sent = replace(objects, eval_data=None, parts={})

@@ -47,7 +47,8 @@ def read_chat(row: Task) -> Tree:
         if not any(message.content.strip() for message, _ in said[: taught[0]]):
             raise ValueError("its first reply follows no prompt. To keep it, give it a weight of 0")
         for place in taught:
-            _check(said[place][0], tools)
+            reply, _ = said[place]
+            _check(reply, tools)
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
         reason = str(error) if type(error) is ValueError else describe(error)
         raise UsageError(f"{row.origin}: {reason}.") from None

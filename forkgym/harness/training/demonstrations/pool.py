@@ -52,9 +52,8 @@ class Demonstrations:
         self._config, self._taskset, self._tasks = config, taskset, tasks
         self._sources = config.demonstrations or (ORACLE,)
         # No held-out task is imitated, even if it is not validated on, and no variant of one.
-        self._reserved = _marks([*held, *taskset.tasks]) - _marks(tasks) | _marks(
-            taskset.reserved()
-        )
+        not_trained_on = _marks([*held, *taskset.tasks]) - _marks(tasks)
+        self._reserved = not_trained_on | _marks(taskset.reserved())
         self._has_rewards = False
         self._warned: set[str] = set()
         self.skipped: Counter[str] = Counter()
@@ -117,7 +116,7 @@ class Demonstrations:
                 "Warning: a demonstration is left out where %s. First: %s%s",
                 reason,
                 where,
-                detail and f" ({detail})",
+                f" ({detail})" if detail else "",
             )
 
     async def _play(self, tasks: list[Task], place: int) -> list[Episode]:
@@ -152,9 +151,8 @@ class Demonstrations:
             yield from self._episodes(source)
         else:
             # With an environment, `columns` is for its data.
-            for row in read_chats(
-                source, self._config.columns if self._config.env == NO_ENV else {}
-            ):
+            columns = self._config.columns if self._config.env == NO_ENV else {}
+            for row in read_chats(source, columns):
                 arguments = row.get("chat_template_kwargs")
                 if arguments and arguments != self._config.chat.template_args:
                     raise UsageError(
@@ -180,8 +178,11 @@ class Demonstrations:
                 turns = episode.turns
                 if turns and turns[-1].reason in CUT_OFF and not turns[-1].observation:
                     turns = turns[:-1]
-                said = [m.to_dict() for m in turns[-1].conversation()] if turns else []
-                if said and (mark := digest(said)) not in seen:
+                if not turns:
+                    continue
+                said = [message.to_dict() for message in turns[-1].conversation()]
+                mark = digest(said)
+                if said and mark not in seen:
                     seen.add(mark)
                     pool = "good" if episode.is_good(self._config.min_reward) else "failed"
                     yield pool, Demonstration(tree.task, Episode(turns, turns[-1])), mark

@@ -30,7 +30,8 @@ def as_sampled(
     renderer = memory.renderer
     assert renderer is not None
     tree, last, copies = Tree(task), None, dict[Turn | None, Turn]()
-    for given in episode.turns if memory.context.summarises else acts(episode.turns):
+    originals = episode.turns if memory.context.summarises else acts(episode.turns)
+    for given in originals:
         assert given.message is not None
         tools = offered(given)
         turn = copies[given] = Turn(
@@ -43,7 +44,8 @@ def as_sampled(
             **{name: getattr(given, name) for name in _COPIED},
         )
         if given.kind == "captured":
-            turn.history, turn.follows = given.history, given.follows and copies[given.follows]
+            turn.history = given.history
+            turn.follows = copies[given.follows] if given.follows else None
         else:
             memory.recall(turn)
         _spell(renderer, renderer.rendered(turn), is_whole=UNFINISHED not in given.marks)
