@@ -12,32 +12,39 @@ from forkgym.envs.builtin.code.examination import examine
 from forkgym.envs.sandbox.base import Sandbox
 
 _SHOWN = 400
+"""The most characters of a test, an error or an output that feedback quotes."""
 _DECIMAL = re.compile(r"[-+]?\d+\.\d+")
 
 
 @dataclass
 class Marks:
-    """What the tests said, in order. It may stop early, and those that did not run have failed."""
+    """The results of one attempt's tests. Testing may stop early, and tests not run have failed."""
 
     visible: int
+    """How many of the first tests give feedback to the model."""
     thorough: bool
-    """Go on after a failure, to count the tests that pass."""
+    """Whether to go on after a failure, to count the tests that pass."""
     failures: list[str | None] = field(default_factory=list)
+    """For each test that ran, in order, why it failed, or None if it passed."""
     unloaded: str = ""
-    """Why no test could run."""
+    """The reason that no test could run, or empty if the code loaded."""
     timed_out: bool = False
 
     @property
     def settled(self) -> bool:
-        return not self.thorough and len(self.failures) >= self.visible and any(self.failures)
+        """Whether testing can stop, since more tests would change neither score nor feedback."""
+        if self.thorough:
+            return False
+        return len(self.failures) >= self.visible and any(self.failures)
 
     @property
     def feedback(self) -> str:
-        """Nothing of a hidden test is in it. Empty if there is nothing to mend."""
+        """The failures to show the model, or empty. It reveals nothing of a hidden test."""
         return self.unloaded or "\n\n".join(filter(None, self.failures[: self.visible]))
 
 
 async def run_calls(sandbox: Sandbox, task: Task, code: str, marks: Marks) -> None:
+    """Run the tests that call the solution's functions, and record the results in `marks`."""
     files = {"prompt.py": task["prefix"], "solution.py": code}
     if task["prefix"] and _is_body(code):
         files = {"solution.py": task["prefix"] + code}
@@ -53,7 +60,8 @@ async def run_calls(sandbox: Sandbox, task: Task, code: str, marks: Marks) -> No
                 why = f"It did not finish ({report['ended']})."
                 marks.timed_out = report.get("stopped") == "time"
             printed = report.get("printed", "").strip()
-            printed = f"\nIt printed:\n{clipped(printed, _SHOWN)}" if printed else ""
+            if printed:
+                printed = f"\nIt printed:\n{clipped(printed, _SHOWN)}"
             if "unloaded" in report or (why and not loaded):
                 marks.unloaded = f"The code could not be loaded. {str(why)[:_SHOWN]}{printed}"
             elif "test" in report or why:
@@ -67,14 +75,18 @@ async def run_calls(sandbox: Sandbox, task: Task, code: str, marks: Marks) -> No
 async def run_program(
     sandbox: Sandbox, task: Task, code: str, marks: Marks, tolerance: float
 ) -> None:
-    """Each test has a sandbox of its own, which gets the input and nothing else."""
+    """Run the solution as a program on each test's input, and record the results in `marks`.
+
+    Each test has a fresh sandbox, which gets the input and nothing else.
+    """
     for test in task["tests"]:
-        room = sandbox.limits.output_kb + max(map(len, test["output"])) // 256
+        # Raise the output limit by four bytes for each character of the longest right output.
+        output_kb = sandbox.limits.output_kb + max(map(len, test["output"])) // 256
         result = await sandbox.arun(
             ["python", "solution.py"],
             stdin=test["input"],
             files={"solution.py": code},
-            limits=sandbox.limits.model_copy(update={"output_kb": room}),
+            limits=sandbox.limits.model_copy(update={"output_kb": output_kb}),
         )
         if not result.ending and any(_same(result.stdout, o, tolerance) for o in test["output"]):
             marks.failures.append(None)
@@ -94,27 +106,33 @@ async def run_program(
 
 
 def _is_body(code: str) -> bool:
-    """Whether it goes on from the prompt's signature, as a completion model's does."""
+    """Whether the code continues the prompt's signature, as a completion model's code does."""
     lines = (line for line in code.splitlines() if line.strip())
-    return next(lines, "")[:1].isspace()
+    first_line = next(lines, "")
+    return first_line[:1].isspace()
 
 
 def _same(printed: str, expected: str, tolerance: float) -> bool:
-    """Word for word and line for line, whatever the spaces and empty lines."""
-    ours, theirs = (
-        [line.split() for line in text.split("\n") if line.strip()] for text in (printed, expected)
-    )
-    return [*map(len, ours)] == [*map(len, theirs)] and all(
+    """Whether two outputs match word for word and line for line, ignoring extra white space."""
+    printed_lines, expected_lines = _words_by_line(printed), _words_by_line(expected)
+    if list(map(len, printed_lines)) != list(map(len, expected_lines)):
+        return False
+    return all(
         word == wanted or _close(word, wanted, tolerance)
-        for line, wanted_line in zip(ours, theirs, strict=True)
+        for line, wanted_line in zip(printed_lines, expected_lines, strict=True)
         for word, wanted in zip(line, wanted_line, strict=True)
     )
 
 
+def _words_by_line(text: str) -> list[list[str]]:
+    return [line.split() for line in text.split("\n") if line.strip()]
+
+
 def _close(word: str, wanted: str, tolerance: float) -> bool:
+    """Whether `wanted` is a decimal, and `word` a number within the tolerance of it."""
+    if not tolerance or not _DECIMAL.fullmatch(wanted):
+        return False
     try:
-        return bool(tolerance and _DECIMAL.fullmatch(wanted)) and math.isclose(
-            float(word), float(wanted), rel_tol=tolerance, abs_tol=tolerance
-        )
+        return math.isclose(float(word), float(wanted), rel_tol=tolerance, abs_tol=tolerance)
     except ValueError:
         return False

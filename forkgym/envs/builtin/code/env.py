@@ -44,6 +44,29 @@ class Code(Benchmark):
         limits: Mapping[str, Any] | None = None,
         packages: Sequence[str] = (),
     ) -> None:
+        """Make an environment in which the model writes Python and may revise it after feedback.
+
+        Args:
+            data: The problems, such as a file of HumanEval, MBPP, APPS or CodeContests. Without
+                data, the tasks are generated one-line functions.
+            attempts: The most replies in an episode.
+            visible_tests: How many of the first tests give feedback. By default they are the
+                task's samples, or else its first test. One test always stays hidden.
+            partial_credit: Whether an attempt's score is the share of tests that it passes.
+                Otherwise the score is 1 if it passes them all, and 0 if not.
+            tolerance: The relative and absolute tolerance for decimals in a program's output.
+            skip_untested: Whether to leave out rows without tests, instead of refusing them.
+            examples: Whether to show two worked examples in the prompt.
+            sandbox: "bubblewrap", "unconfined", a `Sandbox`, or a subclass as "FILE.py:Class".
+            limits: The sandbox limits to change, such as `{"seconds": 30}`.
+            packages: Further installed packages that code in the sandbox may import.
+
+        Raises:
+            UsageError: If an argument has the wrong type or value.
+
+        Example:
+            env = Code(data="HumanEval.jsonl.gz", attempts=1)
+        """
         self._use(data)
         self.attempts = attempts
         self.visible_tests = visible_tests
@@ -55,12 +78,12 @@ class Code(Benchmark):
             self.worked_examples = _EXAMPLES
 
     def _generate(self, split: str, index: int) -> dict[str, Any]:
-        (made,) = exercises.draw(random.Random(f"{split}-{index}"), split, 1)
+        (exercise,) = exercises.draw(random.Random(f"{split}-{index}"), split, 1)
         return {
-            "prompt": made.head,
-            "entry_point": made.name,
-            "solution": made.right,
-            "tests": made.tests,
+            "prompt": exercise.head,
+            "entry_point": exercise.name,
+            "solution": exercise.right,
+            "tests": exercise.tests,
         }
 
     def prepare_tasks(self, rows: Sequence[Task]) -> list[Task]:
@@ -71,6 +94,7 @@ class Code(Benchmark):
         return [task for task in tasks if "tests" in task]
 
     def _read(self, row: Task) -> dict[str, Any]:
+        """Read a row's problem. A row without tests gives no fields if it may be skipped."""
         try:
             return problems.read_problem(row)
         except problems.UntestedError:
@@ -101,9 +125,10 @@ class Code(Benchmark):
             await attempts.run_program(self.sandbox, self.task, code, marks, self.tolerance)
         share = marks.failures.count(None) / len(self.task["tests"])
         score = share if self.partial_credit else float(share == 1)
-        # The change, so that an episode's rewards add up to its last attempt's score, and
-        # repeating an attempt earns nothing.
-        self.reward(score - (self.scores[-1] if self.scores else 0), "tests")
+        # The reward is the change in score, so that an episode's rewards add up to its last
+        # attempt's score, and repeating an attempt earns nothing.
+        previous_score = self.scores[-1] if self.scores else 0
+        self.reward(score - previous_score, "tests")
         self.scores.append(score)
         self.add_details(attempt_score=score, solved_at_first_attempt=self.scores[0] == 1)
         self.add_details(timed_out=marks.timed_out)
@@ -112,6 +137,7 @@ class Code(Benchmark):
         return marks.feedback or "No visible test failed."
 
     def score(self, answer: str) -> Score:
+        # `respond` has already paid for the tests.
         return {"success": self.scores[-1] == 1, "tests": 0.0}
 
     @staticmethod
@@ -120,7 +146,7 @@ class Code(Benchmark):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """The benchmark's reference solution."""
+        """Reply with the benchmark's reference solution."""
         if not task["solution"]:
             raise NotImplementedError("the task has no reference solution")
         return Message("assistant", problems.fenced(task["solution"]))

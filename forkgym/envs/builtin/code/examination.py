@@ -1,4 +1,4 @@
-"""Tests in one sandbox, the solution in another, and forkgym passing plain data between them."""
+"""Run the tests in one sandbox and the solution in another, passing plain data between them."""
 
 import json
 from collections.abc import AsyncGenerator, Mapping
@@ -12,15 +12,24 @@ from forkgym.envs.sandbox.files import Files
 from forkgym.envs.sandbox.process import Process
 
 _RESULTS_KB = 2**16
-"""For all that a solution returns. What it prints is cut inside its sandbox."""
+"""The limit on all that a solution returns. What it prints is cut inside its sandbox."""
 
 
 async def examine(
     sandbox: Sandbox, runner: str, job: Mapping[str, Any], tests: Files, solution: Files | None
 ) -> AsyncGenerator[dict[str, Any], None]:
-    """Yields the runner's reports; and `{"ended": why}` if either side stops before the last.
+    """Run the tests, and yield the test runner's reports.
 
-    Without `solution`, the runner imports the code under test itself.
+    If either side stops before the caller has finished reading, the last report is
+    `{"ended": why, "stopped": limit}`.
+
+    Args:
+        sandbox: The sandbox that both sides run in, each in a separate instance.
+        runner: The module of `forkgym.envs.sandbox.guest` that runs the tests.
+        job: The runner's instructions, which are sent as JSON.
+        tests: The files in the runner's sandbox.
+        solution: The files in the solution's sandbox. With None, the runner imports the code under
+            test itself.
     """
     await sandbox.check()
     limits = sandbox.limits.model_copy(update={"output_kb": _RESULTS_KB})
@@ -31,33 +40,37 @@ async def examine(
                 guest.command("plain", *modules), files=files, limits=limits, clock="lines"
             )
             process = await stack.enter_async_context(opening)
-            # Files that fill the disk are the agent's doing.
-            if (
-                await process.read_line() is None
-                and (result := await process.finish()).stopped != "disk"
-            ):
-                raise EnvError(f"The tests did not start: {result.stderr[-300:] or result.ending}")
+            if await process.read_line() is None:
+                result = await process.finish()
+                # Files that fill the disk are the agent's doing, and no error of the environment.
+                if result.stopped != "disk":
+                    cause = result.stderr[-300:] or result.ending
+                    raise EnvError(f"The tests did not start: {cause}")
             return process
 
-        last = tester = await started(tests, "remote", runner)
-        solver, reply = None, json.dumps(job).encode()
+        tester = await started(tests, "remote", runner)
+        solver = None  # started when the tests first call the solution
+        first_to_stop = tester
+        reply = json.dumps(job).encode()
         while (line := await tester.ask(reply)) is not None:
-            if "ask" not in (report := _read(line)) or solution is None:
+            report = _read(line)
+            if "ask" not in report or solution is None:
                 yield report
                 reply = b"null"
                 continue
             solver = solver or await started(solution, "solution")
             if (answer := await solver.ask(line)) is None:
-                last = solver
+                first_to_stop = solver
                 break
             reply = answer
-        result = await last.finish()
+        result = await first_to_stop.finish()
         yield {"ended": result.ending or "the program exited", "stopped": result.stopped}
 
 
 def _read(line: bytes) -> dict[str, Any]:
+    """Parse one line of the runner's output as a report."""
     try:
         report = json.loads(line)
-    except (ValueError, RecursionError):  # code under test that shares the runner's process
+    except (ValueError, RecursionError):  # code under test may share the runner's process
         report = None
     return report if isinstance(report, dict) else {"ended": "the report was overwritten"}

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# Name, docstring, the expression returned, and bugs as replacements in it. K is a drawn number.
+# Each row has a name, a docstring, the expression returned, and its bugs as "right|wrong|wrong":
+# a piece of the expression and what may replace it. K stands for a drawn number.
 _LISTS = (
     ("count_above", "How many numbers are greater than K.", "sum(n > K for n in xs)", "> |>= |< "),
     ("sum_below", "The sum of the numbers under K.", "sum(n for n in xs if n < K)", "< |<= |> "),
@@ -32,22 +33,36 @@ _CASES = 8
 
 @dataclass(frozen=True)
 class Exercise:
+    """A generated function, with a right body, a body that has a bug, and tests."""
+
     name: str
     head: str
     """The signature and the docstring."""
     right: str
     wrong: str
     tests: list[str]
-    """The wrong body fails the first of them, and another."""
+    """Assert statements. The wrong body fails at least the first two."""
 
 
 def draw(rng: random.Random, split: str, count: int) -> list[Exercise]:
-    """Different functions. No function of the test split occurs in training."""
-    kinds = [k for i, k in enumerate(_LISTS + _TEXTS) if (i % 4 == 1) == (split == "test")]
-    return [_exercise(rng, kind) for kind in rng.sample(kinds, count)]
+    """Draw `count` different functions. No function of the test split occurs in training."""
+    kinds = _LISTS + _TEXTS
+    held_out = kinds[1::4]
+    if split == "test":
+        choices = list(held_out)
+    else:
+        choices = [kind for kind in kinds if kind not in held_out]
+    return [_exercise(rng, kind) for kind in rng.sample(choices, count)]
+
+
+def _random_input(rng: random.Random, argument: str) -> list[int] | str:
+    if argument == "xs":
+        return rng.choices(range(12), k=rng.randint(3, 9))
+    return " ".join(rng.choices(_WORDS, k=rng.randint(2, 8)))
 
 
 def _exercise(rng: random.Random, kind: Sequence[str]) -> Exercise:
+    """Draw K, a bug and inputs, until two inputs expose the bug and the right outputs vary."""
     name, summary, expression, bugs = kind
     argument = "xs" if kind in _LISTS else "s"
     while True:
@@ -55,16 +70,13 @@ def _exercise(rng: random.Random, kind: Sequence[str]) -> Exercise:
         good, *bad = bugs.split("|")
         right = expression.replace("K", number)
         wrong = expression.replace(good, rng.choice(bad), 1).replace("K", number)
-        inputs: list[Any] = [
-            rng.choices(range(12), k=rng.randint(3, 9))
-            if argument == "xs"
-            else " ".join(rng.choices(_WORDS, k=rng.randint(2, 8)))
-            for _ in range(_CASES)
-        ]
-        # These expressions are this file's own, and never a model's.
-        solve, fumble = (eval(f"lambda {argument}: {body}") for body in (right, wrong))
-        inputs.sort(key=lambda value: solve(value) == fumble(value))
-        if solve(inputs[1]) != fumble(inputs[1]) and len({str(solve(x)) for x in inputs}) > 2:
+        inputs: list[Any] = [_random_input(rng, argument) for _ in range(_CASES)]
+        # `eval` is safe here: the expressions come from this file, and never from a model.
+        solve, buggy = (eval(f"lambda {argument}: {body}") for body in (right, wrong))
+        # The inputs that expose the bug go first.
+        inputs.sort(key=lambda value: solve(value) == buggy(value))
+        exposed_twice = solve(inputs[1]) != buggy(inputs[1])
+        if exposed_twice and len({str(solve(x)) for x in inputs}) > 2:
             return Exercise(
                 name,
                 f'def {name}({argument}):\n    """{summary.replace("K", number)}"""\n',

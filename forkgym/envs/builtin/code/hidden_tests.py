@@ -21,12 +21,14 @@ _EXCUSES = ("skip", "skipif", "skipIf", "skipUnless", "xfail", "expectedFailure"
 
 
 class Verdict(NamedTuple):
+    """The result of running a task's hidden tests."""
+
     share: float
-    """Of the tests, those that passed."""
+    """The share of the tests that passed."""
     failure: str
-    """The first; empty only if all is well."""
+    """The first failure. It is empty only if every test passed and the run ended well."""
     collected: bool
-    """pytest came as far as running a test."""
+    """Whether pytest came as far as running a test."""
 
 
 def check_tests(hidden: Folder, isolated: bool) -> None:
@@ -42,20 +44,25 @@ def check_tests(hidden: Folder, isolated: bool) -> None:
                     f"hidden/{path}, line {node.lineno}: every hidden test must run and pass, so "
                     f"remove the {node.attr}, or the test"
                 )
-            is_star = isinstance(node, ast.ImportFrom) and node.names[0].name == "*"
-            if isolated and is_star and node.module not in sys.stdlib_module_names:  # type: ignore[attr-defined]
+            if isolated and _imports_all_of_project_module(node):
                 raise ValueError(
                     f"hidden/{path}: an isolated test must name what it imports, not *"
                 )
 
 
+def _imports_all_of_project_module(node: ast.AST) -> bool:
+    """Whether a node is `from module import *`, for a module outside the standard library."""
+    if not isinstance(node, ast.ImportFrom):
+        return False
+    return node.names[0].name == "*" and node.module not in sys.stdlib_module_names
+
+
 def _expected(hidden: Folder) -> set[tuple[str, str]]:
-    """Each test's file and name. Read from the source, where the agent's code has no say."""
+    """List each test's file and name from the source, which the agent's code cannot affect."""
     expected = set()
     for path in filter(_is_test_file, hidden):
-        expected |= {
-            (path, test) for test in _tests(parse(hidden[path].data, f"hidden/{path}").body)
-        }
+        module = parse(hidden[path].data, f"hidden/{path}")
+        expected |= {(path, test) for test in _tests(module.body)}
     if not expected:
         raise ValueError("`hidden` holds no test: a function test_* in a file test_*.py")
     return expected
@@ -67,6 +74,7 @@ def _is_test_file(path: str) -> bool:
 
 
 def _tests(body: list[ast.stmt]) -> Iterator[str]:
+    """Yield the names of the test functions, including the methods of test classes."""
     for node in body:
         if isinstance(node, ast.ClassDef):
             if node.name.startswith("Test") or any("Test" in ast.unparse(b) for b in node.bases):
@@ -80,15 +88,24 @@ def _tests(body: list[ast.stmt]) -> Iterator[str]:
 async def grade(
     sandbox: Sandbox, work: Folder, original: Folder, hidden: Folder, *, isolated: bool
 ) -> Verdict:
+    """Run the hidden tests on the agent's folder.
+
+    Args:
+        sandbox: The sandbox to run them in.
+        work: The folder as the agent left it.
+        original: The folder that the agent started with.
+        hidden: The hidden tests, and the files that they need.
+        isolated: Whether the agent's code runs in a second sandbox, apart from pytest.
+    """
     expected = _expected(hidden)
     job: dict[str, Any] = {"files": sorted({path for path, _ in expected}), "isolated": isolated}
     tests = await asyncio.to_thread(_with_tests, {} if isolated else work, original, hidden)
     if isolated:
-        theirs = {name: file for name, file in original.items() if name not in tests}
-        job |= {"modules": sorted(_modules(theirs)), "imports": sorted(_imports(tests))}
+        non_tests = {name: file for name, file in original.items() if name not in tests}
+        job |= {"modules": sorted(_modules(non_tests)), "imports": sorted(_imports(tests))}
     else:
         job["known"] = [*original, *hidden]
-    results: dict[str, str] = {}
+    results: dict[str, str] = {}  # each test's first failure, or "" if it passed
     ending, collected = "the tests did not finish", False
     async with aclosing(
         examine(sandbox, "suite", job, tests, work if isolated else None)
@@ -99,20 +116,28 @@ async def grade(
                 results[name] = results.get(name) or str(report.get("failure") or "")
                 collected |= "::" in name
             elif "ended" in report or "done" in report:
-                whole = report.get("done") is True and report.get("collected") == len(results)
-                ending = "" if whole else str(report.get("ended") or report.get("said") or ending)
+                if report.get("done") is True and report.get("collected") == len(results):
+                    ending = ""
+                else:
+                    ending = str(report.get("ended") or report.get("said") or ending)
                 break
 
-    def key(name: str) -> tuple[str, str]:
-        return name.partition("::")[0], name.partition("[")[0].rpartition("::")[2]
-
-    passed = expected & {*map(key, results)} - {key(name) for name, why in results.items() if why}
+    ran = {_file_and_name(name) for name in results}
+    failed = {_file_and_name(name) for name, why in results.items() if why}
+    passed = expected & (ran - failed)
     failures = [f"{name}: {why}" for name, why in results.items() if why]
-    failures += [
-        ending,
-        *(f"{path}::{name} did not run" for path, name in sorted(expected - passed)),
-    ]
-    return Verdict(len(passed) / len(expected), next(filter(None, failures), ""), collected)
+    if ending:
+        failures.append(ending)
+    failures += [f"{path}::{name} did not run" for path, name in sorted(expected - passed)]
+    first_failure = failures[0] if failures else ""
+    return Verdict(len(passed) / len(expected), first_failure, collected)
+
+
+def _file_and_name(test_id: str) -> tuple[str, str]:
+    """The file and the function in a pytest id, such as `file.py::Class::function[case]`."""
+    file = test_id.partition("::")[0]
+    without_case = test_id.partition("[")[0]
+    return file, without_case.rpartition("::")[2]
 
 
 def _with_tests(work: Folder, original: Folder, hidden: Folder) -> Folder:
@@ -120,28 +145,31 @@ def _with_tests(work: Folder, original: Folder, hidden: Folder) -> Folder:
     folders = {above for path in hidden for above in parents(path)}
     test_folders = tuple(f"{f}/" for f in folders if posixpath.basename(f) in ("test", "tests"))
 
-    def steers(path: str) -> bool:
+    def affects_tests(path: str) -> bool:
         name = posixpath.basename(path)
         return name in _CONFIGURATION or _is_test_file(name) or f"{path}/".startswith(test_folders)
 
-    kept = {path: file for path, file in work.items() if not steers(path)}
-    return overlaid(kept, overlaid({p: f for p, f in original.items() if steers(p)}, hidden))
+    kept = {path: file for path, file in work.items() if not affects_tests(path)}
+    restored = {path: file for path, file in original.items() if affects_tests(path)}
+    return overlaid(kept, overlaid(restored, hidden))
 
 
 def _modules(folder: Folder) -> set[str]:
-    """What can be imported from a folder, or from its `src`."""
+    """The top-level modules that can be imported from a folder, or from its `src`."""
     paths = (path.removeprefix("src/") for path in folder if path.endswith(".py"))
     return {path.partition("/")[0].removesuffix(".py") for path in paths}
 
 
 def _imports(tests: Folder) -> set[str]:
-    """Among them are the modules that the agent has to create."""
+    """The modules that the tests import and do not hold, including any the agent must create."""
     names = set()
     for path, file in tests.items():
+        if not path.endswith(".py"):
+            continue
         try:
-            nodes = ast.walk(parse(file.data, path)) if path.endswith(".py") else ()
+            nodes = ast.walk(parse(file.data, path))
         except ValueError:
-            continue  # a test's data
+            continue  # a file that is not valid Python may be a test's data
         for node in nodes:
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}

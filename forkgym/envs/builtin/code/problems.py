@@ -1,4 +1,4 @@
-"""Programming problems from the layouts of HumanEval, MBPP, APPS and CodeContests."""
+"""Read programming problems in the layouts of HumanEval, MBPP, APPS and CodeContests."""
 
 import re
 from pathlib import Path
@@ -14,12 +14,32 @@ _SAMPLES = ("sample_io", "public_tests")
 _TESTS = ("tests", "test_list", "test", "input_output", "private_tests")
 _AS_LISTS = "def _lists(x): return [*map(_lists, x)] if isinstance(x, (list, tuple)) else x"
 
+_PYTHON_3 = 3
+"""The number that CodeContests gives to this language."""
+
 
 class UntestedError(ValueError):
-    pass
+    """A row has no tests."""
 
 
 def read_problem(row: Task) -> dict[str, Any]:
+    """Convert a row in any of the known layouts to the fields of a `Code` task.
+
+    Returns:
+        A dict with these keys:
+        - `prompt`: the problem's text.
+        - `prefix`: code that comes before the solution, such as HumanEval's signature.
+        - `entry_points`: the names that the solution must define. There are none for a program
+          that reads standard input.
+        - `setup`: code that runs before the tests.
+        - `tests`: the source of each test or, for a program, its input and right outputs.
+        - `visible`: how many of the first tests give feedback by default.
+        - `solution`: the reference solution, which may be empty.
+
+    Raises:
+        UntestedError: If the row has no tests.
+        ValueError: If the row or its tests are malformed.
+    """
     if "entry_points" in row and "prefix" in row:  # it has been read before
         keys = ("prompt", "prefix", "entry_points", "setup", "tests", "visible", "solution")
         return {key: row[key] for key in keys}
@@ -35,16 +55,16 @@ def read_problem(row: Task) -> dict[str, Any]:
         return problem | _apps_calls(given, starter)
     tests = fields.records(given)
     if tests and all(isinstance(test, str) for test in tests):
-        if (more := fields.first(row, "test")) and [more] != tests and isinstance(more, str):
-            tests.append(more)  # MBPP+ has its added tests there
+        more = fields.first(row, "test")  # MBPP+ has its added tests in this column
+        if more and isinstance(more, str) and [more] != tests:
+            tests.append(more)
         return problem | _calls(row, prompt, "\n".join(tests), str(problem["solution"]))
     if not tests and fields.first(row, "output") is not None:
         tests = [row]
     samples = [_exchange(test) for test in fields.records(fields.first(row, *_SAMPLES))]
-    others = [
-        _exchange(test) for test in [*tests, *fields.records(fields.first(row, "generated_tests"))]
-    ]
-    if not samples + others:
+    generated = fields.records(fields.first(row, "generated_tests"))
+    others = [_exchange(test) for test in [*tests, *generated]]
+    if not samples and not others:
         raise UntestedError(
             f"{fields.missing(row, *_TESTS)}. To leave such rows out, set env_args.skip_untested"
         )
@@ -53,20 +73,25 @@ def read_problem(row: Task) -> dict[str, Any]:
 
 
 def _solution(row: Task) -> str:
+    """The row's reference solution, or an empty text if it has none."""
     if many := fields.listed(fields.first(row, "solutions")):
         if isinstance(many[0], str):
             return many[0]
-        python3 = [each for each in fields.records(row["solutions"]) if each.get("language") == 3]
+        solutions = fields.records(row["solutions"])
+        python3 = [each for each in solutions if each.get("language") == _PYTHON_3]
         return str(python3[0]["solution"]) if python3 else ""
     return fields.text(row, "solution", "canonical_solution", "code").replace("\r\n", "\n")
 
 
 def _calls(row: Task, prompt: str, source: str, solution: str) -> dict[str, Any]:
+    """The fields of a problem whose tests are Python code that calls the solution."""
     entry = fields.text(row, "entry_point").strip()
     # HumanEval's prompt is code: imports, helpers, and the signature to complete.
-    prefix = prompt if re.search(rf"^def {re.escape(entry)}\(", prompt, re.MULTILINE) else ""
-    if prefix and not _compiles(prefix := prefix.rstrip() + "\n"):
-        prefix = ""
+    prefix = ""
+    if re.search(rf"^def {re.escape(entry)}\(", prompt, re.MULTILINE):
+        prompt_code = prompt.rstrip() + "\n"
+        if _compiles(prompt_code):
+            prefix = prompt_code
     before = [
         *fields.listed(fields.first(row, "test_imports")),
         fields.text(row, "test_setup_code"),
@@ -74,11 +99,13 @@ def _calls(row: Task, prompt: str, source: str, solution: str) -> dict[str, Any]
     setup, tests = statements.cut(source, entry)
     setup = "\n".join(filter(None, [*before, setup]))
     names, modules = statements.needs("\n".join([prefix, setup, *tests]), solution)
-    if entry and not re.search(rf"\b{re.escape(entry)}\b", "\n".join([setup, *tests])):
+    test_code = "\n".join([setup, *tests])
+    if entry and not re.search(rf"\b{re.escape(entry)}\b", test_code):
         raise ValueError(f"the tests never use the entry_point {entry!r}")
-    if entry and entry in statements.defined("\n".join([setup, *tests])):
+    if entry and entry in statements.defined(test_code):
         raise ValueError(f"the tests define or import {entry!r}, so no solution would be tested")
-    if not (names := [*dict.fromkeys(filter(None, [entry, *names]))]):
+    names = list(dict.fromkeys(filter(None, [entry, *names])))
+    if not names:
         raise ValueError("the tests use nothing that a solution would define")
     setup = "\n".join([*(f"import {module}" for module in modules), setup])
     return {"prefix": prefix, "entry_points": names, "setup": setup, "tests": tests}
@@ -92,7 +119,7 @@ def _compiles(source: str) -> bool:
 
 
 def _exchange(test: Task) -> dict[str, Any]:
-    """One input, and the outputs that are right for it."""
+    """Read a program's test: one input, and the outputs that are right for it."""
 
     def joined(value: Any) -> str:
         lines = value if isinstance(value, list) else [value]
@@ -109,12 +136,15 @@ def _exchange(test: Task) -> dict[str, Any]:
 
 
 def _apps_calls(given: Task, starter: str) -> dict[str, Any]:
-    """APPS writes some expected values inside a list of one, so either form is right."""
+    """The fields of an APPS problem whose tests call a function or a method of `Solution`."""
     is_method = "class Solution" in starter
     function = f"Solution().{given['fn_name']}" if is_method else given["fn_name"]
     tests = []
     for arguments, output in zip(given["inputs"], given["outputs"], strict=True):
-        forms = [output, *output] if isinstance(output, list) and len(output) == 1 else [output]
+        forms = [output]
+        # APPS writes some expected values inside a list of one, so either form is right.
+        if isinstance(output, list) and len(output) == 1:
+            forms.append(output[0])
         tests.append(f"assert _lists({function}(*{arguments!r})) in {forms!r}")
     return {
         "prefix": "from typing import *\n",
@@ -125,32 +155,43 @@ def _apps_calls(given: Task, starter: str) -> dict[str, Any]:
 
 
 def _apps_folder(folder: Path) -> Task:
-    """APPS as its authors ship it: a file for each field."""
+    """Read a row from a folder of APPS as its authors ship it, with a file for each field."""
     names = ("question.txt", "input_output.json", "solutions.json", "starter_code.py")
     found = (folder / name for name in names if (folder / name).is_file())
     return Task({path.stem: decode_text(path.read_bytes(), path) for path in found})
 
 
 def fenced(code: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}python\n{code.strip(chr(10)).rstrip()}\n{fence}"
+    """Put code in a Markdown block, whose fence is longer than any run of backticks in the code."""
+    longest_run = max(map(len, re.findall("`+", code)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    body = code.strip("\n").rstrip()
+    return f"{fence}python\n{body}\n{fence}"
 
 
 def last_block(reply: str) -> str | None:
-    """The last fenced block, without the fence's own indentation. One left open counts too."""
+    """The code in a reply's last fenced block, or None if there is no block.
+
+    The fence's indentation is removed from each line. A block that is left open counts too.
+    """
     block: list[str] | None = None
     fence, indent = "", 0
     for line in re.split(r"\r?\n", reply):
         if not fence:
             before, marks, after = re.split(r"(`{3,}|~{3,}|$)", line, maxsplit=1)
-            info = r"[\w+#.-]*" if before.strip() else r"[^`]*"
+            follows_text = bool(before.strip())
+            # A fence in the middle of a line opens a block only if at most a language follows.
+            info = r"[\w+#.-]*" if follows_text else r"[^`]*"
             if marks and re.fullmatch(info, after.strip()):
-                block, fence, indent = [], marks, 0 if before.strip() else len(before)
+                block, fence = [], marks
+                indent = 0 if follows_text else len(before)
         elif re.match(rf"[ \t]{{0,{indent + 3}}}{fence}", line):
             fence = ""
         elif block is not None:
-            closes = line.rstrip().endswith(fence) and not line.strip().startswith((fence, "#"))
-            line = line.rstrip().removesuffix(fence) if closes else line
-            block.append(line[min(indent, len(line) - len(line.lstrip())) :])
-            fence = "" if closes else fence
+            # The closing fence may stand at the end of the last line of code.
+            if line.rstrip().endswith(fence) and not line.strip().startswith((fence, "#")):
+                line = line.rstrip().removesuffix(fence)
+                fence = ""
+            line_indent = len(line) - len(line.lstrip())
+            block.append(line[min(indent, line_indent) :])
     return None if block is None else "\n".join(block) + "\n"

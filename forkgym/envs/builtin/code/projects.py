@@ -25,23 +25,31 @@ _LEFT_OUT = (".git", ".hg", ".svn", "__pycache__", ".pytest_cache", ".DS_Store")
 
 @dataclass(frozen=True)
 class Project:
+    """A task's folders: the starting files, the hidden tests, and the files a solution changes."""
+
     files: Folder
     hidden: Folder
     solution: Folder
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Project":
-        return self  # never changed
+        return self  # a project never changes, so forks can share it
 
     @property
     def hash(self) -> str:
-        parts = (self.files, self.hidden, self.solution)
-        return digest(
-            [{n: (f.mode, hashlib.sha256(f.data).hexdigest()) for n, f in p.items()} for p in parts]
-        )
+        """A digest of the name, mode and content of every file."""
+        parts = [
+            {name: (f.mode, hashlib.sha256(f.data).hexdigest()) for name, f in folder.items()}
+            for folder in (self.files, self.hidden, self.solution)
+        ]
+        return digest(parts)
 
 
 def read_project(row: Task, limit: int) -> dict[str, Any]:
-    """A folder's files stay on disk, so that they are not stored again with every tree."""
+    """Convert a row, or the folder that it names, to the fields of a `Workspace` task.
+
+    A folder's files stay on disk, so that they are not stored again with every tree. `limit` is
+    the most bytes to read from each of its parts.
+    """
     if path := fields.text(row, "folder", SOURCE):
         folder = Path(path).expanduser().absolute()
         try:
@@ -51,7 +59,8 @@ def read_project(row: Task, limit: int) -> dict[str, Any]:
             raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
     else:
         task = {"instruction": fields.needed(row, "instruction", "prompt", "question")}
-        if (isolated := fields.text(row, "isolated").lower()) not in ("true", "false", ""):
+        isolated = fields.text(row, "isolated").lower()
+        if isolated not in ("true", "false", ""):
             raise ValueError(f"isolated must be true or false, not {isolated!r}")
         task["isolated"] = isolated == "true"
         task |= {part: dict(fields.nested(fields.first(row, part)) or {}) for part in _PARTS}
@@ -61,6 +70,7 @@ def read_project(row: Task, limit: int) -> dict[str, Any]:
 
 
 def project_of(task: Task) -> Project:
+    """Load a task's project, from its folder on disk or from its fields."""
     if SOURCE in task:
         return _unchanged(task[SOURCE], task["contents"])
     return Project(*(as_folder(task[part]) for part in _PARTS))
@@ -68,7 +78,9 @@ def project_of(task: Task) -> Project:
 
 @functools.lru_cache(32)
 def _unchanged(folder: str, contents: str) -> Project:
-    if (project := _from_disk(Path(folder), 2**30)).hash != contents:
+    """Read a project from disk, and refuse it if its hash is no longer `contents`."""
+    project = _from_disk(Path(folder), limit=2**30)
+    if project.hash != contents:
         raise UsageError(f"{folder} has changed since the run began.")
     return project
 
@@ -81,6 +93,8 @@ def _from_disk(folder: Path, limit: int) -> Project:
 
 
 def _settings(folder: Path) -> dict[str, Any]:
+    """Read the instruction from task.md, and the options from task.toml if there is one."""
+
     def text(name: str) -> str:
         return decode_text((folder / name).read_bytes(), folder / name).strip()
 
@@ -100,7 +114,7 @@ def _settings(folder: Path) -> dict[str, Any]:
 
 
 def repair_task(split: str, index: int, seed: int = 0) -> dict[str, Any]:
-    """A module of three functions, of which one has a bug."""
+    """Generate a task to repair a module of three functions, of which one has a bug."""
     rng = random.Random(f"repair-{split}-{index}-{seed}")
     made = exercises.draw(rng, split, 3)
     broken = rng.choice(made)
@@ -126,7 +140,22 @@ def repair_task(split: str, index: int, seed: int = 0) -> dict[str, Any]:
 
 
 def write_repair_tasks(folder: str | os.PathLike[str], count: int, seed: int = 0) -> None:
-    """Write generated tasks as folders for `Workspace`. Every fifth is in the test split."""
+    """Write generated tasks for `Workspace`, each a module of three functions with one bug.
+
+    Every fifth task is in the test split.
+
+    Args:
+        folder: The folder to write them in, as `repair-0000`, `repair-0001` and so on.
+        count: How many tasks to write.
+        seed: The seed that the tasks are drawn from.
+
+    Raises:
+        UsageError: If `folder` exists and is not empty.
+
+    Example:
+        write_repair_tasks("tasks", 50)
+        env = Workspace(data="tasks")
+    """
     if Path(folder).exists() and any(Path(folder).iterdir()):
         raise UsageError(f"{folder} is not empty.")
     for index in range(count):

@@ -30,7 +30,11 @@ log = logging.getLogger(__name__)
 
 _CACHES = {"__pycache__", ".pytest_cache"}
 _LISTED = 50
-_unaided: dict[object, hidden_tests.Verdict] = {}
+"""The most file names in the first observation."""
+_MAX_PATH_CHARS = 1000
+_MAX_NAME_BYTES = 255
+_reference_verdicts: dict[object, hidden_tests.Verdict] = {}
+"""The result of each task's tests without the agent's changes, by task and packages."""
 
 
 class Files:
@@ -62,6 +66,24 @@ class Workspace(Benchmark, ToolEnv):
         limits: Mapping[str, Any] | None = None,
         packages: Sequence[str] = (),
     ) -> None:
+        """Make an environment in which an agent edits a folder, and hidden tests judge the result.
+
+        Args:
+            data: A task's folder, a folder of them, or rows that hold the same. Without data, the
+                tasks are generated modules with one bug to repair.
+            partial_credit: Whether an episode in which some tests fail earns the share that pass.
+            examples: Whether to show two worked examples in the prompt.
+            max_chars: The length at which a command's output or a file's text is cut.
+            sandbox: "bubblewrap", "unconfined", a `Sandbox`, or a subclass as "FILE.py:Class".
+            limits: The sandbox limits to change, such as `{"seconds": 120}`.
+            packages: Installed packages that code in the sandbox may import, besides pytest.
+
+        Raises:
+            UsageError: If an argument is invalid, or the `[workspace]` extra is not installed.
+
+        Example:
+            env = Workspace(data="tasks", packages=["numpy"])
+        """
         require("workspace", "Workspace", "pytest")
         self._use(data)
         self.partial_credit = partial_credit
@@ -75,7 +97,7 @@ class Workspace(Benchmark, ToolEnv):
 
     def prepare_tasks(self, rows: Sequence[Task]) -> list[Task]:
         run_sync(self.sandbox.check())
-        limit = self.sandbox.limits.disk_mb << 20
+        limit = self.sandbox.limits.disk_mb * 2**20
         return fields.convert(rows, lambda row: projects.read_project(row, limit))
 
     def start(self, task: Task) -> str:
@@ -90,21 +112,30 @@ class Workspace(Benchmark, ToolEnv):
         """Run a command in the folder. Only the folder's files last until the next command."""
         words = ["bash", "-c", f"exec 2>&1; {command}"]
         result = await self.sandbox.arun(words, files=self.files.folder)
-        await self._keep(
-            {n: f for n, f in result.files.items() if _CACHES.isdisjoint(n.split("/"))}
-        )
+        without_caches = {
+            name: file for name, file in result.files.items() if _CACHES.isdisjoint(name.split("/"))
+        }
+        await self._keep(without_caches)
         output = clipped((result.stdout + result.stderr).rstrip(), self.max_chars)
-        ending = result.ending + ("; its changes to files were undone" if result.stopped else "")
-        return f"{output}\n[{ending}]".lstrip("\n") if ending else output or "[no output]"
+        ending = result.ending
+        if result.stopped:
+            ending += "; its changes to files were undone"
+        if ending:
+            return f"{output}\n[{ending}]".lstrip("\n")
+        return output or "[no output]"
 
     @tool
     def read(self, path: str, line: PositiveInt = 1) -> str:
         """A file's text, from a line on."""
-        lines = self._file(path)[1].text.split("\n")[line - 1 :]
-        if len(text := "\n".join(lines)) <= self.max_chars:
+        _, file = self._file(path)
+        text = "\n".join(file.text.split("\n")[line - 1 :])
+        if len(text) <= self.max_chars:
             return text or "[no text]"
-        shown = text[: self.max_chars].rpartition("\n")[0] or text[: self.max_chars]
-        return f"{shown}\n[cut; read on with line={line + shown.count(chr(10)) + 1}]"
+        head = text[: self.max_chars]
+        whole_lines = head.rpartition("\n")[0]
+        shown = whole_lines or head
+        next_line = line + shown.count("\n") + 1
+        return f"{shown}\n[cut; read on with line={next_line}]"
 
     @tool
     async def edit(self, path: str, old: str, new: str) -> str:
@@ -122,10 +153,12 @@ class Workspace(Benchmark, ToolEnv):
         return f"Wrote {name}."
 
     def _file(self, path: str, create: bool = False) -> tuple[str, File]:
+        """Check a path from the model, and return its name in the folder and its file."""
         name = inside(posixpath.normpath(path).removeprefix("/tmp/work/"))
         folder, parts = self.files.folder, name.split("/")
-        name.encode()  # refuses half a character, which no file system takes
-        if len(name) > 1000 or len(parts) > MAX_DEPTH or any(len(p.encode()) > 255 for p in parts):
+        name.encode()  # raises for a lone surrogate, which no file system takes
+        longest_part = max(len(part.encode()) for part in parts)
+        if len(name) > _MAX_PATH_CHARS or len(parts) > MAX_DEPTH or longest_part > _MAX_NAME_BYTES:
             raise ValueError("the path is too long")
         above = [folder[parent] for parent in parents(name) if parent in folder]
         if any(not stat.S_ISDIR(file.mode) for file in above):
@@ -134,14 +167,17 @@ class Workspace(Benchmark, ToolEnv):
             raise IsADirectoryError(f"{name} is a folder")
         if name not in folder and not create:
             raise FileNotFoundError(f"there is no file {name}")
-        if not stat.S_ISREG((file := folder.get(name, File(b""))).mode):
+        file = folder.get(name, File(b""))
+        if not stat.S_ISREG(file.mode):
             raise ValueError(f"{name} is a folder or a link")
         return name, file
 
     async def _keep(self, folder: Folder) -> None:
+        """Make `folder` the agent's current files."""
         if folder != self.files.folder:
             self.files = Files(folder)
-            await self._save_diff()  # now too, since a budget may end the episode before `score`
+            # Save the diff at every change, since a budget may end the episode before `score`.
+            await self._save_diff()
 
     async def _save_diff(self) -> None:
         patch = await asyncio.to_thread(diffs.diff, self.project.files, self.files.folder)
@@ -153,20 +189,30 @@ class Workspace(Benchmark, ToolEnv):
             await self._blame_task()
         await self._save_diff()
         self.add_details(tests_passed=share, first_failure=failure)
+        if not failure:
+            return {"success": True, "tests": 1.0}
         # Every test may pass in a run that does not end well, which earns no full reward.
         partial = share if self.partial_credit and share < 1 else 0.0
-        return {"success": not failure, "tests": partial if failure else 1.0}
+        return {"success": False, "tests": partial}
 
     async def _test(self, folder: Folder) -> hidden_tests.Verdict:
         files, hidden, isolated = self.project.files, self.project.hidden, self.task["isolated"]
         return await hidden_tests.grade(self.sandbox, folder, files, hidden, isolated=isolated)
 
     async def _blame_task(self) -> None:
-        """No test ran. If none runs without the agent's changes either, that is no score."""
+        """Find out whether the task, and not the agent, is the reason that no test ran.
+
+        If no test runs without the agent's changes either, the episode is an error and has no
+        score. A task with no reference solution gets only a warning, unless pytest refused its
+        arguments.
+        """
         key = (self.task.fingerprint, self.sandbox.packages)
-        if is_new := key not in _unaided:
-            _unaided[key] = await self._test(overlaid(self.project.files, self.project.solution))
-        if (verdict := _unaided[key]).collected:
+        is_new = key not in _reference_verdicts
+        if is_new:
+            solved = overlaid(self.project.files, self.project.solution)
+            _reference_verdicts[key] = await self._test(solved)
+        verdict = _reference_verdicts[key]
+        if verdict.collected:
             return
         said = f"No hidden test of the task {self.task.id} can run: {verdict.failure.strip()}"
         if self.project.solution or "unrecognized arguments" in verdict.failure:
@@ -174,12 +220,12 @@ class Workspace(Benchmark, ToolEnv):
         if is_new:  # the task may be to write the very code that is missing
             log.warning(
                 "%s. If that is not for the agent to mend, see env_args.packages.",
-                ascii(said)[1:-1],
+                ascii(said)[1:-1],  # escaped, without the quotes that `ascii` adds
             )
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """Writes the files of the task's `solution`."""
+        """Write the files of the task's `solution`, and then end the episode."""
         if messages[-1].role == "tool":
             return Message("assistant", "Done.")
         calls = tuple(

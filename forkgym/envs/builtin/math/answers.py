@@ -6,9 +6,11 @@ import re
 from forkgym.envs.builtin.math.notation import HEDGE, NOT_WORDS, SCALES, as_latex
 
 MAX_CHARS = 1000
+"""A longer answer is not read."""
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|\s+(-?[\w.]*\w))")
 _BRACE = re.compile(r"\\.|[{}]")
+_DEPTH_CHANGE = {"{": 1, "}": -1}
 # With words after it, #### starts a Markdown heading.
 _MARKER = re.compile(
     r"^[ \t>*]*(?:####(?![^\n]*[a-z]{3})|A:)|\banswer\b[ *]*(?:is\b[ *]*:?|:|=|$)",
@@ -29,60 +31,84 @@ _PROSE = re.compile(rf"(?<![\\\w])(?!(?:{NOT_WORDS})\b)(?:[^\W\d_]{{3,}}|or|is|t
 
 
 def stated(text: str) -> str | None:
-    """The last box; else what follows the last marker, such as `Answer:`; else the last line.
+    """Extract a reply's final answer as LaTeX.
 
-    None where that holds several values or a hedge, so that a list of guesses earns nothing.
+    The answer is the last box; else what follows the last marker, such as `Answer:`; else the last
+    line. The result is None where that holds several values or a hedge, so that a list of guesses
+    earns nothing.
     """
     if rows := boxes(text):
         return _value(", ".join(dict.fromkeys(rows[-1])))
-    text = re.sub(r"(?m)^```\w*$", "", _DISPLAY.sub(lambda m: " ".join(m[1].split()), text))
-    after = [_lines(text[m.end() : m.end() + 2 * MAX_CHARS])[:2] for m in _MARKER.finditer(text)]
-    # "I hope that answer is helpful" does not replace a value.
-    valued = [lines for lines in after if lines and _NUMBER.search(lines[0])]
-    lines = (valued or after or [_lines(text)[:-3:-1]])[-1]
-    if not lines or len(lines[0]) > MAX_CHARS or (lines[1:] and all(map(_is_bare_value, lines))):
+    text = _DISPLAY.sub(lambda display: " ".join(display[1].split()), text)
+    text = re.sub(r"(?m)^```\w*$", "", text)
+    lines = _answer_lines(text)
+    if not lines or len(lines[0]) > MAX_CHARS:
+        return None
+    if len(lines) > 1 and all(map(_is_bare_value, lines)):  # a list of guesses, one to a line
         return None
     line = lines[0].strip().rstrip(".!").strip(" *`").rstrip(".!")
-    if not (has_words(line) and re.search(r"[\d\\]", line)):
-        return _value(line)
+    if has_words(line) and re.search(r"[\d\\]", line):
+        return _value_in_sentence(line)
+    return _value(line)
+
+
+def _answer_lines(text: str) -> list[str]:
+    """The line that holds an unboxed answer, and then its neighbour if it has one."""
+    after = [_lines(text[m.end() : m.end() + 2 * MAX_CHARS])[:2] for m in _MARKER.finditer(text)]
+    # Prefer a marker with a number, so "I hope that answer is helpful" does not replace a value.
+    with_number = [lines for lines in after if lines and _NUMBER.search(lines[0])]
+    if with_number:
+        return with_number[-1]
+    if after:
+        return after[-1]
+    last_two = _lines(text)[-2:]
+    return last_two[::-1]
+
+
+def _value_in_sentence(line: str) -> str | None:
+    """The one value among a sentence's words, or None if it hedges or holds several."""
     if HEDGE.search(line.lower()):
         return None
     line = re.sub(r"(?i)\b(?:negative|minus) (?=[\d$\\])", "-", line)
-    line = re.sub(
-        r"\\text\w*\s*\{([^{}]*)\}|\ba(?= [a-z])|\bI\b", r" \1 word ", line.rpartition("=")[2]
-    )
+    line = line.rpartition("=")[2]
+    # Unwrap \text{...}, and let it, "a" and "I" separate values as longer words do.
+    line = re.sub(r"\\text\w*\s*\{([^{}]*)\}|\ba(?= [a-z])|\bI\b", r" \1 word ", line)
     pieces = (piece.strip(" .,:;!?*`\"'") for piece in _WORD.split(line))
     values = {_value(piece) for piece in pieces if re.search(r"[\d\\]", piece)}
     return values.pop() if len(values) == 1 else None
 
 
 def boxes(text: str) -> list[list[str]]:
-    """Each box's content. Boxes that only a comma, an "and" or an "or" parts form one row."""
+    """The content of each box, in rows. Boxes joined by a comma, "and" or "or" share a row."""
     rows: list[list[str]] = []
     end = 0
     for match in _BOX.finditer(text):
         if match.start() < end:
             continue
         gap = text[end : match.start()]
-        end = match.end() if match[1] else _closed(text, match.end())
-        if end > len(text):
+        unbraced = match[1]  # as in `\boxed 5`
+        end = match.end() if unbraced else _closed(text, match.end())
+        if end > len(text):  # the box is never closed
             return [*rows, [""]]
         is_hedge = re.search(r"\bor\b", gap) and not re.search(r"\.\s|\n", gap)
-        if not (rows and (is_hedge or _BETWEEN_BOXES.fullmatch(gap))):
+        continues_row = rows and (is_hedge or _BETWEEN_BOXES.fullmatch(gap))
+        if not continues_row:
             rows.append([])
-        rows[-1].append(match[1] or text[match.end() : end - 1].strip())
+        rows[-1].append(unbraced or text[match.end() : end - 1].strip())
     return rows
 
 
 def has_words(text: str) -> bool:
+    """Whether a text holds prose, besides maths and LaTeX commands."""
     return bool(_PROSE.search(_ENVIRONMENT.sub(" ", text)))
 
 
 def _closed(text: str, start: int) -> int:
-    """Just after the brace that closes; beyond the text if none does."""
+    """The position after the brace that closes an open one, or beyond the text if none does."""
     depth = 1
     for brace in _BRACE.finditer(text, start):
-        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
+        depth += _DEPTH_CHANGE.get(brace[0], 0)
+        if depth == 0:
             return brace.end()
     return len(text) + 1
 
@@ -96,9 +122,11 @@ def _is_bare_value(line: str) -> bool:
 
 
 def _value(text: str) -> str | None:
-    steps = ({"{": 1, "}": -1}.get(sign, 0) for sign in _BRACE.findall(text))
+    """A value as LaTeX, or None if it is too long, has unbalanced braces or lists numbers."""
+    steps = (_DEPTH_CHANGE.get(sign, 0) for sign in _BRACE.findall(text))
     depths = [0, *itertools.accumulate(steps)]
-    if len(text) > MAX_CHARS or min(depths) < 0 or depths[-1]:
+    is_balanced = min(depths) == 0 and depths[-1] == 0
+    if len(text) > MAX_CHARS or not is_balanced:
         return None
     value = as_latex(text.strip().rstrip("."))
     is_list = re.fullmatch(r"-?[\d.]+(?: -?[\d.]+)+", value)

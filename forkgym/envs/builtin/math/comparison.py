@@ -1,4 +1,4 @@
-"""The comparisons that math-verify would get wrong, and so is not asked for."""
+"""Compare answers in the cases that math-verify would get wrong."""
 
 import math
 import re
@@ -10,37 +10,47 @@ _OPERATION = re.compile(r"[\d)}]\s*(?:[-+*!(]|\\(?:cdot|times|div))|\\(?:d?binom
 
 
 def is_literal(answer: str) -> bool:
-    """Words, times and numbers in another base, which math-verify would take for arithmetic."""
+    """Whether an answer must be compared as text, since math-verify would take it for arithmetic.
+
+    Such answers are words, the letter of a choice, times, and numbers in another base.
+    """
     pattern = r"[Nn]o|\(?[A-E]\)?|\d+:\d\d(?i: ?[ap]\.?m\.?)?|[\dA-F]+_\{?\d+\}?"
     return has_words(answer) or bool(re.fullmatch(pattern, answer))
 
 
 def comparable(given: str, answer: str, question: str) -> str | None:
-    """What to ask math-verify about; None if it must not decide."""
-    if re.fullmatch(r"-?[\d.]+", answer):  # so a last letter is no variable
+    """The form of the given answer to send to math-verify, or None if it must not be sent."""
+    # If the right answer is a plain number, a last letter is a unit and not a variable.
+    if re.fullmatch(r"-?[\d.]+", answer):
         given = re.sub(r"(?<=\d) [mgLsh](?:/s|\^[23])?$", "", given)
     return None if has_words(given) or _is_unworked(given, answer, question) else given
 
 
 def _is_unworked(given: str, answer: str, question: str) -> bool:
-    """Whether it leaves the work to the checker, which would find `3 * 6` equal to 18."""
+    """Whether the given answer leaves the work to the checker, which finds `3 * 6` equal to 18."""
     given = given.rpartition("=")[2].strip()
     if re.fullmatch(r"-?[\d.]+", given):
         return False
-    posed, copied, wanted = (re.sub(r"[\s{}]", "", as_latex(t)) for t in (question, given, answer))
-    if copied != wanted and copied in posed and not _is_reduced(given):
+    bare_question, bare_given, bare_answer = (
+        re.sub(r"[\s{}]", "", as_latex(text)) for text in (question, given, answer)
+    )
+    is_copied = bare_given != bare_answer and bare_given in bare_question
+    if is_copied and not _is_reduced(given):
         return True
+    # The power of ten in scientific notation does not count as an operation.
     figure = re.sub(r"\s*(?:\\cdot|\\times|\*)\s*10\^\{?-?\d+\}?$", "", given)
     is_number = re.fullmatch(r"-?(?:[\d./]+|\\[dt]?frac\{\d+\}\{\d+\})", answer)
     return bool(is_number and _OPERATION.search(figure))
 
 
 def same_text(answer: str, given: str) -> bool:
-    ours, theirs = (re.sub(r"[\s{}.()]|\\[!,]", "", text).casefold() for text in (answer, given))
-    return theirs in (ours, ours.partition("_")[0])
+    """Whether two literal answers match, apart from case and spacing. A base may be left off."""
+    answer, given = (re.sub(r"[\s{}.()]|\\[!,]", "", text).casefold() for text in (answer, given))
+    without_base = answer.partition("_")[0]
+    return given in (answer, without_base)
 
 
 def _is_reduced(value: str) -> bool:
-    """A fraction in its lowest terms is a value, also where the question has it."""
+    """Whether a value is a fraction in lowest terms, which counts even if the question has it."""
     parts = re.fullmatch(r"-?(?:(\d+)/(\d+)|\\[dt]?frac\{?(\d+)\}?\{?(\d+)\}?)", value)
     return parts is not None and math.gcd(*(int(n) for n in parts.groups() if n)) == 1

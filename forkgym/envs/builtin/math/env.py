@@ -44,6 +44,24 @@ class Math(Benchmark, ToolEnv):
         limits: Mapping[str, Any] | None = None,
         packages: Sequence[str] = (),
     ) -> None:
+        """Make an environment of maths problems, in which the model may run Python.
+
+        Args:
+            data: The problems, such as a file of GSM8K or MATH. Without data, the tasks are
+                generated arithmetic.
+            examples: Whether to show two worked examples in the prompt.
+            max_chars: The length at which the output of a Python call is cut.
+            check_seconds: The time that math-verify has to check an answer, which fails after it.
+            sandbox: "bubblewrap", "unconfined", a `Sandbox`, or a subclass as "FILE.py:Class".
+            limits: The limits to change for the Python tool, such as `{"seconds": 30}`.
+            packages: Installed packages that the model's code may import, besides sympy.
+
+        Raises:
+            UsageError: If an argument is invalid, or the `[math]` extra is not installed.
+
+        Example:
+            env = Math(data="gsm8k_test.jsonl", packages=["numpy"])
+        """
         require("math", "Math", "math_verify")
         self._use(data)
         self.max_chars = max_chars
@@ -55,7 +73,8 @@ class Math(Benchmark, ToolEnv):
 
     def _generate(self, split: str, index: int) -> dict[str, Any]:
         rng = random.Random(f"{split}-{index}")
-        a, b, word = rng.randint(100, 999), rng.randint(100, 999), rng.choice([*_OPERATIONS])
+        a, b = rng.randint(100, 999), rng.randint(100, 999)
+        word = rng.choice([*_OPERATIONS])
         return {"question": f"What is {a} {word} {b}?", "answer": _OPERATIONS[word](a, b)}
 
     def prepare_tasks(self, rows: Sequence[Task]) -> list[Task]:
@@ -64,7 +83,7 @@ class Math(Benchmark, ToolEnv):
 
     def start(self, task: Task) -> str:
         self.files: Folder = {}
-        """Among them the pickled variables, which are only ever opened in the sandbox."""
+        """The tool's files, including the pickled variables, which only the sandbox ever opens."""
         return str(task["question"])
 
     @tool
@@ -77,6 +96,7 @@ class Math(Benchmark, ToolEnv):
         )
         if not result.stdout and result.stopped != "disk":
             raise EnvError(f"Python did not start: {result.stderr[-300:] or result.ending}")
+        # The first character only signals that Python started.
         output = clipped(result.stdout[1:].rstrip(), self.max_chars)
         if result.stopped or result.exit_code != SAVED:
             ending = result.ending or "exit code 0"
@@ -90,14 +110,16 @@ class Math(Benchmark, ToolEnv):
         if not given:
             return 0.0
         for right in map(as_latex, self.task["answers"]):
-            if given == right or (
-                comparison.is_literal(right) and comparison.same_text(right, given)
-            ):
+            if given == right:
+                return 1.0
+            is_literal = comparison.is_literal(right)
+            if is_literal and comparison.same_text(right, given):
                 return 1.0
             value = comparison.comparable(given, right, self.task["question"])
-            if value is None or comparison.is_literal(right):
+            if value is None or is_literal:
                 continue
-            if verdict := await verify(self.checker, right, value, self.check_seconds):
+            verdict = await verify(self.checker, right, value, self.check_seconds)
+            if verdict:
                 return 1.0
             if verdict is None:
                 self.add_details(check_timed_out=True)
@@ -109,7 +131,7 @@ class Math(Benchmark, ToolEnv):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """Tries the tool, and then gives the known answer."""
+        """Call the tool once, and then give the known answer."""
         if messages[-1].role != "tool":
             return Message("assistant", tool_calls=(ToolCall("python", {"code": "x = 6 * 7\nx"}),))
         return Message("assistant", f"\\boxed{{{task['answers'][0]}}}")

@@ -1,4 +1,4 @@
-"""One value, however it is written, as LaTeX that math-verify reads."""
+"""Rewrite a value, in any of the usual notations, as LaTeX that math-verify reads."""
 
 import re
 import unicodedata
@@ -22,7 +22,7 @@ _IN_TEXT = re.compile(
     rf"(?P<units>(?:[^\W\d_]|[ ./]){{1,40}})\}}{_POWER}",
     re.IGNORECASE,
 )
-# Without \text, only words after a plain number: elsewhere letters are variables.
+# Outside \text, units are only words after a plain number, since other letters are variables.
 _BARE = re.compile(
     rf"(?P<value>-?[\d.,/ ]*\d\\?%?) \(?(?P<units>(?!(?:{NOT_WORDS})\b)"
     rf"(?:[^\W\d_]{{3,}}|[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|sq)(?:[ ./][^\W\d_]+)*)\.?\)?{_POWER}"
@@ -41,26 +41,31 @@ _REWRITES = (
 
 
 def as_latex(text: str) -> str:
-    """Without delimiters, money signs and units, and with other notations translated."""
-    # Before the rest is normalised, or 18 and a half would become 181/2.
+    """Rewrite a value as LaTeX, without its delimiters, money signs and units."""
+    # Put a space before a fraction character first, or NFKC would turn 18 and a half into 181/2.
     text = re.sub("[\u00bc-\u00be\u2150-\u215e]", r" \g<0>", text.translate(_SIGNS))
     text = " ".join(unicodedata.normalize("NFKC", text).replace("\u2044", "/").split())
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
     text, scale = _without_units(text.strip())
     text = " ".join(re.sub(r"\\(?:text\w*|mbox|mathrm) ?\{([^{}]*)\}", r" \1", text).split())
-    text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)
+    text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)  # a mixed number
     if re.fullmatch(r"-?\d{1,3}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?:\.\d+)?", text):
-        text = re.sub(r"[^\d.-]", "", text)
-    text = re.sub(r"^(-?)0+(?=\d+$)", r"\1", text)
-    text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", text)
+        text = re.sub(r"[^\d.-]", "", text)  # drop the separators of thousands
+    text = re.sub(r"^(-?)0+(?=\d+$)", r"\1", text)  # drop leading zeros
+    text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", text)  # as in 1e-5
     return f"({text}) \\cdot 10^{{{scale}}}" if scale else text
 
 
 def _without_units(text: str) -> tuple[str, int]:
-    """The value, and the power of ten that a word such as "million" gave it."""
-    found = len(text) < _LONGEST_WITH_UNITS and (_IN_TEXT.fullmatch(text) or _BARE.fullmatch(text))
-    if not found or HEDGE.search(units := found["units"].lower()):
+    """Strip a value's units. Also return the power of ten from a word such as "million"."""
+    if len(text) >= _LONGEST_WITH_UNITS:
+        return text, 0
+    found = _IN_TEXT.fullmatch(text) or _BARE.fullmatch(text)
+    if not found:
+        return text, 0
+    units = found["units"].lower()
+    if HEDGE.search(units):
         return text, 0
     scale = sum(SCALES.get(word.rstrip("s"), 0) for word in re.findall("[a-z]+", units))
     return found["value"].strip(), scale

@@ -1,4 +1,4 @@
-"""A question and its right answers, from the layouts of the usual benchmarks."""
+"""Read a question and its right answers from the layouts of the usual benchmarks."""
 
 import re
 from typing import Any
@@ -14,22 +14,25 @@ _MAX_WORDS = 5
 
 
 def read_problem(row: Task) -> dict[str, Any]:
+    """Convert a row to the fields of a `Math` task: its `question` and its right `answers`."""
     if fields.first(row, "choices", "options"):
         raise ValueError("Math does not show choices. Put them in the question")
     question = fields.needed(row, *_QUESTION)
-    # SVAMP and ASDiv keep the story apart, and instruction data the input.
+    # SVAMP and ASDiv keep the story in a separate column, as instruction data keeps the input.
     parts = [fields.text(row, "body", "context"), question, fields.text(row, "input")]
     if (given := fields.first(row, *_ANSWER)) is None:
         raise fields.missing(row, *_ANSWER)
     # Only `answers` holds alternatives: in another column, `[1, 2]` is an interval.
-    many = given is row.get("answers") or (isinstance(given, list) and len(given) == 1)
+    is_list = given is row.get("answers") or (isinstance(given, list) and len(given) == 1)
+    alternatives = fields.listed(given) if is_list else [given]
     return {
         "question": "\n".join(dict.fromkeys(filter(None, parts))),
-        "answers": [_expected(row, value) for value in (fields.listed(given) if many else [given])],
+        "answers": [_expected(row, value) for value in alternatives],
     }
 
 
 def _expected(row: Task, value: object) -> str:
+    """Extract the right value from an answer or a worked solution, and refuse an ambiguous one."""
     text = fields.as_text(value, "answer").strip()
     if marked := re.findall(r"####(.+)", text) or re.findall(r"\n(?:A|Answer):(.+)\Z", text):
         text = marked[-1].strip()
@@ -42,18 +45,20 @@ def _expected(row: Task, value: object) -> str:
             f"the answer {text} may have a decimal comma or be a list. Write a number with a "
             "decimal point and no grouping, and a list with a space after each comma"
         )
-    if re.fullmatch(r"#[A-Z/0]+[!?]?|[\d.,]+-", text) or (
-        separator and re.fullmatch(r"\([\d.]+\)", text)
-    ):
+    is_error_or_trailing_minus = re.fullmatch(r"#[A-Z/0]+[!?]?|[\d.,]+-", text)
+    is_bracketed_number = separator and re.fullmatch(r"\([\d.]+\)", text)
+    if is_error_or_trailing_minus or is_bracketed_number:
         raise ValueError(
             f"the answer {text} is a spreadsheet's error or its notation. Write a number"
         )
     latex = as_latex(text)
     is_marked = "\\text" in text or "\\boxed" in str(value)
-    is_prose = (re.search(r"\d", latex) and not is_marked) or len(latex.split()) > _MAX_WORDS
+    has_unmarked_number = re.search(r"\d", latex) and not is_marked
+    is_prose = has_unmarked_number or len(latex.split()) > _MAX_WORDS
     if not latex or (is_prose and answers.has_words(latex)):
         raise ValueError(
             f"the answer {text!r:.60} is no single value. In a worked solution, put the value "
             "after #### or in \\boxed{}"
         )
-    return f"\\text{{{latex}}}" if answers.has_words(latex) else latex  # so that it reads again
+    # Words are marked as text, so that a stored task is accepted when it is read again.
+    return f"\\text{{{latex}}}" if answers.has_words(latex) else latex

@@ -22,6 +22,7 @@ Corpus = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _MAX_QUERY = 2000
 _PASSAGES_OF_A_PAGE = 4
+"""The size of a page of `open`, as a multiple of `max_chars`."""
 _loaded: dict[type[Retriever], Retriever] = {}
 
 
@@ -47,7 +48,10 @@ class Searching(Benchmark, ToolEnv):
         self.max_chars = max_chars
 
     def _prepare(self, rows: Sequence[Task], read: Callable[[Task], dict[str, Any]]) -> list[Task]:
-        """Each task gets the key of its index, so a run's hash of its tasks covers the corpus."""
+        """Convert rows to tasks with `read`, and build the index that each task searches.
+
+        Each task gets the key of its index, so a run's hash of its tasks covers the corpus.
+        """
         tasks = fields.convert(rows, read)
         pools: dict[str | None, list[Passage]] = {}
         for task in tasks:
@@ -64,7 +68,7 @@ class Searching(Benchmark, ToolEnv):
 
     def start(self, task: Task) -> str:
         self.retriever = self.given or index.open_index(task[SOURCE])
-        self.revealed: set[str] = set()
+        self.revealed: set[str] = set()  # digests of the calls so far, for `state_key`
         return str(task["question"])
 
     @tool
@@ -74,19 +78,20 @@ class Searching(Benchmark, ToolEnv):
             raise ValueError("the query is empty")
         found = self._ask(self.retriever.search, query, self.top_k)
         shown = [Passage(title, text[: self.max_chars]) for title, text in found]
-        lines = [
-            f"[{title}] {text}" + ("..." if text != whole.text else "")
-            for (title, text), whole in zip(shown, found, strict=True)
-        ]
+        lines = []
+        for passage, whole in zip(shown, found, strict=True):
+            ellipsis = "..." if passage.text != whole.text else ""
+            lines.append(f"[{passage.title}] {passage.text}{ellipsis}")
         return self._show(("search", query), shown, "\n".join(lines) or "Nothing was found.")
 
     @tool
     def open(self, title: str, page: PositiveInt = 1) -> str:
         """Read the whole text that has this title."""
         title = well_formed(title).strip()[:_MAX_QUERY]
-        self.revealed.add(digest("open", title, page))  # a refusal tells something too
+        self.revealed.add(digest("open", title, page))  # even a failed call informs the model
         found = self._ask(self.retriever.open, title)
-        if not found and title[:1] + title[-1:] == "[]":  # as a search shows it
+        # The model may have copied the brackets that a search puts around a title.
+        if not found and title.startswith("[") and title.endswith("]"):
             found = self._ask(self.retriever.open, title[1:-1])
         if not found:
             raise LookupError(f"no text has the title {title!r}")
@@ -99,10 +104,12 @@ class Searching(Benchmark, ToolEnv):
         if page > len(pages):
             raise LookupError(f"the last page is {len(pages)}")
         text = "\n".join(passage.text for passage in pages[page - 1])
-        text += f"\n[page {page} of {len(pages)}]" if len(pages) > 1 else ""
+        if len(pages) > 1:
+            text += f"\n[page {page} of {len(pages)}]"
         return self._show(("open", title, page), pages[page - 1], f"[{found[0].title}] {text}")
 
     def _ask(self, method: Callable[..., list[Passage]], *arguments: Any) -> list[Passage]:
+        """Call a method of the retriever, and make its failure an error of the environment."""
         try:
             return [Passage(*passage) for passage in method(*arguments)]
         except ForkgymError:
@@ -111,12 +118,13 @@ class Searching(Benchmark, ToolEnv):
             raise EnvError(f"The retriever failed: {located(error)}") from error
 
     def _show(self, call: tuple[Any, ...], passages: list[Passage], text: str) -> str:
+        """Record that a call showed these passages, and return its text."""
         self.revealed.add(digest(*call, text))
         self._seen(passages)
         return text
 
     def _seen(self, passages: list[Passage]) -> None:
-        """Gets only retrieved text, and never the model's own words."""
+        """A hook for subclasses. It gets only retrieved text, and never the model's own words."""
 
     def state_key(self) -> str:
         # The corpus never changes, so the order of the calls does not matter.
@@ -124,8 +132,9 @@ class Searching(Benchmark, ToolEnv):
 
 
 def _earlier_index(row: Task, task: Task) -> str:
-    """Rows that a run stored have lost their paragraphs, and name their index instead."""
-    if not isinstance(key := row.get(SOURCE), str) or not key.replace("-", "").isalnum():
+    """The index key of a row that a run stored, which has the key in place of its paragraphs."""
+    key = row.get(SOURCE)
+    if not isinstance(key, str) or not key.replace("-", "").isalnum():
         raise UsageError(
             f"{task.origin}: there is nothing to search. The rows have no paragraphs, so set "
             "env_args.corpus or env_args.retriever."
@@ -139,6 +148,7 @@ def _earlier_index(row: Task, task: Task) -> str:
 
 
 def _named(name: str) -> Retriever:
+    """The retriever that a URL or `FILE.py:Class` names."""
     if "://" in name:
         return HttpRetriever(name)
     kind = load_object(name) if ":" in name else None

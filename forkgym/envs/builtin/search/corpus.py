@@ -1,4 +1,4 @@
-"""From a user's passages, documents or pooled paragraphs to the key of their index."""
+"""Index a user's passages, documents or pooled paragraphs, under a key made from their content."""
 
 import hashlib
 import logging
@@ -17,6 +17,7 @@ from forkgym.envs.data.text import MAX_BYTES, read_lines, unzipped
 log = logging.getLogger(__name__)
 
 POOL = "pool-"
+"""The start of the key of an index that pools the questions' paragraphs."""
 _DOCUMENTS = (".txt", ".md", ".markdown", ".rst")
 _TABLES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _PASSAGE_CHARS = 800
@@ -24,7 +25,10 @@ _LONGEST_ROW = 4000
 
 
 def pooled(passages: Iterable[Passage]) -> str:
-    """Sorted, so that the order of the questions does not matter."""
+    """Index the questions' paragraphs, and return the index's key.
+
+    The paragraphs are sorted, so that the order of the questions does not matter.
+    """
     distinct = sorted(set(passages))
     key = POOL + _hash(distinct)
     index.build(key, lambda: distinct, len(distinct))
@@ -32,26 +36,31 @@ def pooled(passages: Iterable[Passage]) -> str:
 
 
 def indexed(sources: Sequence[File], columns: Columns) -> str:
+    """Index a corpus of files, folders or `hf:` data sets, and return the index's key."""
     parts = [part for source in sources for part in _parts(source)]
 
     def passages() -> Iterator[Passage]:
         for source, title in parts:
-            yield from _document(Path(source), title) if title else _rows(source, columns)
+            if title:
+                yield from _document(Path(source), title)
+            else:
+                yield from _rows(source, columns)
 
-    marks = [
-        (_hash(_rows(source, columns)) if is_hub(source) else _file_hash(Path(source)), title)
-        for source, title in parts
-    ]
-    key = "corpus-" + digest(marks, dict(columns))
+    def content_hash(source: File) -> str:
+        return _hash(_rows(source, columns)) if is_hub(source) else _file_hash(Path(source))
+
+    hashes = [(content_hash(source), title) for source, title in parts]
+    key = "corpus-" + digest(hashes, dict(columns))
     index.build(key, passages)
     return key
 
 
 def _parts(source: File) -> list[tuple[File, str]]:
-    """Each file, with its title if it is one document."""
+    """List a source's files, each with its title. A table of passages has an empty title."""
     if is_hub(source):
         return [(source, "")]
-    if not (top := Path(source).expanduser()).is_dir():
+    top = Path(source).expanduser()
+    if not top.is_dir():
         return [(top, well_formed(top.name) if _kind(top) in _DOCUMENTS else "")]
     names = sorted(path.relative_to(top) for path in top.rglob("*") if path.is_file())
     names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
@@ -67,6 +76,7 @@ def _parts(source: File) -> list[tuple[File, str]]:
 
 
 def _kind(path: Path) -> str:
+    """A file's suffix in lower case, ignoring `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -90,12 +100,13 @@ def _document(path: Path, title: str) -> Iterator[Passage]:
 
 
 def _cut(text: str) -> Iterator[str]:
-    """Pieces that end with a paragraph if they can, else with a sentence, else with a word."""
+    """Cut a text into passages, at a paragraph's end if possible, else a sentence's or a word's."""
+    shortest = _PASSAGE_CHARS // 4
     start = 0
     while len(text) - start > _PASSAGE_CHARS:
         window, end = text[start : start + _PASSAGE_CHARS], _PASSAGE_CHARS
         for pattern in (r"\n\s*\n", r"[.!?]\s", r"\s"):
-            if ends := [m.end() for m in re.finditer(pattern, window) if m.end() > end // 4]:
+            if ends := [m.end() for m in re.finditer(pattern, window) if m.end() > shortest]:
                 end = ends[-1]
                 break
         if piece := window[:end].strip():

@@ -20,7 +20,8 @@ from forkgym.envs.registry import register
 
 log = logging.getLogger(__name__)
 
-_TRIED = 1000
+_TASKS_CHECKED = 1000
+"""How many of the first tasks are checked for supporting titles that the corpus lacks."""
 
 
 @register("forkgym/Search-v0")
@@ -41,6 +42,30 @@ class Search(Searching):
         support_reward: NonNegativeFloat = 0.0,
         examples: bool = False,
     ) -> None:
+        """Make an environment in which the model searches a corpus for a question's one answer.
+
+        Args:
+            data: The questions, such as a file of HotpotQA, 2WikiMultiHopQA or MuSiQue. Without
+                data, the tasks are generated questions that take one or two searches.
+            corpus: What to search: a file or `hf:` data set of passages, a folder of documents, or
+                a list of these. By default, the pooled paragraphs of the question's split.
+            corpus_columns: The corpus's column names for `title` and `text`.
+            retriever: What to search instead of a corpus: the URL of a Search-R1 server, a
+                `Retriever`, or a subclass as "FILE.py:Class".
+            top_k: How many passages a search shows.
+            max_chars: The length at which a search cuts each passage.
+            metric: The measure of the final answer that is its reward.
+            support_reward: A reward that is shared among the supporting facts. Each share is paid
+                in the turn that first shows the fact.
+            examples: Whether to show two worked examples in the prompt.
+
+        Raises:
+            UsageError: If an argument is invalid, both `corpus` and `retriever` are given, or
+                `corpus_columns` is given without `corpus`.
+
+        Example:
+            env = Search(data="hotpot_dev_distractor_v1.json", metric="f1")
+        """
         super().__init__(data, corpus, corpus_columns, retriever, top_k, max_chars)
         self.metric = metric
         self.support_reward = support_reward
@@ -55,9 +80,8 @@ class Search(Searching):
         if self.support_reward and len(tasks) > 1 and not any(task["support"] for task in tasks):
             raise UsageError("support_reward is set, but no task has supporting facts.")
         if self.support_reward and self.given is None:
-            wanted = {
-                (task[SOURCE], title) for task in tasks[:_TRIED] for title, _ in task["support"]
-            }
+            checked = tasks[:_TASKS_CHECKED]
+            wanted = {(task[SOURCE], title) for task in checked for title, _ in task["support"]}
             if absent := sorted(title for key, title in wanted if not open_index(key).open(title)):
                 log.warning("Some supporting titles are not in the corpus, such as %r.", absent[0])
         return tasks
@@ -67,17 +91,15 @@ class Search(Searching):
         return super().start(task)
 
     def _seen(self, passages: list[Passage]) -> None:
-        # Another corpus words its passages differently, so there a title has to do.
+        """Record and reward the supporting facts that these passages show for the first time."""
+        # Only the pool is sure to have a fact's exact sentence. In another corpus the title counts.
         by_title = not self.task.get(SOURCE, "").startswith(POOL)
-        found = [
-            [title, sentence]
-            for title, sentence in self.missing
-            if any(
-                title_key(passage.title) == title_key(title)
-                and (by_title or sentence in passage.text)
-                for passage in passages
-            )
-        ]
+
+        def is_shown(title: str, sentence: str) -> bool:
+            same_title = (each for each in passages if title_key(each.title) == title_key(title))
+            return any(by_title or sentence in each.text for each in same_title)
+
+        found = [[title, sentence] for title, sentence in self.missing if is_shown(title, sentence)]
         self.missing = [fact for fact in self.missing if fact not in found]
         if total := len(self.task["support"]):
             self.add_details(support_recall=1 - len(self.missing) / total)
@@ -100,7 +122,7 @@ class Search(Searching):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """Searches, opens the supporting texts that this did not show, and gives the answer."""
+        """Search for the question, open the supporting texts still unseen, and give the answer."""
         asked = max(i for i, message in enumerate(messages) if message.role == "user")
         results = [message.content for message in messages[asked:] if message.role == "tool"]
         if not results:

@@ -16,17 +16,21 @@ if TYPE_CHECKING:
     import tantivy
 
 _FORMAT = "search-1"
-"""Change it with the schema or the analyser, so that no old index is used."""
+"""The index format. Change it with the schema or the analyser, so that no old index is used."""
 _TITLE_WEIGHT = 0.5
 _MAX_TERMS = 64
 _TIES = 16
+"""How many extra hits a search fetches, to break ties for the last place."""
 _MAX_PASSAGES_OF_TITLE = 10_000
 _QUESTION_WORDS = """what which who whom whose when where why how do does did has have had
 were from""".split()
 
 
 class Index(Retriever):
-    """Its files are mapped, so all episodes and processes share one copy in memory."""
+    """A BM25 retriever over a tantivy index on disk.
+
+    The index's files are memory-mapped, so all episodes and processes share one copy in memory.
+    """
 
     def __init__(self, folder: Path) -> None:
         import tantivy
@@ -43,7 +47,7 @@ class Index(Retriever):
     def _search(self, query: str, count: int) -> list[Passage]:
         from tantivy import Occur, Query
 
-        # Terms, and never the query language, so that no character of a query has a meaning.
+        # Use terms instead of tantivy's query language, so that no character acts as an operator.
         terms = list(dict.fromkeys(_analyser().analyze(query)))[:_MAX_TERMS]
         if not terms:  # a title may be made of stop words
             return self._open(query)[:count]
@@ -59,7 +63,9 @@ class Index(Retriever):
         lowest = scores[:count][-1] if hits else 0
         # Ties go to the earlier passage, however the index's segments were merged.
         ranked = sorted(
-            (-s, *self._read(at)) for s, (_, at) in zip(scores, hits, strict=True) if s >= lowest
+            (-score, *self._read(address))
+            for score, (_, address) in zip(scores, hits, strict=True)
+            if score >= lowest
         )
         return [passage for _, _, passage in ranked[:count]]
 
@@ -74,13 +80,18 @@ class Index(Retriever):
         return [passage for passage in found if passage.title == title] or found
 
     def _read(self, address: "tantivy.DocAddress") -> tuple[int, Passage]:
+        """A stored passage, with its position in the corpus."""
         stored: Any = self._searcher.doc(address)
         return stored["number"][0], Passage(stored["title"][0], stored["text"][0].decode())
 
 
 @functools.cache
 def _threads(pid: int) -> ThreadPoolExecutor:
-    """A search leaves memory with its thread, and every episode has a thread of its own."""
+    """The few threads that run all the searches of a process.
+
+    A search leaves memory with its thread, and every episode has a separate thread, so searching
+    in the episodes' threads would waste memory.
+    """
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
 
 
@@ -101,7 +112,10 @@ def _open(folder: Path) -> Index:
 
 
 def build(key: str, passages: Callable[[], Iterable[Passage]], total: int | None = None) -> None:
-    """Unless it is there. It gets its name only when whole, so a killed build is never used."""
+    """Build the index with this key, unless it exists. `total` is only for the progress bar.
+
+    The index's folder gets its name only when it is whole, so a killed build is never used.
+    """
     import filelock
 
     if is_built(key):

@@ -33,6 +33,31 @@ class MultiAnswer(Searching):
         found_reward: NonNegativeFloat = 0.0,
         examples: bool = False,
     ) -> None:
+        """Make an environment in which the model searches for all of a question's answers.
+
+        The final reward is the F1 of the set of answers.
+
+        Args:
+            data: The questions, such as a file of QAMPARI or QUEST. Without data, the tasks are
+                generated questions about invented films.
+            corpus: What to search: a file or `hf:` data set of passages, a folder of documents, or
+                a list of these. By default, the pooled paragraphs of the question's split.
+            corpus_columns: The corpus's column names for `title` and `text`.
+            retriever: What to search instead of a corpus: the URL of a Search-R1 server, a
+                `Retriever`, or a subclass as "FILE.py:Class".
+            top_k: How many passages a search shows.
+            max_chars: The length at which a search cuts each passage.
+            found_reward: A reward that is shared among the right answers. Each share is paid in
+                the turn whose results first name the answer.
+            examples: Whether to show a worked example in the prompt.
+
+        Raises:
+            UsageError: If an argument is invalid, both `corpus` and `retriever` are given, or
+                `corpus_columns` is given without `corpus`.
+
+        Example:
+            env = MultiAnswer(data="qampari_dev.json", corpus="wiki.jsonl")
+        """
         super().__init__(data, corpus, corpus_columns, retriever, top_k, max_chars)
         self.found_reward = found_reward
         if examples:
@@ -49,8 +74,11 @@ class MultiAnswer(Searching):
         return super().start(task)
 
     def _seen(self, passages: list[Passage]) -> None:
+        """Record the right answers that these passages name, and reward the new ones."""
         entities = self.task["answers"]
-        named = {n for each in passages for n in scoring.mentioned(entities, "\n".join(each))}
+        named: set[str] = set()
+        for title, text in passages:
+            named.update(scoring.mentioned(entities, f"{title}\n{text}"))
         new = named - self.found
         self.found |= named
         turn = self._running().details  # a turn may have several calls
@@ -69,7 +97,7 @@ class MultiAnswer(Searching):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
-        """Searches for the question and for each known answer, and then lists them."""
+        """Search for the question and for each known answer, and then list the answers."""
         names = [each[0] for each in task["answers"]]
         if messages[-1].role == "tool":
             return Message("assistant", json.dumps(names, ensure_ascii=False))

@@ -1,4 +1,4 @@
-"""Questions, answers and paragraphs from the layouts of the usual benchmarks."""
+"""Read questions, answers and paragraphs from the layouts of the usual benchmarks."""
 
 import re
 from typing import Any
@@ -14,17 +14,22 @@ _ANSWERS = ("answer", "answers", "golden_answers", "ground_truth")
 
 
 def read_question(row: Task) -> dict[str, Any]:
-    """One answer, under any of its names. `passages` are for the pool."""
+    """Convert a row to the fields of a `Search` task.
+
+    `answers` holds the accepted names of the one answer. `passages` holds the row's paragraphs,
+    which are pooled into the default corpus.
+    """
     if fields.text(row, "answerable").lower() == "false":
         raise ValueError("this question cannot be answered. Use MuSiQue's answerable file")
     question = fields.needed(row, *_QUESTION).strip()
     answers = []
     for key in fields.spellings(row, *_ANSWERS, "answer_aliases"):
         value = fields.nested(fields.first(row, key))
-        in_one_cell = isinstance(value, str) and key.endswith("s")
-        answers += _names([value, *_SEPARATOR.split(value)] if in_one_cell else value)
-    if fields.separator(row):  # pandas saves whole numbers so, in a column with a gap
-        answers += [name[:-2] for name in answers if re.fullmatch(r"-?\d+\.0", name)]
+        if isinstance(value, str) and key.endswith("s"):  # one cell may hold several names
+            value = [value, *_SEPARATOR.split(value)]
+        answers += _names(value)
+    if fields.separator(row):  # pandas saves 7 as 7.0 in a column that has an empty cell
+        answers += [name.removesuffix(".0") for name in answers if re.fullmatch(r"-?\d+\.0", name)]
     if not answers:
         raise fields.missing(row, *_ANSWERS)
     passages, support = _evidence(row)
@@ -40,7 +45,7 @@ def read_question(row: Task) -> dict[str, Any]:
 
 
 def read_set_question(row: Task) -> dict[str, Any]:
-    """Many answers, each a list of its names."""
+    """Convert a row to the fields of a `MultiAnswer` task. Each answer is a list of its names."""
     question = fields.needed(row, *_QUESTION).strip()
     keys = ("answers", "answer_list", "golden_answers", "answer", "docs")
     if (given := fields.nested(fields.first(row, *keys))) is None:
@@ -54,22 +59,24 @@ def read_set_question(row: Task) -> dict[str, Any]:
     entities: dict[str, list[str]] = {}
     for names in filter(None, map(_names, listed)):
         names = [" ".join(name.split()) for name in names]  # a newline would part a name in two
-        known = entities.setdefault(name_key(names[0]), [])  # a reply cannot tell such twins apart
+        # Answers whose first names normalise alike are merged, as no reply could tell them apart.
+        known = entities.setdefault(name_key(names[0]), [])
         known += [name for name in dict.fromkeys(names) if name not in known]
     if not entities:
         raise ValueError("every answer is empty")
     # QUEST's `docs` are its answers, and QAMPARI keeps its passages inside them.
     passages = [] if given is row.get("docs") else _evidence(row)[0]
-    for proof in (
-        p for each in listed if isinstance(each, Task) for p in fields.records(each.get("proof"))
-    ):
-        title = fields.text(proof, "found_in_url").rpartition("/wiki/")[2].replace("_", " ")
-        passages.append(Passage(title, fields.text(proof, "proof_text")))
+    for answer in listed:
+        if not isinstance(answer, Task):
+            continue
+        for proof in fields.records(answer.get("proof")):
+            title = fields.text(proof, "found_in_url").rpartition("/wiki/")[2].replace("_", " ")
+            passages.append(Passage(title, fields.text(proof, "proof_text")))
     return {"question": question, "answers": list(entities.values()), "passages": passages}
 
 
 def _names(value: Any) -> list[str]:
-    """From text, a list, or an object as in SQuAD, TriviaQA and QAMPARI."""
+    """Read an answer's names from text, a list, or an object as in SQuAD, TriviaQA and QAMPARI."""
     value = fields.nested(value)
     if isinstance(value, Task):
         keys = ("answer_text", "value", "text", "name", "target", "aliases")
@@ -80,11 +87,14 @@ def _names(value: Any) -> list[str]:
         # Text inside a list is taken as it is, even if it looks like a list itself.
         parts = ([item.strip()] if isinstance(item, str) else _names(item) for item in value)
         return [fields.as_text(name, "answer") for part in parts for name in part if name]
-    return [] if value is None else [*filter(None, [fields.as_text(value, "answer").strip()])]
+    if value is None:
+        return []
+    text = fields.as_text(value, "answer").strip()
+    return [text] if text else []
 
 
 def _with_metadata(row: Task) -> Task:
-    """FlashRAG keeps a benchmark's own fields one level down."""
+    """The row together with its `metadata` fields, where FlashRAG keeps a benchmark's columns."""
     inner = fields.nested(row.get("metadata"))
     if isinstance(inner, Task):
         row = row.clone()
@@ -96,29 +106,31 @@ def _evidence(row: Task) -> tuple[list[Passage], list[list[str]]]:
     """The row's paragraphs, and its supporting facts: each a title, and a sentence or nothing."""
     row = _with_metadata(row)
     passages, sentences, support = [], {}, []
-    for item in fields.records(
-        fields.first(row, "context", "paragraphs", "passages", "docs", "ctxs")
-    ):
-        if isinstance(item, Task) and isinstance(
-            lines := fields.first(item, "sentences", "content"), list
-        ):
-            item = [item["title"], lines]
+    paragraphs = fields.first(row, "context", "paragraphs", "passages", "docs", "ctxs")
+    for item in fields.records(paragraphs):
+        if isinstance(item, Task):
+            lines = fields.first(item, "sentences", "content")
+            if isinstance(lines, list):
+                item = [item["title"], lines]
         if isinstance(item, list):
             title, lines = fields.as_text(item[0], "title").strip(), item[1]
             lines = lines if isinstance(lines, list) else [lines]
             sentences[title] = [fields.as_text(line, "context").strip() for line in lines]
             passages.append(Passage(title, " ".join(filter(None, sentences[title]))))
             continue
-        passages.append(passage := read_passage(item))
+        passage = read_passage(item)
         if isinstance(item, str):
-            passages[-1] = Passage(fields.text(row, "title"), passage.text)
+            passage = Passage(fields.text(row, "title"), passage.text)
         elif fields.text(item, "is_supporting").lower() == "true":
-            support.append([*passage])
+            support.append([passage.title, passage.text])
+        passages.append(passage)
     for fact in fields.records(fields.first(row, "supporting_facts")):
         title, number = (fact["title"], fact["sent_id"]) if isinstance(fact, Task) else fact
         title = fields.as_text(title, "title").strip()
-        # A few of 2WikiMultiHopQA's facts name no sentence of their context.
-        support.append([title, "".join(sentences.get(title, [])[int(number) : int(number) + 1])])
+        # A slice is used, since a few of 2WikiMultiHopQA's facts name no sentence of their context.
+        position = int(number)
+        named = sentences.get(title, [])[position : position + 1]
+        support.append([title, "".join(named)])
     for fact in fields.records(fields.first(row, "support", "supporting_titles")):
         title, sentence = fact if isinstance(fact, list) else (fact, "")
         support.append([fields.as_text(title, "support"), sentence])

@@ -1,4 +1,4 @@
-"""What the search tools ask for passages, and the client for Search-R1's servers."""
+"""`Retriever`, which finds passages for the search tools, and a client for Search-R1's servers."""
 
 import abc
 import functools
@@ -16,22 +16,55 @@ if TYPE_CHECKING:
     import urllib3
 
 _CANDIDATES = 50
+"""How many search results the default `Retriever.open` looks through for a title."""
 
 
 class Passage(NamedTuple):
+    """A piece of a corpus. The pieces of one document share its title.
+
+    Example:
+        Passage("Night Ferry", "A film directed by Orlov.")
+    """
+
     title: str
     text: str
 
 
 class Retriever(abc.ABC):
-    """Episodes call it from their own threads. An exception makes the episode an error."""
+    """The source of passages for `Search` and `MultiAnswer`. A subclass writes `search`.
+
+    Episodes share one retriever and call it from separate threads. An exception from it makes the
+    episode an error.
+
+    Example:
+        class Notes(Retriever):
+            def search(self, query: str, count: int) -> list[Passage]:
+                return [Passage(title, text) for title, text in NOTES if query in text][:count]
+
+        env = Search(data="questions.jsonl", retriever=Notes())
+    """
 
     @abc.abstractmethod
     def search(self, query: str, count: int) -> list[Passage]:
-        """The best passages, best first."""
+        """Find the passages that best match a query.
+
+        Args:
+            query: The words that the model searches for.
+            count: The most passages to return.
+
+        Returns:
+            The passages, best first.
+        """
 
     def open(self, title: str) -> list[Passage]:
-        """The passages with this title; by default, those that a search for it finds."""
+        """Find the passages of one document. By default, pick them from a search for its title.
+
+        Args:
+            title: The document's title.
+
+        Returns:
+            The passages with this title, or an empty list if there are none.
+        """
         found = self.search(title, _CANDIDATES)
         return [passage for passage in found if title_key(passage.title) == title_key(title)]
 
@@ -40,7 +73,25 @@ class Retriever(abc.ABC):
 
 
 class HttpRetriever(Retriever):
-    """A server with Search-R1's `POST /retrieve`."""
+    """A retriever that asks a server with Search-R1's `POST /retrieve`.
+
+    If the server still fails after the retries, or its reply is malformed, `search` raises
+    `EnvError`.
+
+    Args:
+        url: The server's address. `/retrieve` is added if it has no path.
+        timeout: The seconds to wait for the server on each try.
+        retries: How often to try again after a failed request or a status of 429, 500, 502, 503
+            or 504.
+
+    Raises:
+        UsageError: If `url` is not an HTTP(S) address without credentials or a query, or the
+            `[search]` extra is not installed.
+
+    Example:
+        retriever = HttpRetriever("http://localhost:8000/retrieve", timeout=10)
+        env = Search(data="questions.jsonl", retriever=retriever)
+    """
 
     def __init__(self, url: str, *, timeout: float = 30, retries: int = 3) -> None:
         require("search", "An HTTP retriever", "urllib3")
@@ -57,10 +108,10 @@ class HttpRetriever(Retriever):
         retry = urllib3.Retry(
             self.retries,
             redirect=False,
-            allowed_methods=None,  # this POST changes nothing
+            allowed_methods=None,  # retry POST too, since this one changes nothing
             status_forcelist=(429, 500, 502, 503, 504),
             backoff_factor=0.5,
-            respect_retry_after_header=False,  # which has no upper bound
+            respect_retry_after_header=False,  # the header's wait has no upper bound
         )
         body = {"queries": [query], "topk": count, "return_scores": True}
         try:
@@ -88,25 +139,26 @@ def _pool() -> "urllib3.PoolManager":
 
 
 def read_passage(row: Any) -> Passage:
-    """From a title and a text, or from `contents` whose first line is the title."""
+    """Read a passage from a title and a text, or from `contents` whose first line is the title."""
     if isinstance(row, str):
         return Passage("", fields.as_text(row, "text").strip())
     row = row if isinstance(row, Task) else Task(row)
     title = fields.text(row, "title").strip()
-    if not (
-        text := fields.text(
-            row, "text", "paragraph_text", "passage_text", "passage", "content", "body"
-        )
-    ):
+    text = fields.text(row, "text", "paragraph_text", "passage_text", "passage", "content", "body")
+    if not text:
         if not any(name in row for name in ("contents", "text", "paragraph_text")):
             raise fields.missing(row, "text")
-        head, _, rest = (text := fields.text(row, "contents")).partition("\n")
-        if rest and (not title or title_key(head) == title_key(title)):
-            title, text = title or re.sub(r'^"(.*)"$', r"\1", head.strip()), rest
+        text = fields.text(row, "contents")
+        head, _, rest = text.partition("\n")
+        if rest and not title:
+            title = re.sub(r'^"(.*)"$', r"\1", head.strip())
+            text = rest
+        elif rest and title_key(head) == title_key(title):
+            text = rest
     return Passage(title or fields.text(row, "id", "_id", "docid"), text.strip())
 
 
 def title_key(title: str) -> str:
-    """Titles that differ only in case, spacing or surrounding quotes are the same."""
+    """Normalise a title, so that case, spacing and surrounding quotes make no difference."""
     words = unicodedata.normalize("NFKC", title).casefold().replace("_", " ").split()
     return " ".join(words).strip("\"'")[:1000]

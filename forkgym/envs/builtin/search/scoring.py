@@ -16,14 +16,17 @@ _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 _VERDICTS = ("yes", "no", "noanswer")
 _BULLET = re.compile(r"^\s*(?:[-*\u2022]|\d{1,3}[.)])\s+")
 _SIGNIFICANT = re.compile(r"(?<=[\w+])[+#]|(?<=\d)\.(?=\d)|^-(?=\d)")
+_TO_FULL_WIDTH = 0xFEE0
+"""The distance from an ASCII sign to its full-width form, which `normal` does not remove."""
 _MAX_RUN = 8
+"""The most pieces of a line that are joined again, to find a name that holds the separator."""
 
 
 def normal(text: str) -> str:
-    """Lower case, without punctuation and articles.
+    """Normalise an answer to lower case, without punctuation and articles.
 
-    Unlike the official function, it keeps a text of nothing else, such as the band "The The",
-    or an empty answer would match it.
+    Unlike the official function, this keeps a text that has nothing else, such as the band
+    "The The", since an empty answer would otherwise match it.
     """
     words = _ARTICLES.sub(" ", text.lower().translate(_PUNCTUATION)).split()
     return " ".join(words or text.lower().split())
@@ -34,23 +37,36 @@ def exact_match(given: str, answers: Sequence[str]) -> bool:
 
 
 def word_f1(given: str, answers: Sequence[str], *, strict_yes_no: bool) -> float:
-    """The best over the answers. In HotpotQA's form, a yes or a no has no partial credit."""
-    best, ours = 0.0, normal(given)
-    for theirs in map(normal, answers):
-        if ours == theirs or not (strict_yes_no and (ours in _VERDICTS or theirs in _VERDICTS)):
-            common = (Counter(ours.split()) & Counter(theirs.split())).total()
-            best = max(best, 2 * common / (len(ours.split()) + len(theirs.split())))
+    """The F1 of the given answer's words against the right answer that suits it best.
+
+    With `strict_yes_no`, as in HotpotQA, a yes or a no has no partial credit.
+    """
+    given = normal(given)
+    best = 0.0
+    for answer in map(normal, answers):
+        is_yes_or_no = given in _VERDICTS or answer in _VERDICTS
+        if strict_yes_no and is_yes_or_no and given != answer:
+            continue
+        given_words, answer_words = given.split(), answer.split()
+        common = (Counter(given_words) & Counter(answer_words)).total()
+        best = max(best, 2 * common / (len(given_words) + len(answer_words)))
     return best
 
 
 def name_key(name: str) -> str:
-    """As `normal`, without typographic quotes, but C++ is not C, and 1.5 is not 15."""
+    """Normalise a name as `normal` does, and also drop its typographic quotes.
+
+    Signs that change a name's meaning are kept, so that C++ is not C, and 1.5 is not 15.
+    """
     name = re.sub("[\u2018\u2019\u201c\u201d]", "", unicodedata.normalize("NFKC", name)).strip()
-    return normal(_SIGNIFICANT.sub(lambda sign: chr(0xFEE0 + ord(sign[0])), name))
+    return normal(_SIGNIFICANT.sub(lambda sign: chr(_TO_FULL_WIDTH + ord(sign[0])), name))
 
 
 def set_scores(reply: str, entities: Sequence[Sequence[str]]) -> dict[str, float]:
-    """Each entity is a list of its names. A name counts for one entity, and an entity once."""
+    """The precision, recall and F1 of the names in a reply against the right entities.
+
+    Each entity is a list of its names. A name counts for one entity, and an entity counts once.
+    """
     import networkx as nx
 
     owners: dict[str, set[int]] = {}
@@ -60,7 +76,8 @@ def set_scores(reply: str, entities: Sequence[Sequence[str]]) -> dict[str, float
     given = _items(reply, owners)
     graph: nx.Graph[Any] = nx.Graph()
     graph.add_edges_from((item, number) for item in given for number in owners.get(item, ()))
-    right = len(nx.bipartite.maximum_matching(graph, given & owners.keys())) // 2
+    matching = nx.bipartite.maximum_matching(graph, given & owners.keys())
+    right = len(matching) // 2  # the matching lists each pair in both directions
     claimed = right + len(given - owners.keys())
     return {
         "precision": right / claimed if claimed else 0.0,
@@ -70,7 +87,11 @@ def set_scores(reply: str, entities: Sequence[Sequence[str]]) -> dict[str, float
 
 
 def _items(reply: str, known: Collection[str]) -> set[str]:
-    """A JSON list, or items apart by lines or semicolons; by commas only if there are neither."""
+    """Split a reply into normalised names. `known` holds the right answers' normalised names.
+
+    The reply is a JSON list, or names separated by lines or semicolons. Commas separate names
+    only if the reply has neither.
+    """
     reply = re.sub(r"(?m)^```\w*$", "", reply).strip()
     reply = re.sub(r"(?i)^\W*(?:the |final )?answers?(?: is| are)?[*\s]*:", "", reply).strip()
     opening, end = re.search(r"(?m)^\[", reply), reply.rfind("]")
@@ -84,31 +105,41 @@ def _items(reply: str, known: Collection[str]) -> set[str]:
         return whole if whole in known else name_key(_BULLET.sub("", piece))
 
     separator = ";" if re.search(r"[;\n]", reply) else ","
+
+    def name_at(pieces: list[str], start: int) -> list[str]:
+        """The pieces of the name at `start`, which are several if it holds the separator."""
+        for length in range(_MAX_RUN, 1, -1):
+            run = pieces[start : start + length]
+            if key(separator.join(run)) in known and not all(key(piece) in known for piece in run):
+                return run
+        return [pieces[start]]
+
     items: list[str] = []
-    for pieces in (line.split(separator) for line in set(reply.splitlines())):
+    for line in set(reply.splitlines()):
+        pieces = line.split(separator)
+        # Split the end of "A, B and C", unless that "and" is part of a known name.
         tails = (separator.join(pieces[-count:]) for count in range(1, _MAX_RUN))
         if separator == "," and not any(key(tail) in known for tail in tails):
             pieces[-1:] = re.split(r"(?<= )and ", pieces[-1], maxsplit=1)
         start = 0
         while start < len(pieces):
-            # A name may hold the separator itself.
-            runs = (pieces[start:end] for end in range(start + _MAX_RUN, start + 1, -1))
-            names = (run for run in runs if key(separator.join(run)) in known)
-            run = next((r for r in names if not all(key(p) in known for p in r)), [pieces[start]])
+            run = name_at(pieces, start)
             items.append(key(separator.join(run)))
             start += len(run)
     return set(items) - {""}
 
 
 def mentioned(entities: Sequence[Sequence[str]], text: str) -> list[str]:
-    """The first names of the entities that a text names, in whole words."""
+    """List the entities that a text names in whole words, each under the first of its names."""
 
-    def spaced(words: str) -> str:
-        return " ".join(
-            ["", *re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", words).casefold()), ""]
-        )
+    def spaced(phrase: str) -> str:
+        """A phrase's words with a space on both sides of each, so that only whole words match."""
+        words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", phrase).casefold())
+        return " ".join(["", *words, ""])
 
     page = spaced(text)
-    return [
-        names[0] for names in entities if any(n.strip() and n in page for n in map(spaced, names))
-    ]
+
+    def is_named(names: Sequence[str]) -> bool:
+        return any(name.strip() and name in page for name in map(spaced, names))
+
+    return [names[0] for names in entities if is_named(names)]
