@@ -39,7 +39,8 @@ class ChatPolicy:
         model = client.settings.model or model
         served = await client.models()
         vllm = any(entry.get("owned_by") == "vllm" for entry in served)
-        if vllm and model not in (names := [entry["id"] for entry in served]):
+        names = [entry["id"] for entry in served]
+        if vllm and model not in names:
             same = [e["id"] for e in served if e.get("root") == model and not e.get("parent")]
             if not same:
                 raise UsageError(f"{client.url} has no model {model!r}. {suggest(model, names)}")
@@ -63,15 +64,14 @@ class ChatPolicy:
             del body["max_tokens"]
             choice, usage = await self.client.choice("/chat/completions", body)
             cause = "context"
-        if choice.get("finish_reason") == "content_filter":
+        finish = choice.get("finish_reason")
+        if finish == "content_filter":
             raise PolicyError(f"{self.client.url} withheld the reply (content_filter).")
         with self.client.reading():
             message = self._read(choice, request)
-            asked, sampled = (int(usage.get(f"{k}_tokens") or 0) for k in ("prompt", "completion"))
-        if (
-            choice.get("finish_reason") in ("tool_calls", "function_call")
-            and not message.tool_calls
-        ):
+            asked = int(usage.get("prompt_tokens") or 0)
+            sampled = int(usage.get("completion_tokens") or 0)
+        if finish in ("tool_calls", "function_call") and not message.tool_calls:
             raise PolicyError(f"{self.client.url} announced a tool call but gave none.")
         if not usage and not self._warned:
             self._warned = True
@@ -84,10 +84,10 @@ class ChatPolicy:
                 turn.truncated, turn.reason = True, "context"
         # vLLM reports `tool_calls` for a reply with any call in it, even if that was cut off.
         is_spent = self.vllm and sampled >= request.sampling.max_tokens
-        if (finish := choice.get("finish_reason")) == "length" or (
-            finish == "tool_calls" and is_spent and choice.get("stop_reason") is None
-        ):
-            turn.truncated, turn.reason = True, turn.reason or cause
+        is_cut_call = finish == "tool_calls" and is_spent and choice.get("stop_reason") is None
+        if finish == "length" or is_cut_call:
+            turn.truncated = True
+            turn.reason = turn.reason or cause
         return turn
 
     def _body(self, request: Request) -> dict[str, Any]:
@@ -126,7 +126,8 @@ class ChatPolicy:
         reply = choice["message"]
         given = Message.from_dict(reply | {"role": "assistant"})
         text = given.content or reply.get("refusal") or ""
-        if (stop := choice.get("stop_reason")) in request.sampling.stop and not given.tool_calls:
+        stop = choice.get("stop_reason")
+        if stop in request.sampling.stop and not given.tool_calls:
             text += str(stop)  # if vLLM were asked to keep it, it might keep the end token too
         syntax = self._syntax
         if syntax is None and not given.tool_calls and "<tool_call>" in text:

@@ -83,7 +83,9 @@ class Context(Settings):
         """Whether the turn after `parent` must be a summary."""
         if not self.summarises or parent is None or parent.kind == "summary":
             return False
-        return (self.every is not None and _age(parent) >= self.every) or not fits(None)
+        if self.every is not None and _age(parent) >= self.every:
+            return True
+        return not fits(None)
 
     def history(self, parent: Turn | None, fits: Fits, *, anew: bool = False) -> History | None:
         """The rewritten history for the turn after `parent`, or None if no rewriting is needed.
@@ -106,6 +108,7 @@ class Context(Settings):
         starts = range(first, len(turns))
         start = starts[0]
         if not fits(self._from(turns, start)):
+            # Find the earliest start that fits. If none does, only the last turn stays.
             place = bisect.bisect_left(starts, True, key=lambda at: fits(self._from(turns, at)))
             start = starts[min(place, len(starts) - 1)]
         history = self._from(turns, start)
@@ -117,7 +120,9 @@ class Context(Settings):
         for place, turn in itertools.islice(enumerate(turns), start, None):
             assert turn.message is not None
             is_old = place < len(turns) - self.turns
-            messages += [*(turn.prompt if place else ()), turn.message]
+            if place > 0:  # the first turn's prompt is the opening
+                messages += turn.prompt
+            messages.append(turn.message)
             messages += map(_elided, turn.observation) if is_old else turn.observation
         return tuple(messages)
 

@@ -70,4 +70,6 @@ def as_summary(turn: Turn) -> None:
         turn.message = Message("assistant", text.strip() or said.reasoning, reasoning=reasoning)
         turn.spans = [span for span in turn.spans if span[0] == "forced"]
         if turn.reason in ("turn_tokens", "context"):
-            turn.truncated, turn.reason, turn.marks[UNFINISHED] = False, None, True
+            turn.truncated = False
+            turn.reason = None
+            turn.marks[UNFINISHED] = True

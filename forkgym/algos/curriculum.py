@@ -39,12 +39,16 @@ class MixedOutcomes(Settings):
 
         This uses rejection sampling, whose cost does not grow with the number of tasks.
         """
-        rng, chosen, taken = random.Random(seed), list[Task](), set[int]()
+        rng = random.Random(seed)
+        chosen: list[Task] = []
+        taken: set[int] = set()
         while len(chosen) < count:
             index = rng.randrange(len(tasks))
             if index not in taken and rng.random() < self.weight(tasks[index]):
                 chosen.append(tasks[index])
-                taken = taken | {index} if len(taken) + 1 < len(tasks) else set()
+                taken.add(index)
+                if len(taken) == len(tasks):
+                    taken.clear()
         return chosen
 
     def observe(self, trees: Sequence[Tree]) -> None:

@@ -213,7 +213,8 @@ class Worker:
         if self.stuck and timeout is not None:
             raise EnvError(_HELD)
         loop = asyncio.get_running_loop()
-        self._jobs.put(job := _Job(call, loop.create_future()))
+        job = _Job(call, loop.create_future())
+        self._jobs.put(job)
         if timeout is None:
             return await job.future
         job.timer = loop.call_later(timeout, self._watch, job, timeout)
@@ -227,7 +228,8 @@ class Worker:
     def _watch(self, job: _Job, timeout: float) -> None:
         if job.ended:
             return
-        left = timeout - (time.monotonic() - job.started if job.started else 0)
+        elapsed = time.monotonic() - job.started if job.started else 0
+        left = timeout - elapsed
         if self.stuck:
             job.settle(None, EnvError(_HELD))
         elif left > 0:
@@ -238,7 +240,8 @@ class Worker:
 
     def abandon(self) -> None:
         """Give up on the call that is running."""
-        self.stuck, thread = True, self._thread
+        self.stuck = True
+        thread = self._thread
         if thread is None:
             return
         # Ends a runaway Python loop, which would otherwise slow the rest of the run.

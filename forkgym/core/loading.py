@@ -21,8 +21,12 @@ def load_object(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     module = load_module(source)
     if not hasattr(module, name):
-        own = (k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__)
-        raise UsageError(f"{source} defines no {name!r}. {suggest(name, own)}")
+        defined = [
+            key
+            for key, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        ]
+        raise UsageError(f"{source} defines no {name!r}. {suggest(name, defined)}")
     return getattr(module, name)
 
 

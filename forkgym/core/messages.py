@@ -142,7 +142,9 @@ def _call_from_dict(data: Mapping[str, Any] | ToolCall) -> ToolCall:
 
 
 def _text(value: object, name: str) -> str:
-    if not isinstance(value := value or "", str):
+    if not value:
+        return ""
+    if not isinstance(value, str):
         raise ValueError(f"a message's {name} must be text: {value!r:.200}")
     return value
 
@@ -187,9 +189,8 @@ def clipped(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     half = limit // 2
-    return (
-        f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[len(text) - half :]}"
-    )
+    start, end = text[:half], text[len(text) - half :]
+    return f"{start}\n[{len(text) - 2 * half} characters left out]\n{end}"
 
 
 def exchange(name: str, arguments: dict[str, Any], result: str) -> tuple[Message, Message]:

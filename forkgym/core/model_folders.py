@@ -30,6 +30,7 @@ def loading(name: str) -> Iterator[None]:
     except (ForkgymError, MemoryError):
         raise
     except Exception as error:  # the hub, the tokenizers and safetensors share no base class
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        lines = str(error).strip().splitlines()
+        cause = lines[0] if lines else type(error).__name__
         hint = "" if os.path.isdir(name) else " It must be a folder or a Hugging Face model id."
         raise UsageError(f"Cannot load the model {name!r}.{hint} ({cause})") from None

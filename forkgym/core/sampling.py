@@ -97,7 +97,8 @@ class Request:
         turn.parent, turn.prompt = self.parent, self.prompt
         turn.history, turn.follows = self.history, self.follows
         before = offered(self.parent) if self.earlier_tools is None else self.earlier_tools
-        turn.tools = None if (tools := list(self.tools)) == before else tools
+        tools = list(self.tools)
+        turn.tools = None if tools == before else tools
         return turn
 
 

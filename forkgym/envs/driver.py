@@ -47,8 +47,10 @@ class Driver:
         self.env = env
         self.last = last
         kind = type(env)
-        own = isinstance(env, Env) and kind.step is Env.step and kind.reset is Env.reset
-        self._direct = env if own and isinstance(env, Env) else None
+        self._direct: Env | None = None
+        """The environment, if its async methods can be awaited in place of `reset` and `step`."""
+        if isinstance(env, Env) and kind.step is Env.step and kind.reset is Env.reset:
+            self._direct = env
         self._worker = Worker()
         # A plain Gymnasium environment's observation may differ from its messages with no wrapper.
         self._is_text_binding = isinstance(env.unwrapped, Env) or _rewrites_observations(env)
@@ -64,9 +66,9 @@ class Driver:
                 raise UsageError("reset must return an observation and an info dict.")
             observation, info = first
         self.last = StepResult(
-            self._messages(observation, info, first=True),
-            list(info.get("tools") or []),
-            str(info.get("state_key") or digest(observation)),
+            messages=self._messages(observation, info, first=True),
+            tools=list(info.get("tools") or []),
+            state_key=str(info.get("state_key") or digest(observation)),
         )
         return self.last
 
@@ -93,17 +95,17 @@ class Driver:
         if success not in (None, True, False):
             raise EnvError(f"info['success'] must be true or false, not {success!r:.80}.")
         self.last = StepResult(
-            self._messages(observation, info, first=False),
-            list(info.get("tools", self.last.tools) or []),
-            str(info.get("state_key") or digest(self.last.state_key, text, observation)),
-            reward,
-            rewards,
-            bool(terminated),
-            bool(truncated and not terminated),
-            str(info["reason"]) if info.get("reason") else None,
-            None if success is None else bool(success),
+            messages=self._messages(observation, info, first=False),
+            tools=list(info.get("tools", self.last.tools) or []),
+            state_key=str(info.get("state_key") or digest(self.last.state_key, text, observation)),
+            reward=reward,
+            rewards=rewards,
+            terminated=bool(terminated),
+            truncated=bool(truncated and not terminated),
+            reason=str(info["reason"]) if info.get("reason") else None,
+            success=None if success is None else bool(success),
             # A plain Gymnasium environment may mean anything by "details".
-            dict(info.get("details") or {}) if isinstance(self.env.unwrapped, Env) else {},
+            details=dict(info.get("details") or {}) if isinstance(self.env.unwrapped, Env) else {},
         )
         return self.last
 
@@ -139,10 +141,13 @@ class Driver:
             raise EnvError(f"info['messages'] cannot be read: {error}") from error
         if not messages:
             return (Message("user", seen),) if seen or first else ()
-        head, said = (messages[:-1], messages[-1:]) if first else ([], messages)
+        # After a reset, only the last message is the observation. The system prompt comes before.
+        start = len(messages) - 1 if first else 0
+        head, said = messages[:start], messages[start:]
         if self._is_text_binding and observation_text(said) != seen:
             # A wrapper rewrote the text, and the model must see what the wrapper meant it to.
-            said = [dataclasses.replace(m, content="" if i else seen) for i, m in enumerate(said)]
+            emptied = [dataclasses.replace(message, content="") for message in said[1:]]
+            said = [dataclasses.replace(said[0], content=seen), *emptied]
         return (*head, *said)
 
 

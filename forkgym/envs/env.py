@@ -92,7 +92,11 @@ class Env(Forkable):
             raise UsageError(f"{cls.__name__}.fork_mode must be 'copy', 'replay' or 'none'.")
         for name, value in own.items():
             method = getattr(value, "__func__", value)
-            if hasattr(method, "_tool_name") and not (method is value and hasattr(cls, "_tools")):
+            if not hasattr(method, "_tool_name"):
+                continue
+            is_plain_method = method is value  # not a static method or a class method
+            is_tool_env = hasattr(cls, "_tools")
+            if not (is_plain_method and is_tool_env):
                 raise UsageError(f"The tool {name} must be a plain method of a forkgym.ToolEnv.")
         if isinstance(cls.shared, str):
             cls.shared = (cls.shared,)
@@ -184,7 +188,8 @@ class Env(Forkable):
         Raises:
             EnvError: If `amount` is not a number within 1e12 of 0.
         """
-        amount, rewards = read_reward(amount, name), self._running().rewards
+        amount = read_reward(amount, name)
+        rewards = self._running().rewards
         rewards[name] = rewards.get(name, 0.0) + amount
 
     def add_details(self, **values: Any) -> None:
@@ -277,7 +282,8 @@ class Env(Forkable):
         super().reset(seed=seed)
         self._progress = None
         if self._worker.stuck:
-            self._worker, self._is_set_up = Worker(), False
+            self._worker = Worker()
+            self._is_set_up = False
         if self._is_closed:
             self._is_closed = False
             self._family.members += 1
@@ -288,7 +294,8 @@ class Env(Forkable):
             self._is_set_up = True
         task = await self._pick((options or {}).get("task"))
         self.task = copy.deepcopy(task)  # an episode may change it
-        if self.fork_mode == "replay" and not (self._record and self._record.replaying):
+        is_replaying = self._record is not None and self._record.replaying
+        if self.fork_mode == "replay" and not is_replaying:
             self._record = Record(self.np_random.bit_generator.state, copy.deepcopy(task))
         self._progress = progress = EpisodeState(task.fingerprint)
         try:
@@ -334,9 +341,11 @@ class Env(Forkable):
         terminated = progress.answer is not None
         truncated = progress.cut is not None and not terminated
         progress.done = terminated or truncated
-        info["rewards"], progress.rewards = progress.rewards, {}
+        info["rewards"] = progress.rewards
+        progress.rewards = {}
         if progress.details:
-            info["details"], progress.details = progress.details, {}
+            info["details"] = progress.details
+            progress.details = {}
         if progress.done:
             info["success"] = bool(success)
         if progress.cut:
@@ -362,7 +371,8 @@ class Env(Forkable):
         try:
             if self._worker.stuck:
                 self._worker = Worker()
-            if self._is_set_up and inspect.unwrap(type(self).close) is not Env.close:
+            overrides_close = inspect.unwrap(type(self).close) is not Env.close
+            if self._is_set_up and overrides_close:
                 self._is_closing = True
                 await self._hook(self.close)
         finally:
@@ -439,8 +449,8 @@ class Env(Forkable):
         if isinstance(choice, Task) and choice.prepared:
             return choice
         if isinstance(choice, Mapping):
-            picked: Task = (await self._worker.call(prepare, self, [Task(choice)]))[0]
-            return picked
+            prepared: list[Task] = await self._worker.call(prepare, self, [Task(choice)])
+            return prepared[0]
         if self._family.tasks is None:
             self._family.tasks = await self._worker.call(prepare, self)
         tasks = self._family.tasks or []

@@ -98,13 +98,17 @@ def installed() -> set[str]:
 
 def _anchored(tasks: TaskSource, cls: type) -> TaskSource:
     """Make a task source's paths absolute, looking beside the class's file first."""
-    home = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "x").parent
+    class_file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    home = Path(class_file).parent if class_file else Path()
 
     def find(file: File) -> File:
         if is_hub(file):
             return file
-        here = Path(file).expanduser()
-        return (here if here.exists() and not (home / here).exists() else home / here).absolute()
+        as_given = Path(file).expanduser()
+        beside_class = home / as_given
+        if as_given.exists() and not beside_class.exists():
+            return as_given.absolute()
+        return beside_class.absolute()
 
     if isinstance(tasks, str | os.PathLike):
         return find(tasks)
@@ -124,7 +128,8 @@ def env_factory(
     if isinstance(target, gymnasium.Env) or not (isinstance(target, str) or callable(target)):
         raise UsageError("env must be an id, a class, or a function that makes a new environment.")
     # A registered class has its id's tasks and defaults.
-    if len(ids := [key for key, cls in registered.items() if cls is target]) > 1:
+    ids = [key for key, cls in registered.items() if cls is target]
+    if len(ids) > 1:
         raise UsageError(f"The class has several ids. Give one, as ID or FILE.py:ID: {ids}.")
     target = ids[0] if ids else target
     maker = registered.get(target) if isinstance(target, str) else target
@@ -142,7 +147,8 @@ def env_factory(
             raise UsageError(f"Cannot make the environment: {located(error)}") from error
         if not isinstance(made, gymnasium.Env):
             raise UsageError(f"{env} made a {type(made).__name__}, not a Gymnasium environment.")
-        if id(base := made.unwrapped) in made_so_far:
+        base = made.unwrapped
+        if id(base) in made_so_far:
             raise UsageError("The env function must make a new environment each time it is called.")
         made_so_far[id(base)] = base
         return made

@@ -60,7 +60,7 @@ class Service(Protocol):
     """A resource that many episodes use at once."""
 
     failure: str
-    """Empty while it works."""
+    """Why the service has failed, or an empty string while it works."""
 
     async def close(self) -> None: ...
 
@@ -73,7 +73,8 @@ _busy = weakref.WeakKeyDictionary()
 def join(key: Hashable, start: Callable[[], S]) -> S:
     """Use the service under this key, calling `start` if none is running or it has failed."""
     users = _busy.setdefault(asyncio.get_running_loop(), Counter())
-    service: Any = next((s for k, s in users if k == key and not s.failure), None) or take(key)
+    working = (each for its_key, each in users if its_key == key and not each.failure)
+    service: Any = next(working, None) or take(key)
     if service is not None and service.failure:  # while it was idle
         keep(id(service), service, service.close)
     if service is None or service.failure:

@@ -55,8 +55,10 @@ def with_tools_described(
     """The messages with a description of the tools added to the system prompt."""
     if not tools:
         return list(messages)
-    own = [m.content for m in messages[:1] if m.role == "system"]
-    return [Message("system", "\n".join([*own, syntax.describe(tools)])), *messages[len(own) :]]
+    description = syntax.describe(tools)
+    if messages and messages[0].role == "system":
+        return [Message("system", messages[0].content + "\n" + description), *messages[1:]]
+    return [Message("system", description), *messages]
 
 
 def written(message: Message, syntax: CallSyntax) -> str:

@@ -38,9 +38,12 @@ def spell(
 def written(renderer: Renderer, context: list[int], reply: Message) -> list[int]:
     """Encode a reply in forkgym's own layout, whatever the template would make of it."""
     tokenizer, template = renderer.tokenizer, renderer.template
-    is_open = renderer.opens_thought(context)
-    thought = "" if is_open else "<think>\n"
-    thought = f"{thought}{reply.reasoning}\n</think>\n\n" if is_open or reply.reasoning else ""
+    if renderer.opens_thought(context):
+        thought = f"{reply.reasoning}\n</think>\n\n"
+    elif reply.reasoning:
+        thought = f"<think>\n{reply.reasoning}\n</think>\n\n"
+    else:
+        thought = ""
     text = thought + write_reply(reply, template.syntax)
     ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
     return [*ids, renderer.stop_ids[0] if template.end_id is None else template.end_id]
@@ -51,7 +54,8 @@ def _spellings(
 ) -> Iterator[list[int]]:
     """Yield encodings of a reply. The template's is first, since the model was trained on it."""
     template = renderer.template
-    opening, whole = template.ids([ASK], tools), template.ids([ASK, reply], tools, prompt=False)
+    opening = template.ids([ASK], tools)
+    whole = template.ids([ASK, reply], tools, prompt=False)
     rest = whole[len(opening) :]
     if whole[: len(opening)] == opening and template.end_id in rest:
         yield rest[: rest.index(template.end_id) + 1]

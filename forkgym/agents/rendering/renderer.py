@@ -76,14 +76,16 @@ class Renderer:
             return None, self.template.ids(turn.seen(), tools)
         new = [*turn.lead, *turn.prompt]
         # An outside agent may add replies of its own.
-        answers = all(m.role != "assistant" for m in new)
-        if self.appends and answers and tools == offered(earlier):
+        has_no_replies = all(m.role != "assistant" for m in new)
+        if self.appends and has_no_replies and tools == offered(earlier):
             ids = self._after_reply(new, tools)
             is_closed = stored(earlier, "action_ids")[-1] in self._closers
             return earlier, ids[1:] if is_closed else ids
         ids = self.template.ids(turn.seen(), tools)
         seen = earlier.full_context() + earlier.action_ids
-        return (earlier, ids[len(seen) :]) if ids[: len(seen)] == seen else (None, ids)
+        if ids[: len(seen)] == seen:
+            return earlier, ids[len(seen) :]
+        return None, ids
 
     def read(
         self, context: Sequence[int], action: list[int], tools: Sequence[ToolSchema]
@@ -110,7 +112,9 @@ class Renderer:
         end = self.template.end_id
         count = self.template.ids(opening, tools, prompt=False).count(end)  # type: ignore[arg-type]
         ids = self.template.ids([*opening, *messages], tools)
-        return ids[[i for i, token in enumerate(ids) if token == end][count - 1] :]
+        end_positions = [i for i, token in enumerate(ids) if token == end]
+        end_of_reply = end_positions[count - 1]  # the last end token of `opening`
+        return ids[end_of_reply:]
 
     def _can_append(self) -> bool:
         """Whether what follows a reply is the same whatever came before it."""

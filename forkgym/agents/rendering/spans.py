@@ -39,8 +39,11 @@ def call_spans(
             continue  # it stands where calls are not run
         spans.append((f"call:{number}", *tokens(start, end)))
         for name, value in call.arguments.items():
+            if not isinstance(value, str) or not value:
+                continue
             # The last occurrence, since a value may be part of the tool's or the argument's name.
-            if isinstance(value, str) and value and (at := text.rfind(value, start, end)) >= 0:
+            at = text.rfind(value, start, end)
+            if at >= 0:
                 spans.append((f"argument:{number}:{name}", *tokens(at, at + len(value))))
         number += 1
     return spans

@@ -68,7 +68,9 @@ class Template:
         self.syntax: CallSyntax = syntax_named(chat.syntax) or own or PYTHON_CALLS
         self.native = self.syntax is own
         """Whether the template writes calls and results, or they are passed to it as text."""
-        self._unread = shown if CALL.name in shown and not own and chat.syntax == "auto" else ""
+        has_unknown_syntax = CALL.name in shown and not own
+        self._unread = shown if has_unknown_syntax and chat.syntax == "auto" else ""
+        """The probe call as the template writes it, if forkgym would need to parse it and can't."""
 
     def ids(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], *, prompt: bool = True
@@ -112,7 +114,8 @@ class Template:
             return True
         # A bare call must be the whole reply: inside a wrapper, such as Mistral's, it is not bare.
         plain = self._try(chat_dicts.with_text_calls([ASK, REPLY], syntax), [TOOL])
-        opening = plain.rpartition(ASK.content)[2].partition(REPLY.content)[0]
+        _, _, after_question = plain.rpartition(ASK.content)
+        opening, _, _ = after_question.partition(REPLY.content)
         return shown[: found.start].strip() == opening.strip()
 
     def _renderable(self, message: Message) -> Message:

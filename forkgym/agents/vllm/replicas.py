@@ -42,12 +42,12 @@ class Replicas:
         self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
         await self.wake()
-        for left in reversed(range(len(self.members) + 2)):
+        for retries_left in reversed(range(len(self.members) + 2)):
             member = await self._home(affinity.get())
             try:
                 return await member.complete(ids, sampling, seed=seed, stop_ids=stop_ids)
             except (PolicyError, UsageError):
-                if not (left and await self._has_failed(member)):
+                if not retries_left or not await self._has_failed(member):
                     raise
         raise AssertionError("unreachable")
 

@@ -73,7 +73,7 @@ class VllmSampler:
             try:
                 part, is_cut = await self._request([*ids, *whole.ids], rest, own_seed, stop_ids)
                 # A restarted server answers normally, but from the base model.
-                served = label and await self._served_label()
+                served = await self._served_label() if label else label
             except (PolicyError, UsageError):
                 # It may only have met a reload, or named an adapter that has been replaced.
                 if (adapter, reloads) == (self._adapter, self._reloads) and self._is_open.is_set():
@@ -85,8 +85,10 @@ class VllmSampler:
                 continue
             if served != label:
                 raise PolicyError(f"{self.client.url} has lost the weights that it was given.")
-            for name in ("ids", "logprobs", "versions", "top_logprobs"):
-                getattr(whole, name).extend(getattr(part, name))
+            whole.ids += part.ids
+            whole.logprobs += part.logprobs
+            whole.versions += part.versions
+            whole.top_logprobs += part.top_logprobs
             whole.stopped = part.stopped
             if not is_cut or part.stopped or len(whole.ids) >= sampling.max_tokens:
                 return whole
@@ -220,12 +222,16 @@ class VllmSampler:
                 "/load_lora_adapter", {"lora_name": name, "lora_path": str(folder.resolve())}
             )
         except ForkgymError as error:
-            raise (ForkgymError if self._adapter else UsageError)(
+            # If even the first adapter fails, the server was probably started wrongly.
+            error_type = ForkgymError if self._adapter else UsageError
+            raise error_type(
                 f"The server did not load the adapter. {error} It needs --enable-lora, a "
                 "--max-lora-rank of at least the adapter's, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
                 f"and to be able to read {folder}."
             ) from None
-        self._adapter, self.version, self._busy[name] = name, version, 0
+        self._adapter = name
+        self.version = version
+        self._busy[name] = 0
         # A request in flight ends with the adapter that it began with.
         await self._unload([old for old, count in self._busy.items() if old != name and not count])
 

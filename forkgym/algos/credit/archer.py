@@ -49,7 +49,8 @@ class ArCHer(Learned):
     async def __call__(self, trees: Sequence[Tree], critic: Critic) -> list[Path]:
         for tree in trees:
             self._replay.add(successors([tree], critic, bootstrap=self.bootstrap))
-        rng, stored = random.Random(critic.seed), self._replay.transitions()
+        rng = random.Random(critic.seed)
+        stored = self._replay.transitions()
         critic.report(replay_turns=len(stored))
         warms_up = self._warms_up(critic)
         if not stored:
@@ -64,26 +65,33 @@ class ArCHer(Learned):
             return []
 
         states = [each.turn for each in rng.choices(stored, k=self.actor_batch)]
-        actions = [(t, after(t), before(t)) for t in await critic.propose(states) if t]
-        values = await critic.values([at for _, *both in actions for at in both])
+        proposed = await critic.propose(states)
+        actions = [(turn, after(turn), before(turn)) for turn in proposed if turn]
+        values = await critic.values([at for _, end, start in actions for at in (end, start)])
         paths = []
         for group, (turn, end, start) in enumerate(actions):
-            advantage = min(values[end][0][q] for q in Q) - min(values[start][0][v] for v in V)
-            paths.append(Path.per_turn([turn], [advantage], group=group))
+            q_value = min(values[end][0][head] for head in Q)
+            state_value = min(values[start][0][head] for head in V)
+            paths.append(Path.per_turn([turn], [q_value - state_value], group=group))
         return paths
 
     async def _targets(
         self, batch: list[Transition], fresh: Mapping[Turn, Turn | None], critic: Critic
     ) -> list[Target]:
-        ends = {turn: after(new) for turn, _ in batch if (new := fresh[turn])}
+        """Q's target is the reward plus the next state's V. V's target is a fresh action's Q."""
+        ends: dict[Turn, Turn] = {}
+        for turn, _ in batch:
+            fresh_action = fresh[turn]
+            if fresh_action:
+                ends[turn] = after(fresh_action)
         later = [state for _, following in batch for state in following]
         slow = await critic.values([*later, *ends.values()], slow=True)
         targets = []
         for turn, following in batch:
             end, start = after(turn), before(turn)
             for q, v in zip(Q, V, strict=True):
-                rest = fmean([slow[state][0][v] for state in following] or [0])
-                targets.append(Target(end, turn.reward + self.gamma * rest, head=q))
+                next_value = fmean([slow[state][0][v] for state in following]) if following else 0.0
+                targets.append(Target(end, turn.reward + self.gamma * next_value, head=q))
                 if turn in ends:
                     targets.append(Target(start, slow[ends[turn]][0][q], head=v))
         return targets

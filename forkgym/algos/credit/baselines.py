@@ -12,7 +12,9 @@ def comparable(tree: Tree) -> list[Episode]:
     That one episode would have no baseline, and its raw reward would swamp the batch.
     """
     kept = tree.kept()
-    return [] if len(kept) == 1 < planned(tree) else kept
+    if len(kept) == 1 and planned(tree) > 1:
+        return []
+    return kept
 
 
 def planned(tree: Tree) -> int:

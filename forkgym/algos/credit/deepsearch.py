@@ -32,7 +32,8 @@ class Tallies:
 
         A success replaces a node's negative sum, and a failure leaves a positive sum unchanged.
         """
-        outcome, nodes = 1 if episode.solved else -1, [None, *episode.turns]
+        outcome = 1 if episode.solved else -1
+        nodes = [None, *episode.turns]
         for depth, node in enumerate(nodes, 1):
             share = max(depth / len(nodes), 0.1) * outcome
             self._visits[node] += 1

@@ -26,8 +26,10 @@ class FR3E(Settings):
         paths = []
         for group, tree in enumerate(trees):
             prefixes = defaultdict(list)
-            for episode in (each for each in tree.kept() if each.forked):
-                prefixes[tuple(sources(episode))[: episode.inherited]].append(episode)
+            for episode in tree.kept():
+                if episode.forked:
+                    prefix = tuple(sources(episode))[: episode.inherited]
+                    prefixes[prefix].append(episode)
             values = {key: mean(e.reward for e in each) for key, each in prefixes.items()}
             for key, episodes in prefixes.items():
                 shorter = (p for p in values if len(p) < len(key) and key[: len(p)] == p)

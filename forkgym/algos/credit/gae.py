@@ -41,8 +41,9 @@ class _GAE(Learned):
         read = {turn: self._read_at(turn) for turn in every}
         found = await critic.values([*read.values()])
         values = {turn: [heads[0] for heads in found[at]] for turn, at in read.items()}
-        own, critics = self._lambdas(trees)
-        advantages, errors = (self._gae(following, values, lams) for lams in (own, critics))
+        policy_lambdas, critic_lambdas = self._lambdas(trees)
+        advantages = self._gae(following, values, policy_lambdas)
+        errors = self._gae(following, values, critic_lambdas)
         targets = [
             Target(read[turn], values[turn][place] + error, place)
             for turn in following
@@ -65,13 +66,19 @@ class _GAE(Learned):
         """
         found: Rows = {}
         for turn, later in reversed([*following.items()]):
-            value = statistics.fmean([values[each][0] for each in later] or [0])
-            advantage = statistics.fmean([found.get(each, [0])[0] for each in later] or [0])
-            reward, row = turn.reward, []
-            for own in reversed(values[turn]):
-                advantage = reward + self.gamma * (value + lams[turn] * advantage) - own
+            next_value = advantage = 0.0
+            if later:
+                next_value = statistics.fmean([values[each][0] for each in later])
+                # The stand-in for the state after a truncated turn has no advantage.
+                next_advantages = [found[each][0] if each in found else 0.0 for each in later]
+                advantage = statistics.fmean(next_advantages)
+            reward = turn.reward
+            row = []
+            for value in reversed(values[turn]):
+                advantage = reward + self.gamma * (next_value + lams[turn] * advantage) - value
                 row.append(advantage)
-                reward, value = 0.0, own
+                next_value = value
+                reward = 0.0  # only the turn's last step is rewarded
             found[turn] = row[::-1]
         return found
 
@@ -108,17 +115,20 @@ class TokenGAE(_GAE):
         return turn
 
     def _lambdas(self, trees: Sequence[Tree]) -> tuple[Mapping[Turn, float], Mapping[Turn, float]]:
-        own, critics = super()._lambdas(trees)
-        if not (factor := self.length_factor):
-            return own, critics
+        policy_lambdas, critic_lambdas = super()._lambdas(trees)
+        if not self.length_factor:
+            return policy_lambdas, critic_lambdas
         lengths = defaultdict(list)
-        for episode in (episode for tree in trees for episode in tree.kept()):
-            for turn in episode.turns:
-                lengths[turn].append(sum(len(each.action_ids) for each in episode.turns))
-        return {
-            turn: max(0, 1 - 1 / (factor * statistics.fmean(each)))
+        for tree in trees:
+            for episode in tree.kept():
+                length = sum(len(turn.action_ids) for turn in episode.turns)
+                for turn in episode.turns:
+                    lengths[turn].append(length)
+        policy_lambdas = {
+            turn: max(0, 1 - 1 / (self.length_factor * statistics.fmean(each)))
             for turn, each in lengths.items()
-        }, critics
+        }
+        return policy_lambdas, critic_lambdas
 
     def _paths(self, trees: Sequence[Tree], advantages: Rows) -> list[Path]:
         paths = list(_once(trees, advantages))
@@ -143,12 +153,17 @@ def _once(trees: Sequence[Tree], advantages: Rows) -> Iterator[Path]:
     """Make paths in which each token counts once: on the first path through its sampling turn."""
     seen: set[Turn] = set()
     for group, tree in enumerate(trees):
-        for turns in (episode.turns for episode in tree.kept()):
-            path = Path.per_token(
-                turns, [a for turn in turns for a in advantages[turn]], group=group
-            )
+        for episode in tree.kept():
+            turns = episode.turns
+            per_token = [advantage for turn in turns for advantage in advantages[turn]]
+            path = Path.per_token(turns, per_token, group=group)
             for turn, counts in zip(turns, path.counts, strict=True):
-                shared = len(counts) if turn in seen else turn.reused * (turn.reuses in advantages)
+                if turn in seen:
+                    shared = len(counts)
+                elif turn.reuses in advantages:
+                    shared = turn.reused  # these tokens count in the sibling that sampled them
+                else:
+                    shared = 0
                 counts[:shared] = [False] * shared
             seen.update(turns)
             yield path

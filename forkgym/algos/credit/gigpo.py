@@ -42,8 +42,10 @@ class GiGPO(Settings):
         return paths
 
     def _outcomes(self, episodes: list[Episode]) -> list[float]:
-        by_turn = self.episode_baseline == "turns"
-        rewards = [e.reward for e in episodes for _ in range(len(e.turns) if by_turn else 1)]
+        if self.episode_baseline == "turns":
+            rewards = [episode.reward for episode in episodes for _ in episode.turns]
+        else:
+            rewards = [episode.reward for episode in episodes]
         scores = dict(zip(rewards, self._compare(rewards), strict=True))
         return [scores[episode.reward] for episode in episodes]
 

@@ -45,27 +45,32 @@ class Graph(Settings):
         # The priors use plain returns and not merged values: through a merge, the worth of an
         # earlier turn's rival could include the worth of the very turn that is being judged.
         expected: dict[Turn, float] = {}
-        plain = [graph.returns[t] for t in graph.turns if not (t.parent or t in graph.hindsight)]
+        root_returns = [
+            graph.returns[turn]
+            for turn in graph.turns
+            if turn.parent is None and turn not in graph.hindsight
+        ]
         for turn in graph.turns:
             # The prior's weight is in units of the turn's own, so forks count as whole rivals.
             pull = self.prior_weight * graph.weights[turn]
             if turn.parent:
                 prior = (expected[turn.parent] - turn.parent.reward) / self.gamma
             elif turn in graph.hindsight:
-                prior = sum(plain) / len(plain)
+                prior = sum(root_returns) / len(root_returns)
             else:
                 prior = pull = 0.0
             rivals = graph.rivals(turn)
             returned = sum(graph.weights[rival] * graph.returns[rival] for rival in rivals)
             weight = sum(graph.weights[rival] for rival in rivals)
-            expected[turn] = _leaning(returned, weight, prior, pull)
-            baseline = _leaning(*graph.totals(rivals), prior, pull)
+            expected[turn] = _shrunk_mean(returned, weight, prior, pull)
+            total_worth, total_weight = graph.totals(rivals)
+            baseline = _shrunk_mean(total_worth, total_weight, prior, pull)
             # Rounded, or Adam would blow the rounding error of equal values up to a full step.
             advantages[turn] = round(graph.worth(turn) - baseline, 10)
         return advantages
 
 
-def _leaning(total: float, weight: float, prior: float, pull: float) -> float:
+def _shrunk_mean(total: float, weight: float, prior: float, pull: float) -> float:
     """The mean `total / weight`, shrunk towards a `prior` that has the weight `pull`."""
     return (total + pull * prior) / (weight + pull) if weight > 1e-9 else prior
 

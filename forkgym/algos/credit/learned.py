@@ -1,5 +1,6 @@
 """What the credit rules with a critic have in common."""
 
+import itertools
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -44,13 +45,18 @@ def successors(trees: Sequence[Tree], critic: Critic, *, bootstrap: bool) -> dic
     among the keys.
     """
     found: dict[Turn, list[Turn]] = {}
-    for turns in (episode.turns for tree in trees for episode in tree.kept()):
-        for t, turn in enumerate(turns):
-            later = found.setdefault(turn, [])
-            later += [each for each in turns[t + 1 : t + 2] if each not in later]
-    for turn, later in found.items():
-        if bootstrap and turn.truncated and (beyond := critic.next_state(turn)):
-            later.append(beyond)
+    for tree in trees:
+        for episode in tree.kept():
+            for turn in episode.turns:
+                found.setdefault(turn, [])
+            for turn, next_turn in itertools.pairwise(episode.turns):
+                if next_turn not in found[turn]:
+                    found[turn].append(next_turn)
+    if bootstrap:
+        for turn, later in found.items():
+            next_state = critic.next_state(turn) if turn.truncated else None
+            if next_state:
+                later.append(next_state)
     return found
 
 

@@ -45,12 +45,17 @@ class MURPHY(Settings):
             else:
                 left = depth - len(parent.lineage()) + 1
                 worth[parent] = (worth[parent] + self.gamma * statistics.mean(later)) / left
-        rests = {e.turns[depth - 1]: e.turns[depth - 1 :] for e in tree.kept() if e.turns[depth:]}
+        # An attempt of the deepest group is trained together with the turns that follow it.
+        tails: dict[Turn, list[Turn]] = {}
+        for episode in tree.kept():
+            if len(episode.turns) > depth:
+                tail = episode.turns[depth - 1 :]
+                tails[tail[0]] = tail
         paths = []
         for turns in siblings.values():
             scores = standardized([worth[turn] for turn in turns]) if len(turns) > 1 else [0.0]
             for turn, score in zip(turns, scores, strict=True):
-                own = rests.get(turn, [turn])
+                own = tails.get(turn, [turn])
                 paths.append(Path.per_turn(own, [score] * len(own), group=group))
         return paths
 

@@ -26,7 +26,8 @@ class PassAtK(Settings):
     eps: float = Field(1e-6, gt=0)
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
-        if 0 < (size := max(map(planned, trees), default=0)) < self.k:
+        size = max(map(planned, trees), default=0)
+        if 0 < size < self.k:
             raise UsageError(f"credit.k = {self.k} needs as many episodes a task, not {size}.")
         paths = []
         for group, tree in enumerate(trees):

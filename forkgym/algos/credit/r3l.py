@@ -39,7 +39,10 @@ class R3L(Settings):
         return paths
 
     def _advantage(self, episode: Episode, gap: float) -> float:
-        least = self.success_reward
-        if episode.solved if least is None else episode.reward >= least:
+        if self.success_reward is None:
+            is_success = episode.solved
+        else:
+            is_success = episode.reward >= self.success_reward
+        if is_success:
             return 1.0
         return gap * self.amplification if gap >= 0 else gap

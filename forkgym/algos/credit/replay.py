@@ -48,21 +48,23 @@ class Replay:
 
     def load(self, text: str) -> None:
         """Store one tree from its JSON text, as `texts` returns it."""
-        rows, turns = json.loads(text), list[Turn]()
+        rows = json.loads(text)
+        turns: list[Turn] = []
         for earlier, context, action, reward, _ in rows:
             extends = None if earlier is None else turns[earlier]
             turns.append(
                 Turn(extends=extends, context_ids=context, action_ids=action, reward=reward)
             )
         transitions = [
-            Transition(turn, [before(turns[number]) for number in row[-1]])
-            for turn, row in zip(turns, rows, strict=True)
-            if row[-1] is not None
+            Transition(turn, [before(turns[number]) for number in following])
+            for turn, (_, _, _, _, following) in zip(turns, rows, strict=True)
+            if following is not None
         ]
         self._trees.append((text, transitions))
         self._size += len(transitions)
         while self._size > self._capacity and len(self._trees) > 1:
-            self._size -= len(self._trees.popleft()[1])
+            _, evicted = self._trees.popleft()
+            self._size -= len(evicted)
 
     def texts(self) -> list[str]:
         """Each stored tree as JSON text, oldest first, for a checkpoint."""

@@ -26,19 +26,28 @@ class ROSE(Settings):
         paths = []
         for group, tree in enumerate(trees):
             episodes = tree.kept()
-            rewards, cut = [episode.reward for episode in episodes], segments(episodes)
-            rows = [_gains(own, rewards) for own in cut]
-            if rewarded := [i for i, reward in enumerate(rewards) if reward]:
-                best = min(rewarded, key=lambda i: len(rows[i]))
-                for i in rewarded:
-                    shared = sum(length for members, length in cut[i] if best in members)
-                    if shared < len(rows[i]):
-                        share = (len(rows[best]) - shared) / (len(rows[i]) - shared)
-                        loss = 1 - share**self.alpha
-                        rows[i][shared:] = [a - abs(a) * loss for a in rows[i][shared:]]
+            rewards = [episode.reward for episode in episodes]
+            segmented = segments(episodes)
+            rows = [_gains(own, rewards) for own in segmented]
+            self._penalize_length(rows, rewards, segmented)
             pairs = zip(episodes, rows, strict=True)
             paths += [Path.per_token(episode.turns, row, group=group) for episode, row in pairs]
         return paths
+
+    def _penalize_length(
+        self, rows: list[list[float]], rewards: list[float], segmented: list[list[Segment]]
+    ) -> None:
+        """Lower each rewarded episode's advantages in `rows`, after it leaves the shortest one."""
+        rewarded = [i for i, reward in enumerate(rewards) if reward]
+        if not rewarded:
+            return
+        shortest = min(rewarded, key=lambda i: len(rows[i]))
+        for i in rewarded:
+            shared = sum(length for members, length in segmented[i] if shortest in members)
+            if shared < len(rows[i]):
+                length_ratio = (len(rows[shortest]) - shared) / (len(rows[i]) - shared)
+                penalty = 1 - length_ratio**self.alpha
+                rows[i][shared:] = [a - abs(a) * penalty for a in rows[i][shared:]]
 
 
 def _gains(own: list[Segment], rewards: list[float]) -> list[float]:

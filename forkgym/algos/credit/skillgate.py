@@ -84,8 +84,9 @@ class SkillGate(Settings):
                     naming = spans.get(f"argument:{number}:{self.argument}", range(0))
                     is_right = call.arguments.get(self.argument) == right
                     reads.append(_Read(path, t, whole, naming, float(is_right)))
-        for read in reads if len(reads) > 1 else ():
-            read.advantage = 0.0
+        if len(reads) > 1:  # a read counts as right only if it is the episode's only one
+            for read in reads:
+                read.advantage = 0.0
         return reads
 
     def _weigh(self, paths: list[Path], reads: list[_Read]) -> None:

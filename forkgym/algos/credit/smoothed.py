@@ -31,15 +31,18 @@ class DCPOCredit(Settings):
             rewards = [episode.reward for episode in episodes]
             mean = statistics.mean(rewards)
             variance = statistics.variance(rewards) if len(rewards) > 1 else 0.0
-            n, usual, spread = self._seen.get(tree.task.key, (0, mean, 0.0))
+            n, overall_mean, overall_variance = self._seen.get(tree.task.key, (0, mean, 0.0))
             n += 1
-            spread = ((n - 1) * spread + variance + (n - 1) * (mean - usual) ** 2 / n) / n
-            usual += (mean - usual) / n
-            self._seen[tree.task.key] = [n, usual, spread]
+            between_visits = (n - 1) * (mean - overall_mean) ** 2 / n
+            overall_variance = ((n - 1) * overall_variance + variance + between_visits) / n
+            overall_mean += (mean - overall_mean) / n
+            self._seen[tree.task.key] = [n, overall_mean, overall_variance]
             for episode in episodes:
-                new = _standard(episode.reward - mean, variance)
-                old = _standard(episode.reward - usual, spread)
-                advantage = min(((n - 1) * new + old) / n, (new + (n - 1) * old) / n, key=abs)
+                in_group = _standard(episode.reward - mean, variance)
+                overall = _standard(episode.reward - overall_mean, overall_variance)
+                mostly_group = ((n - 1) * in_group + overall) / n
+                mostly_overall = (in_group + (n - 1) * overall) / n
+                advantage = min(mostly_group, mostly_overall, key=abs)
                 paths.append(Path.per_episode(episode, advantage, group=group))
         return paths
 

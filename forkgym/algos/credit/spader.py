@@ -48,9 +48,11 @@ class SPADER(Settings):
             advantages: list[list[float]] = [[] for _ in episodes]
             for t in range(max(map(len, returns), default=0)):
                 peers = [own[t] if t < len(own) else 0.0 for own in returns]
-                mean, scale = statistics.mean(peers), statistics.pvariance(peers) + self.eps
+                mean = statistics.mean(peers)
+                deviation = math.sqrt(statistics.pvariance(peers) + self.eps)
                 for own, row in zip(returns, advantages, strict=True):
-                    row += [(value - mean) / math.sqrt(scale) for value in own[t : t + 1]]
+                    if t < len(own):
+                        row.append((own[t] - mean) / deviation)
             rows = zip(episodes, advantages, strict=True)
             paths += [Path.per_turn(episode.turns, row, group=group) for episode, row in rows]
         self._steps += 1
@@ -58,10 +60,12 @@ class SPADER(Settings):
 
     def returns(self, episode: Episode, extra: list[float]) -> list[float]:
         """Each turn's discounted return, with `extra` added to the turns' rewards."""
-        returns = [0.0]
+        returns = []
+        later = 0.0
         for turn, bonus in zip(reversed(episode.turns), reversed(extra), strict=True):
-            returns.append(turn.reward + bonus + self.gamma * returns[-1])
-        return returns[:0:-1]
+            later = turn.reward + bonus + self.gamma * later
+            returns.append(later)
+        return returns[::-1]
 
     def discoveries(self, tree: Tree) -> list[list[float]]:
         """The discovery reward of each turn of each kept episode.
@@ -74,7 +78,8 @@ class SPADER(Settings):
             return [[0.0] * len(episode.turns) for episode in episodes]
         found = [[set(turn.details.get("found", ())) for turn in e.turns] for e in episodes]
         finders = Counter(entity for own in found for entity in set().union(*own))
-        cost = self.call_cost * min(1, max(0, self._steps - self.free_steps) / self.ramp_steps)
+        paying_steps = max(0, self._steps - self.free_steps)
+        cost = self.call_cost * min(1, paying_steps / self.ramp_steps)
         rewards = []
         for episode, own in zip(episodes, found, strict=True):
             known: set[str] = set()
@@ -87,9 +92,8 @@ class SPADER(Settings):
         return rewards
 
     def _worth(self, finders: int) -> float:
-        return self.found_reward + self.novelty_reward * math.exp(
-            self.novelty_decay * (1 - finders)
-        )
+        novelty = math.exp(self.novelty_decay * (1 - finders))
+        return self.found_reward + self.novelty_reward * novelty
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}

@@ -67,7 +67,10 @@ class StateGraph:
         The quotient of the two is the value of their state, as estimated from these rivals alone.
         """
         earned, weight = self._totals(rivals)
-        if not rivals or (state := self._sources[rivals[0]]) not in self._cycles:
+        if not rivals:
+            return earned, weight
+        state = self._sources[rivals[0]]
+        if state not in self._cycles:
             return earned, weight
         # In a cycle, a rival that comes back to this state would be worth a share of every turn
         # from here. So count only what it earns until it comes back, and weigh it by the chance
@@ -86,34 +89,40 @@ class StateGraph:
 
     def _state(self, turn: Turn, layer: Hashable, depth: int) -> State:
         index = depth if self._by_turn else 0
+        if self._merges and turn.state_key:
+            return layer, turn.state_key, index
         # Without a key, a state is identified only by the turn that led to it.
-        return layer, (self._merges and turn.state_key) or turn.parent, index
+        return layer, turn.parent, index
 
     def _link(self) -> None:
         layers: dict[Turn | None, Hashable] = {None: None}
         depths: dict[Turn | None, int] = {None: 0}
         for turn in self.turns:
             depths[turn] = depths[turn.parent] + 1
-            starts = turn in self.hindsight
-            layers[turn] = (
-                (turn.parent, turn.reuses, turn.reused) if starts else layers[turn.parent]
-            )
+            starts_layer = turn in self.hindsight
+            if starts_layer:
+                layers[turn] = (turn.parent, turn.reuses, turn.reused)
+            else:
+                layers[turn] = layers[turn.parent]
             state = self._state(turn, layers[turn], depths[turn])
-            # The middle of an action is no state that a later turn could come back to.
-            self._sources[turn] = (state, "inside") if starts and turn.reuses else state
-            self._edges[self._sources[turn]].append(turn)
-            self._depths[self._sources[turn]] = depths[turn]
-            if turn.parent and not starts:
-                self._targets[turn.parent] = self._sources[turn]
+            if starts_layer and turn.reuses:
+                # The middle of an action is no state that a later turn could come back to.
+                state = (state, "inside")
+            self._sources[turn] = state
+            self._edges[state].append(turn)
+            self._depths[state] = depths[turn]
+            if turn.parent and not starts_layer:
+                self._targets[turn.parent] = state
 
     def _weigh(self) -> None:
         every = Counter(turn.parent for turn in self.turns)
         fair = Counter(turn.parent for turn in self.turns if turn not in self.hindsight)
         for turn in self.turns:
-            shares = every if turn in self.hindsight else fair
-            self.weights[turn] = (
-                self.weights[turn.parent] / shares[turn.parent] if turn.parent else 1
-            )
+            if turn.parent:
+                siblings = every if turn in self.hindsight else fair
+                self.weights[turn] = self.weights[turn.parent] / siblings[turn.parent]
+            else:
+                self.weights[turn] = 1
             self.returns[turn] = turn.reward
         for turn in reversed(self.turns):
             if turn.parent and turn not in self.hindsight:

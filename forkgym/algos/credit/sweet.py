@@ -52,8 +52,9 @@ class SweetRL(Learned):
         lessons = [pair for tree in trees for pair in self._lessons(tree, notes[tree], judge, rng)]
         judge.report(judge_pairs=len(lessons))
         loss = Preference(beta=self.beta, imitation=0, turn_means=True)
-        for _ in range(self.critic_steps if lessons else 0):
-            await judge.update(_paths(lessons), loss)
+        if lessons:
+            for _ in range(self.critic_steps):
+                await judge.update(_paths(lessons), loss)
         if self._warms_up(judge):
             return []
 
@@ -64,8 +65,9 @@ class SweetRL(Learned):
         drawn = iter(await judge.propose([t for _, t in logged for _ in range(self.candidates)]))
         groups = []
         for tree, _ in logged:
-            new = filter(None, itertools.islice(drawn, self.candidates))
-            groups.append({t: seen for t in new if (seen := judge.informed(t, notes[tree]))})
+            actions = filter(None, itertools.islice(drawn, self.candidates))
+            with_note = {action: judge.informed(action, notes[tree]) for action in actions}
+            groups.append({action: seen for action, seen in with_note.items() if seen})
         gains = await judge.gains([seen for group in groups for seen in group.values()])
         pairs = []
         for group in groups:
@@ -87,10 +89,15 @@ class SweetRL(Learned):
         """Draw pairs of a tree's episodes with unequal rewards, with the note in their context."""
         seen = []
         for episode in tree.kept():
-            turns = [copy for turn in episode.turns if (copy := judge.informed(turn, note))]
+            with_note = [judge.informed(turn, note) for turn in episode.turns]
+            turns = [turn for turn in with_note if turn]
             if turns and len(turns) == len(episode.turns):
                 seen.append((round(episode.reward, 9), turns))
-        pairs = [(a, b) for (high, a), (low, b) in itertools.permutations(seen, 2) if high > low]
+        pairs = [
+            (better, worse)
+            for (reward, better), (other_reward, worse) in itertools.permutations(seen, 2)
+            if reward > other_reward
+        ]
         return rng.sample(pairs, min(self.episode_pairs, len(pairs)))
 
     def _ranked(self, gains: dict[Turn, float], rng: random.Random) -> list[Pair]:
@@ -98,11 +105,17 @@ class SweetRL(Learned):
 
         A pair is left out if the judge cannot tell its actions apart.
         """
-        order, half = sorted(gains, key=lambda turn: -round(gains[turn], 5)), len(gains) // 2
+        best_first = sorted(gains, key=lambda turn: -round(gains[turn], 5))
+        half = len(gains) // 2
         if not half:
             return []
-        pairs = [(rng.choice(order[:half]), rng.choice(order[half:])) for _ in range(self.pairs)]
-        return [([a], [b]) for a, b in pairs if gains[a] - gains[b] > 1e-4]
+        pairs: list[Pair] = []
+        for _ in range(self.pairs):
+            winner = rng.choice(best_first[:half])
+            loser = rng.choice(best_first[half:])
+            if gains[winner] - gains[loser] > 1e-4:
+                pairs.append(([winner], [loser]))
+        return pairs
 
 
 def _paths(pairs: Iterable[Pair]) -> list[Path]:

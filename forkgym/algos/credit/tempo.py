@@ -54,6 +54,13 @@ def _prefixes(episodes: list[Episode]) -> tuple[list[list[tuple[int, int]]], dic
         for turn in episode.turns:
             prefix = extended(prefix, tuple(turn.context_ids), episode)
             for token in turn.action_ids:
-                own.append((prefix, prefix := extended(prefix, token, episode)))
+                longer = extended(prefix, token, episode)
+                own.append((prefix, longer))
+                prefix = longer
         steps.append(own)
-    return steps, {n: statistics.mean(r) if len(r) > 1 else r[0] for n, r in rewards.items()}
+    # Most prefixes belong to one episode, and `statistics.mean` is slow.
+    values = {
+        number: statistics.mean(each) if len(each) > 1 else each[0]
+        for number, each in rewards.items()
+    }
+    return steps, values

@@ -32,7 +32,9 @@ class TreeGRPO(Settings):
             # only where the growth rule meant the chain to have one, and no error or budget cut it
             # down.
             is_meant = all("chain" in e.last.marks for e in episodes) and not _had_mishaps(tree)
-            for members in (each for each in chains.values() if is_meant or len(each) > 1):
+            for members in chains.values():
+                if len(members) == 1 and not is_meant:
+                    continue
                 within = standardized([episodes[i].reward for i in members], eps=self.eps)
                 for i, advantage in zip(members, within, strict=True):
                     advantages[i] += advantage

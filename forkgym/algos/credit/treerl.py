@@ -28,9 +28,11 @@ class TreeRL(Settings):
         paths = []
         for group, tree in enumerate(trees):
             episodes = tree.scored()
-            if len(episodes) == 1 == planned(tree):
+            if len(episodes) == 1 and planned(tree) == 1:
                 raise UsageError("The credit rule treerl needs two or more episodes of a task.")
-            ends = {episode.last for episode in tree.kept() if len(episodes) > 1}
+            if len(episodes) < 2:
+                continue
+            ends = {episode.last for episode in tree.kept()}
             kept = {i for i, episode in enumerate(episodes) if episode.last in ends}
             rewards = [episode.reward for episode in episodes]
             for i, own in enumerate(segments(episodes)):
@@ -40,8 +42,10 @@ class TreeRL(Settings):
         return paths
 
     def _advantages(self, own: list[Segment], rewards: list[float], kept: set[int]) -> list[float]:
-        advantages, before, gain = [], 0.0, 0.0
-        scale, root = len(rewards) / (len(rewards) - 1), mean(rewards)
+        scale = len(rewards) / (len(rewards) - 1)  # as for a leave-one-out baseline
+        root = mean(rewards)
+        advantages = []
+        before = gain = 0.0
         for members, length in own:
             value = scale * (mean(rewards[i] for i in members) - root)
             if self.sqrt_weighting:

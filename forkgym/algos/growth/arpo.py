@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from forkgym.algos.growth.shoots import PerTask, Position, Shoots
+from forkgym.algos.growth.shoots import PerTask, Position, TreeBuilder
 from forkgym.algos.growth.uncertainty import entropy
 from forkgym.core.tree import Episode, Turn
 
@@ -38,23 +38,47 @@ class ARPOGrowth(PerTask):
             raise ValueError("chains are among the episodes, so there cannot be more of them")
         return self
 
-    async def grow(self, shoots: Shoots) -> None:
-        scale = math.log(shoots.rollouts.vocabulary.size)
-        left, starting = self.episodes, self.chains
-        while left and (started := await shoots.start(starting)):
-            left, starting, depth = left - starting, 1, 0
-            live = [(episode, 0) for episode in started]  # each with its first own turn
-            while left and (live := [(e, own) for e, own in live if len(e.turns) > depth + 1]):
-                forking = [e for e, own in live if self._forks(e, own, depth, scale, shoots)][:left]
-                depth, left = depth + 1, left - len(forking)
-                points = [Position(episode.turns[depth]) for episode in forking]
-                live += [(e, depth) for e in await shoots.fork(points, "uncertain", save=left > 0)]
+    async def grow(self, builder: TreeBuilder) -> None:
+        scale = math.log(builder.rollouts.vocabulary.size)
+        left = self.episodes
+        starting = self.chains
+        while left:
+            started = await builder.start(starting)
+            if not started:
+                return  # the token budget is spent
+            left = await self._fork_turn_by_turn(builder, started, left - starting, scale)
+            starting = 1
 
-    def _forks(self, episode: Episode, own: int, depth: int, scale: float, shoots: Shoots) -> bool:
-        rise = (self._unsure(episode.turns[depth]) - self._unsure(episode.turns[own])) / scale
-        return shoots.rng.random() - self.entropy_weight * rise <= self.chance
+    async def _fork_turn_by_turn(
+        self, builder: TreeBuilder, started: list[Episode], left: int, scale: float
+    ) -> int:
+        """Fork these episodes and their forks at most `left` times. Returns the forks left over."""
+        # Each episode goes with the index of its first turn that it did not inherit.
+        live = [(episode, 0) for episode in started]
+        depth = 0
+        while left:
+            live = [(episode, first) for episode, first in live if len(episode.turns) > depth + 1]
+            if not live:
+                break
+            forking = [
+                episode
+                for episode, first in live
+                if self._should_fork(episode.turns[depth], episode.turns[first], scale, builder)
+            ]
+            forking = forking[:left]
+            left -= len(forking)
+            depth += 1
+            points = [Position(episode.turns[depth]) for episode in forking]
+            forks = await builder.fork(points, "uncertain", save=left > 0)
+            live += [(fork, depth) for fork in forks]
+        return left
 
-    def _unsure(self, turn: Turn) -> float:
+    def _should_fork(self, turn: Turn, first: Turn, scale: float, builder: TreeBuilder) -> bool:
+        """Draw whether to fork after `turn`, by how much uncertainty has risen since `first`."""
+        rise = (self._uncertainty(turn) - self._uncertainty(first)) / scale
+        return builder.rng.random() - self.entropy_weight * rise <= self.chance
+
+    def _uncertainty(self, turn: Turn) -> float:
         """A turn's uncertainty: the summed entropy of its first `_TOKENS` tokens."""
         tokens = range(min(_TOKENS, len(turn.action_ids)))
         return sum(entropy(turn, token, self.top_logprobs) for token in tokens)

@@ -39,6 +39,7 @@ class Labelled(_Cued):
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         rng = random.Random(rollouts.plant(tasks[0]).seed)
+        # Rounded up or down at random, so that the expected share is exactly `high_share`.
         good = int(len(tasks) * self.high_share + rng.random())
         return [
             *await rollouts.demonstrations(good, cue=self.cue),

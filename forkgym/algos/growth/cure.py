@@ -8,7 +8,7 @@ from pydantic import Field
 from forkgym.algos.growth.shoots import (
     PerTask,
     Position,
-    Shoots,
+    TreeBuilder,
     drop_if_equal,
     own_positions,
     without_errors,
@@ -32,23 +32,23 @@ class CUREGrowth(PerTask):
     width: int = Field(3, ge=1)
     """The forks of each chain."""
 
-    async def grow(self, shoots: Shoots) -> None:
-        chains = [
-            episode for episode in without_errors(await shoots.start(self.chains)) if episode.turns
-        ]
-        picks = [self._pick(chain, shoots) for chain in chains]
-        await shoots.fork([at for at in picks for _ in range(self.width)], "regenerated")
-        drop_if_equal(shoots.tree, [episode.reward for episode in shoots.tree.scored()])
+    async def grow(self, builder: TreeBuilder) -> None:
+        started = without_errors(await builder.start(self.chains))
+        chains = [episode for episode in started if episode.turns]
+        picks = [self._pick(chain, builder) for chain in chains]
+        await builder.fork([at for at in picks for _ in range(self.width)], "regenerated")
+        drop_if_equal(builder.tree, [episode.reward for episode in builder.tree.scored()])
 
-    def _pick(self, episode: Episode, shoots: Shoots) -> Position:
-        vocabulary = shoots.rollouts.vocabulary
+    def _pick(self, episode: Episode, builder: TreeBuilder) -> Position:
+        vocabulary = builder.rollouts.vocabulary
 
         def is_word(at: Position) -> bool:
             id = at.turn.action_ids[at.token]
-            return (
-                id not in vocabulary.special and len("".join(vocabulary.decode([id]).split())) > 1
-            )
+            if id in vocabulary.special:
+                return False
+            without_spaces = "".join(vocabulary.decode([id]).split())
+            return len(without_spaces) > 1
 
         words = filter(is_word, own_positions(episode)[1:])
         unsure = heapq.nlargest(self.points, words, key=lambda at: entropy(*at))
-        return shoots.rng.choice(unsure) if unsure else Position(episode.turns[0])
+        return builder.rng.choice(unsure) if unsure else Position(episode.turns[0])

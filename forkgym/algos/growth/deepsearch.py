@@ -6,7 +6,7 @@ from statistics import fmean
 from pydantic import Field
 
 from forkgym.algos.credit.deepsearch import Tallies
-from forkgym.algos.growth.shoots import PerTask, Shoots, first_best
+from forkgym.algos.growth.shoots import PerTask, TreeBuilder, first_best
 from forkgym.core.concurrency import gather
 from forkgym.core.tree import Episode, Turn
 
@@ -33,8 +33,8 @@ class DeepSearchGrowth(PerTask):
     depth_weight: float = 0.01
     """The weight in that score of sqrt(depth / 64)."""
 
-    async def grow(self, shoots: Shoots) -> None:
-        for episode in await shoots.start(1, save=False):
+    async def grow(self, builder: TreeBuilder) -> None:
+        for episode in await builder.start(1, save=False):
             episode.last.dropped = "only reported"
         tallies = Tallies()
         children: dict[Turn | None, list[Turn]] = {None: []}
@@ -42,7 +42,7 @@ class DeepSearchGrowth(PerTask):
         node, found = None, 0
         while found < self.leaves:
             steps = await gather(
-                _step(shoots, node) for _ in range(self.width - len(children[node]))
+                _step(builder, node) for _ in range(self.width - len(children[node]))
             )
             if not any(steps):
                 return  # the budget is spent
@@ -54,13 +54,14 @@ class DeepSearchGrowth(PerTask):
                 children[node].append(self._keep_one(ended, found, tallies))
                 found += 1
             elif going:
-                node = max(going, key=lambda turn: self._bound(turn, tallies))
+                node = max(going, key=lambda turn: self._uct_score(turn, tallies))
                 continue
             else:
                 del children[node]  # nothing but errors comes of it
-            if not (free := [turn for turn, own in children.items() if len(own) < self.width]):
+            with_room = [turn for turn, kept in children.items() if len(kept) < self.width]
+            if not with_room:
                 return
-            node = first_best({turn: self._promise(turn, tallies) for turn in free})
+            node = first_best({turn: self._frontier_score(turn, tallies) for turn in with_room})
 
     def _keep_one(self, ended: list[Turn], number: int, tallies: Tallies) -> Turn:
         """Keep and back up the most confident ended sibling, a successful one if there is any."""
@@ -72,11 +73,11 @@ class DeepSearchGrowth(PerTask):
         tallies.back_up(Episode.ending_at(best))
         return best
 
-    def _bound(self, turn: Turn, tallies: Tallies) -> float:
+    def _uct_score(self, turn: Turn, tallies: Tallies) -> float:
         doubt = math.sqrt(math.log(tallies.visits(turn.parent)) / tallies.visits(turn))
         return tallies.mean(turn) + self.exploration * doubt
 
-    def _promise(self, turn: Turn | None, tallies: Tallies) -> float:
+    def _frontier_score(self, turn: Turn | None, tallies: Tallies) -> float:
         if turn is None:
             return 0.0
         return (
@@ -86,14 +87,16 @@ class DeepSearchGrowth(PerTask):
         )
 
 
-async def _step(shoots: Shoots, node: Turn | None) -> Turn | None:
-    async with shoots.rollouts.branch(shoots.nodes[node], "search") as branch:
+async def _step(builder: TreeBuilder, node: Turn | None) -> Turn | None:
+    async with builder.rollouts.branch(builder.nodes[node], "search") as branch:
         if not branch.done:
             await branch.commit(await branch.sample())
         if not branch.done:
-            shoots.nodes[branch.last] = await branch.save()
+            builder.nodes[branch.last] = await branch.save()
         return None if branch.last is node else branch.last
 
 
 def _surprise(turn: Turn) -> float:
-    return -fmean([logprob for logprob in turn.logprobs if logprob is not None] or [-math.inf])
+    """A turn's mean negative log-probability, or infinity if the sampler gave none."""
+    logprobs = [logprob for logprob in turn.logprobs if logprob is not None]
+    return -fmean(logprobs) if logprobs else math.inf

@@ -40,6 +40,6 @@ class DynamicSampling(Settings):
                 drop_if_equal(tree, [e.reward if by_reward else e.solved for e in tree.scored()])
             trees += grown
             missing -= sum(bool(tree.kept()) for tree in grown)
-            if not (missing and any(tree.scored() for tree in grown)):
+            if not missing or not any(tree.scored() for tree in grown):
                 break
         return trees

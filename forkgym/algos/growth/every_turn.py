@@ -43,11 +43,13 @@ class EveryTurn(Settings):
             # The chains take turns, so that timing does not decide which forks a budget allows.
             if not live:
                 return
-            if node := await live[0].get():
+            first, *others = live
+            node = await first.get()
+            if node:
                 rivals = [play_out(rollouts, node, blind=True) for _ in range(self.width)]
-                await gather([*rivals, forks([*live[1:], live[0]])])
-            else:
-                await forks(live[1:])
+                await gather([*rivals, forks([*others, first])])
+            else:  # that chain has ended
+                await forks(others)
 
         queues = [asyncio.Queue[Node | None]() for _ in range(self.chains)]
         await gather([*map(chain, queues), forks(queues)])

@@ -32,14 +32,17 @@ class Flat(Settings):
         return [root.tree for root in roots]
 
     async def _first_to_end(self, rollouts: Rollouts, root: Node) -> None:
-        tree, playing = root.tree, list[asyncio.Task[Any] | None]()
+        tree = root.tree
+        playing: list[asyncio.Task[Any]] = []
 
         async def play() -> None:
-            playing.append(own := asyncio.current_task())
+            current = asyncio.current_task()
+            assert current is not None
+            playing.append(current)
             await play_out(rollouts, root)
             if len(tree.scored()) >= self.episodes:
-                for other in (task for task in playing if task and task is not own):
-                    if not other.cancelling():
+                for other in playing:
+                    if other is not current and not other.cancelling():
                         other.cancel()
 
         await gather_surviving(play() for _ in range(self.episodes + self.spare))

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Shoots, own_positions, without_errors
+from forkgym.algos.growth.shoots import PerTask, TreeBuilder, own_positions, without_errors
 from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, entropy
 
 
@@ -22,8 +22,8 @@ class FR3EGrowth(PerTask):
     width: int = Field(4, ge=2)
     """The forks at each of these tokens."""
 
-    async def grow(self, shoots: Shoots) -> None:
-        if chains := without_errors(await shoots.start(self.chains)):
+    async def grow(self, builder: TreeBuilder) -> None:
+        if chains := without_errors(await builder.start(self.chains)):
             base = max(chains, key=lambda e: (e.solved, 0.0 if e.solved else e.reward))
             points = heapq.nlargest(self.points, own_positions(base), key=lambda at: entropy(*at))
-            await shoots.fork([at for at in points for _ in range(self.width)], "probe")
+            await builder.fork([at for at in points for _ in range(self.width)], "probe")

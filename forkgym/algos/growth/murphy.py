@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from forkgym.algos.credit.murphy import attempt_rewards
-from forkgym.algos.growth.shoots import PerTask, Position, Shoots
+from forkgym.algos.growth.shoots import PerTask, Position, TreeBuilder
 from forkgym.core.tree import Tree, Turn
 
 
@@ -26,24 +26,25 @@ class MURPHYGrowth(PerTask):
     keep: int = Field(2, ge=1)
     """How many attempts of a group (`intra`), or groups of a depth (`inter`), pruning leaves."""
 
-    async def grow(self, shoots: Shoots) -> None:
-        shoots.tree.meta["depth"] = self.depth
-        episodes = await shoots.start(self.width, save=self.depth > 1)
+    async def grow(self, builder: TreeBuilder) -> None:
+        builder.tree.meta["depth"] = self.depth
+        episodes = await builder.start(self.width, save=self.depth > 1)
         for depth in range(1, self.depth):
             points = [Position(e.turns[depth]) for e in episodes if len(e.turns) > depth]
             # Fork one group after another, so that the groups that fit a token budget are whole.
             rivals = [at for at in points for _ in range(self.width - 1)]
-            episodes += await shoots.fork(
+            episodes += await builder.fork(
                 rivals, "revision", save=depth + 1 < self.depth, blind=True
             )
         if self.prune != "none":
-            self._prune(shoots.tree)
+            self._prune(builder.tree)
 
     def _prune(self, tree: Tree) -> None:
         rewards = attempt_rewards(tree, self.depth)
         level = [tree.roots]
         for _ in range(self.depth):
-            groups = [live for turns in level if (live := [t for t in turns if t in rewards])]
+            groups = [[turn for turn in siblings if turn in rewards] for siblings in level]
+            groups = [group for group in groups if group]
             if self.prune == "intra":
                 losers = [turn for group in groups for turn in self._middle(group, rewards)]
             else:
@@ -54,9 +55,12 @@ class MURPHYGrowth(PerTask):
             level = [t.children for turns in level for t in turns if not t.dropped]
 
     def _middle(self, group: list[Turn], rewards: dict[Turn, float]) -> list[Turn]:
-        high = sorted(group, key=lambda turn: -rewards[turn])[: (self.keep + 1) // 2]
-        rest = sorted((turn for turn in group if turn not in high), key=rewards.__getitem__)
-        return rest[self.keep // 2 :]
+        """The attempts to prune from a group, so that only its `keep` best and worst remain."""
+        keep_worst = self.keep // 2
+        keep_best = self.keep - keep_worst
+        best = sorted(group, key=lambda turn: -rewards[turn])[:keep_best]
+        worst_first = sorted((turn for turn in group if turn not in best), key=rewards.__getitem__)
+        return worst_first[keep_worst:]
 
 
 def _spread(values: list[float]) -> float:

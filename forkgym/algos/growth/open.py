@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from forkgym.algos.credit.state_graph import StateGraph
-from forkgym.algos.growth.shoots import PerTask, Position, Shoots, without_errors
+from forkgym.algos.growth.shoots import PerTask, Position, TreeBuilder, without_errors
 from forkgym.core.tree import Episode
 
 
@@ -21,10 +21,10 @@ class OpenForks(PerTask):
     points: int = Field(2, ge=1)
     """The most open states of one chain to fork at. The earliest are taken."""
 
-    async def grow(self, shoots: Shoots) -> None:
-        chains = without_errors(await shoots.start(self.chains))
+    async def grow(self, builder: TreeBuilder) -> None:
+        chains = without_errors(await builder.start(self.chains))
         points = [at for chain in chains for at in self._open(chain, chains)[: self.points]]
-        await shoots.fork(points * self.width, "open", blind=True)
+        await builder.fork(points * self.width, "open", blind=True)
 
     def _open(self, chain: Episode, chains: list[Episode]) -> list[Position]:
         others = StateGraph([other for other in chains if other is not chain])

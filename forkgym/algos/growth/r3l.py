@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Shoots, without_errors
+from forkgym.algos.growth.shoots import PerTask, TreeBuilder, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
 from forkgym.core.transcript import opening, transcript
@@ -45,26 +45,36 @@ class R3LGrowth(PerTask):
     max_chars: int = Field(8000, ge=100)
     """The most characters of an attempt that are shown for reflection. Its start is cut first."""
 
-    async def grow(self, shoots: Shoots) -> None:
-        attempts = [e for e in without_errors(await shoots.start(self.attempts)) if e.turns]
-        reflections = await gather(self._reflect(attempt, shoots) for attempt in attempts)
-        pairs = [pair for pair in zip(attempts, reflections, strict=True) if pair[1]]
-        retries = await gather(self._retry(a, r, shoots) for a, r in pairs if r)
+    async def grow(self, builder: TreeBuilder) -> None:
+        attempts = [e for e in without_errors(await builder.start(self.attempts)) if e.turns]
+        reflections = await gather(self._reflect(attempt, builder) for attempt in attempts)
+        pairs = [
+            (attempt, reflection)
+            for attempt, reflection in zip(attempts, reflections, strict=True)
+            if reflection
+        ]
+        retries = await gather(
+            self._retry(attempt, reflection, builder) for attempt, reflection in pairs
+        )
         for (attempt, reflection), retry in zip(pairs, retries, strict=True):
-            if reflection and retry and retry.last.error is None:
+            if retry and retry.last.error is None:
                 pivot = reflection.marks["pivot"]
-                copy = shoots.rollouts.add_unadvised(shoots.tree, retry, attempt.turns[pivot])
+                copy = builder.rollouts.add_unadvised(builder.tree, retry, attempt.turns[pivot])
                 attempt.last.marks["pivot"] = copy.last.marks["pivot"] = pivot
                 better = retry.reward > attempt.reward or len(retry.turns) < len(attempt.turns)
                 if retry.solved and better:
                     reflection.marks["imitate"] = retry.last.marks["imitate"] = True
 
-    async def _reflect(self, attempt: Episode, shoots: Shoots) -> Turn | None:
+    async def _reflect(self, attempt: Episode, builder: TreeBuilder) -> Turn | None:
         shown = transcript(attempt, numbered=True)[-self.max_chars :]
         prompt = Message("user", _ASK.format(task=opening(attempt), attempt=shown))
-        return await shoots.rollouts.reflect(shoots.root, prompt, max_tokens=self.reflection_tokens)
+        return await builder.rollouts.reflect(
+            builder.root, prompt, max_tokens=self.reflection_tokens
+        )
 
-    async def _retry(self, attempt: Episode, reflection: Turn, shoots: Shoots) -> Episode | None:
+    async def _retry(
+        self, attempt: Episode, reflection: Turn, builder: TreeBuilder
+    ) -> Episode | None:
         said = reflection.message.content if reflection.message else ""
         report = read_report(said, len(attempt.turns))
         if report is None:
@@ -75,17 +85,26 @@ class R3LGrowth(PerTask):
             return None
         reflection.marks["pivot"] = report.pivot
         advice = [Message("user", f"Advice from an earlier attempt: {report.advice}")]
-        return await shoots.play(attempt.turns[report.pivot].parent, "retry", advice=advice)
+        return await builder.play(attempt.turns[report.pivot].parent, "retry", advice=advice)
 
 
 def read_report(text: str, turns: int) -> Report | None:
     """Parse a reflection on an attempt of `turns` turns. Returns None if it is malformed."""
-    verdict, number, advice = (
-        re.search(_FIELD.format(*field), text, re.IGNORECASE | re.MULTILINE)
-        for field in (("verdict", r"done|retry"), ("action", r"\d{1,6}\b"), ("advice", r"\w.*"))
-    )
-    if verdict and verdict[1].lower() == "done":
-        return Report(None)
-    if not (verdict and number and advice and 1 <= int(number[1]) <= turns):
+    verdict = _read_field(text, "verdict", r"done|retry")
+    number = _read_field(text, "action", r"\d{1,6}\b")
+    advice = _read_field(text, "advice", r"\w.*")
+    if verdict is None:
         return None
-    return Report(int(number[1]) - 1, advice[1].strip())
+    if verdict.lower() == "done":
+        return Report(None)
+    if number is None or advice is None:
+        return None
+    if not 1 <= int(number) <= turns:
+        return None
+    return Report(int(number) - 1, advice.strip())
+
+
+def _read_field(text: str, name: str, value_pattern: str) -> str | None:
+    """The value on a reflection's line `name: value`, or None if there is no such line."""
+    match = re.search(_FIELD.format(name, value_pattern), text, re.IGNORECASE | re.MULTILINE)
+    return match[1] if match else None

@@ -8,7 +8,7 @@ from pydantic import Field
 from forkgym.algos.growth.shoots import (
     PerTask,
     Position,
-    Shoots,
+    TreeBuilder,
     first_best,
     own_positions,
     without_errors,
@@ -29,16 +29,16 @@ class ROSEGrowth(PerTask):
     restart: float = Field(0.5, ge=0, le=1)
     """The chance that an episode starts from the root."""
 
-    async def grow(self, shoots: Shoots) -> None:
+    async def grow(self, builder: TreeBuilder) -> None:
         scores: dict[Position, float] = {}
         for _ in range(self.episodes):
-            if not scores or shoots.rng.random() < self.restart:
-                played = await shoots.start(1)
+            if not scores or builder.rng.random() < self.restart:
+                played = await builder.start(1)
             else:
-                played = await shoots.fork([first_best(scores)], "semantic", save=True)
+                played = await builder.fork([first_best(scores)], "semantic", save=True)
             for episode in without_errors(played):
                 for at in own_positions(episode):
-                    scores[at] = semantic_entropy(at, shoots.rollouts.vocabulary)
+                    scores[at] = semantic_entropy(at, builder.rollouts.vocabulary)
 
 
 def semantic_entropy(at: Position, vocabulary: Vocabulary) -> float:

@@ -1,4 +1,4 @@
-"""Helpers for growth rules that fork: `Shoots` grows one tree, and `PerTask` is their base."""
+"""Helpers for growth rules that fork. `TreeBuilder` grows a tree, and `PerTask` is their base."""
 
 import math
 import random
@@ -22,7 +22,7 @@ class Position(NamedTuple):
     token: int = 0
 
 
-class Shoots:
+class TreeBuilder:
     """One task's growing tree, with the saved points from which it can fork.
 
     `start` and `fork` return the episodes that they played. An episode that the token budget
@@ -83,12 +83,12 @@ class PerTask(Settings):
     """The base of growth rules that grow each task's tree independently of the other tasks'."""
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
-        growing = [Shoots(task, rollouts) for task in tasks]
-        await gather(map(self.grow, growing))
-        return [shoots.tree for shoots in growing]
+        builders = [TreeBuilder(task, rollouts) for task in tasks]
+        await gather(map(self.grow, builders))
+        return [builder.tree for builder in builders]
 
-    async def grow(self, shoots: Shoots) -> None:
-        """Play one task's episodes, with the methods of `shoots`. A subclass implements this."""
+    async def grow(self, builder: TreeBuilder) -> None:
+        """Play one task's episodes, with the methods of `builder`. A subclass implements this."""
         raise NotImplementedError
 
 

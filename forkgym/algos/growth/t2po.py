@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Shoots
+from forkgym.algos.growth.shoots import PerTask, TreeBuilder
 from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, candidates, entropy
 from forkgym.core.concurrency import gather
 from forkgym.core.protocols import Branch, Vocabulary
@@ -66,31 +66,43 @@ class T2POGrowth(PerTask):
     closing: str = Field(f"\n{_CLOSE}\n\n", min_length=1)
     """The text that is forced after a cut, to end the thinking."""
 
-    async def grow(self, shoots: Shoots) -> None:
-        await gather(self._play(shoots) for _ in range(self.episodes))
+    async def grow(self, builder: TreeBuilder) -> None:
+        await gather(self._play(builder) for _ in range(self.episodes))
 
-    async def _play(self, shoots: Shoots) -> None:
-        rollouts, ranges, before = shoots.rollouts, (_Range(), _Range()), None
-        async with rollouts.branch(shoots.root, tries=2 * (1 + self.resamples)) as branch:
+    async def _play(self, builder: TreeBuilder) -> None:
+        rollouts = builder.rollouts
+        ranges = (_Range(), _Range())
+        previous_score: float | None = None
+        async with rollouts.branch(builder.root, tries=2 * (1 + self.resamples)) as branch:
             while not branch.done:
                 for _ in range(1 + self.resamples):
                     turn = await self._sample(branch, ranges, rollouts.vocabulary)
                     signal, widened = self.signal(turn, ranges)
                     score = math.exp(fmean(map(math.log, signal))) if signal else None
-                    if not (score and before and 0 < abs(score - before) < self.min_change):
+                    if not self._is_stalled(score, previous_score):
                         break
                 await branch.commit(turn)
-                ranges, before = widened, score
+                ranges = widened
+                previous_score = score
+
+    def _is_stalled(self, score: float | None, previous_score: float | None) -> bool:
+        """Whether a turn's score is so near the previous turn's that the turn is sampled again."""
+        if not score or not previous_score:
+            return False
+        return 0 < abs(score - previous_score) < self.min_change
 
     async def _sample(self, branch: Branch, ranges: Ranges, vocabulary: Vocabulary) -> Turn:
         turn = await branch.sample()
         if not (turn.message and turn.message.reasoning):
             return turn
-        cut = self._idle_after(self.signal(turn, ranges)[0])
-        said, whole = vocabulary.decode(turn.action_ids[:cut]), vocabulary.decode(turn.action_ids)
+        signal, _ = self.signal(turn, ranges)
+        cut = self._idle_after(signal)
+        before_cut = vocabulary.decode(turn.action_ids[:cut])
+        whole = vocabulary.decode(turn.action_ids)
         # A thought without an opening tag was opened by the prompt.
-        thinking = _CLOSE not in said and (_OPEN in said or _OPEN not in whole)
-        if not thinking or cut >= len(turn.action_ids):
+        has_opened = _OPEN in before_cut or _OPEN not in whole
+        is_thinking = has_opened and _CLOSE not in before_cut
+        if not is_thinking or cut >= len(turn.action_ids):
             return turn
         return await branch.sample(prefix=(turn, cut), forced=self.closing)
 
@@ -109,12 +121,18 @@ class T2POGrowth(PerTask):
         It is a weighted mean of the entropy and 1 minus the confidence, after each of the two is
         scaled to [0, 1] by its range so far.
         """
-        values, (spreads, confidences) = [], ranges
+        entropy_range, confidence_range = ranges
+        share = self.entropy_share
+        values = []
         for token in range(len(turn.action_ids)):
-            if top := candidates(turn, token, self.confidence_candidates):
-                spread, confidence = entropy(turn, token), -fmean(logprob for _, logprob in top)
-                spreads, confidences = spreads.holding(spread), confidences.holding(confidence)
-                doubt = 1 - confidences.scale(confidence)
-                share = self.entropy_share
-                values.append(max(1e-6, share * spreads.scale(spread) + (1 - share) * doubt))
-        return values, (spreads, confidences)
+            top = candidates(turn, token, self.confidence_candidates)
+            if not top:
+                continue
+            token_entropy = entropy(turn, token)
+            confidence = -fmean(logprob for _, logprob in top)
+            entropy_range = entropy_range.holding(token_entropy)
+            confidence_range = confidence_range.holding(confidence)
+            doubt = 1 - confidence_range.scale(confidence)
+            value = share * entropy_range.scale(token_entropy) + (1 - share) * doubt
+            values.append(max(1e-6, value))  # above 0, since a turn's score takes the logarithm
+        return values, (entropy_range, confidence_range)

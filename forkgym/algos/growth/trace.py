@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from pydantic import Field, PrivateAttr
 
 from forkgym.algos.growth.predictor import Predictor, features
-from forkgym.algos.growth.shoots import Position, Shoots, without_errors
+from forkgym.algos.growth.shoots import Position, TreeBuilder, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.protocols import Rollouts
 from forkgym.core.settings import Settings
@@ -34,23 +34,27 @@ class TRACEGrowth(Settings):
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         chances = [self._predictor(features(task)) for task in tasks]
         counts = share_episodes(chances, self.episodes * len(tasks))
-        growing = {Shoots(t, rollouts): n for t, n in zip(tasks, counts, strict=True) if n}
-        played = await gather(shoots.start(count) for shoots, count in growing.items())
+        growing = {
+            TreeBuilder(task, rollouts): count
+            for task, count in zip(tasks, counts, strict=True)
+            if count
+        }
+        played = await gather(builder.start(count) for builder, count in growing.items())
 
         points, repeats = [], []
-        for shoots, episodes in zip(growing, played, strict=True):
+        for builder, episodes in zip(growing, played, strict=True):
             for episode in without_errors(episodes):
                 for turn in episode.turns[1:]:
-                    chance = self._predictor(features(shoots.tree.task, turn.parent))
-                    points.append((shoots, Position(turn)))
+                    chance = self._predictor(features(builder.tree.task, turn.parent))
+                    points.append((builder, Position(turn)))
                     repeats.append(chance if episode.solved else 1 - chance)
         shares = share_forks(repeats, self.continuations * len(tasks))
         await gather(
-            shoots.fork([at] * share, "mixed")
-            for (shoots, at), share in zip(points, shares, strict=True)
+            builder.fork([at] * share, "mixed")
+            for (builder, at), share in zip(points, shares, strict=True)
         )
 
-        trees = [shoots.tree for shoots in growing]
+        trees = [builder.tree for builder in growing]
         for tree in trees:
             self._learn(tree)
         return trees
@@ -84,7 +88,7 @@ def share_episodes(chances: Sequence[float], budget: int) -> list[int]:
     choices = []
     for p in reversed(chances):
         mixed = 1 - p**sizes - (1 - p) ** sizes
-        mixed[:2] = 0.0, -np.inf
+        mixed[:2] = 0.0, -np.inf  # a task may get no episodes, but never exactly one
         totals = [mixed[: left + 1] + best[left::-1] for left in sizes]
         best = np.array([total.max() for total in totals])
         # Among equally good splits, take the one that gives most to the earlier task.
@@ -102,9 +106,12 @@ def share_forks(repeats: Sequence[float], budget: int) -> list[int]:
     `repeats` holds, for each point, the chance that a fork there ends as its episode did. The split
     maximises the expected number of points at which some fork ends differently.
     """
+    if not repeats:
+        return []
     counts = [0] * len(repeats)
-    gains = sorted((q - 1, index) for index, q in enumerate(repeats))
-    for _ in range(budget if gains else 0):
+    # A heap of what one more fork would gain at each point, negated so that the most comes first.
+    gains = sorted((chance - 1, index) for index, chance in enumerate(repeats))
+    for _ in range(budget):
         gain, index = gains[0]
         counts[index] += 1
         heapq.heapreplace(gains, (gain * repeats[index], index))

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Shoots, without_errors
+from forkgym.algos.growth.shoots import PerTask, TreeBuilder, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.tree import Episode, Turn
 
@@ -22,17 +22,18 @@ class RandomForks(PerTask):
     keep: int = Field(0, ge=0)
     """How many episodes of each chain's tree to train on, drawn at random. 0 keeps all."""
 
-    async def grow(self, shoots: Shoots) -> None:
+    async def grow(self, builder: TreeBuilder) -> None:
         points: list[list[Turn | None]] = [[None] for _ in range(self.chains)]
         leaves: list[list[Episode]] = [[] for _ in range(self.chains)]
         for number in range(self.rounds + 1):
+            draws = self.width if number else 1  # the first round plays the chains themselves
             picks = [
                 (chain, point)
                 for chain in range(self.chains)
-                for point in shoots.rng.choices(points[chain], k=self.width if number else 1)
+                for point in builder.rng.choices(points[chain], k=draws)
             ]
             save = number < self.rounds
-            played = await gather(shoots.play(point, save=save) for _, point in picks)
+            played = await gather(builder.play(point, save=save) for _, point in picks)
             for (chain, _), episode in zip(picks, played, strict=True):
                 if episode:
                     episode.last.marks["chain"] = chain
@@ -40,6 +41,6 @@ class RandomForks(PerTask):
                     passed = episode.last.lineage()[:-1]
                     points[chain] += [turn for turn in passed if turn not in points[chain]]
         for episodes in map(without_errors, leaves):
-            surplus = max(0, len(episodes) - (self.keep or len(episodes)))
-            for episode in shoots.rng.sample(episodes, surplus):
+            surplus = max(0, len(episodes) - self.keep) if self.keep else 0
+            for episode in builder.rng.sample(episodes, surplus):
                 episode.last.dropped = "not drawn"

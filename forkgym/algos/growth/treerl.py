@@ -6,7 +6,13 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, Position, Shoots, own_positions, without_errors
+from forkgym.algos.growth.shoots import (
+    PerTask,
+    Position,
+    TreeBuilder,
+    own_positions,
+    without_errors,
+)
 from forkgym.core.concurrency import gather
 from forkgym.core.protocols import Vocabulary
 from forkgym.core.tree import Episode
@@ -31,21 +37,21 @@ class TreeRLGrowth(PerTask):
     closing_words: tuple[str, ...] = ("answer", "conclusion")
     """A turn is not forked after a token that holds one of these."""
 
-    async def grow(self, shoots: Shoots) -> None:
-        chains = [[episode] for episode in await shoots.start(self.chains)]
+    async def grow(self, builder: TreeBuilder) -> None:
+        chains = [[episode] for episode in await builder.start(self.chains)]
         taken: set[Position] = set()
         for number in range(1, self.rounds + 1):
-            picks = [self._pick(chain, taken, shoots.rollouts.vocabulary) for chain in chains]
+            picks = [self._pick(chain, taken, builder.rollouts.vocabulary) for chain in chains]
             taken.update(*picks)
             save = number < self.rounds
             forks = await gather(
-                shoots.fork(at * self.width, "surprise", save=save) for at in picks
+                builder.fork(at * self.width, "surprise", save=save) for at in picks
             )
             chains = [chain + new for chain, new in zip(chains, forks, strict=True)]
         episodes = without_errors(itertools.chain(*chains))
-        shoots.rng.shuffle(episodes)
+        builder.rng.shuffle(episodes)
         if solved := [episode for episode in episodes if episode.solved]:
-            first = shoots.rng.choice(solved)
+            first = builder.rng.choice(solved)
             episodes.sort(key=lambda episode: episode is not first)
         for episode in episodes[self.keep :]:
             episode.last.dropped = "not drawn"

@@ -31,29 +31,37 @@ class LastTurnFirst(Settings):
     def _steps(
         self, paths: Sequence[Path], loss: Loss, learner: Learner
     ) -> Iterator[dict[str, float]]:
-        factors, moved = [1.0] * len(paths), False
-        depths = [{len(turn.lineage()) - 1: k for k, turn in enumerate(p.turns)} for p in paths]
-        for t in sorted(set().union(*depths), reverse=True):
-            rows = {
-                i: replace(
+        factors = [1.0] * len(paths)
+        moved = False
+        # For each path: where its turns are in the path, by their index in the episode.
+        places = [
+            {len(turn.lineage()) - 1: place for place, turn in enumerate(path.turns)}
+            for path in paths
+        ]
+        for t in sorted(set().union(*places), reverse=True):
+            rows: dict[int, Path] = {}
+            for i, path in enumerate(paths):
+                place = places[i].get(t)
+                if place is None or not any(path.counts[place]):
+                    continue
+                rows[i] = replace(
                     path,
-                    turns=[path.turns[k]],
-                    advantages=[[a * factors[i] for a in path.advantages[k]]],
-                    counts=[path.counts[k]],
+                    turns=[path.turns[place]],
+                    advantages=[[a * factors[i] for a in path.advantages[place]]],
+                    counts=[path.counts[place]],
                 )
-                for i, path in enumerate(paths)
-                if (k := depths[i].get(t)) is not None and any(path.counts[k])
-            }
             turns = [row.turns[0] for row in rows.values()]
             before = learner.score(turns, loss) if t else None
-            yield (metrics := learner.update([*rows.values()], loss, before, moved=moved))
+            metrics = learner.update([*rows.values()], loss, before, moved=moved)
+            yield metrics
             moved = moved or bool(metrics.get("grad_norm"))
             if before is None:
                 return
             after = learner.score(turns)
             for (i, row), turn in zip(rows.items(), turns, strict=True):
                 change = float((after[turn] - before[turn])[row.counts[0]].mean())
-                factors[i] = self._clipped(factors[i] * self._clipped(math.exp(min(change, 1))))
+                ratio = self._clipped(math.exp(min(change, 1)))
+                factors[i] = self._clipped(factors[i] * ratio)
 
     def _clipped(self, ratio: float) -> float:
         return max(1 - self.clip, min(1 + self.clip, ratio))

@@ -67,7 +67,8 @@ class AEnt(Settings):
         used = self.weight
         self._steps += 1
         if self.rate and self._steps > self.warmup_steps and _NAME in metrics:
-            (low, high), (least, most) = self.band, self.coef_range
+            low, high = self.band
+            least, most = self.coef_range
             excess = min(0, metrics[_NAME] - low) + max(0, metrics[_NAME] - high)
             self._coef = min(max(used - self.rate * excess, least), most)
         return {"aent_coef": used}

@@ -36,10 +36,13 @@ class LpReg(Settings):
         return {"proxy": self._proxy}
 
     def __call__(self, batch: TokenBatch) -> TokenBatch:
-        among, logprobs, proxy = batch.advantages < 0, batch.logprobs, batch.reduced["proxy"]
-        if (count := math.floor(portion(self.low_fraction, among))) < 2:
+        negative = batch.advantages < 0
+        logprobs, proxy = batch.logprobs, batch.reduced["proxy"]
+        count = math.floor(portion(self.low_fraction, negative))
+        if count < 2:
             return batch
-        chosen = parts.highest(-logprobs.detach(), among, count) & (logprobs < proxy)
+        least_likely = parts.highest(-logprobs.detach(), negative, count)
+        chosen = least_likely & (logprobs < proxy)
         clip = proxy.new_full((), math.nan) if batch.clip is None else batch.clip
         unclipped = replace(batch, clip=clip.where(~chosen, math.inf))
         return unclipped.penalized(self.beta * parts.kl(logprobs, proxy, "k3") * chosen)

@@ -44,15 +44,18 @@ class Overlong(Settings):
         free, buffer = self.span(episode_tokens)
         paid = {}
         for tree in trees:
-            most = None if self.limit else tree.meta.get("sampling", {}).get("max_tokens")
-            for turns in (episode.turns for episode in tree.scored() if episode.turns):
-                lengths = [len(turn.action_ids) for turn in turns]
-                # One reply can end an episode long before the episode's own limit.
-                share = max(
-                    (sum(lengths) - free) / buffer, 5 * max(lengths) / most - 4 if most else 0
-                )
+            turn_budget = None if self.limit else tree.meta.get("sampling", {}).get("max_tokens")
+            for episode in tree.scored():
+                if not episode.turns:
+                    continue
+                lengths = [len(turn.action_ids) for turn in episode.turns]
+                share = (sum(lengths) - free) / buffer
+                if turn_budget:
+                    # One reply can end an episode long before the episode's own limit. Its share
+                    # is 0 at four fifths of a turn's budget, and 1 at the whole budget.
+                    share = max(share, 5 * max(lengths) / turn_budget - 4)
                 if share > 0:
-                    paid[turns[-1]] = -self.penalty * share
+                    paid[episode.turns[-1]] = -self.penalty * share
         return paid
 
 
@@ -75,13 +78,14 @@ class StepScores(Settings):
     def pay(self, trees: Sequence[Tree], episode_tokens: int) -> dict[Turn, float]:
         """Each turn's further reward: its score after Clip and Delta, times `weight`."""
         ways: defaultdict[Turn, dict[Turn | None, float]] = defaultdict(dict)
-        for turns in (
-            episode.turns for tree in trees for episode in tree.scored() if episode.turns
-        ):
+        episodes = [episode for tree in trees for episode in tree.scored() if episode.turns]
+        for episode in episodes:
+            turns = episode.turns
             scores = [self._score(turn) for turn in turns]
             if self.delta:
-                ahead = [*scores[:-1], 0.0, 0.0]
-                scores = [ahead[k] - ahead[k + 1] for k in range(len(turns))]
+                scores[-1] = 0.0
+                next_scores = [*scores[1:], 0.0]
+                scores = [now - later for now, later in zip(scores, next_scores, strict=True)]
             for turn, following, score in zip(turns, [*turns[1:], None], scores, strict=True):
                 ways[turn][following] = score
         if ways and not any(self.detail in turn.details for turn in ways):

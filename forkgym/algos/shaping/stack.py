@@ -45,7 +45,8 @@ class Shaped:
 
     def _sampled(self, batch: TokenBatch) -> "Tensor":
         for shaper in self._shapers:
-            if not isinstance(batch := shaper(batch), TokenBatch):
+            batch = shaper(batch)
+            if not isinstance(batch, TokenBatch):
                 raise UsageError("A shaper must return a TokenBatch.")
         loss = self._loss(batch)
         if batch.penalties is None:

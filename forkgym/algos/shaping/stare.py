@@ -43,8 +43,11 @@ class STARE(Settings):
         if entropies(batch).mean() >= self.target:
             return batch
         advantages = batch.advantages
-        sides = [advantages > 0, advantages < 0][: 1 + self.two_sided]
-        for among, weight in zip(sides, self.weights, strict=False):
+        positive, negative = self.weights
+        sides = [(advantages > 0, positive)]
+        if self.two_sided:
+            sides.append((advantages < 0, negative))
+        for among, weight in sides:
             count = math.ceil(portion(self.top_fraction, among))
             chosen = parts.highest(-batch.logprobs.detach(), among, count)
             advantages = (advantages * weight).where(chosen, advantages)
@@ -53,9 +56,18 @@ class STARE(Settings):
     def adapt(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Move the weights by `rate`, and report the step's factor on positive advantages."""
         gap = self.target - metrics.get("entropy", self.target)
-        move, (good, bad) = self.rate * ((gap > 0) - (gap < 0)), self.weights
-        self._weights = (min(max(good + move, 1.0), 1.5), min(max(bad - move, 0.5), 1.0))
-        return {"stare_weight": good if gap > 0 else 1.0}
+        if gap > 0:
+            move = self.rate
+        elif gap < 0:
+            move = -self.rate
+        else:
+            move = 0.0
+        positive, negative = self.weights
+        # The weights stay within the bounds of `w_pos` and `w_neg`.
+        new_positive = min(max(positive + move, 1.0), 1.5)
+        new_negative = min(max(negative - move, 0.5), 1.0)
+        self._weights = (new_positive, new_negative)
+        return {"stare_weight": positive if gap > 0 else 1.0}
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": [*self.weights]}

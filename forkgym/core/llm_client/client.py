@@ -103,7 +103,8 @@ class Client:
                 if not reply.get("choices") and reply.get("error"):  # as gateways pass one on
                     code = reply["error"].get("code") if isinstance(reply["error"], dict) else None
                     raise self._by_status(code if isinstance(code, int) else 500, reply["error"])
-                self._charge(usage := reply.get("usage") or {})
+                usage = reply.get("usage") or {}
+                self._charge(usage)
                 choice = reply["choices"][0]
                 finish = choice.get("finish_reason")
                 if finish == "error" or (finish == "abort" and not partial):  # both have status 200
@@ -147,15 +148,20 @@ class Client:
                 raise spending.CostLimit
 
     def _charge(self, usage: dict[str, Any]) -> None:
-        prices = (self.settings.input_price or 0, self.settings.output_price or 0)
-        if not any(prices) or not (meter := spending.meter.get()):
+        input_price = self.settings.input_price or 0
+        output_price = self.settings.output_price or 0
+        if not (input_price or output_price):
             return
-        asked, written = (int(usage.get(f"{k}_tokens") or 0) for k in ("prompt", "completion"))
+        meter = spending.meter.get()
+        if meter is None:
+            return
+        asked = int(usage.get("prompt_tokens") or 0)
+        written = int(usage.get("completion_tokens") or 0)
         if asked <= 0:
             raise UsageError(f"{self.url} counts no tokens, so it cannot be given prices.")
         # Some servers count reasoning only in the total.
         written = max(written, int(usage.get("total_tokens") or 0) - asked)
-        meter.charge((asked * prices[0] + written * prices[1]) / 1e6)
+        meter.charge((asked * input_price + written * output_price) / 1e6)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -201,5 +207,8 @@ class Client:
 
 
 def _capped_account() -> spending.Account | None:
-    account = (meter := spending.meter.get()) and meter.account
-    return account if account and account.limit is not None else None
+    """The current run's account, if it has a limit on its cost."""
+    meter = spending.meter.get()
+    if meter is None or meter.account is None:
+        return None
+    return meter.account if meter.account.limit is not None else None

@@ -51,7 +51,8 @@ class Quirks:
                 f'its setting `omit`, as in server.omit=["{named[0]}"].'
             )
         self._omitted.update(harmless)
-        if (note := f"{sent.get('model')} rejects {' and '.join(harmless)}.") not in _told:
+        note = f"{sent.get('model')} rejects {' and '.join(harmless)}."
+        if note not in _told:
             _told.add(note)
             log.warning("%s It is asked without.", note)
         return True

@@ -106,9 +106,11 @@ def _read(value: Any, source: str) -> ToolCall:
         return ToolCall("", error="it must be an object with a name and arguments", text=source)
     value = _unwrapped(value)
     arguments = value.get("arguments", value.get("parameters"))
-    if arguments is None and (stray := value.keys() - {"name", "type", "arguments", "parameters"}):
-        error = f"{min(stray)!r} belongs inside its arguments"
-        return ToolCall(str(value.get("name", "")), error=error, text=source)
+    if arguments is None:
+        stray = value.keys() - {"name", "type", "arguments", "parameters"}
+        if stray:
+            error = f"{min(stray)!r} belongs inside its arguments"
+            return ToolCall(str(value.get("name", "")), error=error, text=source)
     return ToolCall.read(value.get("name"), arguments, text=source)
 
 

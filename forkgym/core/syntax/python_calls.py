@@ -14,7 +14,9 @@ _NAME = r"(?P<name>[^\W\d][\w.-]*)\("
 _FIRST = re.compile(rf"(?:^|(?<=</think>))[ \t]*(?P<list>\[\s*)?`?{_NAME}", re.MULTILINE)
 _NEXT = re.compile(rf"[ \t]*(?:[,;]\s*)?{_NAME}")
 _KEYWORD = re.compile(r"\s*\w+\s*=(?!=)")
-_SIGN = re.compile(r"\S")
+_NOT_SPACE = re.compile(r"\S")
+_LIST_END = re.compile(r"\s*\]")
+_BACKTICK = re.compile("`")
 _PIECE = re.compile(
     r'''"""(?:\\.|[^\\])*?"""|\'\'\'(?:\\.|[^\\])*?\'\'\''''
     r"""|"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*'|[()]|\\["'\\]""",  # an escaped quote opens nothing
@@ -35,8 +37,10 @@ class PythonCalls:
         fences, counted = 0, 0
         for first in _FIRST.finditer(text, start):
             if first["name"] not in schemas:
-                fences, counted = fences + text.count("```", counted, first.start()), first.start()
-                if fences % 2 or not _meant_as_call(text, first):
+                fences += text.count("```", counted, first.start())
+                counted = first.start()
+                in_code_block = fences % 2 == 1
+                if in_code_block or not _meant_as_call(text, first):
                     continue
             calls = []
             match: re.Match[str] | None = first
@@ -45,7 +49,8 @@ class PythonCalls:
                 end = _call_end(text, match.end())
                 calls.append(_read(match["name"], text[match.end() - 1 : end], schemas))
                 match = _NEXT.match(text, end)
-            if closer := re.compile(r"\s*\]" if first["list"] else "`").match(text, end):
+            closing = _LIST_END if first["list"] else _BACKTICK
+            if closer := closing.match(text, end):
                 end = closer.end()
             return Found(first.start(), end, calls)
         return None
@@ -67,16 +72,22 @@ def _meant_as_call(text: str, match: re.Match[str]) -> bool:
     """Whether an unknown name is a mistaken tool, and not an answer like `sqrt(2)` or code."""
     if _KEYWORD.match(text, match.end()):
         return True
-    if not text.startswith(('"', "'", ")"), match.end()) or _SIGN.search(text, 0, match.start()):
+    # Without a keyword, it must start with a string or have no arguments, and be the whole reply.
+    if not text.startswith(('"', "'", ")"), match.end()):
         return False
-    return not _SIGN.search(text, _call_end(text, match.end()))
+    if _NOT_SPACE.search(text, 0, match.start()):
+        return False
+    return not _NOT_SPACE.search(text, _call_end(text, match.end()))
 
 
 def _call_end(text: str, start: int) -> int:
     """The position just after a call's closing parenthesis. An unclosed call ends with its line."""
     depth = 1
     for piece in _PIECE.finditer(text, start):
-        depth += {"(": 1, ")": -1}.get(piece[0], 0)
+        if piece[0] == "(":
+            depth += 1
+        elif piece[0] == ")":
+            depth -= 1
         if depth == 0:
             return piece.end()
         if depth > _DEEPEST:

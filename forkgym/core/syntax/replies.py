@@ -75,8 +75,9 @@ def parse_reply(
             content.append("" if found else text[position:])
             written.append(text[position:])
             break
-        region = _REGION.search(text, position, found.start if found else len(text))
-        start = region.start() if region else found.start if found else len(text)
+        next_call = found.start if found else len(text)
+        region = _REGION.search(text, position, next_call)
+        start = region.start() if region else next_call
         end = start
         kept = text[position:start]
         if region and region[0] == "<think>" and _only_mentioned(text, region):
@@ -98,14 +99,16 @@ def parse_reply(
             end = found.end
         position = end
     prose = "".join(content)
+    with_calls = "".join(written) if calls else ""
     if reasoning:
         prose = prose.lstrip("\n")
+        with_calls = with_calls.lstrip("\n")
     return Message(
         "assistant",
         prose.strip() if calls else prose,
         tool_calls=tuple(calls),
         reasoning="\n".join(reasoning),
-        text="".join(written).lstrip("\n" if reasoning else "") if calls else "",
+        text=with_calls,
     )
 
 

@@ -71,7 +71,9 @@ def _types(field: Mapping[str, Any], schema: Mapping[str, Any]) -> set[str]:
         return {kind for option in options for kind in _types(option, schema)}
     if kind := field.get("type"):
         return {kind} if isinstance(kind, str) else set(kind)
-    return {"string" for value in field.get("enum", ()) if isinstance(value, str)}
+    if any(isinstance(value, str) for value in field.get("enum", ())):
+        return {"string"}
+    return set()
 
 
 def _typed(text: str, types: set[str]) -> Any:
