@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkgym.algos.growth.shoots import PerTask, Position
+from forkgym.algos.growth.builder import PerTask, Position
 from lab.rollouts import TASK, Rollouts
 
 TASKS_PER_BATCH = 4
@@ -15,10 +15,10 @@ _RESAMPLES = 200
 class RetryFailures(PerTask):
     """Eight episodes; each that failed is forked three times at one turn, drawn at random."""
 
-    async def grow(self, shoots):
-        failures = [episode for episode in await shoots.start(8) if not episode.solved]
-        points = [Position(shoots.rng.choice(episode.turns[1:])) for episode in failures]
-        await shoots.fork(points * 3, "retry")
+    async def grow(self, builder):
+        failures = [episode for episode in await builder.start(8) if not episode.solved]
+        points = [Position(builder.rng.choice(episode.turns[1:])) for episode in failures]
+        await builder.fork(points * 3, "retry")
 
 
 @dataclass

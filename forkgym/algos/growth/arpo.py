@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from forkgym.algos.growth.shoots import PerTask, Position, TreeBuilder
+from forkgym.algos.growth.builder import PerTask, Position, TreeBuilder
 from forkgym.algos.growth.uncertainty import entropy
 from forkgym.core.tree import Episode, Turn
 

@@ -6,7 +6,7 @@ from statistics import fmean
 from pydantic import Field
 
 from forkgym.algos.credit.deepsearch import Tallies
-from forkgym.algos.growth.shoots import PerTask, TreeBuilder, first_best
+from forkgym.algos.growth.builder import PerTask, TreeBuilder, first_best
 from forkgym.core.concurrency import gather
 from forkgym.core.tree import Episode, Turn
 

@@ -5,8 +5,8 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from forkgym.algos.growth.builder import drop_if_equal
 from forkgym.algos.growth.flat import Flat
-from forkgym.algos.growth.shoots import drop_if_equal
 from forkgym.core.protocols import Rollouts
 from forkgym.core.settings import Settings
 from forkgym.core.task import Task

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, TreeBuilder, own_positions, without_errors
+from forkgym.algos.growth.builder import PerTask, TreeBuilder, own_positions, without_errors
 from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, entropy
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from forkgym.algos.credit.murphy import attempt_rewards
-from forkgym.algos.growth.shoots import PerTask, Position, TreeBuilder
+from forkgym.algos.growth.builder import PerTask, Position, TreeBuilder
 from forkgym.core.tree import Tree, Turn
 
 

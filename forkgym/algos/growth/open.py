@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from forkgym.algos.credit.state_graph import StateGraph
-from forkgym.algos.growth.shoots import PerTask, Position, TreeBuilder, without_errors
+from forkgym.algos.growth.builder import PerTask, Position, TreeBuilder, without_errors
 from forkgym.core.tree import Episode
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, TreeBuilder, without_errors
+from forkgym.algos.growth.builder import PerTask, TreeBuilder, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
 from forkgym.core.transcript import opening, transcript

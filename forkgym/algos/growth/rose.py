@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import (
+from forkgym.algos.growth.builder import (
     PerTask,
     Position,
     TreeBuilder,

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, TreeBuilder
+from forkgym.algos.growth.builder import PerTask, TreeBuilder
 from forkgym.algos.growth.uncertainty import MOST_CANDIDATES, candidates, entropy
 from forkgym.core.concurrency import gather
 from forkgym.core.protocols import Branch, Vocabulary

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 
+from forkgym.algos.growth.builder import Position, TreeBuilder, without_errors
 from forkgym.algos.growth.predictor import Predictor, features
-from forkgym.algos.growth.shoots import Position, TreeBuilder, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.protocols import Rollouts
 from forkgym.core.settings import Settings

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import PerTask, TreeBuilder, without_errors
+from forkgym.algos.growth.builder import PerTask, TreeBuilder, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.tree import Episode, Turn
 

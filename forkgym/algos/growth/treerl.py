@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from forkgym.algos.growth.shoots import (
+from forkgym.algos.growth.builder import (
     PerTask,
     Position,
     TreeBuilder,

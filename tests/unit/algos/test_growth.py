@@ -17,7 +17,7 @@ from forkgym.agents.settings import Chat
 from forkgym.agents.token_policy import TokenPolicy
 from forkgym.algos import parts as algos
 from forkgym.algos.growth import r3l, rose, trace
-from forkgym.algos.growth.shoots import Position
+from forkgym.algos.growth.builder import Position
 from forkgym.core import Turn, tree_format
 from forkgym.core.sampling import Completion
 from forkgym.harness.config.schema import Budgets

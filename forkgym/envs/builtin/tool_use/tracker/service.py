@@ -87,7 +87,7 @@ class Service:
         pages = {
             "Component owners": owners,
             "Release notes": notes,
-            "Onboarding": "ChatRequest anyone.",
+            "Onboarding": "Ask anyone.",
         }
         self.pages: dict[str, Record] = {
             f"P-{number}": {"title": title, "body": body, "version": rng.randint(1, 30)}
