@@ -107,6 +107,9 @@ class BatchDecoder:
         logits = torch.cat([cohort.logits for cohort in self._cohorts])
         return logits, [[job] for jobs in self._cohorts.values() for job in jobs]
 
+    def step_ahead(self) -> None:
+        """It guesses no tokens, since transformers' cache cannot hold alternatives."""
+
     def _admit(self, waiting: deque[Job]) -> list[Job]:
         room = self._room
         for cohort, jobs in self._cohorts.items():

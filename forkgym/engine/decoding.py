@@ -53,7 +53,9 @@ class DecodeBatch:
         """For each row, the number of its sequence."""
         paths = [paths[number] for number in self.order]
         self.lengths = np.array([len(path) for path in paths])
-        self._shared = [common_length(*pair) if shares else 0 for pair in itertools.pairwise(paths)]
+        # A row's newest token never counts as shared, since the kernel needs a key in each part.
+        earlier = itertools.pairwise(path[:-1] for path in paths)
+        self._shared = [common_length(*pair) if shares else 0 for pair in earlier]
         _, self._groups = self._cheapest_groups(0, len(paths))
         table = np.zeros((len(paths), room), dtype=np.int32)
         for row, path in zip(table, paths, strict=True):

@@ -64,5 +64,11 @@ class Decoder(Protocol):
         None if there are no jobs left.
         """
 
+    def step_ahead(self) -> tuple[Tensor, list[list[Job]]] | None:
+        """Like `step`, without a pass: the logits for those jobs whose latest token was guessed.
+
+        Returns None if there is no such job, and then `step` is due.
+        """
+
     def clear(self) -> None:
         """Forget the running jobs, and free all that was computed."""

@@ -14,6 +14,8 @@ from forkgym.engine.network import Network
 MAX_BYTES = 3 * 2**30
 """A larger model on a CPU is left as it is: a second copy could exhaust a laptop's memory."""
 _TYPICAL_ROWS = 16
+_MANY_ROWS = 128
+"""From here on a product is limited by arithmetic, and widening 16-bit weights only slows it."""
 _SMALLEST_HALF = 2**-24
 
 _Forward = Callable[[Tensor], Tensor]
@@ -60,7 +62,7 @@ class Prepacked:
             return partial(nn.functional.linear, weight=weight, bias=layer.bias)
         if (half := self._halves[layer]) is not None:
             updates = [(a.T, b.T * scale) for a, b, scale in lora_updates(layer)]
-            return partial(_with_updates, half, updates)
+            return partial(_from_half, layer, half, updates)
         packed = torch.ops.mkldnn._reorder_linear_weight(_merged(layer), _TYPICAL_ROWS)
         return partial(onednn_linear, packed, layer.bias)
 
@@ -80,9 +82,14 @@ def _halved(layer: Any) -> Any:
         return None
 
 
-def _with_updates(half: Any, updates: list[tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
+def _from_half(layer: Any, half: Any, updates: list[tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
+    """`layer(x)`, from its weights in 16 bits and its LoRA updates."""
     rows = x.flatten(end_dim=-2)
-    product: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(rows, half)
+    product: Tensor
+    if len(rows) >= _MANY_ROWS:
+        product = type(layer).forward(layer, x)
+        return product
+    product = torch.ops.quantized.linear_dynamic_fp16.default(rows, half)
     for a, b in updates:
         product.addmm_(rows.mm(a), b)
     return product.view(*x.shape[:-1], -1)

@@ -92,7 +92,7 @@ class LocalSampler:
 
     @torch.inference_mode()
     def _advance(self) -> list[Job]:
-        """Sample one token for each running job, and return those that are now complete."""
+        """Sample one token or more for each running job, and return those that are now complete."""
         if self._version != self.network.version:
             self._clear()
         try:
@@ -100,8 +100,11 @@ class LocalSampler:
                 found = self._decoder.step(self._waiting)
             choices = choose(*found) if found else {}
             self._running = [*choices]
-            for job, choice in choices.items():
-                self._record(job, choice)
+            while choices:
+                for job, choice in choices.items():
+                    self._record(job, choice)
+                found = self._decoder.step_ahead()
+                choices = choose(*found) if found else {}
         except Exception:
             self._clear()  # some slots may have no keys
             raise

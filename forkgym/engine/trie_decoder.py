@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from forkgym.engine import memory
+from forkgym.engine import drafts, memory
 from forkgym.engine.arrays import Ints, id_array, ranges
 from forkgym.engine.cached_attention import CachedPlan, PromptPiece
 from forkgym.engine.decoding import DecodeBatch
@@ -27,6 +27,8 @@ class _Sequence:
     jobs: list[Job]
     ids: "array[int]"
     slots: "array[int]"
+    guess: "_Sequence | None" = None
+    """This sequence with a guessed next token. It has a row in the current pass, and no jobs yet."""
 
     @property
     def path(self) -> Ints:
@@ -48,6 +50,8 @@ class TrieDecoder:
         self._sequences: list[_Sequence] = []
         self._batch: DecodeBatch | None = None
         """Of the sequences, in their order. None when they have changed."""
+        self._logits: Tensor | None = None
+        """The latest pass's logits, kept only if some of its rows are guesses."""
         self._is_full = False
         """The first waiting job did not fit, and will not before a running one ends."""
         self.cache = KVCache(0)
@@ -59,6 +63,7 @@ class TrieDecoder:
         pieces = deque(self._admit(waiting))
         if not self._sequences:
             return None
+        has_guesses = self._add_guesses()
         if self._batch is None:
             self._batch = self._new_batch()
         with self._network.trie_attention():
@@ -66,12 +71,58 @@ class TrieDecoder:
             while len(some := self._one_pass_of(pieces)) and pieces:
                 self._forward(some, None)
             logits = self._forward(some, self._batch)
+        self._logits = logits if has_guesses else None
         return logits, [sequence.jobs for sequence in self._sequences]
+
+    def step_ahead(self) -> tuple[Tensor, list[list[Job]]] | None:
+        if self._logits is None:
+            return None
+        arrived: dict[_Sequence, list[Job]] = {}
+        for sequence in self._sequences:
+            if sequence.guess is None or not sequence.jobs:
+                continue
+            guess, sequence.guess = sequence.guess, None
+            going_on = [job for job in sequence.jobs if not job.is_over]
+            if right := [job for job in going_on if job.completion.ids[-1] == guess.ids[-1]]:
+                sequence.jobs = [job for job in sequence.jobs if job not in right]
+                arrived[guess] = right
+        # Only now, or the loop above would move a job again before it has drawn its next token.
+        for guess, jobs in arrived.items():
+            guess.jobs = jobs
+        if not arrived:
+            self._logits = None
+            return None
+        return self._logits, [arrived.get(sequence, []) for sequence in self._sequences]
+
+    def _add_guesses(self) -> bool:
+        """Fill a small batch with sequences that go on by guessed tokens. Says whether any do.
+
+        A guess that no job reaches is dropped in the next step, like any sequence without jobs.
+        """
+        count = len(self._sequences)
+        spare_rows = drafts.MOST_ROWS.get(self._network.device.type, 0) // count - 1
+        if spare_rows <= 0:
+            return False
+        for sequence in self._sequences[:count]:
+            # The cache has room for a job's remaining tokens, and no logits follow the last one.
+            most = min(spare_rows, max(job.tokens_left for job in sequence.jobs) - 1)
+            tokens = drafts.draft(id_array(sequence.ids), most)
+            last = sequence
+            for token, slot in zip(tokens, self.cache.allocate(len(tokens)).tolist(), strict=True):
+                guess = self._fork(last)
+                guess.ids.append(token)
+                guess.slots.append(slot)
+                self._sequences.append(guess)
+                last.guess = guess
+                last = guess
+                self._batch = None
+        return len(self._sequences) > count
 
     def _append_sampled_tokens(self) -> None:
         """A sequence ends with its last job, and forks where its jobs drew different tokens."""
         going_on: list[tuple[_Sequence, int]] = []
         for sequence in self._sequences:
+            sequence.guess = None
             by_token = defaultdict(list)
             for job in sequence.jobs:
                 if not job.is_over:

@@ -2,7 +2,7 @@ import asyncio
 import random
 import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 import peft
@@ -12,7 +12,7 @@ import torch
 import forkgym
 from forkgym.core.concurrency import Worker
 from forkgym.core.sampling import Sampling
-from forkgym.engine import decoding, jobs, prepacked, trie_decoder
+from forkgym.engine import decoding, drafts, jobs, prepacked, trie_decoder
 from forkgym.engine.jobs import Job
 from forkgym.engine.network import Network
 from forkgym.engine.sampler import LocalSampler
@@ -227,3 +227,53 @@ def test_the_weights_are_packed_on_the_models_own_thread(letters, monkeypatch):
         monkeypatch.setattr(prepacked, name, noting)
     forkgym.evaluate(**letters, limit=1)
     assert len(threads) == 1
+
+
+@pytest.mark.parametrize(
+    ("ids", "most", "expected"),
+    [
+        ([1, 2, 3, 4, 5], 9, []),
+        ([1, 2, 7, 1, 2], 9, []),
+        ([1, 2, 3, 7, 8, 1, 2, 3], 9, [7]),
+        ([1, 2, 3, 4, 7, 8, 9, 2, 3, 4, 6, 1, 2, 3, 4], 9, [7, 8]),  # the longer match wins
+        ([1, 2, 3, 7, 1, 2, 3, 8, 1, 2, 3], 9, [8]),  # and among equal ones, the later
+        ([1, 2, 3, 4, 7, 8, 1, 2, 3, 4], 1, [7]),
+        ([1, 2, 3, 7, 1, 2, 3], 0, []),
+    ],
+)
+def test_a_draft_is_what_followed_the_same_ending_before(ids, most, expected):
+    assert drafts.draft(np.array(ids), most) == expected
+
+
+@pytest.mark.parametrize("cache_tokens", [90, 10_000])
+@pytest.mark.parametrize("family", ["Llama", "Olmo3"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 0}, {"repetition_penalty": 1.5, "top_logprobs": 2}, {"stop": ["<1><1>"]}],
+)
+def test_guessed_tokens_save_passes_and_change_no_reply(
+    family, cache_tokens, settings, monkeypatch
+):
+    # With two tokens to choose from, many guesses are right, and many wrong.
+    model = kit.model(family, **kit.SLIDING.get(family, {}))
+    model.lm_head.bias = torch.nn.Parameter(torch.where(torch.arange(64) < 2, 0.0, -30.0))
+    prompts = [[0, 1, 1, 0, 0, 0, 1] * 2] * 2 + [[1, 0] * 5]
+
+    def two_turns():
+        local, passes = sampler(model, cache_gb=cache_tokens * 256 / 2**30), []
+        with model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1)):
+            first = sample(local, prompts, max_tokens=20, **settings)
+            later = [ids + reply.ids + [0] for ids, reply in zip(prompts, first, strict=True)]
+            replies = first + sample(local, later, first_seed=9, max_tokens=20, **settings)
+        assert local._decoder.cache.size <= cache_tokens
+        local._decoder.step(deque())
+        assert local._decoder.cache.in_use == 0
+        return replies, len(passes)
+
+    guessed, passes = two_turns()
+    monkeypatch.setitem(drafts.MOST_ROWS, "cpu", 0)
+    plain, plain_passes = two_turns()
+    assert passes < plain_passes
+    for one, other in zip(guessed, plain, strict=True):
+        assert (one.ids, one.stopped) == (other.ids, other.stopped)
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
