@@ -1,6 +1,6 @@
 """One pass of the built-in sampler: pieces of new prompts, and each sequence's newest token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,9 @@ from forkgym.engine.arrays import Ints, upload
 from forkgym.engine.attention import Ancestry, Plan, softmax_attention
 from forkgym.engine.decoding import DecodeBatch, Kernel, gathered
 from forkgym.engine.kv_cache import KVCache
+
+_Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
+"""Takes queries, keys and values in the shapes of `Plan.attend`, and the scale."""
 
 
 class PromptPiece(NamedTuple):
@@ -66,42 +69,41 @@ class CachedPlan(Plan):
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
 
     def _kernels_for(self, window: int | None, can_merge: bool) -> list[tuple[int, Kernel]]:
-        """Each with the number of its queries."""
-        for_piece = self._tiled_kernel if can_merge else self._masked_kernel
-        kernels = [(len(piece.ids), for_piece(piece, window)) for piece in self._pieces]
+        """The kernel of each piece and of the batch, with the number of its queries."""
+        kernels = [
+            (len(piece.ids), self._piece_kernel(piece, window, can_merge)) for piece in self._pieces
+        ]
         if self._batch:
             kernel = self._batch.kernel(window, self.dtype, can_merge=can_merge)
             kernels.append((len(self._batch.order), kernel))
         return kernels
 
-    def _tiled_kernel(self, piece: PromptPiece, window: int | None) -> Kernel:
-        """On a CPU: the learner's tiles, which spare the kernel a mask over the whole context."""
-        first = piece.first_seen(window)
-        slots = upload(piece.path[first:], self._slots.device)
-        ends, positions = np.full(len(slots), len(slots)), np.arange(len(slots))
-        ancestry = Ancestry(piece.start - first, ends, positions)
-        tiled = tiles.Tiles(ancestry, ancestry.effective(window), self.dtype)
+    def _piece_kernel(self, piece: PromptPiece, window: int | None, can_merge: bool) -> Kernel:
+        slots = upload(piece.path[piece.first_seen(window) :], self._slots.device)
+        attention = self._tiled(piece, window) if can_merge else self._masked(piece, window)
 
         def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
             seen = (gathered(keys, slots), gathered(values, slots))
-            return tiled(query.transpose(0, 1)[None], *seen, scale)[0]
+            return attention(query.transpose(0, 1)[None], *seen, scale)[0]
 
         return attend
 
-    def _masked_kernel(self, piece: PromptPiece, window: int | None) -> Kernel:
+    def _tiled(self, piece: PromptPiece, window: int | None) -> _Attention:
+        """On a CPU: the learner's tiles, which spare the kernel a mask over the whole context."""
         first = piece.first_seen(window)
-        slots = upload(piece.path[first:], self._slots.device)
+        keys = len(piece.path) - first
+        ancestry = Ancestry(piece.start - first, np.full(keys, keys), np.arange(keys))
+        return tiles.Tiles(ancestry, ancestry.effective(window), self.dtype)
+
+    def _masked(self, piece: PromptPiece, window: int | None) -> _Attention:
+        """Elsewhere: torch's attention, with a mask unless the piece is plainly causal."""
         mask = None
         if piece.start or (window and window < len(piece.path)):
-            positions = torch.arange(first, len(piece.path), device=slots.device)
+            first = piece.first_seen(window)
+            positions = torch.arange(first, len(piece.path), device=self._slots.device)
             queries = positions[piece.start - first :, None]
             is_hidden = positions > queries
             if window:
                 is_hidden |= positions <= queries - window
             mask = torch.zeros_like(is_hidden, dtype=self.dtype).masked_fill_(is_hidden, -torch.inf)
-
-        def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-            seen = (gathered(keys, slots), gathered(values, slots))
-            return softmax_attention(query.transpose(0, 1)[None], *seen, mask, scale)[0]
-
-        return attend
+        return lambda query, key, value, scale: softmax_attention(query, key, value, mask, scale)

@@ -85,11 +85,10 @@ def _halved(layer: Any) -> Any:
 def _from_half(layer: Any, half: Any, updates: list[tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
     """`layer(x)`, from its weights in 16 bits and its LoRA updates."""
     rows = x.flatten(end_dim=-2)
-    product: Tensor
     if len(rows) >= _MANY_ROWS:
-        product = type(layer).forward(layer, x)
-        return product
-    product = torch.ops.quantized.linear_dynamic_fp16.default(rows, half)
+        usual: Tensor = type(layer).forward(layer, x)
+        return usual
+    product: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(rows, half)
     for a, b in updates:
         product.addmm_(rows.mm(a), b)
     return product.view(*x.shape[:-1], -1)

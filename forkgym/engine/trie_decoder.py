@@ -28,7 +28,7 @@ class _Sequence:
     ids: "array[int]"
     slots: "array[int]"
     guess: "_Sequence | None" = None
-    """This sequence with a guessed next token. It has a row in the current pass, and no jobs yet."""
+    """This sequence with a guessed next token. It has a row in this pass, and no jobs yet."""
 
     @property
     def path(self) -> Ints:

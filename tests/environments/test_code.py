@@ -171,6 +171,7 @@ def test_a_failure_says_why(code, feedback):
         ("from collections import Counter as f", "assert f('aa').most_common() == [('a', 2)]", 1),
         ("import sys\nsys.stdout.reconfigure(errors='strict')\nf = abs", "assert f(-1) == 1", 1),
         ("f = None", "if __name__ == '__main__':\n    assert f() == 1", 0),
+        ("f = abs", "assert f(1) == 1\nif __name__ != '__main__': pass\nelse: assert f(1) == 2", 0),
         ("def f(s): return ValueError", "assert f(f('a')) == 'a'", 0),
         ("f = abs", "def same(a, b):\n    assert a == b\nfor n in (1, -1):\n    same(f(n), n)", 0),
         ("def f(x): raise StopIteration", "assert all(map(f, [1]))", 0),

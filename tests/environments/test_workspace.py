@@ -200,6 +200,25 @@ def test_the_saved_diff_applies_also_when_the_episode_was_cut_short():
     assert os.access("one/files/calc.py", os.X_OK)
 
 
+def test_the_diff_applies_after_changes_that_git_sees_otherwise():
+    row = task()
+    Path("one/files/note").write_text("text\n")
+    line = "chmod 600 calc.py; ln -sf calc.py note"
+    (step,) = kit.episode(Workspace(), row, ("shell", {"command": line}))
+    patch = step[4]["details"]["diff"]
+    subprocess.run(["git", "apply"], input=patch, text=True, cwd="one/files", check=True)
+    assert os.readlink("one/files/note") == "calc.py" and "a/calc.py" not in patch
+
+
+def test_a_file_is_read_in_pieces_and_a_cut_inside_a_line_is_named():
+    row = task()
+    Path("one/files/long").write_text("short\n" + "x" * 500)
+    calls = [("read", {"path": "long", "line": line}) for line in (1, 2)]
+    first, second = kit.episode(Workspace(max_chars=200), row, *calls)
+    assert first[0] == "short\n[cut; read on with line=2]"
+    assert second[0] == "x" * 200 + "\n[line 2 is too long: see its rest with the shell]"
+
+
 @pytest.mark.parametrize("change", ["0~2s/$/x/", "9000d", "1i a", "$a z"])
 def test_the_diff_of_a_long_file(change):
     row = task()

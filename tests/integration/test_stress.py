@@ -122,16 +122,16 @@ def test_a_reward_that_cannot_be_learnt_from_is_an_error_and_no_score(letters, a
 
 @pytest.mark.parametrize("blocks", [True, False])
 @pytest.mark.parametrize(
-    ("method", "counts"),
+    ("method", "expected"),
     [
-        ("setup", (1, 0)),
-        ("start", (1, 0)),
-        ("state_key", (1, 0)),
+        ("setup", (1, 1)),
+        ("start", (1, 1)),
+        ("state_key", (1, 1)),
         ("score", (0, 0.75)),
         ("close", (0, 1)),
     ],
 )
-def test_an_environment_that_hangs_costs_one_episode(method, counts, blocks):
+def test_an_environment_that_hangs_costs_one_episode(method, expected, blocks):
     released, first = threading.Event(), iter([True])
 
     def blocking(self, *arguments):
@@ -148,7 +148,7 @@ def test_an_environment_that_hangs_costs_one_episode(method, counts, blocks):
     env = type("Hangs", (Sums,), {"timeout": 1, method: blocking if blocks else waiting})
     summary = forkgym.evaluate(env=env, model=lambda task, _: str(task["n"]), limit=4, quiet=True)
     released.set()
-    assert (summary["errors"], summary["success_rate"] or 0) == (counts[0], counts[1] or 1)
+    assert (summary["errors"], summary["success_rate"]) == expected
 
 
 @pytest.mark.parametrize("size", [2**14, 2**25])

@@ -1,4 +1,9 @@
-"""Rows from CSV and TSV, as spreadsheets save them. Every cell stays text."""
+"""Rows from CSV and TSV, as spreadsheets save them. Every cell stays text.
+
+The separator is the one under which the header has the most known names. `csv.Sniffer` and
+CleverCSV judge by the cells, which here are prose, code and formulas full of punctuation, and
+often choose wrongly.
+"""
 
 import csv
 import itertools
@@ -7,6 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from forkgym.core.errors import UsageError
 from forkgym.core.task import Task, plain_name
@@ -20,7 +26,24 @@ _USUAL = """id task_id split question answer answers query problem prompt soluti
 entry_point input output title text contents context label""".split()
 _LOOKAHEAD = 200
 
+_HEADER_WITHIN = 20
+"""How many of the first rows are searched for known names."""
+
 Record = tuple[int, list[str]]
+"""The line on which a row starts, and its cells."""
+
+
+class _Header(NamedTuple):
+    """A table's header, as one separator reads it."""
+
+    line: int
+    known_names: int = 0
+    has_several_cells: bool = False
+    rows_of_one_width: int = 0
+
+    @property
+    def rating(self) -> tuple[int, bool, int]:
+        return self.known_names, self.has_several_cells, self.rows_of_one_width
 
 
 def table_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Iterator[Task]:
@@ -30,13 +53,14 @@ def table_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Iter
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     head = list(itertools.islice(lines, _LOOKAHEAD))
-    separators = "\t,;|" if {".tsv", ".tab"} & set(map(str.lower, path.suffixes)) else ",;\t|"
+    is_tsv = any(suffix.lower() in (".tsv", ".tab") for suffix in path.suffixes)
+    separators = "\t,;|" if is_tsv else ",;\t|"  # the first wins a tie
     if head and (hint := re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE)):
         separators, head[0] = hint[1], "\n"
     known = {plain_name(name) for name in (*_USUAL, *names)}
-    guesses = {each: _header(_sample(head, each), known) for each in separators}
-    separator = max(guesses, key=lambda each: guesses[each][0])
-    start = guesses[separator][1]
+    readings = {each: _header(_sample(head, each), known) for each in separators}
+    separator = max(readings, key=lambda each: readings[each].rating)
+    start = readings[separator].line
     # Programs that write tabs seldom quote, so a quote there may be part of the text.
     quoted = separator != "\t" or _quotes_parse(head)
     header: list[str] = []
@@ -92,23 +116,28 @@ def _quotes_parse(head: list[str]) -> bool:
     return True
 
 
-def _header(records: list[Record], known: set[str]) -> tuple[tuple[int, bool, int], int]:
-    """Rate how well a separator's records fit a table. Returns the rating and the header's line."""
+def _header(records: list[Record], known: set[str]) -> _Header:
+    """Find the header among a table's first rows, below any title."""
     if not records:
-        return (0, False, 0), 1
-    hits = [sum(plain_name(cell) in known for cell in cells) for _, cells in records[:20]]
-    widths = Counter(len(cells) for _, cells in records)
-    usual, count = widths.most_common(1)[0]
-    if hits[0] and len(records[0][1]) > 1:
+        return _Header(line=1)
+    hits = [sum(plain_name(cell) in known for cell in cells) for _, cells in records]
+    widths = [len(cells) for _, cells in records]
+    usual_width, rows_of_that_width = Counter(widths).most_common(1)[0]
+    most_hits = max(hits[:_HEADER_WITHIN])
+    if hits[0] and widths[0] > 1:
         index = 0
-    elif max(hits) > 1:
-        index = hits.index(max(hits))
-    elif hits[0] or usual == 1:  # a single column
-        index = 0 if hits[0] else next((i for i in range(min(len(hits), 2)) if hits[i]), 0)
+    elif most_hits > 1:
+        index = hits.index(most_hits)
+    elif hits[0]:
+        index = 0
+    elif usual_width == 1:  # a single column, whose name may stand below a title
+        index = 1 if any(hits[1:2]) else 0
     else:
-        index = next(i for i, (_, cells) in enumerate(records) if len(cells) > 1)
-    line, cells = records[index]
-    return (hits[index] if index < len(hits) else 0, len(cells) > 1, count * (usual > 1)), line
+        index = next(number for number, width in enumerate(widths) if width > 1)
+    line = records[index][0]
+    if widths[index] == 1:  # the separator is not in the header, however often it is in the cells
+        return _Header(line, hits[index])
+    return _Header(line, hits[index], True, rows_of_that_width if usual_width > 1 else 0)
 
 
 def _names(cells: list[str], place: str) -> list[str]:

@@ -1,8 +1,8 @@
 """From a file's bytes to its lines."""
 
-import codecs
 import gzip
 import io
+import json
 import os
 import re
 import zlib
@@ -16,11 +16,6 @@ from forkgym.core.errors import UsageError
 MAX_BYTES = 2**30
 """The size limit of one line, a JSON document, or a whole task file. A corpus is streamed."""
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _UNREADABLE = re.compile("[\0\udc80-\udcff]")
 
 
@@ -46,15 +41,16 @@ def read_lines(
 ) -> Iterator[str]:
     """Yield a file's lines as text, with every kind of line ending read as a newline.
 
-    The encoding is UTF-8, or what a byte order mark says. No other encoding is guessed.
+    The encoding is UTF-8, UTF-16 or UTF-32, which the first bytes tell apart. A legacy code page is
+    refused, since a guess at one can misread a short file without any sign of it.
     """
-    start = start_of(file)
-    encoding = next((kind for marks, kind in _MARKS if start.startswith(marks)), "utf-8-sig")
+    encoding = json.detect_encoding(start_of(file))
     text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
     number, size = 1, 0
     try:
         while line := text.readline(MAX_BYTES + 1):
-            size = len(line) + (size if limit else 0)
+            # A given limit is for the whole file. Without one, each line is limited by itself.
+            size = size + len(line) if limit else len(line)
             if size > (limit or MAX_BYTES):
                 raise too_large(name, limit or MAX_BYTES)
             if "\0" in line or (not line.isascii() and _UNREADABLE.search(line)):

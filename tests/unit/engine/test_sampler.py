@@ -168,8 +168,9 @@ def test_an_update_to_the_adapter_is_sampled_at_once(published):
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
     local.network.version += 1
-    completions = sample(local, PROMPTS)
-    assert_scores_match(model, PROMPTS, completions)
+    prompts = [*PROMPTS, [*range(50)] * 3]  # a long prompt is not read from the 16-bit weights
+    completions = sample(local, prompts)
+    assert_scores_match(model, prompts, completions)
     assert set(completions[0].versions) == {1}
 
 

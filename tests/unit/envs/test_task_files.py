@@ -69,7 +69,6 @@ def test_a_saved_file_gives_the_clean_files_tasks(name):
         ("t.csv", "question,answer,answer\na,1,2", "line 1: the column 'answer' occurs 2"),
         ("t.csv", "question\nIs it a, or b?\nOr c, then?", "line 2: the row has 2 cells"),
         ("t.csv", CSV.encode("cp1252"), "line 2: this is not UTF-8"),
-        ("t.csv", CSV.encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("t.csv", "question,answer\n", "holds no tasks"),
         ("t.json", '[{"a": 1},\n{"a": 2},\n{"a": }]', "line 3: this is not valid JSON"),
         ("t.json", '[{"a": 1},\n{"a": 2},\n', "line 2: this is not valid JSON"),
@@ -83,6 +82,18 @@ def test_a_saved_file_gives_the_clean_files_tasks(name):
 def test_a_broken_file_is_refused_with_its_place(name, data, message):
     with pytest.raises(UsageError, match=message):
         read(name, data)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
+def test_unicode_is_read_with_or_without_a_byte_order_mark(encoding):
+    assert read("t.csv", CSV.encode(encoding)) == ROWS
+
+
+@pytest.mark.parametrize("mark", ";|\t")
+def test_a_single_column_keeps_the_punctuation_in_its_cells(mark):
+    questions = [f"Stop{mark} then go", f"Go{mark} then stop"]
+    tasks = read("t.csv", "\n".join(["question", *questions]))
+    assert [task["question"] for task in tasks] == questions
 
 
 def test_tabs_without_quoting_keep_their_quotes():

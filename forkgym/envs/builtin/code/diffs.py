@@ -22,8 +22,8 @@ def diff(before: Folder, after: Folder) -> str:
     pieces, size = [], 0
     for name in sorted(before.keys() | after.keys()):
         old, new = _file_at(before, name), _file_at(after, name)
-        if _differs(old, new):
-            pieces.append(_patch(name, old, new, has_room=size < _MAX_PATCH))
+        for earlier, later in _changes(old, new):
+            pieces.append(_patch(name, earlier, later, has_room=size < _MAX_PATCH))
             size += len(pieces[-1])
     return "".join(pieces)
 
@@ -36,11 +36,17 @@ def _file_at(folder: Folder, name: str) -> File | None:
     return file
 
 
-def _differs(old: File | None, new: File | None) -> bool:
-    """Whether a file was added, deleted, or changed in its content or mode."""
+def _changes(old: File | None, new: File | None) -> list[tuple[File | None, File | None]]:
+    """The steps from one version of a file to the other, as git sees them."""
+    if old is None and new is None:
+        return []
     if old is None or new is None:
-        return old is not new
-    return old.data != new.data or old.mode != new.mode
+        return [(old, new)]
+    if stat.S_ISLNK(old.mode) != stat.S_ISLNK(new.mode):
+        return [(old, None), (None, new)]  # git cannot turn a file into a link, or back
+    if old.data == new.data and _mode(old) == _mode(new):
+        return []
+    return [(old, new)]
 
 
 def _patch(name: str, old: File | None, new: File | None, has_room: bool) -> str:

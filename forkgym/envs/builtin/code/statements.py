@@ -3,11 +3,13 @@
 import ast
 import builtins
 import itertools
+import re
 import sys
 import typing
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 
+_IS_MAIN = re.compile("__name__ == '__main__'|'__main__' == __name__")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -71,7 +73,7 @@ def _is_framework_test(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassD
 def _as_main(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     """Yield the statements, with the body of `if __name__ == "__main__"` at the top level."""
     for node in body:
-        if isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test):
+        if isinstance(node, ast.If) and _IS_MAIN.search(ast.unparse(node.test)):
             yield from node.body
         else:
             yield node

@@ -132,8 +132,9 @@ class Workspace(Benchmark, ToolEnv):
         if len(text) <= self.max_chars:
             return text or "[no text]"
         head = text[: self.max_chars]
-        whole_lines = head.rpartition("\n")[0]
-        shown = whole_lines or head
+        if "\n" not in head:
+            return f"{head}\n[line {line} is too long: see its rest with the shell]"
+        shown = head.rpartition("\n")[0]
         next_line = line + shown.count("\n") + 1
         return f"{shown}\n[cut; read on with line={next_line}]"
 

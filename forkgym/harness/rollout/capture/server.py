@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from forkgym.core.errors import EnvError, TemplateError
 from forkgym.harness.rollout.capture.openai_format import BadRequest, ChatRequest, events
@@ -27,7 +28,7 @@ class Endpoint:
         """
         self._recording, self._model = recording, model
         # Other users of the machine, and agents of ended episodes, can reach the port too.
-        self._root = f"/{secrets.token_urlsafe(16)}/v1"
+        self._secret = secrets.token_urlsafe(16)
         self._context = contextvars.copy_context()  # which says whose episode pays for a call
         self._calls: set[asyncio.Task[dict[str, object]]] = set()
         self._idle, self._since = 0.0, time.monotonic()
@@ -42,15 +43,16 @@ class Endpoint:
     async def serving(self) -> AsyncIterator[str]:
         """Run the server and yield its base URL. Calls still unanswered at the end are dropped."""
         # A reply that the agent has stopped waiting for has no part in the episode.
-        server = web.Server(self._handle, access_log=None, handler_cancellation=True)
-        runner = web.ServerRunner(server, shutdown_timeout=0.1)
+        runner = web.AppRunner(
+            self._application(), access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+        )
         await runner.setup()
         try:
             try:
                 await web.TCPSite(runner, "127.0.0.1", 0).start()
             except OSError as error:
                 raise EnvError(f"The agent's endpoint did not start: {error.strerror}.") from None
-            yield f"http://127.0.0.1:{runner.addresses[0][1]}{self._root}"
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}/{self._secret}/v1"
         finally:
             self._is_open = False
             for call in self._calls:
@@ -58,24 +60,44 @@ class Endpoint:
             await asyncio.gather(*self._calls, return_exceptions=True)
             await runner.cleanup()
 
-    async def _handle(self, request: web.BaseRequest) -> web.Response:
-        response = await self._respond(request)
+    def _application(self) -> web.Application:
+        application = web.Application(client_max_size=MAX_BYTES, middlewares=[self._guard])
+        # Agents join the base URL and a path by hand, with any number of slashes.
+        base = "/{secret}/v1{slashes:/*}"
+        application.add_routes(
+            [
+                web.get(base + "models{end:/*}", self._models),
+                web.post(base + "chat/completions{end:/*}", self._chat_completions),
+                web.route("*", base + "{path:.*}", self._not_served),
+            ]
+        )
+        return application
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Let only requests with the episode's secret through."""
+        given = request.match_info.get("secret", "")
+        if secrets.compare_digest(given.encode("utf-8", "replace"), self._secret.encode()):
+            response = await handler(request)
+        else:
+            response = _error(404, "There is no such episode.")
         response.force_close()  # a client that is never closed would otherwise hold its socket
         return response
 
-    async def _respond(self, request: web.BaseRequest) -> web.Response:
-        root, path = request.path[: len(self._root)], request.path[len(self._root) :]
-        if not secrets.compare_digest(root.encode("utf-8", "replace"), self._root.encode()):
-            return _error(404, "There is no such episode.")
-        route = (request.method, "/" + path.strip("/"))
-        if route == ("GET", "/models"):
-            model = {"id": self._model, "object": "model", "created": 0, "owned_by": "forkgym"}
-            return web.json_response({"object": "list", "data": [model]})
-        if route != ("POST", "/chat/completions"):
-            text = f"Only /chat/completions is served below the base URL, not {route[1]:.80}."
-            return self._fail(EnvError(text)) if request.method == "POST" else _error(404, text)
+    async def _models(self, _: web.Request) -> web.Response:
+        model = {"id": self._model, "object": "model", "created": 0, "owned_by": "forkgym"}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _not_served(self, request: web.Request) -> web.Response:
+        path = request.match_info["path"]
+        text = f"Only /chat/completions is served below the base URL, not /{path:.80}."
+        if request.method == "POST":
+            return self._fail(EnvError(text))
+        return _error(404, text)
+
+    async def _chat_completions(self, request: web.Request) -> web.Response:
         try:
-            ask = ChatRequest.read(await request.clone(client_max_size=MAX_BYTES).read())
+            ask = ChatRequest.read(await request.read())
             whole = await self._answer(ask)
         except BudgetSpent as spent:
             if spent.args == ("context",):
