@@ -1,4 +1,4 @@
-"""Models, the packed learner and the built-in sampler. Its modules need the [train] extra."""
+"""Model loading, the learner and the built-in sampler. These modules need the [train] extra."""
 
 import os
 

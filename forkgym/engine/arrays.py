@@ -12,29 +12,29 @@ from torch import Tensor
 Ints = NDArray[np.signedinteger[Any]]
 
 _LONG_RANGE = 128
-"""From this mean length on, making each range by itself is faster than `np.repeat`."""
+"""The mean length from which `ranges` makes each range by itself, since that beats `np.repeat`."""
 
 
 def id_array(ids: Sequence[int]) -> Ints:
-    """Token ids as an array. The standard library reads a list twice as fast as NumPy does."""
+    """Convert token ids to an array. The standard library reads a list twice as fast as NumPy."""
     return np.frombuffer(array.array("I", ids), dtype=np.int32)
 
 
 def joined_ids(first: Ints, *more: Sequence[int]) -> Ints:
-    """Token ids end to end, in a new array. Unlike `id_array`, it copies an array only once."""
+    """Concatenate token ids into a new array. Unlike `id_array`, this copies an array only once."""
     buffers = [ids if isinstance(ids, array.array) else array.array("I", ids) for ids in more]
     return np.frombuffer(bytearray().join([first.data, *buffers]), dtype=np.int32)
 
 
 def common_length(first: Ints, second: Ints) -> int:
-    """How many leading values two arrays share."""
+    """Return the length of the prefix that two arrays share."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
 
 
 def ranges(starts: Sequence[int] | Ints, lengths: Sequence[int] | Ints) -> Ints:
-    """Ranges of integers, end to end: `ranges([5, 0], [2, 3])` is `[5, 6, 0, 1, 2]`."""
+    """Concatenate ranges of integers: `ranges([5, 0], [2, 3])` is `[5, 6, 0, 1, 2]`."""
     if sum(lengths) > _LONG_RANGE * len(lengths):
         pairs = zip(starts, lengths, strict=True)
         return np.concatenate([np.arange(start, start + count) for start, count in pairs])
@@ -46,5 +46,5 @@ def ranges(starts: Sequence[int] | Ints, lengths: Sequence[int] | Ints) -> Ints:
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    """An array as a tensor on a device, without waiting for the device's work in progress."""
+    """Put an array on a device as a tensor, without waiting for the device's work in progress."""
     return torch.from_numpy(values).to(device, non_blocking=True)

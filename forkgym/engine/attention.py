@@ -1,7 +1,7 @@
-"""Attention over a trie, as transformers' models call it: a token sees its ancestors alone.
+"""Attention over a trie, in which a token sees only itself and its ancestors.
 
 It is registered through transformers' attention interface, so no model's code is copied. The model
-hands each layer's queries, keys and values to the `Plan` of the pass, which knows who sees whom.
+hands each layer's queries, keys and values to the `Plan` of the pass, which knows the mask.
 """
 
 from dataclasses import dataclass
@@ -27,9 +27,10 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Ancestry:
-    """Who sees whom in one pass. Its keys are those of a prefix, and then those of its own tokens.
+    """The attention mask of one pass, in a compact form.
 
-    Both are numbered together, in depth-first order. Only the pass's own tokens are queries.
+    The pass's keys are those of a prefix, and then those of its own tokens. Both are numbered
+    together, in depth-first order. Only the pass's own tokens are queries.
     """
 
     prefix: int
@@ -44,16 +45,19 @@ class Ancestry:
 
     @property
     def is_one_sequence(self) -> bool:
-        """Whether this is plain causal attention, where there is no window."""
+        """Whether the mask is plainly causal, leaving aside any sliding window."""
         return not self.prefix and bool((self.ends >= len(self)).all())
 
     def effective(self, window: int | None) -> int | None:
-        """The window, or None if every sequence is too short for it to hide a token."""
+        """Return the sliding window, or None if no sequence is long enough for it to matter."""
         return window if window and window <= np.max(self.positions) else None
 
 
 def sees(queries: Array, keys: Array, ends: Array, positions: Array, window: int | None) -> Any:
-    """[queries, keys]: whether a key is the query or its ancestor, and within the window."""
+    """Build the attention mask, as [queries, keys].
+
+    A query sees a key that is the query itself or its ancestor, and lies within the window.
+    """
     visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
     if window:
         visible &= positions[queries][:, None] - positions[keys] < window
@@ -61,7 +65,7 @@ def sees(queries: Array, keys: Array, ends: Array, positions: Array, window: int
 
 
 class Plan:
-    """How the layers attend in one forward pass."""
+    """The base class for computing the attention of all layers in one forward pass."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -72,14 +76,18 @@ class Plan:
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
-        """From states of shape [1, heads, tokens, width] to [1, tokens, heads, width]."""
+        """Compute one layer's attention.
+
+        The inputs have the shape [1, heads, tokens, width], and the result [1, tokens, heads,
+        width].
+        """
         raise NotImplementedError
 
 
 def softmax_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    """torch's attention, in the shapes of `Plan.attend`. Without a mask it is causal."""
+    """Call torch's attention with the shapes of `Plan.attend`. Without a mask it is causal."""
     # On a GPU, only the flash kernel takes grouped heads. Without it, torch would store all scores.
     is_narrow = key.shape[-1] == value.shape[-1] <= _WIDEST_FLASH_HEAD
     suits_flash = mask is None and query.dtype != torch.float32 and is_narrow
@@ -104,6 +112,7 @@ def _attend(
     trie_plan: Plan | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """The attention function that transformers calls. It hands the work to the pass's `Plan`."""
     if trie_plan is None or attention_mask is not None:
         raise UnsupportedError("it builds its own attention mask")
     for name in ("softcap", "s_aux", "position_bias"):

@@ -25,7 +25,7 @@ _LEAST_COLUMNS_PER_PASS = 64
 
 
 class _Cohort:
-    """Sequences in one cache, padded at the start so that they end together."""
+    """Sequences that share one transformers cache, left-padded so that their ends line up."""
 
     logits: Tensor
 
@@ -41,7 +41,7 @@ class _Cohort:
             self.append(tokens[:, start : start + columns_per_pass])
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Go on with these rows, of which some may be repeated."""
+        """Keep only these rows of the cache. A row that is listed several times is copied."""
         if list(rows) == list(range(self.rows)):
             return
         chosen = self._network.tensor(rows)
@@ -51,7 +51,7 @@ class _Cohort:
             self._paddings = self._paddings[chosen]
 
     def append(self, tokens: Ints) -> None:
-        """Compute [rows, count] further tokens, and the `logits` that follow them."""
+        """Run the model on [rows, count] further tokens, and set `logits` to those that follow."""
         network, count = self._network, tokens.shape[1]
         self.width += count
         padded = {}
@@ -75,7 +75,7 @@ class BatchDecoder:
     """A `Decoder` for any causal language model."""
 
     def __init__(self, network: Network, capacity: Callable[[], int]) -> None:
-        """`capacity` says how many tokens the caches may hold, while they are empty."""
+        """`capacity` is called while the caches are empty, and returns the tokens they may hold."""
         self.computed_tokens = 0
         self._network, self._capacity = network, capacity
         self._tokens_per_pass = prompt_tokens_per_pass(network.device)
@@ -86,10 +86,15 @@ class BatchDecoder:
             log.warning("This model samples one sequence at a time: %s.", obstacle)
 
     def clear(self) -> None:
+        """Forget the running jobs and their caches, and read the capacity again."""
         self._cohorts: dict[_Cohort, list[Job]] = {}
         self._room = self._capacity()
 
     def step(self, waiting: deque[Job]) -> tuple[Tensor, list[list[Job]]] | None:
+        """Advance each cohort by a token, and start a new cohort if enough jobs are waiting.
+
+        Returns the next logits with one job for each row, or None if there are no jobs left.
+        """
         for cohort, jobs in list(self._cohorts.items()):
             rows = [row for row, job in enumerate(jobs) if not job.is_over]
             if not rows:
@@ -108,7 +113,7 @@ class BatchDecoder:
         return logits, [[job] for jobs in self._cohorts.values() for job in jobs]
 
     def step_ahead(self) -> None:
-        """It guesses no tokens, since transformers' cache cannot hold alternatives."""
+        """Return None: no tokens are guessed, as transformers' cache cannot hold alternatives."""
 
     def _admit(self, waiting: deque[Job]) -> list[Job]:
         room = self._room
@@ -142,7 +147,7 @@ class BatchDecoder:
 
 @torch.inference_mode()
 def _obstacle(network: Network) -> str | None:
-    """Why the model's sequences cannot be padded, fed in pieces and reordered, if they cannot."""
+    """Return why the model's sequences cannot be padded, fed in pieces and reordered, or None."""
     if "chunked_attention" in (getattr(network.config, "layer_types", None) or ()):
         return "its attention depends on where the padding ends"
     prompts = [id_array([3, 4]), id_array([5, 6, 7, 8, 9, 10, 11])]

@@ -12,6 +12,8 @@ QUERIES_PER_BLOCK = 1024
 
 
 class Blocks:
+    """Masked attention for one pass, block by block. A call has the shapes of `Plan.attend`."""
+
     def __init__(self, ancestry: Ancestry, window: int | None, device: torch.device) -> None:
         self._window = window
         self._ends = upload(ancestry.ends, device)

@@ -1,4 +1,4 @@
-"""One pass of the built-in sampler: pieces of new prompts, and each sequence's newest token."""
+"""Attention in one pass of the built-in sampler, over prompts' pieces and the newest tokens."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from forkgym.engine.decoding import DecodeBatch, Kernel, gathered
 from forkgym.engine.kv_cache import KVCache
 
 _Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
-"""Takes queries, keys and values in the shapes of `Plan.attend`, and the scale."""
+"""An attention function of queries, keys and values, shaped as in `Plan.attend`, and the scale."""
 
 
 class PromptPiece(NamedTuple):
@@ -26,15 +26,19 @@ class PromptPiece(NamedTuple):
 
     @property
     def start(self) -> int:
+        """The position of the piece's first token in the prompt."""
         return len(self.path) - len(self.ids)
 
     def first_seen(self, window: int | None) -> int:
-        """The earliest position that any of its tokens attends to."""
+        """Return the earliest position that any of the piece's tokens attends to."""
         return max(0, self.start - window + 1) if window else 0
 
 
 class CachedPlan(Plan):
-    """The pass's tokens are those of the pieces, and then one for each row of the batch."""
+    """The attention of a sampler's pass, which writes to the key-value cache and reads from it.
+
+    The pass's tokens are those of the pieces, and then one for each row of the batch.
+    """
 
     def __init__(
         self,
@@ -53,6 +57,7 @@ class CachedPlan(Plan):
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
+        """Cache the layer's new keys and values, and let each token attend to its context."""
         keys = self._cache.write((layer, "key"), self._slots, key[0].transpose(0, 1))
         values = self._cache.write((layer, "value"), self._slots, value[0].transpose(0, 1))
         kind = (self.windows[layer], tiles.fits(query, value))
@@ -69,7 +74,7 @@ class CachedPlan(Plan):
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
 
     def _kernels_for(self, window: int | None, can_merge: bool) -> list[tuple[int, Kernel]]:
-        """The kernel of each piece and of the batch, with the number of its queries."""
+        """Make the kernel of each piece and of the batch, paired with its number of queries."""
         kernels = [
             (len(piece.ids), self._piece_kernel(piece, window, can_merge)) for piece in self._pieces
         ]
@@ -89,14 +94,14 @@ class CachedPlan(Plan):
         return attend
 
     def _tiled(self, piece: PromptPiece, window: int | None) -> _Attention:
-        """On a CPU: the learner's tiles, which spare the kernel a mask over the whole context."""
+        """Make a piece's attention on a CPU from tiles, to avoid a mask over the whole context."""
         first = piece.first_seen(window)
         keys = len(piece.path) - first
         ancestry = Ancestry(piece.start - first, np.full(keys, keys), np.arange(keys))
         return tiles.Tiles(ancestry, ancestry.effective(window), self.dtype)
 
     def _masked(self, piece: PromptPiece, window: int | None) -> _Attention:
-        """Elsewhere: torch's attention, with a mask unless the piece is plainly causal."""
+        """Make a piece's attention where tiles do not apply. It is masked unless plainly causal."""
         mask = None
         if piece.start or (window and window < len(piece.path)):
             first = piece.first_seen(window)

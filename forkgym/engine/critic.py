@@ -1,4 +1,4 @@
-"""Value heads on the packed pass."""
+"""The critic's learner, which computes value heads over the same kind of packs as the policy's."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -23,13 +23,14 @@ _USUAL_WIDTH = 768
 
 
 class ValueLearner(Descent):
-    """Trains an adapter, and linear heads on the last layer's states."""
+    """A value function, trained as an adapter and linear heads on the last layer's states."""
 
     def __init__(
         self, network: Network, settings: Learning, heads: int, *, slow_copy: bool, seed: int
     ) -> None:
         width = network.model.get_output_embeddings().weight.shape[1]
-        # One head starts at 0, so that advantages start as returns. Several must differ.
+        # A single head starts at 0, so that advantages start as returns. Several heads start at
+        # random, since they must differ.
         noise = torch.randn(heads, width, generator=torch.Generator().manual_seed(seed))
         self._weight = nn.Parameter((noise * (heads > 1) * 0.02 / width**0.5).to(network.device))
         self._bias = nn.Parameter(torch.zeros(heads, device=network.device))
@@ -37,7 +38,7 @@ class ValueLearner(Descent):
         self.slow = self._copies() if slow_copy else []
 
     def values(self, turns: Sequence[Turn], slow: bool = False) -> Values:
-        """What each head gives before each action id; with `slow`, by the target network."""
+        """Compute each head's value before each action id. With `slow`, use the target network."""
         if slow:
             self._need_slow_copy("slow=True")
         return self._packer.within_memory(lambda: self._values(turns, slow))
@@ -90,15 +91,17 @@ class ValueLearner(Descent):
         return (values[places] - wanted).square().mean().item()
 
     def _traversal(self, columns: dict[Turn, int]) -> tuple[Traversal, Tensor]:
-        """Over the turns, with the table that it fills: [heads, action ids]."""
+        """Return a traversal of the turns, and the table that it fills: [heads, action ids]."""
         packing = self._packer.pack(Trie(columns), shared=self.network.packs)
         size = sum(turn.action_length for turn in columns)
         values = torch.zeros(len(self._bias), size, device=self.network.device)
         return Traversal(packing, [self.network], self._read), values
 
     def _read(self, pack: Pack, plan: Plan | None) -> Tensor:
+        """Compute the values of a pack, as [heads, the pack's predictions]."""
         states = self.network.hidden(pack, plan).float()
-        # Adam moves a value by the sum of the states' sizes, which differ widely between models.
+        # The states are normalised, since an Adam step moves a value in proportion to the sum of
+        # their magnitudes, which differs widely between models.
         states = nn.functional.layer_norm(states, states.shape[1:])
         states = states * min(1, _USUAL_WIDTH / states.shape[1])
         return nn.functional.linear(states, self._weight, self._bias).T

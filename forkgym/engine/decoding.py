@@ -17,10 +17,11 @@ from forkgym.engine.arrays import Ints, common_length, upload
 CALL_BYTES = {"cpu": 2**19, "cuda": 2**26}
 GATHER_BYTES = {"cpu": 2**24, "cuda": 2**30}
 _SHARED_KEY_COST = 0.2
-"""What a key that a group has in common costs each row, as a share of reading it from memory."""
+"""The cost to each row of a key that its group shares, relative to reading the key from memory."""
 
 Kernel = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
-"""Takes [rows, heads, width] queries, the pools of keys and of values, and the scale."""
+"""An attention function of [rows, heads, width] queries, the cache's pools of keys and of values,
+and the scale."""
 
 
 class _Group(NamedTuple):
@@ -32,7 +33,7 @@ class _Group(NamedTuple):
 
 
 class DecodeBatch:
-    """The running sequences' slots, as a table on the device that gains a column at each token.
+    """The running sequences' cache slots, in a table on the device that gains a column per token.
 
     It is built anew only when a sequence joins or leaves, so the host's work for a token does not
     depend on the lengths of the contexts.
@@ -41,8 +42,14 @@ class DecodeBatch:
     def __init__(
         self, paths: Sequence[Ints], room: int, device: torch.device, key_bytes: int
     ) -> None:
-        """`paths` has each sequence's slots, and none will grow to more than `room`. `key_bytes` is
-        the size of a token's keys and values in one layer."""
+        """Build the table, and group its rows for the attention kernel.
+
+        Args:
+            paths: Each sequence's slots in the cache.
+            room: The greatest length that any sequence will reach.
+            device: The model's device.
+            key_bytes: The size of a token's keys and values in one layer.
+        """
         kind = device.type if device.type in CALL_BYTES else "cuda"
         self._call_cost = CALL_BYTES[kind] / key_bytes
         self._most_keys = GATHER_BYTES[kind] // key_bytes
@@ -50,7 +57,7 @@ class DecodeBatch:
         shares = device.type == "cpu"
         ranks = [path.tobytes() if shares else len(path) for path in paths]
         self.order = sorted(range(len(paths)), key=ranks.__getitem__)
-        """For each row, the number of its sequence."""
+        """For each row, the index of its sequence in `paths`."""
         paths = [paths[number] for number in self.order]
         self.lengths = np.array([len(path) for path in paths])
         # A row's newest token never counts as shared, since the kernel needs a key in each part.
@@ -69,7 +76,10 @@ class DecodeBatch:
         self.lengths = self.lengths + 1
 
     def kernel(self, window: int | None, dtype: torch.dtype, *, can_merge: bool) -> Kernel:
-        """For the current token, and all layers with this window."""
+        """Make the attention function for the current token, for all layers with this window.
+
+        `can_merge` says whether the CPU's flash kernel applies, which reads a common prefix once.
+        """
         groups = self._groups
         if window and window < self.lengths.max():
             step, rows = max(1, self._most_keys // window), len(self.lengths)
@@ -104,7 +114,11 @@ class DecodeBatch:
         return partial(_attend_with_prefix, common, slots.flatten(), mask)
 
     def _cheapest_groups(self, start: int, stop: int) -> tuple[float, list[_Group]]:
-        """These rows as one group, or cut where they share least. The cost is in keys read."""
+        """Group the rows from `start` up to `stop`. Returns the cost in keys read, and the groups.
+
+        The rows form one group, unless that is too large or it is cheaper to cut them where they
+        share least.
+        """
         rows, longest = stop - start, int(self.lengths[start:stop].max())
         whole = (rows * longest + self._call_cost, [_Group(start, stop, 0)])
         if rows == 1:
@@ -113,7 +127,7 @@ class DecodeBatch:
         saving = common * (rows * (1 - _SHARED_KEY_COST) - 1) - self._call_cost
         if saving > 0:
             whole = (whole[0] - saving, [_Group(start, stop, common)])
-        margin = 1 + rows // 10  # which keeps the recursion shallow
+        margin = 1 + rows // 10  # cutting away from the edges keeps the recursion shallow
         places = range(start + margin, stop - margin + 1)
         cut = min(places, key=lambda at: (self._shared[at - 1], abs(2 * at - start - stop)))
         left, right = self._cheapest_groups(start, cut), self._cheapest_groups(cut, stop)
@@ -124,7 +138,7 @@ class DecodeBatch:
 
 
 def gathered(pool: Tensor, slots: Tensor, rows: int = 1) -> Tensor:
-    """A pool's states at the slots of some rows, as [rows, key heads, slots of a row, width]."""
+    """Gather cached keys or values at `slots`, as [rows, key heads, slots of a row, width]."""
     return pool.index_select(0, slots).view(rows, -1, *pool.shape[1:]).transpose(1, 2)
 
 
@@ -136,6 +150,7 @@ def _attend_by_row(
     values: Tensor,
     scale: float | None,
 ) -> Tensor:
+    """Compute each row's attention to the keys at its own slots."""
     rows, heads, width = query.shape
     # The heads that share a key head stand in for a sequence of queries, so no key is repeated.
     grouped = query.reshape(rows, keys.shape[1], -1, width)
@@ -152,6 +167,7 @@ def _attend_with_prefix(
     values: Tensor,
     scale: float | None,
 ) -> Tensor:
+    """Attend once to the rows' `common` prefix, then to each row's own slots, and merge the two."""
     rows, heads, width = query.shape
     key_heads = keys.shape[1]
     grouped = query.reshape(rows, key_heads, -1, width)

@@ -15,7 +15,10 @@ from forkgym.engine.team import Team
 
 
 class Descent:
-    """Trains those of a network's parameters that require a gradient, and any `more`."""
+    """The learners' base class, which holds the trained parameters and their AdamW optimiser.
+
+    It trains the network's parameters that require a gradient, and any others given in `more`.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class Descent:
         return self._packer.budget
 
     def moments(self) -> dict[str, Tensor]:
-        """Adam's state, with keys of the form `parameter:moment`, for a checkpoint."""
+        """Return Adam's state for a checkpoint, with keys of the form `parameter:moment`."""
         return {
             f"{name}:{key}": value
             for name, parameter in self.parameters.items()
@@ -52,6 +55,7 @@ class Descent:
         }
 
     def load_moments(self, moments: Iterable[tuple[str, Tensor]]) -> None:
+        """Restore Adam's state from pairs of a key, as in `moments`, and a whole tensor."""
         numbers = {name: number for number, name in enumerate(self.parameters)}
         state: dict[str, Any] = self.optimizer.state_dict() | {"state": {}}
         for label, value in moments:
@@ -61,7 +65,10 @@ class Descent:
         self.optimizer.load_state_dict(state)
 
     def _step(self) -> float:
-        """Apply the gradient, and return its norm."""
+        """Clip and apply the gradient, and return its norm before clipping.
+
+        A gradient of zero changes neither the weights nor their version.
+        """
         norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm)
         if not (norm := self.team.whole(norm)).isfinite():
             raise ForkgymError("The gradient is not finite, so the update was not applied.")
@@ -77,7 +84,7 @@ class Descent:
 
     @contextmanager
     def _using(self, copies: Sequence[Tensor]) -> Iterator[None]:
-        """Within this, the trained parameters have the values of an earlier `_copies()`."""
+        """Swap an earlier `_copies()` into the trained parameters inside a `with` block."""
 
         def swap() -> None:
             for parameter, other in zip(self.parameters.values(), copies, strict=True):

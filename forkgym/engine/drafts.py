@@ -11,14 +11,17 @@ import numpy as np
 from forkgym.engine.arrays import Ints
 
 MOST_ROWS = {"cpu": 16}
-"""The rows to which guesses may fill a pass. A GPU gets none, since each of its rows would read the
-whole context again. A CPU's rows read a common prefix once."""
+"""The number of rows up to which guesses may fill a pass, by type of device.
+
+A GPU gets no guesses, since each of its rows would read the whole context again. A CPU's rows read
+a common prefix once.
+"""
 _SHORTEST_MATCH = 3
-"""Fewer equal tokens than these are mostly chance."""
+"""The fewest matching tokens that lead to a guess, since shorter matches are mostly chance."""
 
 
 def draft(ids: Ints, most: int) -> list[int]:
-    """Up to `most` tokens that followed the latest earlier occurrence of the sequence's ending.
+    """Guess up to `most` tokens, by copying what followed the sequence's ending the last time.
 
     The longer the ending that occurred before, the likelier the guess, and so the longer the draft.
     """

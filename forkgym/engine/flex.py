@@ -15,10 +15,15 @@ from forkgym.engine.attention import Ancestry
 
 BLOCK = 128
 _MOST_COMPILATIONS = 64
-"""One is needed for each shape of heads, precision and need of gradients. torch's default is 8."""
+"""The limit on compilations of the kernel, raised from torch's default of 8.
+
+One is needed for each shape of heads, precision and need of gradients.
+"""
 
 
 class Flex:
+    """FlexAttention with the block mask of one pass. A call has the shapes of `Plan.attend`."""
+
     def __init__(self, ancestry: Ancestry, window: int | None, device: torch.device) -> None:
         self.mask = block_mask(ancestry, window, device)
 
@@ -32,7 +37,10 @@ class Flex:
 
 
 def block_mask(ancestry: Ancestry, window: int | None, device: torch.device) -> BlockMask:
-    """The mask, from each block's least and greatest values. No pair of tokens is looked at."""
+    """Build FlexAttention's block mask for a pass.
+
+    Blocks are classified by their least and greatest values, so no pair of tokens is looked at.
+    """
     # A query of the padding repeats the last real one, and no query sees a key of the padding.
     queries = _padded(np.arange(ancestry.prefix, len(ancestry)), "edge")
     ends = _padded(ancestry.ends, "constant")
@@ -67,7 +75,10 @@ def block_mask(ancestry: Ancestry, window: int | None, device: torch.device) -> 
 
 
 def _padding(size: int) -> int:
-    """Up to whole blocks, and to at least two, since torch compiles anew for a size of one."""
+    """Return the padding that brings `size` tokens up to whole blocks.
+
+    There are at least two blocks, since torch compiles anew for a size of one.
+    """
     return max(-size % BLOCK, 2 * BLOCK - size)
 
 
@@ -82,7 +93,7 @@ def _bounds(values: Ints) -> tuple[Ints, Ints]:
 
 
 def _listed(chosen: NDArray[np.bool_], device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each block of queries, how many blocks of keys are chosen, and a list led by those."""
+    """For each block of queries, count the chosen blocks of keys, and list them first."""
     counts = chosen.sum(axis=1, dtype=np.int32)
     order = np.argsort(~chosen, axis=1, kind="stable").astype(np.int32)
     return upload(counts[None, None], device), upload(order[None, None], device)

@@ -14,25 +14,38 @@ from forkgym.engine.model_runner import ModelRunner
 from forkgym.engine.packing import Pack
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
-"""A GPU needs a thousand rows or so before the product is limited by arithmetic, not by reading."""
+"""The number of logits in a chunk, by type of device.
+
+A GPU needs a thousand rows or so before the product is limited by arithmetic, not by reading.
+"""
 
 
 class Head:
+    """Turns a model's last hidden states into log-probabilities, one chunk of tokens at a time.
+
+    If `logits` cannot reproduce what the model does after its output layer, the model computes all
+    of a pack's logits itself.
+    """
+
     def __init__(self, network: ModelRunner) -> None:
         self._network, self._config = network, network.config
         self._layer = network.model.get_output_embeddings()
         self._chunk = LOGITS_PER_CHUNK.get(network.device.type, LOGITS_PER_CHUNK["cpu"])
         self.peak_bytes = 4 * 4 * self._chunk
-        """A chunk's logits, its log-probabilities and their gradients, in float32."""
+        """The memory for a chunk's logits, log-probabilities and their gradients, in float32."""
         self._is_chunked = self._can_be_chunked()
 
     def inputs(self, pack: Pack, plan: Plan | None) -> Tensor:
-        """Run the model, and give a row for each prediction: its last state, or else its logits."""
+        """Run the model on a pack, and return a row for each prediction.
+
+        A row is the last hidden state, or the logits if the output layer cannot be run apart.
+        """
         if self._is_chunked:
             return self._network.hidden(pack, plan)
         return self._network.logits(pack.tokens, pack.rows, plan, pack.positions)
 
     def logits(self, inputs: Tensor) -> Tensor:
+        """Turn rows from `inputs` into float32 logits."""
         if not self._is_chunked:
             return inputs.float()
         with self._network.autocast():
@@ -46,7 +59,10 @@ class Head:
         reductions: Sequence[Reduction],
         taught: "tuple[Head, Tensor] | None",
     ) -> Tensor:
-        """[1 + reductions, ids]. `taught` is a teacher's head with its inputs."""
+        """Compute each id's log-probability and the reductions, as [1 + reductions, ids].
+
+        `taught` is a teacher's head with its inputs, for reductions that read the teacher's logits.
+        """
 
         def score(inputs: Tensor, ids: Tensor, teachers: Tensor | None = None) -> Tensor:
             own = _tempered(self.logits(inputs), temperature)
@@ -71,7 +87,7 @@ class Head:
         return torch.cat([*scores, score(*last)], dim=1)
 
     def _rescaled(self, logits: Tensor) -> Tensor:
-        """What Cohere, Granite and Gemma models do after their output layer."""
+        """Scale or cap the output layer's logits, as Cohere, Granite and Gemma models do."""
         if factor := getattr(self._config, "logit_scale", None):
             logits = logits * factor
         if divisor := getattr(self._config, "logits_scaling", None):
@@ -94,9 +110,10 @@ def _tempered(logits: Tensor, temperature: float) -> Tensor:
 
 
 def _linearized(score: Callable[..., Tensor], inputs: Tensor, *more: Tensor) -> Tensor:
-    """`score(inputs, *more)`, where each score depends on one row and on no trained weight.
+    """Compute `score(inputs, *more)`, and keep its gradient in place of the logits.
 
-    Its gradient is taken at once, and kept in place of the logits. That saves computing them again.
+    The gradient is taken at once, which saves computing the logits again in the backward pass. Each
+    score must depend on only one row, and on no trained weight.
     """
     leaf = inputs.detach().requires_grad_()
     scores = score(leaf, *more)

@@ -1,4 +1,4 @@
-"""A request to the built-in sampler, and what it asks of the two ways to run a model."""
+"""`Job`, a request to the built-in sampler, and `Decoder`, the protocol for running jobs."""
 
 import asyncio
 from collections import deque
@@ -17,12 +17,14 @@ PROMPT_TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192}
 
 
 def prompt_tokens_per_pass(device: torch.device) -> int:
-    """How many tokens of new prompts the sampler computes in one forward pass."""
+    """Return how many tokens of new prompts the sampler computes in one forward pass."""
     return PROMPT_TOKENS_PER_PASS.get(device.type, PROMPT_TOKENS_PER_PASS["cpu"])
 
 
 @dataclass(eq=False)
 class Job:
+    """One request for a completion, with the tokens that have been sampled for it so far."""
+
     prompt: Ints
     sampling: Sampling
     stop_ids: Sequence[int]
@@ -30,25 +32,27 @@ class Job:
     result: "asyncio.Future[Completion]"
     completion: Completion = field(default_factory=Completion)
     seen: Tensor | None = None
-    """For a repetition penalty: which tokens of the vocabulary the sequence has."""
+    """A mask over the vocabulary of the tokens in the sequence, for a repetition penalty."""
     tokens_seen: int = 0
-    """How many of the sampled tokens that includes."""
+    """How many of the sampled tokens `seen` includes."""
 
     @property
     def tokens_left(self) -> int:
+        """How many more tokens may be sampled."""
         return self.sampling.max_tokens - len(self.completion.ids)
 
     @property
     def is_complete(self) -> bool:
+        """Whether the completion has reached a stop token, a stop string or its token limit."""
         return self.completion.stopped or not self.tokens_left
 
     @property
     def is_over(self) -> bool:
-        """Whether it is complete, or was cancelled."""
+        """Whether the job is complete, or was cancelled."""
         return self.is_complete or self.result.done()
 
     def ids(self) -> Ints:
-        """The prompt and what has been sampled since."""
+        """Return the prompt's ids, followed by the ids sampled so far."""
         return np.concatenate([self.prompt, id_array(self.completion.ids)])
 
 
@@ -65,9 +69,10 @@ class Decoder(Protocol):
         """
 
     def step_ahead(self) -> tuple[Tensor, list[list[Job]]] | None:
-        """Like `step`, without a pass: the logits for those jobs whose latest token was guessed.
+        """Return logits as `step` does, but only for jobs whose latest token was guessed.
 
-        Returns None if there is no such job, and then `step` is due.
+        This needs no forward pass, since the last `step` computed the guesses. It returns None if
+        there is no such job, and then `step` is due.
         """
 
     def clear(self) -> None:

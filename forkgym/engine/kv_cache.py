@@ -8,14 +8,15 @@ from torch import Tensor
 from forkgym.engine.arrays import Ints, common_length
 
 _MOST_SEQUENCES = 4096
-"""In the index. Each holds its whole path, also where most of that is shared."""
+"""The most sequences in the index. Each stores all its slots, even if most of them are shared."""
 
 
 class KVCache:
-    """Each computed token has a *slot*, its row in the cache, which equal prefixes share.
+    """A key-value cache in which sequences with equal prefixes share their entries.
 
-    A slot is in use while a running sequence holds it. After that it stays filled, for the next
-    turn or a fork, until room is needed and its sequences are the least recently used.
+    Each computed token has a *slot*, which is its row in the cache. A slot is in use while a
+    running sequence holds it. After that it stays filled, for the next turn or a fork, until room
+    is needed and its sequences are the least recently used.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -27,14 +28,14 @@ class KVCache:
         self._free: list[int] = []
         self._running = np.zeros(0, dtype=np.int32)
         self._indexed = np.zeros(0, dtype=np.int32)
-        """These two count, for each slot, the sequences that hold it."""
+        """`_running` and `_indexed` count the running and the indexed sequences at each slot."""
         self._slots: dict[bytes, Ints] = {}
-        """The indexed sequences by their ids, the least recently used first."""
+        """The slots of each indexed sequence by its ids, with the least recently used first."""
         self._sorted: list[bytes] = []
         self._pools: dict[tuple[int, str], Tensor] = {}
 
     def longest_prefix(self, ids: Ints) -> Ints:
-        """The slots of as many leading ids as are in the index."""
+        """Return the slots of the longest prefix of `ids` that is in the index."""
         place = bisect.bisect_left(self._sorted, ids.tobytes())
         best = ids[:0]
         # In sorted order, the sequence that shares the most with another is next to it.
@@ -45,7 +46,7 @@ class KVCache:
         return best
 
     def index(self, ids: Ints, slots: Ints) -> None:
-        """Let later sequences find these slots, which a running sequence holds."""
+        """Add a running sequence to the index, so that later sequences can reuse its slots."""
         name = ids.tobytes()
         place = bisect.bisect_left(self._sorted, name)
         following = self._sorted[place] if place < len(self._sorted) else b""
@@ -62,19 +63,25 @@ class KVCache:
             self._evict(next(iter(self._slots)))
 
     def not_in_use(self, slots: Ints) -> int:
+        """Count the given slots that no running sequence holds."""
         return int(np.count_nonzero(self._running[slots] == 0))
 
     def hold(self, slots: Ints) -> None:
+        """Mark slots as held by one more running sequence, which keeps them from being freed."""
         self.in_use += self.not_in_use(slots)
         self._running[slots] += 1
 
     def release(self, slots: Ints) -> None:
+        """Undo a `hold`, and free the slots that no running or indexed sequence holds any more."""
         self._running[slots] -= 1
         self.in_use -= self.not_in_use(slots)
         self._free_unheld(slots)
 
     def allocate(self, count: int) -> Ints:
-        """Slots for new tokens, which are held. It exceeds the capacity only if all are in use."""
+        """Take and hold `count` slots for new tokens, evicting the least recently used if needed.
+
+        The cache grows beyond its capacity only if all its slots are in use.
+        """
         while self._slots and self.size - len(self._free) + count > self.capacity:
             self._evict(next(iter(self._slots)))
         kept = max(0, len(self._free) - count)
@@ -89,7 +96,10 @@ class KVCache:
         return slots
 
     def write(self, name: tuple[int, str], slots: Tensor, states: Tensor) -> Tensor:
-        """Store [tokens, heads, width] states of one layer. Returns those of all slots."""
+        """Store one layer's keys or values, given as [tokens, heads, width], at `slots`.
+
+        Returns the layer's *pool*, which is the tensor of its keys or values for all slots.
+        """
         pool = self._pools.get(name, states[:0])
         if len(pool) < self.size:
             # Zeros, since the padding of a batch may read a slot that is yet to be written.

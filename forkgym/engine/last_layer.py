@@ -15,8 +15,8 @@ class LastFeedForward:
 
     def __init__(self, model: Any) -> None:
         self.rows: Tensor | None = None
-        """The distinct places of the tokens that matter in the current pass, or None for all. They
-        stay set through the backward pass, which may run the block again."""
+        """The distinct indices of the current pass's tokens that predict something, or None for all
+        tokens. They stay set through the backward pass, which may run the block again."""
         self._shape: tuple[int, ...] = ()
         if block := _last_dense_block(model):
             block.register_forward_pre_hook(self._select)
@@ -35,7 +35,7 @@ class LastFeedForward:
 
 
 def _last_dense_block(model: Any) -> nn.Module | None:
-    """The last layer's `mlp`, if it is the usual gated block. Experts may mix tokens."""
+    """Return the last layer's `mlp` if it is the usual gated block, as experts may mix tokens."""
     layers = getattr(model.get_decoder(), "layers", None)
     block = getattr(layers[-1], "mlp", None) if layers else None
     return block if hasattr(block, "down_proj") and hasattr(block, "act_fn") else None

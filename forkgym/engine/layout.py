@@ -1,4 +1,4 @@
-"""Where each counted token of a batch of paths lies among the action ids of its distinct turns."""
+"""Turn the scores of a batch's distinct turns into the flat `TokenBatch` that a loss reads."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,7 +22,11 @@ _FIELDS = ("logprobs", "old", "reference", "entropy", "teacher")
 
 
 class Layout:
-    """A *column* is one action id of one distinct turn. Paths that share a turn share columns."""
+    """The mapping from a batch's counted tokens to the columns in which the learner keeps scores.
+
+    A *column* is one action id of one distinct turn, so paths that share a turn share its columns.
+    A token is *counted* if its path's loss mask, `Path.counts`, includes it.
+    """
 
     def __init__(
         self,
@@ -32,8 +36,11 @@ class Layout:
         only_advantaged: bool = False,
         decode: Callable[[list[int]], str] | None = None,
     ) -> None:
-        """With `only_advantaged`, turns whose advantages are all 0 are not to be computed. With
-        `decode`, it also finds the sentences."""
+        """Lay out the counted tokens of `paths`.
+
+        With `only_advantaged`, turns whose advantages are all 0 are left out of `computed`. With
+        `decode`, which turns ids into text, the batch also gets `sentence_ids`.
+        """
         if any(not turn.action_length for path in paths for turn in path.turns):
             raise UsageError(NO_TOKENS)
         self._device = device
@@ -56,7 +63,8 @@ class Layout:
         has_advantage = np.logical_or.reduceat(is_counted & (advantages != 0), firsts)
         advantaged = [turn for turn, has in zip(turns, has_advantage, strict=True) if has]
         self.computed = numbered(advantaged if only_advantaged else turns)
-        """The turns that the model must score, with their first columns. They come first."""
+        """The turns that the model must score, each with its first column. Their columns come
+        before those of all other turns."""
         self._starts = numbered([*self.computed, *turns])
         self.advantage_share = len(set(advantaged)) / max(1, len(self._starts))
         self._computed_columns = sum(turn.action_length for turn in self.computed)
@@ -69,7 +77,7 @@ class Layout:
         self.versions = upload(_joined(versions, widths, np.int32), device)
 
         self._index: Tensor | None = None
-        """For each token of the batch, its column. None where the tokens are simply the columns."""
+        """The column of each token of the batch, or None if token `i` is simply column `i`."""
         sizes = lengths
         if turns != [*self._starts] or not is_counted.all():
             sizes = np.add.reduceat(is_counted, firsts, dtype=np.int64)
@@ -83,7 +91,10 @@ class Layout:
             self._fields["sentence_ids"] = self._sentences(decode)
 
     def counted(self, *, sampled: bool = False) -> Tensor:
-        """Which computed columns count on some path; with `sampled`, on one that was sampled."""
+        """Return a mask of the computed columns that count on some path.
+
+        With `sampled`, paths that are demonstrations are ignored.
+        """
         is_demonstrated = self._fields["demonstrated"]
         is_wanted = ~is_demonstrated if sampled else is_demonstrated.new_ones(self.size)
         if self._index is None:
@@ -95,16 +106,20 @@ class Layout:
         return is_counted
 
     def blank(self) -> Tensor:
-        """Finite stand-ins for the columns that are not computed."""
+        """Return a finite log-probability for each column, to stand in where none is computed."""
         return self.recorded.nan_to_num(0.0, 0.0, 0.0)
 
     def spread(self, scores: Scores) -> Tensor:
-        """The computed turns' scores by column."""
+        """Arrange the computed turns' scores by column, with stand-ins in the other columns."""
         known = torch.cat([scores[turn] for turn in self.computed]).to(self._device)
         return torch.cat([known.float(), self.blank()[len(known) :]])
 
     def batch(self, scores: Mapping[str, Tensor]) -> TokenBatch:
-        """`scores` holds, by column, fields of the batch and the results of reductions."""
+        """Build the `TokenBatch` for a loss.
+
+        `scores` maps names to tensors with one value for each column. A name is either a field of
+        the batch, such as `logprobs`, or the name of a reduction.
+        """
         reduced = {name: self._by_token(row) for name, row in scores.items()}
         fields = {name: reduced.pop(name) for name in _FIELDS if name in reduced}
         old = fields.setdefault("old", fields["logprobs"].detach())
@@ -113,12 +128,13 @@ class Layout:
         return TokenBatch(**fields, **self._fields, reduced=reduced, sampled=sampled)
 
     def _by_token(self, by_column: Tensor) -> Tensor:
-        """Each token's value, from its column. It is a copy, since a loss may edit its batch."""
+        """Gather each token's value from its column, as a copy, since a loss may edit its batch."""
         if self._index is None:
             return by_column.clone()
         return by_column.index_select(0, self._index)
 
     def _sentences(self, decode: Callable[[list[int]], str]) -> Tensor:
+        """Number the sentence of each token of the batch. Each turn starts a new sentence."""
         ids = np.concatenate([id_array(stored(turn, "action_ids")) for turn in self._starts])
         distinct, places = np.unique(ids, return_inverse=True)
         ends = np.array([bool(_SENTENCE_END.search(decode([id]))) for id in distinct.tolist()])
@@ -128,7 +144,7 @@ class Layout:
 
 
 def _joined(rows: Iterable[Sequence[Any]], lengths: Any, dtype: type[Any]) -> NDArray[Any]:
-    """Lists end to end. Most repeat one value, and these are not converted item by item."""
+    """Concatenate lists into an array. Most repeat one value, which is then converted only once."""
     values = np.empty(int(np.sum(lengths)), dtype=dtype)
     start = 0
     for row, length in zip(rows, map(int, lengths), strict=True):
@@ -140,14 +156,14 @@ def _joined(rows: Iterable[Sequence[Any]], lengths: Any, dtype: type[Any]) -> ND
 def _path_fields(
     paths: Sequence[Path], owners: Sequence[int], sizes: NDArray[Any], device: torch.device
 ) -> dict[str, Tensor]:
-    """The fields of a `TokenBatch` that all tokens of a turn on a path have in common.
+    """Build the fields of a `TokenBatch` that are equal for all tokens of a turn on a path.
 
-    `owners` gives each such turn's path, and `sizes` its counted tokens.
+    For each such turn, `owners` gives the index of its path and `sizes` its counted tokens.
     """
 
     def for_each_token(by_path: Any, dtype: type[Any]) -> Tensor:
         values = np.asarray(by_path, dtype=dtype)
-        if len(np.unique(values)) == 1:  # as is usual, and then it takes no memory
+        if len(np.unique(values)) == 1:  # the usual case, in which a view saves the memory
             return upload(values[:1], device).expand(int(sizes.sum()))
         return upload(np.repeat(values[owners], sizes), device)
 

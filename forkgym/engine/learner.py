@@ -37,7 +37,10 @@ class Scored(dict[Turn, Tensor]):
 
 
 class PackedLearner(Descent):
-    """The loss always sees the whole batch, so its divisors cannot depend on how that is packed."""
+    """The `Learner` that trains the policy, by running the model over one pack at a time.
+
+    The loss always sees the whole batch, so its divisors cannot depend on how the batch is packed.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,17 @@ class PackedLearner(Descent):
         decode: Callable[[list[int]], str] | None = None,
         team: Team | None = None,
     ) -> None:
-        """With `reference`, keep a copy of the trained weights as they are now."""
+        """Set up the learner and its optimiser.
+
+        Args:
+            network: The model to train.
+            settings: The settings of the optimiser and of the packs.
+            temperature: The sampling temperature, by which the logits are divided.
+            reference: Whether to keep a copy of the trained weights as they are now.
+            teacher: The model for a loss that needs `teacher` or `teacher_logits`.
+            decode: A function from token ids to text, for a loss that needs `sentences`.
+            team: The ranks that share the work; by default this process alone.
+        """
         super().__init__(network, settings, team=team)
         self._fresh = 0
         self.temperature = temperature
@@ -59,15 +72,22 @@ class PackedLearner(Descent):
         self._decode = decode
 
     def score(self, turns: Sequence[Turn], loss: Loss | None = None) -> Scores:
+        """Compute the log-probabilities of the turns' action ids, without a gradient.
+
+        With a `loss`, its `old_reductions` are computed too, so that the result can serve as `old`.
+        """
         reductions = LossContract.of(loss).old_reductions
         return self._packer.within_memory(lambda: self._score(self.network, turns, reductions))
 
     def begin_step(self) -> None:
-        """From now on, tokens of earlier weights are stale, and say nothing about the sampler."""
+        """Mark the start of a training step, after which tokens from earlier weights are stale.
+
+        Stale tokens are left out of `logprob_gap`, since their gap says nothing about the sampler.
+        """
         self._fresh = self.network.version
 
     def reference(self, turns: Sequence[Turn]) -> Scores:
-        """Under the weights that training started from."""
+        """Compute the turns' log-probabilities under the weights that training started from."""
         if not self._initial:
             raise UsageError("The loss needs a reference: build the learner with reference=True.")
         with self._using(self._initial):
@@ -76,6 +96,13 @@ class PackedLearner(Descent):
     def update(
         self, paths: Sequence[Path], loss: Loss, old: Scores | None = None, *, moved: bool = False
     ) -> dict[str, float]:
+        """Take one optimiser step on the paths, and return its metrics.
+
+        No step is taken if there is no token to train on. `Learner.update` describes the arguments.
+
+        Raises:
+            MismatchError: If the sampler's log-probabilities are too far from the learner's.
+        """
         try:
             metrics = self._packer.within_memory(lambda: self.backward(paths, loss, old))
             if moved:
@@ -96,7 +123,7 @@ class PackedLearner(Descent):
     def backward(
         self, paths: Sequence[Path], loss: Loss, old: Scores | None = None
     ) -> dict[str, float]:
-        """Add the loss's gradient to the parameters."""
+        """Add the loss's gradient to the parameters, and return the batch's metrics."""
         contract = LossContract.of(loss)
         layout = Layout(
             paths,
@@ -152,7 +179,8 @@ class PackedLearner(Descent):
             return False
         if not contract.separable:
             return True  # a token's gradient may depend on any other pack
-        # Each evaluation reads the whole batch, so their total cost grows with its square.
+        # Each evaluation of the loss reads the whole batch, so their total cost grows with the
+        # square of the batch's size.
         weights = sum(weight.numel() for weight in self.network.model.parameters())
         per_token = max(2 * weights, _LEAST_FORWARD_COST_PER_TOKEN)
         forward_cost = _COST_PER_PASS + per_token * min(self.pack_tokens, len(trie))
@@ -161,7 +189,7 @@ class PackedLearner(Descent):
     def _constants(
         self, layout: Layout, contract: LossContract, old: Scores | None
     ) -> dict[str, Tensor]:
-        """By column, what the loss reads that does not depend on the current weights."""
+        """Gather by column the loss's inputs that do not depend on the current weights."""
         turns = [*layout.computed]
         found: dict[str, Scores] = {}
         if old is not None:
@@ -208,7 +236,7 @@ class PackedLearner(Descent):
         return Traversal(packing, [network, teacher] if teacher else [network], score, team)
 
     def _own_columns(self, packing: Packing, size: int) -> Tensor | None:
-        """Which of `size` columns this rank computes; None where it is the only one."""
+        """Return a mask of the columns that this rank computes, or None if it is the only rank."""
         if self.team.size == 1:
             return None
         columns = packing.trie.columns
@@ -218,12 +246,12 @@ class PackedLearner(Descent):
 
     @property
     def _shares_prefixes(self) -> bool:
-        """The teacher reads the same packs as its student."""
+        """Whether packs may share prefixes. A teacher reads the same packs, so it must allow it."""
         return self.network.packs and (self._teacher is None or self._teacher.packs)
 
 
 def _with_gradient(value_of: Callable[[Tensor], Tensor], scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss, and its gradient with respect to a table of scores."""
+    """Return the loss, and its gradient with respect to a table of scores."""
     leaf = scores.detach().requires_grad_()
     value = value_of(leaf)
     if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
@@ -232,7 +260,7 @@ def _with_gradient(value_of: Callable[[Tensor], Tensor], scores: Tensor) -> tupl
 
 
 def _reductions(contract: LossContract, *, on_policy: bool) -> dict[str, Reduction]:
-    """The reductions of the logits to compute in the pass that has a gradient."""
+    """List by name the reductions of the logits to compute in the pass that has a gradient."""
     found: dict[str, Reduction] = dict(contract.reductions)
     if "entropy" in contract.needs:
         found["entropy"] = _entropy

@@ -9,20 +9,23 @@ from torch import Tensor, nn
 
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 _ONEDNN_IS_FASTER = HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
-"""It beats torch's default on an AMD CPU with AVX-512, and loses to it on one without."""
+"""Whether to use oneDNN, which beats torch's default on an AMD CPU with AVX-512, and loses to it on
+one without."""
 _MANY_ROWS = 64
 
 
 class _Frozen(torch.autograd.Function):
-    """A product with weights that do not learn, by oneDNN."""
+    """A matrix product with frozen weights, computed by oneDNN."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Apply the linear layer to `rows`."""
         ctx.weight = weight
         return onednn_linear(weight, bias, rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        """Return the gradient for the rows. The weights and the bias get none."""
         return onednn_linear(ctx.weight.T, None, gradient), None, None
 
 
@@ -30,7 +33,7 @@ _frozen: Callable[..., Tensor] = _Frozen.apply
 
 
 def apply_linear(layer: Any, rows: Tensor) -> Tensor:
-    """`layer(rows)`."""
+    """Compute `layer(rows)`, through oneDNN where that is faster."""
     product: Tensor
     if len(rows) >= _MANY_ROWS and _suits_onednn(layer, rows):
         product = _frozen(rows, layer.weight, layer.bias)
@@ -50,16 +53,19 @@ def _suits_onednn(layer: Any, rows: Tensor) -> bool:
 
 
 def is_frozen(module: nn.Module) -> bool:
+    """Whether none of a module's parameters is trained."""
     return not any(weight.requires_grad for weight in module.parameters())
 
 
 class _FusedLora(lora.Linear):
-    """Adds the update into the base layer's product, which saves three passes over it.
+    """A LoRA layer that adds its update in place to the base layer's product.
 
-    In bfloat16 the adapter's small matrices are cast down, where peft casts the activations up.
+    That saves three passes over the product. In bfloat16 the adapter's small matrices are cast
+    down, whereas peft casts the activations up.
     """
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Apply the layer, through peft's code in training mode or with adapters off or merged."""
         if self.disable_adapters or self.merged or self.training:
             return super().forward(x, *args, **kwargs)
         rows = x.reshape(-1, x.shape[-1])
@@ -70,18 +76,21 @@ class _FusedLora(lora.Linear):
 
 
 def fuse_lora(model: Any) -> None:
+    """Switch a model's plain LoRA layers to the faster `_FusedLora`, in place."""
     for layer in linear_layers(model):
         if isinstance(layer, lora.Linear):
             layer.__class__ = _FusedLora
 
 
 def lora_updates(layer: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
+    """Yield the matrices A and B and the scale of each of a layer's active LoRA adapters."""
     for name in getattr(layer, "active_adapters", ()):
         if name in layer.lora_A:
             yield layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
 
 
 def linear_layers(module: Any) -> Iterator[Any]:
+    """Yield the plain linear and plain LoRA layers in a module, which are safe to speed up."""
     if type(module) in (lora.Linear, _FusedLora):
         plain = not (module.lora_variant or any(module.lora_bias.values()) or module.merged)
         if plain and type(module.base_layer) is nn.Linear:
@@ -94,5 +103,6 @@ def linear_layers(module: Any) -> Iterator[Any]:
 
 
 def onednn_linear(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    """Compute `rows @ weight.T + bias` with oneDNN."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return product

@@ -1,4 +1,4 @@
-"""How much memory is free, and how many tokens fit into it."""
+"""Estimate how much memory is free, and how many tokens fit into it."""
 
 import os
 import statistics
@@ -11,25 +11,27 @@ import torch
 from forkgym.engine.network import Network
 
 MOST_PACK_TOKENS = 32768
-"""Larger packs are no faster."""
+"""The cap on the automatic token budget, since larger packs are no faster."""
 LEAST_PACK_TOKENS = 256
 
-# A GPU that runs out raises an error, from which the learner recovers. A computer that runs out
-# kills the process, and it has other programs to run.
+# The shares of the free memory that may be used. A GPU that runs out raises an error, from which
+# the learner recovers. A computer that runs out kills the process, and it has other programs to
+# run, so a CPU's shares are smaller.
 _LEARNER_SHARE = {"cuda": 0.8, "cpu": 0.5}
 _SAMPLER_SHARE = {"cuda": 0.5, "cpu": 0.25}
 _CPU_PACK_TOKENS = 2048
 _CPU_PACK_BYTES = (2**27, 5 * 2**30)
-"""The least and the most that a CPU's packs usually take, however small or large a token is."""
+"""The least and the most bytes that a pack usually takes on a CPU, whatever a token's size."""
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
-"""For versions 2 and 1: the limit, the statistics, and the one that the kernel cannot reclaim."""
+"""For cgroup versions 2 and 1: the file with the memory limit, the file of statistics, and the
+statistic that counts the memory which the kernel cannot reclaim."""
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this process could still allocate on a device."""
+    """Return how many bytes this process could still allocate on a device."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free, total = torch.cuda.mem_get_info(device)
@@ -40,7 +42,10 @@ def free_bytes(device: torch.device) -> int:
 
 
 def free_in_container(cgroup: Path) -> list[int]:
-    """What is left of a container's limit, if there is one. psutil sees the whole machine."""
+    """List the bytes left under a container's memory limits, since psutil sees the whole machine.
+
+    The list is empty if there is no limit.
+    """
     left = []
     for limit_file, usage_file, counter in _CGROUP_FILES:
         if (cgroup / limit_file).exists() and (cgroup / usage_file).exists():
@@ -52,7 +57,10 @@ def free_in_container(cgroup: Path) -> list[int]:
 
 
 def cache_tokens(network: Network, gigabytes: float | str) -> int:
-    """How many tokens' keys and values the sampler may keep."""
+    """Return how many tokens' keys and values the sampler may keep in `gigabytes`.
+
+    With `auto`, the sampler gets a share of the free memory.
+    """
     if isinstance(gigabytes, str):
         room = free_bytes(network.device) * _SAMPLER_SHARE.get(network.device.type, 0.25)
     else:
@@ -61,7 +69,7 @@ def cache_tokens(network: Network, gigabytes: float | str) -> int:
 
 
 def pack_tokens(network: Network, free: int, longest: int) -> int:
-    """The learner's token budget, with `free` bytes left and sequences of up to `longest`."""
+    """Choose the learner's token budget, given `free` bytes and the `longest` sequence's length."""
     # A prefix's keys and values are stored, and get a gradient in float32. Each layer also copies
     # them in front of a pack's own, and keeps that copy unless it is recomputed.
     copies = (1 if network.recomputes else 2) + 4 / network.dtype.itemsize
@@ -71,27 +79,28 @@ def pack_tokens(network: Network, free: int, longest: int) -> int:
     if network.device.type == "cpu":
         room = min(room, _best_on_a_cpu(token_bytes, longest))
     tokens = max(LEAST_PACK_TOKENS, min(MOST_PACK_TOKENS, int(room / token_bytes)))
-    # In coarse steps, so that a run that is repeated gets the same packs, and the same rounding.
+    # The budget is rounded down in coarse steps, so that a repeated run gets the same packs, and so
+    # the same floating-point rounding.
     step = 2 ** (tokens.bit_length() - 2)
     return int(tokens // step * step)
 
 
 def _best_on_a_cpu(token_bytes: int, longest: int) -> int:
-    """The bytes of a pack on a CPU, where larger packs spend their time on fetching memory."""
+    """Return the best size in bytes for a pack on a CPU, where larger ones wait on memory."""
     least, most = _CPU_PACK_BYTES
     usual = min(max(_CPU_PACK_TOKENS * token_bytes, least), most)
     return max(usual, 2 * longest * token_bytes)  # more is taken only to keep sequences whole
 
 
 def key_value_bytes(network: Network) -> int:
-    """Of one token, in all layers."""
+    """Return the bytes that one token's keys and values take, over all layers."""
     layers = _layer_configs(network.config)
     mean_width = statistics.fmean(_attention_widths(layer)[1] for layer in layers)
     return int(2 * mean_width * network.config.num_hidden_layers * network.dtype.itemsize)
 
 
 def activation_bytes(network: Network, *, recompute: bool) -> int:
-    """An estimate, on the high side, of what a token keeps for the backward pass."""
+    """Estimate, on the high side, the bytes that one token keeps for the backward pass."""
     config = network.config
     hidden, layers = config.hidden_size, config.num_hidden_layers
     query_width, key_width = _attention_widths(config)
@@ -104,7 +113,7 @@ def activation_bytes(network: Network, *, recompute: bool) -> int:
 
 
 def _attention_widths(config: Any) -> tuple[int, int]:
-    """Of a token's queries and of its keys, over all heads."""
+    """Return the widths of a token's queries and of its keys, over all heads."""
     heads = _largest(config, "num_attention_heads") or 1
     width = _largest(config, "head_dim") or config.hidden_size // heads
     return heads * width, (_largest(config, "num_key_value_heads") or heads) * width
@@ -117,11 +126,11 @@ def _feed_forward_width(config: Any) -> int:
 
 
 def _layer_configs(config: Any) -> list[Any]:
-    """One for each layer where they differ, as Gemma 4's do, and otherwise one for all."""
+    """Return each layer's config if the layers differ, as Gemma 4's do, or else the one config."""
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
 def _largest(config: Any, name: str) -> int:
-    """A size of the model, which may differ between its layers; 0 if it has none of that name."""
+    """Return the largest value of the size `name` among the layers, or 0 if the config lacks it."""
     sizes = (getattr(layer, name, None) or 0 for layer in _layer_configs(config))
     return int(max(max(size) if isinstance(size, list) else size for size in sizes))

@@ -1,4 +1,4 @@
-"""What an update reports about its tokens. docs/formats.md describes each figure."""
+"""The metrics that an update reports about its tokens. docs/formats.md describes each one."""
 
 from collections.abc import Mapping
 
@@ -7,14 +7,23 @@ from torch import Tensor
 from forkgym.engine.layout import Layout
 
 _FEW_TOKENS = 32
-"""Among stale ones, fewer fresh tokens than these say little beside bfloat16's noise."""
+"""The fewest fresh tokens for which `logprob_gap` is reported if the batch has stale ones too.
+
+A mean over fewer says little beside bfloat16's noise.
+"""
 
 
 def update_metrics(
     layout: Layout, scores: Mapping[str, Tensor], fixed: Mapping[str, Tensor], fresh: int
 ) -> dict[str, float]:
-    """`scores` has the log-probabilities and the reductions by column, and `fixed` the constants
-    that the loss read. Tokens of a version before `fresh` are stale."""
+    """Compute an update's metrics.
+
+    Args:
+        layout: The batch's layout.
+        scores: The log-probabilities and the reductions, by column.
+        fixed: The constants that the loss read, by column.
+        fresh: The version of the weights at the start of the step. Earlier tokens are stale.
+    """
     logprobs = scores["logprobs"]
     trained, sampled = layout.counted(), layout.counted(sampled=True)
     metrics: dict[str, float] = {
@@ -35,7 +44,7 @@ def update_metrics(
 
 
 def _gaps(layout: Layout, logprobs: Tensor, sampled: Tensor, fresh: int) -> dict[str, float]:
-    """How far the sampler's log-probabilities are from the learner's."""
+    """Measure how far the sampler's log-probabilities are from the learner's."""
     gaps = (logprobs - layout.recorded).abs_()
     is_known = sampled & layout.recorded.isfinite()
     is_stale = is_known & (layout.versions < fresh)
@@ -52,5 +61,5 @@ def _gaps(layout: Layout, logprobs: Tensor, sampled: Tensor, fresh: int) -> dict
 
 
 def _count(mask: Tensor) -> int:
-    """How many entries are true. `sum` would first copy the mask into 64-bit integers."""
+    """Count a mask's true entries. `sum` would first copy the mask into 64-bit integers."""
     return int(mask.count_nonzero())

@@ -24,7 +24,7 @@ class ModelRunner:
     """Runs a transformers model in a given precision, with forkgym's attention where asked."""
 
     def __init__(self, model: Any, *, attention: str, dtype: torch.dtype | None) -> None:
-        """`dtype` is that of the arithmetic, by default the weights' own."""
+        """`dtype` is the precision of the arithmetic, by default that of the weights."""
         # Dropout would make the learner's log-probabilities differ from the sampler's.
         self.model = model.eval()
         self.config = model.config.get_text_config()
@@ -44,7 +44,11 @@ class ModelRunner:
 
     @contextmanager
     def trie_attention(self) -> Iterator[None]:
-        """Hold this around a pass with a `Plan`, and its backward pass, which may recompute it."""
+        """Switch the model to forkgym's attention inside a `with` block.
+
+        The block must hold any pass with a `Plan`, and also its backward pass, which may recompute
+        the forward pass.
+        """
         usual = self.config._attn_implementation
         self.config._attn_implementation = NAME
         try:
@@ -54,13 +58,14 @@ class ModelRunner:
             self._last_feed_forward.rows = None
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Return a context that computes in `dtype`, or a no-op if the weights have that type."""
         if not self.is_mixed:
             return nullcontext()
-        # Its cache would keep casts that were made without a gradient, or from swapped weights.
+        # Autocast's cache would keep casts made without a gradient, or from swapped weights.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def recompute_activations(self) -> None:
-        """From now on, the backward pass computes each layer's activations again."""
+        """Turn on gradient checkpointing, so that the backward pass recomputes each layer."""
         if self.recomputes:
             return
         self.recomputes = True
@@ -72,14 +77,15 @@ class ModelRunner:
     def logits(
         self, tokens: Ints, rows: Ints, plan: Plan | None = None, positions: Ints | None = None
     ) -> Tensor:
-        """One pass over [sequences, length] tokens. Gives the logits at `rows` of the flat tokens.
+        """Run the model on [sequences, length] tokens, and return the logits at `rows`.
 
-        With a `plan`, there is one row of tokens, and each has its own entry in `positions`.
+        `rows` index the flattened tokens. With a `plan` there is only one sequence, and `positions`
+        gives each token's position.
         """
         return self._forward(tokens, rows, plan, positions, lambda states: states)
 
     def hidden(self, pack: Pack, plan: Plan | None) -> Tensor:
-        """For each prediction of a pack, the state that the output layer would be given."""
+        """Run the model on a pack, and return the output layer's input for each prediction."""
         seen = []
 
         def divert(states: Tensor) -> Tensor:
@@ -97,6 +103,7 @@ class ModelRunner:
         positions: Ints | None,
         before_head: Callable[[Tensor], Tensor],
     ) -> Tensor:
+        """Run the model, giving its output layer `before_head` of the states at `rows`."""
         inputs: dict[str, Any] = {"input_ids": self.tensor(tokens), "use_cache": False}
         if plan and positions is not None:
             inputs |= {"trie_plan": plan, "position_ids": self.tensor(positions)[None]}
@@ -104,7 +111,7 @@ class ModelRunner:
             self._last_feed_forward.rows = self.tensor(read) if len(read) < tokens.size else None
         wanted = self.tensor(rows)
 
-        # `logits_to_keep` cannot take other places from each sequence.
+        # A hook selects the rows, since `logits_to_keep` takes the same places from every sequence.
         def select(_: Any, given: tuple[Tensor]) -> Tensor:
             return before_head(given[0].flatten(0, 1).index_select(0, wanted)[None])
 
@@ -114,19 +121,22 @@ class ModelRunner:
         return logits
 
     def tensor(self, ids: Sequence[int] | Ints) -> Tensor:
+        """Convert integers to an int64 tensor on the model's device."""
         return upload(np.asarray(ids, dtype=np.int64), self.device)
 
     @torch.no_grad()
     def embed(self, ids: Sequence[int]) -> Any:
-        """Input embeddings as a NumPy array."""
+        """Return the input embeddings of token ids, as a NumPy array."""
         return self.model.get_input_embeddings()(self.tensor(ids)).float().cpu().numpy()
 
 
 def _max_context(config: Any) -> int | None:
+    """Return the most tokens that a sequence may have, or None if the config does not say."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "longrope":
         return getattr(config, "max_position_embeddings", None)
-    # Beyond this, later tokens change the encoding of earlier ones, and so their scores.
+    # With LongRoPE, tokens beyond this limit change the position encoding of earlier tokens, and so
+    # their scores.
     limit: int = rope["original_max_position_embeddings"]
     log.warning("This model's context is limited to %d tokens.", limit)
     return limit

@@ -24,7 +24,11 @@ _TOKENS_WITHOUT_GRADIENT = 4096
 
 
 class Network(ModelRunner):
-    """Runs a model over tries where a probe shows that this is exact, else over plain sequences."""
+    """A model with its output head and the version of its weights.
+
+    It runs over tries if a probe shows that this is exact, and otherwise over plain sequences.
+    `packs` is true in the first case.
+    """
 
     def __init__(
         self,
@@ -34,16 +38,17 @@ class Network(ModelRunner):
         attention: str = "auto",
         dtype: torch.dtype | None = None,
     ) -> None:
-        """`dtype` is that of the arithmetic, by default the weights' own."""
+        """`dtype` is the precision of the arithmetic, by default that of the weights."""
         super().__init__(model, attention=attention, dtype=dtype)
         self.version = 0
         """How many updates the weights have seen."""
         self.free_sampler_memory: Callable[[], None] = lambda: None
-        """Called before an update. A sampler on the same device sets it."""
+        """A hook that the learner calls before it computes, set by a sampler on this device."""
         self.head = Head(self)
         self.packs = packing and self._can_pack()
 
     def _can_pack(self) -> bool:
+        """Probe whether the model can run over a trie. If FlexAttention fails, try without it."""
         obstacle = probes.obstacle(self, self.score)
         if obstacle and self.flex:
             self.flex = False
@@ -64,7 +69,10 @@ class Network(ModelRunner):
         reductions: Sequence[Reduction] = (),
         teacher: "Network | None" = None,
     ) -> Tensor:
-        """[1 + reductions, the pack's predictions]: the log-probability, then each reduction."""
+        """Score a pack, as [1 + reductions, the pack's predictions].
+
+        The first row holds the log-probabilities, and each further row the result of a reduction.
+        """
         taught = None
         if teacher:
             with torch.no_grad():
@@ -73,7 +81,7 @@ class Network(ModelRunner):
         return self.head.score(inputs, ids, temperature, reductions, taught)
 
     def logprobs(self, turn: Turn, temperature: float = 1.0) -> list[float]:
-        """The log-probability of each of a turn's action ids, computed without a gradient."""
+        """Compute the log-probability of each of a turn's action ids, without a gradient."""
         kind = SharedPacking if self.packs else PlainPacking
         packing: Packing = kind(Trie({turn: 0}), _TOKENS_WITHOUT_GRADIENT)
         scores = torch.zeros(1, len(turn.action_ids), device=self.device)

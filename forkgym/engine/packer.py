@@ -21,30 +21,37 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SHORT_PASS = 2048
-"""Rather than make shorter passes, the learner recomputes activations."""
+"""The length in tokens below which recomputing activations is preferred to shortening passes."""
 _FEWEST_TOKENS = 32
-"""Smaller packs would save next to no memory."""
+"""The least budget to fall back to, since smaller packs would save next to no memory."""
 
 
 class Packer:
-    """Cuts a learner's tries into packs that fit the memory that is left beside its weights."""
+    """Cuts a learner's tries into packs that fit into the memory left beside its weights.
+
+    A *pack* is the input of one forward pass.
+    """
 
     def __init__(
         self, network: Network, settings: Learning, team: Team, optimizer: torch.optim.Optimizer
     ) -> None:
         self.network, self.settings, self.team, self.optimizer = network, settings, team, optimizer
         self.budget = 0
-        """The most tokens in a pack of the latest batch."""
+        """The token budget of the latest batch's packs."""
         self._most_tokens = math.inf
-        """What the budget has been cut to, after memory ran out."""
+        """The cap on the budget, which is lowered when memory runs out."""
         self._packing: Packing | None = None
         if settings.recompute:
             network.recompute_activations()
 
     def pack(self, trie: Trie, *, shared: bool) -> Packing:
-        """This rank's packs of a trie. Without `shared`, they hold plain sequences."""
-        # A plain sequence cannot be cut. A shared one can, but short passes leave a GPU idle, and
-        # compute most tokens twice in any case.
+        """Cut this rank's share of a trie into packs.
+
+        With `shared`, the packs hold each shared prefix once. Without it, they hold plain
+        sequences.
+        """
+        # A plain sequence must fit into one pack. A trie can be cut anywhere, but short passes
+        # leave a GPU idle, and compute most tokens twice just as recomputing does.
         wanted = min(trie.longest, _SHORT_PASS) if shared else trie.longest
         if self.settings.pack_tokens == "auto" and self._budget_from_memory(trie) < wanted:
             self.network.recompute_activations()
@@ -65,8 +72,11 @@ class Packer:
 
     @cached_property
     def _free_bytes(self) -> int:
-        """What is left for activations. It is read once, at the first batch, so that a batch's old
-        and new log-probabilities come from the same packs, and are rounded alike."""
+        """The memory that is left for activations.
+
+        It is read once, at the first batch, so that a batch's old and new log-probabilities come
+        from the same packs, and are rounded alike.
+        """
         self.network.free_sampler_memory()
         trained = sum(p.nbytes for group in self.optimizer.param_groups for p in group["params"])
         if self.team.is_sharded:
@@ -77,7 +87,14 @@ class Packer:
         return self.team.least(memory.free_bytes(self.network.device) - to_come)
 
     def within_memory(self, work: Callable[[], T]) -> T:
-        """Do the work, and again in less memory for as long as memory runs out."""
+        """Call `work` and return its result, retrying with less memory each time memory runs out.
+
+        A retry first clears the gradients. With several ranks there is no retry, and the error is
+        passed on.
+
+        Raises:
+            ForkgymError: If memory runs out and no more can be saved.
+        """
         self.network.free_sampler_memory()
         while True:
             try:
@@ -94,7 +111,11 @@ class Packer:
             self._save_memory(packing)
 
     def _save_memory(self, packing: Packing | None) -> None:
-        """Halve long packs, then recompute activations, and then halve short packs too."""
+        """Take the next step to save memory.
+
+        Long packs are halved first, then activations are recomputed, and then short packs are
+        halved.
+        """
         fullest = packing.divisible_tokens if packing else 0
         if packing and fullest < _SHORT_PASS and not self.network.recomputes:
             self.network.recompute_activations()

@@ -19,24 +19,29 @@ from forkgym.engine.trie import Run, Targets, Trie
 
 @dataclass(frozen=True)
 class Pack:
-    """Tokens to read, and the action ids that they predict."""
+    """The input of one forward pass: the tokens to read, and the action ids that they predict.
+
+    A *prediction* is one id to score after one token. Turns that begin alike share predictions.
+    """
 
     tokens: Ints
-    """[sequences, length]. A trie's segment is one row. Plain sequences end in padding."""
+    """The token ids, as [sequences, length]. A trie's segment is one row, and plain sequences end
+    in padding."""
     rows: Ints
-    """For each distinct prediction: the place, in the flattened tokens, of the token before it."""
+    """For each distinct prediction, the index in the flattened `tokens` of the token before it."""
     ids: Ints
-    """For each distinct prediction: the id to score."""
+    """For each distinct prediction, the id to score."""
     columns: Ints
-    """For each action id: its place among the scores of the whole batch."""
+    """For each action id, its index among the scores of the whole batch."""
     predictions: Ints
-    """For each action id: which of the distinct predictions it is."""
+    """For each action id, the index of its distinct prediction."""
     segment: Segment | None = None
     ancestry: Ancestry | None = None
-    """These two are None for plain sequences."""
+    """`segment` and `ancestry` place the pack in its trie. Both are None for plain sequences."""
 
     @property
     def positions(self) -> Ints | None:
+        """Each token's position in its sequence, or None if the pack holds plain sequences."""
         return self.ancestry.positions[self.ancestry.prefix :] if self.ancestry else None
 
 
@@ -44,34 +49,39 @@ class Pass(NamedTuple):
     """A forward pass. Its pack is made when it is due, so that only one exists at a time."""
 
     pack: Callable[[], Pack] | None
-    """None for a pass that only keeps this rank in step with the others."""
+    """The function that makes the pack, or None for a pass that only keeps the ranks in step."""
     has_gradient: bool
 
 
 class SharedPacking:
-    """Packs in which each distinct token of a trie stands once."""
+    """A trie cut into packs, one for each segment, which hold each distinct token once."""
 
     def __init__(self, trie: Trie, budget: int) -> None:
         self.trie = trie
         self._segments = segments.cut(trie, budget)
         self.sizes = [segment.stop - segment.start for segment in self._segments]
-        """The tokens of each pack."""
+        """The number of tokens in each pack."""
         self.prefix_tokens = sum(s.stop - s.start for s in self._segments if s.is_stem)
-        """The tokens that a backward computation first runs without a gradient."""
+        """The number of tokens in stems, which are first run without a gradient."""
         self.divisible_tokens = max(self.sizes, default=0)
-        """The tokens of the largest pack that a lower budget would cut."""
+        """The size of the largest pack that a lower budget would cut."""
 
     def forward_passes(self) -> list[Pass]:
+        """List the passes that score every turn without a gradient."""
         return [Pass(partial(self._pack, segment), False) for segment in self._segments]
 
     def backward_passes(self) -> list[Pass]:
+        """List the passes that compute the gradient. Each stem has two, the first without one."""
         return [
             Pass(partial(self._pack, segment, only_unfinished=not has_gradient), has_gradient)
             for segment, has_gradient in segments.in_gradient_order(self._segments)
         ]
 
     def _pack(self, segment: Segment, *, only_unfinished: bool = False) -> Pack:
-        """With `only_unfinished`, it scores only the turns that go on in a later segment."""
+        """Make a segment's pack.
+
+        With `only_unfinished`, the pack scores only the turns that go on in a later segment.
+        """
         start, stop = segment.start, segment.stop
         runs = self.trie.runs_between(start, stop)
         tokens = [run.tokens[max(0, start - run.start) : stop - run.start] for run in runs]
@@ -92,12 +102,13 @@ class PlainPacking:
     prefix_tokens = 0
 
     def __init__(self, trie: Trie, budget: int) -> None:
-        """A sequence over the budget has a pack to itself."""
+        """Batch sequences of similar length. One that is over the budget has a pack to itself."""
         self.trie = trie
         stops = [leaf.stop for leaf in trie.leaves]
         self._first_slots = dict(zip(trie.leaves, [0, *stops], strict=False))
-        """Where the slots begin that a sequence is the first to have. It scores the turns that end
-        in them, and each of these whole, since a loss may pool a turn's tokens."""
+        """For each sequence, the first of the slots that no earlier sequence has. A sequence scores
+        the turns that end in these slots, and scores each whole, since a loss may pool a turn's
+        tokens."""
         self._batches: list[list[Run]] = []
         for leaf in sorted(trie.leaves, key=lambda leaf: leaf.depth, reverse=True):
             if self._batches and _has_room(self._batches[-1], leaf, budget):
@@ -109,9 +120,11 @@ class PlainPacking:
         self.divisible_tokens = max(several, default=0)
 
     def forward_passes(self) -> list[Pass]:
+        """List the passes that score every turn without a gradient."""
         return [Pass(partial(self._pack, batch), False) for batch in self._batches]
 
     def backward_passes(self) -> list[Pass]:
+        """List the passes that compute the gradient, one for each pack."""
         return [Pass(partial(self._pack, batch), True) for batch in self._batches]
 
     def _pack(self, leaves: Sequence[Run]) -> Pack:
@@ -134,7 +147,7 @@ Packing = SharedPacking | PlainPacking
 
 
 def idle_pack(*, shared: bool) -> Pack:
-    """One token, whose prediction fills no column."""
+    """Make a one-token pack that fills no column, for a pass that only keeps the ranks in step."""
     zero = np.zeros(1, dtype=np.int64)
     plain = Pack(zero[None], zero, zero, zero[:0], zero[:0])
     if not shared:
@@ -143,7 +156,7 @@ def idle_pack(*, shared: bool) -> Pack:
 
 
 def numbered(turns: Iterable[Turn]) -> dict[Turn, int]:
-    """Each distinct turn's first column, where the turns' action ids stand end to end."""
+    """Map each distinct turn to its first column, with the turns' action ids laid end to end."""
     columns, count = {}, 0
     for turn in turns:
         if turn not in columns:
@@ -153,7 +166,7 @@ def numbered(turns: Iterable[Turn]) -> dict[Turn, int]:
 
 
 def divided(trie: Trie, count: int, *, shared: bool) -> list[Mapping[Turn, int]]:
-    """The trie's turns in `count` parts of about equal work, which part no sequence.
+    """Divide a trie's turns into `count` parts of about equal work, without splitting a sequence.
 
     Neighbours in the trie stay together, so each part repeats at most one sequence's prefix.
     `shared` says whether a prefix is computed once, or with each sequence.
@@ -174,7 +187,7 @@ def _has_room(batch: Sequence[Run], leaf: Run, budget: int) -> bool:
 
 
 def _ancestry(runs: Sequence[Run], segment: Segment) -> Ancestry:
-    """Of the segment's tokens, after the ancestors of its first token."""
+    """Build the `Ancestry` of a segment, whose prefix is the ancestors of its first token."""
     prefix = runs[0].position + segment.start - runs[0].start
     size = prefix + segment.stop - segment.start
     ends, positions = np.empty(size, dtype=np.int64), np.arange(size)
@@ -192,7 +205,7 @@ def _ancestry(runs: Sequence[Run], segment: Segment) -> Ancestry:
 
 
 def _in_segment(targets: Targets, segment: Segment) -> Targets:
-    """Those of the targets that a segment predicts, with their slot counted from its start."""
+    """Keep the targets that a segment predicts, and count their slot from the segment's start."""
     skipped = max(0, segment.start - targets.slot)
     ids = targets.ids[skipped : max(0, segment.stop - targets.slot)]
     row = targets.slot + skipped - segment.start
@@ -200,7 +213,7 @@ def _in_segment(targets: Targets, segment: Segment) -> Targets:
 
 
 def _spread(targets: Sequence[Targets]) -> tuple[Ints, Ints, Ints]:
-    """The slot, the id and the column of every single target."""
+    """Flatten targets into three arrays, which hold each action id's slot, id and column."""
     lengths = [len(each.ids) for each in targets]
     none = np.empty(0, dtype=np.int32)
     ids = np.concatenate([none, *(each.ids for each in targets)]).astype(np.int64)
@@ -209,9 +222,10 @@ def _spread(targets: Sequence[Targets]) -> tuple[Ints, Ints, Ints]:
 
 
 def _distinct(rows: Ints, ids: Ints, columns: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-    """The fields of a pack, in which turns that begin alike share their predictions."""
+    """Merge equal predictions, and return a pack's `rows`, `ids`, `columns` and `predictions`."""
     if not len(rows):
-        # A stem's gradient flows from its scores, so it predicts something, although for no column.
+        # A stem's backward pass starts from its scores, so a pack without targets gets one dummy
+        # prediction, which fills no column.
         zero = np.zeros(1, dtype=np.int64)
         return zero, zero, columns, columns
     if (rows[1:] > rows[:-1]).all():

@@ -5,11 +5,14 @@ from typing import Any
 import torch
 
 _LEAST_WIDTH = 512
-"""A narrower model spends its time outside the matrix products, so bfloat16 only adds noise."""
+"""The least hidden size for which `auto` chooses bfloat16 on a CPU.
+
+A narrower model spends its time outside the matrix products, so bfloat16 only adds noise.
+"""
 
 
 def compute_dtype(setting: str, device: torch.device, config: Any) -> torch.dtype:
-    """What `compute.dtype` means for a model with this config, on this device."""
+    """Resolve the `compute.dtype` setting for a model with this config, on this device."""
     if setting != "auto":
         return torch.bfloat16 if setting == "bfloat16" else torch.float32
     if device.type == "cuda":
@@ -20,5 +23,5 @@ def compute_dtype(setting: str, device: torch.device, config: Any) -> torch.dtyp
 
 
 def _cpu_multiplies_bfloat16() -> bool:
-    """Whether it has AVX-512 BF16, as every CPU with AMX does. Others emulate it, slowly."""
+    """Whether the CPU has AVX-512 BF16, as every CPU with AMX does. Others emulate it, slowly."""
     return bool(torch.cpu._is_avx512_bf16_supported())

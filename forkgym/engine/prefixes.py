@@ -22,7 +22,7 @@ _Kernel = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 @dataclass
 class _Stem:
-    """What is kept of a stem: the states of those of its tokens that later segments attend to."""
+    """The stored keys and values (`states`) of a stem's tokens that later segments attend to."""
 
     segment: Segment
     rows: Tensor
@@ -33,14 +33,17 @@ class _Stem:
     gradients: dict[_Name, Tensor] = field(default_factory=dict)
 
     def collect(self, name: _Name, gradient: Tensor) -> None:
-        """Add a gradient for its first tokens, in float32, since hundreds of passes may add one."""
+        """Add to the gradient of the first kept tokens.
+
+        The sum is in float32, since hundreds of passes may add to it.
+        """
         if name not in self.gradients:
             self.gradients[name] = torch.zeros_like(self.states[name], dtype=torch.float32)
         self.gradients[name][:, :, : gradient.shape[2]] += gradient
 
 
 class Prefixes:
-    """One model's stems above the current segment, on a walk through a trie."""
+    """One model's stored keys and values for the stems above the current segment of a trie."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, layers: int, *, flex: bool
@@ -49,8 +52,11 @@ class Prefixes:
         self._stems: list[_Stem] = []
 
     def plan(self, segment: Segment, ancestry: Ancestry, rows: Ints) -> "SegmentPlan":
-        """For the next pass, whose `rows` predict something. A stem's first pass stores its
-        states, and its second takes the gradients that were collected for them."""
+        """Make the attention plan for the next pass, in which the tokens at `rows` predict an id.
+
+        A stem's first pass stores its keys and values, and its second takes the gradients that were
+        collected for them.
+        """
         start = segment.start
         self._stems = [s for s in self._stems if s.segment.start <= start < s.segment.end]
         above = [(s, int((s.ends > start).sum())) for s in self._stems if s.segment != segment]
@@ -77,7 +83,10 @@ class SegmentPlan(Plan):
         to_store: _Stem | None = None,
         collected: _Stem | None = None,
     ) -> None:
-        """`above` has the stems that hold the prefix, with how many tokens of each belong to it."""
+        """`above` pairs each stem that holds part of the prefix with the length of that part.
+
+        `to_store` is the segment's own stem on its first pass, and `collected` on its second.
+        """
         super().__init__(prefixes.dtype)
         self.above, self.collected = above, collected
         self._prefixes, self._ancestry, self._to_store = prefixes, ancestry, to_store
@@ -87,6 +96,7 @@ class SegmentPlan(Plan):
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
+        """Put the prefix's keys and values before the segment's own, and compute the attention."""
         key = self._after_prefix((layer, "key"), key)
         value = self._after_prefix((layer, "value"), value)
         uses_tiles = tiles.fits(query, value) and not self._prefixes.flex
@@ -98,6 +108,7 @@ class SegmentPlan(Plan):
         return self._kernels[kind](query, key, value, scale)
 
     def _after_prefix(self, name: _Name, states: Tensor) -> Tensor:
+        """Put a layer's keys or values after the prefix's, storing them on a stem's first pass."""
         if self._to_store:
             self._to_store.states[name] = states.index_select(2, self._to_store.rows)
         if not self.above and not self.collected:
@@ -106,6 +117,7 @@ class SegmentPlan(Plan):
         return joined
 
     def _kernel(self, window: int | None, uses_tiles: bool, is_sparse: bool) -> _Kernel:
+        """Choose the implementation of attention for the layers with this sliding window."""
         ancestry, device = self._ancestry, self._prefixes.device
         window = ancestry.effective(window)
         if uses_tiles:
@@ -122,21 +134,23 @@ def _causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | 
 
 
 class _AfterPrefix(torch.autograd.Function):
-    """Puts the prefix's states before a segment's own.
+    """Concatenates the prefix's keys or values with a segment's own, and routes their gradients.
 
-    Backwards, the stems collect the prefix's gradient, and the segment's own states get what later
-    segments collected for them. So one backward pass from the scores does all, also where FSDP or
-    the recomputing of activations watches the layers' outputs.
+    In the backward pass the stems collect the prefix's gradient, and the segment's own states get
+    the gradient that later segments collected for them. So one backward pass from the scores is
+    enough, even where FSDP or the recomputing of activations watches the layers' outputs.
     """
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, plan: SegmentPlan, name: _Name) -> Tensor:
+        """Concatenate the stems' stored states and `states` along the tokens."""
         ctx.plan, ctx.name = plan, name
         prefix = [stem.states[name][:, :, :count] for stem, count in plan.above]
         return torch.cat([*prefix, states], dim=2)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        """Give each stem its part of the gradient, and return the segment's own part."""
         plan: SegmentPlan = ctx.plan
         for stem, count in plan.above:
             stem.collect(ctx.name, gradient[:, :, :count])

@@ -12,19 +12,23 @@ from forkgym.engine.linear import HAS_ONEDNN, is_frozen, linear_layers, lora_upd
 from forkgym.engine.network import Network
 
 MAX_BYTES = 3 * 2**30
-"""A larger model on a CPU is left as it is: a second copy could exhaust a laptop's memory."""
+"""The size of the largest model to copy on a CPU. More could exhaust a laptop's memory."""
 _TYPICAL_ROWS = 16
 _MANY_ROWS = 128
-"""From here on a product is limited by arithmetic, and widening 16-bit weights only slows it."""
+"""The number of rows from which the 16-bit copy is not used.
+
+Such a product is limited by arithmetic, and widening 16-bit weights only slows it.
+"""
 _SMALLEST_HALF = 2**-24
 
 _Forward = Callable[[Tensor], Tensor]
 
 
 class Prepacked:
-    """With few rows, a matrix product spends most of its time fetching and rearranging the weights.
+    """A copy of a model's linear weights that makes sampling faster.
 
-    So on a CPU the copy is rearranged once, and half as large where nothing is lost. In mixed
+    With few rows, a matrix product spends most of its time fetching and rearranging the weights. So
+    on a CPU the copy is rearranged once, and is half as large where nothing is lost. In mixed
     precision the copy is in bfloat16, since autocast would cast every weight again for each token.
     """
 
@@ -44,7 +48,7 @@ class Prepacked:
 
     @contextmanager
     def use(self) -> Iterator[None]:
-        """Run the model from the copy."""
+        """Make the model's linear layers use the copy inside a `with` block."""
         for layer in self._layers:
             if layer not in self._forwards:
                 self._forwards[layer] = self._copy(layer)
@@ -69,7 +73,10 @@ class Prepacked:
 
 @torch.no_grad()
 def _halved(layer: Any) -> Any:
-    """Frozen weights that were published in 16 bits, stored so. The arithmetic stays float32."""
+    """Pack a layer's frozen weights in 16 bits if they were published so, or else return None.
+
+    The arithmetic stays float32.
+    """
     base = getattr(layer, "base_layer", layer)
     if not (is_frozen(base) and "fbgemm" in torch.backends.quantized.supported_engines):
         return None
@@ -83,7 +90,7 @@ def _halved(layer: Any) -> Any:
 
 
 def _from_half(layer: Any, half: Any, updates: list[tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
-    """`layer(x)`, from its weights in 16 bits and its LoRA updates."""
+    """Compute `layer(x)` from the layer's 16-bit weights and its LoRA updates."""
     rows = x.flatten(end_dim=-2)
     if len(rows) >= _MANY_ROWS:
         usual: Tensor = type(layer).forward(layer, x)
@@ -95,7 +102,7 @@ def _from_half(layer: Any, half: Any, updates: list[tuple[Tensor, Tensor]], x: T
 
 
 def _merged(layer: Any) -> Tensor:
-    """The layer's weight, with any LoRA update added."""
+    """Return the layer's weight, with any LoRA update added."""
     weight: Tensor = layer.weight.detach()
     for a, b, scale in lora_updates(layer):
         weight = torch.addmm(weight, b, a, alpha=scale)

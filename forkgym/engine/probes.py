@@ -1,4 +1,4 @@
-"""Find out whether a model gives its own results when it runs over a trie."""
+"""Find out whether a model gives the same results over a trie as over plain sequences."""
 
 from typing import Any
 
@@ -17,13 +17,13 @@ _ACTIONS = ([6, 7, 8, 9, 10, 11], [6, 12, 13, 14], [15, 16, 17, 18])
 _FORWARD_ONLY = ("cpu",)
 """Devices on which FlexAttention has no backward pass."""
 _BUDGET = 11
-"""It cuts the probe into a stem, and a leaf that forks."""
+"""The probe's token budget, which cuts it into a stem and a leaf that forks."""
 
 
 def obstacle(network: ModelRunner, read: Read) -> str | None:
-    """Why the model cannot run over a trie, or None if it can. No gradient is left behind.
+    """Return why the model cannot run over a trie, or None if it can.
 
-    `read` gives the log-probabilities of a pack.
+    `read` gives the log-probabilities of a pack. The probe leaves no gradient behind.
     """
     # A short probe cannot see what only starts at long range, so the config is read too.
     kinds = set(getattr(network.config, "layer_types", None) or ())
@@ -59,7 +59,7 @@ def obstacle(network: ModelRunner, read: Read) -> str | None:
 
 
 def tolerance(dtype: torch.dtype) -> float:
-    """The mean difference in log-probability that rounding may cause in a probe."""
+    """Return the mean difference in log-probability that rounding may cause in a probe."""
     return 1e-3 if dtype == torch.float32 else 0.2
 
 
@@ -73,7 +73,11 @@ def _declared_windows(config: Any) -> dict[int, int | None]:
 
 
 def _try_backward(network: ModelRunner, traversal: Traversal, scores: Tensor) -> None:
-    """FlexAttention compiles its backward pass apart, and that may fail by itself."""
+    """Run a backward pass, and then put the earlier gradients back.
+
+    FlexAttention compiles its backward pass separately, so it may fail where the forward pass
+    works.
+    """
     trained = [weight for weight in network.model.parameters() if weight.requires_grad]
     if not trained:
         return

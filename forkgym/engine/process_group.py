@@ -31,14 +31,14 @@ def join(device: torch.device) -> Any:
 
 
 def mesh(device: torch.device) -> DeviceMesh:
-    """All the ranks as a mesh for FSDP. It is made here so that it can be undone at the exit."""
+    """Return all ranks as a mesh for FSDP. It is made here so that it can be undone at the exit."""
     if device.type not in _meshes:
         _meshes[device.type] = init_device_mesh(device.type, (dist.get_world_size(),))
     return _meshes[device.type]
 
 
 def _leave() -> None:
-    """Free the groups, and so end their threads, while Python is still whole."""
+    """Free the groups, and so end their threads, before Python begins to shut down."""
     join.cache_clear()
     for each in _meshes.values():
         # DTensor's caches keep a mesh for good, and in recent versions of torch it keeps its group.

@@ -22,19 +22,31 @@ from forkgym.engine.trie import in_order_of_extension
 
 
 class Ranks:
-    """Every rank carries out each order on the whole batch, and computes its share of packs."""
+    """A learner that spans several processes.
+
+    The first rank broadcasts each call as an *order*, and the other ranks wait for orders in
+    `follow`. Every rank carries out each order on the whole batch, and computes its share of the
+    packs.
+    """
 
     def __init__(self, learner: PackedLearner, orders: Any, network: Network | None) -> None:
-        """`network` is the first rank's whole model: the learner's own, unless that is sharded."""
+        """Wrap this rank's learner. `orders` is the process group over which orders are sent.
+
+        `network` is the first rank's whole model, which is the learner's own unless that is
+        sharded. It is None on the other ranks.
+        """
         self._learner, self._orders, self._network = learner, orders, network
         self._is_broken = False
-        """The others may be waiting inside a pass, and would never hear another order."""
+        """Whether an order failed here. The other ranks may then be waiting inside a pass, and
+        would never hear another order."""
 
     @property
     def pack_tokens(self) -> int:
+        """The token budget of the latest batch's packs."""
         return self._learner.pack_tokens
 
     def score(self, turns: Sequence[Turn], loss: Loss | None = None) -> Scores:
+        """Run `PackedLearner.score` on all ranks, and return the scores on the CPU."""
         copies = _slim(turns)
         scored = self._order("_score", [copies[turn] for turn in turns], loss, copies=copies)
         return _rekeyed(scored, {copies[turn]: turn for turn in turns})
@@ -42,6 +54,7 @@ class Ranks:
     def update(
         self, paths: Sequence[Path], loss: Loss, old: Scores | None = None, *, moved: bool = False
     ) -> dict[str, float]:
+        """Run `PackedLearner.update` on all ranks, and return its metrics."""
         copies = _slim([turn for path in paths for turn in path.turns])
         slim = [dataclasses.replace(path, turns=[copies[t] for t in path.turns]) for path in paths]
         earlier = None if old is None else _rekeyed(old, copies)
@@ -51,28 +64,34 @@ class Ranks:
         return metrics
 
     def begin_step(self) -> None:
+        """Run `PackedLearner.begin_step` on all ranks."""
         self._order("_begin_step")
 
     def save(self, folder: Folder) -> None:
+        """Save the first rank's whole weights, and the ranks' optimiser state."""
         assert self._network is not None
         weights.save_weights(self._network.model, folder)
         self._order("_save", folder)
 
     def restore(self, folder: Folder, version: int) -> None:
+        """Load a checkpoint's weights and optimiser state on all ranks, and set the version."""
         assert self._network is not None
         weights.restore_weights(self._network.model, folder)
         self._network.version = version
         self._order("_restore", folder, version)
 
     def dismiss(self) -> None:
+        """Tell the other ranks to return from `follow`, unless they can no longer hear orders."""
         with contextlib.suppress(RuntimeError):  # a rank has died, which is the error to show
             if not self._is_broken:
                 self._broadcast(None)
 
     def follow(self) -> None:
+        """Carry out the first rank's orders until it calls `dismiss`. The other ranks run this."""
         while (order := self._broadcast(None)) is not None:
             _, name, arguments = pickle.loads(order)  # from the first rank of this very job
-            # All ranks find that one alike. After any other, the launcher must end the job.
+            # Every rank raises a `MismatchError` alike, so they stay in step. After any other
+            # error, the launcher must end the job.
             with contextlib.suppress(MismatchError):
                 getattr(self, name)(*arguments)
 
@@ -127,7 +146,7 @@ class Ranks:
 
 
 def _slim(turns: Sequence[Turn]) -> dict[Turn, Turn]:
-    """Copies with only what the learner reads, of the turns and of those that they extend.
+    """Copy the turns and all the turns that they extend, keeping only what the learner reads.
 
     An extended turn comes first. Pickled in this order, a long episode needs no deep recursion.
     """
@@ -145,7 +164,10 @@ def _slim(turns: Sequence[Turn]) -> dict[Turn, Turn]:
 
 
 def _rekeyed(scores: Scores, keys: dict[Turn, Turn]) -> Scored:
-    """On the CPU, since a tensor is unpickled on the device that it came from."""
+    """Copy scores under the new turns that `keys` maps their turns to.
+
+    The copies are on the CPU, since a tensor is unpickled on the device that it came from.
+    """
     reduced = scores.reduced if isinstance(scores, Scored) else {}
     made = Scored([*reduced])
     for source, target in zip(

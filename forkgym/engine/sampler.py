@@ -49,11 +49,16 @@ class LocalSampler:
 
     @property
     def computed_tokens(self) -> int:
+        """The number of tokens that the sampler has run through the model."""
         return self._decoder.computed_tokens
 
     async def complete(
         self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
+        """Sample a continuation of the prompt `ids`, in one batch with the other requests.
+
+        It ends at one of `stop_ids`, at a stop string of `sampling`, or at `sampling.max_tokens`.
+        """
         result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
         job = Job(id_array(ids), sampling, stop_ids, np.random.default_rng(seed), result)
         self._unanswered.add(job)
@@ -66,11 +71,12 @@ class LocalSampler:
             self._unanswered.remove(job)
 
     async def idle(self) -> None:
-        """Wait for the pass in flight, after the requests were cancelled."""
+        """Wait for the forward pass in progress to end, after the requests were cancelled."""
         if self._loop:
             await self._loop
 
     async def _serve(self) -> None:
+        """Advance the jobs on the model's thread until every request has been answered."""
         while any(not job.result.done() for job in self._unanswered):
             try:
                 complete = await self._worker.call(self._advance)
@@ -122,8 +128,9 @@ class LocalSampler:
     def _has_stop_string(self, job: Job) -> bool:
         if not (stops := job.sampling.stop):
             return False
-        # A new one lies in the last tokens, since a character has at most four. These can read
-        # differently by themselves, so the whole reply has the last word.
+        # A new stop string lies in the last tokens, since a character takes at most four tokens.
+        # Those tokens can decode differently by themselves, so a match is confirmed in the whole
+        # reply.
         ids, reach = job.completion.ids, 4 * max(map(len, stops)) + 4
         for part in (ids[-reach:], ids):
             text = self._decode(part)

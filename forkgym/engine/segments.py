@@ -15,24 +15,28 @@ from typing import NamedTuple
 from forkgym.engine.trie import Trie
 
 _SHORTEST_STEM = 1 / 16
-"""As a share of the budget. A stem goes on past a fork until it is so long, since a pass over a few
-tokens takes almost as long as a pass over hundreds."""
+"""The length up to which a stem goes on past a fork, as a share of the token budget.
+
+A pass over a few tokens takes almost as long as a pass over hundreds, so short stems waste time.
+"""
 
 
 class Segment(NamedTuple):
+    """The slots from `start` up to `stop`, which one forward pass computes."""
+
     start: int
     stop: int
     end: int
-    """The slot at which the descendants of its tokens end."""
+    """The slot at which the descendants of the segment's tokens end."""
 
     @property
     def is_stem(self) -> bool:
-        """Whether later segments attend to its tokens."""
+        """Whether later segments attend to this segment's tokens."""
         return self.end > self.stop
 
 
 def cut(trie: Trie, budget: int) -> list[Segment]:
-    """Segments of at most `budget` tokens, which hold every slot once, in order."""
+    """Cut a trie into segments of at most `budget` tokens, which hold every slot once, in order."""
     segments = []
     start = 0
     while start < len(trie):
@@ -45,7 +49,10 @@ def cut(trie: Trie, budget: int) -> list[Segment]:
 
 
 def _stem(trie: Trie, start: int, budget: int) -> Segment:
-    """A stem is computed twice, so it is no longer than it must be for the rest to fit."""
+    """Make the stem that begins at `start`.
+
+    A stem is computed twice, so it is no longer than it must be for the rest of its subtree to fit.
+    """
     run = trie.run_at(start)
     shared = max(run.fork - start, int(budget * _SHORTEST_STEM))
     excess = run.end - start - budget
@@ -53,6 +60,7 @@ def _stem(trie: Trie, start: int, budget: int) -> Segment:
 
 
 def _leaf(trie: Trie, start: int, budget: int) -> Segment:
+    """Make the leaf segment that begins at `start`, from as many whole subtrees as fit."""
     stop = start
     while stop < len(trie) and trie.run_at(stop).end - start <= budget:
         stop = trie.run_at(stop).end
@@ -60,7 +68,10 @@ def _leaf(trie: Trie, start: int, budget: int) -> Segment:
 
 
 def in_gradient_order(segments: Sequence[Segment]) -> Iterator[tuple[Segment, bool]]:
-    """The passes of a backward computation: each one's segment, and whether it has a gradient."""
+    """Yield the passes of a backward computation: a segment, and whether it runs with a gradient.
+
+    A stem is yielded twice: without a gradient before its descendants, and with one after them.
+    """
     open_stems: list[Segment] = []
     for segment in segments:
         if segment.is_stem:

@@ -22,7 +22,7 @@ _Point = tuple[Annotated[int, Field(ge=0)], Annotated[float, Field(gt=0)]]
 
 
 def _with_one_message(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """pydantic would complain once for each member of the union."""
+    """Validate a number or `auto` with one error, where pydantic gives one for each alternative."""
     try:
         return validate(value)
     except ValidationError:
@@ -87,11 +87,11 @@ class Learning(Settings):
         return points
 
     def rate(self, updates: int) -> float:
-        """For the update that follows this many."""
+        """Return the learning rate for the next update, after `updates` have been made."""
         counts, factors = zip(*(self.lr_schedule or [(0, 1.0)]), strict=True)
         return self.lr * float(numpy.interp(updates, counts, factors))
 
 
 def place() -> tuple[int, int]:
-    """This process's rank, and how many there are, as torchrun and accelerate say."""
+    """Return this process's rank and the number of ranks, as torchrun and accelerate set them."""
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -13,61 +13,76 @@ from forkgym.engine.packing import Pass
 
 
 class Team:
-    """One process, with all the packs."""
+    """The processes (ranks) that share a learner's work.
+
+    This base class is a single process with all the packs. `Replicated` and `Sharded` are several.
+    """
 
     rank, size = 0, 1
     is_sharded = False
 
     def in_step(self, passes: Sequence[Pass]) -> Sequence[Pass]:
-        """This rank's passes, with any idle ones that the other ranks need it to make."""
+        """Return this rank's passes, with any idle ones that the other ranks need it to make."""
         return passes
 
     def run(self, call: Callable[[], Tensor]) -> Tensor:
-        """A forward pass."""
+        """Run the forward pass `call`, and return its result."""
         return call()
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Called after the last backward pass."""
+        """Average the ranks' gradients after the last backward pass, unless FSDP does so."""
 
     def least(self, number: int) -> int:
-        """The least of the ranks' numbers."""
+        """Return the least of the numbers that the ranks give."""
         return number
 
     def total(self, number: int) -> int:
-        """The sum of the ranks' numbers."""
+        """Return the sum of the numbers that the ranks give."""
         return number
 
     def joined(self, values: Tensor, is_own: Tensor | None) -> Tensor:
-        """Each column as the rank that computed it has it."""
+        """Merge the ranks' tables of scores, taking each column from the rank that computed it.
+
+        `is_own` marks this rank's columns, and is None if there is only one rank.
+        """
         return values
 
     def whole(self, tensor: Tensor) -> Tensor:
+        """Return all of a tensor that may be sharded over the ranks."""
         return tensor
 
     def like(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        """This rank's part of a tensor that has the parameter's shape."""
+        """Return this rank's part of `whole`, which is sharded in the same way as `parameter`."""
         return whole
 
 
 class _Caller(nn.Module):
-    """The output layer runs apart from the model, and FSDP must see both as one."""
+    """A module around a whole forward pass, so that FSDP sees the model and its head as one.
+
+    The output layer otherwise runs apart from the model.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, call: Callable[[], Tensor]) -> Tensor:
+        """Run the forward pass `call`."""
         return call()
 
 
 class _Ranks(Team):
+    """A team of all the processes in torch's process group."""
+
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def least(self, number: int) -> int:
+        """Gather a number from each rank, and return the least."""
         return int(min(self._gathered(number)))
 
     def total(self, number: int) -> int:
+        """Gather a number from each rank, and return the sum."""
         return int(sum(self._gathered(number)))
 
     def _gathered(self, value: Any) -> list[Any]:
@@ -76,6 +91,7 @@ class _Ranks(Team):
         return values
 
     def joined(self, values: Tensor, is_own: Tensor | None) -> Tensor:
+        """Merge the ranks' columns. A column that no rank computed keeps its values."""
         assert is_own is not None
         both = torch.cat([values.where(is_own, 0), is_own[None].to(values.dtype)])
         dist.all_reduce(both)
@@ -92,7 +108,8 @@ class Replicated(_Ranks):
                 dist.broadcast(parameter.detach(), 0)
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
-        # A rank has none if it had no pack, or for the experts that none of its tokens went to.
+        """Average each parameter's gradient over the ranks, counting a missing one as zero."""
+        # A rank has no gradient if it had no pack, or for experts that none of its tokens went to.
         by_rank = self._gathered([parameter.grad is not None for parameter in parameters])
         transfers = []
         for parameter, *has_gradient in zip(parameters, *by_rank, strict=True):
@@ -121,18 +138,22 @@ class Sharded(_Ranks):
         self._root: Any = fully_shard(_Caller(model), mesh=mesh)
 
     def in_step(self, passes: Sequence[Pass]) -> Sequence[Pass]:
+        """Add idle passes, so that all ranks make the same kind of pass at the same time."""
         return aligned(passes, self._gathered([each.has_gradient for each in passes]))
 
     def run(self, call: Callable[[], Tensor]) -> Tensor:
+        """Run the forward pass `call` under FSDP, which gathers the weights for it."""
         result: Tensor = self._root(call)
         if not torch.is_grad_enabled():
-            self._root.reshard()  # it would keep these weights for a backward pass
+            self._root.reshard()  # FSDP would keep the gathered weights for a backward pass
         return result
 
     def whole(self, tensor: Any) -> Tensor:
+        """Gather a sharded tensor from all ranks. Any other tensor is returned as it is."""
         return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # type: ignore[no-any-return]
 
     def like(self, parameter: Any, whole: Tensor) -> Tensor:
+        """Cut this rank's slice out of `whole`, as `parameter` is sliced."""
         from torch.distributed.tensor import distribute_tensor
 
         mesh, placements = parameter.device_mesh, parameter.placements
@@ -140,7 +161,7 @@ class Sharded(_Ranks):
 
 
 def aligned(passes: Sequence[Pass], by_rank: Sequence[Sequence[bool]]) -> list[Pass]:
-    """One rank's passes with idle ones between, so that all ranks make the same kind at a time.
+    """Insert idle passes among one rank's passes, so that all ranks make the same kind at a time.
 
     `by_rank` says for each rank which of its passes have a gradient.
     """

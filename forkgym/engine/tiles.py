@@ -21,16 +21,21 @@ flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 FEW_KEYS = 96
-"""Shorter chains of keys share a masked tile, since a call costs more than they do."""
+"""The length below which chains of keys share a masked tile, as a call costs more than they do."""
 KEYS_IN_A_WINDOW = 256
 """Under a sliding window, the most keys in a tile. Only the tiles at its edges need masks."""
 _MOST_CAUSAL_QUERIES = 128
 _HIDDEN = -1e30
-"""Finite, since the kernel reports a log-sum-exp of 0 for a query whose keys are all at -inf."""
+"""The mask's value for a hidden key.
+
+It is finite, since the kernel reports a log-sum-exp of 0 for a query whose keys are all at -inf.
+"""
 _NONE, _SOME, _ALL = 0, 1, 2
 
 
 class _Tile(NamedTuple):
+    """A rectangle of queries and keys, which one call of the flash kernel computes."""
+
     queries: slice
     keys: slice
     is_causal: bool = False
@@ -38,15 +43,21 @@ class _Tile(NamedTuple):
 
 
 def fits(query: Tensor, value: Tensor) -> bool:
-    """Whether the flash kernel takes these states."""
+    """Whether the CPU's flash kernel can take these queries and values."""
     return query.is_cpu and query.shape[-1] == value.shape[-1]
 
 
 class Tiles:
+    """Tiled attention with the mask of one pass. A call has the shapes of `Plan.attend`.
+
+    A *chain* is a range of keys whose descendants end together, so that no sequence forks inside
+    it.
+    """
+
     def __init__(
         self, ancestry: Ancestry, window: int | None, dtype: torch.dtype, rows: Ints | None = None
     ) -> None:
-        """With `rows`, only those of the pass's tokens attend, and the others' outputs are 0."""
+        """Plan the tiles. With `rows`, only those tokens attend, and the others' outputs are 0."""
         self._ancestry, self._window, self._dtype = ancestry, window, dtype
         self._rows = None if rows is None else torch.from_numpy(np.unique(rows))
         self._queries: Ints = np.arange(ancestry.prefix, len(ancestry))
@@ -62,7 +73,7 @@ class Tiles:
         return torch.zeros_like(query.transpose(1, 2)).index_copy(1, self._rows, output)
 
     def _key_ranges(self) -> Iterator[tuple[int, int]]:
-        """Each long chain of keys by itself, and the short ones in groups."""
+        """Yield the ranges of keys to tile: each long chain by itself, and short ones in groups."""
         ancestry = self._ancestry
         forks = np.flatnonzero(np.diff(ancestry.ends)) + 1
         edges = {0, ancestry.prefix, len(ancestry), *forks.tolist()}
@@ -78,7 +89,7 @@ class Tiles:
                 group_start = stop
 
     def _tiles_of(self, start: int, stop: int) -> Iterator[_Tile]:
-        """For the keys from `start` up to `stop`."""
+        """Yield the tiles that cover the keys from `start` up to `stop`."""
         ancestry, keys = self._ancestry, slice(start, stop)
         ends, positions = ancestry.ends[keys], ancestry.positions[keys]
         below = self._queries_in(start, int(ends.max()))
@@ -102,7 +113,10 @@ class Tiles:
                 yield self._masked_tile(own, keys)
 
     def _causal_tiles(self, start: int, stop: int) -> Iterator[_Tile]:
-        """A chain's attention to itself, in halves: the kernel skips little above the diagonal."""
+        """Yield the tiles for a chain's attention to itself.
+
+        A long chain is cut in halves, since the kernel skips little of the work above the diagonal.
+        """
         own, keys = self._queries_in(start, stop), slice(start, stop)
         count = own.stop - own.start
         if count > _MOST_CAUSAL_QUERIES:
@@ -123,28 +137,34 @@ class Tiles:
         return _Tile(queries, keys, mask=mask)
 
     def _queries_in(self, start: int, stop: int) -> slice:
-        """The places of the queries whose own keys are from `start` up to `stop`."""
+        """Return the slice of the queries whose own keys are from `start` up to `stop`."""
         first, last = self._queries.searchsorted([start, stop]).tolist()
         return slice(first, last)
 
 
 def _grouped(states: Tensor, key_heads: int) -> Tensor:
-    """From [1, heads, tokens, width] to [key heads, heads for each, tokens, width]."""
+    """Reshape [1, heads, tokens, width] to [key heads, query heads for each, tokens, width]."""
     return torch.unflatten(states[0], 0, (key_heads, -1))
 
 
 def _inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each query head gets a view of its keys, since the kernel has a thread for each key head."""
+    """Group the query heads by key head, and give each query head a view of its keys and values.
+
+    The kernel has one thread for each key head, so the views let it use more threads.
+    """
     query = _grouped(query, key.shape[1])
     key, value = (each[0, :, None].expand(-1, query.shape[1], -1, -1) for each in (key, value))
     return query, key, value
 
 
 class _TiledAttention(torch.autograd.Function):
+    """Attention as a merge of tiles, with a backward pass that goes tile by tile too."""
+
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scale: float | None
     ) -> Tensor:
+        """Compute each tile, and merge the results by their log-sum-exps."""
         _, heads, tokens, width = query.shape
         output = torch.zeros(1, tokens, heads, width)
         merged = _grouped(output.transpose(1, 2), key.shape[1])
@@ -163,6 +183,7 @@ class _TiledAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        """Add up each tile's share of the gradients for the queries, keys and values."""
         query, key, value, output, totals = ctx.saved_tensors
         queries, keys, values = _inputs(query, key, value)
         gradient, output = (

@@ -1,4 +1,4 @@
-"""From logits to sampled tokens, for a whole batch on its device."""
+"""Sample tokens from logits, for a whole batch on its device."""
 
 import math
 from collections import defaultdict
@@ -18,13 +18,15 @@ from forkgym.engine.jobs import Job
 
 
 class Choice(NamedTuple):
+    """A sampled token, its log-probability, and any top `(id, log-probability)` candidates."""
+
     token: int
     logprob: float
     candidates: list[tuple[int, float]]
 
 
 def choose(logits: Tensor, jobs_by_row: Sequence[Sequence[Job]]) -> dict[Job, Choice]:
-    """One token for each job, from its row of the logits."""
+    """Sample one token for each job, from its row of the logits."""
     alike: defaultdict[object, dict[Job, int]] = defaultdict(dict)
     for row, jobs in enumerate(jobs_by_row):
         for job in jobs:
@@ -38,7 +40,7 @@ def choose(logits: Tensor, jobs_by_row: Sequence[Sequence[Job]]) -> dict[Job, Ch
 
 
 def _choose_alike(logits: Tensor, rows: dict[Job, int]) -> list[Choice]:
-    """For jobs with the same settings. All that the host needs is read back at once."""
+    """Sample for jobs that have the same settings. The results come to the host in one transfer."""
     jobs, device = [*rows], logits.device
     sampling = jobs[0].sampling
     distinct, firsts, places = np.unique([*rows.values()], return_index=True, return_inverse=True)
@@ -71,7 +73,7 @@ def _choose_alike(logits: Tensor, rows: dict[Job, int]) -> list[Choice]:
 
 
 def _seen_tokens(job: Job, like: Tensor) -> Tensor:
-    """A mask of the tokens in the job's sequence. It is kept, and gains only the new tokens."""
+    """Add the job's new tokens to its mask of the tokens in its sequence, and return the mask."""
     if job.seen is None:
         job.seen, new = torch.zeros_like(like, dtype=torch.bool), job.ids()
     else:
@@ -81,11 +83,13 @@ def _seen_tokens(job: Job, like: Tensor) -> Tensor:
 
 
 def _draw(logprobs: Tensor, rows: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
-    """A token for each generator, from its row: an exponential race, first among blocks of tokens
-    and then within the winning block.
+    """Draw a token for each generator, from its row of the log-probabilities.
+
+    The draw is an exponential race (the Gumbel-max trick), first among blocks of tokens and then
+    within the winning block. Blocks keep the race short.
 
     Batching changes a logit's last digits. That hardly ever changes a race's winner, whereas it
-    moves a point in a cumulative sum across many rare tokens. Blocks keep the race short.
+    moves a point in a cumulative sum across many rare tokens.
     """
     size = logprobs.shape[1]
     width = math.isqrt(size) + 1
@@ -94,11 +98,11 @@ def _draw(logprobs: Tensor, rows: Tensor, rngs: Sequence[np.random.Generator]) -
     times = upload(np.stack([rng.exponential(size=count + width) for rng in rngs]), rows.device)
     block = (blocks.sum(-1)[rows] / times[:, :count]).argmax(-1)
     tokens = block * width + (blocks[rows, block] / times[:, count:]).argmax(-1)
-    return tokens.clamp(max=size - 1)  # which only logits that are not finite can pass
+    return tokens.clamp(max=size - 1)  # only logits that are not finite can choose the padding
 
 
 def _shaped(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Temperature, min-p, top-k, top-p: the order that vLLM uses, after the penalty."""
+    """Apply temperature, min-p, top-k and top-p, in the order that vLLM uses after the penalty."""
     if not sampling.temperature:
         return logits
     steps = logits_process.LogitsProcessorList()

@@ -14,13 +14,17 @@ from forkgym.engine.prefixes import Prefixes
 from forkgym.engine.team import Team
 
 Read = Callable[..., Tensor]
-"""Takes a pack and each network's `Plan`, and gives [outputs, the pack's distinct predictions]."""
+"""A function from a pack and each network's `Plan` to [outputs, the pack's predictions]."""
 Slopes = Callable[[Tensor], Tensor]
-"""Takes some columns, and gives the loss's gradient for the scores in them: [outputs, columns]."""
+"""A function from some columns to the loss's gradient for their scores, as [outputs, columns]."""
 
 
 class Traversal:
-    """Fills a table of scores, which has a row for each output and a column for each action id."""
+    """Runs a packing's passes in order, and writes their results into a table of scores.
+
+    The table has a row for each output, such as the log-probability, and a column for each action
+    id.
+    """
 
     def __init__(
         self,
@@ -29,19 +33,19 @@ class Traversal:
         read: Read,
         team: Team | None = None,
     ) -> None:
-        """The first network is the one that is scored. A second is its teacher."""
+        """The first of `networks` is the one that is scored. A second, if given, is its teacher."""
         self._packing, self._networks, self._read = packing, networks, read
         self._team = team or Team()
         self._is_shared = isinstance(packing, SharedPacking)
 
     def forward(self, scores: Tensor) -> None:
-        """Write the scores of the packing's columns."""
+        """Write the packing's columns of `scores`, without a gradient."""
         self._run(self._packing.forward_passes(), scores, None)
 
     def backward(self, scores: Tensor, slopes: Slopes) -> None:
-        """Write the scores likewise, and add the loss's gradient to the parameters.
+        """Write the packing's columns of `scores`, and add the loss's gradient to the parameters.
 
-        When `slopes` is asked about a column, all columns of its turn have been written.
+        When `slopes` is asked about a column, all columns of that column's turn have been written.
         """
         self._run(self._packing.backward_passes(), scores, slopes)
 

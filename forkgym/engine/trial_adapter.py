@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 _SHARE = 0.3
-"""Roughly how much it changes each layer's output, relative to the layer's input."""
+"""Roughly how much the noise changes each layer's output, relative to the layer's input."""
 
 
 @torch.no_grad()

@@ -1,8 +1,8 @@
-"""The tokens of many turns, with each shared prefix stored once.
+"""A trie (prefix tree) of the tokens of many turns, which stores each shared prefix once.
 
 The trie holds runs of tokens as arrays, so building it costs time in proportion to the turns' new
 tokens. A *slot* is a token's number in depth-first order. In that order a token's descendants
-directly follow it, so the slot at which they end says all there is to say about who sees whom.
+directly follow it, so the slot at which they end is enough to describe the attention mask.
 """
 
 import bisect
@@ -21,26 +21,29 @@ NO_TOKENS = (
 
 
 class Targets(NamedTuple):
-    """Consecutive action ids of one turn, which consecutive slots of one run predict."""
+    """Consecutive action ids of one turn, with the consecutive slots of a run that predict them.
+
+    `slot` predicts the first of `ids`, the next slot predicts the second, and so on.
+    """
 
     slot: int
     ids: Ints
     column: int
-    """The place of the first id among the scores of the whole batch."""
+    """The column of the first id, which is its index among the scores of the whole batch."""
     last_slot: int
     """The slot that predicts the turn's last action id."""
 
 
 @dataclass(eq=False, slots=True)
 class Run:
-    """Consecutive tokens between which no sequence forks or ends."""
+    """A node of the trie: consecutive tokens between which no sequence forks or ends."""
 
     tokens: Ints
     parent: "Run | None"
     position: int
     """The first token's position in its sequence."""
     children: dict[int, "Run"] = field(default_factory=dict)
-    """By their first token. They are known only while the trie is being built."""
+    """The runs that follow this one, by their first token. It is emptied once the trie is built."""
     start: int = 0
     """The first token's slot."""
     end: int = 0
@@ -60,7 +63,7 @@ class Run:
         return self.position + len(self.tokens)
 
     def lineage(self) -> list["Run"]:
-        """The runs from the start of the sequence down to this one."""
+        """Return the runs from the start of the sequence down to this one."""
         runs, run = [], self
         while run.parent is not None:
             runs.append(run)
@@ -69,13 +72,16 @@ class Run:
 
 
 class Trie:
-    """The tokens that a model must read to predict the action ids of some turns."""
+    """The tokens that a model reads to predict some turns' action ids, with each prefix once."""
 
     def __init__(self, columns: Mapping[Turn, int]) -> None:
-        """`columns` gives each turn the place of its first action id among the batch's scores."""
+        """Build the trie of the turns that are the keys of `columns`.
+
+        `columns` gives each turn the index of its first action id among the batch's scores.
+        """
         self.columns = columns
         self.runs: list[Run] = []
-        """In depth-first order."""
+        """All the runs, in depth-first order."""
         self._root = Run(id_array([]), parent=None, position=0)
         self._inserted: dict[Turn, tuple[Run, Ints]] = {}
         for turn in in_order_of_extension(columns):
@@ -95,10 +101,11 @@ class Trie:
         return self._root.end
 
     def run_at(self, slot: int) -> Run:
+        """Return the run that holds a slot."""
         return self.runs[bisect.bisect_right(self._starts, slot) - 1]
 
     def runs_between(self, start: int, stop: int) -> list[Run]:
-        """The runs that hold any of the slots from `start` up to `stop`."""
+        """Return the runs that hold any of the slots from `start` up to `stop`."""
         first = bisect.bisect_right(self._starts, start) - 1
         return self.runs[first : bisect.bisect_left(self._starts, stop)]
 
@@ -124,6 +131,7 @@ class Trie:
         del self.runs[0]  # the root, which has no tokens
 
     def _add_targets(self, turn: Turn) -> int:
+        """Record which slots predict a turn's action ids, and return the last of these slots."""
         run, ids = self._inserted[turn]
         left = turn.action_length
         if not 0 < left <= run.depth:
@@ -140,7 +148,7 @@ class Trie:
 
 
 def in_order_of_extension(turns: Iterable[Turn]) -> list[Turn]:
-    """The turns and all whose tokens they continue, each once and after the one it extends."""
+    """List the turns and all the turns that they extend, each once and after the one it extends."""
     ordered: dict[Turn, None] = {}
     for turn in turns:
         missing = []
@@ -168,7 +176,10 @@ def _insert(run: Run, ids: Ints) -> Run:
 
 
 def _split(run: Run, count: int) -> Run:
-    """Move a run's first tokens to a new parent. The run still ends where its turns need it to."""
+    """Move a run's first `count` tokens to a new parent run, and return that parent.
+
+    The original run keeps its last token, so turns that refer to it still end at the right place.
+    """
     upper = Run(run.tokens[:count], run.parent, run.position)
     run.tokens, run.parent, run.position = run.tokens[count:], upper, run.position + count
     upper.children[int(run.tokens[0])] = run
@@ -176,7 +187,10 @@ def _split(run: Run, count: int) -> Run:
 
 
 def _depth_first(root: Run) -> Iterator[Run]:
-    """Siblings come in the order of their first tokens, so the order of the turns has no effect."""
+    """Yield the runs in depth-first order.
+
+    Siblings are sorted by their first tokens, so the order of the turns has no effect.
+    """
     stack = [root]
     while stack:
         run = stack.pop()

@@ -17,7 +17,11 @@ from forkgym.engine.kv_cache import KVCache
 from forkgym.engine.network import Network
 
 TOKENS_PER_PIECE = 512
-"""A piece's mask has a row for each token, and a column for each token of its context."""
+"""The most tokens in a piece of a prompt.
+
+The limit bounds a piece's mask, which has a row for each token and a column for each token of its
+context.
+"""
 
 
 @dataclass(eq=False)
@@ -32,6 +36,7 @@ class _Sequence:
 
     @property
     def path(self) -> Ints:
+        """The cache slots of the sequence's tokens, as an array."""
         return id_array(self.slots)
 
 
@@ -39,7 +44,7 @@ class TrieDecoder:
     """A `Decoder` for a model that can run over a trie."""
 
     def __init__(self, network: Network, capacity: Callable[[], int]) -> None:
-        """`capacity` says how many tokens a new cache may hold."""
+        """`capacity` returns how many tokens a new cache may hold."""
         self.computed_tokens = 0
         self._network, self._capacity = network, capacity
         self._tokens_per_pass = prompt_tokens_per_pass(network.device)
@@ -47,18 +52,23 @@ class TrieDecoder:
         self.clear()
 
     def clear(self) -> None:
+        """Forget the running jobs, and start again with an empty cache."""
         self._sequences: list[_Sequence] = []
         self._batch: DecodeBatch | None = None
-        """Of the sequences, in their order. None when they have changed."""
+        """The batch with a row for each sequence, in order, or None if they have since changed."""
         self._logits: Tensor | None = None
         """The latest pass's logits, kept only if some of its rows are guesses."""
         self._is_full = False
-        """The first waiting job did not fit, and will not before a running one ends."""
+        """Whether the first waiting job did not fit. It will not fit before a running job ends."""
         self.cache = KVCache(0)
         # Only now, when the old cache is gone, can the free memory be read.
         self.cache.capacity = self._capacity()
 
     def step(self, waiting: deque[Job]) -> tuple[Tensor, list[list[Job]]] | None:
+        """Take in each job's latest token, start the waiting jobs that fit, and run the model.
+
+        Returns each sequence's next logits and its jobs, or None if there are no jobs left.
+        """
         self._append_sampled_tokens()
         pieces = deque(self._admit(waiting))
         if not self._sequences:
@@ -75,6 +85,10 @@ class TrieDecoder:
         return logits, [sequence.jobs for sequence in self._sequences]
 
     def step_ahead(self) -> tuple[Tensor, list[list[Job]]] | None:
+        """Move each job that drew a guessed token to the guess's row, whose logits are known.
+
+        Returns the last pass's logits and the jobs that arrived at each row, or None if no job did.
+        """
         if self._logits is None:
             return None
         arrived: dict[_Sequence, list[Job]] = {}
@@ -86,7 +100,8 @@ class TrieDecoder:
             if right := [job for job in going_on if job.completion.ids[-1] == guess.ids[-1]]:
                 sequence.jobs = [job for job in sequence.jobs if job not in right]
                 arrived[guess] = right
-        # Only now, or the loop above would move a job again before it has drawn its next token.
+        # The jobs are assigned after the loop, which would otherwise move a job again before it has
+        # drawn its next token.
         for guess, jobs in arrived.items():
             guess.jobs = jobs
         if not arrived:
@@ -95,7 +110,7 @@ class TrieDecoder:
         return self._logits, [arrived.get(sequence, []) for sequence in self._sequences]
 
     def _add_guesses(self) -> bool:
-        """Fill a small batch with sequences that go on by guessed tokens. Says whether any do.
+        """Fill a small batch with rows for guessed tokens, and return whether any were added.
 
         A guess that no job reaches is dropped in the next step, like any sequence without jobs.
         """
@@ -119,7 +134,10 @@ class TrieDecoder:
         return len(self._sequences) > count
 
     def _append_sampled_tokens(self) -> None:
-        """A sequence ends with its last job, and forks where its jobs drew different tokens."""
+        """Extend each sequence by the token that its jobs drew.
+
+        A sequence ends with its last job, and forks where its jobs drew different tokens.
+        """
         going_on: list[tuple[_Sequence, int]] = []
         for sequence in self._sequences:
             sequence.guess = None
@@ -147,6 +165,7 @@ class TrieDecoder:
             self._batch.append(slots)
 
     def _fork(self, sequence: _Sequence) -> _Sequence:
+        """Copy a sequence without its jobs. The copy shares the original's cache slots."""
         self.cache.hold(sequence.path)
         return _Sequence([], sequence.ids[:], sequence.slots[:])
 
@@ -182,7 +201,8 @@ class TrieDecoder:
     def _start(self, ids: Ints, known: Ints) -> _Sequence:
         self.cache.hold(known)
         slots = np.concatenate([known, self.cache.allocate(len(ids) - len(known))])
-        # Not the last token: it is computed only after the pieces of the prompts that follow.
+        # The last token is not indexed, since it is computed only after the pieces of the prompts
+        # that follow.
         self.cache.index(ids[:-1], slots[:-1])
         self._sequences.append(
             _Sequence([], array("I", ids.tobytes()), array("I", slots.tobytes()))
@@ -206,7 +226,10 @@ class TrieDecoder:
         return taken
 
     def _forward(self, pieces: Sequence[PromptPiece], batch: DecodeBatch | None) -> Tensor:
-        """The logits of the batch's rows. Without a batch, the pass only fills the cache."""
+        """Run one pass over the prompts' pieces and the batch's newest tokens.
+
+        Returns the logits of the batch's rows. Without a batch, the pass only fills the cache.
+        """
         newest = self._sequences if batch else []
         last = [len(sequence.ids) - 1 for sequence in newest]
         ids = [*(piece.ids for piece in pieces), id_array([each.ids[-1] for each in newest])]
@@ -225,7 +248,7 @@ class TrieDecoder:
 
 
 def _pieces(ids: Ints, slots: Ints, start: int) -> list[PromptPiece]:
-    """The ids from `start` on."""
+    """Cut a prompt's ids from `start` on into pieces of at most `TOKENS_PER_PIECE` tokens."""
     stops = range(start + TOKENS_PER_PIECE, len(ids), TOKENS_PER_PIECE)
     bounds = zip([start, *stops], [*stops, len(ids)], strict=True)
     return [PromptPiece(ids[first:stop], slots[:stop]) for first, stop in bounds if first < stop]

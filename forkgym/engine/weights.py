@@ -29,12 +29,16 @@ _CRITIC = "critic.safetensors"
 
 
 def load_model(name: str, compute: Compute, learning: Learning | None = None, seed: int = 0) -> Any:
-    """A model or an adapter on its base. With `learning`, it is ready to train."""
+    """Load a model, or an adapter on its base model, onto the device that `compute` names.
+
+    With `learning`, the model is ready to train: all its weights if `lora_rank` is 0, and otherwise
+    a LoRA adapter. `seed` initialises a new adapter.
+    """
     device = device_of(compute.device)
     full = learning is not None and not learning.lora_rank
     base = base_of(name)
     with loading(base):
-        dtype = torch.float32  # of weights that are trained: bfloat16 rounds small updates away
+        dtype = torch.float32  # for trained weights, since bfloat16 rounds small updates away
         if not full:
             config = AutoConfig.from_pretrained(base, trust_remote_code=False)
             dtype = compute_dtype(compute.dtype, device, config)
@@ -53,7 +57,10 @@ def load_model(name: str, compute: Compute, learning: Learning | None = None, se
 
 
 def _pretrained(name: str | Path, dtype: torch.dtype) -> Any:
-    """None of the folder's code is run. Its config could also name kernels to download."""
+    """Load a transformers model without running any of its folder's code.
+
+    The config's choice of kernels is ignored too, since it could name kernels to download.
+    """
     with _no_bars_in_logs():
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
@@ -70,9 +77,10 @@ def _pretrained(name: str | Path, dtype: torch.dtype) -> Any:
 
 
 def twin(model: Any, seed: int, *, frozen_attention: bool = False) -> Any:
-    """The model with an adapter of its own. All its other weights are the original's, not copies.
+    """Make a second model that has its own adapter, and shares all other weights with `model`.
 
-    The adapter starts as a copy of the original's, if that has one.
+    The adapter starts as a copy of the original's, if that has one. With `frozen_attention`, the
+    adapter's weights in attention layers are not trained.
     """
     has_adapter = isinstance(model, peft.PeftModel)
     shared = {
@@ -94,7 +102,8 @@ def _add_lora(model: Any, learning: Learning, seed: int) -> Any:
         r=learning.lora_rank,
         lora_alpha=learning.lora_alpha or 2 * learning.lora_rank,  # type: ignore[arg-type]
         target_modules=list(learning.lora_modules) or "all-linear",
-        # Such as a mixture of experts' router, which returns more than a product.
+        # Subclasses of `Linear` are left out. One is a mixture of experts' router, which returns
+        # more than a product.
         exclude_modules=[
             name
             for name, module in model.named_modules()
@@ -118,7 +127,7 @@ def _add_lora(model: Any, learning: Learning, seed: int) -> Any:
 
 @contextmanager
 def _no_bars_in_logs() -> Iterator[None]:
-    """transformers draws its progress bars even where there is no terminal."""
+    """Hide transformers' progress bars if there is no terminal, where it would still draw them."""
     hide = hf_logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     if hide:
         hf_logging.disable_progress_bar()
@@ -130,6 +139,7 @@ def _no_bars_in_logs() -> Iterator[None]:
 
 
 def device_of(name: str) -> torch.device:
+    """Resolve the `compute.device` setting. Raises `UsageError` if there is no such device."""
     if name == "auto":
         gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         return torch.device(gpu if torch.cuda.is_available() else "cpu")
@@ -140,6 +150,7 @@ def device_of(name: str) -> torch.device:
 
 
 def save_weights(model: Any, folder: Path) -> None:
+    """Save a model, or only its adapter if it has one, for transformers or peft to load."""
     # peft's default asks the hub whether the embeddings were resized, which they never are.
     options = {"save_embedding_layers": False} if isinstance(model, peft.PeftModel) else {}
     with _no_bars_in_logs():
@@ -147,17 +158,20 @@ def save_weights(model: Any, folder: Path) -> None:
 
 
 def save_learner(learner: PackedLearner, folder: Path) -> None:
+    """Save a learner's weights and its optimiser's state into a checkpoint's folder."""
     save_weights(learner.network.model, folder)
     save_moments(learner, folder)
 
 
 def restore_learner(learner: PackedLearner, folder: Path, version: int) -> None:
+    """Load what `save_learner` saved, and set the weights' version."""
     restore_weights(learner.network.model, folder)
     restore_moments(learner, folder)
     learner.network.version = version
 
 
 def restore_weights(model: Any, folder: Path) -> None:
+    """Load what `save_weights` saved into a model. Raises `UsageError` if the folder is damaged."""
     with _reading(folder):
         if isinstance(model, peft.PeftModel):
             saved = load_file(folder / "adapter_model.safetensors")
@@ -170,7 +184,7 @@ def restore_weights(model: Any, folder: Path) -> None:
 
 
 def save_moments(learner: PackedLearner, folder: Path) -> None:
-    """Where the weights are sharded, each rank writes its own rows."""
+    """Save the optimiser's state. Where the weights are sharded, each rank writes its own rows."""
     team, moments = learner.team, learner.moments()
     if team.is_sharded:
         own = {k: getattr(value, "to_local", lambda v=value: v)() for k, value in moments.items()}
@@ -180,7 +194,7 @@ def save_moments(learner: PackedLearner, folder: Path) -> None:
 
 
 def restore_moments(learner: PackedLearner, folder: Path) -> None:
-    """From any number of ranks. Only one tensor is whole at a time."""
+    """Load the optimiser's state, however many ranks saved it, joining one tensor at a time."""
 
     def whole(label: str) -> torch.Tensor:
         parts = [file.get_tensor(label) for file in files]
@@ -194,10 +208,12 @@ def restore_moments(learner: PackedLearner, folder: Path) -> None:
 
 
 def save_critic(critic: Descent, folder: Path) -> None:
+    """Save a critic's trained weights, any target network and its optimiser's state in one file."""
     save_file(_tensors(critic) | critic.moments(), folder / _CRITIC)
 
 
 def restore_critic(critic: Descent, folder: Path) -> None:
+    """Load what `save_critic` saved. Raises `UsageError` if the file is damaged."""
     with _reading(folder):
         stored = load_file(folder / _CRITIC)
         for name, tensor in _tensors(critic).items():
@@ -213,6 +229,7 @@ def _tensors(critic: Descent) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
+    """Turn a failure to read a checkpoint into a `UsageError` that says how to go on."""
     try:
         yield
     except (OSError, RuntimeError, KeyError, ValueError, SafetensorError) as error:
