@@ -20,8 +20,10 @@ def parquet_rows(file: IO[bytes], path: Path, limit: int | None) -> Iterator[Tas
     def rows() -> Iterator[dict[str, Any]]:
         size = 0
         for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024):
-            if limit and (size := size + batch.nbytes) > limit:
-                raise UsageError(f"{path} is over the limit of {limit >> 20} MiB.")
+            if limit:
+                size += batch.nbytes
+                if size > limit:
+                    raise UsageError(f"{path} is over the limit of {limit >> 20} MiB.")
             yield from _dicts(batch)
 
     try:
@@ -43,21 +45,31 @@ def hub_rows(source: str) -> Iterator[Task]:
         raise UsageError(f"{source} is not of the form hf:ID[:config][:split].")
     try:
         saved = any(Path(name, mark).exists() for mark in ("state.json", "dataset_dict.json"))
-        if len(rest) == 1 and (saved or rest[0] not in datasets.get_dataset_config_names(name)):
-            rest.insert(0, "")
-        config, split = [*rest, "", ""][:2]
-        splits = (
-            datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config or None)
-        )
-    except Exception as error:  # it has no error type of its own
+        config, split = "", ""
+        if len(rest) == 2:
+            config, split = rest
+        elif rest:  # a single word is a config if the data set has one of that name
+            (word,) = rest
+            if not saved and word in datasets.get_dataset_config_names(name):
+                config = word
+            else:
+                split = word
+        if saved:
+            splits = datasets.load_from_disk(name)
+        else:
+            splits = datasets.load_dataset(name, config or None)
+    except Exception as error:  # `datasets` has no error type of its own
         raise UsageError(f"Cannot load {source}: {describe(error)}") from None
     splits = splits if isinstance(splits, dict) else {"": splits}
     if split and split not in splits:
         raise UsageError(f"{source}: there is no split {split!r}. {suggest(split, splits)}")
-    for each in [split] if split else splits:
+    chosen = [split] if split else list(splits)
+    for each in chosen:
         rows = (row for batch in splits[each].data.to_batches(1024) for row in _dicts(batch))
-        for task in _tasks(rows, source if split or not each else f"{source}:{each}"):
-            if each and not split:
+        adds_split = bool(each) and not split
+        origin = f"{source}:{each}" if adds_split else source
+        for task in _tasks(rows, origin):
+            if adds_split:
                 task.setdefault("split", str(each))
             yield task
 
@@ -65,9 +77,10 @@ def hub_rows(source: str) -> Iterator[Task]:
 def _dicts(batch: Any) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = batch.to_pylist()
     for field, column in zip(batch.schema, batch.columns, strict=True):
-        if field.type == "float":  # as a double, its 1234.56 would be 1234.56005859375
+        # A float32 is read through its text, since 1234.56 would widen to 1234.56005859375.
+        if field.type == "float":
             for row, text in zip(rows, column.cast("string").to_pylist(), strict=True):
-                row[field.name] = text and float(text)
+                row[field.name] = float(text) if text else text
     return rows
 
 
@@ -84,6 +97,7 @@ def _tasks(rows: Iterable[dict[str, Any]], source: str) -> Iterator[Task]:
 
 
 def _plain(value: Any) -> Any:
+    """Convert a cell's value to JSON data. Raises `TypeError` if it has no such form."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -25,6 +25,10 @@ log = logging.getLogger(__name__)
 _USUAL = """id task_id split question answer answers query problem prompt solution test tests
 entry_point input output title text contents context label""".split()
 _LOOKAHEAD = 200
+"""How many of the first lines are read to guess the separator and the header."""
+
+_SEPARATOR_HINT = re.compile(r'"?sep=(?P<separator>.)"?\s*', re.IGNORECASE)
+"""A first line that names the separator, such as `sep=;`."""
 
 _HEADER_WITHIN = 20
 """How many of the first rows are searched for known names."""
@@ -43,6 +47,7 @@ class _Header(NamedTuple):
 
     @property
     def rating(self) -> tuple[int, bool, int]:
+        """The key by which separators are compared. The highest wins."""
         return self.known_names, self.has_several_cells, self.rows_of_one_width
 
 
@@ -55,8 +60,10 @@ def table_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Iter
     head = list(itertools.islice(lines, _LOOKAHEAD))
     is_tsv = any(suffix.lower() in (".tsv", ".tab") for suffix in path.suffixes)
     separators = "\t,;|" if is_tsv else ",;\t|"  # the first wins a tie
-    if head and (hint := re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE)):
-        separators, head[0] = hint[1], "\n"
+    hint = _SEPARATOR_HINT.fullmatch(head[0]) if head else None
+    if hint:
+        separators = hint["separator"]
+        head[0] = "\n"  # an empty line in its place keeps the line numbers
     known = {plain_name(name) for name in (*_USUAL, *names)}
     readings = {each: _header(_sample(head, each), known) for each in separators}
     separator = max(readings, key=lambda each: readings[each].rating)
@@ -99,6 +106,7 @@ def _records(lines: Iterable[str], separator: str, path: Path, quoted: bool) -> 
 
 
 def _sample(head: list[str], separator: str) -> list[Record]:
+    """Read the first lines with one separator, leaving out empty cells and rows."""
     reader = csv.reader(head, delimiter=separator, skipinitialspace=separator != "\t")
     records, line = [], 1
     for cells in reader:
@@ -109,9 +117,11 @@ def _sample(head: list[str], separator: str) -> list[Record]:
 
 
 def _quotes_parse(head: list[str]) -> bool:
+    """Whether the first lines are valid TSV when quotes are read as quoting."""
     try:
         list(csv.reader(head, delimiter="\t", strict=True))
     except csv.Error as error:
+        # A quote that is open at the end of the lookahead may be closed further on.
         return len(head) == _LOOKAHEAD and "end of data" in str(error)
     return True
 
@@ -134,10 +144,15 @@ def _header(records: list[Record], known: set[str]) -> _Header:
         index = 1 if any(hits[1:2]) else 0
     else:
         index = next(number for number, width in enumerate(widths) if width > 1)
-    line = records[index][0]
+    line, _ = records[index]
     if widths[index] == 1:  # the separator is not in the header, however often it is in the cells
         return _Header(line, hits[index])
-    return _Header(line, hits[index], True, rows_of_that_width if usual_width > 1 else 0)
+    return _Header(
+        line,
+        known_names=hits[index],
+        has_several_cells=True,
+        rows_of_one_width=rows_of_that_width if usual_width > 1 else 0,
+    )
 
 
 def _names(cells: list[str], place: str) -> list[str]:
@@ -151,8 +166,10 @@ def _names(cells: list[str], place: str) -> list[str]:
 def _row(header: list[str], cells: list[str], separator: str, place: str) -> dict[str, str]:
     pairs = list(itertools.zip_longest(header, cells))
     # A first column without a name is the row index that pandas writes.
-    stray = any(cell and cell.strip() and not name for name, cell in pairs[1:])
-    if stray or any(name and cell is None for name, cell in pairs):
+    unnamed_cells = [cell for name, cell in pairs[1:] if cell and not name]
+    has_stray_cell = any(cell.strip() for cell in unnamed_cells)
+    lacks_a_cell = any(cell is None for name, cell in pairs if name)
+    if has_stray_cell or lacks_a_cell:
         raise UsageError(
             f"{place}: the row has {len(cells)} cells, but the header names "
             f"{[name for name in header if name]}. Quote any cell that holds a {separator!r}."

@@ -10,12 +10,14 @@ from forkgym.core.errors import UsageError, describe, suggest
 from forkgym.core.messages import well_formed
 from forkgym.core.task import Task
 
-# With no possessive repeat of a group, which Python 3.11.2 matches wrongly.
+# A quoted string. The pattern has no possessive repeat of a group, which Python 3.11.2 gets wrong.
 _QUOTED = re.compile(r"""'(?:\\.|[^\\'])*(?:'|\\?$)|"(?:\\.|[^\\"])*(?:"|\\?$)""", re.DOTALL)
+# A list whose items have only spaces between them, once each quoted string has become a 0.
+_WITHOUT_COMMAS = re.compile(r"[-\d.\s\[\]]*[\d.\]]\s+[-\d\[][-\d.\s\[\]]*")
 
 
 class Row(Task):
-    """A task as it was read."""
+    """A task that remembers how it was read: its table's separator, and its mapped columns."""
 
     separator = ""
     """The character between the row's cells, if it is from a table."""
@@ -38,7 +40,8 @@ def convert(rows: Sequence[Task], read: Callable[[Task], Mapping[str, Any]]) -> 
         try:
             own = {"id": text(row, "id", "_id", "task_id", "unique_id", "qid", "problem_id")}
             own["split"] = text(row, "split")
-            tasks.append(Task.at(place, {k: v for k, v in own.items() if v} | dict(read(row))))
+            filled = {name: value for name, value in own.items() if value}
+            tasks.append(Task.at(place, filled | dict(read(row))))
         except ValueError as error:
             raise UsageError(f"{place}: {error}.") from None
         except (TypeError, LookupError, AttributeError) as error:
@@ -65,9 +68,15 @@ def first(row: Task, *names: str) -> Any:
     """The value of the first of these fields that is not empty, or None."""
     for name in spellings(row, *names):
         value = row.get(name)
-        if value is not None and value != [] and not (isinstance(value, str) and not value.strip()):
+        if not _is_empty(value):
             return value
     return None
+
+
+def _is_empty(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == []
 
 
 def text(row: Task, *names: str) -> str:
@@ -101,7 +110,8 @@ def as_text(value: object, name: str) -> str:
         return str(value).lower()
     if isinstance(value, float):
         # A column of whole numbers with one gap becomes floats in pandas.
-        return str(getattr(value, "text", int(value) if value.is_integer() else value))
+        number = int(value) if value.is_integer() else value
+        return str(getattr(value, "text", number))  # a `Written` number keeps its spelling
     if isinstance(value, int):
         return str(value)
     raise ValueError(f"{name!r} must be text, not {value!r:.60}")
@@ -112,7 +122,7 @@ def nested(value: Any) -> Any:
 
     A dict becomes a `Task`, and any other value is returned as it is.
     """
-    if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
+    if isinstance(value, str) and _is_bracketed(value.strip()):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
@@ -120,12 +130,16 @@ def nested(value: Any) -> Any:
     return Task(value) if isinstance(value, dict) else value
 
 
+def _is_bracketed(value: str) -> bool:
+    first_and_last = value[:1] + value[-1:]
+    return first_and_last in ("[]", "{}")
+
+
 def _printed(value: str) -> Any:
+    """Parse a list or a dict as Python prints it. Any other text is returned as it is."""
     # NumPy prints ['a' 'b'], which Python would read as the one string "ab".
     outline = _QUOTED.sub("0", value)
-    if "array(" in outline or re.fullmatch(
-        r"[-\d.\s\[\]]*[\d.\]]\s+[-\d\[][-\d.\s\[\]]*", outline[:2000]
-    ):
+    if "array(" in outline or _WITHOUT_COMMAS.fullmatch(outline[:2000]):
         raise ValueError(
             f"{value!r:.60} is a list as NumPy prints it, which may be cut short. Save the data "
             "as JSON Lines or Parquet"
@@ -140,7 +154,11 @@ def _printed(value: str) -> Any:
 def listed(value: Any) -> list[Any]:
     """Read a value as a list: None is an empty list, and any other non-list is the only item."""
     value = nested(value)
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value]
 
 
 def records(value: Any) -> list[Any]:

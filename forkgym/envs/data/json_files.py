@@ -33,14 +33,18 @@ def json_rows(lines: Iterator[str], path: Path, *, one_per_line: bool) -> Iterat
     """
     head: list[str] = []
     filled: list[str] = []
-    while len(filled) < 2 and (line := next(lines, None)) is not None:
+    for line in lines:
         head.append(line)
-        filled += [line] if line.strip() else []
+        if line.strip():
+            filled.append(line)
+        if len(filled) == 2:
+            break
     lines = itertools.chain(head, lines)
     if not filled:
         return
     first = filled[0].strip()
-    if first[0] == "{" and first[-1] == "}" and (one_per_line or len(filled) > 1):
+    first_line_is_object = first.startswith("{") and first.endswith("}")
+    if first_line_is_object and (one_per_line or len(filled) > 1):
         for number, line in enumerate(lines, 1):
             if line.strip():
                 yield from _values(line, path, number)
@@ -48,10 +52,13 @@ def json_rows(lines: Iterator[str], path: Path, *, one_per_line: bool) -> Iterat
     pieces, size = [], 0
     for line in lines:
         pieces.append(line)
-        if (size := size + len(line)) > MAX_BYTES:
+        size += len(line)
+        if size > MAX_BYTES:
             raise too_large(f"{path}, which is not JSON Lines,", MAX_BYTES)
     rows = list(_values("".join(pieces), path, 1, arrays=True))
-    yield from _unwrapped(rows[0]) if len(rows) == 1 and first[0] == "{" else rows
+    if len(rows) == 1 and first.startswith("{"):
+        rows = _unwrapped(rows[0])
+    yield from rows
 
 
 def _values(text: str, path: Path, line: int, *, arrays: bool = False) -> Iterator[Task]:
@@ -63,14 +70,17 @@ def _values(text: str, path: Path, line: int, *, arrays: bool = False) -> Iterat
 
     def place(position: int) -> str:
         nonlocal line, counted
-        position = min(position, len(text.rstrip())) if position >= len(text) - 1 else position
-        line, counted = line + text.count("\n", counted, position), position
+        if position >= len(text) - 1:  # the end of the text counts as its last line with content
+            position = min(position, len(text.rstrip()))
+        line += text.count("\n", counted, position)
+        counted = position
         return f"{path}, line {line}"
 
     at, inside = skip(0), False
     try:
         while at < len(text) or inside:
-            if arrays and text.startswith("]" if inside else "[", at):
+            bracket = "]" if inside else "["
+            if arrays and text.startswith(bracket, at):
                 at, inside = skip(at + 1), not inside
                 continue
             value, end = _DECODER.raw_decode(text, at)
@@ -92,21 +102,18 @@ def _unwrapped(whole: Task) -> list[Task]:
 
     They may stand under a key, under splits or by column. Otherwise the object is the only row.
     """
-    file = whole.origin.rpartition(", line")[0]
+    file, _, _ = whole.origin.rpartition(", line")
     if any(isinstance(whole.get(name), str) for name in _POSED):
         return [whole]
     values = list(whole.values())
-    tables = {
-        key: rows
-        for key, rows in whole.items()
-        if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
-    }
+    tables = {key: value for key, value in whole.items() if _is_table(value)}
+    wrapper_keys = [key for key in tables if key.lower() in _WRAPPERS or len(whole) == 1]
     if tables and all(key.lower() in _SPLITS for key in tables):
         rows = [row | {"split": key} for key, table in tables.items() for row in table]
-    elif keys := [key for key in tables if key.lower() in _WRAPPERS or len(whole) == 1]:
-        if len(keys) > 1:
-            raise UsageError(f"{file} has rows under each of {keys}. Keep one list.")
-        rows = tables[keys[0]]
+    elif wrapper_keys:
+        if len(wrapper_keys) > 1:
+            raise UsageError(f"{file} has rows under each of {wrapper_keys}. Keep one list.")
+        rows = tables[wrapper_keys[0]]
     elif whole.keys() >= {"columns", "data"}:  # pandas, with orient="split"
         rows = _zipped(file, whole["columns"], whole["data"])
     elif values and all(isinstance(value, list) for value in values):
@@ -122,7 +129,15 @@ def _unwrapped(whole: Task) -> list[Task]:
     return [Task.at(f"{file}, row {number}", row) for number, row in enumerate(rows, 1)]
 
 
+def _is_table(value: object) -> bool:
+    """Whether a value is a list of one or more objects."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(row, dict) for row in value)
+
+
 def _zipped(file: str, names: Any, table: Any) -> list[dict[str, Any]]:
+    """Pair each row's cells with the column names. A `...` marks a cell that is missing."""
     try:
         return [
             dict(zip(map(str, names), (cell for cell in row if cell is not ...), strict=True))
@@ -133,14 +148,19 @@ def _zipped(file: str, names: Any, table: Any) -> list[dict[str, Any]]:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, refusing a key that repeats."""
     row = dict(pairs)
     if len(row) < len(pairs):
-        raise ValueError(f"the key {Counter(k for k, _ in pairs).most_common(1)[0][0]!r} repeats")
+        counts = Counter(key for key, _ in pairs)
+        commonest = max(counts, key=lambda key: counts[key])
+        raise ValueError(f"the key {commonest!r} repeats")
     return row
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+    """Parse a finite JSON number, keeping its spelling if Python would print it differently."""
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError(f"{text} is not a finite number (write null for a missing one)")
     if repr(number) == text:
         return number

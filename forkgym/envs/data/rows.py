@@ -1,4 +1,4 @@
-"""The one reader of tasks and corpora."""
+"""Read the rows of a task file or a corpus, in whichever format it is."""
 
 import itertools
 import os
@@ -41,9 +41,18 @@ def read_rows(
 ) -> Iterator[Task]:
     """Yield the rows of a file or an `hf:` data set, each with its place as its `origin`."""
     path = Path(source).expanduser()
-    for row in hub_rows(str(source)) if is_hub(source) else _file_rows(path, columns or {}, limit):
-        if not row or any(value is not None and value != "" for value in row.values()):
-            yield mapped(row, columns or {})
+    columns = columns or {}
+    rows = hub_rows(str(source)) if is_hub(source) else _file_rows(path, columns, limit)
+    for row in rows:
+        if not _is_blank(row):
+            yield mapped(row, columns)
+
+
+def _is_blank(row: Task) -> bool:
+    """Whether a row has fields and all are empty. A row without fields, `{}`, is not blank."""
+    if not row:
+        return False
+    return all(value is None or value == "" for value in row.values())
 
 
 def mapped(row: Task, columns: Columns) -> Task:
@@ -51,7 +60,8 @@ def mapped(row: Task, columns: Columns) -> Task:
     values = {}
     for field, column in columns.items():
         value: object = row
-        for name in [column] if column in row else column.split("."):
+        names = [column] if column in row else column.split(".")
+        for name in names:
             holder = Task(value if isinstance(value, dict) else {})
             if name not in holder:
                 raise UsageError(
@@ -60,10 +70,11 @@ def mapped(row: Task, columns: Columns) -> Task:
                 )
             value = holder[name]
         values[field] = value
-    replaced = {plain_name(name) for name in (*columns, *columns.values())}
-    for name in [name for name in row if plain_name(name) in replaced] if columns else ():
-        del row[name]
     if columns:
+        replaced = {plain_name(name) for name in (*columns, *columns.values())}
+        for name in list(row):
+            if plain_name(name) in replaced:
+                del row[name]
         row = row if isinstance(row, Row) else Row.at(row.origin, row)
         row.update(values)
         row.mapped = frozenset(columns)
@@ -94,7 +105,9 @@ def _file_rows(path: Path, columns: Columns, limit: int | None) -> Iterator[Task
         one_per_line = bool(suffixes & {".jsonl", ".ndjson"})
         looks_json = "".join(head).lstrip().startswith(("{", "["))
         lines = itertools.chain(head, lines)
-        if one_per_line or ".json" in suffixes or (looks_json and not suffixes & {".csv", ".tsv"}):
+        named_json = one_per_line or ".json" in suffixes
+        named_table = bool(suffixes & {".csv", ".tsv"})
+        if named_json or (looks_json and not named_table):
             yield from json_rows(lines, path, one_per_line=one_per_line)
         else:
             yield from table_rows(lines, path, columns.values())

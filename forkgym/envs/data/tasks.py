@@ -1,4 +1,4 @@
-"""Where tasks come from, and their splits."""
+"""Load tasks from files, folders or rows, and select them by id or by split."""
 
 import json
 import numbers
@@ -64,14 +64,18 @@ def read_tasks(path: File, *, columns: Columns | None = None) -> list[Task]:
     Example:
         tasks = read_tasks("fragen.csv", columns={"question": "Frage"})
     """
-    if not is_hub(path) and (folder := Path(path).expanduser()).is_dir():
-        return _folders(folder.absolute())
-    if not (tasks := list(read_rows(path, columns, MAX_BYTES))):
+    if not is_hub(path):
+        folder = Path(path).expanduser()
+        if folder.is_dir():
+            return _folders(folder.absolute())
+    tasks = list(read_rows(path, columns, MAX_BYTES))
+    if not tasks:
         raise UsageError(f"{path} holds no tasks.")
     return tasks
 
 
 def _folders(top: Path) -> list[Task]:
+    """Make a task of each folder in `top`, or of `top` itself if that is marked as a task."""
     inside = sorted(p for p in top.iterdir() if p.is_dir() and not p.name.startswith((".", "__")))
     if any((top / mark).exists() for mark in _MARKS):
         inside = [top]
@@ -108,4 +112,7 @@ def in_split(tasks: Sequence[Task], split: str) -> list[Task]:
 def first_split(tasks: Sequence[Task], *names: str) -> list[Task]:
     """The tasks of the first of these splits that has any."""
     present = {task.split for task in tasks}
-    return next((in_split(tasks, name) for name in names if name in present), [])
+    for name in names:
+        if name in present:
+            return in_split(tasks, name)
+    return []

@@ -1,4 +1,4 @@
-"""From a file's bytes to its lines."""
+"""Read a file's bytes as lines of text."""
 
 import gzip
 import io
@@ -53,14 +53,22 @@ def read_lines(
             size = size + len(line) if limit else len(line)
             if size > (limit or MAX_BYTES):
                 raise too_large(name, limit or MAX_BYTES)
-            if "\0" in line or (not line.isascii() and _UNREADABLE.search(line)):
+            if _is_unreadable(line):
                 raise UnicodeError
-            yield line.lstrip("\ufeff")  # a mark starts each file that was joined into this one
+            # A byte order mark may start each file that was joined into this one.
+            yield line.lstrip("\ufeff")
             number += 1
     except UnicodeError:
         raise UsageError(
             f"{name}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
         ) from None
+
+
+def _is_unreadable(line: str) -> bool:
+    """Whether a line holds a NUL, or a byte that could not be decoded."""
+    if line.isascii():  # the usual case, which needs no regular expression
+        return "\0" in line
+    return _UNREADABLE.search(line) is not None
 
 
 def decode_text(data: bytes, name: str | os.PathLike[str]) -> str:

@@ -87,6 +87,7 @@ def _instance(part: Any) -> Any:
 
 
 def _is_live(key: str, value: object) -> bool:
+    """Whether a setting's value is a Python object that belongs in `LiveObjects`."""
     if key == "agent":
         return callable(value)
     return key in ("env", "model", "data", "eval_data") and not isinstance(value, str | None)
@@ -97,5 +98,8 @@ def _refuse_labels_without_objects(values: Values, given_keys: set[str]) -> None
     for key, value in (values | shapers).items():
         is_part = key in PARTS or key in shapers
         name = value.get("name") if is_part and isinstance(value, dict) else value
-        if isinstance(name, str) and name.startswith(OBJECT) and key not in given_keys:
-            raise UsageError(f"{key} was the Python object {name[len(OBJECT) :]}. Give it again.")
+        if key in given_keys:
+            continue
+        if isinstance(name, str) and name.startswith(OBJECT):
+            described = name.removeprefix(OBJECT)
+            raise UsageError(f"{key} was the Python object {described}. Give it again.")

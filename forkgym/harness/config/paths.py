@@ -27,7 +27,9 @@ def with_absolute_paths(values: Values, home: Path) -> Values:
 
 def _path(value: Any, home: Path) -> Any:
     """Anchor a file or a folder, which need not exist yet."""
-    if not isinstance(value, str) or not value or value.startswith(OBJECT) or is_hub(value):
+    if not isinstance(value, str) or not value:
+        return value
+    if value.startswith(OBJECT) or is_hub(value):
         return value
     return os.path.abspath(home / os.path.expanduser(value))
 
@@ -42,9 +44,10 @@ def _code(value: Any, home: Path) -> Any:
 
 def _model(value: Any, home: Path) -> Any:
     """Anchor a model's folder. If there is no such folder, the value is an id on the hub."""
-    if isinstance(value, str) and os.path.isdir(folder := _path(value, home)):
-        return folder
-    return value
+    if not isinstance(value, str):
+        return value
+    folder = _path(value, home)
+    return folder if os.path.isdir(folder) else value
 
 
 def _existing_or_code(value: Any, home: Path) -> Any:
@@ -52,9 +55,10 @@ def _existing_or_code(value: Any, home: Path) -> Any:
     if isinstance(value, list):
         return [_existing_or_code(item, home) for item in value]
     value = _as_text(value)
-    if isinstance(value, str) and os.path.exists(path := _path(value, home)):
-        return path
-    return _code(value, home)
+    if not isinstance(value, str):
+        return value
+    path = _path(value, home)
+    return path if os.path.exists(path) else _code(value, home)
 
 
 def _agent(value: Any, home: Path) -> Any:
@@ -73,9 +77,10 @@ def _agent(value: Any, home: Path) -> Any:
 
 def _command_word(word: Any, home: Path) -> Any:
     """Anchor a word of a command if it names a file and has a dot or a slash."""
-    if re.search("[./]", str(word)) and os.path.isfile(str(path := _path(word, home))):
-        return path
-    return word
+    if not re.search("[./]", str(word)):
+        return word
+    path = _path(word, home)
+    return path if os.path.isfile(str(path)) else word
 
 
 def _demonstrations(value: Any, home: Path) -> Any:
@@ -93,6 +98,7 @@ def _part(value: Any, home: Path) -> Any:
 
 
 def _shaping(value: Any, home: Path) -> Any:
+    """Anchor each shaper's section, after bringing the setting into its full form."""
     sections = shapers_by_label(value or {})
     return {label: _table({"name": _code})(own, home) for label, own in sections.items()}
 
@@ -116,6 +122,8 @@ def _table(anchors: Mapping[str, Anchor]) -> Anchor:
 
 
 def _list_of(item_anchor: Anchor) -> Anchor:
+    """Make the anchor for a list, from the anchor for its items."""
+
     def anchor(value: Any, home: Path) -> Any:
         return [item_anchor(item, home) for item in value] if isinstance(value, list) else value
 

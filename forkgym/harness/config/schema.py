@@ -63,7 +63,9 @@ class Budgets(Settings):
     @property
     def turn_tokens(self) -> int:
         """The most tokens that the model may write for one turn, including a summary before it."""
-        return self.sampling.max_tokens + self.context.summary_tokens * self.context.summarises
+        if self.context.summarises:
+            return self.sampling.max_tokens + self.context.summary_tokens
+        return self.sampling.max_tokens
 
     @property
     def episode_tokens(self) -> int:
@@ -132,7 +134,8 @@ class RunConfig(Budgets):
     def _one_env_or_a_mix(cls, values: Any) -> Any:
         if not (isinstance(values, dict) and values.get("mix")):
             return values
-        if values.get("env", MIX) != MIX or values.get("env_args") or values.get("columns"):
+        names_an_env = values.get("env", MIX) != MIX
+        if names_an_env or values.get("env_args") or values.get("columns"):
             raise ValueError("With a mix, give env, env_args and columns in each member's table")
         return values | {"env": MIX}
 
@@ -147,12 +150,19 @@ class RunConfig(Budgets):
 
     @model_validator(mode="after")
     def _leaves_the_loop_to_the_agent(self) -> Self:
-        attempts = getattr(self, "attempts", None)
-        used = {name: getattr(self, name) for name in ("env_args", "wrappers", "cue")}
-        used |= {"context": self.context != Context(), "attempts": attempts and attempts.count > 1}
-        if refused := [name for name in used if self.agent and used[name]]:
-            name = refused[0]
-            raise ValueError(f"An agent runs its own loop, so {name} would have no effect")
+        if not self.agent:
+            return self
+        attempts = getattr(self, "attempts", None)  # only an evaluation has this setting
+        is_set = {
+            "env_args": bool(self.env_args),
+            "wrappers": bool(self.wrappers),
+            "cue": bool(self.cue),
+            "context": self.context != Context(),
+            "attempts": attempts is not None and attempts.count > 1,
+        }
+        for name in is_set:
+            if is_set[name]:
+                raise ValueError(f"An agent runs its own loop, so {name} would have no effect")
         return self
 
     @model_validator(mode="after")
@@ -308,11 +318,11 @@ class TrainConfig(RunConfig):
     @field_validator("shaping")
     @classmethod
     def _are_sections(cls, shaping: dict[str, Any]) -> dict[str, Any]:
-        if refused := [label for label, own in shaping.items() if not isinstance(own, dict | bool)]:
-            label = refused[0]
-            raise ValueError(
-                f"{label} must be true, false or a table, as in shaping.overlong.limit = 1000"
-            )
+        for label, section in shaping.items():
+            if not isinstance(section, dict | bool):
+                raise ValueError(
+                    f"{label} must be true, false or a table, as in shaping.overlong.limit = 1000"
+                )
         return shaping
 
     @model_validator(mode="after")

@@ -23,7 +23,8 @@ def parse_assignments(assignments: Iterable[str]) -> Values:
     values: Values = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
-        if not equals or not all(names := key.strip().split(".")):
+        names = key.strip().split(".")
+        if not equals or not all(names):
             raise UsageError(f"--set takes KEY=VALUE, as in learner.lr=1e-4, not {assignment!r}.")
         try:
             (value,) = tomllib.loads(f"value = {text}").values()
@@ -55,17 +56,24 @@ def shapers_by_label(shaping: Any) -> Values:
     if isinstance(shaping, Mapping) and not isinstance(shaping.get("name"), str):
         # As an empty table, `true` keeps the settings that it is merged with.
         return {label: {} if own is True else own for label, own in shaping.items()}
-    found = {}
-    for each in shaping if isinstance(shaping, list | tuple) else [shaping]:
+    found: Values = {}
+    shapers = shaping if isinstance(shaping, list | tuple) else [shaping]
+    for each in shapers:
         name = each.get("name") if isinstance(each, Mapping) else each
         if is_shaper(each):
             kind = each if hasattr(each, "__name__") else type(each)
             name = NAMES.get(kind, kind.__name__)
         if not isinstance(name, str):
             raise UsageError(f"shaping takes the names of shapers, or their tables, not {each!r}.")
-        if (label := name.rpartition(":")[2]) in found:
+        _, _, label = name.rpartition(":")
+        if label in found:
             raise UsageError(f"The shaper {label!r} is given twice.")
-        found[label] = ({"name": each} if ":" in each else {}) if isinstance(each, str) else each
+        if not isinstance(each, str):
+            found[label] = each
+        elif ":" in each:  # as in `FILE.py:Name`, where the label is only the last part
+            found[label] = {"name": each}
+        else:
+            found[label] = {}
     return found
 
 
@@ -83,14 +91,19 @@ def deep_merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
     for key, value in over.items():
         below = result.get(key)
         if isinstance(value, Mapping) and isinstance(below, Mapping):
-            other_part = (
-                key in PARTS
-                and "name" in below
-                and value.get("name", below["name"]) != below["name"]
-            )
-            value = value if other_part else deep_merge(below, value)
+            is_other_part = key in PARTS and _changes_name(below, value)
+            if not is_other_part:
+                value = deep_merge(below, value)
         result[key] = value
     return result
+
+
+def _changes_name(under: Mapping[str, Any], over: Mapping[str, Any]) -> bool:
+    """Whether the section `under` has a `name`, and `over` gives another."""
+    if "name" not in under:
+        return False
+    new_name = over.get("name", under["name"])
+    return bool(new_name != under["name"])
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -98,7 +111,13 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
-        elif isinstance(value, list) and value and all(isinstance(v, Mapping) for v in value):
+        elif _is_list_of_tables(value):
             yield from flatten({str(n): item for n, item in enumerate(value)}, f"{prefix}{key}.")
         else:
             yield prefix + key, value
+
+
+def _is_list_of_tables(value: object) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(item, Mapping) for item in value)
