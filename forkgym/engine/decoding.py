@@ -80,12 +80,11 @@ class DecodeBatch:
 
         `can_merge` says whether the CPU's flash kernel applies, which reads a common prefix once.
         """
-        groups = self._groups
-        if window and window < self.lengths.max():
-            step, rows = max(1, self._most_keys // window), len(self.lengths)
-            groups = [_Group(at, min(at + step, rows), 0) for at in range(0, rows, step)]
-        elif not can_merge:
-            groups = [group._replace(common=0) for group in groups]
+        groups, longest = self._groups, int(self.lengths.max())
+        if window and window < longest:
+            groups = self._unshared_groups(window)
+        elif not can_merge and any(group.common for group in groups):
+            groups = self._unshared_groups(longest)
         parts = [(slice(g.start, g.stop), self._group_kernel(g, window, dtype)) for g in groups]
 
         def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
@@ -93,6 +92,11 @@ class DecodeBatch:
             return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
         return attend
+
+    def _unshared_groups(self, keys_per_row: int) -> list[_Group]:
+        """Group the rows without common prefixes, as many as one call may gather the keys of."""
+        step, rows = max(1, self._most_keys // keys_per_row), len(self.lengths)
+        return [_Group(start, min(start + step, rows), 0) for start in range(0, rows, step)]
 
     def _group_kernel(self, group: _Group, window: int | None, dtype: torch.dtype) -> Kernel:
         device, rows = self._table.device, slice(group.start, group.stop)

@@ -48,7 +48,10 @@ class TrieDecoder:
         self.computed_tokens = 0
         self._network, self._capacity = network, capacity
         self._tokens_per_pass = prompt_tokens_per_pass(network.device)
-        self._key_bytes = memory.key_value_bytes(network) // network.config.num_hidden_layers
+        token_bytes = memory.key_value_bytes(network)
+        self._key_bytes = token_bytes // network.config.num_hidden_layers
+        weight_bytes = sum(weight.nbytes for weight in network.model.parameters())
+        self._tokens_as_large_as_weights: int = weight_bytes // token_bytes
         self.clear()
 
     def clear(self) -> None:
@@ -115,7 +118,7 @@ class TrieDecoder:
         A guess that no job reaches is dropped in the next step, like any sequence without jobs.
         """
         count = len(self._sequences)
-        spare_rows = drafts.MOST_ROWS.get(self._network.device.type, 0) // count - 1
+        spare_rows = self._most_rows() // count - 1
         if spare_rows <= 0:
             return False
         for sequence in self._sequences[:count]:
@@ -132,6 +135,16 @@ class TrieDecoder:
                 last = guess
                 self._batch = None
         return len(self._sequences) > count
+
+    def _most_rows(self) -> int:
+        """How many rows a pass may have with its guesses.
+
+        A guess is cheap only while reading the weights is most of a pass. At worst each row reads
+        its whole context, so the rows' keys and values together may not outweigh the weights.
+        """
+        longest = max(len(sequence.ids) for sequence in self._sequences)
+        most = drafts.MOST_ROWS.get(self._network.device.type, 0)
+        return min(most, self._tokens_as_large_as_weights // longest)
 
     def _append_sampled_tokens(self) -> None:
         """Extend each sequence by the token that its jobs drew.

@@ -1,10 +1,12 @@
 """Agents with loops of their own, on the real `openai` client and the real Agents SDK."""
 
 import asyncio
+import gc
 import json
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import openai
@@ -17,6 +19,7 @@ from forkgym import ForkgymError, UsageError
 from forkgym.core import tree_format
 from forkgym.core.errors import PolicyError
 from forkgym.envs import Directory, read_tasks
+from forkgym.harness.rollout.capture.server import Endpoint
 from tests.support import kit
 from tests.support.stored_runs import assert_no_credit
 
@@ -55,6 +58,23 @@ def train(toy, agent, out="run", **settings):
     usual |= {"steps": 1, "tasks_per_step": 2, "validation": {"tasks": 0}, "data": ROWS}
     summary = forkgym.train(agent=agent, out=out, **usual | settings)
     return summary, list(forkgym.read_trees(out)), read_tasks(f"{out}/metrics.jsonl")
+
+
+def test_a_finished_episodes_server_is_freed(monkeypatch):
+    endpoints, serving = [], Endpoint.serving
+
+    def noted(endpoint):
+        endpoints.append(weakref.ref(endpoint))
+        return serving(endpoint)
+
+    async def agent(task, base_url):
+        await asker(base_url)(user("Hello"))
+        return 1
+
+    monkeypatch.setattr(Endpoint, "serving", noted)
+    assert evaluate(agent)[0]["mean_reward"] == 1
+    gc.collect()
+    assert [endpoint() for endpoint in endpoints] == [None]
 
 
 COMMAND = [sys.executable, str(EXAMPLES / "plain.py")]

@@ -65,7 +65,7 @@ def table_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Iter
         separators = hint["separator"]
         head[0] = "\n"  # an empty line in its place keeps the line numbers
     known = {plain_name(name) for name in (*_USUAL, *names)}
-    readings = {each: _header(_sample(head, each), known) for each in separators}
+    readings = {each: _header(head, each, known) for each in separators}
     separator = max(readings, key=lambda each: readings[each].rating)
     start = readings[separator].line
     # Programs that write tabs seldom quote, so a quote there may be part of the text.
@@ -126,8 +126,9 @@ def _quotes_parse(head: list[str]) -> bool:
     return True
 
 
-def _header(records: list[Record], known: set[str]) -> _Header:
-    """Find the header among a table's first rows, below any title."""
+def _header(head: list[str], separator: str, known: set[str]) -> _Header:
+    """Find the header among a table's first lines, below any title."""
+    records = _sample(head, separator)
     if not records:
         return _Header(line=1)
     hits = [sum(plain_name(cell) in known for cell in cells) for _, cells in records]
@@ -145,12 +146,12 @@ def _header(records: list[Record], known: set[str]) -> _Header:
     else:
         index = next(number for number, width in enumerate(widths) if width > 1)
     line, _ = records[index]
-    if widths[index] == 1:  # the separator is not in the header, however often it is in the cells
+    if separator not in head[line - 1]:  # then it does not matter how often it is in the cells
         return _Header(line, hits[index])
     return _Header(
         line,
         known_names=hits[index],
-        has_several_cells=True,
+        has_several_cells=widths[index] > 1,
         rows_of_one_width=rows_of_that_width if usual_width > 1 else 0,
     )
 

@@ -67,7 +67,7 @@ def read_tasks(path: File, *, columns: Columns | None = None) -> list[Task]:
     if not is_hub(path):
         folder = Path(path).expanduser()
         if folder.is_dir():
-            return _folders(folder.absolute())
+            return [mapped(task, columns or {}) for task in _folders(folder.absolute())]
     tasks = list(read_rows(path, columns, MAX_BYTES))
     if not tasks:
         raise UsageError(f"{path} holds no tasks.")

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import os
 import re
 import zlib
@@ -10,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
+
+from charset_normalizer.utils import identify_sig_or_bom
 
 from forkgym.core.errors import UsageError
 
@@ -41,11 +42,11 @@ def read_lines(
 ) -> Iterator[str]:
     """Yield a file's lines as text, with every kind of line ending read as a newline.
 
-    The encoding is UTF-8, UTF-16 or UTF-32, which the first bytes tell apart. A legacy code page is
-    refused, since a guess at one can misread a short file without any sign of it.
+    The encoding is UTF-8, or what a byte order mark says. No other encoding is guessed, since a
+    guess can misread a short file without any sign of it.
     """
-    encoding = json.detect_encoding(start_of(file))
-    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    encoding, _ = identify_sig_or_bom(start_of(file))
+    text = io.TextIOWrapper(file, encoding or "utf-8", errors="surrogateescape")
     number, size = 1, 0
     try:
         while line := text.readline(MAX_BYTES + 1):

@@ -82,18 +82,21 @@ def object_name(value: Any) -> str:
     return f"{OBJECT}{getattr(value, '__qualname__', type(value).__qualname__)}"
 
 
-def deep_merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Values:
+def deep_merge(
+    under: Mapping[str, Any], over: Mapping[str, Any], *, has_parts: bool = True
+) -> Values:
     """Merge nested settings, with `over` winning.
 
     A section that names a different part replaces the old section whole, and inherits no settings.
+    `has_parts` is false for a table such as `env_args`, in which a key like `schedule` is no part.
     """
     result = dict(under)
     for key, value in over.items():
         below = result.get(key)
         if isinstance(value, Mapping) and isinstance(below, Mapping):
-            is_other_part = key in PARTS and _changes_name(below, value)
+            is_other_part = has_parts and key in PARTS and _changes_name(below, value)
             if not is_other_part:
-                value = deep_merge(below, value)
+                value = deep_merge(below, value, has_parts=has_parts and key == "warm_start")
         result[key] = value
     return result
 

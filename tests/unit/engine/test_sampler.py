@@ -246,6 +246,34 @@ def test_a_draft_is_what_followed_the_same_ending_before(ids, most, expected):
     assert drafts.draft(np.array(ids), most) == expected
 
 
+def test_nothing_is_guessed_where_the_context_outweighs_the_weights():
+    model = kit.model()
+    model.lm_head.bias = torch.nn.Parameter(torch.where(torch.arange(64) == 1, 0.0, -30.0))
+    for length, is_guessed in ((20, True), (1000, False)):
+        local, passes = sampler(model), []
+        with model.get_input_embeddings().register_forward_hook(lambda *_, p=passes: p.append(1)):
+            sample(local, [[1] * length])
+        assert (len(passes) < 12) == is_guessed
+
+
+@pytest.mark.parametrize("can_merge", [True, False])
+def test_rows_with_a_long_common_prefix_gather_no_more_than_the_limit(can_merge, monkeypatch):
+    monkeypatch.setitem(decoding.CALL_BYTES, "cpu", 1)
+    monkeypatch.setitem(decoding.GATHER_BYTES, "cpu", 250)
+    paths = [np.array([*range(100), 100 + row], dtype=np.int32) for row in range(8)]
+    batch = decoding.DecodeBatch(paths, 101, torch.device("cpu"), key_bytes=1)
+    sizes, gather = [], decoding.gathered
+
+    def gathered(pool, slots, *rows):
+        sizes.append(len(slots))
+        return gather(pool, slots, *rows)
+
+    monkeypatch.setattr(decoding, "gathered", gathered)
+    pool = torch.randn(108, 1, 4)
+    batch.kernel(None, torch.float32, can_merge=can_merge)(torch.randn(8, 1, 4), pool, pool, None)
+    assert 100 <= max(sizes) <= 250
+
+
 @pytest.mark.parametrize("cache_tokens", [90, 10_000])
 @pytest.mark.parametrize("family", ["Llama", "Olmo3"])
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def test_a_saved_file_gives_the_clean_files_tasks(name):
         ("t.csv", "question,answer,answer\na,1,2", "line 1: the column 'answer' occurs 2"),
         ("t.csv", "question\nIs it a, or b?\nOr c, then?", "line 2: the row has 2 cells"),
         ("t.csv", CSV.encode("cp1252"), "line 2: this is not UTF-8"),
+        ("t.csv", CSV.encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("t.csv", "question,answer\n", "holds no tasks"),
         ("t.json", '[{"a": 1},\n{"a": 2},\n{"a": }]', "line 3: this is not valid JSON"),
         ("t.json", '[{"a": 1},\n{"a": 2},\n', "line 2: this is not valid JSON"),
@@ -84,9 +85,20 @@ def test_a_broken_file_is_refused_with_its_place(name, data, message):
         read(name, data)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
-def test_unicode_is_read_with_or_without_a_byte_order_mark(encoding):
-    assert read("t.csv", CSV.encode(encoding)) == ROWS
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_names_the_encoding(encoding):
+    assert read("t.csv", ("\ufeff" + CSV).encode(encoding)) == ROWS
+
+
+def test_a_single_column_beside_the_index_of_pandas():
+    assert read("t.csv", "\tquestion\n0\tWhy?\n") == [{"question": "Why?"}]
+
+
+def test_columns_that_a_folder_of_tasks_lacks_are_refused():
+    Path("tasks/one").mkdir(parents=True)
+    Path("tasks/one/task.md").write_text("Do it.")
+    with pytest.raises(UsageError, match="no column 'Frage'"):
+        read_tasks("tasks", columns={"question": "Frage"})
 
 
 @pytest.mark.parametrize("mark", ";|\t")

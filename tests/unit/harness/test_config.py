@@ -113,3 +113,10 @@ def test_a_training_config_is_evaluated_as_it_validates():
     assert (
         resolve.eval_config(stored, {"sampling": {"temperature": 1}})[0].sampling.temperature == 1
     )
+
+
+def test_a_new_name_replaces_a_part_but_not_an_environments_argument():
+    flags = ["schedule.name=a", "schedule.x=1", "schedule.name=b"]
+    assert parse_assignments(flags) == {"schedule": {"name": "b"}}
+    merged = parse_assignments([f"env_args.{flag}" for flag in flags])
+    assert merged == {"env_args": {"schedule": {"name": "b", "x": 1}}}

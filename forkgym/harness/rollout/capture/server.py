@@ -61,28 +61,35 @@ class Endpoint:
             await runner.cleanup()
 
     def _application(self) -> web.Application:
-        application = web.Application(client_max_size=MAX_BYTES, middlewares=[self._guard])
+        application = web.Application(client_max_size=MAX_BYTES)
         # Agents join the base URL and a path by hand, with any number of slashes.
         base = "/{secret}/v1{slashes:/*}"
         application.add_routes(
             [
-                web.get(base + "models{end:/*}", self._models),
-                web.post(base + "chat/completions{end:/*}", self._chat_completions),
-                web.route("*", base + "{path:.*}", self._not_served),
+                web.get(base + "models{end:/*}", self._guarded(self._models)),
+                web.post(base + "chat/completions{end:/*}", self._guarded(self._chat_completions)),
+                web.route("*", base + "{path:.*}", self._guarded(self._not_served)),
             ]
         )
         return application
 
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Let only requests with the episode's secret through."""
-        given = request.match_info.get("secret", "")
-        if secrets.compare_digest(given.encode("utf-8", "replace"), self._secret.encode()):
-            response = await handler(request)
-        else:
-            response = _error(404, "There is no such episode.")
-        response.force_close()  # a client that is never closed would otherwise hold its socket
-        return response
+    def _guarded(self, handler: Handler) -> Handler:
+        """Wrap a handler, so that only requests with the episode's secret reach it.
+
+        This is no middleware, since aiohttp keeps the last 1024 handlers that have one in a global
+        cache. That would keep their episodes, and the model, in memory.
+        """
+
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            given = request.match_info["secret"].encode("utf-8", "replace")
+            if secrets.compare_digest(given, self._secret.encode()):
+                response = await handler(request)
+            else:
+                response = _error(404, "There is no such episode.")
+            response.force_close()  # a client that is never closed would otherwise hold its socket
+            return response
+
+        return guarded
 
     async def _models(self, _: web.Request) -> web.Response:
         model = {"id": self._model, "object": "model", "created": 0, "owned_by": "forkgym"}
