@@ -42,13 +42,13 @@ class _Header(NamedTuple):
 
     line: int
     known_names: int = 0
-    has_several_cells: bool = False
+    has_separator: bool = False
     rows_of_one_width: int = 0
 
     @property
     def rating(self) -> tuple[int, bool, int]:
         """The key by which separators are compared. The highest wins."""
-        return self.known_names, self.has_several_cells, self.rows_of_one_width
+        return self.known_names, self.has_separator, self.rows_of_one_width
 
 
 def table_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Iterator[Task]:
@@ -151,7 +151,7 @@ def _header(head: list[str], separator: str, known: set[str]) -> _Header:
     return _Header(
         line,
         known_names=hits[index],
-        has_several_cells=widths[index] > 1,
+        has_separator=True,
         rows_of_one_width=rows_of_that_width if usual_width > 1 else 0,
     )
 
