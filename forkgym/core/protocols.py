@@ -138,7 +138,8 @@ class Vocabulary(Protocol):
     @property
     def special(self) -> Collection[int]: ...
 
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """Turn token ids into text."""
 
     def embed(self, ids: Sequence[int]) -> "NDArray[Any]":
         """The model's input embeddings, a row for each id."""
@@ -367,6 +368,8 @@ class Schedule(Protocol):
 class Stateful(Protocol):
     """A part with these methods is checkpointed with the run. Its state is JSON data."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Return the part's state as JSON data, for a checkpoint."""
 
-    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        """Take over what `state_dict` returned, when a run resumes."""

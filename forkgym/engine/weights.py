@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -155,6 +156,9 @@ def save_weights(model: Any, folder: Path) -> None:
     options = {"save_embedding_layers": False} if isinstance(model, peft.PeftModel) else {}
     with _no_bars_in_logs():
         model.save_pretrained(folder, **options)
+    # safetensors makes files that only their owner can read, which a server may not be.
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(next(folder.glob("*config.json")), file)
 
 
 def save_learner(learner: PackedLearner, folder: Path) -> None:

@@ -42,8 +42,10 @@ class ChatModel(ServerSettings):
             if choice.get("finish_reason") in ("length", "content_filter"):
                 raise PolicyError(f"its reply ended with {choice['finish_reason']!r}.")
             with client.reading():
+                content = choice["message"]["content"]  # text, or a list of parts
+                reply = Message.from_dict({"role": "assistant", "content": content})
                 # Only what follows the reasoning. A later tag may be a quotation of the agent.
-                text: str = (choice["message"]["content"] or "").rpartition("</think>")[2]
+                text = reply.content.rpartition("</think>")[2]
                 return "" if text.lstrip().startswith("<think>") else text
         except (PolicyError, ContextError) as error:
             raise EnvError(f"The environment's model {self.model} failed: {error}") from None

@@ -165,7 +165,7 @@ def with_model_found(values: Values, key: str = "model") -> Values:
     model = values.get(key)
     if not isinstance(model, str) or not (run := checkpoints.run_of(Path(model))):
         return values
-    folder = checkpoints.latest(run) if run.samefile(model) else Path(model).resolve()
+    folder = checkpoints.named_by(Path(model), run)
     if folder is None:
         raise UsageError(f"{model} has no checkpoint.")
     if values.get("backend") == "openai":

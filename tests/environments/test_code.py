@@ -8,7 +8,7 @@ import forkgym
 from forkgym import EnvError, UsageError
 from forkgym.envs import Code, read_tasks
 from forkgym.envs.builtin.code import examination
-from forkgym.envs.builtin.code.problems import fenced, last_block
+from forkgym.envs.builtin.code.problems import attempt_in, fenced
 from forkgym.envs.env import prepare
 from tests.support import kit
 
@@ -265,7 +265,7 @@ def test_real_programs_pass_with_their_outputs_and_fail_with_the_samples_alone()
 @pytest.mark.parametrize(
     ("reply", "block"),
     [
-        ("```py\na\n```\nThen:\n```\nb\n```\nDone.", "b\n"),
+        ("```\na\n```\nThen:\n```\nb\n```\nDone.", "b\n"),
         ("Here: ```python\n    a\n\n    b```", "    a\n\n    b\n"),
         ("1. So:\n   ```python\n   a\n     b\n   ```", "a\n  b\n"),
         ("````\ns = '''\n```\n'''\n````", "s = '''\n```\n'''\n"),
@@ -275,7 +275,21 @@ def test_real_programs_pass_with_their_outputs_and_fail_with_the_samples_alone()
     ],
 )
 def test_the_last_fenced_block(reply, block):
-    assert last_block(reply) == block
+    assert attempt_in(reply, ["f"]) == block
+
+
+@pytest.mark.parametrize("language", ["python", ""])
+@pytest.mark.parametrize(
+    "tail", ["```python\nprint(f(1))\n```", "```\n3\n```", "```bash\npython f.py < input\n```"]
+)
+@pytest.mark.parametrize(
+    ("solution", "entry_points"),
+    [("def f(x): return x\n", ["f"]), ("    return x\n", ["f"]), ("print(input())\n", [])],
+)
+def test_the_latest_solution_counts_and_not_what_follows_it(solution, entry_points, tail, language):
+    draft = solution.replace("\n", "  # a draft\n")
+    reply = f"```python\n{draft}```\nBetter:\n```{language}\n{solution}```\nUsage:\n{tail}"
+    assert attempt_in(reply, entry_points) == solution
 
 
 def test_code_in_reasoning_is_no_attempt():

@@ -91,6 +91,14 @@ def test_the_verdicts_are_the_labels_of_gsm8ks_authors():
         ("2, 3", r"\boxed{3} and \boxed{2}"),
         ("[1, 2)", r"\boxed{[1,2)}"),
         (r"\text{Evelyn}", r"\boxed{Evelyn}"),
+        (12, "\\boxed{12}\n\nI have put it in \\boxed{}, as you asked."),
+        (12, "As \\boxed{...} wants:\nAnswer: 12"),
+        ("100, 200", r"\boxed{100,200}"),
+        (100200, r"\boxed{100,200}"),
+        (18000, r"\boxed{18\text{k}}"),
+        (300, r"\boxed{300\text{ K}}"),
+        (18, r"\boxed{x = 18.0 = 18}"),
+        (18, "After selling half, she has won 18 times."),
     ],
 )
 def test_a_right_answer_in_another_form(answer, reply):
@@ -110,6 +118,9 @@ def test_a_right_answer_in_another_form(answer, reply):
         *(r"\boxed{18 \text{ million}}", r"It is 18\pi square units", "It is 18 thousand"),
         *("It is \u201318 degrees", "It is 18\u00bd cups", "It is sqrt(18) units"),
         *("The answer is negative 18", r"\boxed{18 \text{ dozen}}", "The answer isn't 18"),
+        *(r"\boxed{17=18}", r"\boxed{x=16=18}", r"\boxed{18 \text{ minus one}}"),
+        *("The answer is half of 18", "The answer is 18 and a half", "It is twice 18"),
+        *(r"\boxed{18\text{k}}", r"\boxed{}", "It is the square root of 18"),
         "The answer is 18.\nNo, the answer is twenty.",
         *("<think>#### 18</think>", "<answer>18</answer> No: <answer>17</answer>"),
     ],
@@ -150,6 +161,9 @@ def test_what_math_verify_alone_would_accept(answer, reply):
         ("Expand $(x+1)^2$.", "x^2+2x+1", r"\boxed{(x + 1)^2}", 0),
         ("Expand $(x+1)^2$.", "x^2+2x+1", r"\boxed{1+2x+x^2}", 1),
         (r"Which is less, $\frac{1}{2}$ or 1?", "1/2", r"\boxed{\frac{1}{2}}", 1),
+        (r"Two angles are $60^\circ$. The third?", 60, r"\boxed{60^{\circ}}", 1),
+        ("50% is eaten. What is left?", 50, "The answer is 50%.", 1),
+        (r"$y = \dfrac{\pi}{2}$. And y?", r"\frac{\pi}{2}", r"\boxed{\dfrac{\pi}{2}}", 1),
         ("How far?", 1500, r"\boxed{1.5 \times 10^3}", 1),
     ],
 )
@@ -249,6 +263,9 @@ def test_what_goes_wrong_in_a_call_is_said_and_loses_nothing_else(env):
         ("question;answer\nHalf of 7?;3,5", "line 2: the answer 3,5 may have a decimal comma"),
         ("question,answer\n?,She has two and then gets two more so 4", "no single value"),
         ("question\tanswer\n?\t3,50 \u20ac", "may have a decimal comma"),
+        ("question\tanswer\n?\t0,125", "may have a decimal comma"),
+        ('question,answer\n?,"3,1416"', "may have a decimal comma"),
+        ("question;answer\n?;25.000", "may group thousands"),
         ("question,answer\n?,Add them: 12.", "no single value"),
         ("question,answer\n?,#DIV/0!", "a spreadsheet's error"),
         ("question,choices,answer\n?,a b,1", "does not show choices"),
@@ -259,3 +276,8 @@ def test_an_answer_that_could_be_misread_is_refused(text, message):
     Path("t.csv").write_text(text)
     with pytest.raises(UsageError, match=message):
         Math(data="t.csv").reset()
+
+
+def test_a_row_keeps_its_group():
+    (task,) = prepare(Math(data=[TASK | {"_group": "eggs"}]))
+    assert task["_group"] == "eggs"

@@ -101,6 +101,21 @@ def test_the_official_scores(reply, answers, match, f1):
     assert scoring.word_f1(reply, answers, strict_yes_no=True) == pytest.approx(f1)
 
 
+@pytest.mark.parametrize("metric", ["exact_match", "f1"])
+@pytest.mark.parametrize(
+    ("right", "reply", "paid"),
+    [
+        *[("1.5", "15", 0), ("-5", "5", 0), ("C++", "C", 0), ("3/4", "34", 0), (".5", "5", 0)],
+        *[("1.5", "1.5.", 1), ("1,000", "1000", 1), ("F-16", "F16", 1), ("U.S.", "US", 1)],
+    ],
+)
+def test_a_sign_that_changes_the_answer_counts_beside_the_official_score(
+    right, reply, paid, metric
+):
+    ((_, reward, _, _, info),) = kit.episode(Search(metric=metric), ROW | {"answer": right}, reply)
+    assert (reward, info["success"], info["details"][metric]) == (paid, bool(paid), 1)
+
+
 def test_f1_is_reported_whichever_is_paid_and_a_pages_tags_are_no_answer():
     for metric, paid in (("exact_match", 0), ("f1", 0.5)):
         page, end = kit.episode(Search(metric=metric), ROW, search("Ferro"), "Tarsk")

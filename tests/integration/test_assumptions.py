@@ -9,10 +9,12 @@ import pytest
 from aiohttp import web
 
 import forkgym
-from forkgym import EnvError
+from forkgym import EnvError, Message
 from forkgym.agents.rendering.renderer import Renderer
 from forkgym.agents.settings import Chat
+from forkgym.core.concurrency import run_sync
 from forkgym.envs import MCP
+from forkgym.envs.chat_model import ChatModel
 from forkgym.envs.registry import env_factory
 from tests.support import kit
 from tests.support.envs import Counter
@@ -124,3 +126,30 @@ def test_mcp_results_reach_the_model_whatever_their_form():
     link = {"type": "resource_link", "name": "log", "uri": "file:///log"}
     shown = mcp_result({"content": [link], "structuredContent": {"n": 1}})
     assert shown == '[log: file:///log]\n{"n": 1}'
+
+
+@pytest.mark.parametrize(
+    ("texts", "structured", "shown"),
+    [
+        (["1 row found"], {"units": 7}, '1 row found\n{"units": 7}'),
+        ([""], {"units": 7}, '{"units": 7}'),
+        (['{"units":7}'], {"units": 7}, '{"units":7}'),
+        (["7"], {"result": 7}, "7"),
+        (["7"], {"result": "7"}, "7"),
+        (["a", "b"], {"result": ["a", "b"]}, "a\nb"),
+    ],
+)
+def test_structured_content_is_shown_unless_the_text_repeats_it(texts, structured, shown):
+    content = [{"type": "text", "text": text} for text in texts]
+    assert mcp_result({"content": content, "structuredContent": structured}) == shown
+
+
+def test_a_judges_content_may_be_a_list_of_parts():
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes"}]
+    with serve(lambda *_: chat(parts)) as url:
+        asking = ChatModel(model="m", base_url=url).reply([Message("user", "Well?")], seed=0)
+        assert run_sync(asking) == "Yes"
+
+
+def test_completion_finds_the_names_that_load_on_first_use():
+    assert set(forkgym.__all__) <= set(dir(forkgym))

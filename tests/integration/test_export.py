@@ -140,13 +140,16 @@ def test_the_sinks_get_the_metrics(letters, monkeypatch):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(Path("home").absolute()))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    callers = wandb.init(dir="callers")
     forkgym.train(**letters, steps=2, track=["tensorboard", "wandb"], out="run")
+    assert wandb.run is callers
+    callers.finish()
     events = EventAccumulator("run/tensorboard").Reload()
     assert [(e.step, e.value) for e in events.Scalars("train/mean_reward")] == [
         (row["step"], pytest.approx(row["mean_reward"])) for row in read_tasks("run/metrics.jsonl")
     ]
-    import wandb
-
     wandb.teardown()
     (stored,) = Path("run/wandb").glob("offline-*/*.wandb")
     assert b"validation/success_rate" in stored.read_bytes()

@@ -213,3 +213,46 @@ def test_a_moved_run_with_a_cut_log_resumes_and_stays_readable(letters, tiny, ca
     }
     forkgym.train(**moved, steps=2, out="run")
     assert "has lost lines" in caplog.text and len(played("run")) == 3 + 4
+
+
+@pytest.mark.parametrize(
+    "name", ["validation.jsonl", "validation_tasks.jsonl", "scores.jsonl", "spending.txt"]
+)
+def test_a_users_file_with_the_name_of_a_runs_own_is_not_overwritten(letters, name):
+    Path("mine").mkdir()
+    Path("mine", name).write_text("my own")
+    for command in (forkgym.train, forkgym.evaluate):
+        with pytest.raises(UsageError, match=f"has a {name} but no config.toml"):
+            command(**letters, out="mine")
+    assert Path("mine", name).read_text() == "my own"
+
+
+@pytest.mark.parametrize("name", ["summary.json", "table.md"])
+def test_a_suite_overwrites_no_file_of_the_users(letters, name):
+    Path("mine").mkdir()
+    Path("mine", name).write_text("[1]")
+    with pytest.raises(UsageError, match="is no suite's"):
+        forkgym.evaluate(env=letters["env"], models=[{"model": letters["model"]}], out="mine")
+    assert Path("mine", name).read_text() == "[1]"
+
+
+def test_a_checkpoint_that_another_run_is_built_on_is_kept(letters):
+    small = letters | {"tasks_per_step": 1, "validation": {"tasks": 0}}
+    full = small | {"learner": {"lora_rank": 0}, "checkpoint_every": 1, "keep_checkpoints": 1}
+    forkgym.train(**full, steps=1, out="full")
+    forkgym.train(**small | {"model": "full"}, steps=1, out="adapter")
+    forkgym.train(**full, steps=3, out="full")
+    assert checkpoints.steps(Path("full")) == [1, 3]
+    assert forkgym.evaluate(**letters | {"model": "adapter"}, limit=1)["errors"] == 0
+    mode = Path("full/checkpoints/step-3/config.json").stat().st_mode
+    assert Path("full/checkpoints/step-3/model.safetensors").stat().st_mode == mode
+
+
+def test_best_and_last_are_found_in_a_copy_without_links(letters):
+    forkgym.train(**letters, steps=2, validation={"tasks": 2, "every": 1}, out="run")
+    shutil.unpack_archive(shutil.make_archive("run", "zip", "run"), "copy")
+    shutil.rmtree("copy/checkpoints/last", ignore_errors=True)
+    for link in ("best", "last"):
+        found = resolve.with_model_found({"model": f"copy/checkpoints/{link}"})["model"]
+        step = Path("run/checkpoints", link).readlink()
+        assert Path(found).samefile(Path("copy/checkpoints", step))

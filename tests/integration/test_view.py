@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import urllib.error
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -79,6 +80,9 @@ def test_an_evaluation_is_browsed_and_its_text_stays_text(page):
         expect(page.get_by_label("Filter")).to_have_value("HACKED=1> KIND")
         with pytest.raises(urllib.error.HTTPError, match="403"):
             urllib.request.urlopen(urllib.request.Request(url, headers={"Host": "other.example"}))
+        for path in ("/", "/api/run", "/guess/api/run"):
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                urllib.request.urlopen(urllib.parse.urljoin(url, path))
 
 
 def test_a_report_needs_no_server_and_runs_under_its_own_policy(page):

@@ -106,6 +106,7 @@ class ReasoningGym(Env):
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: object) -> str:
+        """Reply with the task's known answer."""
         return f"<answer>{task['answer']}</answer>"
 
 

@@ -38,26 +38,11 @@ def hub_rows(source: str) -> Iterator[Task]:
     If no split is named, all are read, and each row gets a `split` field unless it has one.
     """
     require("datasets", "Reading a Hugging Face data set", "datasets")
-    import datasets
-
     name, *rest = source.removeprefix("hf:").split(":")
     if not name or len(rest) > 2:
         raise UsageError(f"{source} is not of the form hf:ID[:config][:split].")
     try:
-        saved = any(Path(name, mark).exists() for mark in ("state.json", "dataset_dict.json"))
-        config, split = "", ""
-        if len(rest) == 2:
-            config, split = rest
-        elif rest:  # a single word is a config if the data set has one of that name
-            (word,) = rest
-            if not saved and word in datasets.get_dataset_config_names(name):
-                config = word
-            else:
-                split = word
-        if saved:
-            splits = datasets.load_from_disk(name)
-        else:
-            splits = datasets.load_dataset(name, config or None)
+        splits, split = _load(name, rest)
     except Exception as error:  # `datasets` has no error type of its own
         raise UsageError(f"Cannot load {source}: {describe(error)}") from None
     splits = splits if isinstance(splits, dict) else {"": splits}
@@ -65,13 +50,43 @@ def hub_rows(source: str) -> Iterator[Task]:
         raise UsageError(f"{source}: there is no split {split!r}. {suggest(split, splits)}")
     chosen = [split] if split else list(splits)
     for each in chosen:
-        rows = (row for batch in splits[each].data.to_batches(1024) for row in _dicts(batch))
+        rows = _decoded_rows(splits[each], source)
         adds_split = bool(each) and not split
         origin = f"{source}:{each}" if adds_split else source
         for task in _tasks(rows, origin):
             if adds_split:
                 task.setdefault("split", str(each))
             yield task
+
+
+def _load(name: str, words: list[str]) -> tuple[Any, str]:
+    """Load a data set. Also return the split that the words after its name ask for, if any."""
+    import datasets
+
+    if any(Path(name, mark).exists() for mark in ("state.json", "dataset_dict.json")):
+        return datasets.load_from_disk(name), words[-1] if words else ""
+    if len(words) == 2:
+        config, split = words
+        return datasets.load_dataset(name, config or None), split
+    if not words:
+        return datasets.load_dataset(name), ""
+    # A single word is a config if one loads by that name. Offline, the configs cannot be listed.
+    (word,) = words
+    try:
+        return datasets.load_dataset(name, word or None), ""
+    except ValueError:
+        return datasets.load_dataset(name), word
+
+
+def _decoded_rows(dataset: Any, source: str) -> Iterator[dict[str, Any]]:
+    """Yield a split's rows as `datasets` gives them. It stores some columns as JSON text."""
+    for batch in dataset.data.to_batches(1024):
+        rows = _dicts(batch)
+        try:
+            decoded = [dataset.features.decode_example(row) for row in rows]
+        except Exception as error:  # such as an image, for which a package is missing
+            raise UsageError(f"Cannot read {source}: {describe(error)}") from None
+        yield from decoded
 
 
 def _dicts(batch: Any) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from forkgym.core.errors import UsageError, describe, suggest
 from forkgym.core.messages import well_formed
-from forkgym.core.task import Task
+from forkgym.core.task import GROUP, Task
 
 # A quoted string. The pattern has no possessive repeat of a group, which Python 3.11.2 gets wrong.
 _QUOTED = re.compile(r"""'(?:\\.|[^\\'])*(?:'|\\?$)|"(?:\\.|[^\\"])*(?:"|\\?$)""", re.DOTALL)
@@ -33,13 +33,15 @@ def separator(row: Task) -> str:
 
 
 def convert(rows: Sequence[Task], read: Callable[[Task], Mapping[str, Any]]) -> list[Task]:
-    """Apply `read` to each row, keeping its id and split. A `ValueError` gets the row's place."""
+    """Apply `read` to each row, keeping its id, split and group. An error names the row."""
     tasks = []
     for number, row in enumerate(rows):
         place = row.origin or f"Task {number}"
         try:
             own = {"id": text(row, "id", "_id", "task_id", "unique_id", "qid", "problem_id")}
             own["split"] = text(row, "split")
+            if row.spelling(GROUP) == GROUP:  # a benchmark's own column `group` is something else
+                own[GROUP] = text(row, GROUP)
             filled = {name: value for name, value in own.items() if value}
             tasks.append(Task.at(place, filled | dict(read(row))))
         except ValueError as error:

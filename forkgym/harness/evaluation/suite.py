@@ -1,5 +1,7 @@
 """Several models on several environments, as one table. Each cell is an ordinary evaluation."""
 
+import contextlib
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,8 +41,7 @@ def run_suite(stored: Values, given: Values, console: Console) -> dict[str, Any]
             raise UsageError(f"In {env}: {error}") from None
     first = next(iter(cells.values())).config
     with claim(first.model_copy(update={"env": "suite"}), "eval") as folder:
-        if (folder / "config.toml").exists():
-            raise UsageError(f"{folder} holds a single run, not a suite. Give another --out.")
+        _refuse_other_files(folder)
         homes = {names: folder.joinpath(*map(_file_name, names)) for names in cells}
         rows = []
         for (model, env), cell in cells.items():
@@ -72,6 +73,18 @@ def run_suite(stored: Values, given: Values, console: Console) -> dict[str, Any]
     console.table(header, table)
     console.say(f"The table is in {folder / 'table.md'}, and all figures are in summary.json.")
     return summary
+
+
+def _refuse_other_files(folder: Path) -> None:
+    """Raise `UsageError` if a suite would overwrite a file that no suite wrote."""
+    if (folder / "config.toml").exists():
+        raise UsageError(f"{folder} holds a single run, not a suite. Give another --out.")
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if {"format", "runs"} <= set(json.loads((folder / "summary.json").read_bytes())):
+            return
+    for name in ("summary.json", "table.md"):
+        if (folder / name).exists():
+            raise UsageError(f"{folder} has a {name} that is no suite's. Give another --out.")
 
 
 def _spent(folder: Path) -> float:

@@ -15,6 +15,8 @@ from forkgym.harness.runs import atomic
 
 FORMAT = 1
 _STATE = "state.json"
+_LINKS = ("last", "best")
+_KEEP = "keep.txt"
 
 
 class TrainState(BaseModel):
@@ -51,6 +53,8 @@ class TrainState(BaseModel):
 def run_of(path: Path) -> Path | None:
     """The training run that a path is, or is a checkpoint of."""
     with contextlib.suppress(OSError, ValueError):
+        if _is_lost_link(path):
+            return run_of(path.absolute().parent.parent)
         if not path.is_dir():
             return None
         for run in (path, path.resolve().parent.parent):
@@ -60,6 +64,36 @@ def run_of(path: Path) -> Path | None:
                 return run
             return None
     return None
+
+
+def named_by(path: Path, run: Path) -> Path | None:
+    """The checkpoint that a path stands for, or None if its run has no such checkpoint.
+
+    The path is the run itself, one of its checkpoints, or the link `last` or `best`.
+    """
+    last = latest(run)
+    if not _is_lost_link(path):
+        return last if run.samefile(path) else path.resolve()
+    if last is None or path.name == "last":
+        return last
+    best = read_state(last).best
+    return folder_of(run, best["step"]) if best else None
+
+
+def _is_lost_link(path: Path) -> bool:
+    """Whether a path names a link that a copy of the run has dropped or emptied, as zip does."""
+    is_link = path.name in _LINKS and path.absolute().parent.name == "checkpoints"
+    return is_link and not (path / _STATE).is_file()
+
+
+def keep_for(model: Path, other_run: Path) -> None:
+    """If a model is a checkpoint, stop its own run from deleting it, since another run needs it."""
+    if not (model / _STATE).is_file() or not run_of(model):
+        return
+    note = f"{other_run} needs this checkpoint. It is kept for as long as this file exists.\n"
+    with contextlib.suppress(OSError):  # a run that is read-only cannot go on and delete it either
+        if not (model / _KEEP).exists():
+            (model / _KEEP).write_text(note, "utf-8", "replace")
 
 
 def folder_of(run: Path, step: int) -> Path:
@@ -97,7 +131,8 @@ def read_state(folder: Path) -> TrainState:
 def save(run: Path, state: TrainState, write_weights: Callable[[Path], None], keep: int) -> None:
     """Write a checkpoint, and point the links `last` and `best` at the right ones.
 
-    All checkpoints but the best and the latest `keep` are then deleted.
+    All checkpoints are then deleted but the best, the latest `keep`, and those that another run
+    needs.
     """
     folder = folder_of(run, state.step)
     if folder.exists():  # the same weights, validated since
@@ -111,6 +146,8 @@ def save(run: Path, state: TrainState, write_weights: Callable[[Path], None], ke
         if step is not None:
             _link(folder.with_name(name), folder_of(run, step).name)
     for step in set(steps(run)[:-keep]) - {best}:
+        if (folder_of(run, step) / _KEEP).exists():
+            continue
         # Renamed first, so that half of one is never taken for a checkpoint.
         old = _cleared(folder.with_name(".old"))
         folder_of(run, step).rename(old)

@@ -22,11 +22,21 @@ from forkgym.core.settings import Settings
 from forkgym.harness.config.schema import EvalConfig, RunConfig, TrainConfig
 from forkgym.harness.config.values import NONE, OBJECT, flatten, object_name
 from forkgym.harness.runs import atomic, checkpoints
+from forkgym.harness.runs.costs import SPENDING
 from forkgym.harness.runs.folder import FORMAT, GROWING, VALIDATION_TASKS, StoredRun
 
 log = logging.getLogger(__name__)
 
-_RESULTS = ("trees.jsonl", "summary.json", "metrics.jsonl", "checkpoints", "adapters")
+_RESULTS = (
+    *GROWING,
+    VALIDATION_TASKS,
+    SPENDING,
+    "scores.jsonl",
+    "summary.json",
+    "checkpoints",
+    "adapters",
+)
+"""All that a run may replace or delete in its folder. Without a config, these are the user's."""
 _PACKAGES = (
     "forkgym",
     "gymnasium",

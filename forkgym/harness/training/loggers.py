@@ -76,7 +76,9 @@ def _wandb(folder: Path, config: dict[str, Any], step: int) -> Iterator[_Sink]:
     """
     import wandb
 
-    with wandb.init(dir=folder, name=folder.name, group=folder.name, config=config) as run:
+    # Without `reinit` this would take over a run that the caller has open, and finish it.
+    name = folder.name
+    with wandb.init(dir=folder, name=name, group=name, config=config, reinit="create_new") as run:
         run.define_metric("*", step_metric="step")
         yield lambda step, numbers: run.log({"step": step, **numbers})
 

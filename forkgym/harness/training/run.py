@@ -80,11 +80,12 @@ async def run_training(
     require("train", "Training", "torch", "transformers", "peft")
     loggers.check(config.track)
 
-    if config.learner.lora_rank:
-        base = Path(base_of(config.model))
-        if checkpoints.run_of(base):
-            console.say(f"The adapter will need {base}, which its own run deletes if it goes on.")
     with claim(config, "train") as folder:
+        if not trial:
+            # Resuming reads all of these again, and an adapter is nothing without its base.
+            for model in filter(None, (config.model, config.teacher)):
+                checkpoints.keep_for(Path(model), folder)
+                checkpoints.keep_for(Path(base_of(model)), folder)
         if warm_plan:
             return await _warm_start_then_train(warm_plan, plan, folder, command)
         return await _train(plan, _describe(plan), folder, command)

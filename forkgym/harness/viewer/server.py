@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from forkgym.harness.viewer.run_data import RunData
 _HOSTS = ("127.0.0.1", "localhost")
 
 
-def _application(source: RunData) -> web.Application:
+def _application(source: RunData, secret: str) -> web.Application:
     """The page, and the JSON that it asks for. The run's files are read on a thread."""
     worker, html = Worker(), page.html()
 
@@ -42,13 +43,21 @@ def _application(source: RunData) -> web.Application:
     def tree(query: Mapping[str, str]) -> Any:
         return source.tree(query["set"], int(query["offset"]))
 
-    application = web.Application(middlewares=[_only_as_localhost])
+    @web.middleware
+    async def only_with_secret(request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Refuse a request without the secret, since every user of the machine can reach a port."""
+        given = request.match_info.get("secret", "").encode("utf-8", "replace")
+        if not secrets.compare_digest(given, secret.encode()):
+            return web.Response(status=403, text="Open the whole address that was printed.")
+        return await handler(request)
+
+    application = web.Application(middlewares=[_only_as_localhost, only_with_secret])
     application.add_routes(
         [
-            web.get("/", show_page),
-            web.get("/api/run", as_json(lambda query: source.overview())),
-            web.get("/api/tasks", as_json(task_rows)),
-            web.get("/api/tree", as_json(tree)),
+            web.get("/{secret}/", show_page),
+            web.get("/{secret}/api/run", as_json(lambda query: source.overview())),
+            web.get("/{secret}/api/tasks", as_json(task_rows)),
+            web.get("/{secret}/api/tree", as_json(tree)),
         ]
     )
     return application
@@ -67,15 +76,16 @@ async def _only_as_localhost(request: web.Request, handler: Handler) -> web.Stre
 
 @contextlib.asynccontextmanager
 async def serving(source: RunData, port: int = 0) -> AsyncIterator[str]:
-    """Run the viewer's server, and yield the page's address."""
-    runner = web.AppRunner(_application(source), access_log=None, shutdown_timeout=1)
+    """Run the viewer's server, and yield the page's address, which holds a new secret."""
+    secret = secrets.token_urlsafe(16)
+    runner = web.AppRunner(_application(source, secret), access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         try:
             await web.TCPSite(runner, _HOSTS[0], port).start()
         except OSError as error:
             raise UsageError(f"Cannot use the port {port}: {error.strerror}.") from None
-        yield f"http://{_HOSTS[0]}:{runner.addresses[0][1]}/"
+        yield f"http://{_HOSTS[0]}:{runner.addresses[0][1]}/{secret}/"
     finally:
         await runner.cleanup()
 

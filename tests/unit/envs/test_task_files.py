@@ -209,3 +209,26 @@ def test_a_runs_columns_hold_for_other_data_too(tiny):
     for out, data in (("held", None), ("other", "t.csv")):
         forkgym.evaluate(model="run", data=data, out=out, quiet=True)
         assert next(forkgym.read_trees(out)).task["answers"] == ["8"]
+
+
+def test_columns_that_datasets_stores_as_json_keep_their_values(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    rows = [{"answer": 7, "stock": {"bolts": 7}}, {"answer": "nuts", "stock": {"nuts": 0}}]
+    Path("set").mkdir()
+    Path("set/train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert read_tasks("hf:./set:train") == rows
+
+
+def test_a_cached_config_is_read_offline(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    Path("sums").mkdir()
+    Path("sums/rows.jsonl").write_text('{"question": "?"}\n')
+    files = [{"split": "test", "path": "rows.jsonl"}]
+    configs = [{"config_name": name, "data_files": files} for name in ("main", "hard")]
+    Path("sums/README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
+    datasets.load_dataset("./sums", "main")
+    (tmp_path / "cache/sums").rename(tmp_path / "cache/own___sums")  # as if from the hub
+    assert read_tasks("hf:own/sums:main") == [{"question": "?", "split": "test"}]

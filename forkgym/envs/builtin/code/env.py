@@ -117,7 +117,8 @@ class Code(Benchmark):
 
     async def respond(self, message: Message) -> str:
         marks = attempts.Marks(self.visible, thorough=self.partial_credit)
-        if (code := problems.last_block(message.content)) is None:
+        code = problems.attempt_in(message.content, self.task["entry_points"])
+        if code is None:
             marks.unloaded = "The reply has no fenced block of code."
         elif self.task["entry_points"]:
             await attempts.run_calls(self.sandbox, self.task, code, marks)
@@ -142,6 +143,7 @@ class Code(Benchmark):
 
     @staticmethod
     def privileged(task: Mapping[str, Any]) -> str:
+        """Give the reference solution, as a note that the policy does not see."""
         return str(Code.oracle(task, ()).content)
 
     @staticmethod

@@ -1,8 +1,9 @@
 """Read programming problems in the layouts of HumanEval, MBPP, APPS and CodeContests."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from forkgym.core.task import Task
 from forkgym.envs.builtin.code import statements
@@ -169,12 +170,42 @@ def fenced(code: str) -> str:
     return f"{fence}python\n{body}\n{fence}"
 
 
-def last_block(reply: str) -> str | None:
-    """The code in a reply's last fenced block, or None if there is no block.
+def attempt_in(reply: str, entry_points: Sequence[str]) -> str | None:
+    """The code of a reply's solution, or None if it has no fenced block.
 
-    The fence's indentation is removed from each line. A block that is left open counts too.
+    A usage example or its output often follows the solution. So this is the last block that defines
+    an entry point or is a function's body; for a program, the last that reads its input. Failing
+    that it is the last block of Python, or the last of all.
     """
-    block: list[str] | None = None
+    blocks = _blocks(reply)
+    python = [block for block in blocks if block.language.startswith("py")]
+    if entry_points:
+        names = "|".join(map(re.escape, entry_points))
+        definition = rf"\b(?:def|class) (?:{names})\b|(?m:^(?:{names}) *=)"
+        indented_body = r"\A\n*[ \t]+(?=\S)[\s\S]*\breturn\b"
+        mark = f"{definition}|{indented_body}"
+    else:
+        mark = r"\binput\b|\bstdin\b|\bopen\(0"
+    may_be_python = [block for block in blocks if block.language[:2] in ("py", "")]
+    solutions = [block for block in may_be_python if re.search(mark, block.code)]
+    candidates = solutions or python or blocks
+    return candidates[-1].code if candidates else None
+
+
+class _Block(NamedTuple):
+    """A fenced block of a reply."""
+
+    language: str
+    lines: list[str]
+
+    @property
+    def code(self) -> str:
+        return "\n".join(self.lines) + "\n"
+
+
+def _blocks(reply: str) -> list[_Block]:
+    """A reply's fenced blocks, without their fence's indentation. One left open counts too."""
+    blocks: list[_Block] = []
     fence, indent = "", 0
     for line in re.split(r"\r?\n", reply):
         if not fence:
@@ -183,15 +214,16 @@ def last_block(reply: str) -> str | None:
             # A fence in the middle of a line opens a block only if at most a language follows.
             info = r"[\w+#.-]*" if follows_text else r"[^`]*"
             if marks and re.fullmatch(info, after.strip()):
-                block, fence = [], marks
+                blocks.append(_Block(after.strip().lower(), []))
+                fence = marks
                 indent = 0 if follows_text else len(before)
         elif re.match(rf"[ \t]{{0,{indent + 3}}}{fence}", line):
             fence = ""
-        elif block is not None:
+        else:
             # The closing fence may stand at the end of the last line of code.
             if line.rstrip().endswith(fence) and not line.strip().startswith((fence, "#")):
                 line = line.rstrip().removesuffix(fence)
                 fence = ""
             line_indent = len(line) - len(line.lstrip())
-            block.append(line[min(indent, line_indent) :])
-    return None if block is None else "\n".join(block) + "\n"
+            blocks[-1].lines.append(line[min(indent, line_indent) :])
+    return blocks

@@ -90,11 +90,14 @@ def boxes(text: str) -> list[list[str]]:
         end = match.end() if unbraced else _closed(text, match.end())
         if end > len(text):  # the box is never closed
             return [*rows, [""]]
+        content = unbraced or text[match.end() : end - 1].strip()
+        if not content.strip(". "):  # a mention of the format, as in "I put it in \boxed{}"
+            continue
         is_hedge = re.search(r"\bor\b", gap) and not re.search(r"\.\s|\n", gap)
         continues_row = rows and (is_hedge or _BETWEEN_BOXES.fullmatch(gap))
         if not continues_row:
             rows.append([])
-        rows[-1].append(unbraced or text[match.end() : end - 1].strip())
+        rows[-1].append(content)
     return rows
 
 
@@ -122,7 +125,7 @@ def _is_bare_value(line: str) -> bool:
 
 
 def _value(text: str) -> str | None:
-    """A value as LaTeX, or None if it is too long, has unbalanced braces or lists numbers."""
+    """A value as LaTeX, or None if it is too long, has unbalanced braces, or is several numbers."""
     steps = (_DEPTH_CHANGE.get(sign, 0) for sign in _BRACE.findall(text))
     depths = [0, *itertools.accumulate(steps)]
     is_balanced = min(depths) == 0 and depths[-1] == 0
@@ -130,4 +133,11 @@ def _value(text: str) -> str | None:
         return None
     value = as_latex(text.strip().rstrip("."))
     is_list = re.fullmatch(r"-?[\d.]+(?: -?[\d.]+)+", value)
-    return None if is_list else value
+    return None if is_list or _equates_unequal_numbers(value) else value
+
+
+def _equates_unequal_numbers(value: str) -> bool:
+    """Whether a value is an equation such as `17 = 18`, of which math-verify reads one side."""
+    sides = [side.strip() for side in value.split("=")]
+    numbers = {float(side) for side in sides if re.fullmatch(r"-?\d+(?:\.\d+)?", side)}
+    return len(numbers) > 1

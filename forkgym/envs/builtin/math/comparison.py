@@ -29,11 +29,9 @@ def comparable(given: str, answer: str, question: str) -> str | None:
 def _is_unworked(given: str, answer: str, question: str) -> bool:
     """Whether the given answer leaves the work to the checker, which finds `3 * 6` equal to 18."""
     given = given.rpartition("=")[2].strip()
-    if re.fullmatch(r"-?[\d.]+", given):
+    if re.fullmatch(r"-?[\d.]+ ?(?:\\?%|\^\{?\\circ\}?)?", given):
         return False
-    bare_question, bare_given, bare_answer = (
-        re.sub(r"[\s{}]", "", as_latex(text)) for text in (question, given, answer)
-    )
+    bare_question, bare_given, bare_answer = map(_without_layout, (question, given, answer))
     is_copied = bare_given != bare_answer and bare_given in bare_question
     if is_copied and not _is_reduced(given):
         return True
@@ -41,6 +39,12 @@ def _is_unworked(given: str, answer: str, question: str) -> bool:
     figure = re.sub(r"\s*(?:\\cdot|\\times|\*)\s*10\^\{?-?\d+\}?$", "", given)
     is_number = re.fullmatch(r"-?(?:[\d./]+|\\[dt]?frac\{\d+\}\{\d+\})", answer)
     return bool(is_number and _OPERATION.search(figure))
+
+
+def _without_layout(text: str) -> str:
+    """A text as LaTeX, without what only changes how it is printed."""
+    latex = re.sub(r"\\[dt]frac", r"\\frac", as_latex(text))
+    return re.sub(r"[\s{}]|\\(?:left|right|displaystyle|[,;!])", "", latex)
 
 
 def same_text(answer: str, given: str) -> bool:

@@ -1,6 +1,7 @@
 """`forkgym/Math-v0`: maths problems, with Python as a tool."""
 
 import random
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -106,6 +107,10 @@ class Math(Benchmark, ToolEnv):
 
     async def score(self, answer: str) -> float:
         given = answers.stated(answer)
+        expects_list = all("," in as_latex(right) for right in self.task["answers"])
+        if given and expects_list and "," not in given:
+            # `100,200` was read as one number with a separator of thousands.
+            given = answers.stated(re.sub(r"(?<=\d),(?=\d)", ", ", answer))
         self.add_details(answer=given)
         if not given:
             return 0.0
@@ -127,6 +132,7 @@ class Math(Benchmark, ToolEnv):
 
     @staticmethod
     def privileged(task: Mapping[str, Any]) -> str:
+        """Give the answer, as a note that the policy does not see."""
         return f"The answer is {task['answers'][0]}."
 
     @staticmethod

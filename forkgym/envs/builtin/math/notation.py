@@ -6,9 +6,13 @@ import unicodedata
 FUNCTIONS = "sqrt|sin|cos|tan|log|ln|exp|pi"
 NOT_WORDS = f"{FUNCTIONS}|abcd?|xyz|pqr"
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_FRACTIONS = "(?:half|third|quarter)"
+_SMALL_NUMBERS = "(?:one|two|three|four|five|six|seven|eight|nine|ten)"
 HEDGE = re.compile(
     r"\b(?:n?or|not|maybe|perhaps|between|at (?:least|most)|(?:more|less) than|(?:ov|und)er(?= \d)"
-    r"|dozen|squared|cubed|factorial|halves|thirds|fourths|fifths|tenths)\b|n't\b"
+    r"|dozen|squared|cubed|factorial|halves|thirds|fourths|fifths|tenths"
+    rf"|and (?:a|one)[ -]{_FRACTIONS}|(?:plus|minus|times|divided by) {_SMALL_NUMBERS})\b|n't\b"
+    rf"|\b(?:{_FRACTIONS}|twice|double|triple|root)(?: of)? (?=[\d$\\])"
 )
 """Words that make the number beside them something other than the answer."""
 
@@ -67,5 +71,7 @@ def _without_units(text: str) -> tuple[str, int]:
     units = found["units"].lower()
     if HEDGE.search(units):
         return text, 0
+    if found["units"].strip() == "k":  # a capital K is kelvin
+        return found["value"].strip(), SCALES["thousand"]
     scale = sum(SCALES.get(word.rstrip("s"), 0) for word in re.findall("[a-z]+", units))
     return found["value"].strip(), scale

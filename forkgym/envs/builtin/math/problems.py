@@ -38,13 +38,9 @@ def _expected(row: Task, value: object) -> str:
         text = marked[-1].strip()
     elif rows := answers.boxes(text):
         text = ", ".join(dict.fromkeys(box for boxes in rows for box in boxes))
-    separator, bare = fields.separator(row), text.strip(" $%\u20ac\u00a3\u00a0")
-    decimals = r"\d+" if separator == ";" else r"\d\d?"
-    if separator and re.fullmatch(rf"-?[\d.]+,{decimals}(?: \w+)?", bare):
-        raise ValueError(
-            f"the answer {text} may have a decimal comma or be a list. Write a number with a "
-            "decimal point and no grouping, and a list with a space after each comma"
-        )
+    separator = fields.separator(row)
+    if separator:
+        _refuse_local_notation(text, separator)
     is_error_or_trailing_minus = re.fullmatch(r"#[A-Z/0]+[!?]?|[\d.,]+-", text)
     is_bracketed_number = separator and re.fullmatch(r"\([\d.]+\)", text)
     if is_error_or_trailing_minus or is_bracketed_number:
@@ -62,3 +58,22 @@ def _expected(row: Task, value: object) -> str:
         )
     # Words are marked as text, so that a stored task is accepted when it is read again.
     return f"\\text{{{latex}}}" if answers.has_words(latex) else latex
+
+
+def _refuse_local_notation(text: str, separator: str) -> None:
+    """Refuse a table's number that means something else where the decimal mark is a comma.
+
+    Spreadsheets of such countries put semicolons between cells, but not in every format.
+    """
+    number = re.sub(r" \w+$", "", text.strip(" $%\u20ac\u00a3\u00a0"))
+    has_thousands = separator != ";" and re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", number)
+    if re.fullmatch(r"-?[\d.]+,\d+", number) and not has_thousands:
+        raise ValueError(
+            f"the answer {text} may have a decimal comma or be a list. Write a number with a "
+            "decimal point and no grouping, and a list with a space after each comma"
+        )
+    if separator == ";" and re.fullmatch(r"-?[1-9]\d{0,2}(?:\.\d{3})+", number):
+        raise ValueError(
+            f"the point in the answer {text} may group thousands. Write a whole number without "
+            "it, and a decimal with a further 0 at its end"
+        )

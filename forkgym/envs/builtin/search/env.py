@@ -108,15 +108,21 @@ class Search(Searching):
 
     def score(self, answer: str) -> Score:
         answers = self.task["answers"]
-        scores = {
+        self.add_details(**self._scores(answer, answers))
+        # The official scores drop all punctuation, and so take 15 for 1.5. They are only reported.
+        signed = [scoring.with_signs_kept(each) for each in answers]
+        strict = self._scores(scoring.with_signs_kept(answer), signed)
+        return {"success": strict["exact_match"] == 1, self.metric: strict[self.metric]}
+
+    def _scores(self, answer: str, answers: Sequence[str]) -> dict[str, float]:
+        return {
             "exact_match": float(scoring.exact_match(answer, answers)),
             "f1": scoring.word_f1(answer, answers, strict_yes_no=self.task["strict_yes_no"]),
         }
-        self.add_details(**scores)
-        return {"success": scores["exact_match"] == 1, self.metric: scores[self.metric]}
 
     @staticmethod
     def privileged(task: Mapping[str, Any]) -> str:
+        """Give the answer and its sources, as a note that the policy does not see."""
         titles = ", ".join(dict.fromkeys(title for title, _ in task["support"]))
         return f"The answer is {task['answers'][0]}." + (f" See {titles}." if titles else "")
 

@@ -15,7 +15,8 @@ _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 _VERDICTS = ("yes", "no", "noanswer")
 _BULLET = re.compile(r"^\s*(?:[-*\u2022]|\d{1,3}[.)])\s+")
-_SIGNIFICANT = re.compile(r"(?<=[\w+])[+#]|(?<=\d)\.(?=\d)|^-(?=\d)")
+_SIGNIFICANT = re.compile(r"(?<=[\w+])[+#]|(?<=\d)[./:](?=\d)|(?<![^\s($])[-.](?=\d)")
+"""Signs that change a name's meaning: C++ is not C, 1.5 is not 15, and -5 is not 5."""
 _TO_FULL_WIDTH = 0xFEE0
 """The distance from an ASCII sign to its full-width form, which `normal` does not remove."""
 _MAX_RUN = 8
@@ -56,10 +57,15 @@ def word_f1(given: str, answers: Sequence[str], *, strict_yes_no: bool) -> float
 def name_key(name: str) -> str:
     """Normalise a name as `normal` does, and also drop its typographic quotes.
 
-    Signs that change a name's meaning are kept, so that C++ is not C, and 1.5 is not 15.
+    Signs that change a name's meaning are kept.
     """
     name = re.sub("[\u2018\u2019\u201c\u201d]", "", unicodedata.normalize("NFKC", name)).strip()
-    return normal(_SIGNIFICANT.sub(lambda sign: chr(_TO_FULL_WIDTH + ord(sign[0])), name))
+    return normal(with_signs_kept(name))
+
+
+def with_signs_kept(text: str) -> str:
+    """Rewrite the signs that change a text's meaning, so that `normal` does not remove them."""
+    return _SIGNIFICANT.sub(lambda sign: chr(_TO_FULL_WIDTH + ord(sign[0])), text)
 
 
 def set_scores(reply: str, entities: Sequence[Sequence[str]]) -> dict[str, float]:

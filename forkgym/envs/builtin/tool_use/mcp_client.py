@@ -160,9 +160,9 @@ class Connection:
                 return "it took too long.", True
             return str(error), True
         parts = [_text(part) for part in result.content]
-        has_text = any(part.type == "text" for part in result.content)
-        if not has_text and result.structured_content is not None:
-            parts += [json.dumps(result.structured_content, ensure_ascii=False)]
+        structured = result.structured_content
+        if structured is not None and not _is_repeated_in(parts, structured):
+            parts = [*filter(None, parts), json.dumps(structured, ensure_ascii=False)]
         return "\n".join(parts), bool(result.is_error)
 
     async def close(self) -> None:
@@ -176,6 +176,26 @@ def _is_lost(error: Exception) -> bool:
 
     kinds = (ConnectionClosedError, SessionNotFoundError)
     return isinstance(error, kinds) or str(error).startswith(_LOST)
+
+
+def _is_repeated_in(texts: list[str], structured: Any) -> bool:
+    """Whether a result's texts say all that its structured content does, as the protocol advises.
+
+    The Python SDK wraps a value that is no object as `{"result": value}`, and gives each item of a
+    list a text of its own.
+    """
+    values = []
+    for text in texts:
+        try:
+            values.append(json.loads(text))
+        except (ValueError, RecursionError):
+            values.append(text)
+    if structured in values:
+        return True
+    if not isinstance(structured, dict) or structured.keys() != {"result"}:
+        return False
+    inner = structured["result"]
+    return inner in texts or inner in values or inner in (texts, values)
 
 
 def _text(part: Any) -> str:
