@@ -33,10 +33,10 @@ def test_every_script_solves_its_task():
 def test_the_reward_is_raw_however_long_it_takes(env):
     waits = ["scroll('top')"] * 12  # past the page's own limit of ten seconds
     assert kit.episode(env, task("click-test-2"), *waits, "click(1)")[-1][1:3] == (1, True)
-    assert kit.episode(env, task("click-test-2"), "click(2)")[-1][1:3] == (-1, True)
-    env.negative_rewards = False
     (step,) = kit.episode(env, task("click-test-2"), "click(2)\nclick(1)")
     assert (step[1], step[4]["success"], step[4]["details"]["raw_reward"]) == (0, False, -1)
+    env.negative_rewards = True
+    assert kit.episode(env, task("click-test-2"), "click(2)")[-1][1:3] == (-1, True)
 
 
 def test_a_page_with_timers_replays_exactly(env):

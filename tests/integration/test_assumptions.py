@@ -7,19 +7,21 @@ from pathlib import Path
 import gymnasium
 import pytest
 from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 import forkgym
 from forkgym import EnvError, Message
 from forkgym.agents.rendering.renderer import Renderer
 from forkgym.agents.settings import Chat
 from forkgym.core.concurrency import run_sync
-from forkgym.envs import MCP
+from forkgym.envs import MCP, OpenEnv
 from forkgym.envs.chat_model import ChatModel
 from forkgym.envs.registry import env_factory
 from tests.support import kit
 from tests.support.envs import Counter
 from tests.support.faulty_server import chat, serve
 
+OUTAGE = json.dumps({"jsonrpc": "2.0", "id": None, "error": {"code": -32603, "message": "Down"}})
 VLLM = [{"id": "m", "owned_by": "vllm"}]
 
 
@@ -111,6 +113,8 @@ def mcp_result(call):
     "fault",
     [
         {"status": 502},
+        {"status": 500, "text": OUTAGE, "content_type": "application/json"},
+        {"status": 429, "text": OUTAGE, "content_type": "application/json"},
         {"text": "{", "content_type": "application/json"},
         {"text": "<p>", "content_type": "text/html"},
         {"text": "", "content_type": "text/event-stream"},
@@ -153,3 +157,31 @@ def test_a_judges_content_may_be_a_list_of_parts():
 
 def test_completion_finds_the_names_that_load_on_first_use():
     assert set(forkgym.__all__) <= set(dir(forkgym))
+
+
+def test_an_openenv_server_that_fails_to_list_its_tools_is_an_error():
+    async def schema(request):
+        return web.json_response({"action": {"properties": {"tool_name": {}, "arguments": {}}}})
+
+    async def session(request):
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
+        async for frame in socket:
+            if frame.json()["type"] == "close":
+                break
+            seen = {"tools": [], "metadata": {"error": "Client failed to connect"}}
+            await socket.send_json({"type": "observation", "data": {"observation": seen}})
+        return socket
+
+    async def start_an_episode():
+        application = web.Application()
+        application.add_routes([web.get("/schema", schema), web.get("/ws", session)])
+        async with TestServer(application) as server:
+            env = OpenEnv(url=str(server.make_url("")))
+            try:
+                await env.areset(options={"task": {"job": 1}})
+            finally:
+                await env.aclose()
+
+    with pytest.raises(EnvError, match="did not list its tools: Client failed"):
+        run_sync(start_an_episode())

@@ -21,6 +21,7 @@ from forkgym.core.errors import PolicyError
 from forkgym.envs import Directory, read_tasks
 from forkgym.harness.rollout.capture.server import Endpoint
 from tests.support import kit
+from tests.support.faulty_server import serve
 from tests.support.stored_runs import assert_no_credit
 
 EXAMPLES = kit.ROOT / "examples/agents"
@@ -75,6 +76,17 @@ def test_a_finished_episodes_server_is_freed(monkeypatch):
     assert evaluate(agent)[0]["mean_reward"] == 1
     gc.collect()
     assert [endpoint() for endpoint in endpoints] == [None]
+
+
+def test_a_function_reaches_its_endpoint_past_a_proxy(monkeypatch):
+    async def agent(task, base_url):
+        return float((await asker(base_url)(user("Hello"))).content == "<Hello>")
+
+    with serve(lambda *_: (403, "not through me")) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.removesuffix("/v1"))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "localhost")
+        assert evaluate(agent)[0]["mean_reward"] == 1
 
 
 COMMAND = [sys.executable, str(EXAMPLES / "plain.py")]

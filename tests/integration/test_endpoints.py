@@ -341,3 +341,13 @@ def test_a_suite_is_one_table_under_one_cap():
     assert json.loads(Path("suite/summary.json").read_text())["spent"] == 24
     with pytest.raises(UsageError, match="takes no --model"):
         forkgym.evaluate("s.toml", model="x")
+
+
+def test_one_folder_never_mixes_the_answers_of_two_servers():
+    with serve(model) as first, serve(model) as second:
+        summary = evaluate(first, limit=2)
+        with pytest.raises(UsageError, match="base_url was"):
+            evaluate(second, limit=2)
+        config = Path("run/config.toml")
+        config.write_text(config.read_text().replace(first, second))
+        assert evaluate(second, limit=2)["success_rate"] == summary["success_rate"]

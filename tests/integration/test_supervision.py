@@ -410,3 +410,10 @@ def test_a_table_teaches_what_the_same_chats_do(tiny, caplog):
     same = chats({"messages": [CHAT[0] | {"role": "developer"}, ASK, YES]})
     assert learnt(tiny, "chats.csv", columns={"prompt": "question"}) == learnt(tiny, same)
     assert "2 rows of" in caplog.text
+
+
+@pytest.mark.parametrize("flag", [{"loss": False}, {"loss_mask": 0}, {"step_loss_mask": 0}])
+def test_another_trainers_flag_leaves_a_reply_out(flag):
+    wrong = {"role": "assistant", "content": "No!"} | flag
+    tree = read_chat(forkgym.Task(messages=[ASK, wrong, ASK, YES]))
+    assert [turn.message.content for turn in tree.turns()] == [YES["content"]]

@@ -135,6 +135,10 @@ class OpenEnv(Bridge):
             if self.dialect.lists_tools:
                 answer = await self.link.ask("step", {"type": "list_tools"})
                 listed = answer["observation"]["tools"]
+                # OpenEnv reports a failure here as an observation without tools.
+                about = answer.get("metadata") or answer["observation"].get("metadata") or {}
+                if about.get("error") and not listed:
+                    raise EnvError(f"The server did not list its tools: {about['error']!s:.200}")
             self.tools = self.dialect.tools(listed)
             return first
 

@@ -142,14 +142,16 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
     ]
     if now["model"].startswith(OBJECT):
         changes.append("the model is a Python object, which may have changed")
+    # Two servers can give different models the same name. Training checks the weights themselves.
+    if kind == "eval" and before.get("base_url") != now.get("base_url"):
+        changes.append(
+            f"base_url was {before.get('base_url')!r} and is {now.get('base_url')!r} (if the same "
+            "server has moved, change it in the run's config.toml)"
+        )
     if changes and has_results():
         raise UsageError(
             f"{folder} holds a run with other settings: {'; '.join(changes)}. Give another --out, "
             "or the same settings to resume it."
-        )
-    if not changes and now["backend"] == "openai" and before.get("base_url") != now.get("base_url"):
-        log.warning(
-            "Warning: the results in %s so far came from %s.", folder, before.get("base_url")
         )
     return not changes
 

@@ -103,6 +103,7 @@ class Connection:
         http = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx2.Timeout(server.timeout, read=None),
+            event_hooks={"response": [_disregard_body_of_outage]},
         )
         transport = streamable_http_client(
             server.url, http_client=await stack.enter_async_context(http)
@@ -168,6 +169,15 @@ class Connection:
     async def close(self) -> None:
         self._closing.set()
         await self._owner
+
+
+async def _disregard_body_of_outage(response: Any) -> None:
+    """Make the SDK report an overloaded or failing server as a fault of the transport.
+
+    It would pass a JSON-RPC error in such a response's body on as the answer to the model's call.
+    """
+    if response.status_code >= 500 or response.status_code in (408, 429):
+        response.headers["content-type"] = "text/plain"
 
 
 def _is_lost(error: Exception) -> bool:

@@ -28,6 +28,15 @@ class CrashAfterRefusal(EnvError):
     """The agent failed, and a refused call may have been the cause."""
 
 
+def _proxy_exemption() -> dict[str, str]:
+    """The variables that keep an agent's calls to its endpoint away from any proxy."""
+    exempt = os.getenv("no_proxy") or os.getenv("NO_PROXY") or ""
+    hosts = [host.strip() for host in exempt.split(",") if host.strip()]
+    if "*" not in hosts and "127.0.0.1" not in hosts:
+        hosts.append("127.0.0.1")
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts))
+
+
 @dataclass
 class Function:
     """Runs an agent that is a Python function of a task and a base URL.
@@ -48,6 +57,8 @@ class Function:
             ) from None
 
     async def __call__(self, task: Task, base_url: str) -> Any:
+        # The agent's client runs in this process, and reads these variables when it is made.
+        os.environ.update(_proxy_exemption())
         with only_own_endpoint(base_url):
             return await self._play(task, base_url)
 
@@ -101,9 +112,7 @@ class Command:
             raise UsageError(f"agent: there is no program {program!r} to run. {hint}")
 
     async def __call__(self, task: Task, base_url: str) -> Any:
-        unproxied = os.getenv("no_proxy") or os.getenv("NO_PROXY")
-        direct = f"{unproxied},127.0.0.1" if unproxied else "127.0.0.1"
-        variables = os.environ | {"no_proxy": direct, "NO_PROXY": direct}
+        variables = os.environ | _proxy_exemption()
         variables |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), base_url)
         variables["OPENAI_API_KEY"] = os.getenv("OPENAI_API_KEY") or "none"
         words = [word.replace("{base_url}", base_url) for word in self.words]

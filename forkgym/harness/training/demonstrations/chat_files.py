@@ -16,6 +16,8 @@ from forkgym.envs.data.rows import is_arrow, read_rows
 log = logging.getLogger(__name__)
 
 _ROLES = {"developer": "system", "function": "tool"}
+_LOSS_FLAGS = ("weight", "loss", "loss_mask", "step_loss_mask", "train", "training")
+"""The keys by which trainers mark a message as one to learn, or not."""
 _UNREAD = ("function_call", "refusal", "audio")
 
 
@@ -96,11 +98,19 @@ def _messages(row: Task) -> list[tuple[Message, bool]]:
         given = _listed(row["system"], "system") + given
     found = [(Message.from_dict(each), False) for each in given]
     for each in learnt:
-        if (weight := each.get("weight")) not in (None, 0, 1):
-            raise ValueError(f"a message's weight must be 0 or 1, not {weight!r:.40}")
         message = Message.from_dict(each)
-        found.append((message, message.role == "assistant" and weight != 0))
+        is_wanted = _is_to_be_learnt(each)
+        found.append((message, message.role == "assistant" and is_wanted))
     return found
+
+
+def _is_to_be_learnt(message: Mapping[str, Any]) -> bool:
+    """Whether none of a message's flags leaves it out of the loss."""
+    flags = {key: message[key] for key in _LOSS_FLAGS if message.get(key) is not None}
+    for key, value in flags.items():
+        if value not in (0, 1):
+            raise ValueError(f"a message's {key} must be 0 or 1, not {value!r:.40}")
+    return all(flags.values())
 
 
 def _listed(value: Any, role: str) -> list[dict[str, Any]]:

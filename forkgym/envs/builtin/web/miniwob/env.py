@@ -61,7 +61,7 @@ class MiniWoB(Browsing):
         self,
         *,
         kinds: Annotated[Sequence[str], Field(min_length=1)] | None = None,
-        negative_rewards: bool = True,
+        negative_rewards: bool = False,
         chromium: str | os.PathLike[str] | None = None,
         window: PositiveInt = 80,
         train_seeds: PositiveInt = 100,
@@ -72,7 +72,8 @@ class MiniWoB(Browsing):
         Args:
             kinds: The names of the tasks, such as `click-button`. The default is all that are not
                 in `UNSOLVABLE`.
-            negative_rewards: Whether a page's negative reward is paid. If not, it becomes 0.
+            negative_rewards: Whether a page's negative reward is paid. By default it becomes 0,
+                since giving up earns 0, and would otherwise pay better than a wrong try.
             chromium: The browser's program. The default is `$FORKGYM_CHROMIUM`, or one on `PATH`.
             window: How many lines of a page are shown at once.
             train_seeds: The number of training seeds for each kind. They count from 1,000,000.
