@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 
 _IS_MAIN = re.compile("__name__ == '__main__'|'__main__' == __name__")
+_IS_NOT_MAIN = re.compile("__name__ != '__main__'|'__main__' != __name__")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -75,6 +76,8 @@ def _as_main(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     for node in body:
         if isinstance(node, ast.If) and _IS_MAIN.search(ast.unparse(node.test)):
             yield from node.body
+        elif isinstance(node, ast.If) and _IS_NOT_MAIN.fullmatch(ast.unparse(node.test)):
+            yield from node.orelse
         else:
             yield node
 
