@@ -35,12 +35,16 @@ class Counter(forkgym.ToolEnv):
         return self.count
 
 
+async def begin(task):
+    return Counter(), task
+
+
 def play(episodes, turns):
     async def run():
         policy = ScriptedPolicy(lambda task, messages: "add(amount=1)")
         tasks = [forkgym.Task(id=number) for number in range(episodes // 8)]
         budgets = Budgets(max_turns=turns)
-        async with Rollouts(lambda task: (Counter(), task), policy, budgets, 0) as rollouts:
+        async with Rollouts(begin, policy, budgets, 0) as rollouts:
             return await Flat(episodes=8)(tasks, rollouts)
 
     trees = asyncio.run(run())

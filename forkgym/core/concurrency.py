@@ -21,11 +21,16 @@ from forkgym.core.errors import EnvError, UsageError
 T = TypeVar("T")
 _LOOP_THREAD = "forkgym-loop"
 _HELD = "its thread is still held by a call that timed out"
+_BLOCKED_SECONDS = 10.0
 _starting = threading.Lock()
 
 
 class DeadlineError(EnvError):
     """A call ran past its deadline."""
+
+
+class HeldError(EnvError):
+    """A call never started, because an earlier one on its thread ran past its deadline."""
 
 
 @cache
@@ -57,8 +62,12 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         task = _wait(ended)
     except KeyboardInterrupt:
+        heard = threading.Event()
         loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-        _wait(ended)
+        loop.call_soon_threadsafe(heard.set)
+        # An async method that blocks holds the loop, which then cannot clean up.
+        if heard.wait(_BLOCKED_SECONDS):
+            _wait(ended)
         raise
     return task.result()
 
@@ -211,7 +220,7 @@ class Worker:
             self._thread.start()
             weakref.finalize(self, self._jobs.put, None)
         if self.stuck and timeout is not None:
-            raise EnvError(_HELD)
+            raise HeldError(_HELD)
         loop = asyncio.get_running_loop()
         job = _Job(call, loop.create_future())
         self._jobs.put(job)
@@ -231,7 +240,7 @@ class Worker:
         elapsed = time.monotonic() - job.started if job.started else 0
         left = timeout - elapsed
         if self.stuck:
-            job.settle(None, EnvError(_HELD))
+            job.settle(None, HeldError(_HELD))
         elif left > 0:
             job.timer = job.future.get_loop().call_later(left, self._watch, job, timeout)
         else:

@@ -17,6 +17,10 @@ class EnvError(ForkgymError):
     """The environment's infrastructure failed. The episode is counted apart and never scored."""
 
 
+class CrashError(EnvError):
+    """The user's code broke on a reply of the model. A run scores the episode as a failure."""
+
+
 class PolicyError(ForkgymError):
     """A model call failed after its retries. The episode is counted apart and never scored."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from forkgym.core.errors import EnvError
+from forkgym.core.errors import CrashError
 
 MAX_REWARD = 1e12
 """The largest size of a reward. Far beyond it, a variance or a gradient's norm overflows."""
@@ -19,7 +19,7 @@ def read_score(score: Any) -> tuple[dict[str, float], bool]:
     if not isinstance(score, Mapping):
         return {"score": read_reward(score, "score")}, bool(score >= 1)
     if score.get("success") not in (True, False):
-        raise EnvError("A score with named parts needs a 'success' entry, true or false.")
+        raise CrashError("A score with named parts needs a 'success' entry, true or false.")
     parts = {name: amount for name, amount in score.items() if name != "success"}
     parts = parts or {"score": score["success"]}  # without parts, success is the reward
     rewards = {name: read_reward(amount, name) for name, amount in parts.items()}
@@ -27,11 +27,11 @@ def read_score(score: Any) -> tuple[dict[str, float], bool]:
 
 
 def read_reward(amount: object, name: str) -> float:
-    """Convert a reward to a float. Raises `EnvError` unless it is a number within `MAX_REWARD`."""
+    """Convert a reward to a float, or raise `CrashError` if it is no number within `MAX_REWARD`."""
     with contextlib.suppress(OverflowError):
         if isinstance(amount, numbers.Real | np.bool_) and abs(float(amount)) <= MAX_REWARD:
             return float(amount)
-    raise EnvError(
+    raise CrashError(
         f"The reward {name!r} must be a finite number, within {MAX_REWARD:g} of 0, not "
         f"{amount!r:.80}."
     )

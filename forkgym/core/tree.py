@@ -92,7 +92,7 @@ class Turn:
     terminated: bool = False
     truncated: bool = False
     reason: str | None = None
-    """Why the episode was cut short."""
+    """Why the episode was cut short, or why it ended without a grade."""
     success: bool | None = None
     error: str | None = None
     """What went wrong in the infrastructure. Such an episode has no score."""
@@ -260,6 +260,18 @@ class Episode:
     @property
     def success(self) -> bool:
         return bool(self.last.success)
+
+    @property
+    def crash(self) -> str | None:
+        """What went wrong, if the user's code raised or overran on a reply and so gave no grade.
+
+        Unlike an error, such an episode is scored, as a failure.
+        """
+        if self.last.reason == "score_timeout":
+            return "The environment's score timed out."
+        if self.last.reason == "crash":
+            return str(self.last.details.get("crash", "The environment crashed."))
+        return None
 
     @property
     def forked(self) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 
 import gymnasium
 
-from forkgym.core.concurrency import Worker
-from forkgym.core.errors import EnvError, ForkgymError, UsageError
+from forkgym.core.concurrency import DeadlineError, Worker
+from forkgym.core.crashes import error_for
+from forkgym.core.errors import CrashError, EnvError, ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolSchema, observation_text
 from forkgym.core.rewards import MAX_REWARD
@@ -73,13 +74,32 @@ class Driver:
         return self.last
 
     async def step(self, message: Message) -> StepResult:
-        """Step the environment with a reply, and check what it returns."""
+        """Step the environment with a reply, and check what it returns.
+
+        If the reply crashes or hangs the environment, the result ends the episode as a failure. An
+        outage raises `EnvError`.
+        """
         assert self.last is not None
+        try:
+            self.last = await self._step(message, self.last)
+        except CrashError as error:
+            self.last = StepResult(
+                messages=(),
+                tools=self.last.tools,
+                state_key=digest(self.last.state_key, "crash"),
+                terminated=True,
+                reason="crash",
+                success=False,
+                details={"crash": str(error)},
+            )
+        return self.last
+
+    async def _step(self, message: Message, last: StepResult) -> StepResult:
         text = message.text or message.content
         if self._direct:
             step = await self._direct.astep(message)
         else:
-            step = await self._call(self.env.step, Reply.of(message))
+            step = await self._step_on_thread(message)
         try:
             observation, reward, terminated, truncated, info = step
             reward = float(reward)
@@ -87,17 +107,17 @@ class Driver:
         except (TypeError, ValueError, AttributeError, OverflowError) as error:
             raise EnvError(f"step did not return Gymnasium's five values: {error}") from error
         if not all(abs(each) <= MAX_REWARD for each in (reward, *rewards.values())):
-            raise EnvError(
+            raise CrashError(
                 f"step returned a reward that is not finite, or beyond {MAX_REWARD:g}: "
                 f"{reward}, {rewards}."
             )
         success = info.get("success", info.get("is_success"))
         if success not in (None, True, False):
             raise EnvError(f"info['success'] must be true or false, not {success!r:.80}.")
-        self.last = StepResult(
+        return StepResult(
             messages=self._messages(observation, info, first=False),
-            tools=list(info.get("tools", self.last.tools) or []),
-            state_key=str(info.get("state_key") or digest(self.last.state_key, text, observation)),
+            tools=list(info.get("tools", last.tools) or []),
+            state_key=str(info.get("state_key") or digest(last.state_key, text, observation)),
             reward=reward,
             rewards=rewards,
             terminated=bool(terminated),
@@ -107,7 +127,14 @@ class Driver:
             # A plain Gymnasium environment may mean anything by "details".
             details=dict(info.get("details") or {}) if isinstance(self.env.unwrapped, Env) else {},
         )
-        return self.last
+
+    async def _step_on_thread(self, message: Message) -> Any:
+        try:
+            return await self._call(self.env.step, Reply.of(message))
+        except DeadlineError as error:
+            if not self._worker.stuck:  # the deadline was not the driver's own
+                raise
+            raise CrashError(f"{type(self.env.unwrapped).__name__}.step failed: {error}") from None
 
     async def close(self) -> None:
         """Close the environment and stop the driver's thread."""
@@ -127,7 +154,7 @@ class Driver:
             raise
         except Exception as error:
             name = type(self.env.unwrapped).__name__
-            raise EnvError(f"{name} failed: {located(error)}") from error
+            raise error_for(error, f"{name} failed: {located(error)}") from error
 
     def _messages(self, seen: object, info: Mapping[str, Any], first: bool) -> tuple[Message, ...]:
         if not isinstance(seen, str):

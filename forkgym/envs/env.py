@@ -10,13 +10,15 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import gymnasium
 
 from forkgym.core.concurrency import DeadlineError, Worker, run_sync
-from forkgym.core.errors import EnvError, ForkgymError, UsageError
+from forkgym.core.crashes import error_for
+from forkgym.core.errors import CrashError, EnvError, ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolSchema, observation_text
 from forkgym.core.rewards import Score, read_reward, read_score
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.syntax.replies import final_answer, parse_reply
 from forkgym.core.task import Task, digest
+from forkgym.envs.class_state import copy_class_state
 from forkgym.envs.data.tasks import TaskSource, as_tasks, find_task, first_split, load_tasks
 from forkgym.envs.forking.forkable import EpisodeState, Forkable, SharedByCopies
 from forkgym.envs.forking.replay_log import Record
@@ -56,6 +58,8 @@ class Env(Forkable):
     """Attributes that copies share. `close` then runs once, for the last copy."""
     timeout: float | None = 60.0
     """Seconds for one call of a method or a tool. None suits methods with their own deadlines."""
+    load_timeout: float | None = 3600.0
+    """Seconds for `load_tasks` and `prepare_tasks`, which may download or index a data set."""
     max_turns: int | None = None
     """The turn limit of a run that sets none itself, for episodes that are long by nature."""
     exclusive = False
@@ -72,10 +76,10 @@ class Env(Forkable):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here and not in `__init__`, which a subclass may override without calling.
         self = super().__new__(cls)
-        self.observation_space = TextSpace()
-        self.action_space = TextSpace()
+        vars(self).update(observation_space=TextSpace(), action_space=TextSpace())
         self._family = SharedByCopies((args, kwargs), cls._source)
         self._worker = Worker()
+        copy_class_state(self, Env)
         return self
 
     def __init__(self) -> None:
@@ -204,7 +208,7 @@ class Env(Forkable):
         try:
             self._running().details.update(json.loads(json.dumps(values, allow_nan=False)))
         except (TypeError, ValueError) as error:
-            raise EnvError(f"Details must be JSON data: {error}.") from None
+            raise CrashError(f"Details must be JSON data: {error}.") from None
 
     def finish(self, answer: str = "") -> None:
         """End the episode with this turn, and have `score` judge `answer`."""
@@ -279,6 +283,44 @@ class Env(Forkable):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
         """The async form of `reset`."""
+        with self._playing():
+            return await self._reset(seed, options)
+
+    async def astep(self, action: Action) -> Step:
+        """The async form of `step`."""
+        with self._playing():
+            return await self._step(action)
+
+    async def afork(self, seed: int | None = None) -> Self:
+        """The async form of `forkgym.fork`, for this environment without its wrappers."""
+        return await afork(self, seed)
+
+    async def aclose(self) -> None:
+        """The async form of `close`. With `shared` attributes, only the last copy runs `close`."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._family.members -= 1
+        self._progress = None
+        if self.shared and self._family.members:
+            return  # copies still use the shared attributes, and their thread
+        try:
+            if self._worker.stuck:
+                self._worker = Worker()
+            overrides_close = inspect.unwrap(type(self).close) is not Env.close
+            if self._is_set_up and overrides_close:
+                self._is_closing = True
+                with self._playing():
+                    await self._hook(self.close)
+        finally:
+            self._is_closing = self._is_set_up = False
+            self._worker.stop()
+
+    # The inside.
+
+    async def _reset(
+        self, seed: int | None, options: dict[str, Any] | None
+    ) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
         self._progress = None
         if self._worker.stuck:
@@ -297,6 +339,7 @@ class Env(Forkable):
         is_replaying = self._record is not None and self._record.replaying
         if self.fork_mode == "replay" and not is_replaying:
             self._record = Record(self.np_random.bit_generator.state, copy.deepcopy(task))
+            self._record.settings = self._assignments()
         self._progress = progress = EpisodeState(task.fingerprint)
         try:
             first = await self._hook(self.start, self.task)
@@ -318,8 +361,7 @@ class Env(Forkable):
             raise UsageError(f"worked_examples must be messages: {error}") from None
         return first, await self._info([*system, *examples, Message("user", first)])
 
-    async def astep(self, action: Action) -> Step:
-        """The async form of `step`."""
+    async def _step(self, action: Action) -> Step:
         progress = self._running()
         if isinstance(action, Reply):
             action = action.message
@@ -355,32 +397,6 @@ class Env(Forkable):
             self._record.events.append((message, step))
         return (*step, info)
 
-    async def afork(self, seed: int | None = None) -> Self:
-        """The async form of `forkgym.fork`, for this environment without its wrappers."""
-        return await afork(self, seed)
-
-    async def aclose(self) -> None:
-        """The async form of `close`. With `shared` attributes, only the last copy runs `close`."""
-        if self._is_closed:
-            return
-        self._is_closed = True
-        self._family.members -= 1
-        self._progress = None
-        if self.shared and self._family.members:
-            return  # copies still use the shared attributes, and their thread
-        try:
-            if self._worker.stuck:
-                self._worker = Worker()
-            overrides_close = inspect.unwrap(type(self).close) is not Env.close
-            if self._is_set_up and overrides_close:
-                self._is_closing = True
-                await self._hook(self.close)
-        finally:
-            self._is_closing = self._is_set_up = False
-            self._worker.stop()
-
-    # The inside.
-
     @property
     def _has_snapshot(self) -> bool:
         return type(self).snapshot is not Env.snapshot
@@ -403,7 +419,7 @@ class Env(Forkable):
         if reply is None and self._running().answer is not None:
             return []
         if not isinstance(reply, str):
-            raise EnvError(f"respond must return text or call finish, but gave {reply!r:.80}.")
+            raise CrashError(f"respond must return text or call finish, but gave {reply!r:.80}.")
         return [Message("user", reply)]
 
     async def _grade(self, answer: str) -> bool:
@@ -429,7 +445,7 @@ class Env(Forkable):
         }
 
     async def _hook(self, method: Callable[..., Any], *args: Any) -> Any:
-        """Run one of the subclass's methods. A failure there is not the model's doing."""
+        """Run one of the subclass's methods, and turn an exception into an `EnvError`."""
         name = f"{type(self).__name__}.{method.__name__}"
         try:
             return await self._worker.call(method, *args, timeout=self.timeout)
@@ -438,7 +454,7 @@ class Env(Forkable):
         except ForkgymError:
             raise
         except Exception as error:
-            raise EnvError(f"{name} failed: {located(error)}") from error
+            raise error_for(error, f"{name} failed: {located(error)}") from error
 
     def _running(self) -> EpisodeState:
         if self._progress is None or self._progress.done:
@@ -449,10 +465,13 @@ class Env(Forkable):
         if isinstance(choice, Task) and choice.prepared:
             return choice
         if isinstance(choice, Mapping):
-            prepared: list[Task] = await self._worker.call(prepare, self, [Task(choice)])
-            return prepared[0]
+            rows = [Task(choice)]
+            tasks: list[Task] = await self._worker.call(
+                prepare, self, rows, timeout=self.load_timeout
+            )
+            return tasks[0]
         if self._family.tasks is None:
-            self._family.tasks = await self._worker.call(prepare, self)
+            self._family.tasks = await self._worker.call(prepare, self, timeout=self.load_timeout)
         tasks = self._family.tasks or []
         if choice is not None:
             return find_task(tasks, choice)

@@ -13,7 +13,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from forkgym.core.messages import Message, well_formed
 from forkgym.core.tree import Episode
 from forkgym.envs.spaces import Reply
+from forkgym.harness.metrics.with_errors import counting_errors
 
+TOKEN_LIMITS = {
+    "turn_tokens": "sampling.max_tokens",
+    "episode_tokens": "max_episode_tokens",
+    "context": "the context's length",
+}
+"""The limit behind each reason for which a reply is cut off."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -70,13 +77,22 @@ def harmless(text: str) -> str:
 
 
 def headline(stats: Mapping[str, Any]) -> str:
-    """One line with the main means and counts of a set of episodes."""
+    """One line with the main means and counts of a set of episodes. Errors count as failures."""
+    words = ["MOSTLY CUT OFF"] if mostly_cut_off(stats) else []
+    stats = counting_errors(stats)
     means = {"reward": "mean_reward", "success": "success_rate", "turns": "mean_turns"}
-    words = [f"{name} {stats[key]:.2f}" for name, key in means.items() if stats[key] is not None]
-    words += [
-        f"{key} {stats[key]}" for key in ("episodes", "forks", "truncated", "errors") if stats[key]
-    ]
+    words += [f"{name} {stats[key]:.2f}" for name, key in means.items() if stats[key] is not None]
+    counts = ("episodes", "forks", "truncated", "errors", "crashes")
+    words += [f"{key} {stats[key]}" for key in counts if stats.get(key)]
+    if "with_errors" in stats:
+        words.append("(counted as failures)")
     return "  ".join(words)
+
+
+def mostly_cut_off(stats: Mapping[str, Any]) -> bool:
+    """Whether a limit on tokens ended most episodes, so that a score measures the limit."""
+    cut_off = sum(stats["truncated_by"].get(reason, 0) for reason in TOKEN_LIMITS)
+    return bool(2 * cut_off > stats["episodes"])
 
 
 def message_lines(message: Message, width: int | None = None) -> str:
@@ -92,7 +108,7 @@ def transcript(episode: Episode) -> str:
     turns = episode.last.lineage()
     task_index = max(len(turns[0].prompt) - 1, 0)  # the task is the first prompt's last message
     messages = episode.last.conversation()[task_index:]
-    ending = episode.last.error or episode.last.reason
+    ending = episode.last.error or episode.crash or episode.last.reason
     result = f"{'reward':>11}: {episode.reward:g}" + (f" ({ending})" if ending else "")
     return "\n".join([*(message_lines(message, 400) for message in messages), result])
 

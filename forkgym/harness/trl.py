@@ -66,7 +66,7 @@ class Factory:
 
     def begin(self, task: Task) -> tuple[Driver, StepResult]:
         """Reset a new environment with a task. A task's episodes start alike, and then diverge."""
-        env, chosen = self.taskset.begin(task)
+        env, chosen = run_sync(self.taskset.begin(task))
         driver = Driver(env)
         try:
             outcome = run_sync(driver.reset(derive_seed(self.seed, task.key) % 2**31, chosen))
@@ -108,11 +108,13 @@ class Episodes:
         self._driver: Driver | None = None
         self._reward: float | None = None
         self._turns_left = 0
+        self._crashed = False
         self._fatal: Exception | None = None
 
     def reset(self, task: int, held_out: bool, **_: Any) -> str:
         self._close()
         example, self._reward, self._fatal = self._factory.example, 0.0, None
+        self._crashed = False
         usual = self._factory.taskset.fitted(Budgets()).max_turns
         self._turns_left = self._factory.max_turns or usual
         try:
@@ -134,6 +136,9 @@ class Episodes:
         except Exception as error:  # TRL would show it to the model, and go on
             self._fatal = error
             return self._fail(error)
+        if outcome.reason == "crash":
+            self._crashed = True
+            log.warning("An episode counts as a failure: %s", outcome.details["crash"])
         self._reward = (self._reward or 0) + outcome.reward
         self._turns_left -= 1
         if outcome.terminated or outcome.truncated or not self._turns_left:
@@ -172,7 +177,12 @@ def forkgym_reward(
 
     An environment's `get_reward` would not do, since it never sees the final answer.
     """
-    return [env._finish(said[-1]) for env, said in zip(environments, completions, strict=True)]
+    rewards = [env._finish(said[-1]) for env, said in zip(environments, completions, strict=True)]
+    # A crash was never graded, and must not escape the penalty for a wrong answer.
+    worst = min([0.0, *(reward for reward in rewards if reward is not None)])
+    return [
+        worst if env._crashed else reward for env, reward in zip(environments, rewards, strict=True)
+    ]
 
 
 def _with_prompt(prompt: list[chat_dicts.Wire], batch: dict[str, Any]) -> dict[str, Any]:

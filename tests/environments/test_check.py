@@ -3,6 +3,7 @@
 import itertools
 import random
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 
@@ -41,7 +42,7 @@ class Forgetful(Quiz):
 
 
 class Global(Quiz):
-    notes = []  # noqa: RUF012
+    notes: ClassVar[list] = []
 
     def start(self, task):
         self.notes.clear()

@@ -302,7 +302,7 @@ def usage():
     return len(own), len(me.net_connections()), len(me.children(recursive=True))
 
 
-def test_an_agent_that_fails_is_one_errored_episode_and_leaves_nothing():
+def test_an_agent_that_fails_loses_one_episode_and_leaves_nothing():
     def script(task, seen):
         if seen[-1].content == "outage":
             raise PolicyError("the server is down")
@@ -313,9 +313,11 @@ def test_an_agent_that_fails_is_one_errored_episode_and_leaves_nothing():
     summary, episodes = evaluate(
         misbehaving, script, [{"fault": f} for f in FAULTS], agent_timeout=5
     )
-    for complaint, episode in zip(FAULTS.values(), episodes, strict=True):
-        assert complaint in episode.last.error if complaint else episode.success
-    assert (summary["errors"], summary["mean_reward"]) == (len(FAULTS) - 1, 1)
+    errors = ("silent", "responses", "image", "outage")
+    for (fault, complaint), episode in zip(FAULTS.items(), episodes, strict=True):
+        found = episode.last.error if fault in errors else episode.crash
+        assert complaint in found if complaint else episode.success
+    assert (summary["errors"], summary["crashes"], summary["mean_reward"]) == (4, 6, 1 / 7)
     assert all(now <= then for now, then in zip(usage(), before, strict=True))
 
 
@@ -329,6 +331,8 @@ open(f"{fault}.pid", "w").write(str(child.pid))
 print("x" * 10**7)
 if fault == "crashes":
     raise ValueError("oops")
+if fault == "outage":
+    sys.exit(75)
 time.sleep(100 * (fault == "hangs"))
 print("done" if fault == "chats" else 1)
 """
@@ -337,11 +341,12 @@ print("done" if fault == "chats" else 1)
 def test_and_so_is_a_command_whose_children_are_ended_too():
     Path("my agent.py").write_text(PROGRAM)
     faults = {"crashes": "status 1: ValueError: oops", "hangs": "agent_timeout", "chats": "'done'"}
-    rows = [{"fault": fault} for fault in (*faults, "none")]
+    rows = [{"fault": fault} for fault in (*faults, "outage", "none")]
     command = f"{sys.executable} 'my agent.py' {{base_url}}"
     _, episodes = evaluate(command, data=rows, agent_timeout=5)
     assert episodes.pop().success
-    assert all(c in e.last.error for c, e in zip(faults.values(), episodes, strict=True))
+    assert "status 75" in episodes.pop().last.error
+    assert all(c in e.crash for c, e in zip(faults.values(), episodes, strict=True))
     for pid in (int(Path(f"{row['fault']}.pid").read_text()) for row in rows):
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 

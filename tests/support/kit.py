@@ -174,11 +174,16 @@ class GivenValues:
         self.metrics |= metrics
 
 
+def beginning(make_env):
+    async def begin(task):
+        return make_env(), task
+
+    return begin
+
+
 def grow(growth, make_env, policy, tasks=({},), seed=0, **budgets):
     async def run():
-        async with Rollouts(
-            lambda task: (make_env(), task), policy, Budgets(**budgets), seed
-        ) as rollouts:
+        async with Rollouts(beginning(make_env), policy, Budgets(**budgets), seed) as rollouts:
             return await growth([Task(task) for task in tasks], rollouts)
 
     return asyncio.run(run())

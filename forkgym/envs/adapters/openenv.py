@@ -212,9 +212,11 @@ class OpenEnv(Bridge):
             self.reward(rest)
         self.add_details(**about["details"])
         if about["terminated"] or about["truncated"]:
-            cut = None
-            if not about["terminated"]:
-                cut = about["reason"] or "environment"
+            cut = about["reason"]
+            if about["terminated"]:
+                self.finish()  # any reason then says why there was no grade
+            else:
+                cut = cut or "environment"
             self.end(about["success"], cut)
         return self._take(about)
 

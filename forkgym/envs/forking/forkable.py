@@ -1,8 +1,10 @@
 """What forking asks of an environment. `forkgym.Env` is the class that provides it."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
 
@@ -10,7 +12,13 @@ from forkgym.core.concurrency import Worker
 from forkgym.core.messages import Message
 from forkgym.core.task import Task
 from forkgym.envs.data.tasks import TaskSource
-from forkgym.envs.forking.replay_log import Record
+from forkgym.envs.forking.replay_log import Assignment, Record
+
+_BOOKKEEPING = {
+    *"spec fork_mode np_random _np_random _np_random_seed _family _worker _progress".split(),
+    *"_record _assigned _is_playing _is_set_up _is_closed _is_closing".split(),
+}
+"""The attributes that forkgym and Gymnasium set, and that a replay therefore sets anew."""
 
 
 @dataclass
@@ -48,6 +56,7 @@ class Forkable(gymnasium.Env[str, str]):
 
     fork_mode: Literal["copy", "replay", "none"]
     shared: Sequence[str]
+    timeout: float | None
     _family: SharedByCopies
     _worker: Worker
     """The thread on which its blocking code runs."""
@@ -55,6 +64,37 @@ class Forkable(gymnasium.Env[str, str]):
     _record: Record | None = None
     """The log of the episode so far, where it forks by replay."""
     _is_set_up = False
+    _is_playing = False
+    _assigned: tuple[str, ...] = ()
+    """The attributes that were set from outside, which the constructor's arguments do not give."""
+
+    if not TYPE_CHECKING:  # hidden from mypy, which would then accept any misspelt attribute
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if not (self._is_playing or name in _BOOKKEEPING or _is_being_made(self)):
+                self._note_assignment(name, value)
+
+    def _note_assignment(self, name: str, value: Any) -> None:
+        """Remember an attribute that was set from outside, so that a replay can set it too."""
+        if name not in self._assigned:
+            self._assigned += (name,)
+        if self._record is not None:
+            self._record.events.append(Assignment.of(name, value))
+
+    def _assignments(self) -> list[Assignment]:
+        """The present values of the attributes that were set from outside."""
+        names = [name for name in self._assigned if hasattr(self, name)]
+        return [Assignment.of(name, getattr(self, name)) for name in names]
+
+    @contextlib.contextmanager
+    def _playing(self) -> Iterator[None]:
+        """Mark the time in which the environment's own methods run. A replay repeats their work."""
+        self._is_playing = True
+        try:
+            yield
+        finally:
+            self._is_playing = False
 
     async def areset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -77,3 +117,15 @@ class Forkable(gymnasium.Env[str, str]):
 
     async def _restore_snapshot(self, snapshot: Mapping[str, Any]) -> None:
         raise NotImplementedError
+
+
+def _is_being_made(env: Forkable) -> bool:
+    """Whether the caller was called, however indirectly, by this environment's constructor."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        is_constructor = code.co_name == "__init__" and code.co_argcount
+        if is_constructor and frame.f_locals.get(code.co_varnames[0]) is env:
+            return True
+        frame = frame.f_back
+    return False

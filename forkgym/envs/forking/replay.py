@@ -1,9 +1,14 @@
 """Rebuild an environment by playing its recorded steps again."""
 
-from forkgym.core.errors import EnvError
+import copy
+
+from forkgym.core.errors import EnvError, ForkError
 from forkgym.envs.forking.forkable import Forkable
-from forkgym.envs.forking.replay_log import Record
+from forkgym.envs.forking.replay_log import Assignment, Record
 from forkgym.envs.forking.seeds import reseed
+from forkgym.envs.maker import Maker
+
+_maker = Maker()
 
 
 async def replay(blank: Forkable, record: Record) -> Forkable:
@@ -12,7 +17,9 @@ async def replay(blank: Forkable, record: Record) -> Forkable:
     Raises `EnvError` if the first observation or any step differs from the record.
     """
     args, kwargs = blank._family.arguments
-    env = type(blank)(*args, **kwargs)
+    env = await _maker.make(lambda: type(blank)(*args, **kwargs), blank.timeout)
+    for assignment in record.settings:
+        _assign(env, assignment)
     env.spec, env.fork_mode = blank.spec, "replay"
     env._family.source, env._family.tasks = blank._family.source, blank._family.tasks
     env.np_random.bit_generator.state = record.rng_state
@@ -24,6 +31,8 @@ async def replay(blank: Forkable, record: Record) -> Forkable:
         for number, event in enumerate(record.events):
             if isinstance(event, int):
                 reseed(env, event)
+            elif isinstance(event, Assignment):
+                _assign(env, event)
             else:
                 action, recorded = event
                 step = await env.astep(action)
@@ -33,6 +42,15 @@ async def replay(blank: Forkable, record: Record) -> Forkable:
         raise
     env._record = record.copy()
     return env
+
+
+def _assign(env: Forkable, assignment: Assignment) -> None:
+    if assignment.problem:
+        raise ForkError(
+            f"{type(env).__name__}.{assignment.name} was set from outside, and cannot be copied "
+            f"for a replay ({assignment.problem}). Give it to the constructor instead."
+        )
+    setattr(env, assignment.name, copy.deepcopy(assignment.value))
 
 
 def _check_same(what: str, found: object, recorded: object) -> None:

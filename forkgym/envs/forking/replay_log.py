@@ -6,25 +6,46 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from forkgym.core.errors import EnvError
+from forkgym.core.errors import EnvError, describe
 from forkgym.core.messages import Message
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A value that outside code gave to an attribute, as in `env.strict = True`."""
+
+    name: str
+    value: Any = None
+    problem: str | None = None
+    """Why the value could not be copied. That matters only if the episode is forked."""
+
+    @classmethod
+    def of(cls, name: str, value: Any) -> "Assignment":
+        """Record a copy of the value, since the episode may change the value itself."""
+        try:
+            return cls(name, copy.deepcopy(value))
+        except Exception as error:
+            return cls(name, problem=describe(error))
 
 
 @dataclass
 class Record:
-    """An episode's log: the random state at `reset`, each action and outcome, and each reseed."""
+    """An episode's log: the state at `reset`, and each step, reseed and assignment since."""
 
     rng_state: Any
     task: Any
     first: str = ""
-    events: list[int | tuple[Message, tuple[Any, ...]]] = field(default_factory=list)
+    settings: list[Assignment] = field(default_factory=list)
+    """The attributes that outside code had set before `reset`."""
+    events: list[int | Assignment | tuple[Message, tuple[Any, ...]]] = field(default_factory=list)
     replies: list[Any] = field(default_factory=list)
     """What users and judges answered, in order."""
     replaying: bool = False
     position: int = 0
 
     def copy(self) -> "Record":
-        return Record(self.rng_state, self.task, self.first, [*self.events], [*self.replies])
+        events, replies = [*self.events], [*self.replies]
+        return Record(self.rng_state, self.task, self.first, self.settings, events, replies)
 
     def ask(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a function and log its reply or, during a replay, return the next logged reply."""

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.harness.cli.exiting import exit_promptly
 from forkgym.harness.cli.options import (
     Agent,
     Backend,
@@ -367,11 +368,13 @@ def main() -> None:
         from forkgym.harness.console import harmless
 
         print(f"Error: {harmless(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        exit_promptly(2 if isinstance(error, UsageError) else 1)
     except SystemExit as exit:
         if exit.code == 130:  # typer's answer to Ctrl-C
             print("Interrupted.", file=sys.stderr)
             sys.stdout.flush()
             # After a second Ctrl-C a thread may be inside torch, where an ordinary exit aborts.
             os._exit(1)
-        raise
+        if isinstance(exit.code, str):
+            raise
+        exit_promptly(exit.code or 0)

@@ -3,6 +3,7 @@
 import sys
 
 from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import ForkgymError
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import Task
@@ -16,7 +17,7 @@ def play(taskset: TaskSet, task: str | None, seed: int, max_turns: int | None) -
     """Play one episode, in which the user types the model's replies."""
     run_sync(taskset.load())
     console = Console()
-    driver = Driver(taskset.make())
+    driver = Driver(run_sync(taskset.new_env()))
     try:
         outcome = run_sync(driver.reset(seed, _pick(taskset.tasks, task, seed)))
         total, turns, shown = 0.0, 0, None
@@ -26,6 +27,8 @@ def play(taskset: TaskSet, task: str | None, seed: int, max_turns: int | None) -
                 console.say(PYTHON_CALLS.describe(outcome.tools) + "\n")
             for message in outcome.messages:
                 console.say(message_lines(message))
+            if outcome.reason == "crash":
+                raise ForkgymError(outcome.details["crash"])
             if outcome.reward:
                 console.say(f"{'reward':>11}: {outcome.reward:g}")
             if outcome.terminated or outcome.truncated or turns == max_turns:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from forkgym.harness.console import Console, headline, with_interval
+from forkgym.harness.console import TOKEN_LIMITS, Console, headline, mostly_cut_off, with_interval
+from forkgym.harness.metrics.with_errors import counting_errors
 
 Figures = Mapping[str, Any]
 _TITLES = {"mean_reward": "mean reward", "success_rate": "success rate"}
@@ -18,24 +19,11 @@ def estimate(figures: Figures, name: str) -> str:
 
 def show(summary: Figures, console: Console) -> None:
     """Print an evaluation's summary: its estimates, their breakdowns, and notes."""
+    if mostly_cut_off(summary):
+        console.say(_cut_off_notice(summary))
     console.say(headline(summary))
-    estimates = summary["estimates"]
-    names = [*_TITLES]
-    if summary["errors"]:
-        names.append("success_rate_with_errors")
-    for name in estimates:
-        if name.startswith("pass") and name not in ("pass@1", "pass^1"):
-            names.append(name)
-    rows = [
-        [
-            _TITLES.get(name, name.replace("_", " ")),
-            estimate(summary, name),
-            estimates[name]["tasks"],
-        ]
-        for name in names
-        if name in estimates
-    ]
-    console.table(["", "estimate [95% interval]", "tasks"], rows)
+    _scores(summary, console)
+    summary = counting_errors(summary)
     breakdowns = {"environment": summary.get("by_env"), **summary.get("by_tag", {})}
     for title, groups in breakdowns.items():
         if groups:
@@ -46,6 +34,29 @@ def show(summary: Figures, console: Console) -> None:
         console.table(header, [[n, *row.values()] for n, row in enumerate(attempts, 1)])
     console.say("")
     _notes(summary, console)
+
+
+def _cut_off_notice(summary: Figures) -> str:
+    counts = {limit: summary["truncated_by"].get(why, 0) for why, limit in TOKEN_LIMITS.items()}
+    limit = max(counts, key=lambda limit: counts[limit])
+    return (
+        f"{sum(counts.values())} of {summary['episodes']} episodes were cut off, mainly by "
+        f"{limit}. The scores measure that limit more than the model: raise it."
+    )
+
+
+def _scores(summary: Figures, console: Console) -> None:
+    """Print the table of scores. Where there are errors, the scores without them stand beside."""
+    counted = counting_errors(summary)
+    estimates = counted["estimates"]
+    names = [name for name in _TITLES if name in estimates]
+    names += [name for name in estimates if name.startswith("pass") and int(name[5:]) > 1]
+    header = ["", "estimate [95% interval]", "tasks"]
+    rows = [[_TITLES.get(n, n), estimate(counted, n), estimates[n]["tasks"]] for n in names]
+    if summary["errors"]:
+        header.append("without errors")
+        rows = [[*row, estimate(summary, name)] for name, row in zip(names, rows, strict=True)]
+    console.table(header, rows)
 
 
 def _row(name: str, figures: Figures) -> list[object]:
@@ -65,12 +76,12 @@ def _notes(summary: Figures, console: Console) -> None:
             listed("Reward parts", summary["mean_rewards"])
         listed("Details", summary["mean_details"])
     listed("Truncated, and scored as they stood", summary["truncated_by"], "d")
-    if summary["errors"]:
-        console.say(
-            f"{summary['errors']} of {summary['episodes']} episodes are errors, and not scored:"
-        )
-        for cause, count in summary["errors_by"].items():
-            console.say(f"  {count}: {cause}")
+    for kind in ("errors", "crashes"):
+        if summary[kind]:
+            share = f"{summary[kind]} of {summary['episodes']}"
+            console.say(f"{share} episodes are {kind}, and count as failures:")
+            for cause, count in summary[f"{kind}_by"].items():
+                console.say(f"  {count}: {cause}")
     if summary["spent"]:
         console.say(f"Cost: {summary['cost']:.4g}; with lost episodes, {summary['spent']:.4g}")
     if not summary["complete"]:

@@ -163,7 +163,8 @@ def _keeping(
 
 
 def _has_answers(path: Path) -> bool:
-    return any(episode.turns for *_, tree in tree_store.stored(path) for episode in tree.scored())
+    episodes = (episode for *_, tree in tree_store.stored(path) for episode in tree.scored())
+    return any(episode.turns and not episode.crash for episode in episodes)
 
 
 def prepare(evaluation: Evaluation) -> TaskSet:

@@ -11,9 +11,10 @@ from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.harness import resolve
 from forkgym.harness.config.schema import AGENT_ENV
 from forkgym.harness.config.values import Values, deep_merge
-from forkgym.harness.console import Console
+from forkgym.harness.console import Console, mostly_cut_off
 from forkgym.harness.evaluation import report
 from forkgym.harness.evaluation.run import evaluate, prepare
+from forkgym.harness.metrics.with_errors import counting_errors
 from forkgym.harness.resolve import Evaluation
 from forkgym.harness.runs import atomic
 from forkgym.harness.runs.claim import claim
@@ -175,12 +176,14 @@ def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[object]]]:
     if largest_k > 1:
         names += [f"pass@{largest_k}", f"pass^{largest_k}"]
     counts = ["tasks", "episodes", "errors", "truncated"]
+    if any(row.get("crashes") for row in rows):
+        counts.append("crashes")
     if any(row.get("cost") for row in rows):
         counts.append("cost")
     table: list[list[object]] = []
     for row in rows:
         note = _note(row)
-        estimates = [report.estimate(row, name) for name in names]
+        estimates = [report.estimate(counting_errors(row), name) for name in names]
         table.append([row["env"], row["model"], *estimates, *map(row.get, counts), note])
     table.sort(key=lambda line: [row["env"] for row in rows].index(line[0]))
     return ["environment", "model", *(n.replace("_", " ") for n in names), *counts, ""], table
@@ -193,7 +196,12 @@ def _note(row: dict[str, Any]) -> str:
     if not row["complete"]:
         return "incomplete"
     missed = [each["rule"] for each in row.get("requirements", ()) if not each["met"]]
-    return f"missed {', '.join(missed)}" if missed else ""
+    notes = ["mostly cut off"] if mostly_cut_off(row) else []
+    if missed:
+        notes.append(f"missed {', '.join(missed)}")
+    if "with_errors" in row:
+        notes.append("errors count as failures")
+    return "; ".join(notes)
 
 
 def markdown(header: list[str], rows: list[list[object]]) -> str:

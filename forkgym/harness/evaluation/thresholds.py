@@ -12,6 +12,7 @@ from forkgym.core.task import Task
 from forkgym.core.tree import Tree, Turn
 from forkgym.harness.config.schema import EvalConfig
 from forkgym.harness.metrics import stats
+from forkgym.harness.metrics.with_errors import counting_errors
 
 _SIGNS = {
     ">=": operator.ge,
@@ -59,20 +60,31 @@ class Requirement:
     def judge(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         """The rule, the figure's value, and whether the summary meets the rule.
 
-        A missing figure meets no rule, and neither does an incomplete run.
+        The rule must hold whether errors are left out or counted against the model. A missing
+        figure meets no rule, and neither does an incomplete run.
         """
-        value = dict(_figures(summary)).get(self.name)
+        values = [self._value(counting_errors(summary)), self._value(summary)]
+        missing = [value for value in values if not self._allows(value)]
+        return {
+            "rule": f"{self.name}{self.sign}{self.bound:g}",
+            "value": (missing or values)[0],
+            "met": not missing and summary["complete"],
+        }
+
+    def _value(self, summary: Mapping[str, Any]) -> float | None:
+        value: float | None = dict(_figures(summary)).get(self.name)
         if value is None and self.name in (f"truncated_by.{reason}" for reason in _REASONS):
-            value = 0
+            return 0
+        return value
+
+    def _allows(self, value: float | None) -> bool:
         # Rounded, or a mean of 0.6 could miss 0.6 by its last digit.
-        is_met = value is not None and _SIGNS[self.sign](round(value, 12), self.bound)
-        rule = f"{self.name}{self.sign}{self.bound:g}"
-        return {"rule": rule, "value": value, "met": is_met and summary["complete"]}
+        return value is not None and _SIGNS[self.sign](round(value, 12), self.bound)
 
 
 def _figures(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if episodes := values.get("episodes"):
-        yield f"{prefix}error_rate", values["errors"] / episodes
+    if "errors_by" in values and (episodes := values["episodes"]):
+        yield f"{prefix}error_rate", (values["errors"] + values["crashes"]) / episodes
     for key, value in values.items():
         if isinstance(value, Mapping):
             # So that an interval's end is `success_rate.low`.

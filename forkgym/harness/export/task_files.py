@@ -47,7 +47,7 @@ async def write(taskset: TaskSet, name: str, format: str, split: str | None, out
 async def _verl_rows(taskset: TaskSet, name: str, tasks: Sequence[Task]) -> list[dict[str, Any]]:
     rows, has_examples = [], False
     for index, task in enumerate(tasks):
-        env, chosen = taskset.begin(task)
+        env, chosen = await taskset.begin(task)
         driver, seed = Driver(env), derive_seed(task.key) % 2**31
         try:
             outcome = await driver.reset(seed, chosen)

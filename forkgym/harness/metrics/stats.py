@@ -9,6 +9,7 @@ from forkgym.core.task import ENV, Task
 from forkgym.core.tree import Episode, Tree, Turn, acts
 from forkgym.harness.metrics.attempts import AttemptTally, last_attempts
 from forkgym.harness.metrics.intervals import Mean, pass_at, pass_hat
+from forkgym.harness.metrics.with_errors import WithErrors
 
 USUAL_TAGS = ("tags", "tag", "category", "kind", "level", "difficulty")
 _MOST_VALUES = 200
@@ -20,7 +21,8 @@ class Tally:
     """Running counts and means over trees.
 
     Counts cover every episode. Means leave out episodes that ended in an error, and forks, which
-    are not a fair sample.
+    are not a fair sample. If there are errors or crashes, `with_errors` has the scores that count
+    them against the model.
     """
 
     def __init__(self, samples: int | None = None) -> None:
@@ -32,12 +34,14 @@ class Tally:
         self._details: Counter[str] = Counter()
         self._truncations: Counter[str | None] = Counter()
         self._errors: Counter[str] = Counter()
+        self._crashes: Counter[str] = Counter()
         self._origins: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()
         self._attempts = AttemptTally()
         self._first_error: str | None = None
         self._overflow: str | None = None
         self._ks = pass_sizes(samples) if samples else None
+        self._with_errors = WithErrors(self._ks or ())
 
     def add(self, tree: Tree) -> None:
         """Count the episodes of one task's tree."""
@@ -51,7 +55,7 @@ class Tally:
         means = self._means
         means["mean_reward"].add(*(e.reward for e in scored))
         means["success_rate"].add(*(e.success for e in scored))
-        means["success_rate_with_errors"].add(*(e.success and not e.last.error for e in fair))
+        self._with_errors.add(fair)
         means["mean_turns"].add(*(len(acts(e.turns)) for e in scored))
         means["mean_tokens"].add(*(sum(t.sampled_tokens for t in e.turns) for e in scored))
         means["mean_tool_errors"].add(
@@ -77,23 +81,26 @@ class Tally:
         for episode in episodes:
             if (error := episode.last.error) is not None:
                 self._first_error = self._first_error or error
-                cause = error.partition("\n")[0][:200]
-                has_room = cause in self._errors or len(self._errors) < _MOST_CAUSES
-                self._errors[cause if has_room else "other"] += 1
+                _count_cause(self._errors, error)
+            elif episode.crash:
+                _count_cause(self._crashes, episode.crash)
             elif episode.last.truncated:
                 self._truncations[episode.last.reason] += 1
+        crashed = {episode.last for episode in episodes if episode.crash}
         for turn in _played(tree):
             self._parts.update(dict.fromkeys(turn.rewards, 0))
             self._cost += turn.cost
             counts["sampled_tokens"] += turn.sampled_tokens
             counts["prompt_tokens"] += turn.prompt_tokens
-            counts["judged"] += turn.success is not None
-            counts["terminated"] += turn.terminated
             for message in (*turn.observation, *(turn.prompt if turn.follows else ())):
                 counts["tool_calls"] += message.role == "tool"
                 counts["tool_errors"] += message.role == "tool" and message.is_error
             if turn.parent and turn.action_length:
                 self._means["merged_turns"].add(turn.extends is not None)
+            if turn in crashed:
+                continue
+            counts["judged"] += turn.success is not None
+            counts["terminated"] += turn.terminated
             if not turn.children and turn.error is None and turn.kind != "reflection":
                 counts["answered"] += bool(turn.message or turn.parent)
 
@@ -125,36 +132,60 @@ class Tally:
         counts, means = self._counts, self._means
         # An environment that never says whether an episode succeeded has no rate, not one of 0.
         judged = counts["judged"] or not counts["terminated"]
-        rates = ["success_rate", "success_rate_with_errors"]
-        rates += [f"pass{sign}{k}" for sign in "@^" for k in self._ks or ()]
-        scored = max(1, means["mean_reward"].count)
-        plain = ("mean_reward", "mean_turns", "mean_tokens", "mean_tool_errors", "merged_turns")
+        rates = ["success_rate", *(f"pass{sign}{k}" for sign in "@^" for k in self._ks or ())]
+        scores = ["mean_reward", *rates] if judged else ["mean_reward"]
+        scored = self._scores({name: means[name] for name in scores})
+        with_errors = self._scores({name: self._with_errors.mean(name) for name in scores})
+        plain = ("mean_turns", "mean_tokens", "mean_tool_errors", "merged_turns")
         totals = ("tool_calls", "tool_errors", "sampled_tokens", "prompt_tokens")
         figures: dict[str, Any] = {
             **{name: counts[name] for name in ("tasks", "episodes", "forks")},
             "errors": self._errors.total(),
+            "crashes": self._crashes.total(),
             "truncated": self._truncations.total(),
+            **dict.fromkeys(rates),
+            **scored,
             **{name: _number(means[name].value) for name in plain},
-            **{name: _number(means[name].value) if judged else None for name in rates},
-            "mean_rewards": {name: self._parts[name] / scored for name in sorted(self._parts)},
-            "mean_details": {name: self._details[name] / scored for name in sorted(self._details)},
+            "lowest_reward": self._with_errors.lowest_reward,
             "truncated_by": dict(self._truncations),
             "errors_by": dict(self._errors),
+            "crashes_by": dict(self._crashes),
             **{name: counts[name] for name in totals},
             "cost": self._cost,
             "first_error": self._first_error,
         }
-        if self._ks:
-            known = [name for name in ("mean_reward", *rates) if figures[name] is not None]
-            figures["estimates"] = {name: _estimate(means[name]) for name in known}
+        # These two are in every row, so that they can be drawn as curves.
+        for name in ("mean_reward", "success_rate"):
+            figures[f"{name}_with_errors"] = with_errors.get(name)
+            if name in with_errors.get("estimates", ()):
+                figures["estimates"][f"{name}_with_errors"] = with_errors["estimates"][name]
+        if self._errors or self._crashes:
+            figures["with_errors"] = with_errors
         return figures | self._attempts.figures()
 
+    def _scores(self, means: dict[str, Mean]) -> dict[str, Any]:
+        """The figures of these means, with the rewards' parts and details over their episodes."""
+        count = max(1, means["mean_reward"].count)
+        figures: dict[str, Any] = {name: _number(mean.value) for name, mean in means.items()}
+        figures["mean_rewards"] = {name: self._parts[name] / count for name in sorted(self._parts)}
+        figures["mean_details"] = {key: self._details[key] / count for key in sorted(self._details)}
+        if self._ks:
+            known = {name: mean for name, mean in means.items() if mean.count}
+            figures["estimates"] = {name: _estimate(mean) for name, mean in known.items()}
+        return figures
+
     def check(self) -> None:
-        """Raise if the model answered in no episode, since the figures then mean nothing."""
+        """Raise if no episode was played to a proper end, since the figures then mean nothing."""
         if self._counts["answered"]:
             return
+        episodes = self._counts["episodes"]
+        if crashes := self._crashes.total():
+            how_many = "All" if crashes == episodes else f"{crashes} of"
+            raise ForkgymError(
+                f"{how_many} {episodes} episodes crashed, and none was graded. The first: "
+                f"{next(iter(self._crashes))}"
+            )
         if errors := self._errors.total():
-            episodes = self._counts["episodes"]
             how_many = "All" if errors == episodes else f"{errors} of"
             raise ForkgymError(
                 f"{how_many} {episodes} episodes ended in an error. The first: {self._first_error}"
@@ -251,6 +282,12 @@ def chosen_tags(tasks: Sequence[Task], wanted: Sequence[str] | None) -> list[str
         if wanted is not None or 1 < count <= min(_MOST_VALUES, len(tasks) / 2):
             tags.append(tag)
     return tags
+
+
+def _count_cause(causes: Counter[str], message: str) -> None:
+    cause = message.partition("\n")[0][:200]
+    has_room = cause in causes or len(causes) < _MOST_CAUSES
+    causes[cause if has_room else "other"] += 1
 
 
 def _played(tree: Tree) -> list[Turn]:

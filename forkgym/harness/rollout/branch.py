@@ -1,6 +1,6 @@
 """One episode in progress, and the saved points from which other episodes can fork."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,13 +19,15 @@ from forkgym.envs.forking.seeds import reseed
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.rollout.token_budget import TokenUsage
 
+Begin = Callable[[Task], Awaitable[tuple[AnyEnv, Task | None]]]
+"""Makes a task's environment, and says what to reset it with."""
+
 
 @dataclass(frozen=True)
 class RolloutContext:
     """What all episodes of one batch have in common."""
 
-    begin: Callable[[Task], tuple[AnyEnv, Task | None]]
-    """Makes a task's environment, and says what to reset it with."""
+    begin: Begin
     policy: protocols.Policy
     budgets: Budgets
     memory: Memory
@@ -94,7 +96,7 @@ class Branch:
                 self.driver = Driver(await node.saved.open(self._seed), node.outcome)
             else:
                 # A task's episodes start alike, so that they can be compared, and then diverge.
-                env, task = context.begin(node.tree.task)
+                env, task = await context.begin(node.tree.task)
                 self.driver = Driver(env)
                 await self.driver.reset(node.seed, task)
                 reseed(self.driver.env, self._seed)

@@ -20,9 +20,8 @@ from forkgym.core.messages import Message
 from forkgym.core.sampling import Request, affinity
 from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import Episode, Tree, Turn, acts
-from forkgym.envs.forking.copying import AnyEnv
 from forkgym.harness.config.schema import Budgets
-from forkgym.harness.rollout.branch import Branch, Node, RolloutContext
+from forkgym.harness.rollout.branch import Begin, Branch, Node, RolloutContext
 from forkgym.harness.rollout.token_budget import TokenBudget, TokenUsage
 from forkgym.harness.rollout.unadvised import copy_without_advice
 
@@ -37,7 +36,7 @@ class Rollouts:
 
     def __init__(
         self,
-        begin: Callable[[Task], tuple[AnyEnv, Task | None]],
+        begin: Begin,
         policy: protocols.Policy,
         budgets: Budgets,
         seed: int,

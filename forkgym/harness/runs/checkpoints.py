@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from forkgym.core.errors import UsageError, describe
+from forkgym.harness.metrics.with_errors import best_of
 from forkgym.harness.runs import atomic
 
 FORMAT = 1
@@ -46,8 +47,8 @@ class TrainState(BaseModel):
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The validation with the highest mean reward. In a tie it is the latest."""
-        return max(reversed(self.validations), key=lambda v: v["mean_reward"], default=None)
+        """The validation with the highest mean reward, with errors counted against the model."""
+        return best_of(self.validations)
 
 
 def run_of(path: Path) -> Path | None:

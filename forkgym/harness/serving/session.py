@@ -148,7 +148,7 @@ class Session:
         if point:
             await uninterrupted(self._resume(point, asked.seed))
         else:
-            self._driver, self._steps = Driver(shared.taskset.make()), 0
+            self._driver, self._steps = Driver(await shared.taskset.new_env()), 0
             await self._driver.reset(seed, task)
         self._episode, self._is_running = asked.episode_id or secrets.token_hex(8), True
         _, outcome = self._live()

@@ -59,8 +59,8 @@ class Mix(TaskSet):
     def files(self) -> list[Path]:
         return [file for part in self._parts.values() for file in part.files]
 
-    def begin(self, task: Task) -> tuple[AnyEnv, Task | None]:
-        return self._parts[task[ENV]].begin(task)
+    async def begin(self, task: Task) -> tuple[AnyEnv, Task | None]:
+        return await self._parts[task[ENV]].begin(task)
 
     def script(self, name: str, task: Task) -> Any:
         return self._parts[task[ENV]].script(name, task)

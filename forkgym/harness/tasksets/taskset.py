@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from forkgym.core.concurrency import Worker
+from forkgym.core.concurrency import DeadlineError, Worker
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.task import GROUP, Task, derive_seed
@@ -19,6 +19,7 @@ from forkgym.envs.driver import Driver
 from forkgym.envs.env import Env, prepare
 from forkgym.envs.forking.copying import AnyEnv
 from forkgym.envs.forking.saving import fork_mode
+from forkgym.envs.maker import Maker
 from forkgym.envs.registry import env_factory, installed, registered
 from forkgym.envs.wrappers.named import wrapped
 from forkgym.harness.config.schema import Budgets, TrainConfig
@@ -47,6 +48,9 @@ class TaskSet:
     ) -> None:
         """`env` and `data` are names, or the Python objects given instead."""
         self.make = wrapped(env_factory(env, arguments), wrappers)
+        self._maker = Maker()
+        self._make_timeout = Env.load_timeout
+        """The constructor's deadline. The first call may fill caches, and so gets longer."""
         self._env = env
         self._data = data
         self._columns = columns
@@ -58,13 +62,19 @@ class TaskSet:
         """Read the tasks and any `eval_data`, and learn the environment's class and limits."""
         if self._columns and self._data is None and eval_data is None:
             raise UsageError("`columns` names the columns of --data, which was not given.")
-        env = self.make()
+        env = await self.new_env()
         self.kind = type(env.unwrapped)
+        base = env.unwrapped if isinstance(env.unwrapped, Env) else Env
+        timeout = base.load_timeout
         worker = Worker()
         try:
-            self.tasks = await worker.call(self._read, env.unwrapped, self._data)
+            self.tasks = await worker.call(self._read, env.unwrapped, self._data, timeout=timeout)
             if eval_data is not None:
-                self._given = await worker.call(self._read, env.unwrapped, eval_data)
+                self._given = await worker.call(
+                    self._read, env.unwrapped, eval_data, timeout=timeout
+                )
+        except DeadlineError as error:
+            raise UsageError(f"Cannot load the tasks: {error}. Raise load_timeout.") from None
         except ForkgymError:
             raise
         except Exception as error:
@@ -74,12 +84,16 @@ class TaskSet:
             await Driver(env).close()
         # Only now, since a remote environment learns these with its tasks.
         self.fork_mode = fork_mode(env)
-        base = env.unwrapped if isinstance(env.unwrapped, Env) else Env
         self._max_turns, self.exclusive = base.max_turns, base.exclusive
+        self._make_timeout = None if base is Env else base.timeout
 
-    def begin(self, task: Task) -> tuple[AnyEnv, Task | None]:
+    async def new_env(self) -> AnyEnv:
+        """Make a new environment, under a deadline."""
+        return await self._maker.make(self.make, self._make_timeout)
+
+    async def begin(self, task: Task) -> tuple[AnyEnv, Task | None]:
         """A new environment, and what to reset it with."""
-        return self.make(), task if self.tasks else None
+        return await self.new_env(), task if self.tasks else None
 
     def batch(self, tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
         """The `size` tasks of a training step. Steps are counted from 0."""

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 """A line of `metrics.jsonl` or of `validation.jsonl`. docs/formats.md describes its keys."""
-_SCORES = ("mean_reward", "success_rate", "success_rate_with_errors")
+_SCORES = ("mean_reward", "success_rate", "mean_reward_with_errors", "success_rate_with_errors")
 
 
 class StepLog:
@@ -76,6 +76,8 @@ class StepLog:
         self._console.members(row)
         if row["errors"]:
             self._console.say(f"  first error: {row['first_error']}")
+        if row["crashes"]:
+            self._console.say(f"  first crash: {next(iter(row['crashes_by']))}")
         for warning in self._diagnostics.warnings(row, batch.trees, by_rewards=by_rewards):
             log.warning("Warning: %s", warning)
         self._track("train", row)

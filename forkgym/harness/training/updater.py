@@ -12,6 +12,7 @@ from forkgym.core.task import derive_seed
 from forkgym.core.tree import Tree
 from forkgym.harness.training.algorithm import checked_list
 from forkgym.harness.training.batch import Batch
+from forkgym.harness.training.crash_penalty import crashes_charged
 from forkgym.harness.training.critic import open_critic
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
@@ -42,7 +43,10 @@ class Updater:
             algorithm.curriculum.observe(batch.trees)
         if config.staleness:
             await self._on_model_thread(self._model.learner.begin_step)
-        with shaped_rewards(batch.trees, algorithm.shaper_contracts, config.episode_tokens):
+        with (
+            shaped_rewards(batch.trees, algorithm.shaper_contracts, config.episode_tokens),
+            crashes_charged(batch.trees),
+        ):
             if algorithm.credit_contract.critic:
                 return await self._assign_with_critic(batch)
             paths = await self._on_model_thread(self._assign, batch.trees)

@@ -86,7 +86,7 @@ def grow(growth, reply, chances=(), tasks=({},), seed=0, chat=None, **options):
 
     async def run():
         policy = TokenPolicy(renderer, speaker)
-        begin = lambda task: (Talk(), task)  # noqa: E731
+        begin = kit.beginning(Talk)
         async with Rollouts(
             begin, policy, budgets, seed, vocabulary=vocabulary, **options
         ) as moves:

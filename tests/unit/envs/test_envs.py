@@ -87,7 +87,7 @@ def test_only_the_models_own_answer_is_graded(reply):
 @pytest.mark.parametrize(
     "score", [lambda: 1 / 0, lambda: float("nan"), lambda: None, lambda: {"a": 1}, exit]
 )
-def test_a_graders_own_failure_is_an_error_and_not_a_zero(score):
+def test_a_graders_crash_is_raised_to_a_caller_of_step(score):
     class Broken(Counter):
         def score(self, answer):
             return score()

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from forkgym.core.concurrency import Worker, uninterrupted
-from forkgym.core.errors import EnvError, UsageError
+from forkgym.core.crashes import causes_of, error_for
+from forkgym.core.errors import CrashError, EnvError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.task import Task
 from forkgym.harness.rollout.capture.wrong_endpoint import only_own_endpoint
@@ -26,6 +27,10 @@ _STDIN, _STDOUT, _STDERR = 0, 1, 2
 
 class CrashAfterRefusal(EnvError):
     """The agent failed, and a refused call may have been the cause."""
+
+
+class CommandCrash(CrashAfterRefusal, CrashError):
+    """The agent's program failed. Its exit status does not tell whether a refusal was the cause."""
 
 
 def _proxy_exemption() -> dict[str, str]:
@@ -82,8 +87,10 @@ class Function:
         try:
             return await worker.call(run)
         except Exception as error:
-            kind = CrashAfterRefusal if _follows_a_refusal(error) else EnvError
-            raise kind(f"The agent failed: {located(error)}") from error
+            message = f"The agent failed: {located(error)}"
+            if _follows_a_refusal(error):
+                raise CrashAfterRefusal(message) from error
+            raise error_for(error, message) from error
         finally:
             pending = [] if ended.is_set() else [*cancels]
             for cancel in pending:
@@ -128,12 +135,15 @@ class Command:
         if output.code:
             ending = f"status {output.code}" if output.code > 0 else f"signal {-output.code}"
             complaint = output.last_line(_STDERR)
-            raise CrashAfterRefusal(f"The agent ended with {ending}: {complaint:.300}")
+            message = f"The agent ended with {ending}: {complaint:.300}"
+            if output.code < 0 or output.code == os.EX_TEMPFAIL:
+                raise EnvError(message)
+            raise CommandCrash(message)
         last_line = output.last_line(_STDOUT)
         try:
             return json.loads(last_line)
         except (ValueError, RecursionError):
-            raise EnvError(
+            raise CrashError(
                 f"The agent must end with its reward as JSON, not {last_line!r:.80}."
             ) from None
 
@@ -188,11 +198,8 @@ class _Output(asyncio.SubprocessProtocol):
 
 def _follows_a_refusal(error: BaseException) -> bool:
     """Whether an error or any of its causes has the HTTP status 400 of a refused call."""
-    causes = [error]
-    for cause in causes:
+    for cause in causes_of(error):
         holders = (cause, getattr(cause, "response", None))
         if any(getattr(h, key, None) == 400 for h in holders for key in ("status_code", "status")):
             return True
-        earlier = (cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ()))
-        causes += [each for each in earlier if each is not None and each not in causes]
     return False

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from forkgym.core import protocols
 from forkgym.core.concurrency import uninterrupted
-from forkgym.core.errors import EnvError, PolicyError, UsageError
+from forkgym.core.errors import CrashError, EnvError, PolicyError, UsageError
 from forkgym.core.rewards import read_score
 from forkgym.core.sampling import Request
 from forkgym.core.task import Task
@@ -51,28 +51,29 @@ class CapturedBranch(Branch):
         task, budgets = self._start.tree.task, self._context.budgets
         recording = Recording(self._sample, task, budgets, self._seed, self.agent.warned)
         endpoint = Endpoint(recording, self.agent.model)
-        rewards, success, problem = dict[str, float](), None, None
-        details: dict[str, Any] = {}
+        rewards, success, failure = dict[str, float](), None, None
         try:
             rewards, success = _read(await self._play(endpoint))
         except (EnvError, PolicyError) as error:
-            # An agent may crash when a call is refused for a spent budget. The model spent that
-            # budget, so the episode is scored and is not an error.
-            if isinstance(error, CrashAfterRefusal) and recording.refusal:
-                details = {"ended_by_refusal": True, "failure": str(error)}
-            else:
-                problem = str(error)
+            failure = error
         turns = recording.turns()
-        if not (turns or problem or recording.refusal):
-            problem = "The agent made no call to its base URL."
         last = turns[-1] if turns else Turn(kind="captured")
-        if problem:
-            last.error = problem
+        if isinstance(failure, CrashAfterRefusal) and recording.refusal:
+            # The model spent the budget for which the call was refused, so the episode is scored.
+            last.details = {"ended_by_refusal": True, "failure": str(failure)}
+            last.truncated, last.reason = True, recording.refusal
+        elif isinstance(failure, CrashError) and turns:
+            last.details = {"crash": str(failure)}
+            last.terminated, last.truncated = True, False
+            last.reason, last.success = "crash", False
+        elif failure:
+            last.error = str(failure)
+        elif not (turns or recording.refusal):
+            last.error = "The agent made no call to its base URL."
         else:
             last.rewards = rewards
             last.reward = sum(rewards.values())
             last.success = success
-            last.details = details
             last.reason = recording.refusal or last.reason
             last.truncated = bool(last.reason)
             last.terminated = not last.truncated
@@ -87,7 +88,7 @@ class CapturedBranch(Branch):
             try:
                 while not (playing.done() or endpoint.failure.done()):
                     if (left := self.agent.timeout - endpoint.idle_seconds) <= 0:
-                        raise EnvError(
+                        raise CrashError(
                             f"The agent took over agent_timeout = {self.agent.timeout:g} s, not "
                             "counting its waits for the model."
                         )
@@ -116,8 +117,8 @@ class CapturedBranch(Branch):
 def _read(returned: object) -> tuple[dict[str, float], bool]:
     try:
         return read_score(returned)
-    except EnvError as error:
-        raise EnvError(f"The agent returned no reward. {error}") from None
+    except CrashError as error:
+        raise CrashError(f"The agent returned no reward. {error}") from None
 
 
 async def _ended(playing: asyncio.Future[Any]) -> None:

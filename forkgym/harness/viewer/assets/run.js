@@ -19,7 +19,11 @@ function bounds(estimate) {
   return estimate?.low == null ? "" : `[${score(estimate.low)}, ${score(estimate.high)}]`;
 }
 
-function cards(figures, before) {
+// As on the terminal, errors count against the model.
+const countingErrors = (figures) => figures && { ...figures, ...figures.with_errors };
+
+function cards(stored, storedBefore) {
+  const [figures, before] = [stored, storedBefore].map(countingErrors);
   const estimates = figures.estimates ?? {};
   const largest = (sign) => Object.keys(estimates).filter((n) => n.startsWith(sign) && n.slice(5) > 1).at(-1);
   const scores = ["success_rate", "mean_reward", largest("pass@"), largest("pass^")]
@@ -30,7 +34,9 @@ function cards(figures, before) {
   const reasons = Object.entries(figures.truncated_by ?? {}).map(([why, count]) => `${count} by ${words(why)}`);
   return el("div", { class: "cards" }, scores,
     card("episodes", number(figures.episodes), `on ${number(figures.tasks)} tasks`),
-    card("errors", number(figures.errors), figures.errors ? "left out of the scores" : ""),
+    card("errors", number(figures.errors),
+      figures.errors ? (figures.with_errors ? "counted as failures" : "left out of the scores") : ""),
+    figures.crashes > 0 && card("crashes", number(figures.crashes), "counted as failures"),
     card("truncated", number(figures.truncated), reasons.join(", ")),
     figures.mean_turns != null && card("turns", number(figures.mean_turns, 2), "per episode"),
     figures.cost > 0 && card("cost", number(figures.cost), "by your prices"));
@@ -52,7 +58,7 @@ function figuresSoFar(rows) {
 
 function curves(run) {
   const points = (rows, name) => rows.filter((row) => row[name] != null)
-    .map((row) => [row.step, row[name], row.estimates?.[name]?.low, row.estimates?.[name]?.high]);
+    .map(countingErrors).map((row) => [row.step, row[name], row.estimates?.[name]?.low, row.estimates?.[name]?.high]);
   return el("div", { class: "charts" }, ["success_rate", "mean_reward", ...CURVES].map((name) =>
     chart(words(name), { train: points(run.train, name), validation: points(run.validation, name) })));
 }
@@ -66,7 +72,7 @@ function breakdowns(figures) {
   return el("div", { class: "breakdowns" },
     groups.map(([title, own]) => section(`By ${title}`, table(
       [title, "success rate", "mean reward", "tasks"],
-      Object.entries(own).map(([name, f]) => [name, scored(f, "success_rate"), scored(f, "mean_reward"), f.tasks])))),
+      Object.entries(own).map(([name, f]) => [name, ...["success_rate", "mean_reward"].map((key) => scored(countingErrors(f), key)), f.tasks])))),
     attempts && section("By attempt", table(["attempt", ...Object.keys(attempts[0]).map(words)],
       attempts.map((row, index) => [index + 1, ...Object.values(row)]))),
     listed("Reward parts", ["part", "mean"], figures.mean_rewards, 2),

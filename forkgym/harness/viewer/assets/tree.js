@@ -10,6 +10,7 @@ function label(turn) {
 
 function ending(turn) {
   if (turn.error) return ["error", "!", "error"];
+  if (["crash", "score_timeout"].includes(turn.reason)) return ["lost", "✗", `failure: ${words(turn.reason)}`];
   if (turn.truncated) return ["cut", "…", `truncated: ${words(turn.reason ?? "")}`];
   if (!turn.done) return null;
   return turn.success == null ? ["cut", "■", "ended"] : turn.success ? ["won", "✓", "success"] : ["lost", "✗", "failure"];
