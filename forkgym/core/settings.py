@@ -1,9 +1,10 @@
 """The base class of all settings, and their validation. Each class lives beside its reader."""
 
+import datetime
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar, get_origin
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
     field_validator,
     validate_call,
 )
+from pydantic_core import ErrorDetails
 
 from forkgym.core.errors import UsageError, suggest
 
@@ -34,6 +36,34 @@ class Settings(BaseModel):
             raise ValueError("it cannot be true or false")
         return value
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _list_from_numbered_keys(cls, value: object, info: ValidationInfo) -> object:
+        # As from `--set wrappers.0.name=turn_limit`, where no config file has that list.
+        is_list = get_origin(cls.model_fields[info.field_name or ""].annotation) is list
+        if not (is_list and is_numbered(value)):
+            return value
+        numbers = [str(number) for number in range(len(value))]
+        if missing := [number for number in numbers if number not in value]:
+            raise ValueError(f"there is no entry {missing[0]}. Entries are counted from 0")
+        return [value[number] for number in numbers]
+
+
+def is_numbered(value: object) -> TypeGuard[Mapping[str, Any]]:
+    """Whether a value is a table whose keys are all numbers, as `wrappers.0.turns=5` gives."""
+    if not (isinstance(value, Mapping) and value):
+        return False
+    return all(isinstance(key, str) and key.isdecimal() for key in value)
+
+
+def explain(problem: ErrorDetails, key: str) -> str:
+    """pydantic's complaint about the setting `key`, with the remedy if text lacks its quotes."""
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    lacks_quotes = isinstance(problem["input"], int | float | datetime.date | datetime.time)
+    if problem["type"] == "string_type" and lacks_quotes:
+        return f"{message}. Put text in quotes, which a shell must pass on: '{key}=\"...\"'"
+    return message
+
 
 def checked(model: type[S], values: Mapping[str, Any], section: str = "") -> S:
     """Build settings from plain values. Raises `UsageError` with one line for each bad key."""
@@ -44,7 +74,7 @@ def checked(model: type[S], values: Mapping[str, Any], section: str = "") -> S:
         lines = []
         for problem in error.errors():
             key = prefix + ".".join(map(str, problem["loc"]))
-            message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+            message = explain(problem, key)
             if problem["type"] == "extra_forbidden":
                 lines.append(f"Unknown setting {key!r}. {suggest(key, _keys(model, prefix))}")
             elif problem["type"] == "missing":

@@ -13,11 +13,13 @@ from typing import Any, TypeVar
 
 import gymnasium
 
+from forkgym.core.arguments import fit_to_hints
 from forkgym.core.errors import ForkgymError, UsageError, suggest
 from forkgym.core.loading import load_module, load_object, located
 from forkgym.core.plugins import plugins
 from forkgym.envs.data.rows import File, is_hub
 from forkgym.envs.data.tasks import TaskSource
+from forkgym.envs.entry_points import add_entry_point
 from forkgym.envs.env import Env
 from forkgym.envs.forking.copying import AnyEnv
 
@@ -75,9 +77,10 @@ def register(id: str, *, tasks: TaskSource | None = None, **defaults: Any) -> Ca
         if earlier and earlier.__qualname__ != cls.__qualname__:
             log.warning("Warning: %s was %s, and is now %s.", id, earlier.__name__, cls.__name__)
         gymnasium.registry.pop(id, None)  # running a notebook cell again is no mistake
+        entry_point = add_entry_point(id, cls.__module__, create)
         # Without Gymnasium's own wrappers, which would hide the async methods.
         gymnasium.register(
-            id, create, order_enforce=False, disable_env_checker=True, kwargs=defaults
+            id, entry_point, order_enforce=False, disable_env_checker=True, kwargs=defaults
         )
         registered[id] = cls
         return cls
@@ -122,7 +125,8 @@ def env_factory(
 ) -> Callable[[], AnyEnv]:
     """Return a function that makes a new environment with these arguments at each call.
 
-    `env` is an id, `file.py:Class`, `module:Class` or a callable.
+    `env` is an id, `file.py:Class`, `module:Class` or a callable. The arguments are converted to
+    its type hints.
     """
     target = _resolve(env) if isinstance(env, str) else env
     if isinstance(target, gymnasium.Env) or not (isinstance(target, str) or callable(target)):
@@ -135,6 +139,10 @@ def env_factory(
     maker = registered.get(target) if isinstance(target, str) else target
     if maker is not None:
         _check_arguments(maker, arguments)
+    elif isinstance(target, str) and arguments:
+        maker = _gymnasium_creator(target)
+    if maker is not None:
+        arguments = fit_to_hints(maker, arguments, "env_args.")
 
     made_so_far: weakref.WeakValueDictionary[int, AnyEnv] = weakref.WeakValueDictionary()
 
@@ -154,6 +162,17 @@ def env_factory(
         return made
 
     return make
+
+
+def _gymnasium_creator(id: str) -> Callable[..., Any] | None:
+    """The class or the function behind an id that was registered with Gymnasium alone."""
+    entry_point = gymnasium.spec(id).entry_point
+    if not isinstance(entry_point, str):
+        return entry_point
+    try:
+        return gymnasium.envs.registration.load_env_creator(entry_point)
+    except Exception as error:
+        raise UsageError(f"Cannot make the environment: {located(error)}") from error
 
 
 def _by_id(id: str, arguments: Mapping[str, Any]) -> AnyEnv:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, SupportsFloat
 
 import gymnasium
+from gymnasium.utils import RecordConstructorArgs
 from pydantic import NonNegativeFloat, PositiveInt
 
 from forkgym.core.errors import UsageError, suggest
@@ -24,12 +25,17 @@ Info = dict[str, Any]
 Step = tuple[str, SupportsFloat, bool, bool, Info]
 
 
-class TextWrapper(gymnasium.Wrapper[str, str, str, str]):
+class TextWrapper(gymnasium.Wrapper[str, str, str, str], RecordConstructorArgs):
     """Knows the tools on offer, and so can read an action as a message."""
 
     tools: list[ToolSchema]
     needs_every_turn = False
     """Whether the wrapper must see every turn, and so cannot go inside a `SimulatedUser`."""
+
+    def __init__(self, env: gymnasium.Env[str, str], **arguments: Any) -> None:
+        """`arguments` are the subclass's own, from which `gymnasium.make(env.spec)` rebuilds it."""
+        RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
+        super().__init__(env)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
         first, info = self.env.reset(seed=seed, options=options)
@@ -85,7 +91,7 @@ class TurnLimit(TextWrapper):
             env: Any text environment.
             turns: The most turns that an episode may take.
         """
-        super().__init__(env)
+        super().__init__(env, turns=turns)
         self.turns = turns
 
     def _started(self, first: str, info: Info) -> tuple[str, Info]:
@@ -116,7 +122,7 @@ class CallCost(TextWrapper):
             cost: The reward taken off for each call, or such amounts by tool name. A tool that is
                 not named is free.
         """
-        super().__init__(env)
+        super().__init__(env, cost=cost)
         self.cost = cost
 
     def _started(self, first: str, info: Info) -> tuple[str, Info]:
@@ -156,7 +162,7 @@ class FormatPenalty(TextWrapper):
             env: Any text environment.
             penalty: The reward taken off for each malformed call.
         """
-        super().__init__(env)
+        super().__init__(env, penalty=penalty)
         self.penalty = penalty
 
     def _stepped(self, message: Message, step: Step) -> Step:
@@ -193,7 +199,7 @@ class ClipObservations(TextWrapper):
             env: Any text environment.
             max_chars: The most characters kept of each message. A note of the cut comes on top.
         """
-        super().__init__(env)
+        super().__init__(env, max_chars=max_chars)
         self.max_chars = max_chars
 
     def _stepped(self, message: Message, step: Step) -> Step:

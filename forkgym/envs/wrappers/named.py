@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from forkgym.core.arguments import fit_to_hints
 from forkgym.core.errors import UsageError, describe, suggest
 from forkgym.core.loading import load_object
 from forkgym.envs.forking.copying import AnyEnv
@@ -52,4 +53,7 @@ def _layer(arguments: dict[str, Any]) -> tuple[str, Callable[..., AnyEnv], dict[
         inspect.signature(kind).bind(None, **arguments)
     except TypeError as error:
         raise UsageError(f"In the wrapper {name}: {error}.") from None
-    return name, kind, arguments
+    try:
+        return name, kind, fit_to_hints(kind, arguments)
+    except UsageError as error:
+        raise UsageError(f"In the wrapper {name}: {error}") from None
