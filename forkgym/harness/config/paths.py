@@ -9,6 +9,7 @@ from typing import Any
 
 from forkgym.algos.parts import PARTS
 from forkgym.core.errors import UsageError
+from forkgym.core.settings import is_numbered
 from forkgym.envs.data.rows import is_hub
 from forkgym.harness.config.values import OBJECT, Values, shapers_by_label
 
@@ -59,6 +60,20 @@ def _existing_or_code(value: Any, home: Path) -> Any:
         return value
     path = _path(value, home)
     return path if os.path.exists(path) else _code(value, home)
+
+
+def _task_source(value: Any, home: Path) -> Any:
+    """Anchor an environment's `data`: one source, or a table with a file for each split."""
+    if isinstance(value, dict):
+        return _table(dict.fromkeys(_SPLITS, _existing_or_code))(value, home)
+    return _existing_or_code(value, home)
+
+
+def _word_or_path(value: Any, home: Path) -> Any:
+    """Like `_existing_or_code`, but a word such as `script` stays one beside a folder so named."""
+    if isinstance(value, str) and not re.search("[./]", value):
+        return value
+    return _existing_or_code(value, home)
 
 
 def _agent(value: Any, home: Path) -> Any:
@@ -125,6 +140,8 @@ def _list_of(item_anchor: Anchor) -> Anchor:
     """Make the anchor for a list, from the anchor for its items."""
 
     def anchor(value: Any, home: Path) -> Any:
+        if is_numbered(value):  # single entries, as from `--set mix.0.data=FILE`
+            return {number: item_anchor(item, home) for number, item in value.items()}
         return [item_anchor(item, home) for item in value] if isinstance(value, list) else value
 
     return anchor
@@ -134,13 +151,18 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-_ENV_ARGUMENTS = ("chromium", "corpus", "data", "folder", "retriever", "sandbox", "scorer", "user")
+_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
+_ENV_ARGUMENTS: dict[str, Anchor] = {
+    "data": _task_source,
+    **dict.fromkeys(("chromium", "corpus", "folder"), _existing_or_code),
+    **dict.fromkeys(("retriever", "sandbox", "scorer", "user"), _word_or_path),
+}
 _PATHS: dict[str, Anchor] = {
     "data": _path,
     "eval_data": _path,
     "out": _path,
     "env": _code,
-    "env_args": _table(dict.fromkeys(_ENV_ARGUMENTS, _existing_or_code)),
+    "env_args": _table(_ENV_ARGUMENTS),
     "wrappers": _list_of(_table({"name": _code, "user": _code})),
     "agent": _agent,
     "model": _model,

@@ -8,6 +8,7 @@ from typing import Any
 from forkgym.algos.parts import NAMES, PARTS
 from forkgym.core.contracts import is_shaper
 from forkgym.core.errors import UsageError
+from forkgym.core.settings import is_numbered
 
 Values = dict[str, Any]
 File = str | os.PathLike[str]
@@ -26,17 +27,27 @@ def parse_assignments(assignments: Iterable[str]) -> Values:
         names = key.strip().split(".")
         if not equals or not all(names):
             raise UsageError(f"--set takes KEY=VALUE, as in learner.lr=1e-4, not {assignment!r}.")
-        try:
-            (value,) = tomllib.loads(f"value = {text}").values()
-        except (ValueError, RecursionError):
-            # As text, "False" would count as true in a template or an environment.
-            value = {"true": True, "false": False}.get(text.strip().lower(), text)
+        value = _parse_value(text)
+        is_column_name = names[-2:-1] == ["columns"] and "env_args" not in names
+        if is_column_name and not isinstance(value, str):  # such as 2024 or 3.10
+            value = text
         for name in reversed(names):
             value = {name: value}
         if "shaping" in value:  # so that a name adds to those before it
             value = {"shaping": shapers_by_label(value["shaping"])}
         values = deep_merge(values, with_nones(value))
     return values
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        # Inside braces, so that `12#3` is text, and not 12 with a comment.
+        (table,) = tomllib.loads(f"table = {{value = {text.strip()}}}").values()
+        (value,) = table.values()
+    except (ValueError, RecursionError):
+        # As text, "False" would count as true in a template or an environment.
+        return {"true": True, "false": False}.get(text.strip().lower(), text)
+    return value
 
 
 def with_nones(value: Any) -> Any:
@@ -89,6 +100,7 @@ def deep_merge(
 
     A section that names a different part replaces the old section whole, and inherits no settings.
     `has_parts` is false for a table such as `env_args`, in which a key like `schedule` is no part.
+    A list is replaced whole by a list, and changed entry by entry by a table of numbered keys.
     """
     result = dict(under)
     for key, value in over.items():
@@ -97,8 +109,23 @@ def deep_merge(
             is_other_part = has_parts and key in PARTS and _changes_name(below, value)
             if not is_other_part:
                 value = deep_merge(below, value, has_parts=has_parts and key == "warm_start")
+        elif isinstance(below, list) and is_numbered(value):
+            value = _merge_entries(key, below, value)
         result[key] = value
     return result
+
+
+def _merge_entries(key: str, entries: list[Any], changes: Mapping[str, Any]) -> list[Any]:
+    """Merge each change into the entry with its number. The next free number adds an entry."""
+    numbered = {str(number): entry for number, entry in enumerate(entries)}
+    merged = deep_merge(numbered, changes, has_parts=False)
+    numbers = [str(number) for number in range(len(merged))]
+    if strays := merged.keys() - numbers:
+        raise UsageError(
+            f"There is no {key}.{min(strays)}. Entries are counted from 0, and the next new one "
+            f"is {key}.{len(entries)}."
+        )
+    return [merged[number] for number in numbers]
 
 
 def _changes_name(under: Mapping[str, Any], over: Mapping[str, Any]) -> bool:

@@ -86,6 +86,43 @@ def test_values_on_the_command_line():
     assert values == {"a": {"b": 1e-3, "c": False}, "d": "007", "e": "x=y", "f": ["\n"]}
 
 
+def test_a_hash_sign_starts_no_comment_and_a_column_is_named_as_typed():
+    values = parse_assignments(["a=12#3", "b=1, c=2", "columns.answer=3.10", 'columns.id="7"'])
+    assert values == {"a": "12#3", "b": "1, c=2", "columns": {"answer": "3.10", "id": "7"}}
+
+
+def test_a_flag_changes_or_adds_one_entry_of_a_list(tmp_path):
+    Path("conf").mkdir()
+    Path("conf/a.toml").write_text(
+        'wrappers = [{name = "turn_limit", turns = 9}]\n'
+        'mix = [{env = "a", data = "a.csv"}, {env = "b", weight = 2}]'
+    )
+    flags = ["wrappers.0.turns=3", "wrappers.1.name=format_penalty", "mix.1.data=b.csv"]
+    flags += ["mix.0.wrappers.0.name=format_penalty", "model=m"]
+    made, _ = resolve.train_config("conf/a.toml", parse_assignments(flags))
+    assert made.wrappers == [{"name": "turn_limit", "turns": 3}, {"name": "format_penalty"}]
+    first, second = made.mix
+    assert (first.data, first.wrappers) == (str(tmp_path / "conf/a.csv"), made.wrappers[1:])
+    assert (second.env, second.weight, second.data) == ("b", 2, str(tmp_path / "b.csv"))
+    with pytest.raises(UsageError, match=r"no mix\.3.* next new one is mix\.2"):
+        resolve.train_config("conf/a.toml", parse_assignments(["mix.3.env=c"]))
+
+
+def test_numbered_flags_make_a_list_without_a_file():
+    made = config("wrappers.1.name=b", "wrappers.0.name=a")
+    assert made.wrappers == [{"name": "a"}, {"name": "b"}]
+    with pytest.raises(UsageError, match="wrappers: there is no entry 0"):
+        config("wrappers.1.name=b")
+
+
+def test_only_paths_among_an_environments_arguments_are_taken_from_the_files_folder(tmp_path):
+    Path("conf/script").mkdir(parents=True)
+    Path("conf/t.csv").touch()
+    Path("conf/a.toml").write_text('[env_args]\nuser = "script"\ndata.train = "t.csv"')
+    expected = {"user": "script", "data": {"train": str(tmp_path / "conf/t.csv")}}
+    assert read_config("conf/a.toml")["env_args"] == expected
+
+
 def test_an_unknown_argument_of_the_environment_is_named():
     with pytest.raises(UsageError, match="Did you mean 'hops'"):
         forkgym.evaluate(env="forkgym/Directory-v0", model="oracle", env_args={"hop": 3})
