@@ -1,11 +1,11 @@
 """The `@tool` decorator: a method's hints and docstring become its schema and its validation."""
 
+import dataclasses
 import inspect
 import json
 import re
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, overload
 
@@ -26,8 +26,8 @@ def tool(*, name: str | None = None) -> Callable[[F], F]: ...
 def tool(function: F | None = None, /, *, name: str | None = None) -> F | Callable[[F], F]:
     """Offer a method of a `ToolEnv`, blocking or async, to the model as a tool.
 
-    The method's type hints and docstring become the schema that the model sees. A result that is
-    not text is shown as JSON.
+    The method's type hints and docstring become the schema that the model sees. Bytes in a result
+    are read as UTF-8 text, and any other result that is not text is shown as JSON.
 
     Args:
         function: The method, when the decorator is written without parentheses.
@@ -65,7 +65,7 @@ class _NoTitles(GenerateJsonSchema):
         return False
 
 
-@dataclass
+@dataclasses.dataclass
 class Tool:
     """A `@tool` method, with the schema and the argument check that its signature gives."""
 
@@ -121,11 +121,27 @@ def result_text(result: object) -> str:
     """Convert a tool's result to text: a string stays as it is, and anything else becomes JSON."""
     if isinstance(result, str):
         return result
-    plain = to_jsonable_python(result, fallback=_unusual, bytes_mode="base64")
+    plain = to_jsonable_python(_without_bytes(result), fallback=_unusual)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _without_bytes(value: Any) -> Any:
+    """A copy of a result in which bytes, at any depth, are text that a model can read."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        data = bytes(value)
+        if b"\0" in data:
+            return f"[{len(data)} bytes of binary data, which cannot be shown as text]"
+        return data.decode(errors="backslashreplace")
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _without_bytes(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_without_bytes(item) for item in value]
+    return value
 
 
 def _unusual(value: Any) -> Any:
     if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # such as a database row
-        return dict(value)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+        return _without_bytes(dict(value))
+    return _without_bytes(value.tolist()) if hasattr(value, "tolist") else str(value)
