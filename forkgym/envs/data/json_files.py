@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import math
 import re
 from collections import Counter
@@ -12,6 +13,8 @@ from typing import Any
 from forkgym.core.errors import UsageError
 from forkgym.core.task import Task
 from forkgym.envs.data.text import MAX_BYTES, too_large
+
+log = logging.getLogger(__name__)
 
 _WRAPPERS = ("data", "rows", "tasks", "examples", "items", "records", "questions", "passages")
 _POSED = ("question", "prompt", "problem")
@@ -52,7 +55,7 @@ def json_rows(lines: Iterator[str], path: Path, *, one_per_line: bool) -> Iterat
     pieces, size = [], 0
     for line in lines:
         pieces.append(line)
-        size += len(line)
+        size += len(line.encode(errors="surrogatepass"))
         if size > MAX_BYTES:
             raise too_large(f"{path}, which is not JSON Lines,", MAX_BYTES)
     rows = list(_values("".join(pieces), path, 1, arrays=True))
@@ -90,6 +93,8 @@ def _values(text: str, path: Path, line: int, *, arrays: bool = False) -> Iterat
             at = skip(end)
             if inside and text.startswith(",", at):
                 at = skip(at + 1)
+            elif inside and not text.startswith("]", at):
+                raise json.JSONDecodeError("Expecting a comma or ]", text, at)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise UsageError(f"{place(error.pos)}: this is not valid JSON. {cause}.") from None
@@ -110,10 +115,12 @@ def _unwrapped(whole: Task) -> list[Task]:
     wrapper_keys = [key for key in tables if key.lower() in _WRAPPERS or len(whole) == 1]
     if tables and all(key.lower() in _SPLITS for key in tables):
         rows = [row | {"split": key} for key, table in tables.items() for row in table]
+    elif len(wrapper_keys) > 1 or (not wrapper_keys and len(tables) == len(whole) > 1):
+        raise UsageError(f"{file} has rows under each of {list(tables)}. Keep one list.")
     elif wrapper_keys:
-        if len(wrapper_keys) > 1:
-            raise UsageError(f"{file} has rows under each of {wrapper_keys}. Keep one list.")
-        rows = tables[wrapper_keys[0]]
+        rows = tables.pop(wrapper_keys[0])
+        if tables:
+            log.warning("%s: the rows under %s are left out.", file, list(tables))
     elif whole.keys() >= {"columns", "data"}:  # pandas, with orient="split"
         rows = _zipped(file, whole["columns"], whole["data"])
     elif values and all(isinstance(value, list) for value in values):
@@ -121,7 +128,8 @@ def _unwrapped(whole: Task) -> list[Task]:
     elif values and all(isinstance(value, dict) for value in values):
         named = any(name in whole for name in _POSED)
         if named or all(key.isdecimal() for key in values[0]):  # pandas, by default
-            rows = [{name: column.get(key) for name, column in whole.items()} for key in values[0]]
+            keys = dict.fromkeys(key for column in values for key in column)
+            rows = [{name: column.get(key) for name, column in whole.items()} for key in keys]
         else:
             rows = [{"id": key} | row for key, row in whole.items()]
     else:

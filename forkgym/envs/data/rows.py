@@ -12,15 +12,14 @@ from forkgym.envs.data.csv_files import table_rows
 from forkgym.envs.data.fields import Row
 from forkgym.envs.data.json_files import json_rows
 from forkgym.envs.data.text import read_lines, start_of, unzipped
+from forkgym.envs.data.xlsx_files import workbook_rows
 
 File = str | os.PathLike[str]
 Columns = Mapping[str, str]
 """For each field that an environment reads, the column that holds it."""
 
-_REFUSED = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
-}
+_ZIP = b"PK\x03\x04"
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 
 
 def is_hub(source: object) -> bool:
@@ -37,12 +36,15 @@ def is_arrow(source: File) -> bool:
 
 
 def read_rows(
-    source: File, columns: Columns | None = None, limit: int | None = None
+    source: File,
+    columns: Columns | None = None,
+    limit: int | None = None,
+    encoding: str | None = None,
 ) -> Iterator[Task]:
     """Yield the rows of a file or an `hf:` data set, each with its place as its `origin`."""
     path = Path(source).expanduser()
     columns = columns or {}
-    rows = hub_rows(str(source)) if is_hub(source) else _file_rows(path, columns, limit)
+    rows = hub_rows(str(source)) if is_hub(source) else _file_rows(path, columns, limit, encoding)
     for row in rows:
         if not _is_blank(row):
             yield mapped(row, columns)
@@ -88,16 +90,24 @@ def mapped(row: Task, columns: Columns) -> Task:
     return row
 
 
-def _file_rows(path: Path, columns: Columns, limit: int | None) -> Iterator[Task]:
+def _file_rows(
+    path: Path, columns: Columns, limit: int | None, encoding: str | None
+) -> Iterator[Task]:
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     with unzipped(path) as file:
         magic = start_of(file)[:4]
-        if magic in _REFUSED:
-            raise UsageError(f"{path} is {_REFUSED[magic]}.")
+        if magic == _OLD_OFFICE:
+            raise UsageError(
+                f"{path} is an .xls workbook, or one with a password. Save it as .xlsx without a "
+                "password, or as CSV."
+            )
+        if magic == _ZIP:
+            yield from workbook_rows(file, path, columns.values())
+            return
         if magic == b"PAR1":
             yield from parquet_rows(file, path, limit)
             return
-        lines, head = read_lines(file, path, limit), []
+        lines, head = read_lines(file, path, limit, encoding), []
         for line in lines:
             head.append(line)
             if line.strip():

@@ -10,7 +10,7 @@ from typing import Any
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.task import Task
 from forkgym.envs.data.rows import Columns, File, is_hub, mapped, read_rows
-from forkgym.envs.data.text import MAX_BYTES
+from forkgym.envs.data.text import MAX_BYTES, EncodingError
 
 TaskSource = File | Mapping[str, File] | Sequence[Mapping[str, Any]]
 """A file, a file per split, or the rows themselves."""
@@ -19,15 +19,17 @@ _MARKS = ("task.md", "question.txt")
 """The files that mark a folder as a task: the first for `Workspace`, the second in APPS."""
 
 
-def load_tasks(source: TaskSource, columns: Columns | None = None) -> list[Task]:
+def load_tasks(
+    source: TaskSource, columns: Columns | None = None, encoding: str | None = None
+) -> list[Task]:
     """Read the tasks of a file, of a file for each split, or of a list of rows."""
     if isinstance(source, str | os.PathLike):
-        return read_tasks(source, columns=columns)
+        return read_tasks(source, columns=columns, encoding=encoding)
     if not isinstance(source, Mapping):
         return [mapped(task, columns or {}) for task in as_tasks(source)]
     tasks = []
     for name, file in source.items():
-        for task in read_tasks(file, columns=columns):
+        for task in read_tasks(file, columns=columns, encoding=encoding):
             task["split"] = name
             tasks.append(task)
     return tasks
@@ -47,13 +49,16 @@ def as_tasks(rows: Iterable[Mapping[str, Any]]) -> list[Task]:
     return tasks
 
 
-def read_tasks(path: File, *, columns: Columns | None = None) -> list[Task]:
+def read_tasks(
+    path: File, *, columns: Columns | None = None, encoding: str | None = None
+) -> list[Task]:
     """Read tasks from a file, a folder or a Hugging Face data set.
 
     Args:
-        path: A JSON, JSON Lines, CSV, TSV or Parquet file, or `hf:ID[:config][:split]`. It may also
-            be a folder of task folders, each of which becomes a row with `id` and `folder`.
+        path: A JSON, JSON Lines, CSV, TSV, `.xlsx` or Parquet file, or `hf:ID[:config][:split]`. It
+            may also be a folder of task folders, each a row with `id` and `folder`.
         columns: For each field that an environment reads, the column that holds it.
+        encoding: The encoding of a text file that is not UTF-8, such as `"cp1252"`.
 
     Returns:
         One task for each row that is not blank.
@@ -68,7 +73,13 @@ def read_tasks(path: File, *, columns: Columns | None = None) -> list[Task]:
         folder = Path(path).expanduser()
         if folder.is_dir():
             return [mapped(task, columns or {}) for task in _folders(folder.absolute())]
-    tasks = list(read_rows(path, columns, MAX_BYTES))
+    try:
+        tasks = list(read_rows(path, columns, MAX_BYTES, encoding))
+    except EncodingError as error:
+        raise UsageError(
+            f"{error} Or name its `encoding`, as in --set encoding=cp1252 or "
+            'read_tasks(path, encoding="cp1252").'
+        ) from None
     if not tasks:
         raise UsageError(f"{path} holds no tasks.")
     return tasks

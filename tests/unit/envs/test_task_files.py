@@ -12,6 +12,7 @@ import forkgym
 from forkgym import Task, UsageError
 from forkgym.envs import Math, Search, read_tasks
 from forkgym.envs.data import tasks
+from forkgym.envs.data.rows import read_rows
 from forkgym.envs.env import prepare
 from tests.support import kit
 
@@ -76,7 +77,10 @@ def test_a_saved_file_gives_the_clean_files_tasks(name):
         ("t.json", '[{"a": 1},\n"b"]', "line 2: found"),
         ("t.json", '{"q": [1, 2], "a": [1]}', "differ in length"),
         ("t.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Cannot read t.jsonl.gz"),
-        ("t.xlsx", b"PK\x03\x04rest", "save it as CSV"),
+        ("t.xlsx", b"PK\x03\x04rest", "t.xlsx cannot be read as a workbook"),
+        ("t.xls", b"\xd0\xcf\x11\xe0rest", "Save it as .xlsx"),
+        ("t.json", '[{"a": 1}\n{"a": 2}]', "line 2: .* Expecting a comma"),
+        ("t.json", '{"easy": [{"a": 1}], "hard": [{"a": 2}]}', "under each of"),
         ("t.parquet", b"PAR1 cut off", "not a whole Parquet file"),
     ],
 )
@@ -120,6 +124,46 @@ def test_the_size_limit_holds_after_unpacking(monkeypatch):
     monkeypatch.setattr(tasks, "MAX_BYTES", 2**20)
     with pytest.raises(UsageError, match="over the limit of 1 MiB"):
         read("t.jsonl.gz", gzip.compress(LINES.encode() * 10_000))
+
+
+@pytest.mark.parametrize(("letter", "encoding"), [("\u4e2d", "utf-8"), ("a", "utf-32")])
+def test_the_size_limit_counts_bytes(monkeypatch, letter, encoding):
+    monkeypatch.setattr(tasks, "MAX_BYTES", 2**20)
+    assert read("t.csv", f"question\n{letter * 200_000}".encode(encoding))
+    with pytest.raises(UsageError, match="over the limit of 1 MiB"):
+        read("t.csv", f"question\n{letter * 400_000}".encode(encoding))
+
+
+def test_a_streamed_file_is_limited_by_the_bytes_of_a_line_or_a_document(monkeypatch):
+    monkeypatch.setattr("forkgym.envs.data.text.MAX_BYTES", 2**20)
+    monkeypatch.setattr("forkgym.envs.data.json_files.MAX_BYTES", 2**20)
+    line = json.dumps({"text": "\u4e2d" * 200_000}, ensure_ascii=False)
+    Path("lines.jsonl").write_text(f"{line}\n{line}", "utf-8")
+    assert len(list(read_rows("lines.jsonl"))) == 2
+    for text in (f"{line}{line}", f"[{line},\n{line}]"):
+        Path("long.json").write_text(text, "utf-8")
+        with pytest.raises(UsageError, match="over the limit of 1 MiB"):
+            list(read_rows("long.json"))
+
+
+@pytest.mark.parametrize("name", ["plain.csv", "array.json"])
+def test_a_legacy_code_page_is_read_only_by_its_name(name):
+    text = SAVED[name].replace("\\u00e9", "é")
+    with pytest.raises(UsageError, match="--set encoding=cp1252"):
+        read(name, text.encode("cp1252"))
+    assert read_tasks(name, encoding="cp1252") == ROWS
+    with pytest.raises(UsageError, match="Unknown encoding 'ansi-ish'"):
+        read_tasks(name, encoding="ansi-ish")
+    assert read(name, text.encode("utf-8-sig"), encoding="cp1252") == ROWS
+    with pytest.raises(UsageError, match="would garble"):
+        read(name, text, encoding="cp1252")
+
+
+def test_no_rows_of_a_json_object_are_dropped_without_a_word(caplog):
+    by_column = {"hint": {"0": "h"}, "question": {"0": "a", "1": "b"}}
+    assert [task["question"] for task in read("t.json", json.dumps(by_column))] == ["a", "b"]
+    assert read("t.json", json.dumps({"data": ROWS, "extra": ROWS})) == ROWS
+    assert "['extra'] are left out" in caplog.text
 
 
 @kit.SANDBOX
