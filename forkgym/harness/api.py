@@ -140,6 +140,7 @@ def check(
     env_args: dict[str, Any] | None = None,
     data: Any = None,
     columns: dict[str, str] | None = None,
+    encoding: str | None = None,
     limit: int = 8,
     max_turns: int | None = None,
     seed: int = 0,
@@ -152,6 +153,7 @@ def check(
         env_args: Keyword arguments for the environment.
         data: A task file or a list of rows, in place of the environment's own tasks.
         columns: For each field that the environment reads, the column of `data` that holds it.
+        encoding: The encoding of a task file that is not UTF-8, such as `"cp1252"`.
         limit: How many tasks to draw.
         max_turns: The most turns in an episode. By default 100, or the environment's own limit
             if that is more.
@@ -169,7 +171,7 @@ def check(
         >>> failed = [each.text for each in report.findings if each.status == "failed"]
     """
     _refuse_while_importing("check")
-    given = (env, env_args or {}, data, columns)
+    given = (env, env_args or {}, data, columns, (), encoding)
     return run_sync(closing_idle(run_check(given, limit, seed, max_turns, Console(quiet))))
 
 
@@ -216,6 +218,7 @@ def export(
     env_args: dict[str, Any] | None = None,
     data: Any = None,
     columns: dict[str, str] | None = None,
+    encoding: str | None = None,
     split: str | None = None,
     force: bool = False,
     quiet: bool = False,
@@ -236,6 +239,7 @@ def export(
         env_args: For `tasks` and `verl`, keyword arguments for the environment.
         data: For `tasks` and `verl`, a task file or a list of rows.
         columns: For each field that the environment reads, the column of `data` that holds it.
+        encoding: The encoding of a task file that is not UTF-8, such as `"cp1252"`.
         split: For `tasks` and `verl`, write only the tasks of this split.
         force: Replace the file `out` if it exists.
         quiet: Do not print what was written.
@@ -256,6 +260,7 @@ def export(
         env_args=env_args,
         data=data,
         columns=columns,
+        encoding=encoding,
         split=split,
     )
     write_export(source, format, out, options, Console(quiet))
@@ -304,6 +309,7 @@ def for_trl(
     env_args: dict[str, Any] | None = None,
     data: Any = None,
     columns: dict[str, str] | None = None,
+    encoding: str | None = None,
     wrappers: Sequence[dict[str, Any]] = (),
     act: bool = False,
     max_turns: int | None = None,
@@ -316,6 +322,7 @@ def for_trl(
         env_args: Keyword arguments for the environment.
         data: A task file or a list of rows, in place of the environment's own tasks.
         columns: For each field that the environment reads, the column of `data` that holds it.
+        encoding: The encoding of a task file that is not UTF-8, such as `"cp1252"`.
         wrappers: Each a dict with a wrapper's `name` and its arguments, innermost first.
         act: Add a tool `act`, through which the model speaks. A dialogue or a game needs it,
             since TRL continues an episode only after a tool call.
@@ -338,7 +345,8 @@ def for_trl(
     if max_turns is not None and max_turns < 1:
         raise UsageError("max_turns must be 1 or more.")
     require("datasets", "TRL's data sets", "datasets")
-    factory = trl.Factory((env, env_args or {}, data, columns, wrappers), act, seed, max_turns)
+    given = (env, env_args or {}, data, columns, wrappers, encoding)
+    factory = trl.Factory(given, act, seed, max_turns)
     factory()  # so that a tool which TRL cannot offer is refused here
     return {
         "train_dataset": factory.dataset(held_out=False),

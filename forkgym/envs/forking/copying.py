@@ -18,7 +18,7 @@ AnyEnv = gymnasium.Env[Any, Any]
 
 E = TypeVar("E", bound=AnyEnv)
 
-NOT_STATE = ("spec", "_cached_spec", "_family", "_worker")
+NOT_STATE = ("spec", "_cached_spec", "_saved_kwargs", "_family", "_worker")
 """Attributes that are no part of an episode, and that copies therefore share."""
 
 

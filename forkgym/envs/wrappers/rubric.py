@@ -55,7 +55,7 @@ class Rubric(TextWrapper):
             judge = {"model": "my-judge", "base_url": "http://localhost:8000/v1"}
             env = Rubric(env, judge=judge, criteria={"polite": "The assistant is polite."})
         """
-        super().__init__(env)
+        super().__init__(env, judge=judge, criteria=criteria, weight=weight)
         self.judge = checked(ChatModel, judge, "judge")
         self.criteria = dict(criteria)
         self.weight = weight

@@ -123,7 +123,7 @@ class SimulatedUser(TextWrapper):
             UsageError: If `user` is none of these, or `env` has a wrapper that must see every turn,
                 such as `TurnLimit`.
         """
-        super().__init__(env)
+        super().__init__(env, user=user)
         self.user = User(user)
         self._key: object = None
         # Not the environment's generator, since its replay would lack the user's draws.

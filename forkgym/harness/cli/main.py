@@ -240,8 +240,9 @@ def export(
     """
     from forkgym.harness import api
 
-    arguments, columns = env_settings(assignments)
+    arguments, columns, encoding = env_settings(assignments)
     options: dict[str, Any] = {"model": model, "min_reward": min_reward, "margin": margin}
+    options["encoding"] = encoding
     options |= {"env_args": arguments, "data": data, "columns": columns, "split": split}
     api.export(source, format=format, out=out, force=force, **options)  # type: ignore[arg-type]
 
@@ -287,8 +288,9 @@ def serve(
     from forkgym.harness.tasksets.taskset import TaskSet
 
     given = {key: flags[key] for key in server.Hosting.model_fields if flags[key] is not None}
-    arguments, columns = env_settings(assignments)
-    server.serve(TaskSet(env, arguments, data, columns), env, checked(server.Hosting, given))
+    arguments, columns, encoding = env_settings(assignments)
+    taskset = TaskSet(env, arguments, data, columns, encoding=encoding)
+    server.serve(taskset, env, checked(server.Hosting, given))
 
 
 @app.command("list")
@@ -333,8 +335,8 @@ def play(
     from forkgym.harness.cli.play import play
     from forkgym.harness.tasksets.taskset import TaskSet
 
-    arguments, columns = env_settings(assignments)
-    play(TaskSet(env, arguments, data, columns), task, seed, max_turns)
+    arguments, columns, encoding = env_settings(assignments)
+    play(TaskSet(env, arguments, data, columns, encoding=encoding), task, seed, max_turns)
 
 
 @app.command()
@@ -352,8 +354,9 @@ def check(
     """
     from forkgym.harness import api
 
-    arguments, columns = env_settings(assignments)
+    arguments, columns, encoding = env_settings(assignments)
     options: dict[str, Any] = {"limit": limit, "max_turns": max_turns, "seed": seed}
+    options["encoding"] = encoding
     if not api.check(env, env_args=arguments, data=data, columns=columns, **options).passed:
         raise typer.Exit(3)
 

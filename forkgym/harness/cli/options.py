@@ -42,18 +42,25 @@ Demonstrations = Annotated[
 ]
 EnvSet = Annotated[
     list[str] | None,
-    option("KEY=VALUE", "As in env_args.KEY=VALUE or columns.FIELD=NAME.", "--set"),
+    option("KEY=VALUE", "env_args.KEY=VALUE, columns.FIELD=NAME or encoding=NAME.", "--set"),
 ]
 
 
-def env_settings(assignments: list[str] | None) -> tuple[dict[str, Any], dict[str, str]]:
+def env_settings(
+    assignments: list[str] | None,
+) -> tuple[dict[str, Any], dict[str, str], str | None]:
+    """The `env_args`, `columns` and `encoding` that a command without a config was given."""
     from forkgym.harness.config.values import parse_assignments
 
     settings = parse_assignments(assignments or ())
     arguments, columns = settings.pop("env_args", {}), settings.pop("columns", {})
+    encoding = settings.pop("encoding", None)
     if settings or not isinstance(arguments, dict) or not isinstance(columns, dict):
-        raise UsageError("This command takes only env_args.KEY=VALUE and columns.FIELD=NAME.")
-    return arguments, {field: str(name) for field, name in columns.items()}
+        raise UsageError(
+            "This command takes only env_args.KEY=VALUE, columns.FIELD=NAME and encoding=NAME."
+        )
+    names = {field: str(name) for field, name in columns.items()}
+    return arguments, names, None if encoding is None else str(encoding)
 
 
 def run_settings(flags: dict[str, Any]) -> dict[str, Any]:

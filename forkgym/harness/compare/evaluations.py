@@ -23,7 +23,8 @@ _MEASURES = {"success_rate": "successes", "mean_reward": "rewards"}
 _OF_THE_PROBLEM = re.compile(r"env|(env_args|wrappers|mix)\..*|record\.env_hash")
 # These settings only choose tasks. They may differ, since tasks are matched by their content.
 _OF_THE_DRAW = re.compile(
-    r"(.*\.)?(data|columns\..*|levels|kinds|(train|test)_(tasks|seeds))|mix\.\d+\.weight"
+    r"(.*\.)?(data|encoding|columns\..*|levels|kinds|(train|test)_(tasks|seeds))"
+    r"|mix\.\d+\.weight"
 )
 _OF_THE_AGENT = re.compile(r"max_.*|samples|(sampling|attempts|chat)\..*")
 _SHOWN_FLIPS = 10

@@ -86,6 +86,7 @@ class Member(Settings):
     data: str | None = None
     eval_data: str | None = None
     columns: dict[str, str] = Field(default_factory=dict)
+    encoding: str | None = Field(None, min_length=1)
 
 
 class Ray(Settings):
@@ -113,6 +114,8 @@ class RunConfig(Budgets):
     data: str | None = None
     columns: dict[str, str] = Field(default_factory=dict)
     """For each field that the environment reads, the column of the data that holds it."""
+    encoding: str | None = Field(None, min_length=1)
+    """The encoding of task files that are not UTF-8, such as `cp1252`."""
     mix: list[Member] = Field(default_factory=list)
     agent: str | tuple[str, ...] | None = Field(None, min_length=1)
     """In place of `env`: a function as `FILE.py:name`, or the words of a command."""
@@ -135,8 +138,10 @@ class RunConfig(Budgets):
         if not (isinstance(values, dict) and values.get("mix")):
             return values
         names_an_env = values.get("env", MIX) != MIX
-        if names_an_env or values.get("env_args") or values.get("columns"):
-            raise ValueError("With a mix, give env, env_args and columns in each member's table")
+        if names_an_env or any(map(values.get, ("env_args", "columns", "encoding"))):
+            raise ValueError(
+                "With a mix, give env, env_args, columns and encoding in each member's table"
+            )
         return values | {"env": MIX}
 
     @model_validator(mode="before")

@@ -99,7 +99,9 @@ def _cells(stored: Values, given: Values) -> dict[tuple[str, str], Evaluation]:
     """
     listed = {}
     for section, key in SECTIONS.items():
-        entries = given.get(section, stored.get(section))
+        entries = stored.get(section)
+        if section in given:
+            entries = deep_merge({section: entries}, {section: given[section]})[section]
         if entries is not None and given.get(key) is not None:
             raise UsageError(f"A suite with [[{section}]] takes no --{key}.")
         listed[section] = _named(section, entries) if entries is not None else None

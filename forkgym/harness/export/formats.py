@@ -21,8 +21,8 @@ _OPTIONS_BY_FORMAT: dict[str, set[str]] = {
     "messages": {"model", "min_reward", "force"},
     "preferences": {"model", "margin", "force"},
     "model": set(),
-    "tasks": {"env_args", "data", "columns", "split", "force"},
-    "verl": {"env_args", "data", "columns", "split", "force"},
+    "tasks": {"env_args", "data", "columns", "encoding", "split", "force"},
+    "verl": {"env_args", "data", "columns", "encoding", "split", "force"},
 }
 _LEAST_MARGIN = 1e-9
 """Two replies whose values differ only by rounding are no preference."""
@@ -39,6 +39,7 @@ class ExportOptions:
     env_args: dict[str, Any] | None
     data: Any
     columns: dict[str, str] | None
+    encoding: str | None
     split: str | None
 
     def given(self) -> list[str]:
@@ -51,6 +52,7 @@ class ExportOptions:
             "env_args": bool(self.env_args),
             "data": self.data is not None,
             "columns": bool(self.columns),
+            "encoding": self.encoding is not None,
             "split": self.split is not None,
         }
         return [name for name in is_given if is_given[name]]
@@ -92,7 +94,9 @@ def _write_model(source: Path, out: Path) -> str:
 
 def _write_tasks(env: Any, format: str, out: Path, options: ExportOptions) -> int:
     """Write an environment's tasks, and return their number."""
-    taskset = TaskSet(env, options.env_args or {}, options.data, options.columns)
+    taskset = TaskSet(
+        env, options.env_args or {}, options.data, options.columns, encoding=options.encoding
+    )
     name = env if isinstance(env, str) else getattr(env, "__name__", "forkgym")
     return run_sync(closing_idle(task_files.write(taskset, name, format, options.split, out)))
 

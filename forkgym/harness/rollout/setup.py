@@ -22,7 +22,7 @@ def taskset_of(config: RunConfig, objects: LiveObjects) -> TaskSet:
         return AgentTaskSet(config, either(objects.agent, config.agent), data)
     if config.mix:
         return Mix(config, data)
-    return TaskSet(env, config.env_args, data, config.columns, config.wrappers)
+    return TaskSet(env, config.env_args, data, config.columns, config.wrappers, config.encoding)
 
 
 def agent_of(config: RunConfig, taskset: TaskSet) -> "Agent | None":

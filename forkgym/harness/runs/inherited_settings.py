@@ -31,6 +31,7 @@ def under_run(run: Path, given: Values) -> Values:
     trust.check(file, written, values, given)
     if values.get("data") == str(run / VALIDATION_TASKS):
         values.pop("columns", None)  # those rows were stored after the renaming
+        values.pop("encoding", None)  # and as UTF-8
     return values
 
 
@@ -80,7 +81,9 @@ def _inherited(run: Path, trained: Values, values: Values) -> Values:
                 raise UsageError(f"{run} was trained with an agent. Give --agent again.")
             inherited["agent"] = source
         source = None
-    if values.get("mix") and _mixed_tasks(values) != _mixed_tasks(trained):
+    mixed = deep_merge({"mix": trained.get("mix", [])}, {"mix": values.get("mix")})
+    if values.get("mix") and _mixed_tasks(mixed) != _mixed_tasks(trained):
+        inherited["mix"] = trained.get("mix", [])  # for `mix.0.KEY`; a whole list replaces it
         return inherited | {"wrappers": trained.get("wrappers", []) if env == MIX else []}
     if "env" not in values and env.startswith(OBJECT) and not source:
         raise UsageError(f"{run} was trained on a Python object. Give the environment again.")
@@ -103,6 +106,8 @@ def _inherited(run: Path, trained: Values, values: Values) -> Values:
         inherited["data"] = trained["data"]
     if "data" in inherited or "data" in values:
         inherited["columns"] = trained.get("columns", {})
+    if "encoding" in trained and "data" not in values:
+        inherited["encoding"] = trained["encoding"]
     return inherited
 
 
@@ -136,5 +141,5 @@ def _mixed_tasks(values: Values) -> object:
     """The settings that decide which tasks a mix has, in a form that can be compared."""
     if not isinstance(mix := values.get("mix", []), list):
         return mix
-    keys = ("env", "name", "env_args", "data", "eval_data", "columns")
+    keys = ("env", "name", "env_args", "data", "eval_data", "columns", "encoding")
     return [[m.get(key) or None for key in keys] if isinstance(m, dict) else m for m in mix]

@@ -86,7 +86,8 @@ def _mark(written: Mapping[str, Any]) -> Path:
 
 def _is_inert(path: list[str], value: object) -> bool:
     if path[0] == "mix" and len(path) > 2:
-        return path[2] in ("name", "data", "eval_data", "columns") or _is_inert(path[2:], value)
+        of_the_data = ("name", "data", "eval_data", "columns", "encoding")
+        return path[2] in of_the_data or _is_inert(path[2:], value)
     if path == ["env"]:  # an installed one, and not a file or a module
         return isinstance(value, str) and ":" not in value
     if path[0] == "wrappers" and path[2:] == ["name"]:

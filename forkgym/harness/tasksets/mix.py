@@ -30,7 +30,9 @@ class Mix(TaskSet):
                 raise UsageError(f"Two members of the mix are called {name!r}. Give each a name.")
         self._stored = None if data is None else _by_member(load_tasks(data), [*self._members])
         self._parts = {
-            name: TaskSet(m.env, m.env_args, m.data, m.columns, [*m.wrappers, *config.wrappers])
+            name: TaskSet(
+                m.env, m.env_args, m.data, m.columns, [*m.wrappers, *config.wrappers], m.encoding
+            )
             for name, m in self._members.items()
         }
         self._env = config.env

@@ -44,12 +44,14 @@ class TaskSet:
         data: Any,
         columns: Columns | None = None,
         wrappers: Sequence[dict[str, Any]] = (),
+        encoding: str | None = None,
     ) -> None:
         """`env` and `data` are names, or the Python objects given instead."""
         self.make = wrapped(env_factory(env, arguments), wrappers)
         self._env = env
         self._data = data
         self._columns = columns
+        self._encoding = encoding
         self._given: list[Task] | None = None
         self.tasks: list[Task] = []
         """All loaded tasks. Empty for an environment that makes its episodes from the seed."""
@@ -113,7 +115,10 @@ class TaskSet:
         return config.model_copy(update={k: v for k, v in limits.items() if v and k not in given})
 
     def _read(self, env: object, data: Any) -> list[Task]:
-        rows = None if data is None else load_tasks(data, self._columns)
+        rows = None if data is None else load_tasks(data, self._columns, self._encoding)
+        if data is None and self._encoding and isinstance(env, Env) and env._family.source:
+            # The file that `register` or `env_args.data` names.
+            env._family.source = load_tasks(env._family.source, encoding=self._encoding)
         if rows == []:
             raise UsageError("The data holds no tasks.")
         return prepare(env, rows) if isinstance(env, Env) else rows or []
@@ -213,7 +218,7 @@ class NoEnv(TaskSet):
     """The task set of a supervised run that only reads files. It has nothing to validate on."""
 
     def __init__(self, config: TrainConfig) -> None:
-        for key in ("data", "eval_data", "env_args", "wrappers"):
+        for key in ("data", "eval_data", "env_args", "wrappers", "encoding"):
             if getattr(config, key):
                 raise UsageError(
                     f"{key} is for an environment to play, and there is no --env. Chats are only "

@@ -22,7 +22,7 @@ class AgentTaskSet(TaskSet):
     def __init__(self, config: RunConfig, agent: Any, data: Any) -> None:
         if data is None:
             raise UsageError("An agent has no tasks of its own. Give --data.")
-        super().__init__(Env, {}, data, config.columns)
+        super().__init__(Env, {}, data, config.columns, encoding=config.encoding)
         self._named = agent
         self._function = load_object(agent) if isinstance(agent, str) else agent
         play: Callable[[Task, str], Awaitable[Any]]
