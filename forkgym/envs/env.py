@@ -18,11 +18,11 @@ from forkgym.core.rewards import Score, read_reward, read_score
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.syntax.replies import final_answer, parse_reply
 from forkgym.core.task import Task, digest
-from forkgym.envs.class_state import copy_class_state
 from forkgym.envs.data.tasks import TaskSource, as_tasks, find_task, first_split, load_tasks
 from forkgym.envs.forking.forkable import EpisodeState, Forkable, SharedByCopies
 from forkgym.envs.forking.replay_log import Record
 from forkgym.envs.forking.saving import afork
+from forkgym.envs.own_state import copy_arguments, copy_class_state
 from forkgym.envs.spaces import Reply, TextSpace
 
 T = TypeVar("T")
@@ -77,6 +77,8 @@ class Env(Forkable):
         # Here and not in `__init__`, which a subclass may override without calling.
         self = super().__new__(cls)
         vars(self).update(observation_space=TextSpace(), action_space=TextSpace())
+        if cls.fork_mode == "replay":  # a replay needs them as they were before any episode
+            kwargs = copy_arguments(cls, kwargs)
         self._family = SharedByCopies((args, kwargs), cls._source)
         self._worker = Worker()
         copy_class_state(self, Env)

@@ -22,6 +22,7 @@ from forkgym.envs.data.tasks import TaskSource
 from forkgym.envs.entry_points import add_entry_point
 from forkgym.envs.env import Env
 from forkgym.envs.forking.copying import AnyEnv
+from forkgym.envs.own_state import copy_arguments, copy_class_state
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +149,8 @@ def env_factory(
 
     def make() -> AnyEnv:
         try:
-            made = _by_id(target, arguments) if isinstance(target, str) else target(**arguments)
+            own = copy_arguments(maker, arguments)
+            made = _by_id(target, own) if isinstance(target, str) else target(**own)
         except ForkgymError:
             raise
         except Exception as error:
@@ -159,6 +161,8 @@ def env_factory(
         if id(base) in made_so_far:
             raise UsageError("The env function must make a new environment each time it is called.")
         made_so_far[id(base)] = base
+        if not isinstance(base, Env):  # which has done this before its constructor ran
+            copy_class_state(base, gymnasium.Env)
         return made
 
     return make

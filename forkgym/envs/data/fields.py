@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from forkgym.core.errors import UsageError, describe, suggest
 from forkgym.core.messages import well_formed
 from forkgym.core.task import GROUP, Task
@@ -14,6 +16,8 @@ from forkgym.core.task import GROUP, Task
 _QUOTED = re.compile(r"""'(?:\\.|[^\\'])*(?:'|\\?$)|"(?:\\.|[^\\"])*(?:"|\\?$)""", re.DOTALL)
 # A list whose items have only spaces between them, once each quoted string has become a 0.
 _WITHOUT_COMMAS = re.compile(r"[-\d.\s\[\]]*[\d.\]]\s+[-\d\[][-\d.\s\[\]]*")
+
+_BOOL = TypeAdapter(bool)
 
 
 class Row(Task):
@@ -117,6 +121,17 @@ def as_text(value: object, name: str) -> str:
     if isinstance(value, int):
         return str(value)
     raise ValueError(f"{name!r} must be text, not {value!r:.60}")
+
+
+def flag(row: Task, name: str) -> bool:
+    """Read a field that is true or false, also as a table writes it. An absent one is false."""
+    value = row.get(name)
+    if _is_empty(value):
+        return False
+    try:
+        return _BOOL.validate_python(value.strip() if isinstance(value, str) else value)
+    except ValidationError:
+        raise ValueError(f"{name} must be true or false, not {value!r:.60}") from None
 
 
 def nested(value: Any) -> Any:

@@ -7,6 +7,7 @@ from forkgym.envs.forking.forkable import Forkable
 from forkgym.envs.forking.replay_log import Assignment, Record
 from forkgym.envs.forking.seeds import reseed
 from forkgym.envs.maker import Maker
+from forkgym.envs.own_state import copy_arguments
 
 _maker = Maker()
 
@@ -17,6 +18,7 @@ async def replay(blank: Forkable, record: Record) -> Forkable:
     Raises `EnvError` if the first observation or any step differs from the record.
     """
     args, kwargs = blank._family.arguments
+    kwargs = copy_arguments(type(blank), kwargs)
     env = await _maker.make(lambda: type(blank)(*args, **kwargs), blank.timeout)
     for assignment in record.settings:
         _assign(env, assignment)

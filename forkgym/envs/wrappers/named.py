@@ -4,10 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import gymnasium
+
 from forkgym.core.arguments import fit_to_hints
 from forkgym.core.errors import UsageError, describe, suggest
 from forkgym.core.loading import load_object
 from forkgym.envs.forking.copying import AnyEnv
+from forkgym.envs.own_state import copy_arguments, copy_class_state
 from forkgym.envs.wrappers.basic import CallCost, ClipObservations, FormatPenalty, TurnLimit
 from forkgym.envs.wrappers.rubric import Rubric
 from forkgym.envs.wrappers.simulated_user import SimulatedUser
@@ -35,7 +38,9 @@ def wrapped(
         env = make()
         for name, kind, arguments in layers:
             try:
-                env = kind(env, **arguments)
+                env = kind(env, **copy_arguments(kind, arguments))
+                if isinstance(env, gymnasium.Wrapper):
+                    copy_class_state(env, gymnasium.Wrapper)
             except Exception as error:
                 cause = describe(error).removeprefix("env_args.")
                 raise UsageError(f"In the wrapper {name}: {cause}") from None

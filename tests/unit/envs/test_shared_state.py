@@ -8,6 +8,7 @@ import pytest
 
 import forkgym
 from forkgym import UsageError
+from forkgym.envs.registry import env_factory
 
 
 class Cart(forkgym.Env):
@@ -85,3 +86,33 @@ def test_an_assignment_that_cannot_be_copied_refuses_only_the_fork():
     assert started(env).step("a")[0] == "strict: False"
     with pytest.raises(UsageError, match=r"Guess\.lock was set from outside"):
         forkgym.fork(env)
+
+
+class Stock(forkgym.Env):
+    fork_mode = "replay"
+
+    def __init__(self, items):
+        self.items = items
+
+    def start(self, task):
+        return "Take one."
+
+    def respond(self, message):
+        return self.items.pop()
+
+
+def test_arguments_are_copied_for_each_environment_and_replay():
+    make = env_factory(Stock, {"items": ["a", "b", "c"]})
+    first, second = started(make()), started(make())
+    assert first.step("take")[0] == second.step("take")[0] == "c"
+    forks = [forkgym.fork(first), forkgym.fork(first)]
+    assert [env.step("take")[0] for env in (first, *forks)] == ["b"] * 3
+
+
+def test_a_plain_gymnasium_environments_class_attribute_is_copied_too():
+    class Plain(gymnasium.Env):
+        cart = []  # noqa: RUF012
+
+    make = env_factory(Plain, {})
+    make().cart.append("nut")
+    assert make().cart == []

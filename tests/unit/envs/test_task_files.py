@@ -11,7 +11,7 @@ import pytest
 import forkgym
 from forkgym import Task, UsageError
 from forkgym.envs import Math, Search, read_tasks
-from forkgym.envs.data import tasks
+from forkgym.envs.data import fields, tasks
 from forkgym.envs.data.rows import read_rows
 from forkgym.envs.env import prepare
 from tests.support import kit
@@ -276,3 +276,8 @@ def test_a_cached_config_is_read_offline(tmp_path, monkeypatch):
     datasets.load_dataset("./sums", "main")
     (tmp_path / "cache/sums").rename(tmp_path / "cache/own___sums")  # as if from the hub
     assert read_tasks("hf:own/sums:main") == [{"question": "?", "split": "test"}]
+
+
+@pytest.mark.parametrize(("cell", "value"), [("FALSE", False), ("", False), (" true", True)])
+def test_a_flag_in_a_table_is_read_as_written(cell, value):
+    assert fields.flag(forkgym.Task(strict=cell), "strict") is value

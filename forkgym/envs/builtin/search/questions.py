@@ -33,12 +33,11 @@ def read_question(row: Task) -> dict[str, Any]:
     if not answers:
         raise fields.missing(row, *_ANSWERS)
     passages, support = _evidence(row)
+    is_hotpot = "supporting_facts" in _with_metadata(row)
     return {
         "question": question,
         "answers": list(dict.fromkeys(answers)),
-        "strict_yes_no": bool(
-            row.get("strict_yes_no") or "supporting_facts" in _with_metadata(row)
-        ),
+        "strict_yes_no": fields.flag(row, "strict_yes_no") or is_hotpot,
         "support": support,
         "passages": passages,
     }

@@ -1,4 +1,4 @@
-"""Keep episodes apart where their state is written as a class attribute, such as `cart = []`."""
+"""Keep episodes apart where they would share state: in a class attribute, or in an argument."""
 
 import copy
 import dataclasses
@@ -7,6 +7,8 @@ import inspect
 import logging
 import time
 from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +36,29 @@ def copy_class_state(instance: object, base: type) -> None:
         if not _is_state(value) or hasattr(base, name) or _is_class_var(name, own_classes):
             continue
         vars(instance)[name] = _copied(value, f"{kind.__name__}.{name}")
+
+
+def copy_arguments(maker: object, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, with each list, dict and set copied, since it may change them.
+
+    An argument that `maker` lists in `shared` stays the same object. So do those of built-in
+    environments, which only read them, and may be given a whole corpus.
+    """
+    if str(getattr(maker, "__module__", "")).startswith("forkgym."):
+        return dict(arguments)
+    shared = getattr(maker, "shared", ())
+    return {
+        name: value if name in shared else _copied_containers(value)
+        for name, value in arguments.items()
+    }
+
+
+def _copied_containers(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copied_containers(item) for key, item in value.items()}
+    if type(value) in (list, set):
+        return type(value)(map(_copied_containers, value))
+    return value
 
 
 def _is_state(value: object) -> bool:
