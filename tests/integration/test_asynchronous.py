@@ -1,4 +1,4 @@
-"""Training while trees still grow: the bound on staleness, and what is carried or dropped."""
+"""Training while trees still grow: the bound on staleness, and what is carried over."""
 
 import asyncio
 import json
@@ -19,25 +19,44 @@ from tests.support import kit
 from tests.support.toy import Agree, one_step
 
 
-def test_admission_carrying_over_and_dropping():
+def test_a_slow_group_is_waited_for_while_later_ones_grow():
     async def run():
-        gates, ended, version = {}, [], 0
+        released, ended, version = asyncio.Event(), [], 0
 
         async def grow(number, usage):
             usage.add(5, [version] * 5)
-            try:
-                await gates.setdefault(number, asyncio.Event()).wait() if number == 0 else None
-                return [number]
-            finally:
-                ended.append(number)
+            if number == 0:
+                await released.wait()
+            ended.append(number)
+            if len(ended) == 3:
+                released.set()
+            return [number]
 
-        feed, batches = RolloutQueue(grow, 2, 1, 1, 0, []), []
+        queue, batches = RolloutQueue(grow, 2, 1, 1, 0, []), []
         for version in range(3):
-            batches.append(await feed.take(version))
-            assert feed.started - 2 * version - batches[-1].metrics["stale_tasks"] == 4
-        await feed.close()
-        assert [batch.trees for batch in batches] == [[1, 2], [3, 4], [5, 6]]
-        assert [batch.metrics["stale_tokens"] for batch in batches] == [0, 0, 5] and 0 in ended
+            batches.append(await queue.take(version))
+            assert queue.started - 2 * version == 4
+            await asyncio.sleep(0)  # the update, during which the new groups begin
+        await queue.close()
+        assert ended[:4] == [1, 2, 3, 0]
+        assert [batch.trees for batch in batches] == [[0, 1], [2, 3], [4, 5]]
+        assert [batch.metrics["staleness"] for batch in batches] == [0, 1, 1]
+        assert not any(batch.metrics["stale_tasks"] for batch in batches)
+
+    asyncio.run(run())
+
+
+def test_a_later_groups_failure_does_not_wait_for_a_slow_one():
+    async def grow(number, usage):
+        if number == 1:
+            raise UsageError("broken")
+        await asyncio.Event().wait()
+
+    async def run():
+        queue = RolloutQueue(grow, 1, 1, 1, 0, [])
+        with pytest.raises(UsageError, match="broken"):
+            await asyncio.wait_for(queue.take(0), 10)
+        await queue.close()
 
     asyncio.run(run())
 
@@ -68,8 +87,7 @@ def test_no_token_is_older_than_the_bound_and_no_task_is_used_twice(toy, algo):
             )
             assert min(versions) >= earlier
         state = json.loads(Path("run/checkpoints/last/state.json").read_text())
-        dropped = sum(row["stale_tasks"] for row in rows)
-        assert state["started"] == len(trees) + len(state["carried"]) + dropped
+        assert len(trees) == 16 and state["carried"] == [16, 17, 18, 19]
 
 
 def test_it_learns(toy):

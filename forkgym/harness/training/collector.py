@@ -40,7 +40,7 @@ class RolloutCollector:
         if plan.demonstrations:
             arguments = (plan.demonstrations, model.policy, config, state)
             self._demonstrations = DemonstrationSampler(*arguments)
-        # An asynchronous run grows task by task, so that a slow task holds up no other.
+        # An asynchronous run grows task by task, so that no task's forks wait for another task.
         grows_apart = config.staleness and not plan.algorithm.growth_contract.whole_batch
         self._groups_per_step = config.tasks_per_step if grows_apart else 1
         self._queue = RolloutQueue(

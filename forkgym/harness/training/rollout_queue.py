@@ -1,6 +1,7 @@
 """Keeps trees growing ahead of the learner, and no further than the bound on staleness.
 
 Admission is AReaL's (arXiv 2505.24298). What is unfinished at a step is carried over, as in CoPRIS.
+Groups are used in the order in which they began, so a slow task is waited for and never dropped.
 """
 
 import asyncio
@@ -33,7 +34,7 @@ class Finished(NamedTuple):
 
 
 class RolloutQueue:
-    """Starts groups of tasks as far ahead as `staleness` allows, and hands out finished ones."""
+    """Starts groups of tasks as far ahead as `staleness` allows, and hands them out in order."""
 
     def __init__(
         self, grow: Grow, per_step: int, size: int, staleness: int, started: int, carried: list[int]
@@ -53,7 +54,7 @@ class RolloutQueue:
 
     @property
     def carried(self) -> list[int]:
-        """The numbers of the groups that have begun, and that no step has used or dropped."""
+        """The numbers of the groups that have begun, and that no step has used."""
         return [*(group.number for group in self._groups), *self._waiting]
 
     @property
@@ -61,46 +62,41 @@ class RolloutQueue:
         return sum(group.usage.tokens for group in self._groups)
 
     async def take(self, version: int) -> Finished:
-        """Wait for one step's groups, and return the oldest that have finished.
+        """Wait for the oldest groups, as many as a step takes, and return their trees.
 
-        `version` is that of the weights which will learn from them. A group with tokens that are
-        too stale is dropped.
+        `version` is that of the weights which will learn from them. The queue holds the groups of
+        `staleness` + 1 steps, so each is used at most `staleness` steps after it began. A quicker
+        group may not go first, since an older one would then be left without a step in that time.
         """
         self._versions.append(version)
-        stale: list[_TaskGroup] = []
-        while True:
-            for group in self._groups:
-                if group.growing.done():
-                    group.growing.result()  # raises the error of a group that has failed
-            # Admission alone would let a slow tree arrive at any age.
-            late = [group for group in self._groups if group.usage.oldest < self._versions[0]]
-            await self._stop(late)
-            stale += late
-            self._admit()
-            ready = [group for group in self._groups if group.growing.done()][: self._per_step]
-            if late:
-                continue  # others may have ended meanwhile
-            if len(ready) == self._per_step:
-                break
-            running = [group.growing for group in self._groups if not group.growing.done()]
-            await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-        self._groups = [group for group in self._groups if group not in ready]
-        trees = [tree for group in ready for tree in group.growing.result()]
+        self._admit()
+        due = self._groups[: self._per_step]
+        await self._wait_for(due)
+        del self._groups[: self._per_step]
+        trees = [tree for group in due for tree in group.growing.result()]
         is_synchronous = self._versions.maxlen == 1
         if is_synchronous:
             return Finished(trees, {})
-        oldest = min(group.usage.oldest for group in ready)
+        oldest = min(group.usage.oldest for group in due)
+        too_old = [group for group in due if group.usage.oldest < self._versions[0]]
         metrics = {
             "staleness": len({each for each in self._versions if each > oldest}),
             "carried_tasks": self._size * len(self._groups),
-            "stale_tasks": self._size * len(stale),
-            "stale_tokens": sum(group.usage.tokens for group in stale),
+            "stale_tasks": self._size * len(too_old),
         }
         return Finished(trees, metrics)
 
     async def close(self) -> None:
         """Cancel the groups that are still growing, and drop all unused ones."""
-        await self._stop([*self._groups])
+        groups, self._groups = self._groups, []
+
+        async def ended() -> None:
+            await asyncio.gather(*(group.growing for group in groups), return_exceptions=True)
+
+        for group in groups:
+            group.growing.cancel()
+        if groups:
+            await uninterrupted(ended())
 
     def _admit(self) -> None:
         while len(self._groups) < self._room:
@@ -112,12 +108,13 @@ class RolloutQueue:
                 _TaskGroup(number, usage, asyncio.create_task(self._grow(number, usage)))
             )
 
-    async def _stop(self, groups: list[_TaskGroup]) -> None:
-        async def ended() -> None:
-            await asyncio.gather(*(group.growing for group in groups), return_exceptions=True)
-
-        for group in groups:
-            group.growing.cancel()
-            self._groups.remove(group)
-        if groups:
-            await uninterrupted(ended())
+    async def _wait_for(self, due: list[_TaskGroup]) -> None:
+        """Wait until these groups have finished. A failure of any group is raised at once."""
+        while True:
+            for group in self._groups:
+                if group.growing.done():
+                    group.growing.result()  # raises the error of a group that has failed
+            if all(group.growing.done() for group in due):
+                return
+            running = [group.growing for group in self._groups if not group.growing.done()]
+            await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
