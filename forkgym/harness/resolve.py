@@ -15,7 +15,8 @@ from forkgym.harness.config.config_file import read_config
 from forkgym.harness.config.objects import LiveObjects, gathered
 from forkgym.harness.config.schema import NO_ENV, EvalConfig, TrainConfig
 from forkgym.harness.config.values import File, Values, deep_merge
-from forkgym.harness.runs import checkpoints, inherited_settings
+from forkgym.harness.runs import checkpoints, inherited_settings, lineage
+from forkgym.harness.runs.folder import HELD_OUT_FILES
 
 log = logging.getLogger(__name__)
 
@@ -113,13 +114,11 @@ class Evaluation(NamedTuple):
 
     config: EvalConfig
     objects: LiveObjects
-    has_training_data: bool
-    """Whether its data is that of a training run, so that only the held-out tasks are scored."""
 
 
 def eval_config(stored: Values, given: Mapping[str, Any]) -> Evaluation:
     """Check an evaluation's settings: those `given` by the user over those `stored` in a file."""
-    stored = dict(stored)
+    written, stored = stored, dict(stored)
     held_out = "eval_data" in stored
     # A training config can be evaluated as it is, on its held-out file and into a new folder.
     only_for_training = TrainConfig.model_fields.keys() - EvalConfig.model_fields.keys()
@@ -140,17 +139,36 @@ def eval_config(stored: Values, given: Mapping[str, Any]) -> Evaluation:
         values.setdefault("backend", "openai")
     elif _starts_vllm(values):
         values.setdefault("backend", "vllm")
+    names_own_data = held_out or given.get("data") is not None
+    if not training_keys and "data" in stored:
+        names_own_data = True
+    asked_holdout = values.get("holdout")
     model = values.get("model")
     run = checkpoints.run_of(Path(model)) if isinstance(model, str) else None
     if run:
-        if training_keys and not held_out and given.get("data") is None:
-            values.pop("data", None)  # the training rows; the run knows which it held out
+        # The run knows which of the training rows it held out, unless it had another environment.
+        training_data = None if names_own_data else values.pop("data", None)
         values = inherited_settings.under_run(run, values)
+        if training_data is not None:
+            values.setdefault("data", training_data)
     elif isinstance(model, str) and os.path.isfile(os.path.join(model, inherited_settings.AGENT)):
         values = inherited_settings.under_export(Path(model), values)
-    names_own_data = held_out or given.get("data") is not None
-    has_training_data = not names_own_data and bool(training_keys or "data" not in stored)
-    return Evaluation(checked(EvalConfig, with_model_found(values)), objects, has_training_data)
+    are_chosen = "split" in values or os.path.basename(str(values.get("data"))) in HELD_OUT_FILES
+    if are_chosen or (names_own_data and asked_holdout is None):
+        values.pop("holdout", None)
+    elif training_keys and not names_own_data:
+        values = deep_merge({"holdout": _holdout_of(written)}, values)
+    return Evaluation(checked(EvalConfig, with_model_found(values)), objects)
+
+
+def _holdout_of(training: Values) -> Values:
+    """The settings by which a training config holds tasks out, whatever an evaluation's seed is."""
+    model = str(with_model_found(training).get("model"))
+    holdout = {"seed": lineage.holdout_seed(model, training.get("seed", 0))}
+    validation = training.get("validation")
+    if isinstance(validation, dict) and "tasks" in validation:
+        holdout["tasks"] = validation["tasks"]
+    return holdout
 
 
 def _starts_vllm(values: Values) -> bool:

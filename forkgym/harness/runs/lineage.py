@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.core.task import Task
@@ -34,22 +35,36 @@ def trained_on(model: str, tasks: Sequence[Task]) -> int:
     folders = [run.folder for run in runs_behind(model)]
     folders += [folder / WARM_START for folder in folders]
     for path in (folder / "trees.jsonl" for folder in folders):
-        # The run may be writing a line at this moment, or its trees may have been deleted.
-        with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
-            for tree in map(json.loads, file):
-                seen |= {Task(tree["task"]).fingerprint, *tree["meta"].get("imitated", ())}
+        for tree in _stored_trees(path):
+            seen |= {Task(tree["task"]).fingerprint, *tree["meta"].get("imitated", ())}
     return sum(task.fingerprint in seen for task in tasks)
 
 
-def holdout_seed(config: TrainConfig) -> int:
-    """The seed that chooses the held-out tasks, which is the seed of the model's first run.
+def validated_on(model: str, tasks: Sequence[Task]) -> int:
+    """How many of the tasks the runs behind a model validated on, and so chose checkpoints by."""
+    seen = set()
+    for run in runs_behind(model):
+        for tree in _stored_trees(run.folder / "validation_trees.jsonl"):
+            if tree["meta"].get("step"):
+                break  # every later validation plays the tasks of the first
+            seen.add(Task(tree["task"]).fingerprint)
+    return sum(task.fingerprint in seen for task in tasks)
+
+
+def _stored_trees(path: Path) -> Iterator[dict[str, Any]]:
+    # The run may be writing a line at this moment, or its trees may have been deleted.
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def holdout_seed(model: str, seed: int) -> int:
+    """The seed that chooses the held-out tasks: that of the model's first run, or else `seed`.
 
     Later runs thus validate on no task that the first one trained on.
     """
-    seed = config.seed
-    for run in runs_behind(config.model):  # from the latest run back to the first
-        seed = run.config["seed"]
-    return int(seed)
+    for run in runs_behind(model):  # from the latest run back to the first
+        seed = int(run.config["seed"])
+    return seed
 
 
 def warn_of_changes(config: TrainConfig) -> None:

@@ -10,9 +10,11 @@ from typing import Any
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.messages import Message
 from forkgym.core.task import ENV, Task
+from forkgym.envs.data.splits import role_of
 from forkgym.envs.data.tasks import load_tasks
 from forkgym.envs.forking.copying import AnyEnv
-from forkgym.harness.config.schema import Budgets, Member, RunConfig
+from forkgym.harness.config.schema import Budgets, Holdout, Member, RunConfig
+from forkgym.harness.tasksets.division import Division, apart_from
 from forkgym.harness.tasksets.taskset import TaskSet, drawn_at
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,7 @@ class Mix(TaskSet):
             except UsageError as error:
                 raise UsageError(f"In {name}: {error}") from None
         parts = self._parts
-        self.tasks = [task for name in parts for task in _tagged(name, parts[name].tasks)]
+        self.tasks = [task for name in parts for task in tagged(name, parts[name].tasks)]
         self.fork_mode = "none" if any(p.fork_mode == "none" for p in parts.values()) else "copy"
         self.exclusive = any(part.exclusive for part in parts.values())
         self._max_turns = max(part.fitted(Budgets()).max_turns for part in parts.values())
@@ -54,6 +56,15 @@ class Mix(TaskSet):
 
         title = f"The mix of {', '.join(parts)}"
         self.kind = type(title, (), {"oracle": staticmethod(oracle), "__module__": __name__})
+
+    @property
+    def parts(self) -> dict[str, TaskSet]:
+        """The task set of each member, by its name."""
+        return self._parts
+
+    def share_of(self, count: int) -> int:
+        """How many of a run's `count` validation tasks each member has."""
+        return max(1, count // len(self._parts)) if count else 0
 
     @property
     def files(self) -> list[Path]:
@@ -66,15 +77,20 @@ class Mix(TaskSet):
         return self._parts[task[ENV]].script(name, task)
 
     def for_eval(
-        self, split: str | None, limit: int | None, *, training_data: bool = False
+        self, split: str | None, limit: int | None, holdout: Holdout | None = None
     ) -> list[Task]:
+        if holdout is not None:
+            holdout = holdout.model_copy(update={"tasks": self.share_of(holdout.tasks)})
         tasks = []
         for name, part in self._parts.items():
-            if self._stored is not None:
-                chosen = part.prepared(self._stored[name])[:limit]
-            else:
-                chosen = part.for_eval(split, limit, training_data=training_data)
-            tasks += _tagged(name, chosen)
+            try:
+                if self._stored is not None:
+                    chosen = part.prepared(self._stored[name])[:limit]
+                else:
+                    chosen = part.for_eval(split, limit, holdout)
+            except UsageError as error:
+                raise UsageError(f"In {name}: {error}") from None
+            tasks += tagged(name, chosen)
         return tasks
 
     @property
@@ -84,25 +100,46 @@ class Mix(TaskSet):
     def reserved(self) -> list[Task]:
         return [task for part in self._parts.values() for task in part.reserved()]
 
-    def for_training(self, count: int, seed: int) -> tuple[list[Task], list[Task]]:
+    def for_training(self, count: int, seed: int) -> Division:
         if self._stored is not None:
             raise UsageError("In a mix, give data in each member's own table.")
-        share = max(1, count // len(self._parts)) if count else 0
-        train, held = [], []
-        for name, part in self._parts.items():
-            own, kept = part.for_training(share, seed)
-            train += _tagged(name, own)
-            held += _tagged(name, kept)
-        # Members may share a file. Seeded tasks are equal only in name, and are left alone.
-        reserved = (task for task in held if self._parts[task[ENV]].tasks)
-        taken = {task.fingerprint for task in (*reserved, *self.reserved())}
-        kept = [task for task in train if task.fingerprint not in taken]
-        if repeats := len(train) - len(kept):
-            log.warning("%d tasks are held out by another member, and are not trained on.", repeats)
-        if refused := sorted(self._parts.keys() - {task[ENV] for task in kept}):
-            name = refused[0]
-            raise UsageError(f"In {name}: other members hold out all of its training tasks.")
-        return kept, held
+        share = self.share_of(count)
+        divisions = {name: part.for_training(share, seed) for name, part in self._parts.items()}
+        train, validation, evaluation = [], [], []
+        for name, own in divisions.items():
+            kept = self._apart_from_others(name, divisions)
+            if not kept.train:
+                raise UsageError(f"In {name}: other members hold out all of its training tasks.")
+            if repeats := len(own.train) - len(kept.train):
+                log.warning(
+                    "%d tasks of %s are held out by another member, and are not trained on.",
+                    repeats,
+                    name,
+                )
+            train += tagged(name, kept.train)
+            validation += tagged(name, kept.validation)
+            evaluation += tagged(name, kept.evaluation)
+        if not all(own.evaluation for own in divisions.values()):
+            evaluation = []  # a score without one of the members would pass for the whole mix's
+        return Division(train, validation, evaluation)
+
+    def _apart_from_others(self, name: str, divisions: dict[str, Division]) -> Division:
+        """A member's tasks, less those that another member holds out. They may share a file."""
+        train, validation, evaluation = divisions[name]
+        member = self._members[name]
+        for other_name, other in self._members.items():
+            part = self._parts[other_name]
+            if other is member or part.seeded:  # seeded tasks are equal only in name
+                continue
+            # Unrelated data sets may number their groups alike.
+            has_same_data = member.data is not None and member.data == other.data
+            by_group = has_same_data or member.env == other.env
+            theirs, reserved = divisions[other_name], part.reserved()
+            held = [*theirs.validation, *theirs.evaluation, *reserved]
+            train = apart_from(train, held, by_group=by_group)
+            test = [task for task in reserved if role_of(task.split) == "test"]
+            validation = apart_from(validation, test, by_group=by_group)
+        return Division(train, validation, evaluation)
 
     def batch(self, tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
         """The tasks of a step. Members take turns by their weights, so their shares are exact."""
@@ -121,7 +158,8 @@ class Mix(TaskSet):
         return [next(drawn[name]) for name in names]
 
 
-def _tagged(name: str, tasks: list[Task]) -> list[Task]:
+def tagged(name: str, tasks: list[Task]) -> list[Task]:
+    """Note in each task that it belongs to the member `name`, and return the tasks."""
     for task in tasks:
         task[ENV] = name
     return tasks

@@ -12,23 +12,24 @@ from typing import Any, TypeVar
 from forkgym.core.concurrency import Worker
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.loading import located
-from forkgym.core.task import GROUP, Task, derive_seed
+from forkgym.core.task import Task, derive_seed
 from forkgym.envs.data.rows import Columns
-from forkgym.envs.data.tasks import first_split, in_split, load_tasks
+from forkgym.envs.data.splits import is_held_out, role_of, with_role
+from forkgym.envs.data.tasks import in_split, load_tasks
 from forkgym.envs.driver import Driver
 from forkgym.envs.env import Env, prepare
 from forkgym.envs.forking.copying import AnyEnv
 from forkgym.envs.forking.saving import fork_mode
 from forkgym.envs.registry import env_factory, installed, registered
 from forkgym.envs.wrappers.named import wrapped
-from forkgym.harness.config.schema import Budgets, TrainConfig
+from forkgym.harness.config.schema import Budgets, Holdout, TrainConfig
+from forkgym.harness.tasksets.division import Division, apart_from, divide, set_aside, to_score
+from forkgym.harness.tasksets.seeded import seeded_tasks
 
 log = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=Budgets)
 T = TypeVar("T")
-HELD_OUT = ("validation", "valid", "val", "dev", "test")
-_SEEDED_EPISODES = 100
 
 
 class TaskSet:
@@ -95,7 +96,7 @@ class TaskSet:
         """The loaded tasks that match rows stored by an earlier run, ready for episodes again."""
         if not self.tasks:
             return rows
-        known = {task.fingerprint: task for task in (*self.tasks, *(self._given or ()))}
+        known = {task.fingerprint: task for task in (*self.tasks, *self.eval_data)}
         if missing := [row.id for row in rows if row.fingerprint not in known]:
             raise UsageError(f"The task {missing[0]} is no longer in its data. Give --split.")
         return [known[row.fingerprint] for row in rows]
@@ -117,6 +118,11 @@ class TaskSet:
         if rows == []:
             raise UsageError("The data holds no tasks.")
         return prepare(env, rows) if isinstance(env, Env) else rows or []
+
+    @property
+    def eval_data(self) -> list[Task]:
+        """The tasks of the `eval_data` that was given to `load`, if any was."""
+        return self._given or []
 
     @property
     def seeded(self) -> bool:
@@ -142,71 +148,71 @@ class TaskSet:
         return f"{self.file}:{self.kind.__qualname__}" if findable else None
 
     def for_eval(
-        self, split: str | None, limit: int | None, *, training_data: bool = False
+        self, split: str | None, limit: int | None, holdout: Holdout | None = None
     ) -> list[Task]:
         """The tasks to evaluate on: at most `limit`, and only those of `split` if it is given.
 
-        Without a `split`, these are the held-out tasks, or all tasks if none is held out. But
-        `data` that was given for this evaluation, and so is not `training_data`, is taken whole.
+        Without a `split`, these are the held-out tasks, or all tasks if the data holds out none.
+        With a `holdout`, the data is that of a training run, which holds out tasks in any case.
         """
-        if self._given is not None:
-            held = in_split(self._given, split) if split else first_split(self._given, *HELD_OUT)
-            return (held or self._given)[:limit]
+        tasks = self.eval_data or self.tasks
+        if not tasks:
+            role = role_of(split or "test")
+            if role is None:
+                raise UsageError("Episodes made from a seed are in train, validation or test.")
+            return seeded_tasks(role, limit)
         if split is not None:
-            return in_split(self.tasks, split)[:limit]
-        if not self.tasks:
-            return _seeded("test", limit or _SEEDED_EPISODES)
-        whole = self._data is not None and not training_data
-        splits = {task.split for task in self.tasks}
-        if whole and "train" in splits and len(splits) > 1:
-            log.warning("The data has several splits, `train` too. To take one, give --split.")
-        held = [] if whole else first_split(self.tasks, *reversed(HELD_OUT))
-        return (held or self.tasks)[:limit]
+            return _named_split(tasks, split)[:limit]
+        if holdout is not None:
+            chosen = divide(self.tasks, self.eval_data, holdout.tasks, holdout.seed).evaluation
+            if not chosen:
+                raise UsageError(
+                    "With validation.tasks = 0 and no test split, all tasks are trained on. Give "
+                    "others with --data, or play these with --split train."
+                )
+            return chosen[:limit]
+        chosen = to_score(tasks)
+        if self._data is not None and len(chosen) < len(tasks):
+            log.warning(
+                "Of the data's %d tasks, the %d of the split %s are taken. For others, give "
+                "--split NAME or --split all.",
+                len(tasks),
+                len(chosen),
+                " and ".join(sorted({str(task.split) for task in chosen})),
+            )
+        return chosen[:limit]
 
     def reserved(self) -> list[Task]:
         """The tasks that the data itself sets aside."""
-        given = self._given or []
-        own = [task for task in self.tasks if task.split in HELD_OUT]
-        return own + (first_split(given, *HELD_OUT) or given)
+        return set_aside(self.tasks, self.eval_data)
 
-    def for_training(self, count: int, seed: int) -> tuple[list[Task], list[Task]]:
-        """Tasks to train on, and at most `count` to validate on. No problem is in both."""
+    def for_training(self, count: int, seed: int) -> Division:
+        """Tasks to train on, at most `count` to validate on, and those to evaluate on later."""
         if not self.tasks:
-            if self._given is not None:
+            if self.eval_data:
                 raise UsageError("There is eval_data but nothing to train on. Give --data.")
-            return _seeded("train", 1024), _seeded("test", count)
-        named = {task.split for task in self.tasks} - {None, "train", *HELD_OUT}
-        if named:
-            log.warning("Tasks of the splits %s are not used.", sorted(map(str, named)))
-        train = [task for task in self.tasks if task.split in (None, "train")]
-        if not train:
+            validation = seeded_tasks("validation", count)
+            return Division(seeded_tasks("train"), validation, seeded_tasks("test"))
+        offered = with_role(self.tasks, "train")
+        if not offered:
             raise UsageError("No task is for training: its `split` must be 'train' or absent.")
-        reserved = self.reserved()
-        held = first_split(reserved, *HELD_OUT)
-        if self._given is not None:
-            held = first_split(self._given, *HELD_OUT) or self._given
-        if held:
-            taken = {task.fingerprint for task in (*held, *reserved)}
-            if repeats := sum(task.fingerprint in taken for task in train):
-                log.warning("%d training tasks are also held out, and are not trained on.", repeats)
-        else:
-            # By content, so that the order of the rows does not matter and copies stay together.
-            marks = {task.fingerprint: str(task.get(GROUP, task.fingerprint)) for task in train}
-            order = sorted({*marks.values()}, key=lambda mark: derive_seed(seed, "held out", mark))
-            groups = set(order[: min(count, max(1, len(order) // 10))])
-            distinct = {t.fingerprint: t for t in train if marks[t.fingerprint] in groups}
-            taken, held = set(distinct), list(distinct.values())
-        train = [task for task in train if task.fingerprint not in taken]
-        if not train:
+        unused = {task.split for task in self.tasks if not is_held_out(task)}
+        unused -= {task.split for task in offered}
+        if unused:
+            log.warning("Tasks of the splits %s are not used.", sorted(map(str, unused)))
+        if repeats := len(offered) - len(apart_from(offered, self.reserved())):
+            log.warning(
+                "%d training tasks have the content or the `_group` of a held-out one, and are "
+                "not trained on.",
+                repeats,
+            )
+        division = divide(self.tasks, self.eval_data, count, seed)
+        if not division.train:
             raise UsageError(
                 "No task is left to train on once the validation tasks are held out. Add tasks, "
                 "give other --eval-data, or set validation.tasks=0."
             )
-        if len(held) > count:
-            # A file may be sorted by kind or difficulty, so its first rows are no fair sample.
-            chosen = sorted(random.Random(0).sample(range(len(held)), count))
-            held = [held[index] for index in chosen]
-        return train, held
+        return division
 
 
 class NoEnv(TaskSet):
@@ -221,7 +227,7 @@ class NoEnv(TaskSet):
                 )
         super().__init__(Env, {}, None)
 
-    def for_training(self, count: int, seed: int) -> tuple[list[Task], list[Task]]:
+    def for_training(self, count: int, seed: int) -> Division:
         return super().for_training(0, seed)
 
 
@@ -252,5 +258,13 @@ def file_of(kind: Any) -> Path | None:
     return Path(file) if file else None
 
 
-def _seeded(split: str, count: int) -> list[Task]:
-    return [Task(id=f"{split}-{number}") for number in range(count)]
+def _named_split(tasks: list[Task], split: str) -> list[Task]:
+    """The tasks of a split. Where none has that name, `train` also finds `training`, and so on."""
+    name = split.strip().lower()
+    if not any(task.split == name for task in tasks):
+        if name == "all":
+            return tasks
+        role = role_of(name)
+        if role is not None and role == name and (found := with_role(tasks, role)):
+            return found
+    return in_split(tasks, name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from forkgym.core.task import Task
 from forkgym.harness.config.schema import TrainConfig
+from forkgym.harness.tasksets.division import Division
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training.algorithm import Algorithm
 from forkgym.harness.training.demonstrations.pool import Demonstrations
@@ -24,6 +25,8 @@ class Plan:
     tasks: list[Task]
     held: list[Task]
     """The validation tasks."""
+    evaluation_tasks: list[Task]
+    """What `forkgym eval` will play. The run only stores them."""
     demonstrations: Demonstrations | None
     epoch_size: int
     """The number of tasks or, in a supervised run, of demonstrations."""
@@ -33,15 +36,15 @@ def make_plan(
     config: TrainConfig,
     algorithm: Algorithm,
     taskset: TaskSet,
-    tasks: list[Task],
-    held: list[Task],
+    division: Division,
 ) -> Plan:
     """Read the demonstrations that the algorithm needs, and turn `epochs` into steps."""
+    tasks, held, evaluation_tasks = division
     demonstrations = None
     epoch_size = len(tasks)
     if "demonstrations" in algorithm.needs:
         failures = "failures" in algorithm.needs
-        demonstrations = Demonstrations(config, taskset, tasks, held, failures=failures)
+        demonstrations = Demonstrations(config, taskset, tasks, failures=failures)
         if not algorithm.samples:
             epoch_size = len(demonstrations)
     if config.epochs:
@@ -52,4 +55,6 @@ def make_plan(
             "Warning: all %d steps are within credit.warmup_steps, so only the critic learns.",
             config.steps,
         )
-    return Plan(config, algorithm, taskset, tasks, held, demonstrations, epoch_size)
+    return Plan(
+        config, algorithm, taskset, tasks, held, evaluation_tasks, demonstrations, epoch_size
+    )

@@ -1,5 +1,6 @@
 """Set up a training run, from its start or its last checkpoint, and run it in its folder."""
 
+import contextlib
 import logging
 import math
 import time
@@ -16,8 +17,10 @@ from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.console import Console
 from forkgym.harness.runs import atomic, checkpoints, lineage, resume
 from forkgym.harness.runs.claim import claim
-from forkgym.harness.runs.folder import WARM_START
+from forkgym.harness.runs.folder import WARM_START, StoredRun
 from forkgym.harness.runs.resume import checkpoint_to_resume
+from forkgym.harness.tasksets.division import Division
+from forkgym.harness.tasksets.first_release import first_release_division
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training import build, loggers, warm_start
 from forkgym.harness.training.algorithm import part_names
@@ -64,17 +67,17 @@ async def run_training(
     config = taskset.fitted(config)
     if trial:
         config = config.model_copy(update={"out": trial})
-    tasks, held = taskset.for_training(config.validation.tasks, lineage.holdout_seed(config))
-    check_fit(algorithm, config, taskset, tasks)
+    division = _divide_tasks(config, taskset)
+    check_fit(algorithm, config, taskset, division.train)
     lineage.warn_of_changes(config)
-    if taskset.tasks and (seen := lineage.trained_on(config.model, held)):
+    if taskset.tasks and (seen := lineage.trained_on(config.model, division.validation)):
         log.warning("Warning: the model has already trained on %d of the validation tasks.", seen)
-    plan = make_plan(config, algorithm, taskset, tasks, held)
+    plan = make_plan(config, algorithm, taskset, division)
     warm_plan = None
     if config.warm_start.is_on:
         imitation, supervised = build.build(warm_start.supervised_config(config), LiveObjects())
         try:
-            warm_plan = make_plan(supervised, imitation, taskset, tasks, held)
+            warm_plan = make_plan(supervised, imitation, taskset, division)
         except UsageError as error:
             raise UsageError(f"warm_start: {error}") from None
     require("train", "Training", "torch", "transformers", "peft")
@@ -89,6 +92,34 @@ async def run_training(
         if warm_plan:
             return await _warm_start_then_train(warm_plan, plan, folder, command)
         return await _train(plan, _describe(plan), folder, command)
+
+
+def _divide_tasks(config: TrainConfig, taskset: TaskSet) -> Division:
+    """The run's tasks. One that was begun under the first release's rules keeps those it had."""
+    count, seed = config.validation.tasks, lineage.holdout_seed(config.model, config.seed)
+    if (stored_hash := _hash_of_stored_tasks(config)) is None:
+        return taskset.for_training(count, seed)
+    earlier = first_release_division(taskset, count, seed)
+    if digest(earlier.train, earlier.validation) != stored_hash:
+        return taskset.for_training(count, seed)
+    # Both rules often agree, and only today's sets tasks aside for evaluation.
+    with contextlib.suppress(UsageError):
+        current = taskset.for_training(count, seed)
+        if digest(current.train, current.validation) == stored_hash:
+            return current
+    return earlier
+
+
+def _hash_of_stored_tasks(config: TrainConfig) -> str | None:
+    """The `data_hash` of the run in the folder `out`, if that has training to resume."""
+    if config.out is None:
+        return None
+    folder = Path(config.out)
+    with contextlib.suppress(UsageError, OSError):  # the folder is refused later, with the reason
+        if resume.has_trained(folder) or resume.has_trained(folder / WARM_START):
+            stored_hash: str | None = StoredRun.open(folder).config["record"].get("data_hash")
+            return stored_hash
+    return None
 
 
 async def _warm_start_then_train(

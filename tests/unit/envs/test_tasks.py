@@ -44,7 +44,7 @@ def numbers(tasks):
 
 def test_copies_of_a_held_out_task_are_not_trained_on_whatever_the_order():
     rows = [{"id": f"{n}-{copy}", "n": n} for n in range(50) for copy in range(2)]
-    train, held = loaded(rows).for_training(64, seed=0)
+    train, held, _ = loaded(rows).for_training(64, seed=0)
     assert (len(train), len(held)) == (90, 5) and not numbers(train) & numbers(held)
     assert numbers(loaded(rows[::-1]).for_training(64, seed=0)[1]) == numbers(held)
 
@@ -53,9 +53,9 @@ def test_splits_and_eval_data_are_respected():
     splits = ["train", "train", "train", "dev", "test"]
     rows = [{"n": n, "split": split} for n, split in enumerate(splits)]
     taskset = loaded(rows)
-    assert [numbers(part) for part in taskset.for_training(9, 0)] == [{0, 1, 2}, {3}]
-    assert [numbers(p) for p in loaded(rows, [{"n": 1}]).for_training(9, 0)] == [{0, 2}, {1}]
-    assert [task["n"] for task in taskset.for_eval(None, None)] == [0, 1, 2, 3, 4]
+    assert [numbers(part) for part in taskset.for_training(9, 0)] == [{0, 1, 2}, {3}, {4}]
+    assert [numbers(p) for p in loaded(rows, [{"n": 1}]).for_training(9, 0)] == [{0, 2}, {1}, {4}]
+    assert [task["n"] for task in taskset.for_eval("all", None)] == [0, 1, 2, 3, 4]
     assert numbers(taskset.for_eval("test", None)) == {4}
     with pytest.raises(UsageError, match="Did you mean 'test'"):
         taskset.for_eval("tset", None)
@@ -64,7 +64,7 @@ def test_splits_and_eval_data_are_respected():
 def test_one_task_cannot_be_both_trained_on_and_held_out():
     with pytest.raises(UsageError, match="No task is left"):
         loaded([{"n": 1}]).for_training(64, 0)
-    assert loaded([{"n": 1}]).for_training(0, 0) == ([{"n": 1}], [])
+    assert loaded([{"n": 1}]).for_training(0, 0) == ([{"n": 1}], [], [])
 
 
 def test_each_pass_takes_every_task_once_in_a_new_order():

@@ -77,7 +77,7 @@ def test_a_training_config_is_evaluated_on_its_held_out_split(letters):
     Path("rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "split": "test"}')
     Path("c.toml").write_text('data = "rows.jsonl"\nsteps = 1')
     assert forkgym.evaluate("c.toml", **letters)["tasks"] == 1
-    assert forkgym.evaluate("c.toml", data="rows.jsonl", **letters)["tasks"] == 2
+    assert forkgym.evaluate("c.toml", split="all", **letters)["tasks"] == 2
 
 
 def test_an_edit_to_an_environments_base_class_is_noticed(letters):

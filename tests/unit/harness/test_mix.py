@@ -12,7 +12,7 @@ from forkgym.harness import resolve
 from forkgym.harness.tasksets.mix import Mix
 from tests.support import faulty_server, kit
 
-DIRECTORY = {"env": "forkgym/Directory-v0", "weight": 3}
+DIRECTORY = {"env": "forkgym/Directory-v0", "weight": 3, "env_args": {"test_tasks": 3}}
 LETTERS = {"env": f"{kit.ENVS}:Letters"}
 
 
@@ -30,7 +30,7 @@ def test_each_member_is_played_by_its_own_environment_and_reported_apart():
     assert "max_turns = 30" in Path("run/config.toml").read_text()
 
 
-def test_training_follows_the_weights_resumes_and_is_evaluated_as_validated(tiny):
+def test_training_follows_the_weights_resumes_and_is_evaluated_on_other_tasks(tiny):
     run = {"mix": [DIRECTORY, LETTERS], "model": tiny, "tasks_per_step": 2, "quiet": True}
     run |= {"sampling": {"max_tokens": 2}, "validation": {"tasks": 4}, "growth": {"name": "tree"}}
     forkgym.train(**run, steps=4, out="whole")
@@ -40,8 +40,12 @@ def test_training_follows_the_weights_resumes_and_is_evaluated_as_validated(tiny
     assert whole == parts and len(set(map(json.dumps, whole))) == 8
     assert sorted(task["_env"] for task in whole) == ["Directory"] * 6 + ["Letters"] * 2
     assert all("by_env" in row for row in read_tasks("parts/metrics.jsonl"))
-    again = forkgym.evaluate(model="parts", quiet=True)
+    again = forkgym.evaluate(model="parts", data="parts/validation_tasks.jsonl", quiet=True)
     assert again["by_env"] == summary["eval_after"]["by_env"] and again["tasks_trained_on"] == 0
+    held = forkgym.evaluate(model="parts", quiet=True)
+    counts = {name: own["tasks"] for name, own in held["by_env"].items()}
+    assert counts == {"Directory": 3, "Letters": 2}
+    assert (held["tasks_trained_on"], held["tasks_validated_on"]) == (0, 0)
     more = forkgym.evaluate(model="parts", mix=[*run["mix"], LETTERS | {"name": "c"}], limit=1)
     assert [*more["by_env"]] == ["Directory", "Letters", "c"]
     with pytest.raises(UsageError, match="other settings"):
@@ -73,7 +77,7 @@ def test_what_one_member_holds_out_no_other_trains_on():
     mix = [member | {"name": "a", "eval_data": "held.jsonl"}, member]
     taskset = Mix(resolve.train_config(None, {"mix": mix, "model": "m"})[0], None)
     run_sync(taskset.load())
-    train, held = ({t["question"] for t in tasks} for tasks in taskset.for_training(4, 0))
+    train, held, _ = ({t["question"] for t in tasks} for tasks in taskset.for_training(4, 0))
     assert len(train) >= 13 and not train & (held | {f"{n}+1?" for n in range(5)})
 
 
