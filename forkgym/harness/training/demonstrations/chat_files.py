@@ -12,6 +12,7 @@ from forkgym.core.messages import Message, ToolSchema, parameters
 from forkgym.core.task import Task, digest
 from forkgym.core.tree import Tree, Turn
 from forkgym.envs.data.rows import is_arrow, read_rows
+from forkgym.envs.data.splits import role_of
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def read_chats(source: str, columns: Mapping[str, str]) -> Iterator[Task]:
     """Yield a file's rows to learn from, without rows that are held out or labelled as bad."""
     is_filled, left_out = is_arrow(source), 0
     for row in read_rows(source, columns):
-        if row.split not in (None, "train") or str(row.get("label")).lower() in ("false", "0"):
+        if role_of(row.split) != "train" or str(row.get("label")).lower() in ("false", "0"):
             left_out += 1
         else:
             yield Task.at(row.origin, _without_nulls(dict(row))) if is_filled else row

@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from forkgym.agents.scripted import ScriptedPolicy
 from forkgym.algos.growth.flat import Flat
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message
-from forkgym.core.task import GROUP, Task, derive_seed, digest
+from forkgym.core.task import Task, derive_seed, digest
 from forkgym.core.tree import CUT_OFF, Episode, Tree
 from forkgym.core.tree_format import read_trees
 from forkgym.envs.data.rows import read_rows
@@ -24,6 +24,7 @@ from forkgym.harness.metrics.attempts import drop_later_attempts
 from forkgym.harness.rollout.rollouts import Rollouts
 from forkgym.harness.tasksets.taskset import TaskSet, drawn_at
 from forkgym.harness.training.demonstrations.chat_files import read_chat, read_chats
+from forkgym.harness.training.demonstrations.held_out import HeldOutTasks, plays_held_out_tasks
 from forkgym.harness.training.demonstrations.retokenize import UnusableError, as_sampled
 
 log = logging.getLogger(__name__)
@@ -45,15 +46,12 @@ class Demonstrations:
         config: TrainConfig,
         taskset: TaskSet,
         tasks: list[Task],
-        held: list[Task],
         *,
         failures: bool,
     ) -> None:
         self._config, self._taskset, self._tasks = config, taskset, tasks
         self._sources = config.demonstrations or (ORACLE,)
-        # No held-out task is imitated, even if it is not validated on, and no variant of one.
-        not_trained_on = _marks([*held, *taskset.tasks]) - _marks(tasks)
-        self._reserved = not_trained_on | _marks(taskset.reserved())
+        self._held_out = HeldOutTasks(taskset, tasks)
         self._has_rewards = False
         self._warned: set[str] = set()
         self.skipped: Counter[str] = Counter()
@@ -68,8 +66,8 @@ class Demonstrations:
                     marks.append(mark)
             if before == len(self):
                 raise UsageError(
-                    f"{source} has nothing to imitate: no chat, and no finished episode that "
-                    "succeeded or reached min_reward on a task that this run does not hold out."
+                    f"{source} has nothing to imitate on a task that is not held out: no chat, and "
+                    "no finished episode that succeeded or reached min_reward."
                 )
         self.hash = digest(marks)
         if config.min_reward is not None and not self._has_rewards:
@@ -150,16 +148,24 @@ class Demonstrations:
         elif is_played:
             yield from self._episodes(source)
         else:
-            # With an environment, `columns` is for its data.
-            columns = self._config.columns if self._config.env == NO_ENV else {}
-            for row in read_chats(source, columns):
-                arguments = row.get("chat_template_kwargs")
-                if arguments and arguments != self._config.chat.template_args:
-                    raise UsageError(
-                        f"{row.origin} is for chat.template_args = {arguments}. Set that."
-                    )
-                tree = read_chat(row)
+            yield from self._chats(source)
+
+    def _chats(self, source: str) -> Iterator[tuple[str, Demonstration, str]]:
+        """Yield the chats of a file, as `_read` does."""
+        # With an environment, `columns` is for its data.
+        columns = self._config.columns if self._config.env == NO_ENV else {}
+        left_out = 0
+        for row in read_chats(source, columns):
+            arguments = row.get("chat_template_kwargs")
+            if arguments and arguments != self._config.chat.template_args:
+                raise UsageError(f"{row.origin} is for chat.template_args = {arguments}. Set that.")
+            tree = read_chat(row)
+            if self._held_out.are_posed_in(tree):
+                left_out += 1
+            else:
                 yield "good", Demonstration(tree.task, tree.episodes()[0]), digest(row)
+        if left_out:
+            log.warning("%d chats of %s pose held-out tasks, and are left out.", left_out, source)
 
     def _episodes(self, source: str) -> Iterator[tuple[str, Demonstration, str]]:
         """Yield the episodes of a run or a file of trees, as `_read` does.
@@ -168,8 +174,9 @@ class Demonstrations:
         data.
         """
         seen, held_out = set(), set()
+        held_out_there = plays_held_out_tasks(source)
         for tree in read_trees(source):
-            if _marks([tree.task]) & self._reserved:
+            if self._held_out.include(tree.task, held_out_there=held_out_there):
                 held_out.add(tree.task.fingerprint)
                 continue
             drop_later_attempts(tree)
@@ -190,11 +197,6 @@ class Demonstrations:
             log.warning(
                 "%d tasks of %s are held out here, and are not imitated.", len(held_out), source
             )
-
-
-def _marks(tasks: Sequence[Task]) -> set[str]:
-    groups = {f"group {task[GROUP]}" for task in tasks if GROUP in task}
-    return {task.fingerprint for task in tasks} | groups
 
 
 def _holds_trees(source: str) -> bool:
