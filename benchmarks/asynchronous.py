@@ -31,10 +31,7 @@ def pace(model, staleness):
         forkgym.train(**toy.settings(model) | own)
         rows = read_tasks(f"{out}/metrics.jsonl")
     rate = 60 * STEPS / sum(row["rollout_seconds"] + row["update_seconds"] for row in rows)
-    stale = sum(row.get("stale_tasks", 0) for row in rows)
-    print(
-        f"staleness {staleness}: {rate:.1f} steps a minute; {4 * STEPS} tasks used, {stale} stale"
-    )
+    print(f"staleness {staleness}: {rate:.1f} steps a minute")
     return rate
 
 

@@ -17,7 +17,8 @@ from forkgym.core.rewards import Score, read_reward, read_score
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.syntax.replies import final_answer, parse_reply
 from forkgym.core.task import Task, digest
-from forkgym.envs.data.tasks import TaskSource, as_tasks, find_task, first_split, load_tasks
+from forkgym.envs.data.splits import with_role
+from forkgym.envs.data.tasks import TaskSource, as_tasks, find_task, load_tasks
 from forkgym.envs.forking.forkable import EpisodeState, Forkable, SharedByCopies
 from forkgym.envs.forking.replay_log import Record
 from forkgym.envs.forking.saving import afork
@@ -456,7 +457,7 @@ class Env(Forkable):
         tasks = self._family.tasks or []
         if choice is not None:
             return find_task(tasks, choice)
-        pool = first_split(tasks, "train") or tasks
+        pool = with_role(tasks, "train") or tasks
         return pool[self.np_random.integers(len(pool))] if pool else Task()
 
 

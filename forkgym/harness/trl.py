@@ -55,7 +55,8 @@ class Factory:
 
     @functools.cached_property
     def splits(self) -> tuple[list[Task], list[Task]]:
-        return self.taskset.for_training(64, self.seed)
+        division = self.taskset.for_training(64, self.seed)
+        return division.train, division.validation
 
     @functools.cached_property
     def example(self) -> StepResult:

@@ -90,7 +90,8 @@ def test_each_user_turn_is_paid_and_a_withheld_tool_comes_later():
 
 def test_a_scenarios_variants_are_held_out_together():
     run_sync((taskset := TaskSet(BFCL, {}, None)).load())
-    train, held = ({t.id.rpartition("_")[2] for t in part} for part in taskset.for_training(64, 0))
+    parts = taskset.for_training(64, 0)
+    train, held, _ = ({t.id.rpartition("_")[2] for t in part} for part in parts)
     assert len(train) == 180 and held and not train & held
     with pytest.raises(UsageError, match="Did you mean 'miss_func'"):
         BFCL(categories="base,mis_func")

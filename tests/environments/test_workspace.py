@@ -232,7 +232,7 @@ def test_the_diff_of_a_long_file(change):
 
 def test_generated_tasks_are_broken_until_the_oracle_mends_them():
     write_repair_tasks("tasks", 6)
-    run = {"env": Workspace, "data": "tasks", "quiet": True}
+    run = {"env": Workspace, "data": "tasks", "split": "all", "quiet": True}
     assert forkgym.evaluate(model="oracle", **run)["success_rate"] == 1
     idle = forkgym.evaluate(model=lambda *_: "Done.", env_args={"partial_credit": True}, **run)
     assert (idle["success_rate"], idle["mean_reward"]) == (0, pytest.approx(2 / 3))

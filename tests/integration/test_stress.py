@@ -100,7 +100,7 @@ def test_a_damaged_checkpoint_is_refused_and_the_one_before_resumes(letters, nam
         forkgym.train(**settings, out="run")
     if "model" in name:
         with pytest.raises(UsageError, match="Cannot load the model"):
-            forkgym.evaluate(model="run", split=None, quiet=True)
+            forkgym.evaluate(model="run", split="train", quiet=True)
     last.rename("away")
     forkgym.train(**settings, out="run")
     assert_same_run("whole", "run")

@@ -52,7 +52,7 @@ def test_a_new_package_installs_and_all_its_commands_work(tiny):
     run("train", "my-env/train.toml", "--out", "run", *small)
     assert "eps_high = 0.3" in Path("run/config.toml").read_text()
     assert "Resuming" in run("train", "run/config.toml", "--out", "run", "--steps", 2).stdout
-    assert "2 tasks" in run("eval", "--model", "run").stdout
+    assert "32 tasks" in run("eval", "--model", "run").stdout
 
 
 @pytest.mark.parametrize("name", ["3d", "a b", "json", "class", "forkgym", "taken"])

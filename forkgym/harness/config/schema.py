@@ -201,6 +201,15 @@ class Attempts(Settings):
         return self
 
 
+class Holdout(Settings):
+    """How a training run holds tasks out of its data. An evaluation of it then plays no others."""
+
+    tasks: int = Field(64, ge=0)
+    """The training's `validation.tasks`."""
+    seed: int = 0
+    """The seed by which the training chooses them."""
+
+
 class EvalConfig(RunConfig):
     """The settings of an evaluation."""
 
@@ -211,6 +220,8 @@ class EvalConfig(RunConfig):
     shuffle: bool = False
     """Put the tasks in a random order first, by the seed."""
     split: str | None = None
+    holdout: Holdout | None = None
+    """It is taken from the training config or the run that is evaluated."""
     by: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
     """The tasks' fields to break the scores down by."""
     max_cost: float | None = Field(None, ge=0)

@@ -18,7 +18,7 @@ def estimate(figures: Figures, name: str) -> str:
 
 def show(summary: Figures, console: Console) -> None:
     """Print an evaluation's summary: its estimates, their breakdowns, and notes."""
-    console.say(headline(summary))
+    console.say(headline(summary) + _tasks_seen_before(summary))
     estimates = summary["estimates"]
     names = [*_TITLES]
     if summary["errors"]:
@@ -46,6 +46,15 @@ def show(summary: Figures, console: Console) -> None:
         console.table(header, [[n, *row.values()] for n, row in enumerate(attempts, 1)])
     console.say("")
     _notes(summary, console)
+
+
+def _tasks_seen_before(summary: Figures) -> str:
+    """The end of the headline, if training has used tasks on which the model is now scored."""
+    if count := summary.get("tasks_trained_on"):
+        return f"  (OPTIMISTIC: the model trained on {count} of these tasks)"
+    if count := summary.get("tasks_validated_on"):
+        return f"  (VALIDATION SCORE: {count} of these tasks chose the run's best checkpoint)"
+    return ""
 
 
 def _row(name: str, figures: Figures) -> list[object]:

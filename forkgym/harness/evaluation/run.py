@@ -39,11 +39,11 @@ async def run_evaluation(
     evaluation: Evaluation, taskset: TaskSet, console: Console
 ) -> dict[str, Any]:
     """Play the episodes that the run's folder still lacks, and return the summary of all."""
-    config, objects, has_training_data = evaluation
+    config, objects = evaluation
     requirements = requirements_of(config)
     await taskset.load()
     config = taskset.fitted(config)
-    tasks = _tasks(config, taskset, has_training_data)
+    tasks = _tasks(config, taskset)
     tags = stats.chosen_tags(tasks, config.by)
     described = resume.describe_run(config, "eval", taskset.files, data_hash=digest(tasks))
     if not config.trust:  # with it, the syntax may be a stranger's, accepted for this run alone
@@ -89,6 +89,7 @@ async def run_evaluation(
             summary["tasks_trained_on"] = (
                 lineage.trained_on(config.model, tasks) if taskset.tasks else 0
             )
+            summary["tasks_validated_on"] = lineage.validated_on(config.model, tasks)
         if requirements:
             summary["requirements"] = [each.judge(summary) for each in requirements]
         atomic.replace_json(folder / "summary.json", summary)
@@ -100,10 +101,10 @@ async def run_evaluation(
     return summary
 
 
-def _tasks(config: EvalConfig, taskset: TaskSet, training_data: bool) -> list[Task]:
+def _tasks(config: EvalConfig, taskset: TaskSet) -> list[Task]:
     # Tasks that are only seeds are a random sample as they are.
     limit = None if config.shuffle and taskset.tasks else config.limit
-    tasks = taskset.for_eval(config.split, limit, training_data=training_data)
+    tasks = taskset.for_eval(config.split, limit, config.holdout)
     if not config.shuffle:
         return tasks
     members: dict[object, list[Task]] = {}

@@ -20,12 +20,13 @@ from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import digest
 from forkgym.core.tree import CUT_OFF, UNFINISHED, Tree, Turn, offered
 from forkgym.core.tree_format import read_trees
+from forkgym.envs.data.splits import is_held_out
 from forkgym.harness.backends.backend import ORACLE
 from forkgym.harness.config.values import OBJECT
 from forkgym.harness.metrics.attempts import drop_later_attempts
 from forkgym.harness.runs import atomic, trust
-from forkgym.harness.runs.folder import VALIDATION_TASKS, StoredRun
-from forkgym.harness.tasksets.taskset import HELD_OUT
+from forkgym.harness.runs.folder import HELD_OUT_FILES, StoredRun
+from forkgym.harness.tasksets.seeded import is_held_out_seed
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ def write(
     """
     seen: set[str] = set()
     held_out, skipped = set(), 0
-    is_validation = run.config.get("data", "").endswith(VALIDATION_TASKS)
+    all_held_out = "holdout" in run.config or run.config.get("data", "").endswith(HELD_OUT_FILES)
 
     def lines() -> Iterator[str]:
         nonlocal skipped
@@ -110,7 +111,7 @@ def write(
                     skipped += 1
                 elif (mark := digest(line)) not in seen:
                     seen.add(mark)
-                    if is_validation or tree.task.split in HELD_OUT:
+                    if all_held_out or is_held_out(tree.task) or is_held_out_seed(tree.task):
                         held_out.add(tree.task.id)
                     yield line
 

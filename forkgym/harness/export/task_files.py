@@ -23,9 +23,9 @@ async def write(taskset: TaskSet, name: str, format: str, split: str | None, out
         raise UsageError(f"The format {format} is written to a {suffix} file.")
     await taskset.load()
     if format == "tasks":
-        tasks = taskset.for_eval(split, None) if split else taskset.tasks
-        if not tasks:
+        if not taskset.tasks:
             raise UsageError(f"{name} makes its episodes from a seed, and has no tasks to write.")
+        tasks = taskset.for_eval(split, None) if split else taskset.tasks
         atomic.replace(out, (json.dumps(task) + "\n" for task in tasks))
         return len(tasks)
     require("datasets", "Writing Parquet", "pyarrow")
@@ -36,7 +36,7 @@ async def write(taskset: TaskSet, name: str, format: str, split: str | None, out
         tasks = taskset.for_eval(split, None)
     else:
         # verl trains on a whole file, so what the data holds out stays out.
-        tasks, _ = taskset.for_training(count=0, seed=0)
+        tasks, *_ = taskset.for_training(count=0, seed=0)
     rows = await _verl_rows(taskset, name, tasks)
     draft = out.with_name(f".{out.name}.draft")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), draft)

@@ -70,6 +70,9 @@ class StoredRun:
 GROWING = ("trees.jsonl", "metrics.jsonl", "validation_trees.jsonl", "validation.jsonl")
 
 VALIDATION_TASKS = "validation_tasks.jsonl"
+EVALUATION_TASKS = "evaluation_tasks.jsonl"
+HELD_OUT_FILES = (EVALUATION_TASKS, VALIDATION_TASKS)
+"""A training run's held-out tasks. Evaluating the run plays the first of these that it has."""
 
 WARM_START = "warm_start"
 """The name of the warm start's folder, inside the folder of the whole run."""

@@ -9,8 +9,8 @@ from forkgym.core.model_folders import loading
 from forkgym.envs.registry import registered
 from forkgym.harness.config.schema import AGENT_ENV, MIX, NO_ENV, Budgets
 from forkgym.harness.config.values import OBJECT, Values, deep_merge, object_name, with_nones
-from forkgym.harness.runs import trust
-from forkgym.harness.runs.folder import FORMAT, VALIDATION_TASKS, StoredRun
+from forkgym.harness.runs import lineage, trust
+from forkgym.harness.runs.folder import FORMAT, HELD_OUT_FILES, StoredRun
 from forkgym.harness.runs.resume import fingerprint
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def under_run(run: Path, given: Values) -> Values:
     except (LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"{file} is damaged ({describe(error)}).") from None
     trust.check(file, written, values, given)
-    if values.get("data") == str(run / VALIDATION_TASKS):
+    if values.get("data") in [str(run / name) for name in HELD_OUT_FILES]:
         values.pop("columns", None)  # those rows were stored after the renaming
     return values
 
@@ -89,14 +89,19 @@ def _inherited(run: Path, trained: Values, values: Values) -> Values:
         "env_args": trained["env_args"],
         "mix": trained.get("mix", []),
         "wrappers": trained.get("wrappers", []),
+        "holdout": {
+            "tasks": trained["validation"]["tasks"],
+            "seed": lineage.holdout_seed(trained["model"], trained["seed"]),
+        },
     }
     if "data" in trained:
         same_tasks = True
     else:  # the environment's own tasks may depend on its arguments
         env_args = trained["env_args"] | values.get("env_args", {})
         same_tasks = env_args == trained["env_args"]
-    if "split" not in values and same_tasks and (run / VALIDATION_TASKS).is_file():
-        inherited["data"] = str(run / VALIDATION_TASKS)
+    held_out = [run / name for name in HELD_OUT_FILES if (run / name).is_file()]
+    if "split" not in values and same_tasks and held_out:
+        inherited["data"] = str(held_out[0])
     elif "data" in trained and "data" not in values:
         if trained["data"].startswith(OBJECT):
             raise UsageError(f"{run} was trained on rows made in Python. Give the data again.")

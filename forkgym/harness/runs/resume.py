@@ -23,13 +23,13 @@ from forkgym.harness.config.schema import EvalConfig, RunConfig, TrainConfig
 from forkgym.harness.config.values import NONE, OBJECT, flatten, object_name
 from forkgym.harness.runs import atomic, checkpoints
 from forkgym.harness.runs.costs import SPENDING
-from forkgym.harness.runs.folder import FORMAT, GROWING, VALIDATION_TASKS, StoredRun
+from forkgym.harness.runs.folder import FORMAT, GROWING, HELD_OUT_FILES, StoredRun
 
 log = logging.getLogger(__name__)
 
 _RESULTS = (
     *GROWING,
-    VALIDATION_TASKS,
+    *HELD_OUT_FILES,
     SPENDING,
     "scores.jsonl",
     "summary.json",
@@ -63,7 +63,7 @@ _HASHES = {
 MAY_CHANGE_ON_RESUME = re.compile(
     r"(steps|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
     r"|agent_timeout|(warm_start\.)?demonstrations|keep_checkpoints|track|by|max_cost|require"
-    r"|max_error_rate|trust|(vllm|ray)\..*"
+    r"|max_error_rate|trust|split|(vllm|ray|holdout)\..*"
     r"|validation\.every|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
     r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
     r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"
@@ -254,5 +254,6 @@ def rewind(folder: Path, state: checkpoints.TrainState, *, fresh: bool) -> None:
             os.truncate(path, size)
     (folder / "summary.json").unlink(missing_ok=True)
     if fresh:
-        (folder / VALIDATION_TASKS).unlink(missing_ok=True)
+        for name in HELD_OUT_FILES:
+            (folder / name).unlink(missing_ok=True)
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)

@@ -14,7 +14,8 @@ from forkgym.core.messages import Message, ToolCall, observation_text
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import Task
-from forkgym.envs.data.tasks import find_task, first_split
+from forkgym.envs.data.splits import with_role
+from forkgym.envs.data.tasks import find_task
 from forkgym.envs.driver import Driver, StepResult
 from forkgym.envs.forking import saving
 from forkgym.envs.forking.seeds import reseed
@@ -64,7 +65,7 @@ class SharedState:
         self.taskset, self.max_forks = taskset, max_forks
         self.points = Points()
         self._by_key = {task.fingerprint: task for task in taskset.tasks}
-        self._usual = first_split(taskset.tasks, "train") or taskset.tasks
+        self._usual = with_role(taskset.tasks, "train") or taskset.tasks
 
     def task(self, wanted: str | int | None, seed: int) -> Task | None:
         """The task that a client names or, if it names none, the one that the seed picks."""

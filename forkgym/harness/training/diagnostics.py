@@ -74,9 +74,6 @@ def _signs(
     if skipped and 3 * sum(skipped.values()) > row["demonstrations"]:
         reason = max(skipped, key=skipped.get)
         yield "skipped", f"over a quarter of the demonstrations have been left out, as {reason}."
-    if 3 * row.get("stale_tasks", 0) > row["tasks"]:
-        text = "over a quarter of the tasks have been dropped as stale, so slow ones go untrained."
-        yield "stale", f"{text} Raise staleness."
     if (drift := row.get("stale_gap", 0)) > _NOTABLE_DRIFT:
         text = f"stale tokens have been {drift:.2f} in log-probability from the current weights."
         yield "drift", f"{text} Lower staleness or learner.lr."

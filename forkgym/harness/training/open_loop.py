@@ -13,7 +13,7 @@ from forkgym.harness.console import Console
 from forkgym.harness.rollout.ray.start import workers_of
 from forkgym.harness.runs import atomic, resume, trust
 from forkgym.harness.runs.checkpoints import TrainState
-from forkgym.harness.runs.folder import VALIDATION_TASKS, StoredRun
+from forkgym.harness.runs.folder import EVALUATION_TASKS, VALIDATION_TASKS, StoredRun
 from forkgym.harness.training import loggers
 from forkgym.harness.training.checkpointer import Checkpointer
 from forkgym.harness.training.collector import RolloutCollector
@@ -78,8 +78,9 @@ async def open_loop(
 
 
 def _write_description(plan: Plan, folder: Path, described: dict[str, Any]) -> None:
-    """Write the config and the validation tasks, from which the run can be evaluated later."""
+    """Write the config and the held-out tasks, from which the run can be evaluated later."""
     resume.write_config(folder, described)
     trust.remember(StoredRun.open(folder).config)
-    if plan.taskset.tasks and plan.held:
-        atomic.replace(folder / VALIDATION_TASKS, (json.dumps(task) + "\n" for task in plan.held))
+    for name, tasks in ((VALIDATION_TASKS, plan.held), (EVALUATION_TASKS, plan.evaluation_tasks)):
+        if plan.taskset.tasks and tasks:
+            atomic.replace(folder / name, (json.dumps(task) + "\n" for task in tasks))

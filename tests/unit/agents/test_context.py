@@ -168,7 +168,7 @@ def test_exported_chats_hold_each_reply_once_as_it_was_asked_for():
 
 def test_a_trained_model_is_evaluated_with_its_strategy(toy):
     one_step(toy, "run", context=STRATEGIES["window"])
-    forkgym.evaluate(model="run", env=Agree, limit=1, out="again", quiet=True)
+    forkgym.evaluate(model="run", env=Agree, split="train", limit=1, out="again", quiet=True)
     assert 'strategy = "window"' in Path("again/config.toml").read_text()
 
 

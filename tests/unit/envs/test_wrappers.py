@@ -99,7 +99,7 @@ def test_a_config_lists_wrappers_and_a_run_keeps_them(tiny):
     assert summary["mean_rewards"] == {"score": 1, "call_cost": pytest.approx(-0.25 * 5 / 3)}
     small = {"sampling": {"max_tokens": 1}, "validation": {"tasks": 1}, "quiet": True}
     forkgym.train("c.toml", model=tiny, steps=0, out="run", **small)
-    forkgym.evaluate(model="run", out="again", quiet=True)
+    forkgym.evaluate(model="run", limit=1, out="again", quiet=True)
     assert "call_cost" in Path("again/config.toml").read_text()
 
 
