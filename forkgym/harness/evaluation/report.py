@@ -21,7 +21,7 @@ def show(summary: Figures, console: Console) -> None:
     """Print an evaluation's summary: its estimates, their breakdowns, and notes."""
     if mostly_cut_off(summary):
         console.say(_cut_off_notice(summary))
-    console.say(headline(summary))
+    console.say(headline(summary) + _tasks_seen_before(summary))
     _scores(summary, console)
     summary = counting_errors(summary)
     breakdowns = {"environment": summary.get("by_env"), **summary.get("by_tag", {})}
@@ -57,6 +57,15 @@ def _scores(summary: Figures, console: Console) -> None:
         header.append("without errors")
         rows = [[*row, estimate(summary, name)] for name, row in zip(names, rows, strict=True)]
     console.table(header, rows)
+
+
+def _tasks_seen_before(summary: Figures) -> str:
+    """The end of the headline, if training has used tasks on which the model is now scored."""
+    if count := summary.get("tasks_trained_on"):
+        return f"  (OPTIMISTIC: the model trained on {count} of these tasks)"
+    if count := summary.get("tasks_validated_on"):
+        return f"  (VALIDATION SCORE: {count} of these tasks chose the run's best checkpoint)"
+    return ""
 
 
 def _row(name: str, figures: Figures) -> list[object]:

@@ -201,6 +201,10 @@ def _note(row: dict[str, Any]) -> str:
     notes = ["mostly cut off"] if mostly_cut_off(row) else []
     if missed:
         notes.append(f"missed {', '.join(missed)}")
+    if row.get("tasks_trained_on"):
+        notes.append("trained on these tasks")
+    elif row.get("tasks_validated_on"):
+        notes.append("validation score")
     if "with_errors" in row:
         notes.append("errors count as failures")
     return "; ".join(notes)
