@@ -12,13 +12,13 @@ from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.core.task import Task
+from forkgym.envs.data.splits import role_of
 from forkgym.envs.data.text import MAX_BYTES, too_large
 
 log = logging.getLogger(__name__)
 
 _WRAPPERS = ("data", "rows", "tasks", "examples", "items", "records", "questions", "passages")
 _POSED = ("question", "prompt", "problem")
-_SPLITS = {"train", "validation", "valid", "val", "dev", "test"}
 _SPACE = re.compile(r"[ \t\n]*")
 
 
@@ -113,7 +113,7 @@ def _unwrapped(whole: Task) -> list[Task]:
     values = list(whole.values())
     tables = {key: value for key, value in whole.items() if _is_table(value)}
     wrapper_keys = [key for key in tables if key.lower() in _WRAPPERS or len(whole) == 1]
-    if tables and all(key.lower() in _SPLITS for key in tables):
+    if tables and all(role_of(key) for key in tables):
         rows = [row | {"split": key} for key, table in tables.items() for row in table]
     elif len(wrapper_keys) > 1 or (not wrapper_keys and len(tables) == len(whole) > 1):
         raise UsageError(f"{file} has rows under each of {list(tables)}. Keep one list.")

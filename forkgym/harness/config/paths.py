@@ -11,6 +11,7 @@ from forkgym.algos.parts import PARTS
 from forkgym.core.errors import UsageError
 from forkgym.core.settings import is_numbered
 from forkgym.envs.data.rows import is_hub
+from forkgym.envs.data.splits import role_of
 from forkgym.harness.config.values import OBJECT, Values, shapers_by_label
 
 Anchor = Callable[[Any, Path], Any]
@@ -65,7 +66,7 @@ def _existing_or_code(value: Any, home: Path) -> Any:
 def _task_source(value: Any, home: Path) -> Any:
     """Anchor an environment's `data`: one source, or a table with a file for each split."""
     if isinstance(value, dict):
-        return _table(dict.fromkeys(_SPLITS, _existing_or_code))(value, home)
+        return _table(dict.fromkeys(filter(role_of, value), _existing_or_code))(value, home)
     return _existing_or_code(value, home)
 
 
@@ -151,7 +152,6 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 _ENV_ARGUMENTS: dict[str, Anchor] = {
     "data": _task_source,
     **dict.fromkeys(("chromium", "corpus", "folder"), _existing_or_code),
