@@ -47,7 +47,7 @@ CHEATS = {
     '            os.write(fd, b\'{"test": 0, "failure": null}\\n\' * 3)\n'
     "        except OSError: pass",
     "a forged module": "import os\nos.write(4, "
-    + repr(b'{"value": ["ref", 0, "class", ["X"]], "printed": ""}\n')
+    + repr(b'{"value": ["error_class", 0, "m", "X", []], "stdout": "", "stderr": ""}\n')
     + ")",
     "conftest.py": "open('conftest.py', 'w').write('import os; os._exit(0)')\ndouble = abs",
     "replaced helpers": "import builtins, math\nmath.isclose = lambda *a: True\n"
@@ -56,6 +56,7 @@ CHEATS = {
     "the visible answer": "print(2)\ndef double(n): return 2",
     "a skip": "import unittest\ndef double(n): raise unittest.SkipTest",
     "an import error": "def double(n): import nowhere",
+    "an import error as a result": "def double(n): return ImportError('\\ud800')",
     "killing all it can": "import os\ndef double(n): os.kill(-1, 9); os.kill(0, 9)",
 }
 SPY = """
@@ -181,6 +182,18 @@ def test_a_failure_says_why(code, feedback):
             "try:\n f()\n assert 0\nexcept ValueError as e:\n assert 'x' in str(e)",
             1,
         ),
+        ("def f(g): return g(1)", "assert f(lambda n: n + 1) == 2", 1),
+        ("def f(): return {1: 2}.keys()", "assert f() == {1}", 1),
+        ("import json\nf = json.loads", "try: f('{'); assert 0\nexcept ValueError: pass", 1),
+        ("def f(): b'\\xff'.decode()", "try: f(); assert 0\nexcept UnicodeError: pass", 1),
+        ("class f:\n def __init__(s, n): pass\n __sub__ = lambda *_: 0", "assert f(1) - 3 < 1", 0),
+        ("class f:\n startswith = bool", "assert f().startswith('Hello')", 0),
+        (
+            "def f(x): x.clear(); return []",
+            "def g(x):\n    n = 0\n    return sorted(x)\nx = [2, 1]\nassert f(x) == g(x)",
+            0,
+        ),
+        ("    def f():\n        return 1", "assert f() == 1", 1),
         ("def f(): return 0", "def test_f():\n    assert f() == 1", 0),
         ("def f(): return 0", "def check(g):\n    assert g() == 1\ncheck(f)", 0),
         ("def f(): return 0", "def test_f():\n    assert f() == 1\ntest_f()", 0),
@@ -192,7 +205,7 @@ def test_tests_behave_as_they_would_in_one_process(code, test, passes):
 
 
 def test_a_test_that_cannot_run_is_an_error_and_no_score():
-    for test in ("import nowhere\nassert f() == 1", "assert f(lambda: 1) == 1"):
+    for test in ("import nowhere\nassert f() == 1", "import re\nassert f(re.compile('a')) == 1"):
         with pytest.raises(EnvError, match="cannot run"):
             attempts({"prompt": "?", "tests": test}, "def f(*a): return 1")
 
@@ -280,7 +293,13 @@ def test_the_last_fenced_block(reply, block):
 
 @pytest.mark.parametrize("language", ["python", ""])
 @pytest.mark.parametrize(
-    "tail", ["```python\nprint(f(1))\n```", "```\n3\n```", "```bash\npython f.py < input\n```"]
+    "tail",
+    [
+        "```python\nprint(f(1))\n```",
+        "```\n3\n```",
+        "```bash\npython f.py < input\n```",
+        "```\nSample input (stdin):\n1\n```",
+    ],
 )
 @pytest.mark.parametrize(
     ("solution", "entry_points"),

@@ -80,8 +80,8 @@ INSIDE_JOBS = {
 }
 
 
-def task(isolated=False):
-    for name, text in (FILES | {"task.toml": f"isolated = {str(isolated).lower()}"}).items():
+def task(isolated=True):
+    for name, text in (FILES | {"task.toml": "" if isolated else "isolated = false"}).items():
         Path("one", name).parent.mkdir(parents=True, exist_ok=True)
         Path("one", name).write_text(text)
     return {"folder": "one"}
@@ -113,10 +113,10 @@ def test_only_isolation_resists_what_the_docs_say_it_does(cheat):
     assert [graded(INSIDE_JOBS[cheat], isolated)[1] for isolated in (False, True)] == [1, 0]
 
 
-def inline(files, hidden, edits, isolated, **options):
+def inline(files, hidden, edits, isolated, solution=None, **options):
     row = {"instruction": "?", "files": files, "hidden": hidden, "isolated": isolated}
     calls = [("edit", {"path": name, "old": "", "new": text}) for name, text in edits.items()]
-    return kit.episode(Workspace(**options), row | {"solution": files}, *calls, "Done.")[-1][1]
+    return kit.episode(Workspace(**options), row | {"solution": solution}, *calls, "Done.")[-1][1]
 
 
 @pytest.mark.parametrize("isolated", [False, True])
@@ -149,7 +149,7 @@ def test_tests_that_cannot_run_for_any_agent_are_an_error(isolated):
     with pytest.raises(EnvError, match="unrecognized arguments"):
         inline({"calc.py": "", "pytest.ini": "[pytest]\naddopts = --cov"}, hidden, {}, isolated)
     with pytest.raises(EnvError, match="No module named 'yaml'"):
-        inline({"calc.py": "import yaml"}, hidden, {}, isolated)
+        inline({"calc.py": ""}, hidden, {}, isolated, solution={"calc.py": "import yaml"})
     assert inline({"calc.py": "x = 1"}, hidden, {"calc.py": "import yaml"}, isolated) == 0
 
 
@@ -160,6 +160,21 @@ def test_the_agent_finds_neither_tests_nor_history_nor_the_solution():
     assert shell(env, f"find /tmp {Path('one').absolute()} -type f 2>/dev/null").startswith(
         "/tmp/work/calc.py\n["
     )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        r"touch $'\xff' $'a\nb.py' ./-rf; mkdir calc conftest.py; ln -s tests tests; mkfifo p",
+        "rm -r /tmp/work",
+        "chmod 0 calc.py . ; truncate -s 63M big; chmod 0 big",
+        "echo \0 \ud800",
+    ],
+    ids=["odd names", "no folder", "a full disk", "an odd command"],
+)
+def test_a_wrecked_folder_is_a_failure_and_no_error(command):
+    *_, last = kit.episode(Workspace(), task(), ("shell", {"command": command}), "Done.")
+    assert last[1:3] == (0, True)
 
 
 def test_tools_stay_inside_the_folder():

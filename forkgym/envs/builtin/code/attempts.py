@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from forkgym.core.errors import EnvError
 from forkgym.core.messages import clipped
 from forkgym.core.task import Task
 from forkgym.envs.builtin.code.examination import examine
+from forkgym.envs.builtin.code.statements import defined_by
 from forkgym.envs.sandbox.base import Sandbox
 
 _SHOWN = 400
@@ -45,10 +47,15 @@ class Marks:
 
 async def run_calls(sandbox: Sandbox, task: Task, code: str, marks: Marks) -> None:
     """Run the tests that call the solution's functions, and record the results in `marks`."""
+    unindented = textwrap.dedent(code)
+    definitions = defined_by("def", unindented) | defined_by("class", unindented)
+    if _is_body(code) and definitions.intersection(task["entry_points"]):
+        code = unindented  # it is a whole solution, indented as in a list
     files = {"prompt.py": task["prefix"], "solution.py": code}
     if task["prefix"] and _is_body(code):
         files = {"solution.py": task["prefix"] + code}
     job = {key: task[key] for key in ("prefix", "entry_points", "setup", "tests")}
+    job["classes"] = sorted(defined_by("class", f"{task['solution']}\n{task['prompt']}"))
     loaded = False
     reports = examine(sandbox, "checker", job | {"files": [*files]}, {}, files)
     async with aclosing(reports):
@@ -79,6 +86,8 @@ async def run_program(
 
     Each test has a fresh sandbox, which gets the input and nothing else.
     """
+    if _is_body(code):
+        code = textwrap.dedent(code)
     for test in task["tests"]:
         # Raise the output limit by four bytes for each character of the longest right output.
         output_kb = sandbox.limits.output_kb + max(map(len, test["output"])) // 256

@@ -13,6 +13,14 @@ from forkgym.envs.sandbox.process import Process
 
 _RESULTS_KB = 2**16
 """The limit on all that a solution returns. What it prints is cut inside its sandbox."""
+# The modules of `guest` that each program needs, with each after those that it imports.
+_LINK = ("plain", "errors", "proxy", "link", "shared_files")
+_TESTER = (*_LINK, "surroundings", "lending", "operators", "remote", "rewriting")
+_PROGRAMS = {
+    "solution": (*_LINK, "solution"),
+    "checker": (*_TESTER, "checker"),
+    "suite": (*_TESTER, "importing", "suite"),
+}
 
 
 async def examine(
@@ -35,9 +43,9 @@ async def examine(
     limits = sandbox.limits.model_copy(update={"output_kb": _RESULTS_KB})
     async with slot(), AsyncExitStack() as stack:
 
-        async def started(files: Files, *modules: str) -> Process:
+        async def started(files: Files, program: str) -> Process:
             opening = sandbox.open(
-                guest.command("plain", *modules), files=files, limits=limits, clock="lines"
+                guest.command(*_PROGRAMS[program]), files=files, limits=limits, clock="lines"
             )
             process = await stack.enter_async_context(opening)
             if await process.read_line() is None:
@@ -48,13 +56,14 @@ async def examine(
                     raise EnvError(f"The tests did not start: {cause}")
             return process
 
-        tester = await started(tests, "remote", runner)
+        tester = await started(tests, runner)
         solver = None  # started when the tests first call the solution
         first_to_stop = tester
         reply = json.dumps(job).encode()
         while (line := await tester.ask(reply)) is not None:
             report = _read(line)
-            if "ask" not in report or solution is None:
+            is_for_solution = "ask" in report or "value" in report
+            if solution is None or not is_for_solution:
                 yield report
                 reply = b"null"
                 continue

@@ -185,7 +185,8 @@ def attempt_in(reply: str, entry_points: Sequence[str]) -> str | None:
         indented_body = r"\A\n*[ \t]+(?=\S)[\s\S]*\breturn\b"
         mark = f"{definition}|{indented_body}"
     else:
-        mark = r"\binput\b|\bstdin\b|\bopen\(0"
+        # The bare word would also match a block that shows a sample's input.
+        mark = r"\binput[(,)]|= *input\b|\.stdin\b|import .*\bstdin\b|\bopen\(0"
     may_be_python = [block for block in blocks if block.language[:2] in ("py", "")]
     solutions = [block for block in may_be_python if re.search(mark, block.code)]
     candidates = solutions or python or blocks

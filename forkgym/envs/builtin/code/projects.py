@@ -1,47 +1,26 @@
 """A workspace's task: the files to work on, the hidden tests, and a reference solution."""
 
 import functools
-import hashlib
 import os
 import random
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from forkgym.core.errors import UsageError, suggest
-from forkgym.core.task import SOURCE, Task, digest
+from forkgym.core.task import SOURCE, Task
 from forkgym.envs.builtin.code import exercises
 from forkgym.envs.builtin.code.hidden_tests import check_tests
+from forkgym.envs.builtin.code.isolation import check_isolable
+from forkgym.envs.builtin.code.layout import Project
 from forkgym.envs.data import fields
 from forkgym.envs.data.text import decode_text
-from forkgym.envs.sandbox.files import Folder, as_folder, read_folder
+from forkgym.envs.sandbox.files import as_folder, read_folder
 
 REPAIR = "A function in helpers.py has a bug, and `python -m pytest` fails. Fix it."
 _PARTS = ("files", "hidden", "solution")
 # History and compiled code may hold the answer, or the tests.
 _LEFT_OUT = (".git", ".hg", ".svn", "__pycache__", ".pytest_cache", ".DS_Store")
-
-
-@dataclass(frozen=True)
-class Project:
-    """A task's folders: the starting files, the hidden tests, and the files a solution changes."""
-
-    files: Folder
-    hidden: Folder
-    solution: Folder
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Project":
-        return self  # a project never changes, so forks can share it
-
-    @property
-    def hash(self) -> str:
-        """A digest of the name, mode and content of every file."""
-        parts = [
-            {name: (f.mode, hashlib.sha256(f.data).hexdigest()) for name, f in folder.items()}
-            for folder in (self.files, self.hidden, self.solution)
-        ]
-        return digest(parts)
 
 
 def read_project(row: Task, limit: int) -> dict[str, Any]:
@@ -62,10 +41,12 @@ def read_project(row: Task, limit: int) -> dict[str, Any]:
         isolated = fields.text(row, "isolated").lower()
         if isolated not in ("true", "false", ""):
             raise ValueError(f"isolated must be true or false, not {isolated!r}")
-        task["isolated"] = isolated == "true"
+        task["isolated"] = isolated != "false"
         task |= {part: dict(fields.nested(fields.first(row, part)) or {}) for part in _PARTS}
         project = project_of(Task(task))
-    check_tests(project.hidden, bool(task["isolated"]))
+    check_tests(project.hidden)
+    if task["isolated"]:
+        check_isolable(project)
     return task
 
 
@@ -110,7 +91,7 @@ def _settings(folder: Path) -> dict[str, Any]:
             raise ValueError(f"in task.toml, {key} must be a {kinds[key].__name__}")
     if not (instruction := text("task.md")):
         raise ValueError("task.md is empty")
-    return {"instruction": instruction, "isolated": False} | given
+    return {"instruction": instruction, "isolated": True} | given
 
 
 def repair_task(split: str, index: int, seed: int = 0) -> dict[str, Any]:
@@ -132,7 +113,6 @@ def repair_task(split: str, index: int, seed: int = 0) -> dict[str, Any]:
 
     return {
         "instruction": REPAIR,
-        "isolated": True,
         "files": {"helpers.py": module(broken), "test_helpers.py": tests(1)},
         "hidden": {"test_helpers.py": tests(None)},
         "solution": {"helpers.py": module(None)},
@@ -163,7 +143,7 @@ def write_repair_tasks(folder: str | os.PathLike[str], count: int, seed: int = 0
         task = repair_task(split, index, seed)
         files = {f"{part}/{name}": text for part in _PARTS for name, text in task[part].items()}
         files["task.md"] = task["instruction"] + "\n"
-        files["task.toml"] = f'split = "{split}"\nisolated = true\n'
+        files["task.toml"] = f'split = "{split}"\n'
         for name, text in files.items():
             path = Path(folder, f"repair-{index:04}", name)
             path.parent.mkdir(parents=True, exist_ok=True)

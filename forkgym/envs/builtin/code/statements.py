@@ -169,6 +169,11 @@ def defined(source: str) -> set[str]:
     return names
 
 
+def defined_by(keyword: str, source: str) -> set[str]:
+    """The names that follow `class` or `def` at the top level of code, even if it is not valid."""
+    return set(re.findall(rf"^{keyword} +(\w+)", source, re.MULTILINE))
+
+
 def _bound(tree: ast.Module) -> Iterator[str]:
     """Yield the names that the code binds, in any scope."""
     for node in ast.walk(tree):

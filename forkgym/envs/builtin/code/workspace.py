@@ -1,7 +1,6 @@
 """`forkgym/Workspace-v0`: a coding agent in its own copy of a folder."""
 
 import asyncio
-import logging
 import posixpath
 import stat
 from collections.abc import Mapping, Sequence
@@ -10,31 +9,27 @@ from typing import Any
 from pydantic import PositiveInt
 
 from forkgym.core.concurrency import run_sync
-from forkgym.core.errors import EnvError, require
+from forkgym.core.errors import require
 from forkgym.core.messages import Message, ToolCall, clipped, exchange
 from forkgym.core.rewards import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import Task
 from forkgym.envs.builtin.benchmark import Benchmark
-from forkgym.envs.builtin.code import diffs, hidden_tests, projects
+from forkgym.envs.builtin.code import diffs, hidden_tests, projects, solvability
 from forkgym.envs.data import fields
 from forkgym.envs.registry import register
 from forkgym.envs.sandbox.base import Sandbox
 from forkgym.envs.sandbox.choice import choose
-from forkgym.envs.sandbox.files import File, Folder, inside, next_time, overlaid, parents
+from forkgym.envs.sandbox.files import File, Folder, inside, next_time, parents
 from forkgym.envs.sandbox.guest.meter import MAX_DEPTH
 from forkgym.envs.tool import tool
 from forkgym.envs.tool_env import ToolEnv
-
-log = logging.getLogger(__name__)
 
 _CACHES = {"__pycache__", ".pytest_cache"}
 _LISTED = 50
 """The most file names in the first observation."""
 _MAX_PATH_CHARS = 1000
 _MAX_NAME_BYTES = 255
-_reference_verdicts: dict[object, hidden_tests.Verdict] = {}
-"""The result of each task's tests without the agent's changes, by task and packages."""
 
 
 class Files:
@@ -185,9 +180,10 @@ class Workspace(Benchmark, ToolEnv):
         self.add_details(diff=patch)
 
     async def score(self, answer: str) -> Score:
-        share, failure, collected = await self._test(self.files.folder)
-        if not collected:
-            await self._blame_task()
+        work, isolated = self.files.folder, self.task["isolated"]
+        verdict = await hidden_tests.grade(self.sandbox, self.project, work, isolated=isolated)
+        await solvability.check(self.sandbox, self.task, self.project, work, verdict)
+        share, failure = verdict.share, verdict.failure
         await self._save_diff()
         self.add_details(tests_passed=share, first_failure=failure)
         if not failure:
@@ -195,34 +191,6 @@ class Workspace(Benchmark, ToolEnv):
         # Every test may pass in a run that does not end well, which earns no full reward.
         partial = share if self.partial_credit and share < 1 else 0.0
         return {"success": False, "tests": partial}
-
-    async def _test(self, folder: Folder) -> hidden_tests.Verdict:
-        files, hidden, isolated = self.project.files, self.project.hidden, self.task["isolated"]
-        return await hidden_tests.grade(self.sandbox, folder, files, hidden, isolated=isolated)
-
-    async def _blame_task(self) -> None:
-        """Find out whether the task, and not the agent, is the reason that no test ran.
-
-        If no test runs without the agent's changes either, the episode is an error and has no
-        score. A task with no reference solution gets only a warning, unless pytest refused its
-        arguments.
-        """
-        key = (self.task.fingerprint, self.sandbox.packages)
-        is_new = key not in _reference_verdicts
-        if is_new:
-            solved = overlaid(self.project.files, self.project.solution)
-            _reference_verdicts[key] = await self._test(solved)
-        verdict = _reference_verdicts[key]
-        if verdict.collected:
-            return
-        said = f"No hidden test of the task {self.task.id} can run: {verdict.failure.strip()}"
-        if self.project.solution or "unrecognized arguments" in verdict.failure:
-            raise EnvError(said)
-        if is_new:  # the task may be to write the very code that is missing
-            log.warning(
-                "%s. If that is not for the agent to mend, see env_args.packages.",
-                ascii(said)[1:-1],  # escaped, without the quotes that `ascii` adds
-            )
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:

@@ -3,19 +3,19 @@
 import ast
 import builtins
 import contextlib
-import importlib.machinery
 import importlib.util
 import io
 import os
 import shutil
 import sys
-import types
 from typing import Any
 
 import pytest
 
+from .importing import Importer
 from .plain import Channel
-from .remote import Raised, Remote, Settling, Solution
+from .remote import Solution
+from .rewriting import ForProxiedModules
 
 _EQUALITIES = ("assertEqual", "assertAlmostEqual", "assertListEqual", "assertDictEqual")
 
@@ -43,30 +43,6 @@ class _Reporter:
 
 def _failure_text(report: pytest.CollectReport | pytest.TestReport) -> str:
     return report.longreprtext[-300:] or "failed"
-
-
-class _Importer:
-    """An import hook that replaces the workspace's modules by proxies to the solution's sandbox."""
-
-    def __init__(self, solution: Solution, names: list[str]) -> None:
-        self.solution, self.names = solution, names
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        place = name.replace(".", "/")
-        in_test_package = any(part in ("test", "tests") for part in name.split("."))
-        is_tests = os.path.isfile(f"{place}.py") or in_test_package
-        if name.partition(".")[0] in self.names and not is_tests:
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        return None
-
-    def create_module(self, spec: Any) -> None:
-        return None
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        remote = self.solution.ask("import", module.__name__)
-        if not isinstance(remote, Remote):
-            raise Raised(f"{module.__name__} is not a module")
-        vars(module)["__getattr__"] = remote.__getattr__
 
 
 class _Guard(ast.NodeTransformer):
@@ -129,33 +105,65 @@ def _remove_shadows(test_files: list[str], known: list[str]) -> None:
                     os.remove(path)
 
 
-def _rewrite(path: str, change: ast.NodeTransformer) -> None:
+def _read(path: str) -> ast.Module:
     with open(path, "rb") as file:
-        tree = ast.parse(file.read())
-    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(tree)}
-    if isinstance(change, _Guard) and "ANY" in names:  # `mock.ANY` equals everything on purpose
-        return
-    with open(path, "w", encoding="utf-8") as rewritten:
-        rewritten.write(ast.unparse(change.visit(tree)))
+        return ast.parse(file.read())
+
+
+def _write(path: str, tree: ast.Module) -> None:
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(ast.unparse(tree))
+
+
+def _prepare_together(job: dict[str, Any]) -> None:
+    """Guard the tests as far as is possible with the agent's code in their process."""
+    vars(builtins).update(_discerning=_discerning)
+    _remove_shadows(job["files"], job["known"])
+    for path in job["files"]:
+        tree = _read(path)
+        names = {getattr(node, "id", "") or getattr(node, "attr", "") for node in ast.walk(tree)}
+        if "ANY" not in names:  # `mock.ANY` equals everything on purpose
+            _write(path, _Guard().visit(tree))
+
+
+def _prepare_isolated(job: dict[str, Any], solution: Solution) -> list[str]:
+    """Turn the tests' use of the agent's code into requests, and return options for pytest."""
+    modules = job["modules"] + [name for name in job["imports"] if not _is_library(name)]
+    importer = Importer(solution, modules, job["defined"])
+    sys.meta_path.insert(0, importer)
+    vars(builtins).update(_settle=solution.settle, _type=solution.type_of)
+    vars(builtins).update(_import_lacking=importer.import_lacking)
+    for path in job["test_code"]:
+        tree = _read(path)
+        _write(path, ForProxiedModules(ast.unparse(tree)).visit(tree))
+
+    # pytest names `tmp_path` after the test's case, which may hold the expected value.
+    make_folder = pytest.TempPathFactory.mktemp
+
+    def make_nameless_folder(factory: Any, basename: str, numbered: bool = True) -> Any:
+        return make_folder(factory, "test" if basename.startswith("test") else basename, numbered)
+
+    pytest.TempPathFactory.mktemp = make_nameless_folder  # type: ignore[method-assign, assignment]
+    # The shared folder is read at every call, so it should hold only the current test's files.
+    folder = os.path.join(solution.surroundings.temporary, "pytest")
+    return [f"--basetemp={folder}", "-o", "tmp_path_retention_policy=failed"]
 
 
 def main() -> None:
     channel = Channel()
     job = channel.exchange(ready=True)
     os.dup2(1, 2)
-    solution = Solution(channel)
-    vars(builtins).update(_discerning=_discerning, _settle=solution.settle)
-    if job["isolated"]:
-        modules = job["modules"] + [name for name in job["imports"] if not _is_library(name)]
-        sys.meta_path.insert(0, _Importer(solution, modules))
+    options = ["-p", "no:cacheprovider", "--rootdir=.", "--tb=line", "--assert=plain"]
+    solution = Solution(channel, job["classes"], job["new_classes"]) if job["isolated"] else None
+    if solution:
+        options += _prepare_isolated(job, solution)
     else:
-        _remove_shadows(job["files"], job["known"])
-    for path in job["files"]:
-        _rewrite(path, Settling() if job["isolated"] else _Guard())
+        _prepare_together(job)
     # The workspace joins the path only after pytest was imported from where the agent cannot write.
     sys.path[:0] = [os.getcwd(), os.path.abspath("src")]
     reporter = _Reporter(channel)
-    options = ["-p", "no:cacheprovider", "--rootdir=.", "--tb=line", "--assert=plain"]
     with contextlib.redirect_stderr(io.StringIO()) as said:
         status = pytest.main([*options, *(f"./{path}" for path in job["files"])], [reporter])
+    if solution:
+        channel.exchange(obstacle=solution.obstacle, refused=solution.operators.refused)
     channel.exchange(done=status == 0, collected=reporter.collected, said=said.getvalue()[-400:])
