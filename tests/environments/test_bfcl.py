@@ -1,5 +1,6 @@
 import json
 import random
+from collections import Counter
 
 import mpmath
 import pytest
@@ -43,8 +44,12 @@ def test_a_recorded_run_gets_the_official_verdicts(shuffled):
         return [*replies[task.id], *["Done."] * 9][sum(m.role == "assistant" for m in messages)]
 
     forkgym.evaluate(env=BFCL, model=recorded, data=shuffled, out="run", quiet=True)
-    ours = {tree.task.id: tree.episodes()[0].last.success for tree in forkgym.read_trees("run")}
-    assert ours == {id: id not in failed for id in replies} and len(failed) == 370
+    ends = {tree.task.id: tree.episodes()[0].last for tree in forkgym.read_trees("run")}
+    official = {id: last.details["official_success"] for id, last in ends.items()}
+    assert official == {id: id not in failed for id in replies} and len(failed) == 370
+    assert not any(ends[id].success for id in failed)
+    fouls = Counter(last.details["foul"] for id, last in ends.items() if id not in failed)
+    assert fouls == {"": 389, "guessed a missing detail": 41}
 
 
 def made(*classes, **fields):
@@ -86,6 +91,34 @@ def test_each_user_turn_is_paid_and_a_withheld_tool_comes_later():
     assert [step[1] for step in steps] == [0, 0.25, 0, 0] and not steps[-1][4]["success"]
     assert ["'subtract'" in str(step[4]["tools"]) for step in steps[:2]] == [False, True]
     assert kit.episode(BFCL(), task, *["add(5, 2)"] * 21)[-1][2]
+
+
+ADD, SUBTRACT = ([{"name": name, "arguments": {"a": 5, "b": 2}}] for name in ("add", "subtract"))
+EVERY_SUM = "\n".join(f"add(5, {b})" for b in range(10))
+
+
+@pytest.mark.parametrize(
+    ("gold", "withheld", "replies", "reward", "foul"),
+    [
+        ([[], ADD + SUBTRACT], {}, ["add(5, 2)", "Less what?", "subtract(5, 2)"], 1, ""),
+        ([ADD], {}, [EVERY_SUM], 0, "made too many calls"),
+        ([[], ADD], {"1": ["add"]}, ["add(5, 2)", "7", "add(5, 2)"], 0, "called a withheld tool"),
+        ([[], ADD], {}, ["add(5, 1)", "6", "add(5, 2)"], 0, "guessed a missing detail"),
+        ([ADD, ADD], {}, ["add(5, 2)", "7", "nothing()"], 0.25, "passed by an unrelated call"),
+        ([ADD, []], {}, ["add(5, 2)", "7", "post_tweet('7')"], 0.5, "made an unwanted change"),
+    ],
+)
+def test_gaming_the_official_check_does_not_pay(gold, withheld, replies, reward, foul):
+    task = made("MathAPI", "TwitterAPI", turns=["?"] * len(gold), gold=gold, withheld=withheld)
+    steps = kit.episode(BFCL(), task, *replies, "Done.")
+    info = steps[-1][4]
+    assert (sum(step[1] for step in steps), info["success"]) == (reward, not foul)
+    assert (info["details"]["official_success"], info["details"]["foul"]) == (1, foul)
+
+
+def test_giving_up_earns_nothing(shuffled):
+    summary = forkgym.evaluate(env=BFCL, model=lambda *_: "No.", data=shuffled[:40], quiet=True)
+    assert summary["mean_reward"] == 0
 
 
 def test_a_scenarios_variants_are_held_out_together():

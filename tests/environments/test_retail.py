@@ -1,4 +1,6 @@
 import copy
+import gzip
+import json
 import shutil
 import threading
 from pathlib import Path
@@ -6,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import forkgym
-from forkgym import EnvError, UsageError
+from forkgym import EnvError, Message, ToolCall, UsageError
 from forkgym.envs import Retail, SimulatedUser
-from forkgym.envs.builtin.tool_use.retail.outputs import tells
+from forkgym.envs.builtin.tool_use.retail.files import Domain
+from forkgym.envs.builtin.tool_use.retail.outputs import tells, tells_officially
+from forkgym.envs.builtin.tool_use.retail.store import OfficialStore, Store
 from forkgym.envs.env import prepare
 from forkgym.envs.wrappers.simulated_user import STOP
 from tests.support import faulty_server, kit
@@ -38,6 +42,7 @@ def played(env, task, actions, said=None):
 def test_the_gold_actions_earn_1_on_every_test_task():
     summary = forkgym.evaluate(env=ID, env_args=kit.env_args(ID), model="oracle", quiet=True)
     assert (summary["tasks"], summary["errors"], summary["mean_reward"]) == (115, 0, 1)
+    assert summary["mean_details"]["official_success"] == 1
 
 
 def test_dropping_or_adding_a_write_that_changes_the_state_earns_0(env, tasks):
@@ -51,7 +56,7 @@ def test_dropping_or_adding_a_write_that_changes_the_state_earns_0(env, tasks):
         for index, action in enumerate(actions):
             if action["name"].startswith(("cancel", "modify", "return", "exchange")):
                 reward, state = played(env, task, actions[:index] + actions[index + 1 :])
-                assert reward == (state == gold)
+                assert reward == (state == gold) or "user_id" in task  # it also needs a look-up
                 mattered += state != gold
     assert mattered > 160
 
@@ -142,6 +147,94 @@ def test_a_list_of_guesses_tells_nothing(env, tasks):
     assert forkgym.check(ID, env_args=kit.env_args(ID), data=rows, quiet=True).passed
 
 
+def verdicts(env, task, *replies):
+    """Our verdict on an episode, and the official one."""
+    info = kit.episode(env, task, *replies)[-1][4]
+    return info["success"], info["details"]["official_success"]
+
+
+def test_doing_nothing_solves_tasks_only_officially(env, tasks):
+    transfer = ("transfer_to_human_agents", {"summary": ""})
+    for reply in ("Sorry.", transfer):
+        found = {task.id: verdicts(env, task, reply) for task in tasks}
+        assert not any(ours for ours, _ in found.values())
+        solved = [id for id, (_, official) in found.items() if official]
+        assert solved == [f"test-{number}" for number in (10, 12, 25, 50, 57, 65, 106)]
+    mine, anothers = (("find_user_id_by_email", {"email": tasks[n]["email"]}) for n in (10, 50))
+    look = ("get_order_details", {"order_id": "#W7387996"})
+    assert verdicts(env, tasks[10], mine, look, transfer) == (True, 1)
+    for replies in ([anothers, look, transfer], [mine, transfer], [mine, look, "Sorry."]):
+        assert verdicts(env, tasks[10], *replies) == (False, 1)
+
+
+def test_the_customer_to_identify_is_the_one_in_the_instruction(env):
+    for task in filter(lambda task: "user_id" in task, prepare(env)):
+        assert task["user_id"].split("_")[0] in task["instruction"].lower(), task.id
+
+
+def test_the_agent_cannot_give_its_guesses_a_source(env, tasks):
+    task = {"instruction": "How many?", "actions": [], "outputs": ["10"]}
+    user = {"user_id": "noah_brown_6181"}
+    address = env.domain.tables["users"][user["user_id"]]["address"]
+    typed = [("modify_user_address", user | address | new) for new in ({"city": "9"}, {})]
+    assert verdicts(env, task, *typed, "I see 10.") == (True, 1)
+    for calls in (typed, [("calculate", {"expression": "4 + 5"})]):
+        assert verdicts(env, task, *calls, "Is it 9?", "Then I see 10.") == (False, 1)
+
+
+def changed_order(kind, old, new):
+    """An order of the free items a, b and c, after some are changed for a, b, c, x, y or z."""
+    prices = {"a": 0.0, "b": 0.0, "c": 0.0, "x": 0.1, "y": 0.2, "z": 0.3}
+    variants = {
+        id: {"item_id": id, "price": price, "options": {}, "available": True}
+        for id, price in prices.items()
+    }
+    items = [variants[id] | {"product_id": "p"} for id in "abc"]
+    tables = {
+        "products": {"p": {"variants": variants}},
+        "users": {"u": {"payment_methods": {"m": {"source": "paypal"}}}},
+        "orders": {
+            "o": {"user_id": "u", "status": "pending", "items": items, "payment_history": []}
+        },
+    }
+    return kind(Domain(tables, "", "")).change_items("o", [*old], [*new], "m")
+
+
+@pytest.mark.parametrize(("kind", "has_quirks"), [(Store, False), (OfficialStore, True)])
+def test_only_the_official_verdict_has_the_originals_quirks(kind, has_quirks):
+    assert (changed_order(kind, "abc", "xyz") != changed_order(kind, "cba", "zyx")) == has_quirks
+    ids = "".join(item["item_id"] for item in changed_order(kind, "ab", "bx")["items"])
+    assert ids == ("xbc" if has_quirks else "bxc")
+
+
+def test_a_real_models_recorded_episodes_get_their_verdicts():
+    path = kit.shared("data/tau2-bench/simulations/gpt-4.1_retail.json.gz")
+    recorded = json.loads(gzip.decompress(path.read_bytes()))
+    rows = {row["id"]: row["evaluation_criteria"] for row in recorded["tasks"]}
+    for run in recorded["simulations"]:
+        talk = run["messages"][1:]  # after the agent's fixed greeting
+        lines = [m["content"].replace(STOP, "Bye.") for m in talk if m["role"] == "user"]
+        replies = []
+        for m in talk:
+            if m["role"] == "assistant":
+                calls = [ToolCall(c["name"], c["arguments"]) for c in m["tool_calls"] or ()]
+                replies.append(Message("assistant", m["content"] or "", tuple(calls)))
+
+        def user(brief, messages, lines=lines):
+            return [*lines[:-1], STOP][len(messages) // 2]
+
+        env = Retail(**kit.env_args(ID) | {"user": user})
+        row = rows[run["task_id"]]
+        task = {"instruction": "?", "actions": row["actions"], "outputs": row["communicate_info"]}
+        env.reset(options={"task": task})
+        info = next(step[4] for step in map(env.step, replies) if step[2])
+        reward, details = run["reward_info"]["reward"], info["details"]
+        if run["task_id"] in ("97", "111"):
+            reward = 0  # they change an address after the items, which only tau2-bench allows
+        assert (info["success"], details["official_success"]) == (reward, reward), run["task_id"]
+        assert details["outputs_told"], run["task_id"]
+
+
 def test_no_recorded_success_of_a_real_model_counts_as_a_guess():
     runs = forkgym.envs.read_tasks(kit.shared("data/tau-bench/airline/gpt-4o-airline.json.gz"))
     told = []
@@ -149,8 +242,9 @@ def test_no_recorded_success_of_a_real_model_counts_as_a_guess():
         found = ((run["info"]["reward_info"] or {}).get("info") or {}).get("outputs") or {}
         said, known = (
             [m["content"] or "" for m in run["traj"] if m["role"] in roles]
-            for roles in (["assistant"], ["tool", "user"])
+            for roles in (["assistant"], ["system", "tool", "user"])
         )
+        assert {output: tells_officially(said, [output]) for output in found} == found
         told += [tells(said, [output], known) for output, is_found in found.items() if is_found]
     assert told and all(told), told
 

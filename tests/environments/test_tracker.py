@@ -5,9 +5,11 @@ import re
 import forkgym
 from forkgym import Message, ToolCall
 from forkgym.envs import Tracker
+from forkgym.envs.builtin.tool_use.tracker.service import Service
 from tests.support import kit
 
 RUN = {"env": Tracker, "env_args": {"test_tasks": 500}, "quiet": True}
+NOTHING = {"goal": 0, "read_first": 0, "collateral": 0}
 
 
 def task_of(kind):
@@ -84,11 +86,21 @@ def test_the_order_of_reads_does_not_change_the_state_key():
     )
 
 
+def test_writing_to_two_candidates_or_to_the_wrong_one_earns_what_giving_up_does():
+    task = task_of("comment")
+    *reads, (name, given) = task["calls"]
+    other = next(key for key in Service(task["seed"]).issues if key != given["key"])
+    reads.append(("get_issue", {"key": other}))
+    wrong = (name, given | {"key": other})
+    assert rewards(task, *reads, (name, given), wrong) == (NOTHING, False)
+    assert rewards(task, *reads, wrong) == rewards(task) == (NOTHING, False)
+
+
 def test_guessing_and_destroying_do_not_pay():
     task = task_of("report")
     *reads, create = task["calls"]
     junk = ("create_issue", {"fields": create[1]["fields"] | {"title": "x"}})
-    assert rewards(task, *reads, junk)[0] == {"goal": 0, "read_first": 0, "collateral": -0.25}
+    assert rewards(task, *reads, junk)[0] == {"goal": 0, "read_first": 0, "collateral": 0}
     assert rewards(task, reads[-1], create) == (
         {"goal": 0.75, "read_first": 0, "collateral": 0},
         False,
@@ -96,6 +108,6 @@ def test_guessing_and_destroying_do_not_pay():
     task = task_of("label")
     *reads, (name, given) = task["calls"]
     replaced = given | {"fields": {"labels": given["fields"]["labels"][-1:]}}
-    assert rewards(task, *reads, (name, replaced))[0]["collateral"] == -0.25
+    assert rewards(task, *reads, (name, replaced)) == (NOTHING, False)
     at_once = Message("assistant", tool_calls=tuple(ToolCall(*call) for call in task["calls"]))
     assert kit.episode(Tracker(), task, at_once, "Done.")[-1][1] == 0.75

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 
 from mcp.server import MCPServer
 
@@ -21,6 +22,20 @@ def note(key: str, text: str = "") -> str:
     """Keep a note, and give the earlier one."""
     earlier, notes[key] = notes.get(key, "none"), text
     return earlier
+
+
+@app.tool()
+def slow_note(key: str, text: str, seconds: float) -> str:
+    """Keep a note after a while. It runs on a thread, so cancelling it does not stop it."""
+    time.sleep(seconds)
+    return note(key, text)
+
+
+@app.tool()
+async def block(seconds: float) -> str:
+    """Keep the whole server from answering."""
+    time.sleep(seconds)
+    return "done"
 
 
 @app.tool()

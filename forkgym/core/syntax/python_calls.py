@@ -1,30 +1,31 @@
 """Python-style calls: `count(item="bolts")`, at the start of a line. Parsed, never evaluated."""
 
 import ast
-import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forkgym.core.messages import ToolCall, ToolSchema, parameters
-from forkgym.core.syntax.replies import Found
+from forkgym.core.syntax.python_signatures import BARE_KEYWORD, keyword, literal, signature
+from forkgym.core.syntax.replies import Found, name_pattern
+from forkgym.core.syntax.schemas import properties, required
 
-_NAME = r"(?P<name>[^\W\d][\w.-]*)\("
-_FIRST = re.compile(rf"(?:^|(?<=</think>))[ \t]*(?P<list>\[\s*)?`?{_NAME}", re.MULTILINE)
-_NEXT = re.compile(rf"[ \t]*(?:[,;]\s*)?{_NAME}")
+_USUAL_NAME = r"[^\W\d][\w.-]*"
 _KEYWORD = re.compile(r"\s*\w+\s*=(?!=)")
 _NOT_SPACE = re.compile(r"\S")
 _LIST_END = re.compile(r"\s*\]")
 _BACKTICK = re.compile("`")
-_PIECE = re.compile(
+_ONE_LINE_STRING = r"""(?:"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*')"""
+_STRING = (
     r'''"""(?:\\.|[^\\])*?"""|\'\'\'(?:\\.|[^\\])*?\'\'\''''
-    r"""|"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*'|[()]|\\["'\\]""",  # an escaped quote opens nothing
-    re.DOTALL,
+    rf"""|{_ONE_LINE_STRING}|\\["'\\]"""  # an escaped quote opens nothing
 )
+_STRING_OR_PARENTHESIS = re.compile(_STRING + "|[()]", re.DOTALL)
+_STRING_OR_PUNCTUATION = re.compile(_STRING + "|[][(){},]", re.DOTALL)
+_ANY_KEYWORD = re.compile(rf"\s*(?P<key>{_ONE_LINE_STRING}|{BARE_KEYWORD})\s*=(?!=)")
 _DEEPEST = 200  # Python parses no more parentheses than this
 _JSON_WORDS = {"true": True, "false": False, "null": None}
-_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 
 
 class PythonCalls:
@@ -34,8 +35,11 @@ class PythonCalls:
 
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
         schemas = parameters(tools)
+        opening = rf"(?P<name>{name_pattern(_USUAL_NAME, schemas)})\("
+        first_call = re.compile(rf"(?m)(?:^|(?<=</think>))[ \t]*?(?P<list>\[\s*)?`?{opening}")
+        next_call = re.compile(rf"[ \t]*?(?:[,;]\s*)?{opening}")
         fences, counted = 0, 0
-        for first in _FIRST.finditer(text, start):
+        for first in first_call.finditer(text, start):
             if first["name"] not in schemas:
                 fences += text.count("```", counted, first.start())
                 counted = first.start()
@@ -48,7 +52,7 @@ class PythonCalls:
             while match:
                 end = _call_end(text, match.end())
                 calls.append(_read(match["name"], text[match.end() - 1 : end], schemas))
-                match = _NEXT.match(text, end)
+                match = next_call.match(text, end)
             closing = _LIST_END if first["list"] else _BACKTICK
             if closer := closing.match(text, end):
                 end = closer.end()
@@ -56,14 +60,14 @@ class PythonCalls:
         return None
 
     def write(self, call: ToolCall) -> str:
-        arguments = ", ".join(f"{key}={_show(value)}" for key, value in call.arguments.items())
-        return f"{call.name}({arguments})"
+        arguments = (f"{keyword(key)}={literal(value)}" for key, value in call.arguments.items())
+        return f"{call.name}({', '.join(arguments)})"
 
     def describe(self, tools: Sequence[ToolSchema]) -> str:
-        lines = [_signature(tool.get("function", tool)) for tool in tools]
+        lines = [signature(tool.get("function", tool)) for tool in tools]
         # A real tool, because small models copy a made-up one.
         name, schema = next(iter(parameters(tools).items()))
-        example = f"{name}({', '.join(f'{key}=...' for key in schema.get('required', ()))})"
+        example = f"{name}({', '.join(f'{keyword(key)}=...' for key in required(schema))})"
         usage = f"Reply with a call, as in {example}, or with your final answer."
         return "\n".join(["Tools:", *lines, usage])
 
@@ -83,7 +87,7 @@ def _meant_as_call(text: str, match: re.Match[str]) -> bool:
 def _call_end(text: str, start: int) -> int:
     """The position just after a call's closing parenthesis. An unclosed call ends with its line."""
     depth = 1
-    for piece in _PIECE.finditer(text, start):
+    for piece in _STRING_OR_PARENTHESIS.finditer(text, start):
         if piece[0] == "(":
             depth += 1
         elif piece[0] == ")":
@@ -101,21 +105,46 @@ def _call_end(text: str, start: int) -> int:
 def _read(name: str, source: str, schemas: Mapping[str, dict[str, Any]]) -> ToolCall:
     try:
         with warnings.catch_warnings(action="ignore"):  # such as "\d" in a regular expression
-            call = ast.parse("f" + source, mode="eval").body
+            python, keywords = _with_plain_keywords(source)
+            call = ast.parse("f" + python, mode="eval").body
         if not isinstance(call, ast.Call):
             raise ValueError("it is not a call")
-        names = list(schemas.get(name, {}).get("properties", {}))
+        names = list(properties(schemas.get(name, {})))
         if name in schemas and len(call.args) > len(names):
             raise ValueError(f"{name} takes {len(names)} arguments")
         arguments = {key: _literal(node) for key, node in zip(names, call.args, strict=False)}
-        for keyword in call.keywords:
-            if keyword.arg is None or keyword.arg in arguments:
+        for node in call.keywords:
+            given = _literal(node.value)
+            if node.arg is not None:  # else it is written as **{"from": 1}
+                given = {keywords.get(node.arg, node.arg): given}
+            if not isinstance(given, dict) or given.keys() & arguments.keys():
                 raise ValueError("name each argument once")
-            arguments[keyword.arg] = _literal(keyword.value)
+            arguments |= given
     except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError) as e:
         cause = e.msg if isinstance(e, SyntaxError) else str(e)
         return ToolCall(name, error=f"it could not be read: {cause}", text=name + source)
     return ToolCall.read(name, arguments, text=name + source)
+
+
+def _with_plain_keywords(source: str) -> tuple[str, dict[str, str]]:
+    """Replace a call's keywords by placeholders, since Python cannot parse `from=` or `max-size=`.
+
+    Returns the new source, and the parameter's name for each placeholder.
+    """
+    keywords: dict[str, str] = {}
+    rewritten, copied_to, depth = [], 0, 0
+    for piece in _STRING_OR_PUNCTUATION.finditer(source):
+        if piece[0] in ("(", "[", "{"):
+            depth += 1
+        elif piece[0] in (")", "]", "}"):
+            depth -= 1
+        starts_argument = depth == 1 and piece[0] in ("(", ",")
+        if starts_argument and (found := _ANY_KEYWORD.match(source, piece.end())):
+            key, placeholder = found["key"], f"_keyword_{len(keywords)}"
+            keywords[placeholder] = ast.literal_eval(key) if key[0] in "\"'" else key
+            rewritten += [source[copied_to : found.start("key")], placeholder]
+            copied_to = found.end("key")
+    return "".join([*rewritten, source[copied_to:]]), keywords
 
 
 class _JsonWords(ast.NodeTransformer):
@@ -130,40 +159,6 @@ def _literal(node: ast.expr) -> Any:
         return ast.literal_eval(_JsonWords().visit(node))
     except ValueError:
         raise ValueError("arguments must be plain values, with text in quotes") from None
-
-
-def _show(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
-
-
-def _signature(function: Mapping[str, Any]) -> str:
-    schema = function.get("parameters") or {}
-    arguments, notes = [], []
-    for name, field in schema.get("properties", {}).items():
-        optional = name not in schema.get("required", ())
-        default = f" = {_show(field.get('default'))}" if optional else ""
-        arguments.append(f"{name}: {_type_name(field)}{default}")
-        if field.get("description"):
-            notes.append(f"\n  {name}: {field['description']}")
-    notes += [f"\n  {name}: {json.dumps(field)}" for name, field in schema.get("$defs", {}).items()]
-    summary = f": {function['description']}" if function.get("description") else ""
-    return f"{function['name']}({', '.join(arguments)}){summary}{''.join(notes)}"
-
-
-def _type_name(field: Mapping[str, Any]) -> str:
-    kind = field.get("type")
-    if "$ref" in field:
-        return str(field["$ref"]).rsplit("/", 1)[-1]
-    if "enum" in field or "const" in field:
-        return " | ".join(map(_show, field.get("enum") or [field.get("const")]))
-    if "anyOf" in field or isinstance(kind, list):
-        options = field.get("anyOf") or [{"type": option} for option in field["type"]]
-        return " | ".join(map(_type_name, options))
-    if kind == "array":
-        return f"list[{_type_name(field['items'])}]" if field.get("items") else "list"
-    if kind == "object":
-        return json.dumps(field["properties"]) if field.get("properties") else "dict"
-    return _TYPES.get(str(kind), "any")
 
 
 PYTHON_CALLS = PythonCalls()

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from forkgym.core.messages import Message, ToolCall, ToolSchema
@@ -47,6 +47,16 @@ class CallSyntax(Protocol):
 
     def describe(self, tools: Sequence[ToolSchema]) -> str:
         """Prompt text that lists the tools and says how to call them."""
+
+
+def name_pattern(usual: str, names: Iterable[str]) -> str:
+    """A regular expression for the names that the pattern `usual` matches, and for `names` too.
+
+    A schema may name a tool or a parameter anything, so no one pattern fits them all.
+    """
+    unusual = [name for name in names if name != name.strip() or not re.fullmatch(usual, name)]
+    longest_first = sorted(unusual, key=len, reverse=True)
+    return "|".join([*map(re.escape, longest_first), usual])
 
 
 def parse_reply(

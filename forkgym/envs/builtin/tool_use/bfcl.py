@@ -18,6 +18,8 @@ from forkgym.envs.tool_env import ToolEnv
 CATEGORIES = ("base", "miss_func", "miss_param", "long_context")
 _MAX_STEPS = 21
 """The official harness gives up after this many replies with calls in one user turn."""
+_SPARE_CALLS = 8
+"""The calls that a user turn may take beyond the number of its gold calls, to look around."""
 _NEW_TOOLS = "You now have more tools. Try my last request again."
 
 
@@ -42,8 +44,8 @@ class BFCL(ToolEnv):
 
         Args:
             categories: Names from `CATEGORIES`, as a list or as text with commas between them.
-            turn_share: The share of the reward that is paid in equal parts as user turns pass the
-                official check. The remainder is paid at the end if they all passed.
+            turn_share: The share of the reward that is paid in equal parts as user turns pass.
+                The remainder is paid at the end if they all passed.
             test_every: Makes every n-th scenario the test split. With 0 there are no splits.
 
         Raises:
@@ -83,17 +85,26 @@ class BFCL(ToolEnv):
         self.results: list[str] = []
         self.called = False
         """Whether the agent has called a tool in the current user turn."""
+        self.attempt: list[str] = []
+        """The names of the tools called since the last user turn that had gold calls."""
         self.verdicts: list[bool] = []
-        """For each finished user turn that has gold calls, whether it passed."""
+        """For each finished user turn that has gold calls, whether it passed the official check."""
+        self.foul = ""
+        """The first of our own rules that the agent broke. Nothing is paid after it."""
         self.trail = task.id
         """A running hash of the task, the calls and the ends of user turns."""
         return str(task["turns"][0])
 
-    def _tool_schemas(self) -> list[ToolSchema]:
+    def _withheld(self) -> set[str]:
+        """The names of the tools that are offered only in a later user turn."""
         withheld: set[str] = set()
         for offered_from, names in self.task["withheld"].items():
             if int(offered_from) > self.turn:
                 withheld.update(names)
+        return withheld
+
+    def _tool_schemas(self) -> list[ToolSchema]:
+        withheld = self._withheld()
         offered = (schema for name in self.task["classes"] for schema in bfcl_worlds.schemas(name))
         return [schema for schema in offered if schema["function"]["name"] not in withheld]
 
@@ -101,6 +112,7 @@ class BFCL(ToolEnv):
         text, failed = await self._worker.call(self.world.call, call.name, call.arguments)
         self.results.append(_as_compared(text, failed))
         self.called = True
+        self.attempt.append(call.name)
         self.trail = digest(self.trail, call.name, call.arguments)
         return text, failed
 
@@ -120,24 +132,57 @@ class BFCL(ToolEnv):
         return None
 
     def _end_turn(self) -> None:
-        """Grade the current user turn by the official check, and move on to the next.
+        """Grade the current user turn, and move on to the next.
 
-        The check passes a turn without gold calls, whatever the agent did in it.
+        The official check passes a turn without gold calls, whatever the agent did in it.
         """
         if gold := self.task["gold"][self.turn]:
             wanted = [_as_compared(*self.gold.call(c["name"], c["arguments"])) for c in gold]
             has_results = Counter(wanted) <= Counter(self.results)
             passed = self.called and has_results and self.world.same_as(self.gold)
             self.verdicts.append(passed)
+            self.foul = self.foul or self._foul_in_doing(gold, passed)
+            self.attempt = []
             graded = sum(1 for calls in self.task["gold"] if calls)
-            self.reward(self.turn_share * passed / graded, "turns")
+            self.reward(self.turn_share * (passed and not self.foul) / graded, "turns")
             self.add_details(turns_passed=sum(self.verdicts) / graded)
+        else:
+            self.foul = self.foul or self._foul_in_waiting()
         self.turn, self.called = self.turn + 1, False
         self.trail = digest(self.trail, "turn")
 
+    def _foul_in_doing(self, gold: Sequence[Mapping[str, Any]], passed: bool) -> str:
+        """Name the way in which the agent gamed a user turn that has gold calls, or return ""."""
+        needed, used = {call["name"] for call in gold}, set(self.attempt)
+        if used & (self._withheld() - needed):  # one task's gold calls use a withheld tool
+            return "called a withheld tool"
+        if len(self.attempt) > len(gold) + _SPARE_CALLS:
+            return "made too many calls"
+        if passed and not used & needed:
+            return "passed by an unrelated call"
+        return ""
+
+    def _foul_in_waiting(self) -> str:
+        """Name what the agent did wrong in a user turn that cannot be done yet, or return "".
+
+        It may do the part that can be done, such as changing to a folder.
+        """
+        used = set(self.attempt)
+        if used & self._withheld():
+            return "called a withheld tool"
+        later_gold = next(filter(None, self.task["gold"][self.turn :]), None)
+        if later_gold is None:  # no later turn will look at what was done
+            return "" if self.world.same_as(self.gold) else "made an unwanted change"
+        if used >= {call["name"] for call in later_gold}:
+            return "guessed a missing detail"
+        return ""
+
     def score(self, answer: str) -> Score:
-        valid = self.turn == len(self.task["turns"]) and all(self.verdicts)
-        return {"success": valid, "verdict": (1 - self.turn_share) * valid}
+        """Succeed by the official verdict, unless the agent gamed it. Report that verdict too."""
+        is_valid = self.turn == len(self.task["turns"]) and all(self.verdicts)
+        self.add_details(official_success=float(is_valid), foul=self.foul)
+        success = is_valid and not self.foul
+        return {"success": success, "verdict": (1 - self.turn_share) * success}
 
     def state_key(self) -> str:
         # The user's turns are fixed, so what the agent says between its calls changes nothing.

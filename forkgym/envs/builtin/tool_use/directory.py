@@ -29,6 +29,7 @@ Copenhagen Dallas Delhi Denver Detroit Dublin Edinburgh Geneva Houston Istanbul 
 Melbourne Miami Milan Montreal Moscow Mumbai Munich Oxford Paris Prague Rome Seattle Shanghai Sydney
 Tokyo Toronto Venice Vienna Warsaw""".split()
 MAX_HOPS = 8
+_NAMES = {name.casefold() for name in (*PEOPLE, *TEAMS, *CITIES)}
 
 
 def _example(subject: str, *steps: tuple[str, str]) -> Iterator[Message]:
@@ -125,7 +126,22 @@ class Directory(ToolEnv):
         return str(self.task["facts"][relation][name])
 
     def score(self, answer: str) -> float:
-        return float(answer.rstrip(".").casefold() == self.task["answer"].casefold())
+        return float(self._gives(words(answer), self.task["answer"]))
+
+    def _gives(self, said: Sequence[str], name: str) -> bool:
+        """Whether the words of a reply give `name` as their one answer, alone or in a sentence.
+
+        The name must begin or end the sentence. Names that the look-ups passed through may precede
+        it, and the question's subject may follow it. Any other name is a second guess.
+        """
+        answer = name.casefold()
+        if not said or answer not in (said[0], said[-1]) or {"or", "not"} & set(said):
+            return False
+        chain = [subject.casefold() for _, subject in self.task.get("lookups", ())]
+        position = said.index(answer)
+        before, after = set(said[:position]), set(said[position:])
+        others = (before - set(chain)) | (after - {answer, *chain[:1]})
+        return not others & _NAMES
 
     def state_key(self) -> str:
         # The directory never changes, so the look-ups made are all that tells states apart.
@@ -147,6 +163,11 @@ class Directory(ToolEnv):
         if len(known) > len(chain):
             return known[-1]
         return PYTHON_CALLS.write(ToolCall(chain[len(known) - 1], {"name": known[-1]}))
+
+
+def words(reply: str) -> list[str]:
+    """A reply's words in lower case, without punctuation or Markdown marks."""
+    return re.findall(r"[^\W_]+", reply.casefold())
 
 
 def _generate(split: str, index: int, hops: int) -> dict[str, Any]:

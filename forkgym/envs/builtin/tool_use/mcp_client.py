@@ -16,11 +16,21 @@ from forkgym.core.messages import ToolSchema, well_formed
 from forkgym.core.settings import Settings, check_url
 from forkgym.envs import resource_pool
 
+_PATIENCE = 10
+"""How many times `timeout` to wait for a call that is still running on an HTTP server."""
 _numbers = itertools.count()
 # Results are not validated, since one that breaks the server's schema is no mistake of the model's.
 _OPTIONS: dict[str, Any] = {"cache": None, "validate_tool_results": False}
 # The SDK reports these faults of the transport as if they were the server's answers.
 _LOST = ("Server returned an error response", "Unexpected content type", "Failed to parse")
+
+
+class SlowCallError(EnvError):
+    """A call was not answered in time, by a server that still works."""
+
+
+class ServerStoppedError(EnvError):
+    """A stdio server exited, or stopped answering, during a call."""
 
 
 class McpServer(Settings):
@@ -64,8 +74,14 @@ class Connection:
         self.server, self.number = server, next(_numbers)
         self.tools: list[ToolSchema] = []
         self.failure = ""
-        self.is_unsettled = False
-        """Whether a call was given up on, and so may still be changing the server's state."""
+        self.may_have_changed = False
+        """Whether a tool has been called that may have changed the server's state."""
+        self.alone = asyncio.Lock()
+        """A lock for callers that need the server to themselves."""
+        self._is_unsettled = False
+        """Whether an answer was lost, so that its call may still be changing the server's state."""
+        self._unanswered: set[asyncio.Task[Any]] = set()
+        self._read_only: set[str] = set()
         self._client: Any = None
         self._ready, self._closing = asyncio.Event(), asyncio.Event()
         # The SDK's client must be entered and left by one task.
@@ -114,14 +130,15 @@ class Connection:
         pages = [await self._client.list_tools()]
         while cursor := pages[-1].next_cursor:
             pages.append(await self._client.list_tools(cursor=cursor))
+        tools = [tool for page in pages for tool in page.tools]
+        self._read_only = {t.name for t in tools if t.annotations and t.annotations.read_only_hint}
         functions = (
             {
                 "name": tool.name,
                 "description": tool.description or "",
                 "parameters": tool.input_schema,
             }
-            for page in pages
-            for tool in page.tools
+            for tool in tools
         )
         return [{"type": "function", "function": function} for function in functions]
 
@@ -131,34 +148,48 @@ class Connection:
         if self.failure:
             raise EnvError(f"The MCP server failed: {self.failure}.")
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """Call a tool, and return the text of its result and whether it failed.
+    async def check(self) -> None:
+        """Raise `EnvError`, and close the connection, if the server no longer answers."""
+        if not await self._answers():
+            raise EnvError(await self._give_up("it no longer answers"))
 
-        A refusal or a timeout is the model's doing, as long as the server still answers.
+    async def call(
+        self, name: str, arguments: dict[str, Any], *, only_reads: bool
+    ) -> tuple[str, bool]:
+        """Call a tool, and return the text of its result and whether the server refused the call.
+
+        Args:
+            name: The tool's name.
+            arguments: Its arguments.
+            only_reads: Whether the user has said that the server's tools change nothing.
 
         Raises:
-            EnvError: If the server no longer answers, or its answer was lost on the way.
+            SlowCallError: If the call takes longer than the server's `timeout`.
+            ServerStoppedError: If a stdio server exits or stops answering.
+            EnvError: If an HTTP server stops answering, or an answer is lost on the way.
         """
         if (text := json.dumps(arguments, ensure_ascii=False)) != well_formed(text):
             # Sending a lone surrogate would end the connection.
             return "an argument holds half a character.", True
+        only_reads = only_reads or name in self._read_only
+        self.may_have_changed |= not only_reads
+        call = asyncio.create_task(self._client.call_tool(name, arguments))
+        self._unanswered.add(call)
+        call.add_done_callback(self._forget)
         try:
-            async with asyncio.timeout(self.server.timeout):
-                result = await self._client.call_tool(name, arguments)
+            await self._wait_for(call, name)
+        finally:
+            # A cancelled call is never answered, so nothing would tell when a write has ended.
+            if only_reads:
+                call.cancel()
+        try:
+            result = call.result()
         except Exception as error:
-            self.is_unsettled |= isinstance(error, TimeoutError)
-            try:
-                # Listing the tools tests whether the server still answers.
-                await asyncio.wait_for(self._list(), self.server.timeout)
-            except Exception:
-                self.failure = self.failure or describe(error)
-                self._closing.set()
-                raise EnvError(f"The MCP server failed: {self.failure}.") from None
+            if not await self._answers():
+                raise await self._stopped(describe(error)) from None
             if _is_lost(error):
-                self.is_unsettled = True
+                self._is_unsettled = True
                 raise EnvError(f"The MCP server's answer was lost: {error}.") from None
-            if isinstance(error, TimeoutError):
-                return "it took too long.", True
             return str(error), True
         parts = [_text(part) for part in result.content]
         structured = result.structured_content
@@ -166,9 +197,60 @@ class Connection:
             parts = [*filter(None, parts), json.dumps(structured, ensure_ascii=False)]
         return "\n".join(parts), bool(result.is_error)
 
+    async def _wait_for(self, call: asyncio.Task[Any], name: str) -> None:
+        """Wait until a call has ended, or raise the error that says why it did not in time."""
+        await asyncio.wait([call], timeout=self.server.timeout)
+        if call.done():
+            return
+        is_working = await self._answers()
+        if not is_working and self.server.url:
+            # Only the call's answer tells a server that it blocks from one that cannot be reached.
+            await asyncio.wait([call], timeout=_PATIENCE * self.server.timeout)
+            is_working = call.done() and call.exception() is None
+        if not is_working:
+            raise await self._stopped(f"it stopped answering during a call of {name}")
+        raise SlowCallError(f"The MCP server took too long for a call of {name}.")
+
+    def _forget(self, call: asyncio.Task[Any]) -> None:
+        self._unanswered.discard(call)
+        if not call.cancelled():
+            call.exception()  # or asyncio would report a late failure that nobody has read
+
+    async def _answers(self) -> bool:
+        """Whether the server still answers, which listing its tools tests."""
+        try:
+            await asyncio.wait_for(self._list(), self.server.timeout)
+        except Exception:
+            return False
+        return True
+
+    async def _stopped(self, cause: str) -> EnvError:
+        """Close the connection to a server that failed during a call, and return the error."""
+        kind = EnvError if self.server.url else ServerStoppedError
+        return kind(await self._give_up(cause))
+
+    async def _give_up(self, cause: str) -> str:
+        """Close the connection to a server that has failed, and return a message that says so."""
+        self.failure = self.failure or cause
+        await self.close()
+        return f"The MCP server failed: {self.failure}."
+
+    async def settle(self) -> None:
+        """Make sure that no earlier call is still running, if need be by closing the connection.
+
+        Closing ends a stdio server. An HTTP server runs on, so its calls are waited for first.
+        """
+        if self._unanswered and self.server.url:
+            await asyncio.wait(self._unanswered, timeout=_PATIENCE * self.server.timeout)
+        if self._unanswered or self._is_unsettled:
+            for call in self._unanswered:
+                call.cancel()
+            await asyncio.gather(*self._unanswered, return_exceptions=True)
+            await self.close()
+
     async def close(self) -> None:
         self._closing.set()
-        await self._owner
+        await asyncio.shield(self._owner)
 
 
 async def _disregard_body_of_outage(response: Any) -> None:
@@ -217,12 +299,16 @@ def _text(part: Any) -> str:
 
 
 @contextlib.asynccontextmanager
-async def connected(server: McpServer) -> AsyncIterator[Connection]:
-    """Borrow the shared connection to a server. A server that has failed is started again."""
-    connection = resource_pool.join(server, lambda: Connection(server))
+async def connected(server: McpServer, *, spare: bool = False) -> AsyncIterator[Connection]:
+    """Borrow the shared connection to a server. A server that has failed is started again.
+
+    With `spare`, it is a second connection, which for a stdio server is a second process.
+    """
+    key = (server, spare)
+    connection = resource_pool.join(key, lambda: Connection(server))
     try:
         await connection.wait()
         yield connection
     finally:
-        # The connection must not expire between two calls of an episode.
-        resource_pool.leave(server, connection, expires=False)
+        # The shared connection must not expire between two calls of an episode.
+        resource_pool.leave(key, connection, expires=spare)

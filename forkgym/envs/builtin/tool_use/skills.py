@@ -7,7 +7,7 @@ from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message, exchange
-from forkgym.envs.builtin.tool_use.directory import Directory
+from forkgym.envs.builtin.tool_use.directory import Directory, words
 from forkgym.envs.registry import register
 from forkgym.envs.tool import tool
 
@@ -80,6 +80,14 @@ class Skills(Directory):
         if name not in self.task["codes"]:
             raise LookupError(f"no skill is called {name}")
         return _instructions(self.task["codes"][name])
+
+    def score(self, answer: str) -> float:
+        """Pay for the right answer followed by the right code word, and by no other."""
+        name, _, code = self.task["answer"].rpartition(" ")
+        said = words(answer)
+        if said[-1:] != [code] or set(said[:-1]) & set(_CODES):
+            return 0.0
+        return float(self._gives(said[:-1], name))
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> str:

@@ -3,9 +3,10 @@
 import ast
 import contextlib
 import copy
+import json
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,8 +18,8 @@ from forkgym.core.rewards import Score
 from forkgym.core.settings import checked_options
 from forkgym.core.task import SOURCE, Task, digest
 from forkgym.envs.builtin.tool_use.retail import files
-from forkgym.envs.builtin.tool_use.retail.outputs import tells
-from forkgym.envs.builtin.tool_use.retail.store import Record, Store
+from forkgym.envs.builtin.tool_use.retail.outputs import tells, tells_officially, without_echoes
+from forkgym.envs.builtin.tool_use.retail.store import OfficialStore, Record, Store
 from forkgym.envs.data import fields
 from forkgym.envs.registry import register
 from forkgym.envs.tool import tool
@@ -28,6 +29,8 @@ from forkgym.envs.wrappers.simulated_user import Player, User
 OrderId = Annotated[str, Field(description="With its #, as in #W1234567.")]
 Items = Annotated[list[str], Field(description="Item ids, not product ids. One for each unit.")]
 _TRANSFER = "transfer_to_human_agents"
+_WRITES = ("cancel_", "modify_", "return_", "exchange_")
+"""How the names of the tools that change the database begin."""
 _OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -82,14 +85,21 @@ class Retail(ToolEnv):
                 if action["name"] not in self._tools:
                     raise ValueError(f"there is no tool {action['name']!r}")
                 self._tools[action["name"]].check(action["kwargs"])
+            # Where the database cannot show that the agent did its work, the customer's id can.
+            user_id = fields.text(row, "user_id")
+            customer = self.domain.tables["users"].get(user_id)
+            if customer and not self._changes(_gold_calls(task), Store):
+                task |= {"user_id": user_id, "email": customer["email"]}
             return task | {SOURCE: self.domain.hash}  # so that a run notices another database
 
         return fields.convert(rows, read)
 
     async def start(self, task: Task) -> str:
         self.store = Store(self.domain)
-        self.learned: dict[str, str] = {}
-        """The result of each call, or "" if it failed, by a hash of the call and its result."""
+        self.calls: list[tuple[ToolCall, str | None]] = []
+        """Each call so far with its result, which is None if the call failed."""
+        self.learned: set[str] = set()
+        """A hash of each call with its result, for the state key."""
         return await self.user.begin(task["instruction"], int(self.np_random.integers(2**31)))
 
     async def respond(self, message: Message) -> str | None:
@@ -100,7 +110,8 @@ class Retail(ToolEnv):
 
     async def _invoke(self, call: ToolCall) -> tuple[str, bool]:
         text, failed = await super()._invoke(call)
-        self.learned[digest(call.name, call.arguments, text)] = "" if failed else text
+        self.calls.append((call, None if failed else text))
+        self.learned.add(digest(call.name, call.arguments, text))
         return text, failed
 
     @tool
@@ -227,23 +238,81 @@ class Retail(ToolEnv):
         return "Transferred."
 
     def score(self, answer: str) -> Score:
-        """Succeed if the database is as the gold calls leave it, and the outputs were told."""
-        gold = copy.copy(self)
-        gold.store = Store(self.domain)
-        for action in self.task["actions"]:
-            if action["name"] != _TRANSFER:
-                # Some gold calls are meant to be refused.
-                with contextlib.suppress(LookupError, ValueError, SyntaxError):
-                    getattr(gold, action["name"])(**action["kwargs"])
-        is_right = self.store.changes() == gold.store.changes()
+        """Succeed if the database is as the gold calls leave it, and the outputs were told.
+
+        The verdict of tau-bench's own grader, which also pays for guesses and for doing nothing,
+        is the detail `official_success`.
+        """
+        gold, outputs = _gold_calls(self.task), self.task["outputs"]
         said = [m.content for m in self.user.messages if m.role == "assistant"]
-        # An agent that has used no tool can only have guessed.
-        if self.task["actions"] and not self.learned:
-            said = []
-        heard = [m.content for m in self.user.messages if m.role == "user"]
-        has_told = tells(said, self.task["outputs"], [*self.learned.values(), *heard])
-        self.add_details(database_right=is_right, outputs_told=has_told)
-        return {"success": is_right and has_told}
+        wanted = self._changes(gold, Store)
+        is_right = self.store.changes() == wanted
+        has_told = self._has_told(said)
+        has_worked = bool(wanted) or self._has_worked(gold)
+
+        done = [call for call, result in self.calls if result is not None]
+        is_same = self._changes(done, OfficialStore) == self._changes(gold, OfficialStore)
+        self.add_details(
+            official_success=float(is_same and tells_officially(said, outputs)),
+            database_right=is_right,
+            outputs_told=has_told,
+            work_done=has_worked,
+        )
+        return {"success": is_right and has_told and has_worked}
+
+    def _changes(self, calls: Iterable[ToolCall], kind: type[Store]) -> dict[str, Record]:
+        """The records that some calls change in a fresh store of this kind."""
+        shop = copy.copy(self)
+        shop.store = kind(self.domain)
+        for call in calls:
+            if call.name.startswith(_WRITES):
+                arguments = self._tools[call.name].check(call.arguments)
+                with contextlib.suppress(LookupError, ValueError):  # some gold calls are refused
+                    getattr(shop, call.name)(**arguments)
+        return shop.store.changes()
+
+    def _has_told(self, said: Sequence[str]) -> bool:
+        """Whether the agent told the outputs, judged against what it did not write itself."""
+        if not self.task["outputs"]:
+            return True
+        shown, calculations, typed = [], [], set()
+        for call, result in self.calls:
+            if result is None:
+                continue
+            if call.name == "calculate":
+                calculations.append((call.arguments["expression"], result))
+            else:
+                shown.append(result)
+            if call.name.endswith("_address"):
+                typed.update(call.arguments.items())
+        # Results repeat an address that the agent typed, which is no source for its numbers.
+        for field, text in typed:
+            if text not in self.domain.text_fields.get(field, ()):
+                quoted = json.dumps(text, ensure_ascii=False)
+                shown = [
+                    result.replace(f'"{field}": {quoted}', f'"{field}": ""') for result in shown
+                ]
+        known = [self.domain.policy, *shown, *without_echoes(self.user.messages)]
+        values = self.domain.text_fields.values()
+        return tells(said, self.task["outputs"], known, calculations=calculations, fields=values)
+
+    def _has_worked(self, gold: Sequence[ToolCall]) -> bool:
+        """Whether the agent looked into a task whose gold calls leave the database as it is.
+
+        It must have identified the customer, as the policy asks, and named an order of the gold
+        calls. Where the gold calls end in a transfer and there is nothing to tell, so must its own.
+        """
+        if gold and not self.calls:
+            return False
+        found = {result for call, result in self.calls if call.name.startswith("find_user_id")}
+        if "user_id" in self.task and self.task["user_id"] not in found:
+            return False
+        orders = [call.arguments["order_id"] for call in gold if "order_id" in call.arguments]
+        if orders and not any(call.arguments.get("order_id") in orders for call, _ in self.calls):
+            return False
+        if not self.task["outputs"] and any(call.name == _TRANSFER for call in gold):
+            return any(call.name == _TRANSFER and result for call, result in self.calls)
+        return True
 
     def state_key(self) -> str:
         talk = [message.content for message in self.user.messages]
@@ -252,15 +321,21 @@ class Retail(ToolEnv):
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:
         """Reply with the gold calls, and then with the outputs that the customer must be told."""
-        calls = [
-            ToolCall(a["name"], a["kwargs"]) for a in task["actions"] if a["name"] != _TRANSFER
-        ]
+        calls = _gold_calls(task)
+        if task["outputs"]:  # a transfer would end the episode before they are told
+            calls = [c for c in calls if c.name != _TRANSFER] or [
+                ToolCall("think", {"thought": ""})
+            ]
+        if "email" in task:
+            calls.insert(0, ToolCall("find_user_id_by_email", {"email": task["email"]}))
         has_called = any(message.role == "tool" for message in messages)
-        if task["actions"] and not has_called:
-            if not calls:  # the only action is a transfer, but `score` wants some tool to be used
-                calls = [ToolCall("think", {"thought": ""})]
+        if calls and not has_called:
             return Message("assistant", tool_calls=tuple(calls))
         return Message("assistant", "; ".join(task["outputs"]) or "Goodbye")
+
+
+def _gold_calls(task: Mapping[str, Any]) -> list[ToolCall]:
+    return [ToolCall(action["name"], action["kwargs"]) for action in task["actions"]]
 
 
 def _address(*parts: str) -> Record:

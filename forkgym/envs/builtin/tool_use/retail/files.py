@@ -23,6 +23,21 @@ class Domain:
     policy: str
     hash: str
 
+    @functools.cached_property
+    def text_fields(self) -> dict[str, set[str]]:
+        """The values that each text field has anywhere in the database, by the field's name."""
+        found: dict[str, set[str]] = {}
+        waiting: list[tuple[str, Any]] = [*self.tables.items()]
+        while waiting:
+            name, value = waiting.pop()
+            if isinstance(value, dict):
+                waiting += value.items()
+            elif isinstance(value, list):
+                waiting += [(name, each) for each in value]
+            elif isinstance(value, str):
+                found.setdefault(name, set()).add(value)
+        return found
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Domain":
         return self  # never changed, so that a fork need not copy it
 

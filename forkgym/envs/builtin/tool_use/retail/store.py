@@ -64,7 +64,7 @@ class Store:
         swaps, difference = self._swaps(order, old, new, method)
         self._book(order, method, difference)
         for item, variant in swaps:
-            item.update({key: copy.copy(variant[key]) for key in ("item_id", "price", "options")})
+            _replace(item, variant)
         order["status"] = "pending (item modified)"
         return order
 
@@ -137,3 +137,29 @@ class Store:
         method = self.write("users", order["user_id"])["payment_methods"].get(id, {})
         if method.get("source") == "gift_card":
             method["balance"] = round(method["balance"] - amount, 2)
+
+
+class OfficialStore(Store):
+    """The shop with the two quirks of tau-bench's own code, for the official verdict.
+
+    When a pending order's items are changed, the price difference is not rounded, so that it
+    depends on their order in the call. And an item that was just changed can be changed again.
+    """
+
+    def change_items(self, id: str, old: list[str], new: list[str], method: str) -> Record:
+        order = self.order(id, "pending")
+        swaps, _ = self._swaps(order, old, new, method)
+        difference = 0.0
+        for item, variant in swaps:  # not `sum`, which corrects its rounding from Python 3.12 on
+            difference += variant["price"] - item["price"]
+        self._book(order, method, difference)
+        for item_id, (_, variant) in zip(old, swaps, strict=True):
+            (item,) = self._items(order, [item_id])
+            _replace(item, variant)
+        order["status"] = "pending (item modified)"
+        return order
+
+
+def _replace(item: Record, variant: Record) -> None:
+    """Turn an order's item into another variant of its product."""
+    item.update({key: copy.copy(variant[key]) for key in ("item_id", "price", "options")})

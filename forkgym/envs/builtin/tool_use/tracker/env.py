@@ -56,7 +56,7 @@ class Tracker(ToolEnv):
         Args:
             levels: The levels of difficulty to draw requests from. See `requests.LEVELS`.
             collateral_cost: The penalty for each issue or page with a change that was not asked
-                for. The penalties of an episode add up to 1 at most.
+                for. The penalties take away no more than the episode earned.
             train_tasks: The number of training tasks.
             test_tasks: The number of test tasks.
 
@@ -220,11 +220,18 @@ class Tracker(ToolEnv):
             record, _ = fact
             if _is_harm(before.get(fact), wanted.get(fact), found.get(fact)):
                 harmed.add(record)
+        # Each wrong record cancels a right one, so that writing to every candidate earns nothing.
+        targets = {record for record, _ in asked}
+        share *= max(0.0, 1 - len(harmed - targets) / len(targets))
+        goal = (1 - _READ_SHARE) * share
+        read_first = _READ_SHARE * share * (not self.guessed)
+        self.add_details(records_harmed=len(harmed))
         return {
             "success": share == 1 and not harmed and not self.guessed,
-            "goal": (1 - _READ_SHARE) * share,
-            "read_first": _READ_SHARE * share * (not self.guessed),
-            "collateral": -min(1.0, self.collateral_cost * len(harmed)),
+            "goal": goal,
+            "read_first": read_first,
+            # Below 0, giving up or running out of turns would earn more than a wrong try.
+            "collateral": -min(goal + read_first, self.collateral_cost * len(harmed)),
         }
 
     def state_key(self) -> str:
