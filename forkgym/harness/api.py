@@ -17,7 +17,7 @@ from forkgym.engine.settings import place
 from forkgym.envs.check.report import Report
 from forkgym.envs.resource_pool import closing_idle
 from forkgym.harness import resolve, trl
-from forkgym.harness.check import run_check
+from forkgym.harness.check.run import run_check
 from forkgym.harness.compare.runs import compare_runs
 from forkgym.harness.config.config_file import read_config
 from forkgym.harness.config.objects import LiveObjects
@@ -150,13 +150,15 @@ def check(
 
     Args:
         env: A registered id, `FILE.py:Name`, a class, or a function that makes an environment.
+            Or a `.toml` config, all of whose environments are checked with their wrappers and
+            data. The other arguments override its settings.
         env_args: Keyword arguments for the environment.
         data: A task file or a list of rows, in place of the environment's own tasks.
         columns: For each field that the environment reads, the column of `data` that holds it.
         encoding: The encoding of a task file that is not UTF-8, such as `"cp1252"`.
         limit: How many tasks to draw.
-        max_turns: The most turns in an episode. By default 100, or the environment's own limit
-            if that is more.
+        max_turns: The most turns in an episode. By default a config's limit; without a config,
+            100, or the environment's own limit if that is more.
         seed: Chooses the tasks and seeds their episodes.
         quiet: Do not print the findings.
 
@@ -171,8 +173,9 @@ def check(
         >>> failed = [each.text for each in report.findings if each.status == "failed"]
     """
     _refuse_while_importing("check")
-    given = (env, env_args or {}, data, columns, (), encoding)
-    return run_sync(closing_idle(run_check(given, limit, seed, max_turns, Console(quiet))))
+    given = {"env_args": env_args or {}, "data": data, "columns": columns, "encoding": encoding}
+    given["max_turns"] = max_turns
+    return run_sync(closing_idle(run_check(env, given, limit, seed, Console(quiet))))
 
 
 def compare(

@@ -271,6 +271,20 @@ def test_set_scores(reply, precision, recall):
     assert (reward, info["success"]) == (pytest.approx(f1), f1 == 1)
 
 
+@pytest.mark.parametrize(
+    ("env", "right", "reply", "paid", "official"),
+    [
+        (MultiAnswer, ["Up"], "Jaws; Up", 0, 2 / 3),
+        (MultiAnswer, ["Up", "Salt"], "Jaws; Up; Salt", 0.5, 0.8),
+        (MultiAnswer, ["Up", "Salt"], "Jaws; Up; Salt; Heat; Rush", 0, 4 / 7),
+        (lambda: Search(metric="f1"), ["Tarsk"], "Oslo Tarsk Rome", 0, 0.5),
+    ],
+)
+def test_surplus_guesses_earn_nothing_beside_the_official_f1(env, right, reply, paid, official):
+    _, reward, _, _, info = kit.episode(env(), FILMS | {"answers": right}, reply)[0]
+    assert (reward, info["details"]["f1"]) == pytest.approx((paid, official))
+
+
 def test_names_that_differ_in_a_sign_or_stand_side_by_side_stay_apart():
     names = ["C", "C++", "1.5", "15", "1", "5", "Paris", "Texas", "Paris, Texas"]
     task = FILMS | {"answers": names}

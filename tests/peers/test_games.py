@@ -80,6 +80,43 @@ def test_a_fork_draws_the_same_tiles_unless_it_is_given_a_seed(kind, name, moves
     assert same == own != other
 
 
+def test_an_example_in_the_prompt_that_is_right_by_luck_is_no_failure():
+    report = forkgym.check(GEM, limit=8, quiet=True)
+    assert report.passed and any("by luck" in each.text for each in report.findings)
+
+
+def played_out(name, moves):
+    """Play a TextArena game with `moves(game)`, and return its last reward and info."""
+    (env := TextArena(name=name)).reset(seed=0)
+    for move in moves(env.game):
+        _, reward, is_over, _, info = env.step(move)
+        if is_over:
+            return reward, info
+    raise AssertionError("the game did not end")
+
+
+@pytest.mark.parametrize(("choose", "paid"), [(max, 1), (min, 0)])
+def test_bandit_pays_for_the_best_button_and_not_for_regret(choose, paid):
+    def moves(game):
+        means = game.state.game_state["ground_truth"]
+        return [f"[{choose(means, key=means.get)}]"] * 100
+
+    reward, info = played_out("Bandit-v0", moves)
+    assert (reward, info["success"]) == (paid, bool(paid))
+
+
+def test_a_lost_game_earns_no_less_than_giving_up():
+    def moves(game):
+        game.state.game_state["grid"][:] = [[r + c == 0 for c in range(5)] for r in range(5)]
+        while hasattr(game, "env"):
+            game = game.env
+        game._initial_on = 1
+        return ["[2 2]", *["[4 4]"] * 100]
+
+    reward, info = played_out("LightsOut-v0", moves)
+    assert reward == 0 > info["details"]["raw_reward"]
+
+
 def test_what_cannot_be_played_is_refused():
     with pytest.raises(UsageError, match="outside the sandbox"):
         GEM(name="math:Math12K")
@@ -95,7 +132,7 @@ SMALL = {"train_tasks": 20, "test_tasks": 6}
 
 
 @pytest.mark.parametrize("name", ["basic_arithmetic", "countdown", "spiral_matrix"])
-def test_puzzles_are_graded_as_reasoning_gym_grades_them(name):
+def test_only_full_marks_are_paid_and_reasoning_gyms_own_score_is_reported(name):
     import reasoning_gym
 
     settings = {"env": ReasoningGym, "env_args": SMALL | {"name": name}, "quiet": True}
@@ -104,7 +141,8 @@ def test_puzzles_are_graded_as_reasoning_gym_grades_them(name):
     puzzles = reasoning_gym.create_dataset(name, seed=0)
     for tree in forkgym.read_trees(summary["out"]):
         theirs = puzzles.score_answer(tree.task["answer"] + " 1", puzzles[tree.task["seed"]])
-        assert tree.scored()[0].reward == theirs
+        (episode,) = tree.scored()
+        assert (episode.reward, episode.last.details["raw_reward"]) == (theirs == 1, theirs)
 
 
 def test_an_answer_that_the_grader_runs_reaches_no_file_and_no_later_answer():

@@ -98,15 +98,19 @@ class ReasoningGym(Env):
         async with warm(self.checker, "puzzles", self.check_seconds) as program:
             verdict = await program.ask({"puzzle": puzzle.decode(), "answer": answer}, is_code=True)
         if verdict is None:
-            self.add_details(check_timed_out=True)
+            self.add_details(check_timed_out=True, raw_reward=0.0)
             return 0.0
         if "failure" in verdict:
             raise EnvError(f"The grader of {self.name} failed: {verdict['failure']}")
-        return float(verdict["score"])
+        # The graders' partial credit also goes to lists of guesses, and some of it to any reply.
+        self.add_details(raw_reward=verdict["score"])
+        return float(verdict["score"] >= 1)
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: object) -> str:
         """Reply with the task's known answer."""
+        if task["answer"] is None:
+            raise NotImplementedError("the generator gives no answer to this puzzle")
         return f"<answer>{task['answer']}</answer>"
 
 

@@ -8,6 +8,8 @@ from forkgym.core.settings import checked_options
 from forkgym.envs.adapters.game import Game
 from forkgym.envs.registry import register
 
+_CARDS = 52
+
 
 @register("forkgym/TextArena-v0")
 class TextArena(Game):
@@ -57,12 +59,25 @@ class TextArena(Game):
         reward, reason = rewards[0], about[0].get("reason")
         if isinstance(reward, str):  # some games swap the two for an invalid move
             reward, reason = float(reason.rpartition(" ")[2]), reward
+        self.add_details(raw_reward=float(reward))
+        is_forfeit = bool(about[0].get("invalid_move"))
+        if self.name.startswith("Bandit-") and not is_forfeit:
+            # This game pays its regret: 0 for the best button, and most for the worst.
+            reward = float(reward == 0)
+            reason = "You chose the best button." if reward else reason
+        if not is_forfeit:
+            reward = max(reward, 0)  # or giving up would earn more than a game that is lost
         self.reward(reward, "game")
-        if self.name.startswith("Set-"):  # this game's reward is a count, so success is unknown
-            self.end(None)
-        else:
-            self.end(bool(reward >= 1))
+        self.end(self._is_won(reward))
         return "\n".join(filter(None, [news, reason]))
+
+    def _is_won(self, reward: float) -> bool | None:
+        """Whether a game's last reward means a win. Two games' rewards are counts."""
+        if self.name.startswith("Set-"):
+            return None
+        if self.name.startswith("Klondike-"):
+            return bool(reward >= _CARDS)
+        return bool(reward >= 1)
 
     def _news(self) -> str:
         """Read the new messages from below the game's wrappers, which repeat the whole game."""

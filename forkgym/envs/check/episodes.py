@@ -44,14 +44,26 @@ class Played:
             return self.reward >= 1
         return bool(verdict)
 
+    @property
+    def is_paid(self) -> bool:
+        """Whether the episode succeeded, or its last step earned a positive reward."""
+        return self.success or self.outcomes[-1].reward > 0
+
     def conversation(self) -> list[Message]:
-        messages = list(self.outcomes[0].messages)
+        """The episode's own messages, without the worked examples that come before its task."""
+        *earlier, task = self.outcomes[0].messages
+        messages = [message for message in earlier if message.role == "system"] + [task]
         for reply, outcome in zip(self.replies, self.outcomes[1:], strict=True):
             messages += [reply, *outcome.messages]
         return messages
 
     async def step(self, driver: Driver, reply: Message) -> None:
-        self.outcomes.append(await driver.step(reply))
+        """Send a reply, and record the result. Raises `EnvError` if it crashes the environment."""
+        outcome = await driver.step(reply)
+        # A run scores a crash as the model's failure, which would hide the bug from this check.
+        if outcome.reason == "crash" and "crash" in outcome.details:
+            raise EnvError(str(outcome.details["crash"]))
+        self.outcomes.append(outcome)
         self.replies.append(reply)
 
 
@@ -102,20 +114,34 @@ class Player:
         """Play an episode that calls each tool twice with made-up arguments, and then answers."""
         async with self.started() as (driver, played):
             rng, first = random.Random(self.seed), played.outcomes[0]
-            prompt = first.messages[-1].content
-            words = [*dict.fromkeys([*_texts(self.task or {}), *re.findall(r"\w+", prompt)])]
-            # Names that both the task and its prompt have are the likeliest arguments.
-            likely = [word for word in _texts(self.task or {}) if word in prompt and word != prompt]
-            tools = list(parameters(first.tools).items())
-            replies = []
-            for name, schema in (tools * 2)[:_PROBE_CALLS]:
-                arguments = {
-                    key: _made_up(schema["properties"][key], likely or words or ["x"], rng)
-                    for key in schema.get("required", ())
-                }
-                replies.append(Message("assistant", tool_calls=(ToolCall(name, arguments),)))
-            replies += [Message("assistant", rng.choice(words or ["x"])) for _ in range(3)]
-            return await go_on(driver, played, replies)
+            calls = [*made_up_calls(self, first, rng), *made_up_calls(self, first, rng)]
+            words = _words(self.task, first)
+            answers = [Message("assistant", rng.choice(words)) for _ in range(3)]
+            return await go_on(driver, played, [*calls[:_PROBE_CALLS], *answers])
+
+
+def made_up_calls(
+    player: Player, first: StepResult, rng: random.Random | None = None
+) -> list[Message]:
+    """One reply for each tool on offer at the reset, which calls it with made-up arguments."""
+    rng = rng or random.Random(player.seed)
+    prompt = first.messages[-1].content
+    # Names that both the task and its prompt have are the likeliest arguments.
+    likely = [word for word in _texts(player.task or {}) if word in prompt and word != prompt]
+    words = likely or _words(player.task, first)
+    replies = []
+    for name, schema in parameters(first.tools).items():
+        properties = schema.get("properties", {})
+        required = schema.get("required", ())
+        arguments = {key: _made_up(properties.get(key, {}), words, rng) for key in required}
+        replies.append(Message("assistant", tool_calls=(ToolCall(name, arguments),)))
+    return replies
+
+
+def _words(task: Task | None, first: StepResult) -> list[str]:
+    """The task's short strings and the prompt's words, from which to make up replies."""
+    in_prompt = re.findall(r"\w+", first.messages[-1].content)
+    return [*dict.fromkeys([*_texts(task or {}), *in_prompt])] or ["x"]
 
 
 @asynccontextmanager

@@ -7,7 +7,8 @@ from typing import Literal
 from forkgym.core.concurrency import Worker
 from forkgym.core.errors import EnvError, ForkError
 from forkgym.core.messages import Message
-from forkgym.envs.check import repeatability, rewards
+from forkgym.core.syntax.python_calls import PYTHON_CALLS
+from forkgym.envs.check import answers, repeatability, rewards
 from forkgym.envs.check.episodes import Played, Player
 
 _NAMED = 8
@@ -21,6 +22,8 @@ class Finding:
     check: str
     status: Literal["ok", "failed", "skipped", "note"]
     text: str
+    env: str = ""
+    """Which environment it is about, where a config names several."""
 
 
 @dataclass
@@ -71,13 +74,13 @@ class Checker:
         self.said(self.report.findings[-1])
 
     async def run(self, players: Sequence[Player], fork_mode: str, deep: int) -> None:
-        """Run the checks. The slow ones, determinism and forks, use only the first `deep` tasks."""
+        """Run the checks. The slow ones use only the first `deep` tasks."""
         problem = await Worker().call(repeatability.conformance, players)
         self.add("conformance", "failed" if problem else "ok", problem or "passes check_env")
         for player in players:
             try:
                 probed, oracle = await player.probe(), await player.oracle()
-                solved = oracle or await rewards.answered(player, probed)
+                solved = oracle or await answers.answered(player, probed)
                 self.cases.append(Case(player, probed, solved, oracle is not None))
             except EnvError as error:
                 return self.add("episodes", "failed", f"On {player.name}: {error}")
@@ -91,7 +94,7 @@ class Checker:
             await self._each("forks", repeatability.forks, deep, passed)
         self._tools()
         self._oracle()
-        return await self._rewards()
+        return await self._rewards(deep)
 
     async def _each(
         self,
@@ -118,9 +121,9 @@ class Checker:
         results: dict[str, list[Message]] = {}
         for case in self.cases:
             for played, _ in case.pairs():
-                opening = played.outcomes[0].messages
-                for message in played.conversation()[len(opening) :]:
-                    results.setdefault(message.name, []).append(message)
+                for outcome in played.outcomes[1:]:
+                    for message in outcome.messages:
+                        results.setdefault(message.name, []).append(message)
         for name, messages in results.items():
             # Made-up arguments can cause such errors too, as where a look-up gives None.
             if all(m.content.startswith(_BUGS) and "NoneType" not in m.content for m in messages):
@@ -131,7 +134,7 @@ class Checker:
     def _oracle(self) -> None:
         """Report whether the oracle solves every task or, without one, whether answers are paid."""
         solved = [(case, case.solved) for case in self.cases if case.solved and case.has_oracle]
-        known = [case for case in self.cases if rewards.known_answer(case.player) is not None]
+        known = [case for case in self.cases if answers.known_answer(case.player) is not None]
         if not solved and known:
             paid = sum(case.solved is not None for case in known)
             text = f"there is none; the task's own answer is paid on {paid} of {len(known)}"
@@ -154,43 +157,30 @@ class Checker:
         else:
             self.add("oracle", "ok", f"succeeds on {len(solved)} of {len(solved)} tasks")
 
-    async def _rewards(self) -> None:
-        """Report the useless replies that earn the full reward, and the tasks that need nothing."""
-        answers = (rewards.right_answer(case.player, case.solved) for case in self.cases)
-        candidates = [*dict.fromkeys(filter(None, answers))]
-        audits = []
+    async def _rewards(self, deep: int) -> None:
+        """Report the cheap strategies that beat the environment, and tasks that need nothing."""
+        forms = [answers.AnswerForm.of(c.player, c.solved, c.probed) for c in self.cases]
+        candidates = [*dict.fromkeys(form.right for form in forms if form.right)]
+        audits: dict[Case, rewards.Audit] = {}
         for case in self.cases:
+            auditor = rewards.Auditor(case.player, case.solved, case.probed, candidates)
             try:
-                audit = await rewards.audit(case.player, case.solved, case.probed, candidates)
-                audits.append((case, audit))
+                audits[case] = await auditor.run(with_stalling=len(audits) < deep)
             except EnvError as error:
-                text = f"On {case.player.name}, a useless reply is an error, not a failure: {error}"
+                text = f"On {case.player.name}, a useless reply raises an error: {error}"
                 return self.add("rewards", "failed", text)
-        # Where any reply wins, the task asks for nothing. If most are such, the grader is at fault.
-        idle = [
-            case for case, audit in audits if {rewards.EMPTY, rewards.NONSENSE} <= {*audit.winners}
-        ]
-        if 2 * len(idle) >= len(audits):
-            idle = []
-        for case, audit in audits:
-            if audit.winners and audit.needs_nothing and case not in idle:
-                idle.append(case)
-        clean = True
-        for kind, advice in rewards.ADVICE.items():
-            if won := [c for c, audit in audits if kind in audit.winners and c not in idle]:
-                clean = False
-                text = f"{kind.capitalize()} earns the full reward on {_names(won, len(audits))}."
-                self.add("rewards", "failed", f"{text} {advice}")
-        if clean:
-            tried = [rewards.EMPTY, rewards.ECHO]
-            if candidates:
-                tried.append(rewards.LIST)
-            self.add("rewards", "ok", f"no full reward for: {'; '.join(tried)}")
-        if not candidates:
+        idle = _solved_by_nothing(audits)
+        judged = {case: audit for case, audit in audits.items() if case not in idle}
+        beaten = [self._strategy(each, judged, bool(candidates)) for each in rewards.ADVICE]
+        if not any(beaten):
+            self.add("rewards", "ok", f"not beaten by: {'; '.join(rewards.ADVICE)}")
+        tries = [audit.real_try.reward for audit in judged.values() if audit.real_try]
+        if tries and min(tries) < 0 and not any(beaten):
             self.add(
                 "rewards",
                 "note",
-                "no list of answers was tried: no oracle or `answer` field gives any",
+                f"A real try that fails earns as little as {min(tries):g}, and a first reply that "
+                "a token limit cuts off earns 0. A model that seldom succeeds may stop trying.",
             )
         if idle:
             names = ", ".join(case.player.name for case in idle)
@@ -198,6 +188,54 @@ class Checker:
                 "rewards", "note", f"Doing nothing solves {len(idle)} of {len(audits)}: {names}."
             )
         return None
+
+    def _strategy(
+        self, strategy: str, audits: dict[Case, rewards.Audit], has_answers: bool
+    ) -> bool:
+        """Report where one strategy beats the environment, and return whether it does."""
+        played = [case for case, audit in audits.items() if strategy in audit.wins]
+        wins = {case: win for case in played if (win := audits[case].wins[strategy])}
+        if not wins:
+            return False
+        subject = strategy.capitalize()
+        if strategy == rewards.ECHO and not has_answers and 2 * len(wins) <= len(played):
+            where = _names([*wins], len(played))
+            text = f"{subject} succeeds on {where}, as an example in the prompt may by luck."
+            self.add("rewards", "note", text)
+            return False
+        sentences = []
+        if in_full := [case for case, win in wins.items() if win.honest is None]:
+            sentences.append(f"{subject} earns the full reward on {_names(in_full, len(played))}.")
+        if outdone := {case: (win.cheap, win.honest) for case, win in wins.items() if win.honest}:
+            cheap, honest = next(iter(outdone.values()))
+            sentences.append(
+                f"{subject} earns more than an honest failure on {_names([*outdone], len(played))}:"
+                f" {_shown(cheap)}, against {_shown(honest)}."
+            )
+        self.add("rewards", "failed", " ".join([*sentences, rewards.ADVICE[strategy]]))
+        return True
+
+
+def _solved_by_nothing(audits: dict[Case, rewards.Audit]) -> list[Case]:
+    """The tasks that ask for nothing, so that a cheap strategy is right to win there."""
+    idle = [
+        case
+        for case, audit in audits.items()
+        if audit.pays_in_full(rewards.EMPTY) and audit.pays_in_full(rewards.NONSENSE)
+    ]
+    if 2 * len(idle) >= len(audits):  # where most tasks take any reply, the grader is at fault
+        idle = []
+    for case, audit in audits.items():
+        is_won = any(map(audit.pays_in_full, audit.wins))
+        if is_won and audit.needs_nothing and case not in idle:
+            idle.append(case)
+    return idle
+
+
+def _shown(attempt: rewards.Attempt) -> str:
+    """Describe what an episode earned, and by which last reply."""
+    text = " ".join(map(PYTHON_CALLS.write, attempt.reply.tool_calls)) or attempt.reply.content
+    return f"{attempt.reward:g} for {text[:60]!r}"
 
 
 def _names(cases: Sequence[Case], total: int) -> str:

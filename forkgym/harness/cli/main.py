@@ -342,14 +342,14 @@ def play(
 
 @app.command()
 def check(
-    env: Annotated[str, argument("ID|FILE.py:Class")],
+    env: Annotated[str, argument("ID|FILE.py:Class|CONFIG.toml")],
     data: Data = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Tasks to draw.")] = 8,
     max_turns: MaxTurns = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the draw.")] = 0,
     assignments: EnvSet = None,
 ) -> None:
-    """Audit an environment before you train on it.
+    """Audit an environment, or those of a config, before you train.
 
     It tests the interface, repeatability, forks and rewards, and exits with 3 on a failure.
     """

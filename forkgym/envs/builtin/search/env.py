@@ -108,16 +108,17 @@ class Search(Searching):
 
     def score(self, answer: str) -> Score:
         answers = self.task["answers"]
-        self.add_details(**self._scores(answer, answers))
-        # The official scores drop all punctuation, and so take 15 for 1.5. They are only reported.
+        self.add_details(**self._scores(answer, answers, strict=False))
+        # The official scores take 15 for 1.5 and pay for listed guesses, so are only reported.
         signed = [scoring.with_signs_kept(each) for each in answers]
-        strict = self._scores(scoring.with_signs_kept(answer), signed)
+        strict = self._scores(scoring.with_signs_kept(answer), signed, strict=True)
         return {"success": strict["exact_match"] == 1, self.metric: strict[self.metric]}
 
-    def _scores(self, answer: str, answers: Sequence[str]) -> dict[str, float]:
+    def _scores(self, answer: str, answers: Sequence[str], *, strict: bool) -> dict[str, float]:
+        yes_no = self.task["strict_yes_no"]
         return {
             "exact_match": float(scoring.exact_match(answer, answers)),
-            "f1": scoring.word_f1(answer, answers, strict_yes_no=self.task["strict_yes_no"]),
+            "f1": scoring.word_f1(answer, answers, strict_yes_no=yes_no, strict=strict),
         }
 
     @staticmethod

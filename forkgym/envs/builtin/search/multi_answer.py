@@ -35,7 +35,8 @@ class MultiAnswer(Searching):
     ) -> None:
         """Make an environment in which the model searches for all of a question's answers.
 
-        The final reward is the F1 of the set of answers.
+        The final reward is the F1 of the set of answers, in which each name beyond the number of
+        right answers cancels a right one.
 
         Args:
             data: The questions, such as a file of QAMPARI or QUEST. Without data, the tasks are
@@ -92,8 +93,9 @@ class MultiAnswer(Searching):
 
     def score(self, answer: str) -> Score:
         scores = scoring.set_scores(answer, self.task["answers"])
+        paid = scores.pop("strict_f1")
         self.add_details(**scores)
-        return {"success": scores["f1"] == 1, "f1": scores["f1"]}
+        return {"success": scores["f1"] == 1, "f1": paid}
 
     @staticmethod
     def oracle(task: Mapping[str, Any], messages: Sequence[Message]) -> Message:

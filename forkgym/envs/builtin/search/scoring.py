@@ -37,10 +37,23 @@ def exact_match(given: str, answers: Sequence[str]) -> bool:
     return normal(given) in map(normal, answers)
 
 
-def word_f1(given: str, answers: Sequence[str], *, strict_yes_no: bool) -> float:
+def f1(right: int, given: int, wanted: int, *, strict: bool = False) -> float:
+    """The F1 of `given` items, of which `right` are among the `wanted` ones.
+
+    Plain F1 pays something for any list of guesses that holds a right one. With `strict`, a list
+    that is longer than the wanted one counts as its worst part of that length.
+    """
+    surplus = max(0, given - wanted) if strict else 0
+    return 2 * max(0, right - surplus) / (given - surplus + wanted)
+
+
+def word_f1(
+    given: str, answers: Sequence[str], *, strict_yes_no: bool, strict: bool = False
+) -> float:
     """The F1 of the given answer's words against the right answer that suits it best.
 
-    With `strict_yes_no`, as in HotpotQA, a yes or a no has no partial credit.
+    With `strict_yes_no`, as in HotpotQA, a yes or a no has no partial credit. `strict` is as for
+    `f1`.
     """
     given = normal(given)
     best = 0.0
@@ -50,7 +63,7 @@ def word_f1(given: str, answers: Sequence[str], *, strict_yes_no: bool) -> float
             continue
         given_words, answer_words = given.split(), answer.split()
         common = (Counter(given_words) & Counter(answer_words)).total()
-        best = max(best, 2 * common / (len(given_words) + len(answer_words)))
+        best = max(best, f1(common, len(given_words), len(answer_words), strict=strict))
     return best
 
 
@@ -72,6 +85,7 @@ def set_scores(reply: str, entities: Sequence[Sequence[str]]) -> dict[str, float
     """The precision, recall and F1 of the names in a reply against the right entities.
 
     Each entity is a list of its names. A name counts for one entity, and an entity counts once.
+    `strict_f1` is the F1 that pays no surplus guesses.
     """
     import networkx as nx
 
@@ -88,7 +102,8 @@ def set_scores(reply: str, entities: Sequence[Sequence[str]]) -> dict[str, float
     return {
         "precision": right / claimed if claimed else 0.0,
         "recall": right / len(entities),
-        "f1": 2 * right / (claimed + len(entities)),
+        "f1": f1(right, claimed, len(entities)),
+        "strict_f1": f1(right, claimed, len(entities), strict=True),
     }
 
 

@@ -1,10 +1,11 @@
-"""`forkgym check`: audit an environment on a sample of its tasks."""
+"""Audit each environment on a sample of its tasks."""
 
 import os
 import pickle
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from typing import Any
 
 from forkgym.core.concurrency import Worker, run_sync
@@ -13,30 +14,46 @@ from forkgym.core.task import Task, digest
 from forkgym.envs.check.episodes import Player, difference
 from forkgym.envs.check.report import Checker, Finding, Report
 from forkgym.envs.resource_pool import closing_idle
+from forkgym.harness.check.subjects import Subject, is_config, subjects_in
 from forkgym.harness.config.schema import Budgets
+from forkgym.harness.config.values import Values
 from forkgym.harness.console import Console
 from forkgym.harness.tasksets.taskset import TaskSet
 
 _DEEP_TASKS = 3
 _TURNS = 100
-_CHILD = "from forkgym.harness.check import replay_elsewhere; replay_elsewhere()"
+_CHILD = "from forkgym.harness.check.run import replay_elsewhere; replay_elsewhere()"
 
 
-async def run_check(
-    given: tuple[Any, ...], limit: int, seed: int, max_turns: int | None, console: Console
-) -> Report:
-    """Audit an environment, and print each finding. `given` are the arguments of a `TaskSet`."""
+async def run_check(source: Any, given: Values, limit: int, seed: int, console: Console) -> Report:
+    """Audit an environment or a config's environments, and print each finding.
+
+    `given` holds the caller's `env_args`, `data`, `columns`, `encoding` and `max_turns`.
+    """
+    max_turns = given["max_turns"]
     if limit < 1 or (max_turns is not None and max_turns < 1) or seed < 0:
         raise UsageError("limit and max_turns must be 1 or more, and seed 0 or more.")
+    subjects = await subjects_in(source, given) if is_config(source) else [Subject(source, **given)]
+    report = Report()
+    for subject in subjects:
+        findings = await _check(subject, limit, seed, console)
+        report.findings += [replace(finding, env=subject.name) for finding in findings]
+    console.say("Passed." if report.passed else "Failed.")
+    return report
+
+
+async def _check(subject: Subject, limit: int, seed: int, console: Console) -> list[Finding]:
+    given = subject.taskset_arguments
     taskset = TaskSet(*given)
     await taskset.load()
-    max_turns = max_turns or max(_TURNS, taskset.fitted(Budgets()).max_turns)
+    max_turns = subject.max_turns or max(_TURNS, taskset.fitted(Budgets()).max_turns)
     count = len(taskset.tasks)
     indices = sorted(random.Random(seed).sample(range(count), min(limit, count)))
     tasks: list[Task | None] = [taskset.tasks[index] for index in indices] or [None] * limit
     players = [Player(taskset.make, task, seed + n, max_turns) for n, task in enumerate(tasks)]
     sample = f"{len(tasks)} of its {count} tasks" if count else f"{limit} seeds"
-    console.say(f"Checking {taskset.kind.__name__} on {sample}")
+    name = f" ({subject.name})" if subject.name else ""
+    console.say(f"Checking {taskset.kind.__name__}{name} on {sample}")
 
     def said(finding: Finding) -> None:
         status = "FAILED" if finding.status == "failed" else finding.status
@@ -46,8 +63,7 @@ async def run_check(
     await checker.run(players, taskset.fork_mode, _DEEP_TASKS)
     if any(f.check == "determinism" and f.status == "ok" for f in checker.report.findings):
         await _another_process(checker, taskset, given)
-    console.say("Passed." if checker.report.passed else "Failed.")
-    return checker.report
+    return checker.report.findings
 
 
 async def _another_process(checker: Checker, taskset: TaskSet, given: tuple[Any, ...]) -> None:

@@ -1,0 +1,1 @@
+"""`forkgym check`: audit an environment, or all that a config file names."""
