@@ -21,4 +21,5 @@ class Stock(forkgym.ToolEnv):
 
 
 if __name__ == "__main__":
-    forkgym.train(env="demo/Stock-v0", model="HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"  # it does not reason, and may never stop
+    forkgym.train(env="demo/Stock-v0", model=model, sampling={"max_tokens": 256})

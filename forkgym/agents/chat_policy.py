@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from forkgym.agents.rendering import chat_dicts
 from forkgym.agents.settings import Chat
-from forkgym.core.errors import ContextError, PolicyError, UsageError, suggest
+from forkgym.core.errors import ContextError, UsageError, suggest
+from forkgym.core.llm_client.chat import ChatEndpoint
 from forkgym.core.llm_client.client import Client, UnreadableCall
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.sampling import Request, Sampling
@@ -28,6 +29,7 @@ class ChatPolicy:
         self.model = model
         self.chat = chat
         self.vllm = vllm
+        self._endpoint = ChatEndpoint(client, vllm=vllm)
         self._warned = False
         self._syntax = syntax_named(chat.syntax)
 
@@ -50,30 +52,18 @@ class ChatPolicy:
     async def act(self, request: Request) -> Turn:
         if request.prefix:
             raise UsageError("A chat endpoint cannot fork inside a turn. Use local or vllm.")
-        body = self._body(request)
-        cause = "turn_tokens"
         try:
-            choice, usage = await self.client.choice("/chat/completions", body)
+            reply = await self._endpoint.reply(self._body(request))
         except UnreadableCall as error:  # the model's mistake, which must be scored
             call = ToolCall("", error="it could not be read", text=error.written)
             return Turn(message=Message("assistant", tool_calls=(call,)))
-        except ContextError:
-            if not self.vllm:
-                raise
-            # The prompt may fit with less room than was asked for; vLLM then gives what is left.
-            del body["max_tokens"]
-            choice, usage = await self.client.choice("/chat/completions", body)
-            cause = "context"
-        finish = choice.get("finish_reason")
-        if finish == "content_filter":
-            raise PolicyError(f"{self.client.url} withheld the reply (content_filter).")
-        with self.client.reading():
-            message = self._read(choice, request)
-            asked = int(usage.get("prompt_tokens") or 0)
-            sampled = int(usage.get("completion_tokens") or 0)
-        if finish in ("tool_calls", "function_call") and not message.tool_calls:
-            raise PolicyError(f"{self.client.url} announced a tool call but gave none.")
-        if not usage and not self._warned:
+        asked, sampled = reply.prompt_tokens, reply.sampled_tokens
+        if reply.ending == "filtered":
+            message = Message("assistant")
+        else:
+            with self.client.reading():
+                message = self._read(reply.choice, request)
+        if not (asked or sampled or self._warned):
             self._warned = True
             log.warning("The server counts no tokens, so only a turn's own budget can be kept.")
         turn = Turn(message=message, sampled_tokens=sampled, prompt_tokens=asked)
@@ -82,12 +72,9 @@ class ChatPolicy:
                 raise ContextError(f"The prompt has {asked} tokens, and the context holds {limit}.")
             if asked + sampled > limit:
                 turn.truncated, turn.reason = True, "context"
-        # vLLM reports `tool_calls` for a reply with any call in it, even if that was cut off.
-        is_spent = self.vllm and sampled >= request.sampling.max_tokens
-        is_cut_call = finish == "tool_calls" and is_spent and choice.get("stop_reason") is None
-        if finish == "length" or is_cut_call:
+        if reply.ending != "whole":
             turn.truncated = True
-            turn.reason = turn.reason or cause
+            turn.reason = turn.reason or reply.ending
         return turn
 
     def _body(self, request: Request) -> dict[str, Any]:

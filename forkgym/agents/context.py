@@ -9,7 +9,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from forkgym.core.messages import Message, ToolSchema, joined
+from forkgym.core.messages import Message, ToolSchema, clipped, joined
+from forkgym.core.sampling import DEFAULT_MAX_TOKENS
 from forkgym.core.settings import Settings
 from forkgym.core.tree import Turn
 
@@ -22,6 +23,9 @@ _SUMMARISE = (
     "Stop here, and write a short summary of what you have done and found so far. You will go on "
     "from the task and your summary alone. Call no tool."
 )
+SHORT_REPLY = 256
+"""The tokens of a reply without reasoning, which a context must have room for at the least."""
+_SHORTEST_SUMMARY_CHARS = 500
 _USED_BY = {
     "turns": ("window", "elide"),
     "every": ("window", "elide", "summary"),
@@ -55,13 +59,16 @@ class Context(Settings):
 
     By default it is derived from the limit on the context.
     """
-    summary_tokens: int = Field(256, ge=1)
+    summary_tokens: int = Field(DEFAULT_MAX_TOKENS, ge=1)
+    """The budget of a summary, with the reasoning before it."""
     summary_prompt: str = Field(_SUMMARISE, min_length=1)
 
     @model_validator(mode="after")
     def _all_have_a_use(self) -> Self:
         for name, users in _USED_BY.items():
             is_set = getattr(self, name) != type(self).model_fields[name].default
+            if name == "summary_tokens" and self.summary_tokens == SHORT_REPLY:
+                continue  # stored runs hold this former default, whatever their strategy
             if is_set and self.strategy not in users:
                 raise ValueError(f"{name} is for the strategy {' or '.join(map(repr, users))}")
         return self
@@ -74,10 +81,19 @@ class Context(Settings):
         """The prompt's token budget, given the context's `limit` and the budget of a `reply`."""
         if self.tokens or not limit:
             return self.tokens
+        if not self.summarises:
+            return limit - _kept_free(reply, limit // 2)
+        replies = _kept_free(reply, limit // 4) + _kept_free(self.summary_tokens, limit // 4)
+        # A prompt that passes gets a reply and an observation, and must then be summarised.
+        return (limit - replies) * 2 // 3
+
+    def least_room(self, limit: int, reply: int) -> int:
+        """The fewest of a context's `limit` tokens that a prompt must leave for a turn."""
+        short = min(SHORT_REPLY, limit // 4)
+        room = _kept_free(reply, short)
         if self.summarises:
-            # A prompt that passes gets a reply and an observation, and must then be summarised.
-            return (limit - reply - self.summary_tokens) * 2 // 3
-        return limit - reply
+            room += _kept_free(self.summary_tokens, short)
+        return room
 
     def is_summary_due(self, parent: Turn | None, fits: Fits) -> bool:
         """Whether the turn after `parent` must be a summary."""
@@ -98,8 +114,7 @@ class Context(Settings):
         if self.summarises:
             if parent.kind != "summary" or parent.message is None:
                 return None
-            note = Message("user", f"Your summary of the work so far:\n{parent.message.content}")
-            return joined(turns[0].prompt, [note])
+            return self._summarised(turns[0].prompt, parent.message.content, fits)
         every = self.every or 1
         is_due = len(turns) >= self.turns + every and _age(parent) >= every
         if not (anew or is_due) and fits(None):
@@ -113,6 +128,17 @@ class Context(Settings):
             start = starts[min(place, len(starts) - 1)]
         history = self._from(turns, start)
         return None if list(history) == Turn(parent=parent).seen() else history
+
+    def _summarised(self, opening: History, summary: str, fits: Fits) -> History:
+        """The opening and the summary. The default budget allows one too long to keep whole."""
+        length = len(summary)
+        while True:
+            note = Message("user", f"Your summary of the work so far:\n{clipped(summary, length)}")
+            history = joined(opening, [note])
+            length //= 2
+            may_cut = self.summary_tokens == DEFAULT_MAX_TOKENS
+            if not may_cut or length < _SHORTEST_SUMMARY_CHARS or fits(history):
+                return history
 
     def _from(self, turns: Sequence[Turn], start: int) -> History:
         """The opening and the turns from `start` on, with the observations of old turns elided."""
@@ -131,6 +157,15 @@ def estimated_tokens(messages: Sequence[Message], tools: Sequence[ToolSchema]) -
     """Estimate a prompt's tokens, for a policy without a tokenizer. It errs high for prose."""
     said = [(m.text or m.content, [(c.name, c.arguments) for c in m.tool_calls]) for m in messages]
     return len(json.dumps([said, tools], ensure_ascii=False).encode("utf-8", "replace")) // 3
+
+
+def _kept_free(budget: int, share: int) -> int:
+    """The tokens of context that are kept free for a reply with this budget.
+
+    A budget that the user chose is kept free in full. The default may be larger than the whole
+    context, so it gets at most `share`.
+    """
+    return min(budget, share) if budget == DEFAULT_MAX_TOKENS else budget
 
 
 def _age(turn: Turn) -> int:

@@ -74,10 +74,17 @@ class TokenPolicy:
         A sampler sees only the tokens that it samples itself, and so misses such a string.
         """
         start = len(self.renderer.decode(begun))
+        span = max(map(len, stops)) * 4  # a character takes at most four tokens
         # New weights may have cut the reply into several requests, anywhere.
-        reach = len(new.ids) if len(set(new.versions)) > 1 else max(map(len, stops)) * 4
+        reach = len(new.ids) if len(set(new.versions)) > 1 else span
+        ids = begun + new.ids
         for count in range(1, min(len(new.ids), reach) + 1):
-            text = self.renderer.decode(begun + new.ids[:count])
+            end = len(begun) + count
+            # Decoding all of a long reply at each of its tokens would hold up every episode.
+            tail = self.renderer.decode(ids[max(0, end - span - 4) : end])
+            if not any(stop in tail for stop in stops):
+                continue
+            text = self.renderer.decode(ids[:end])
             if any(stop in text[max(0, start - len(stop) + 1) :] for stop in stops):
                 del new.ids[count:], new.logprobs[count:]
                 del new.versions[count:], new.top_logprobs[count:]

@@ -12,6 +12,9 @@ from forkgym.core.settings import Settings
 from forkgym.core.task import Task
 from forkgym.core.tree import Turn, offered
 
+DEFAULT_MAX_TOKENS = 8192
+"""The default budget of any reply. Reasoning models think for thousands of tokens first."""
+
 affinity: ContextVar[int] = ContextVar("affinity", default=0)
 """A key that is equal for the requests of one tree, which share prefixes and so one server."""
 
@@ -27,8 +30,8 @@ class Sampling(Settings):
 
     temperature: float = Field(1.0, ge=0)
     """0 takes the likeliest token."""
-    max_tokens: int = Field(256, ge=1)
-    """The token budget of one turn."""
+    max_tokens: int = Field(DEFAULT_MAX_TOKENS, ge=1)
+    """The token budget of one turn. If the context has less room, the turn gets what is left."""
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=0)
     """How many of the likeliest tokens to sample from. 0 sets no limit."""

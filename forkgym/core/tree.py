@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 Kind = Literal["action", "summary", "reflection", "captured"]
-CUT_OFF = ("turn_tokens", "episode_tokens", "context")
+CUT_OFF = ("turn_tokens", "episode_tokens", "context", "filtered")
 """The reasons for which a reply may have been stopped before its end."""
 UNFINISHED = "unfinished"
 """The key in `Turn.marks` of a summary or captured reply that was cut off but ended no episode."""

@@ -18,6 +18,9 @@ from forkgym.engine.prepacked import Prepacked
 from forkgym.engine.token_choice import Choice, choose
 from forkgym.engine.trie_decoder import TrieDecoder
 
+FIRST_RESERVATION = 256
+"""The tokens of a reply that the cache keeps room for at first. A longer reply doubles it."""
+
 
 class LocalSampler:
     """Samples from the weights in memory, so an update needs no copying to take effect.
@@ -59,14 +62,24 @@ class LocalSampler:
 
         It ends at one of `stop_ids`, at a stop string of `sampling`, or at `sampling.max_tokens`.
         """
-        result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
-        job = Job(id_array(ids), sampling, stop_ids, np.random.default_rng(seed), result)
+        prompt, rng, completion = id_array(ids), np.random.default_rng(seed), Completion()
+        # Room is kept for all that a job may sample. Most replies are far shorter than their
+        # budget, so keeping room for all of it would leave few of them in a batch.
+        while not completion.stopped and len(completion.ids) < sampling.max_tokens:
+            reserved = min(sampling.max_tokens, max(FIRST_RESERVATION, 2 * len(completion.ids)))
+            part = sampling.model_copy(update={"max_tokens": reserved})
+            result = asyncio.get_running_loop().create_future()
+            await self._run(Job(prompt, part, stop_ids, rng, result, completion))
+        return completion
+
+    async def _run(self, job: Job) -> None:
+        """Queue a job, and wait until it is complete."""
         self._unanswered.add(job)
         self._waiting.append(job)
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._serve())
         try:
-            return await result
+            await job.result
         finally:
             self._unanswered.remove(job)
 

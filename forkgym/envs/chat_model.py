@@ -7,8 +7,13 @@ from pydantic import Field, model_validator
 from forkgym.core.errors import ContextError, EnvError, PolicyError
 from forkgym.core.llm_client.settings import ServerSettings
 from forkgym.core.messages import Message, well_formed
+from forkgym.core.sampling import DEFAULT_MAX_TOKENS
 from forkgym.core.settings import check_url
 from forkgym.envs import resource_pool
+
+
+class ConversationTooLong(EnvError):
+    """The conversation leaves the environment's model too little of its context for a reply."""
 
 
 class ChatModel(ServerSettings):
@@ -17,7 +22,7 @@ class ChatModel(ServerSettings):
     model: str = Field(min_length=1)
     base_url: str | None = None
     temperature: float = Field(0, ge=0)
-    max_tokens: int = Field(1024, ge=1)
+    max_tokens: int = Field(DEFAULT_MAX_TOKENS, ge=1)
 
     @model_validator(mode="after")
     def _has_no_secret(self) -> "ChatModel":
@@ -27,6 +32,7 @@ class ChatModel(ServerSettings):
 
     async def reply(self, messages: Sequence[Message], seed: int) -> str:
         """Ask the model, and return its text without the reasoning. A failure is an `EnvError`."""
+        from forkgym.core.llm_client.chat import ChatEndpoint
         from forkgym.core.llm_client.client import Client
 
         body = {
@@ -36,18 +42,25 @@ class ChatModel(ServerSettings):
             "max_tokens": self.max_tokens,
             "seed": seed,
         }
-        client = resource_pool.take(self) or Client(self.base_url, self)
+        endpoint = resource_pool.take(self) or ChatEndpoint(Client(self.base_url, self))
+        failed = f"The environment's model {self.model} failed"
         try:
-            choice, _ = await client.choice("/chat/completions", body)
-            if choice.get("finish_reason") in ("length", "content_filter"):
-                raise PolicyError(f"its reply ended with {choice['finish_reason']!r}.")
-            with client.reading():
-                content = choice["message"]["content"]  # text, or a list of parts
+            answer = await endpoint.reply(body)
+            if answer.ending == "context":
+                raise ContextError("its context ran out during its reply.")
+            if answer.ending == "turn_tokens":
+                raise PolicyError(f"its reply was cut off. Its max_tokens is {self.max_tokens}.")
+            if answer.ending == "filtered":
+                raise PolicyError("its server withheld the reply.")
+            with endpoint.client.reading():
+                content = answer.choice["message"]["content"]  # text, or a list of parts
                 reply = Message.from_dict({"role": "assistant", "content": content})
                 # Only what follows the reasoning. A later tag may be a quotation of the agent.
                 text = reply.content.rpartition("</think>")[2]
                 return "" if text.lstrip().startswith("<think>") else text
-        except (PolicyError, ContextError) as error:
-            raise EnvError(f"The environment's model {self.model} failed: {error}") from None
+        except ContextError as error:
+            raise ConversationTooLong(f"{failed}: {error}") from None
+        except PolicyError as error:
+            raise EnvError(f"{failed}: {error}") from None
         finally:
-            resource_pool.keep(self, client, client.close)
+            resource_pool.keep(self, endpoint, endpoint.client.close)

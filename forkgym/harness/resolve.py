@@ -17,6 +17,7 @@ from forkgym.harness.config.schema import NO_ENV, EvalConfig, TrainConfig
 from forkgym.harness.config.values import File, Values, deep_merge
 from forkgym.harness.runs import checkpoints, inherited_settings, lineage
 from forkgym.harness.runs.folder import HELD_OUT_FILES
+from forkgym.harness.runs.former_budgets import with_former_budgets
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Li
     if values.get("algo") in SUPERVISED:
         values = _supervised_defaults(values) | values
     values = with_model_found(with_model_found(values), "teacher")
-    return _with_adapters_shape(checked(TrainConfig, values)), objects
+    return _with_adapters_shape(with_former_budgets(checked(TrainConfig, values))), objects
 
 
 def _supervised_defaults(values: Values) -> Values:

@@ -95,10 +95,13 @@ def test_only_the_sample_in_error_is_played_again():
 
     def answer(path, body):
         asked.append(body)
-        return (400, "oops") if len(asked) == 1 else model(path, body)
+        is_failing = not mended and body["seed"] == asked[0]["seed"]
+        return (400, "oops") if is_failing else model(path, body)
 
     with serve(answer) as url:
+        mended = False
         first = evaluate(url, limit=2)
+        mended = True
         before, again = len(asked), evaluate(url, limit=2)
         assert (len(asked) - before, again) == (2, evaluate(url, "clean", limit=2))
     assert list(first["errors_by"].values()) == [1] and "oops" in first["first_error"]
@@ -214,9 +217,7 @@ def test_what_stops_the_run_at_once(reply):
         {"message": "Failed.", "code": "tool_use_failed", "failed_generation": "api key("},
     ],
 )
-def test_what_is_the_models_failure_and_no_error(error, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "x")
-
+def test_what_is_the_models_failure_and_no_error(error):
     def answer(path, body):
         return (
             chat("0") if "Say 0" in str(body) else web.json_response({"error": error}, status=400)
@@ -281,7 +282,7 @@ def test_a_rejected_field_is_dropped_only_where_that_changes_nothing():
 
     with serve(answer) as url:
         assert evaluate(url, limit=1)["success_rate"] == 1
-        assert accepted[0]["max_completion_tokens"] == 256
+        assert accepted[0]["max_completion_tokens"] == 8192
         with pytest.raises(UsageError, match=r'server.omit=\["temperature"\]'):
             evaluate(url, "cold", sampling={"temperature": 0})
         evaluate(

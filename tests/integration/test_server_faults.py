@@ -37,22 +37,30 @@ def test_failures_are_retried_within_bounds_and_then_counted_apart():
     with serve(answer) as url:
         prompts = ("flaky", "down", "silent", "aborted", "garbled")
         summary = evaluate(url, *prompts, server={"retries": 2, "timeout": 1})
-    assert attempts == {"flaky": 3, "down": 3, "silent": 3, "aborted": 3, "garbled": 1}
+    assert attempts == {
+        "flaky": 3,
+        "down": 3 + 2,
+        "silent": 3,
+        "aborted": 3,
+        "garbled": 1,
+    }  # 2 controls
     assert (summary["episodes"], summary["errors"], summary["success_rate"]) == (5, 4, 1)
     assert summary["success_rate_with_errors"] == 0.2
 
 
 def test_the_same_command_again_plays_only_the_tasks_in_error():
-    asked = []
+    asked, failing = [], {"a"}
 
     def answer(path, body):
         asked.append(body["messages"][-1]["content"])
-        return (400, "oops") if asked.count("a") == 1 and asked[-1] == "a" else chat("3")
+        return (400, "oops") if asked[-1] in failing else chat("3")
 
     with serve(answer) as url:
         assert evaluate(url, "a", "b")["errors"] == 1
+        asked.clear()
+        failing.clear()
         assert evaluate(url, "a", "b")["errors"] == 0
-    assert sorted(asked) == ["a", "a", "b"]
+    assert asked == ["a"]
     assert [tree.task["prompt"] for tree in forkgym.read_trees("run")] == ["a", "b"]
 
 
@@ -65,7 +73,7 @@ def test_a_run_with_nothing_but_errors_fails():
 def test_a_wrong_key_stops_the_run_and_is_stored_nowhere(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     with serve(lambda *_: (401, "bad key sk-secret")) as url, pytest.raises(UsageError) as caught:
-        evaluate(url)
+        evaluate(url, server={"api_key_env": "OPENAI_API_KEY"})
     assert "OPENAI_API_KEY" in str(caught.value) and "sk-secret" not in str(caught.value)
     assert not any("sk-secret" in path.read_text() for path in Path("run").iterdir())
 

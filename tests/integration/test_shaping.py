@@ -33,6 +33,12 @@ def test_a_reply_that_runs_into_its_own_limit_is_charged_too():
     assert algos.Overlong(limit=160).pay([tree], 160) == {}
 
 
+def test_a_reply_that_fills_a_context_smaller_than_its_budget_is_charged_too():
+    tree = kit.flat_tree([0], [{"action_ids": [1] * 1900, "truncated": True, "reason": "context"}])
+    tree.meta["sampling"] = {"max_tokens": 8192}
+    assert algos.Overlong().pay([tree], 16 * 8192) == {tree.episodes()[1].last: -1}
+
+
 def scored(*scores):
     return [{"details": {"step_score": score}} for score in scores]
 

@@ -113,7 +113,10 @@ class VllmSampler:
             "return_tokens_as_token_ids": True,
         }
         choice, _ = await self.client.choice("/completions", body, partial=bool(self._label))
-        is_cut = choice.get("finish_reason") == "abort"
+        finish = choice.get("finish_reason")
+        if finish not in ("stop", "length", "abort"):  # or it would be scored as an overlong reply
+            raise PolicyError(f"{self.client.url} ended a reply with {finish!r:.80}.")
+        is_cut = finish == "abort"
         if is_cut and not choice.get("token_ids"):
             return Completion(), True
         if choice.get("token_ids") is None:
@@ -130,7 +133,7 @@ class VllmSampler:
                 logprobs,
                 [version] * len(tokens),
                 [_likeliest(each, sampling.top_logprobs) for each in candidates],
-                stopped=choice["finish_reason"] == "stop" or tokens[-1] in stop_ids,
+                stopped=finish == "stop" or tokens[-1] in stop_ids,
             )
         return completion, is_cut
 

@@ -8,6 +8,7 @@ from pydantic import Field
 from forkgym.algos.growth.builder import PerTask, TreeBuilder, without_errors
 from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
+from forkgym.core.sampling import DEFAULT_MAX_TOKENS
 from forkgym.core.transcript import opening, transcript
 from forkgym.core.tree import Episode, Turn
 
@@ -40,7 +41,7 @@ class R3LGrowth(PerTask):
 
     attempts: int = Field(4, ge=1)
     """The episodes per task that are played from the start. Each gets at most one retry."""
-    reflection_tokens: int = Field(256, ge=1)
+    reflection_tokens: int = Field(DEFAULT_MAX_TOKENS, ge=1)
     """The most tokens that the model may write in one reflection."""
     max_chars: int = Field(8000, ge=100)
     """The most characters of an attempt that are shown for reflection. Its start is cut first."""

@@ -21,7 +21,8 @@ class Overlong(Settings):
     limit: int | None = Field(None, ge=1)
     """The limit on an episode's action tokens. By default it is the most that the run's budgets
     allow. In that case the longest turn is charged in the same way over the last fifth of a turn's
-    budget, and the larger of the two penalties applies."""
+    budget, and the larger of the two penalties applies. A reply that the context cuts off is
+    charged as one at its budget."""
     buffer: int | None = Field(None, ge=1)
     """Over how many tokens before the limit the penalty rises. By default a fifth of the limit."""
     penalty: float = Field(1.0, gt=0)
@@ -54,6 +55,8 @@ class Overlong(Settings):
                     # One reply can end an episode long before the episode's own limit. Its share
                     # is 0 at four fifths of a turn's budget, and 1 at the whole budget.
                     share = max(share, 5 * max(lengths) / turn_budget - 4)
+                    if episode.last.reason == "context" and lengths[-1]:
+                        share = max(share, 1)  # in a small context, no reply reaches its budget
                 if share > 0:
                     paid[episode.turns[-1]] = -self.penalty * share
         return paid

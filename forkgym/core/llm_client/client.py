@@ -1,7 +1,6 @@
 """The client of an OpenAI-compatible server, which turns its failures into forkgym's errors."""
 
 import asyncio
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +9,15 @@ from urllib.parse import urlsplit
 
 import openai
 
-from forkgym.core.errors import ContextError, PolicyError, UsageError, describe
+from forkgym.core.errors import PolicyError, UsageError, describe
 from forkgym.core.llm_client import spending
+from forkgym.core.llm_client.credentials import Credentials
 from forkgym.core.llm_client.rejected_fields import Quirks
 from forkgym.core.llm_client.retries import Transient, asked_wait, paced, retried
 from forkgym.core.llm_client.settings import ServerSettings
 
-_TOO_LONG = re.compile(
-    r"context[ _](length|size|window)|maximum (model|prompt) length|max_model_len"
-    r"|(prompt|input) is too long|token count.{0,40}exceeds|max_new_tokens.{0,5} must be <=",
-    re.I,
-)
+_UNPARSED_CALL = re.compile(r"(failed to parse|error parsing) tool call", re.I)
+"""As llama.cpp and Ollama say it. Any other wording is found out by `controls`."""
 _NO_MODEL = re.compile(
     r"model_not_found|(invalid|unknown|not a valid|no such) model|access to model"
     r"|model\b.{0,80}(not found|does not exist)",
@@ -31,8 +28,12 @@ _NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.I)
 _SHORTEST_SECRET = 8
 
 
-class _Rejected(PolicyError):
+class Rejected(PolicyError):
     """The server found fault with the request."""
+
+
+class InternalError(Transient):
+    """The server answered 500, which may be an outage, or its failure on this one request."""
 
 
 class UnreadableCall(PolicyError):
@@ -48,15 +49,10 @@ class Client:
 
     def __init__(self, base_url: str | None, settings: ServerSettings) -> None:
         self.settings = settings
-        self._key = os.environ.get(settings.api_key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UsageError(f"${settings.api_key_env} holds signs that no key has.")
         if base_url and not urlsplit(base_url).path.strip("/"):
             base_url = base_url.rstrip("/") + "/v1"
-        # Without its own retries, which would escape the deadline and the rate limit.
-        self._api = openai.AsyncOpenAI(
-            base_url=base_url, api_key=self._key or "none", timeout=None, max_retries=0
-        )
+        self._credentials = Credentials(base_url, settings.api_key_env)
+        self._api = self._credentials.connect()
         self.url = str(self._api.base_url).rstrip("/")
         self._quirks = Quirks(settings.omit)
 
@@ -90,11 +86,17 @@ class Client:
             raise self._classified(error) from None
 
     async def choice(
-        self, path: str, body: dict[str, Any], *, partial: bool = False
+        self,
+        path: str,
+        body: dict[str, Any],
+        *,
+        partial: bool = False,
+        final: tuple[type[Transient], ...] = (),
     ) -> tuple[Any, Any]:
         """Request a generation, charge its cost, and return its first choice and its usage.
 
-        An aborted generation is retried, unless `partial` says to return it.
+        An aborted generation is retried, unless `partial` says to return it. The failures in
+        `final` are not retried.
         """
 
         async def attempt() -> tuple[Any, Any]:
@@ -111,14 +113,14 @@ class Client:
                     raise Transient(f"{self.url} ended the generation with {finish!r}.")
                 return choice, usage
 
-        return await retried(attempt, self.settings.retries)
+        return await retried(attempt, self.settings.retries, final)
 
     async def _generate(self, path: str, body: dict[str, Any]) -> Any:
         while True:
             sent = self._quirks.fitted(body) if "messages" in body else body
             try:
                 return await self._send(path, sent)
-            except _Rejected as error:
+            except Rejected as error:
                 # Tokens for training are sampled with all of their settings, or not at all.
                 if "messages" not in body or not self._quirks.learn(sent, str(error)):
                     raise
@@ -130,7 +132,9 @@ class Client:
             async with asyncio.timeout(self.settings.timeout):
                 reply = await self._api.post(path, body=body, cast_to=object)
         except TimeoutError:
-            raise Transient(f"{self.url} gave no reply in {self.settings.timeout:g} s.") from None
+            raise Transient(
+                f"{self.url} gave no reply in {self.settings.timeout:g} s, which is its `timeout`."
+            ) from None
         except (openai.APIError, ValueError) as error:
             raise self._classified(error) from None
         if isinstance(reply, str) and "completions" in path:
@@ -176,8 +180,8 @@ class Client:
 
     def _safe(self, said: object) -> str:
         """Convert a server's words to text with the API key masked."""
-        is_secret = len(self._key) >= _SHORTEST_SECRET
-        return str(said).replace(self._key, "[key]") if is_secret else str(said)
+        key = self._credentials.key
+        return str(said).replace(key, "[key]") if len(key) >= _SHORTEST_SECRET else str(said)
 
     def _classified(self, error: Exception) -> Exception:
         """Convert an error of the `openai` library to the matching forkgym error."""
@@ -190,20 +194,26 @@ class Client:
         fields = body if isinstance(body, dict) else {"message": body}
         said = str(fields.get("message", body))
         text = f"{self.url} answered {status}: {self._safe(said):.400}"
-        complaint = f"{fields.get('code')} {said}" if status in (400, 403, 413, 422) else ""
-        if fields.get("code") == "tool_use_failed":
+        if isinstance(code := fields.get("code"), str):
+            text += f" ({self._safe(code):.80})"
+        complaint = f"{code} {said}" if status in (400, 403, 413, 422) else ""
+        if code == "tool_use_failed":
             return UnreadableCall(str(fields.get("failed_generation", "")))
-        if _TOO_LONG.search(complaint):
-            return ContextError(text)
+        if status in (400, 500) and _UNPARSED_CALL.search(said):
+            return UnreadableCall("")
         if status == 401 or _BAD_KEY.search(complaint):
-            return UsageError(f"{text} Put its key in ${self.settings.api_key_env}.")
+            return UsageError(f"{text} {self._credentials.advice}")
         if status in (402, 404, 405) or _NO_CREDIT.search(str(body)) or _NO_MODEL.search(complaint):
             return UsageError(text)
         if "--enable-auto-tool-choice" in said:
             return UsageError(f"{text}. Or have calls written as text: --set chat.syntax=python")
+        if status == 500:
+            return InternalError(text, wait)
         if status in (408, 409, 429) or status >= 500:
             return Transient(text, wait)
-        return _Rejected(text)
+        if status == 403 and not self._credentials.key:
+            return Rejected(f"{text} {self._credentials.advice}")
+        return Rejected(text)
 
 
 def _capped_account() -> spending.Account | None:

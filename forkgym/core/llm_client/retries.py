@@ -25,11 +25,13 @@ class Transient(PolicyError):
         self.wait = wait
 
 
-async def retried(attempt: Callable[[], Awaitable[T]], retries: int) -> T:
+async def retried(
+    attempt: Callable[[], Awaitable[T]], retries: int, final: tuple[type[Transient], ...] = ()
+) -> T:
     """Await `attempt`, and try up to `retries` more times after a `Transient` failure.
 
     It waits as long as the server asks, or else backs off exponentially. It gives up if the server
-    asks for more than `LONGEST_WAIT`.
+    asks for more than `LONGEST_WAIT`, or if the failure is one of `final`.
     """
 
     def wait(state: tenacity.RetryCallState) -> float:
@@ -38,6 +40,8 @@ async def retried(attempt: Callable[[], Awaitable[T]], retries: int) -> T:
         return _backoff(state) if asked is None else asked
 
     def may_pass(error: BaseException) -> bool:
+        if isinstance(error, final):
+            return False
         return isinstance(error, Transient) and (error.wait or 0) <= LONGEST_WAIT
 
     async def call() -> T:  # tenacity awaits only what is declared async

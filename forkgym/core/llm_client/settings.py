@@ -14,8 +14,12 @@ class ServerSettings(Settings):
 
     model: str | None = None
     """The name that the server gives the model, if it is not the model's own."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds the key. The key itself is never stored."""
+    api_key_env: str | None = None
+    """The environment variable that holds the key. The key itself is never stored.
+
+    By default OpenAI's own host is sent `OPENAI_API_KEY`, as is the server at `OPENAI_BASE_URL` if
+    no address is given. Any other server is sent no key.
+    """
     timeout: float = Field(600.0, gt=0)
     """Seconds for one attempt."""
     retries: int = Field(3, ge=0)
@@ -35,9 +39,8 @@ class ServerSettings(Settings):
 
     @model_validator(mode="after")
     def _holds_no_key(self) -> Self:
-        if not (
-            re.fullmatch("[A-Z_][A-Z0-9_]*", self.api_key_env) or self.api_key_env in os.environ
-        ):
+        name = self.api_key_env
+        if name is not None and not (re.fullmatch("[A-Z_][A-Z0-9_]*", name) or name in os.environ):
             raise ValueError(
                 "api_key_env is the name of a variable, such as MY_KEY, and not the key"
             )

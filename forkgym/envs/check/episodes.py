@@ -16,6 +16,7 @@ from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import Task
 from forkgym.envs.driver import Driver, StepResult
 from forkgym.envs.forking.copying import AnyEnv
+from forkgym.envs.maker import Maker
 
 _PROBE_CALLS = 12
 
@@ -82,7 +83,7 @@ class Player:
 
     @asynccontextmanager
     async def started(self) -> AsyncIterator[tuple[Driver, Played]]:
-        async with driving(self.make()) as driver:
+        async with driving(await Maker().make(self.make, None)) as driver:
             yield driver, Played([await driver.reset(self.seed, self.task)])
 
     async def replay(self, replies: Sequence[Message]) -> Played:

@@ -1,6 +1,7 @@
 """A reward from a model that judges the finished episode against criteria."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -12,8 +13,10 @@ from forkgym.core.errors import EnvError, UsageError
 from forkgym.core.messages import Message
 from forkgym.core.settings import checked, checked_options
 from forkgym.core.task import digest
-from forkgym.envs.chat_model import ChatModel
+from forkgym.envs.chat_model import ChatModel, ConversationTooLong
 from forkgym.envs.wrappers.basic import Info, Step, TextWrapper, messages_of, paid
+
+log = logging.getLogger(__name__)
 
 _ROLE = """You judge a finished conversation of an AI assistant by one criterion:
 
@@ -29,7 +32,8 @@ _ASKINGS = 2
 class Rubric(TextWrapper):
     """Each criterion that is met earns an equal share of `weight`, as a part named after it.
 
-    An episode that was truncated is not judged. A judge's failure makes the episode an error.
+    An episode that was truncated is not judged, and one too long for the judge meets no criterion.
+    A judge's failure makes the episode an error.
     """
 
     needs_every_turn = True
@@ -64,6 +68,7 @@ class Rubric(TextWrapper):
         opening = messages_of(first, info)
         # Without the worked examples, for which the assistant would get the credit.
         self.seen = [_shown(m) for m in opening if m.role == "system" or m is opening[-1]]
+        self.opening_length = len(self.seen)
         self.parts = {"reward"}
         return first, info
 
@@ -85,9 +90,19 @@ class Rubric(TextWrapper):
         return step
 
     async def _meets(self, criterion: str) -> bool:
+        try:
+            return await self._verdict(criterion, self.seen)
+        except ConversationTooLong as error:
+            # As an error, it would let a policy write its way out of a bad verdict. But the policy
+            # is to blame only if the judge has room for the task alone.
+            await self._verdict(criterion, self.seen[: self.opening_length])
+            log.warning("Warning: an episode too long to judge meets no criterion. %s", error)
+            return False
+
+    async def _verdict(self, criterion: str, conversation: list[dict[str, Any]]) -> bool:
         asked = [
             Message("system", _ROLE.format(criterion=criterion)),
-            Message("user", json.dumps(self.seen, ensure_ascii=False, indent=1)),
+            Message("user", json.dumps(conversation, ensure_ascii=False, indent=1)),
         ]
         for seed in range(_ASKINGS):
             said = await self.judge.reply(asked, seed)

@@ -1,5 +1,6 @@
 """A simulated user, played by a chat endpoint or by a script."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 from forkgym.core.concurrency import DeadlineError, Worker, run_sync
 from forkgym.core.errors import EnvError, ForkgymError, UsageError
 from forkgym.core.loading import load_object, located
-from forkgym.core.messages import Message, Role
+from forkgym.core.messages import Message, Role, clipped
 from forkgym.core.settings import checked
 from forkgym.core.task import derive_seed, digest
-from forkgym.envs.chat_model import ChatModel
+from forkgym.envs.chat_model import ChatModel, ConversationTooLong
 from forkgym.envs.wrappers.basic import Info, Step, TextWrapper
 
 STOP = "###STOP###"
@@ -30,6 +31,8 @@ Write only your next message, in your own words. Tell the agent what the next st
 the rest until you are asked. If you are asked for something that is not written above, say that you
 do not know it. When you have all that you wanted, or cannot get it, write only {stop}"""
 _CONFIRMATIONS = 10
+_CLIPS = (4000, 1000, 250)
+"""How many characters of each of the agent's messages a user with a full context tries to read."""
 DEADLINE = 600.0
 """The seconds that a user who is played by a function has for each reply."""
 
@@ -95,12 +98,25 @@ class User:
         if not isinstance(self.player, ChatModel):
             # On a thread, or a function that waits for a server would hold up every episode.
             return await Worker().call(self.player, self.brief, [*self.messages], timeout=DEADLINE)
+        # As an error, a full context would let a policy write its way out of a bad score.
+        seen = self._as_seen(None)
+        for most_chars in _CLIPS:
+            with contextlib.suppress(ConversationTooLong):
+                return await self.player.reply(seen, seed)
+            seen = self._as_seen(most_chars)
+        return await self.player.reply(seen, seed)
+
+    def _as_seen(self, most_chars: int | None) -> list[Message]:
+        """The conversation for the model that plays the user, to which the sides are swapped."""
         seen = [Message("system", _ROLE.format(brief=self.brief, stop=STOP))]
         seen.append(Message("user", "Hello. How can I help?"))
-        for message in self.messages:  # to the model that plays the user, the sides are swapped
+        for message in self.messages:
             role: Role = "assistant" if message.role == "user" else "user"
-            seen.append(Message(role, message.content or "(nothing)"))
-        return await self.player.reply(seen, seed)
+            text = message.content or "(nothing)"
+            if most_chars and message.role == "assistant":
+                text = clipped(text, most_chars)
+            seen.append(Message(role, text))
+        return seen
 
 
 class SimulatedUser(TextWrapper):

@@ -48,9 +48,10 @@ class Budgets(Settings):
         """Raise `ValueError` if `limit` tokens of context are too few for the context strategy."""
         if self.context.strategy != "full" and limit:
             longest = self.context.longest(limit, self.sampling.max_tokens) or 0
-            if not 0 < longest <= limit - self.turn_tokens:
+            room = self.context.least_room(limit, self.sampling.max_tokens)
+            if not 0 < longest <= limit - room:
                 raise ValueError(
-                    f"The context of {limit} tokens must hold a prompt and {self.turn_tokens} for "
+                    f"The context of {limit} tokens must hold a prompt and {room} for "
                     "the replies. Lower sampling.max_tokens, or context.tokens or summary_tokens"
                 )
 
@@ -63,9 +64,10 @@ class Budgets(Settings):
     @property
     def turn_tokens(self) -> int:
         """The most tokens that the model may write for one turn, including a summary before it."""
+        replies = [self.sampling.max_tokens]
         if self.context.summarises:
-            return self.sampling.max_tokens + self.context.summary_tokens
-        return self.sampling.max_tokens
+            replies.append(self.context.summary_tokens)
+        return sum(min(budget, self.max_context or budget) for budget in replies)
 
     @property
     def episode_tokens(self) -> int:
@@ -162,7 +164,7 @@ class RunConfig(Budgets):
             "env_args": bool(self.env_args),
             "wrappers": bool(self.wrappers),
             "cue": bool(self.cue),
-            "context": self.context != Context(),
+            "context": self.context.strategy != "full",
             "attempts": attempts is not None and attempts.count > 1,
         }
         for name in is_set:

@@ -28,6 +28,7 @@ from forkgym.harness.runs import atomic, checkpoints, lineage, resume, tree_stor
 from forkgym.harness.runs.claim import claim
 from forkgym.harness.runs.costs import open_account
 from forkgym.harness.runs.folder import FORMAT
+from forkgym.harness.runs.former_budgets import with_former_budgets
 from forkgym.harness.tasksets.taskset import TaskSet
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ async def run_evaluation(
     config, objects = evaluation
     requirements = requirements_of(config)
     await taskset.load()
-    config = taskset.fitted(config)
+    config = with_former_budgets(taskset.fitted(config))
     tasks = _tasks(config, taskset)
     tags = stats.chosen_tags(tasks, config.by)
     described = resume.describe_run(config, "eval", taskset.files, data_hash=digest(tasks))

@@ -24,6 +24,7 @@ _SIGNS = {
 _RULE = re.compile(rf"\s*(.+?)\s*({'|'.join(_SIGNS)})\s*(\S+)\s*")
 _OPEN_ENDED = ("mean_rewards.", "mean_details.", "truncated_by.", "by_env.", "by_tag.")
 _REASONS = "max_turns turn_tokens episode_tokens context timeout environment turn_limit".split()
+_REASONS += ["filtered"]
 
 
 @dataclass(frozen=True)

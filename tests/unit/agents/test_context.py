@@ -15,6 +15,7 @@ from forkgym.algos.credit.state_graph import StateGraph
 from forkgym.algos.parts import PARTS
 from forkgym.core.tree import Episode
 from forkgym.envs import read_tasks
+from forkgym.harness.config.schema import Budgets, EvalConfig
 from tests.support import kit
 from tests.support.envs import Long
 from tests.support.stored_runs import assert_no_credit
@@ -95,7 +96,8 @@ def test_a_long_episode_fits_and_the_learner_agrees_with_the_sampler(toy, name):
 
 def test_the_full_history_does_not_fit_there(toy):
     settings = {"env": Long, "max_turns": 100, "max_context": 400}
-    _, (row,) = one_step(toy, "run", sampling={"stop": [")", ".", "\n"]}, **settings)
+    settings["sampling"] = {"max_tokens": 4, "stop": [")", ".", "\n"]}
+    _, (row,) = one_step(toy, "run", **settings)
     assert row["truncated_by"] == {"context": 32}
 
 
@@ -182,13 +184,45 @@ def test_without_a_tokenizer_the_size_is_estimated():
     [
         ({"context": {"turns": 2}}, "turns is for the strategy 'window' or 'elide'"),
         ({"context": {"strategy": "summary"}}, "no summary would ever be due"),
-        ({"context": {"strategy": "summary"}, "max_context": 500}, "must hold a prompt"),
+        (
+            {"context": {"strategy": "summary", "summary_tokens": 450}, "max_context": 500},
+            "must hold a prompt",
+        ),
         ({"context": {"strategy": "window", "tokens": 900}, "max_context": 1000}, "must hold"),
     ],
 )
 def test_settings_that_would_do_nothing_are_refused(settings, complaint):
     with pytest.raises(UsageError, match=complaint):
         forkgym.run(Long, lambda *_: Message("assistant"), {"id": 1}, **settings)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "limit", "reply", "longest"),
+    [
+        ("window", 2048, {}, 1024),
+        ("elide", 8192, {}, 4096),
+        ("window", 32768, {}, 32768 - 8192),
+        ("window", 2048, {"max_tokens": 1500}, 548),
+        ("summary", 3000, {}, 1000),
+    ],
+)
+def test_the_default_budgets_leave_a_small_context_room_for_the_prompt(
+    strategy, limit, reply, longest
+):
+    budgets = Budgets(context={"strategy": strategy}, max_context=limit, sampling=reply)
+    assert budgets.context.longest(limit, budgets.sampling.max_tokens) == longest
+
+
+def test_a_summary_that_would_fill_the_context_loses_its_middle():
+    script = lambda *_: f"first {'and ' * 2000}last"  # noqa: E731
+    settings = {"context": {"strategy": "summary"}, "max_context": 3000, "max_turns": 2}
+    note = forkgym.run(Long, script, {"id": 1}, **settings).last.seen()[-1].content
+    assert "first" in note and note.endswith("last") and 1500 < len(note) < 3000
+
+
+def test_a_stored_config_with_the_former_summary_budget_opens():
+    config = EvalConfig(agent="agent.py:agent", model="m", context={"summary_tokens": 256})
+    assert config.context.strategy == "full"
 
 
 def test_equal_episodes_get_no_credit_from_gigpo():

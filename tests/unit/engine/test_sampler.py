@@ -146,6 +146,24 @@ def test_batching_and_a_full_cache_change_no_token():
     assert cramped._decoder.cache.size <= 60
 
 
+@pytest.mark.parametrize("family", ["Llama", "Qwen3_5Text"])
+def test_a_reply_that_outgrows_its_reservation_has_the_same_tokens(family, monkeypatch):
+    model = kit.model(family, **kit.UNPACKABLE.get(family, {}))
+    settings = {"max_tokens": 21, "repetition_penalty": 1.3}
+    whole = sample(sampler(model), PROMPTS, **settings)
+    monkeypatch.setattr("forkgym.engine.sampler.FIRST_RESERVATION", 3)
+    for one, other in zip(whole, sample(sampler(model), PROMPTS, **settings), strict=True):
+        assert one.ids == other.ids and one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+
+
+def test_short_replies_share_a_batch_although_their_budgets_exceed_the_cache():
+    model, passes = kit.model(), []
+    local = sampler(model, cache_gb=4096 * 256 / 2**30)
+    with model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1)):
+        sample(local, PROMPTS, stop_ids=range(64), max_tokens=8192)
+    assert len(passes) == 1
+
+
 def test_a_prefix_is_computed_once_across_calls():
     local = sampler(kit.model())
     prompt = list(range(50))
