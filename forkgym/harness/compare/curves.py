@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 
 from forkgym.core.errors import UsageError, require, suggest
+from forkgym.core.task import Task
 from forkgym.harness.compare.evaluations import check_same_problem
 from forkgym.harness.config.values import flatten
 from forkgym.harness.console import Console
 from forkgym.harness.runs import atomic
-from forkgym.harness.runs.folder import FORMAT, StoredRun
+from forkgym.harness.runs.earlier import EDITED_AFTER_STEP
+from forkgym.harness.runs.folder import FORMAT, VALIDATION_TASKS, StoredRun
 from forkgym.harness.runs.resume import MAY_CHANGE_ON_RESUME
 
+Row = dict[str, Any]
+_OWN_PARTS = "record.sources.algorithm."
 _FILES = {"train": "metrics.jsonl", "validation": "validation.jsonl"}
 _AXES = {
     "steps": lambda row: 1,
@@ -37,10 +41,14 @@ def compare(
     if refused := [path for path in out if path.suffix not in _WRITERS]:
         path = refused[0]
         raise UsageError(f"Cannot write {path.name}. Choose from: {', '.join(_WRITERS)}.")
+    notes: list[str] = []
     for run in runs[1:]:
-        check_same_problem(runs[0], run)
+        notes += check_same_problem(runs[0], run)
         _check_same_data(runs[0], run)
-    series = [_series(run, x) for run in runs]
+    rows = [{name: run.lines(file) for name, file in _FILES.items()} for run in runs]
+    for name in _FILES:
+        _count_errors([row for files in rows for row in files[name]])
+    series = [_series(run, files, x) for run, files in zip(runs, rows, strict=True)]
     known = set.intersection(*map(set, series))
     usual = (
         f"{file}/{name}" for file in reversed(_FILES) for name in ("success_rate", "mean_reward")
@@ -48,6 +56,11 @@ def compare(
     metric = metric or next((name for name in usual if name in known), "train/loss")
     if metric not in known:
         raise UsageError(f"Not all of the runs have {metric!r}. {suggest(metric, known)}")
+    file = metric.partition("/")[0]
+    if file == "validation":
+        _check_same_validation(runs)
+    if lost := sum(_lost(row) for files in rows for row in files[file]):
+        notes.append(f"{lost} episodes were errors or crashes, which count as failures")
     groups = [
         {"name": name, "runs": [str(runs[n].folder) for n in members]}
         | {"points": _points([series[n][metric] for n in members])}
@@ -55,6 +68,8 @@ def compare(
     ]
     found = {"format": FORMAT, "metric": metric, "x": x, "groups": groups}
     _show(found, console)
+    if notes:
+        console.say(f"Note that {'; '.join(dict.fromkeys(notes))}.")
     for path in out:
         _WRITERS[path.suffix](path, found)
     return found
@@ -63,6 +78,41 @@ def compare(
 def _check_same_data(a: StoredRun, b: StoredRun) -> None:
     if len({run.config["record"].get("tasks_hash") for run in (a, b)}) > 1:
         raise UsageError(f"{a.folder} and {b.folder} are on different data: their tasks differ.")
+
+
+def _check_same_validation(runs: Sequence[StoredRun]) -> None:
+    """Refuse runs that were validated on different `eval_data`, which `tasks_hash` leaves out."""
+    if not any(key.endswith("eval_data") for run in runs for key, _ in flatten(run.config)):
+        return
+    tasks = [{Task(row).fingerprint for row in run.lines(VALIDATION_TASKS)} for run in runs]
+    for run, own in zip(runs, tasks, strict=True):
+        if own != tasks[0]:
+            raise UsageError(f"{runs[0].folder} and {run.folder} validated on different tasks.")
+
+
+def _lost(figures: Row) -> int:
+    return int(figures["errors"] + figures.get("crashes", 0))
+
+
+def _count_errors(rows: list[Row]) -> None:
+    """Replace the rows' scores by those that count errors and crashes against the model.
+
+    Such an episode earns the lowest reward of all the rows, since a row whose wrong answers were
+    all lost has seen no penalty. The first release stored only means, and the lowest of them is
+    taken in its place.
+    """
+    rows = [*rows, *(member for row in rows for member in row.get("by_env", {}).values())]
+    lowest = min([0.0, *(row.get("lowest_reward", row["mean_reward"] or 0.0) for row in rows)])
+    for row in rows:
+        if lost := _lost(row):
+            share = min(1.0, lost / max(1, row["episodes"] - row["forks"]))
+            if row.get("mean_reward_with_errors") is None:
+                reward = (1 - share) * (row["mean_reward"] or 0.0) + share * lowest
+            else:
+                reward = row["mean_reward_with_errors"] + share * (lowest - row["lowest_reward"])
+            row.update(row.get("with_errors", {}))
+            row.update(mean_reward=reward, success_rate=row["success_rate_with_errors"])
+        row["mean_reward_with_errors"] = row["mean_reward"]
 
 
 def _groups(runs: Sequence[StoredRun]) -> dict[str, list[int]]:
@@ -86,23 +136,29 @@ def _groups(runs: Sequence[StoredRun]) -> dict[str, list[int]]:
 
 
 def _defining_settings(run: StoredRun) -> dict[str, Any]:
-    """The settings that decide what a run computes, apart from its seed."""
+    """The settings that decide what a run computes, apart from its seed, and its parts' code."""
     settings = {}
     for key, value in flatten(run.config):
-        if key == "seed" or key.startswith("record.") or MAY_CHANGE_ON_RESUME.fullmatch(key):
-            continue
-        settings[key] = value
+        if key.startswith(_OWN_PARTS):
+            settings[key.removeprefix(_OWN_PARTS)] = value
+        elif not (
+            key == "seed" or key.startswith("record.") or MAY_CHANGE_ON_RESUME.fullmatch(key)
+        ):
+            settings[key] = value
     return settings
 
 
-def _series(run: StoredRun, x: str) -> dict[str, list[tuple[float, float]]]:
-    rows = {name: run.lines(file) for name, file in _FILES.items()}
+def _series(
+    run: StoredRun, rows: dict[str, list[Row]], x: str
+) -> dict[str, list[tuple[float, float]]]:
+    """The points of each metric, without the steps that an earlier environment graded."""
+    edited_after = run.config["record"].get("sources", {}).get(EDITED_AFTER_STEP, 0)
     spent = itertools.accumulate(map(_AXES[x], rows["train"]))
     places = {0: 0.0} | dict(zip((row["step"] for row in rows["train"]), spent, strict=True))
     series: dict[str, list[tuple[float, float]]] = {}
     for name, lines in rows.items():
         for row in lines:
-            if row["step"] not in places:
+            if row["step"] not in places or (name == "train" and row["step"] <= edited_after):
                 continue
             for key, value in flatten(row):
                 if isinstance(value, int | float):

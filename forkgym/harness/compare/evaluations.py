@@ -13,20 +13,23 @@ from forkgym.harness.config.schema import AGENT_ENV
 from forkgym.harness.config.values import flatten
 from forkgym.harness.console import Console, with_interval
 from forkgym.harness.metrics import intervals
-from forkgym.harness.runs import atomic, tree_store
+from forkgym.harness.runs import atomic, sources, tree_store
 from forkgym.harness.runs.folder import FORMAT, StoredRun
-from forkgym.harness.runs.resume import MAY_CHANGE_ON_RESUME
+from forkgym.harness.runs.resume import ADDRESSES, MAY_CHANGE_ON_RESUME
 
 Row = dict[str, Any]
+Scores = dict[tuple[str, int], Row]
 log = logging.getLogger(__name__)
 _MEASURES = {"success_rate": "successes", "mean_reward": "rewards"}
-_OF_THE_PROBLEM = re.compile(r"env|(env_args|wrappers|mix)\..*|record\.env_hash")
+_OF_THE_PROBLEM = re.compile(r"env|(env_args|wrappers|mix)\..*")
 # These settings only choose tasks. They may differ, since tasks are matched by their content.
 _OF_THE_DRAW = re.compile(
     r"(.*\.)?(data|encoding|columns\..*|levels|kinds|(train|test)_(tasks|seeds))"
     r"|mix\.\d+\.weight"
 )
 _OF_THE_AGENT = re.compile(r"max_.*|samples|(sampling|attempts|chat)\..*")
+_TASK_FILES = r"(.*\.)?data(\..*)?"
+_UNGRADED = ("crash", "score_timeout")
 _SHOWN_FLIPS = 10
 
 
@@ -58,20 +61,25 @@ def differences(a: StoredRun, b: StoredRun, keys: re.Pattern[str]) -> list[str]:
             continue
         if MAY_CHANGE_ON_RESUME.fullmatch(key) or _OF_THE_DRAW.fullmatch(key):
             continue
-        if key == "record.env_hash":
-            phrases.append("the environment's code differs")
-        else:
-            phrases.append(f"{key} is {first.get(key)!r} and {second.get(key)!r}")
+        phrases.append(f"{key} is {first.get(key)!r} and {second.get(key)!r}")
     return phrases
 
 
-def check_same_problem(a: StoredRun, b: StoredRun) -> None:
-    """Refuse two runs whose environments differ. For users' own agents, only warn."""
-    if a.config["env"] == b.config["env"] == AGENT_ENV:
-        if differences(a, b, _OF_THE_PROBLEM):
-            log.warning("The agents differ, and each gives its own rewards. They must grade alike.")
-    elif found := differences(a, b, _OF_THE_PROBLEM):
+def check_same_problem(a: StoredRun, b: StoredRun) -> list[str]:
+    """Refuse two runs whose environments differ. For users' own agents, only warn.
+
+    Returns a phrase for each lesser difference, of which a comparison should tell.
+    """
+    changes = sources.changes(a.config["record"], b.config["record"], may_differ=_TASK_FILES)
+    found = differences(a, b, _OF_THE_PROBLEM) + changes.environment + changes.graders
+    if found and a.config["env"] == b.config["env"] == AGENT_ENV:
+        log.warning("The agents differ, and each gives its own rewards. They must grade alike.")
+    elif found:
         raise UsageError(f"{a.folder} and {b.folder} cannot be compared: {'; '.join(found)}.")
+    first, second = _settings(a), _settings(b)
+    addresses = sorted(filter(ADDRESSES.fullmatch, (first.keys() | second.keys()) - {"base_url"}))
+    moved = [f"{key} differs" for key in addresses if first.get(key) != second.get(key)]
+    return changes.notes + moved
 
 
 def _settings(run: StoredRun) -> dict[str, Any]:
@@ -85,7 +93,7 @@ def _settings(run: StoredRun) -> dict[str, Any]:
     }
 
 
-def _scores(run: StoredRun) -> dict[tuple[str, int], Row]:
+def _scores(run: StoredRun) -> Scores:
     """A run's score rows, keyed by the task's content and by which copy of that task it is."""
     if run.summary() is None:
         raise UsageError(f"{run.folder} has not ended. Run its command again to finish it.")
@@ -98,7 +106,7 @@ def _scores(run: StoredRun) -> dict[tuple[str, int], Row]:
 
 
 def _pair(base: StoredRun, other: StoredRun) -> dict[str, Any]:
-    check_same_problem(base, other)
+    notes = check_same_problem(base, other)
     first, second = _scores(base), _scores(other)
     problems = {(row["env"], row["id"]): row["problem"] for row in first.values()}
     known = {problem for problem, _ in first}
@@ -114,29 +122,87 @@ def _pair(base: StoredRun, other: StoredRun) -> dict[str, Any]:
         raise UsageError(f"{base.folder} and {other.folder} have no task that both scored.")
     is_judged = _has_verdicts([a for a, _ in both]) and _has_verdicts([b for _, b in both])
     measures = _MEASURES if is_judged else {"mean_reward": "rewards"}
+    counted = _with_lost_episodes((base, other), (first, second))
+    figures: Row = {}
+    verdicts = {}
+    for name, key in measures.items():
+        figures[name] = _difference(both, key)
+        figures[f"{name}_with_errors"] = _difference(counted, key)
+        verdicts[name] = _verdict(figures[f"{name}_with_errors"], figures[name])
     outcome = "successes" if is_judged else "rewards"
-    flips = [(a["id"], _mean(a, outcome), _mean(b, outcome)) for a, b in both]
-    differences_found = {name: _difference(both, key) for name, key in measures.items()}
-    errors = [sum(pair[side]["errors"] for pair in common) for side in (0, 1)]
-    if is_judged and any(errors):
-        for row in (row for pair in common for row in pair):
-            row["with_errors"] = row["successes"] + [False] * row["errors"]
-        differences_found["success_rate_with_errors"] = _difference(common, "with_errors")
+    flips = [(a["id"], _mean(a, outcome), _mean(b, outcome)) for a, b in counted]
     return {
         "run": str(other.folder),
-        "errors": dict(zip(("baseline", "run"), errors, strict=True)),
-        "incomplete": [str(r.folder) for r in (base, other) if not (r.summary() or {})["complete"]],
-        "tasks": len(both),
-        "left_out": {
-            "errors": len(common) - len(both),
-            "only_in_baseline": len(first) - len(common),
-            "only_in_run": len(second) - len(common),
+        "errors": {
+            "baseline": sum(a["errors"] for a, _ in counted),
+            "run": sum(b["errors"] for _, b in counted),
         },
-        "other_settings": differences(base, other, _OF_THE_AGENT),
-        **differences_found,
+        "incomplete": [str(run.folder) for run in (base, other) if not _is_complete(run)],
+        "tasks": len(counted),
+        "left_out": {
+            "errors": len(counted) - len(both),
+            "only_in_baseline": len(first) - len(common) if _is_complete(other) else 0,
+            "only_in_run": len(second) - len(common) if _is_complete(base) else 0,
+        },
+        "other_settings": differences(base, other, _OF_THE_AGENT) + notes,
+        **figures,
+        "verdicts": verdicts,
         "gained": [{"id": id, "baseline": a, "run": b} for id, a, b in flips if b > a],
         "lost": [{"id": id, "baseline": a, "run": b} for id, a, b in flips if b < a],
     }
+
+
+def _is_complete(run: StoredRun) -> bool:
+    return bool((run.summary() or {})["complete"])
+
+
+def _with_lost_episodes(
+    runs: Sequence[StoredRun], scores: Sequence[Scores]
+) -> list[tuple[Row, Row]]:
+    """Pair two runs' rows, with each lost episode as a failure that earned the lowest reward.
+
+    An episode is lost if it is an error or a crash, or if its run stopped before playing it. The
+    lowest reward is that of both runs, since one whose wrong answers were all lost has seen none.
+    """
+    rewards = [reward for rows in scores for row in rows.values() for reward in row["rewards"]]
+    lowest = min(0.0, *rewards)
+    unplayed: Row = {"rewards": [], "successes": [], "reasons": [], "errors": 0}
+
+    def filled(row: Row, run: StoredRun) -> Row:
+        reasons = row.get("reasons") or [None] * len(row["rewards"])
+        episodes = zip(row["rewards"], row["successes"], reasons, strict=True)
+        graded = [(reward, won) for reward, won, reason in episodes if reason not in _UNGRADED]
+        planned = max(run.config["samples"], len(row["rewards"]) + row["errors"])
+        lost = planned - len(graded)
+        return row | {
+            "rewards": [reward for reward, _ in graded] + [lowest] * lost,
+            "successes": [won for _, won in graded] + [False] * lost,
+            "errors": lost,
+        }
+
+    is_complete = [_is_complete(run) for run in runs]
+    pairs = []
+    for key, known in (scores[0] | scores[1]).items():
+        # A complete run lacks only the tasks that it was not given.
+        if any(key not in rows and done for rows, done in zip(scores, is_complete, strict=True)):
+            continue
+        a, b = (rows.get(key, known | unplayed) for rows in scores)
+        pairs.append((filled(a, runs[0]), filled(b, runs[1])))
+    return pairs
+
+
+def _verdict(with_errors: Row, scored: Row) -> str:
+    """`higher` or `lower` if the intervals with and without the lost episodes both say so.
+
+    With the first alone, one run's outage would pass for the other's gain.
+    """
+    if with_errors["low"] is None or scored["low"] is None:
+        return "not clear"
+    if with_errors["low"] > 0 and scored["low"] > 0:
+        return "higher"
+    if with_errors["high"] < 0 and scored["high"] < 0:
+        return "lower"
+    return "not clear"
 
 
 def _has_verdicts(rows: list[Row]) -> bool:
@@ -164,22 +230,20 @@ def _difference(both: list[tuple[Row, Row]], key: str) -> dict[str, Any]:
     }
 
 
+def _cells(found: Row) -> list[object]:
+    change = with_interval(found["difference"], found["low"], found["high"], "+")
+    return [found["baseline"], found["run"], change]
+
+
 def _show(base: StoredRun, pair: dict[str, Any], console: Console) -> None:
     console.say(f"{pair['run']} against {base.folder}, on {pair['tasks']} common tasks")
+    has_errors = any(pair["errors"].values())
     rows = []
-    for name in (*_MEASURES, "success_rate_with_errors"):
-        if name not in pair:
-            continue
-        found = pair[name]
-        excludes_zero = found["low"] is not None and (found["low"] > 0 or found["high"] < 0)
-        if not excludes_zero:
-            verdict = "not clear"
-        elif found["difference"] > 0:
-            verdict = "higher"
-        else:
-            verdict = "lower"
-        change = with_interval(found["difference"], found["low"], found["high"], "+")
-        rows.append([name.replace("_", " "), found["baseline"], found["run"], change, verdict])
+    for name, verdict in pair["verdicts"].items():
+        title = name.replace("_", " ")
+        rows.append([title, *_cells(pair[f"{name}_with_errors"]), verdict])
+        if has_errors:
+            rows.append(["  without errors", *_cells(pair[name]), ""])
     console.table(["", "baseline", "run", "difference [95% interval]", ""], rows)
     console.say("")
     for name in ("gained", "lost"):
@@ -187,11 +251,13 @@ def _show(base: StoredRun, pair: dict[str, Any], console: Console) -> None:
         ids = ", ".join(task["id"] for task in tasks[:_SHOWN_FLIPS])
         more = ", ... (--out FILE.json has all)" if len(tasks) > _SHOWN_FLIPS else ""
         console.say(f"{name.capitalize()} on {len(tasks)}: {ids}{more}".removesuffix(": "))
-    if left := [f"{n} ({why.replace('_', ' ')})" for why, n in pair["left_out"].items() if n]:
+    unmatched = {why: n for why, n in pair["left_out"].items() if n and why != "errors"}
+    if left := [f"{n} ({why.replace('_', ' ')})" for why, n in unmatched.items()]:
         console.say(f"Tasks left out: {', '.join(left)}")
-    if any(pair["errors"].values()):
+    if has_errors:
         console.say(
-            "Episodes in error, and not scored: {baseline} and {run}".format(**pair["errors"])
+            "Episodes in error, crashed or not played, which count as failures: {baseline} and "
+            "{run}".format(**pair["errors"])
         )
     for folder in pair["incomplete"]:
         console.say(f"Note that {folder} is incomplete.")

@@ -46,7 +46,9 @@ async def run_evaluation(
     config = with_former_budgets(taskset.fitted(config))
     tasks = _tasks(config, taskset)
     tags = stats.chosen_tags(tasks, config.by)
-    described = resume.describe_run(config, "eval", taskset.files, data_hash=digest(tasks))
+    described = resume.describe_run(
+        config, "eval", taskset.files, taskset.makers, data_hash=digest(tasks)
+    )
     if not config.trust:  # with it, the syntax may be a stranger's, accepted for this run alone
         trust.remember_syntax(config.chat.syntax)
     with claim(config, "eval") as folder:

@@ -11,6 +11,7 @@ from pathlib import Path
 import filelock
 
 from forkgym.core.errors import UsageError
+from forkgym.core.loading import edits_ignored
 from forkgym.harness.config.schema import RunConfig
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,8 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:
-        yield folder
+        with edits_ignored():
+            yield folder
     except (KeyboardInterrupt, asyncio.CancelledError):
         # Training says so itself, once it has saved a step.
         if kind == "eval" and not config.out and any(folder.rglob("config.toml")):

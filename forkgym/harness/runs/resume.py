@@ -9,7 +9,7 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,7 +21,7 @@ from forkgym.core.messages import well_formed
 from forkgym.core.settings import Settings
 from forkgym.harness.config.schema import EvalConfig, RunConfig, TrainConfig
 from forkgym.harness.config.values import NONE, OBJECT, flatten, object_name
-from forkgym.harness.runs import atomic, checkpoints
+from forkgym.harness.runs import atomic, checkpoints, earlier, sources
 from forkgym.harness.runs.costs import SPENDING
 from forkgym.harness.runs.folder import FORMAT, GROWING, HELD_OUT_FILES, StoredRun
 
@@ -55,8 +55,9 @@ _HASHES = {
     "record.warm_start_hash": "the warm start's demonstrations differ",
     "record.template_hash": "the chat template differs",
     "record.syntax_hash": "the call syntax's file differs",
-    "record.env_hash": "the environment's file differs, or a wrapper's or the agent's",
 }
+ADDRESSES = re.compile(r"(.*\.(judge|user)\.)?base_url")
+"""The settings that name the server of the model, of a judge or of a simulated user."""
 # The settings that may change on resuming.
 # They change where, how fast or how long a run goes, but not what it computes. Data files may
 # move, since their content is compared.
@@ -71,11 +72,17 @@ MAY_CHANGE_ON_RESUME = re.compile(
 
 
 def describe_run(
-    config: RunConfig, kind: str, env_files: list[Path], **record: Any
+    config: RunConfig,
+    kind: str,
+    env_files: list[Path],
+    makers: Sequence[Any],
+    parts: Mapping[str, Any] | None = None,
+    **record: Any,
 ) -> dict[str, Any]:
     """What `config.toml` holds. It is itself a config file, from which the run can be repeated.
 
-    `env_files` hold the environment's code. `record` has further facts to compare on resuming.
+    `env_files` define the environment's classes, and `makers` and `parts` are as in
+    `sources.describe`. `record` has further facts to compare on resuming.
     """
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
@@ -93,13 +100,18 @@ def describe_run(
     if syntax_file.endswith(".py"):
         record["syntax_hash"] = fingerprint(Path(syntax_file))
     record["env_hash"] = "".join(map(fingerprint, [*env_files, *_named_code(values)]))
+    record["sources"] = sources.describe(config, makers, parts or {})
     known = {key: value for key, value in record.items() if value}
     values["record"] = {"format": FORMAT, "kind": kind, **known, "versions": versions}
     return dict(_storable(values))
 
 
 def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], bool]) -> bool:
-    """Whether the folder holds this same run. Refuses one that holds another run's results."""
+    """Whether the folder holds this same run. Refuses one that holds another run's results.
+
+    An evaluation that only forkgym's own grading code sets apart is moved to `earlier-N`, since the
+    user has changed nothing, and the same command must go on working.
+    """
     if not (folder / "config.toml").exists():
         if found := [name for name in _RESULTS if (folder / name).exists()]:
             raise UsageError(f"{folder} has a {found[0]} but no config.toml. Give another --out.")
@@ -111,49 +123,71 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
     stored, kind = run.config, run.kind
     if kind != described["record"]["kind"]:
         raise UsageError(f"{folder} holds the results of `forkgym {kind}`. Give another --out.")
-    before, now = dict(flatten(stored)), dict(flatten(described))
-    # A setting that the stored run lacks counts as its default, which is how forkgym behaved
-    # before that setting existed.
-    before = {key: value for key, value in _defaults(now) if key in now} | before
-    for values in (before, now):  # a file may move, where its content is compared
-        if "record.model_hash" in values:
-            values["model"] = ""
-        if "record.teacher_hash" in values:
-            values["teacher"] = ""
-        if "record.env_hash" in values and ".py:" in values["env"]:
-            values["env"] = os.path.basename(values["env"])
-        values.pop("chat.template", None)
-    changed = [
-        key
-        for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key) and not MAY_CHANGE_ON_RESUME.fullmatch(key)
-    ]
-    if kind == "train" and changed == ["record.env_hash"] and has_results():
-        # Mending an environment must not cost the steps done so far.
-        log.warning("The environment's or the agent's file has changed since the run began.")
+    found = sources.changes(stored["record"], described["record"])
+    changes = [*dict.fromkeys(found.models + _changed_settings(stored, described))]
+    if kind == "eval":
+        changes += found.environment
+    # Mending code must not cost a training run its steps. But a finished one would use none of it.
+    elif found.algorithm and (run.summary() or {}).get("steps") == described["steps"]:
+        changes += found.algorithm
+    if not (changes or found.graders or found.notes):
         return True
-    if "record.model_hash" in before and "record.model_hash" not in now:
-        start = stored["model"]
-        if now["model"] == start:
-            raise UsageError(f"{start}, which the run started from, is gone. Restore it to resume.")
-    changes = [
-        _HASHES.get(key) or f"{key} was {before.get(key)!r} and is {now.get(key)!r}"
-        for key in changed
-    ]
-    if now["model"].startswith(OBJECT):
-        changes.append("the model is a Python object, which may have changed")
-    # Two servers can give different models the same name. Training checks the weights themselves.
-    if kind == "eval" and before.get("base_url") != now.get("base_url"):
-        changes.append(
-            f"base_url was {before.get('base_url')!r} and is {now.get('base_url')!r} (if the same "
-            "server has moved, change it in the run's config.toml)"
-        )
-    if changes and has_results():
+    if not has_results():
+        return False
+    if changes:
         raise UsageError(
             f"{folder} holds a run with other settings: {'; '.join(changes)}. Give another --out, "
             "or the same settings to resume it."
         )
-    return not changes
+    if kind == "eval" and found.graders:
+        earlier.set_evaluation_aside(folder, "; ".join(found.graders))
+        return False
+    if kind == "eval":
+        log.warning("Warning: the stored episodes are kept, although %s.", "; ".join(found.notes))
+    return True
+
+
+def _changed_settings(stored: dict[str, Any], described: dict[str, Any]) -> list[str]:
+    """A phrase for each change to a setting, or to the data, that forbids resuming."""
+    before, now = dict(flatten(stored)), dict(flatten(described))
+    # A setting that the stored run lacks counts as its default, which is how forkgym behaved
+    # before that setting existed.
+    before = {key: value for key, value in _defaults(now) if key in now} | before
+    is_gone = "record.model_hash" in before and "record.model_hash" not in now
+    if is_gone and now["model"] == before["model"]:
+        raise UsageError(
+            f"{now['model']}, which the run started from, is gone. Restore it to resume."
+        )
+
+    # A file may move, where its content is compared.
+    in_both = before.keys() & now.keys()
+    skipped = {"record.env_hash", "chat.template"}
+    for key in ("model", "teacher"):
+        if f"record.sources.models.{key}" in in_both:
+            skipped |= {key, f"record.{key}_hash"}
+        elif f"record.{key}_hash" in in_both:
+            skipped.add(key)
+    if "record.sources.models.call syntax" in in_both:
+        skipped.add("record.syntax_hash")
+    for values in (before, now):
+        if "record.env_hash" in values and ".py:" in values["env"]:
+            values["env"] = os.path.basename(values["env"])
+
+    changes = []
+    for key in sorted(before.keys() | now.keys()):
+        if before.get(key) == now.get(key) or key in skipped or key.startswith("record.sources."):
+            continue
+        change = f"{key} was {before.get(key)!r} and is {now.get(key)!r}"
+        # Two servers can give different models the same name. Training checks the weights itself.
+        if now["record.kind"] == "eval" and ADDRESSES.fullmatch(key):
+            changes.append(
+                f"{change} (if the same server has moved, change it in the run's config.toml)"
+            )
+        elif not MAY_CHANGE_ON_RESUME.fullmatch(key):
+            changes.append(_HASHES.get(key, change))
+    if now["model"].startswith(OBJECT):
+        changes.append("the model is a Python object, which may have changed")
+    return changes
 
 
 def write_config(folder: Path, described: dict[str, Any]) -> None:
@@ -192,9 +226,10 @@ def _named_code(values: Mapping[str, Any]) -> Iterator[Path]:
 
 
 def fingerprint(path: Path) -> str:
-    """A hash of a file, or of a model folder's weights.
+    """A hash of a file, or of a model folder's weights, as the first release computed it.
 
-    For a large file it reads only 256 evenly spread pieces.
+    It serves to recognise that release's runs. Of a large file it reads only 256 evenly spread
+    pieces, so `sources` has its own hashes, of every byte.
     """
     weights = {*path.glob("*.safetensors"), *path.glob("*.bin")} if path.is_dir() else {path}
     total = hashlib.blake2b(digest_size=8)

@@ -49,6 +49,7 @@ def score_row(tree: Tree, offset: int, tags: Sequence[str] = USUAL_TAGS) -> dict
         "tags": {tag: values for tag in tags if (values := tag_values(task, tag))},
         "rewards": [episode.reward for episode in scored],
         "successes": [episode.last.success for episode in scored],
+        "reasons": [episode.last.reason for episode in scored],
         "errors": len(fair) - len(scored),
         "truncated": sum(episode.last.truncated for episode in scored),
         "turns": sum(len(acts(episode.turns)) for episode in scored),

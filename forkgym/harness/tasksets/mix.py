@@ -69,6 +69,10 @@ class Mix(TaskSet):
         return max(1, count // len(self._parts)) if count else 0
 
     @property
+    def makers(self) -> list[Any]:
+        return [maker for part in self._parts.values() for maker in part.makers]
+
+    @property
     def files(self) -> list[Path]:
         return [file for part in self._parts.values() for file in part.files]
 

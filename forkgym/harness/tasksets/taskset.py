@@ -159,6 +159,11 @@ class TaskSet:
         return [*dict.fromkeys(filter(None, map(file_of, self.kind.__mro__)))]
 
     @property
+    def makers(self) -> list[Any]:
+        """The environment as it was given, and its class. Their code identifies a run."""
+        return [self._env, self.kind]
+
+    @property
     def source(self) -> str | None:
         """How another process could make the same environment, if its name here is not enough."""
         if self.file and self._env in list(registered):

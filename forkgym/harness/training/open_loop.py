@@ -11,7 +11,7 @@ from forkgym.harness.backends.backend import Backend
 from forkgym.harness.config.objects import LiveObjects
 from forkgym.harness.console import Console
 from forkgym.harness.rollout.ray.start import workers_of
-from forkgym.harness.runs import atomic, resume, trust
+from forkgym.harness.runs import atomic, earlier, resume, trust
 from forkgym.harness.runs.checkpoints import TrainState
 from forkgym.harness.runs.folder import EVALUATION_TASKS, VALIDATION_TASKS, StoredRun
 from forkgym.harness.training import loggers
@@ -51,6 +51,8 @@ async def open_loop(
             await model.restore(resume_from, state.version)
             plan.algorithm.load_state_dict(state.parts)
         # Only now, so that a model which fails to load leaves the folder as it was.
+        if resume_from:
+            earlier.resume_after_edits(folder, state, described)
         resume.rewind(folder, state, fresh=not resume_from)
         _write_description(plan, folder, described)
         starting = workers_of(config, objects, plan.taskset, model.policy)

@@ -38,8 +38,10 @@ def show_outcome(
     algorithm = plan.algorithm
     for title, example in zip(("Before training", "After training"), state.shown, strict=False):
         console.say(f"\n{title}:\n{example}")
-    if summary["eval_before"]:
-        console.say(f"\nbefore  {headline(summary['eval_before'])}")
+    if before := summary["eval_before"]:
+        # After an edit to the environment, the first validation is that of a later step.
+        title = f"step {before['step']}" if before["step"] else "before"
+        console.say(f"\n{title:7} {headline(before)}")
         console.say(f"after   {headline(summary['eval_after'])}")
     if state.skipped:
         console.say(

@@ -223,6 +223,8 @@ def _describe(plan: Plan, warm_start_hash: str | None = None) -> dict[str, Any]:
         plan.config,
         "train",
         plan.taskset.files,
+        plan.taskset.makers,
+        plan.algorithm.parts,
         data_hash=digest(plan.tasks, plan.held),
         demonstrations_hash=plan.demonstrations.hash if plan.demonstrations else None,
         warm_start_hash=warm_start_hash,

@@ -29,9 +29,9 @@ class Validator:
     checkpointer: Checkpointer
 
     async def validate_if_due(self) -> None:
-        """Validate before the first step, and after every `validation.every` steps."""
+        """Validate if no validation counts yet, and after every `validation.every` steps."""
         step, every = self.state.step, self.config.validation.every
-        if step == 0 or (every and step % every == 0):
+        if not self.state.validations or (every and step % every == 0):
             await self.validate()
 
     async def validate(self) -> None:
@@ -66,7 +66,7 @@ class Validator:
     def _keep_example(self, trees: list[Tree]) -> None:
         """Keep one task's first and latest transcript. Prefer a task that failed at first."""
         episodes = [tree.episodes()[0] for tree in trees]
-        if not self.state.validations:
+        if not self.state.shown:
             failed = (number for number, episode in enumerate(episodes) if not episode.success)
             self.state.example = next(failed, 0)
         self.state.shown[1:] = [transcript(episodes[self.state.example])]

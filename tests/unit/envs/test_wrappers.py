@@ -155,7 +155,7 @@ def test_wrappers_that_would_silently_be_wrong_are_refused():
         kit.episode(Rubric(Directory(), judge=judge, criteria={"score": "Good?"}), 0, "Paris")
 
 
-def test_a_resumed_run_notices_a_wrappers_code_but_not_its_servers_address():
+def test_a_resumed_run_notices_a_wrappers_code_and_its_judges_address():
     code = "import gymnasium\nclass W(gymnasium.RewardWrapper):\n  def reward(self, r): return r\n"
     Path("w.py").write_text(code)
 
@@ -169,7 +169,9 @@ def test_a_resumed_run_notices_a_wrappers_code_but_not_its_servers_address():
         return forkgym.evaluate(env=ID, model="oracle", quiet=True, **settings)["mean_reward"]
 
     with faulty_server.serve(lambda path, body: faulty_server.chat("YES")) as url:
-        assert run(url) == run(f"{url}/moved") == 2
+        assert run(url) == run(url) == 2
+        with pytest.raises(UsageError, match=r"wrappers\.0\.judge\.base_url was"):
+            run(f"{url}/moved")
         Path("w.py").write_text(code.replace("return r", "return 100 * r"))
-        with pytest.raises(UsageError, match="differs, or a wrapper's"):
+        with pytest.raises(UsageError, match=r"code differs \(w\.py\)"):
             run(url)

@@ -1,4 +1,5 @@
 import csv
+import json
 from pathlib import Path
 
 import pytest
@@ -101,3 +102,84 @@ def test_problems_that_are_drawn_from_the_seed_differ_by_it():
         forkgym.evaluate(env=Counter, model=lambda *_: "3", limit=2, seed=seed, out=f"s{seed}")
     with pytest.raises(UsageError, match="on different data"):
         forkgym.compare("s1", "s2")
+
+
+class Penalised(Sums):
+    def score(self, answer):
+        return 1.0 if answer == str(self.task["n"]) else -1.0
+
+
+def with_outage(out, is_right, is_down, **settings):
+    def script(task, messages):
+        if is_down(task["n"]):
+            raise ConnectionError("the server is down")
+        return str(task["n"]) if is_right(task["n"]) else "no"
+
+    forkgym.evaluate(**{"env": Penalised, "model": script, "out": out, "quiet": True} | settings)
+
+
+def rewrite(path, change):
+    rows = [json.loads(line) for line in Path(path).read_text().splitlines()]
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in change(rows)))
+
+
+def test_a_lost_episode_earns_the_lowest_reward_of_both_runs(capsys):
+    with_outage("a", lambda n: n < 10, lambda n: False)
+    with_outage("b", lambda n: n < 10, lambda n: n >= 10)
+    (found,) = forkgym.compare("a", "b")["comparisons"]
+    reward = found["mean_reward_with_errors"]
+    assert (reward["baseline"], reward["run"], found["tasks"]) == (-0.5, -0.5, 40)
+    assert "count as failures: 0 and 30" in capsys.readouterr().out
+
+
+def test_a_gain_on_the_tasks_that_are_left_is_no_gain():
+    with_outage("a", lambda n: n >= 15, lambda n: False)
+    with_outage("b", lambda n: True, lambda n: n >= 15)
+    (found,) = forkgym.compare("a", "b", quiet=True)["comparisons"]
+    assert found["success_rate"]["low"] > 0 > found["success_rate_with_errors"]["difference"]
+    assert set(found["verdicts"].values()) == {"not clear"} and len(found["lost"]) == 25
+
+
+def test_the_baselines_outage_is_no_gain():
+    with_outage("a", lambda n: True, lambda n: n >= 10)
+    with_outage("b", lambda n: True, lambda n: False)
+    with_outage("c", lambda n: n < 10, lambda n: False)
+    outage, worse = forkgym.compare("b", "a", "c", quiet=True)["comparisons"]
+    assert set(worse["verdicts"].values()) == {"lower"}
+    (gain,) = forkgym.compare("a", "b", quiet=True)["comparisons"]
+    assert {*gain["verdicts"].values(), *outage["verdicts"].values()} == {"not clear"}
+
+
+def test_crashes_and_what_an_incomplete_run_lacks_count_as_failures():
+    with_outage("a", lambda n: n < 20, lambda n: False, samples=2)
+    with_outage("b", lambda n: True, lambda n: False, samples=2)
+    crashed = {"rewards": [0.0], "successes": [False], "reasons": ["crash"]}
+    rewrite("b/scores.jsonl", lambda rows: [*rows[:10], rows[10] | crashed])
+    summary = Path("b/summary.json")
+    summary.write_text(json.dumps(json.loads(summary.read_text()) | {"complete": False}))
+    (found,) = forkgym.compare("a", "b", quiet=True)["comparisons"]
+    assert found["success_rate_with_errors"]["run"] == 0.25
+    assert (found["mean_reward_with_errors"]["run"], found["errors"]["run"]) == (-0.5, 60)
+
+
+def test_curves_count_errors_against_the_model(letters):
+    forkgym.train(**letters, steps=2, tasks_per_step=1, validation={"every": 1}, out="run")
+    old = {"episodes": 4, "errors": 3, "mean_reward": 1.0, "mean_reward_with_errors": None}
+    old |= {"success_rate": 1.0, "success_rate_with_errors": 0.25}
+    new = old | {"mean_reward_with_errors": 0.25, "lowest_reward": 0.0}
+    penalised = {"mean_reward": -0.5, "success_rate": 0.0, "lowest_reward": -1.0}
+    rewrite("run/validation.jsonl", lambda r: [r[0] | penalised, r[1] | old, r[2] | new])
+
+    def curve(metric):
+        (group,) = forkgym.compare("run", metric=metric, quiet=True)["groups"]
+        return [point["mean"] for point in group["points"]]
+
+    assert curve(None) == [0, 0.25, 0.25]
+    assert curve("validation/mean_reward") == [-0.5, -0.5, -0.5]
+
+
+def test_validations_on_other_tasks_are_not_compared(letters):
+    for out in "ab":
+        forkgym.train(**letters, steps=0, eval_data=[{"prompt": out}], out=out)
+    with pytest.raises(UsageError, match="validated on different tasks"):
+        forkgym.compare("a", "b")

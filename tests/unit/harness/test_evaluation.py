@@ -29,7 +29,7 @@ def test_another_script_or_an_edited_environment_does_not_inherit_a_score(letter
     settings = letters | {"env": "edited.py:Letters", "limit": 1, "out": "edited"}
     forkgym.evaluate(**settings)
     Path("edited.py").write_text(kit.ENVS.read_text().replace("/ 2", "/ 3"))
-    with pytest.raises(UsageError, match="the environment's file differs"):
+    with pytest.raises(UsageError, match="the environment's code differs"):
         forkgym.evaluate(**settings)
 
 
@@ -86,5 +86,5 @@ def test_an_edit_to_an_environments_base_class_is_noticed(letters):
     settings = letters | {"env": "mine.py:Mine", "limit": 1, "out": "run"}
     forkgym.evaluate(**settings)
     Path("base_of_mine.py").write_text(kit.ENVS.read_text().replace("/ 2", "/ 3"))
-    with pytest.raises(UsageError, match="the environment's file differs"):
+    with pytest.raises(UsageError, match="the environment's code differs"):
         forkgym.evaluate(**settings)

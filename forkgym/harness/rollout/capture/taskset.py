@@ -39,6 +39,10 @@ class AgentTaskSet(TaskSet):
         self.kind, self.fork_mode = type("The agent", (), {"__module__": __name__}), "none"
 
     @property
+    def makers(self) -> list[Any]:
+        return [] if isinstance(self._named, tuple) else [self._named, self._function]
+
+    @property
     def files(self) -> list[Path]:
         return self._files
 
