@@ -4,9 +4,14 @@ import difflib
 import importlib.util
 from collections.abc import Iterable
 
+from forkgym.core.redaction import masked_error
+
 
 class ForkgymError(Exception):
-    """The base class of every error that forkgym raises on purpose."""
+    """The base class of every error that forkgym raises on purpose. Its message holds no key."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(masked_error(each) if isinstance(each, str) else each for each in args))
 
 
 class UsageError(ForkgymError):
@@ -45,7 +50,7 @@ def describe(error: BaseException) -> str:
     """Describe any exception for the user: its message, after its type unless it is forkgym's."""
     if isinstance(error, ForkgymError):
         return str(error)
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return masked_error(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

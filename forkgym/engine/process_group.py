@@ -7,6 +7,7 @@ begun to exit aborts the process. They end only when their group is freed, which
 
 import atexit
 import gc
+import os
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from forkgym.core.ports import loopback_variables
 
 _meshes: dict[str, DeviceMesh] = {}
 
@@ -24,10 +27,18 @@ def join(device: torch.device) -> Any:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
+        _keep_to_loopback()
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)
     # Ranks wait here for as long as the rollouts take, which NCCL's watchdog would not allow.
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+def _keep_to_loopback() -> None:
+    """If all ranks are on this machine, have them listen where no other machine can reach them."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE"):
+        for name, value in loopback_variables().items():
+            os.environ.setdefault(name, value)
 
 
 def mesh(device: torch.device) -> DeviceMesh:

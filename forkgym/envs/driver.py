@@ -12,6 +12,7 @@ from forkgym.core.crashes import error_for
 from forkgym.core.errors import CrashError, EnvError, ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolSchema, observation_text
+from forkgym.core.redaction import masked, masked_result
 from forkgym.core.rewards import MAX_REWARD
 from forkgym.core.task import Task, digest
 from forkgym.envs.env import Env
@@ -114,8 +115,10 @@ class Driver:
         success = info.get("success", info.get("is_success"))
         if success not in (None, True, False):
             raise EnvError(f"info['success'] must be true or false, not {success!r:.80}.")
+        # A plain Gymnasium environment may mean anything by "details".
+        details = info.get("details") if isinstance(self.env.unwrapped, Env) else None
         return StepResult(
-            messages=self._messages(observation, info, first=False),
+            messages=tuple(map(masked_result, self._messages(observation, info, first=False))),
             tools=list(info.get("tools", last.tools) or []),
             state_key=str(info.get("state_key") or digest(last.state_key, text, observation)),
             reward=reward,
@@ -124,8 +127,7 @@ class Driver:
             truncated=bool(truncated and not terminated),
             reason=str(info["reason"]) if info.get("reason") else None,
             success=None if success is None else bool(success),
-            # A plain Gymnasium environment may mean anything by "details".
-            details=dict(info.get("details") or {}) if isinstance(self.env.unwrapped, Env) else {},
+            details=masked(dict(details or {})),
         )
 
     async def _step_on_thread(self, message: Message) -> Any:

@@ -14,6 +14,7 @@ from forkgym.core.settings import checked
 from forkgym.harness.config.config_file import read_config
 from forkgym.harness.config.objects import LiveObjects, gathered
 from forkgym.harness.config.schema import NO_ENV, EvalConfig, TrainConfig
+from forkgym.harness.config.secret_settings import accept_secrets
 from forkgym.harness.config.values import File, Values, deep_merge
 from forkgym.harness.runs import checkpoints, inherited_settings, lineage
 from forkgym.harness.runs.folder import HELD_OUT_FILES
@@ -44,6 +45,7 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Li
     if values.get("algo") in SUPERVISED:
         values = _supervised_defaults(values) | values
     values = with_model_found(with_model_found(values), "teacher")
+    accept_secrets(values)
     return _with_adapters_shape(with_former_budgets(checked(TrainConfig, values))), objects
 
 
@@ -154,6 +156,7 @@ def eval_config(stored: Values, given: Mapping[str, Any]) -> Evaluation:
             values.setdefault("data", training_data)
     elif isinstance(model, str) and os.path.isfile(os.path.join(model, inherited_settings.AGENT)):
         values = inherited_settings.under_export(Path(model), values)
+    accept_secrets(values)
     are_chosen = "split" in values or os.path.basename(str(values.get("data"))) in HELD_OUT_FILES
     if are_chosen or (names_own_data and asked_holdout is None):
         values.pop("holdout", None)

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,28 @@ class Placed(Directory):
             fuse.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
         return f"{super().start(task)} {self.np_random.integers(10**6)}"
+
+
+class Guarded(forkgym.Env):
+    """Pays if the cluster that it runs on asks for a token."""
+
+    def start(self, task):
+        return "Go"
+
+    def score(self, answer):
+        from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+        return is_token_auth_enabled()
+
+
+def test_the_cluster_that_a_run_starts_asks_for_a_token():
+    Path("run.py").write_text(
+        f"import forkgym\nfrom {__name__} import Guarded\n"
+        "run = forkgym.evaluate(env=Guarded, model=lambda *_: '', limit=1, ray={'workers': 1})\n"
+        "assert run['mean_reward'] == 1"
+    )
+    variables = os.environ | {"PYTHONPATH": str(kit.ROOT)}
+    subprocess.run([sys.executable, "run.py"], env=variables, check=True)
 
 
 @pytest.fixture(scope="module")

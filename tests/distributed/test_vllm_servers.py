@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 
+import aiohttp
 import psutil
 import pytest
 import torch
@@ -91,6 +92,10 @@ def test_full_weights_with_the_traps_of_a_reload(tmp_path):
         async with Backend(config) as backend:
             pool = await backend.vllm()
             (member,) = pool.members
+            root, _, _ = member.client.url.rsplit("/", 2)
+            for path in ("/v1/completions", "/pause", "/collective_rpc"):
+                async with aiohttp.request("POST", root + path) as response:
+                    assert response.status == 403
 
             def say(count):
                 return pool.complete(PROMPT, Sampling(max_tokens=count), seed=0, stop_ids=())

@@ -7,8 +7,11 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import time
+from pathlib import Path
 
+import aiohttp
 import psutil
 import pytest
 
@@ -106,6 +109,44 @@ def test_a_page_reaches_only_its_own_server():
         with pytest.raises(BlockingIOError):
             other.accept()
     assert reached == ["fulfilled", "rejected", "rejected", "rejected"]
+
+
+def test_chromium_has_no_port_and_its_server_knows_only_secret_names():
+    async def work(tab):
+        ports = [c for p in helpers() for c in p.net_connections() if c.status == "LISTEN"]
+        ((host, port),) = tab._browser._runner.addresses
+        async with aiohttp.request("GET", f"http://{host}:{port}/") as response:
+            return ports, response.status
+
+    assert in_tab("Hello", work) == ([], 404)
+
+
+async def is_sandboxed(tab):
+    """Whether the page's process has a network of its own, as the sandbox gives it."""
+    renderer = next(p for p in helpers() if "--type=renderer" in " ".join(p.cmdline()))
+    interfaces = Path(f"/proc/{renderer.pid}/net/dev").stat().st_ino
+    return interfaces != Path("/proc/self/net/dev").stat().st_ino
+
+
+def test_chromium_runs_in_its_sandbox_for_an_ordinary_user():
+    as_user = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
+    if subprocess.run([*as_user, "unshare", "--user", "true"]).returncode:
+        pytest.skip("Chromium's sandbox needs user namespaces")
+    code = f"from {__name__} import *; print(in_tab('Hello', is_sandboxed))"
+    variables = os.environ | {"PYTHONPATH": str(kit.ROOT)}
+    assert (
+        subprocess.check_output([*as_user, sys.executable, "-c", code], env=variables) == b"True\n"
+    )
+
+
+def test_chromium_runs_without_its_sandbox_where_that_fails(monkeypatch):
+    real = browser.find_chromium(None, "The test", "browser")
+    program = Path("chromium").absolute()
+    program.write_text(f'#!/bin/sh\ncase "$*" in *--no-sandbox*) exec {real} "$@";; esac\nexit 1\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("FORKGYM_CHROMIUM", str(program))
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    assert not in_tab("Hello", is_sandboxed)
 
 
 def kill_renderers(processes):

@@ -1,9 +1,11 @@
 """The real engines. Run these with `make test-worlds`."""
 
 import asyncio
+import contextlib
 import inspect
 import os
 import signal
+import socket
 import tarfile
 
 import psutil
@@ -112,6 +114,29 @@ def unsplit_games():
     """The games at hand are all for validation."""
     games = ALFWorld(**kit.env_args("forkgym/ALFWorld-v0")).load_tasks()
     return [game | {"split": "train"} for game in games]
+
+
+@pytest.mark.worlds
+def test_scienceworlds_ports_ask_for_a_token():
+    def answer(address):
+        with socket.create_connection(address, timeout=30) as link:
+            link.sendall(b"r\nu\njava.lang.String\nrj\ne\n")  # Py4J's request for a class
+            return link.recv(1000)
+
+    env, task, _ = made("ScienceWorld")
+    with env:
+        env.reset(options={"task": task})
+        python, java = (
+            next(c.laddr for c in each.net_connections() if c.status == psutil.CONN_LISTEN)
+            for each in processes(env)
+        )
+        assert b"Authentication" in answer(java)
+        # This one hangs up. If it were open, it would answer that it has no such object.
+        with socket.create_connection(python, timeout=30) as link:
+            link.sendall(b"c\np0\ntoString\ne\n")
+            with contextlib.suppress(ConnectionResetError):
+                assert link.recv(1000) == b""
+        assert "room" in env.step("look around")[0]
 
 
 @pytest.mark.worlds

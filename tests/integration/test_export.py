@@ -19,7 +19,7 @@ from forkgym.harness import resolve
 from forkgym.harness.metrics import stats
 from forkgym.harness.training.diagnostics import Diagnostics
 from tests.support import kit
-from tests.support.envs import Counter
+from tests.support.envs import Counter, Letters
 
 
 @pytest.fixture
@@ -143,7 +143,11 @@ def test_the_sinks_get_the_metrics(letters, monkeypatch):
     import wandb
 
     callers = wandb.init(dir="callers")
-    forkgym.train(**letters, steps=2, track=["tensorboard", "wandb"], out="run")
+    key = "made-up-1a2b3c4d5e6f"
+    monkeypatch.setattr("sys.argv", ["forkgym", "train", "--set", f"env_args.api_key={key}"])
+    keyed = letters | {"env": lambda api_key: print(api_key) or Letters()}
+    keyed["env_args"] = {"api_key": key}
+    forkgym.train(**keyed, steps=2, track=["tensorboard", "wandb"], out="run")
     assert wandb.run is callers
     callers.finish()
     events = EventAccumulator("run/tensorboard").Reload()
@@ -153,6 +157,8 @@ def test_the_sinks_get_the_metrics(letters, monkeypatch):
     wandb.teardown()
     (stored,) = Path("run/wandb").glob("offline-*/*.wandb")
     assert b"validation/success_rate" in stored.read_bytes()
+    files = [file for file in Path("run").rglob("*") if file.is_file()]
+    assert [file for file in files if key.encode() in file.read_bytes()] == []
 
 
 @pytest.mark.parametrize(

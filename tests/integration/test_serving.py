@@ -16,6 +16,7 @@ import forkgym
 from forkgym import EnvError, UsageError
 from forkgym.envs import Directory, OpenEnv, read_tasks
 from tests.support import kit
+from tests.support.faulty_server import chat, serve
 from tests.support.serving import eventually, page, served
 from tests.support.toy import one_step
 
@@ -221,6 +222,30 @@ def test_the_limits_on_sessions_forks_and_idle_time(dice_file):
 async def status(url, **headers):
     async with aiohttp.ClientSession() as client, client.get(url, headers=headers) as response:
         return response.status
+
+
+def test_nothing_but_its_health_is_served_without_the_secret_in_its_address(dice):
+    root = dice.url.rpartition("/")[0]
+    for start in (root, f"{root}/guess", dice.url[:-1], f"{dice.url}0"):
+        for path in ("/", "/ws", "/mcp", "/tasks", "/metadata", "/schema", "/forkgym"):
+            assert asyncio.run(status(start + path)) == 403
+    assert page(f"{root}/health") == page(f"{dice.url}/health") == {"status": "healthy"}
+    with pytest.raises(UsageError, match="the whole address"):
+        forkgym.run(OpenEnv, lambda *_: "", {"id": 0}, env_args={"url": root})
+
+
+def test_the_secret_is_not_stored_and_a_run_resumes_with_the_next_one(dice_file):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = {"env": "forkgym/OpenEnv-v0", "model": "m", "out": "run", "quiet": True}
+    asked, secrets = [], set()
+    with serve(lambda *_: asked.append(1) or chat("Done")) as model:
+        for _ in range(2):
+            with served(f"{dice_file}:Dice", "--port", port) as server:
+                forkgym.evaluate(env_args={"url": server.url}, base_url=model, **settings)
+                secrets.add(server.url.rpartition("/")[2])
+    assert (len(secrets), len(asked)) == (2, 4)
+    assert not any(each in path.read_text() for path in Path("run").iterdir() for each in secrets)
 
 
 def test_a_web_page_cannot_play(dice):

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -29,3 +30,4 @@ if __name__ == "__main__":
     usual = toy.settings(sys.argv[1]) | {"validation": {"tasks": 0}, "concurrency": 1}
     for settings in json.loads(sys.argv[2]):
         forkgym.train(**usual | {"tasks_per_step": 2, "steps": 2} | settings)
+    sys.stderr.write(f"gloo's interface: {os.getenv('GLOO_SOCKET_IFNAME')}\n")

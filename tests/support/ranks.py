@@ -46,9 +46,10 @@ def launch(folder, model, ranks, plan, device="cpu"):
         model,
         json.dumps(plan),
     ]
-    variables = os.environ | {"PYTHONPATH": str(kit.ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    variables = os.environ | {"PYTHONPATH": str(kit.ROOT)}
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     assert not done.returncode, done.stderr[-6000:]
+    assert ranks == 1 or done.stderr.count("gloo's interface: lo") == ranks, done.stderr[-6000:]
     assert done.stderr.count("gloo's threads at the exit: []") == ranks, done.stderr[-6000:]
 
 

@@ -80,8 +80,8 @@ class Address:
         """Turn a connection error into an error to show the user."""
         if (status := getattr(error, "status", None)) in (401, 403):
             return UsageError(
-                f"{self.url} answered {status}. Put its token in a variable, and name that in "
-                "env_args.token_env."
+                f"{self.url} answered {status}. Give the whole address that it printed, or put its "
+                "token in a variable and name that in env_args.token_env."
             )
         # A response's error would show the request's headers.
         cause = f"it answered {status}" if status else describe(error)

@@ -14,6 +14,8 @@ import aiohttp
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.model_folders import adapter_config, base_of
+from forkgym.core.ports import loopback_variables, new_secret
+from forkgym.harness.backends.vllm_guard import forkgym_guard
 from forkgym.harness.config.schema import RunConfig, TrainConfig
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -33,12 +35,13 @@ _OF_TORCHRUN = ("RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_SIZE", "MASTER_", "T
 
 
 class Launcher:
-    """Starts, restarts and stops one vLLM server on a free port of this machine."""
+    """Starts, restarts and stops one vLLM server, on a free local port and below a secret path."""
 
     def __init__(self, config: RunConfig, number: int) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self._port}/v1"
+        self._secret = new_secret()
+        self.url = f"http://127.0.0.1:{self._port}/{self._secret}/v1"
         self._config, self._number = config, number
         self._process: asyncio.subprocess.Process | None = None
         self._starts = 0
@@ -88,20 +91,28 @@ class Launcher:
             words += ["--max-model-len", str(config.max_context)]
         if config.vllm.sleep:
             words.append("--enable-sleep-mode")
-        return [*words, *config.vllm.args]
+        # The last middleware is the outermost, so it also guards any that `vllm.args` adds.
+        return [*words, *config.vllm.args, "--middleware", "forkgym_guard.SecretPath"]
 
-    async def _spawn(self, log: int) -> None:
-        variables = {k: v for k, v in os.environ.items() if not k.startswith(_OF_TORCHRUN)}
+    def variables(self) -> dict[str, str]:
+        """The environment variables that the server is started with."""
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OF_TORCHRUN)}
+        variables = loopback_variables() | inherited | {forkgym_guard.VARIABLE: self._secret}
+        folders = [os.path.dirname(forkgym_guard.__file__), inherited.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         switches = ("SERVER_DEV_MODE", "ALLOW_RUNTIME_LORA_UPDATING", "NO_USAGE_STATS")
         variables |= {f"VLLM_{name}": "1" for name in switches} | {"VLLM_HOST_IP": "127.0.0.1"}
         if devices := self._config.vllm.devices:
             variables["CUDA_VISIBLE_DEVICES"] = devices[self._number]
+        return variables
+
+    async def _spawn(self, log: int) -> None:
         self._process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-I", "-S", "-c", _WATCH, *self.command()),
             stdin=asyncio.subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=variables,
+            env=self.variables(),
             start_new_session=True,
         )
 

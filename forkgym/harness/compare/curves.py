@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from forkgym.core.errors import UsageError, require, suggest
+from forkgym.core.redaction import without_secrets
 from forkgym.core.task import Task
 from forkgym.harness.compare.evaluations import check_same_problem
 from forkgym.harness.config.values import flatten
@@ -20,7 +21,6 @@ from forkgym.harness.runs.folder import FORMAT, VALIDATION_TASKS, StoredRun
 from forkgym.harness.runs.resume import MAY_CHANGE_ON_RESUME
 
 Row = dict[str, Any]
-_OWN_PARTS = "record.sources.algorithm."
 _FILES = {"train": "metrics.jsonl", "validation": "validation.jsonl"}
 _AXES = {
     "steps": lambda row: 1,
@@ -138,14 +138,12 @@ def _groups(runs: Sequence[StoredRun]) -> dict[str, list[int]]:
 def _defining_settings(run: StoredRun) -> dict[str, Any]:
     """The settings that decide what a run computes, apart from its seed, and its parts' code."""
     settings = {}
-    for key, value in flatten(run.config):
-        if key.startswith(_OWN_PARTS):
-            settings[key.removeprefix(_OWN_PARTS)] = value
-        elif not (
-            key == "seed" or key.startswith("record.") or MAY_CHANGE_ON_RESUME.fullmatch(key)
-        ):
-            settings[key] = value
-    return settings
+    for key, value in flatten(without_secrets(run.config)):
+        if key == "seed" or key.startswith("record.") or MAY_CHANGE_ON_RESUME.fullmatch(key):
+            continue
+        settings[key] = value
+    own_parts = run.config["record"].get("sources", {}).get("algorithm", {})
+    return {**settings, **own_parts}
 
 
 def _series(

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from forkgym.core.errors import UsageError
+from forkgym.core.redaction import without_secrets
 from forkgym.harness.config.schema import AGENT_ENV
 from forkgym.harness.config.values import flatten
 from forkgym.harness.console import Console, with_interval
@@ -89,7 +90,7 @@ def _settings(run: StoredRun) -> dict[str, Any]:
     """
     return {
         key: re.sub(r".*/(?=[^/]+\.py:)", "", value) if isinstance(value, str) else value
-        for key, value in flatten(run.config)
+        for key, value in flatten(without_secrets(run.config))
     }
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.core.redaction import without_secrets
 from forkgym.harness import resolve
 from forkgym.harness.config.schema import AGENT_ENV
 from forkgym.harness.config.values import Values, deep_merge
@@ -149,7 +150,7 @@ def _named(section: str, entries: object) -> dict[str, Values]:
     for entry in entries:
         title = entry.get(key) if isinstance(entry, dict) else None
         if key == "env" and isinstance(entry, dict) and (agent := entry.get("agent")):
-            title = agent if isinstance(agent, str) else AGENT_ENV
+            title = without_secrets(agent) if isinstance(agent, str) else AGENT_ENV
         if not isinstance(title, str):
             raise UsageError(f'Each table under [[{section}]] needs {key} = "...".')
         forbidden = {*_WHOLE_SUITE, *SECTIONS, *SECTIONS.values()} - {key}

@@ -15,6 +15,7 @@ from forkgym.agents.rendering.template import Template
 from forkgym.agents.settings import Chat
 from forkgym.core.errors import UsageError, require
 from forkgym.core.messages import Message, ToolSchema
+from forkgym.core.redaction import masked
 from forkgym.core.syntax.named import SYNTAXES, syntax_named
 from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import digest
@@ -106,7 +107,7 @@ def write(
         for tree in read_trees(run.folder):
             drop_later_attempts(tree)
             for row in rows(tree, word):
-                line = json.dumps(chat_dicts.encodable(row), ensure_ascii=False) + "\n"
+                line = json.dumps(chat_dicts.encodable(masked(row)), ensure_ascii=False) + "\n"
                 if any(token in line for token in word.control_tokens):
                     skipped += 1
                 elif (mark := digest(line)) not in seen:

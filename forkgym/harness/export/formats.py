@@ -7,6 +7,7 @@ from typing import Any
 
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import UsageError, suggest
+from forkgym.core.redaction import remember_secrets
 from forkgym.envs.resource_pool import closing_idle
 from forkgym.harness.config.values import File
 from forkgym.harness.console import Console
@@ -89,7 +90,14 @@ def _write_model(source: Path, out: Path) -> str:
     run_folder = checkpoints.run_of(source)
     if not run_folder:
         raise UsageError(f"{source} is neither a training run nor one of its checkpoints.")
-    return merged_model.write(StoredRun.open(run_folder), source, out)
+    return merged_model.write(_opened(run_folder), source, out)
+
+
+def _opened(folder: Path) -> StoredRun:
+    """Open a run, and note any keys that an earlier version stored in it, to mask them."""
+    run = StoredRun.open(folder)
+    remember_secrets(run.config)
+    return run
 
 
 def _write_tasks(env: Any, format: str, out: Path, options: ExportOptions) -> int:
@@ -103,7 +111,7 @@ def _write_tasks(env: Any, format: str, out: Path, options: ExportOptions) -> in
 
 def _write_episodes(folder: Path, format: str, out: Path, options: ExportOptions) -> int:
     """Write a run's episodes as rows to train on, and return the number of rows."""
-    run = StoredRun.open(folder)
+    run = _opened(folder)
     formatter = episodes.ChatFormatter(run, options.model)
     if format == "preferences":
         rows = partial(episodes.preferences, margin=max(options.margin or 0, _LEAST_MARGIN))

@@ -6,6 +6,7 @@ from typing import Any
 
 from forkgym.agents.rendering.renderer import Renderer
 from forkgym.core.errors import UsageError, require
+from forkgym.core.redaction import masked, without_secrets
 from forkgym.core.settings import checked
 from forkgym.core.task import ENV
 from forkgym.core.tree import offered
@@ -36,8 +37,9 @@ def write(run: StoredRun, checkpoint: Path, out: Path) -> str:
     sampling, template = config.sampling, renderer.template
     chat = config.chat.model_dump(exclude={"template", "template_args"})
     settings = config.model_dump(mode="json", include=inherited_settings.BUDGETS) | {"chat": chat}
-    agent = {"format": FORMAT, "settings": settings, **_prompts(run, renderer)}
-    agent["environment"] = {key: run.config[key] for key in inherited_settings.ENVIRONMENT}
+    agent = {"format": FORMAT, "settings": settings, **masked(_prompts(run, renderer))}
+    environment = {key: run.config[key] for key in inherited_settings.ENVIRONMENT}
+    agent["environment"] = without_secrets(environment)
     agent["environment"]["env_hash"] = run.config["record"].get("env_hash")
     # The template's arguments are written into it, since a server would not pass them.
     variables = "".join(f"{{%- set {k} = {v!r} -%}}" for k, v in config.chat.template_args.items())

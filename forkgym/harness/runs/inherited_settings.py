@@ -6,6 +6,7 @@ from pathlib import Path
 
 from forkgym.core.errors import UsageError, describe
 from forkgym.core.model_folders import loading
+from forkgym.core.redaction import remember_secrets, without_secrets
 from forkgym.envs.registry import registered
 from forkgym.harness.config.schema import AGENT_ENV, MIX, NO_ENV, Budgets
 from forkgym.harness.config.values import OBJECT, Values, deep_merge, object_name, with_nones
@@ -24,6 +25,7 @@ ENVIRONMENT = ("env", "env_args", "wrappers")
 def under_run(run: Path, given: Values) -> Values:
     """The `given` settings, merged over those that an evaluation inherits from a training run."""
     written, file = StoredRun.open(run).config, run / "config.toml"
+    remember_secrets(written)  # an earlier version stored them, and a refusal quotes a setting
     try:
         values = deep_merge(_inherited(run, with_nones(written), given), given)
     except (LookupError, TypeError, AttributeError) as error:
@@ -42,6 +44,7 @@ def under_export(model: Path, given: Values) -> Values:
         if exported["format"] > FORMAT:
             raise UsageError(f"{model} was written by a newer forkgym. Upgrade to open it.")
         written = {key: exported["environment"][key] for key in ENVIRONMENT}
+        remember_secrets(written)
         own = {k: v for k, v in exported["settings"].items() if k in {*BUDGETS, "chat"}}
         described = written | {"chat": own.get("chat")}
         if _is_same_env(given.get("env"), written["env"], exported["environment"].get("env_hash")):
@@ -99,9 +102,9 @@ def _inherited(run: Path, trained: Values, values: Values) -> Values:
     }
     if "data" in trained:
         same_tasks = True
-    else:  # the environment's own tasks may depend on its arguments
-        env_args = trained["env_args"] | values.get("env_args", {})
-        same_tasks = env_args == trained["env_args"]
+    else:  # the environment's own tasks may depend on its arguments, though not on a key
+        env_args = deep_merge(trained["env_args"], values.get("env_args", {}), has_parts=False)
+        same_tasks = without_secrets(env_args) == without_secrets(trained["env_args"])
     held_out = [run / name for name in HELD_OUT_FILES if (run / name).is_file()]
     if "split" not in values and same_tasks and held_out:
         inherited["data"] = str(held_out[0])
@@ -146,5 +149,6 @@ def _mixed_tasks(values: Values) -> object:
     """The settings that decide which tasks a mix has, in a form that can be compared."""
     if not isinstance(mix := values.get("mix", []), list):
         return mix
+    mix = without_secrets(mix)
     keys = ("env", "name", "env_args", "data", "eval_data", "columns", "encoding")
     return [[m.get(key) or None for key in keys] if isinstance(m, dict) else m for m in mix]

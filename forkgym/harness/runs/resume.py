@@ -18,6 +18,7 @@ import tomli_w
 from forkgym.algos.parts import PARTS, SHAPERS
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import well_formed
+from forkgym.core.redaction import without_secrets
 from forkgym.core.settings import Settings
 from forkgym.harness.config.schema import EvalConfig, RunConfig, TrainConfig
 from forkgym.harness.config.values import NONE, OBJECT, flatten, object_name
@@ -100,10 +101,12 @@ def describe_run(
     if syntax_file.endswith(".py"):
         record["syntax_hash"] = fingerprint(Path(syntax_file))
     record["env_hash"] = "".join(map(fingerprint, [*env_files, *_named_code(values)]))
-    record["sources"] = sources.describe(config, makers, parts or {})
     known = {key: value for key, value in record.items() if value}
     values["record"] = {"format": FORMAT, "kind": kind, **known, "versions": versions}
-    return dict(_storable(values))
+    described = dict(without_secrets(_storable(values)))
+    # Only now, or the hash of a notebook's variable called `secret` would be taken for a key.
+    described["record"]["sources"] = _storable(sources.describe(config, makers, parts or {}))
+    return described
 
 
 def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], bool]) -> bool:
@@ -120,10 +123,10 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
         run = StoredRun.open(folder)
     except UsageError as error:
         raise UsageError(f"{error} Or give another --out.") from None
-    stored, kind = run.config, run.kind
+    stored, kind = without_secrets(run.config), run.kind  # an earlier version stored keys
     if kind != described["record"]["kind"]:
         raise UsageError(f"{folder} holds the results of `forkgym {kind}`. Give another --out.")
-    found = sources.changes(stored["record"], described["record"])
+    found = sources.changes(run.config["record"], described["record"])
     changes = [*dict.fromkeys(found.models + _changed_settings(stored, described))]
     if kind == "eval":
         changes += found.environment

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from forkgym.core.concurrency import run_sync, uninterrupted
 from forkgym.core.errors import UsageError
+from forkgym.core.ports import is_below_secret, new_secret
 from forkgym.core.settings import Settings
 from forkgym.core.task import GROUP, digest
 from forkgym.envs.resource_pool import closing_idle
@@ -55,11 +56,13 @@ class Server:
     def __init__(self, taskset: TaskSet, name: str, hosting: Hosting) -> None:
         self._taskset, self._name, self._hosting = taskset, name, hosting
         self._token = hosting.token()
+        self._secret = "" if self._token else new_secret()
+        """The first part of every path, unless the user has set a token for clients to send."""
         self._sessions: dict[str, Connection] = {}
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
-        """Load the tasks, run the server, and yield its address."""
+        """Load the tasks, run the server, and yield its address, with any secret in it."""
         hosting = self._hosting
         await self._taskset.load()
         self._shared = SharedState(self._taskset, hosting.max_forks)
@@ -80,7 +83,7 @@ class Server:
                     f"Cannot listen on {hosting.host}, port {hosting.port}: {problem.strerror}."
                 ) from None
             host = f"[{hosting.host}]" if ":" in hosting.host else hosting.host
-            yield f"http://{host}:{runner.addresses[0][1]}"
+            yield f"http://{host}:{runner.addresses[0][1]}/{self._secret}".removesuffix("/")
         finally:
             self._most = 0
             tasks = [sweeping, *(each.task for each in self._sessions.values())]
@@ -116,20 +119,25 @@ class Server:
             "/{other:.*}": page(lambda: {"detail": "An episode lives on /ws."}, status=404),
         }
         application = web.Application(middlewares=[self._admit])
+        if self._secret:
+            below_secret = {"/{secret}" + path: handler for path, handler in routes.items()}
+            routes = {"/health": routes["/health"], **below_secret}
         application.add_routes(web.route("*", path, handler) for path, handler in routes.items())
         return application
 
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Let a request through if it has the token or, without one, comes from a local program."""
+        """Let a request through if it has the token, or is a local program's with the secret."""
         if request.path == "/health":
             return await handler(request)
         if self._token:
             given = request.headers.get("Authorization", "").encode("utf-8", "replace")
             if not secrets.compare_digest(given, f"Bearer {self._token}".encode()):
                 return web.json_response({"detail": "A valid token is required."}, status=401)
+        elif not is_below_secret(request.path, self._secret):
+            return web.json_response({"detail": "Use the whole printed address."}, status=403)
         elif "Origin" in request.headers or not _is_loopback(_host_of(request.host)):
-            # Any site that the user visits could otherwise play here.
+            # Browsers and proxies keep addresses in their logs, so a path is no secret there.
             return web.json_response({"detail": "Web pages and proxies need a token."}, status=403)
         return await handler(request)
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from forkgym.core.concurrency import DeadlineError, Worker
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.loading import located
+from forkgym.core.redaction import remember_secrets
 from forkgym.core.task import Task, derive_seed
 from forkgym.envs.data.rows import Columns
 from forkgym.envs.data.splits import is_held_out, role_of, with_role
@@ -49,6 +50,7 @@ class TaskSet:
         encoding: str | None = None,
     ) -> None:
         """`env` and `data` are names, or the Python objects given instead."""
+        remember_secrets({"env_args": arguments, "wrappers": wrappers})
         self.make = wrapped(env_factory(env, arguments), wrappers)
         self._maker = Maker()
         self._make_timeout = Env.load_timeout

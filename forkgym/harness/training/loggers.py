@@ -76,9 +76,13 @@ def _wandb(folder: Path, config: dict[str, Any], step: int) -> Iterator[_Sink]:
     """
     import wandb
 
+    # W&B would upload the command line and all that is printed, and either may hold a key.
+    settings = wandb.Settings(x_disable_meta=True, console="off")
     # Without `reinit` this would take over a run that the caller has open, and finish it.
     name = folder.name
-    with wandb.init(dir=folder, name=name, group=name, config=config, reinit="create_new") as run:
+    with wandb.init(
+        dir=folder, name=name, group=name, config=config, settings=settings, reinit="create_new"
+    ) as run:
         run.define_metric("*", step_metric="step")
         yield lambda step, numbers: run.log({"step": step, **numbers})
 

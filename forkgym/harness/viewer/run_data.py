@@ -11,6 +11,7 @@ from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message, ToolCall
+from forkgym.core.redaction import masked, masked_error, remember_secrets, without_secrets
 from forkgym.core.tree import Turn, values_below
 from forkgym.harness.config.values import flatten
 from forkgym.harness.runs import atomic, tree_store
@@ -28,6 +29,7 @@ class RunData:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.run = StoredRun.open(folder)
+        remember_secrets(self.run.config)  # an earlier version stored them
         names = _FILES if self.run.kind == "train" else ["trees"]
         self.indexes = {name: Index(self.run, _FILES[name]) for name in names}
         self._speller = TokenDecoder(self.run)
@@ -38,10 +40,10 @@ class RunData:
         return {
             "name": run.folder.resolve().name,
             "kind": run.kind,
-            "config": {key: str(value) for key, value in flatten(run.config)},
-            "summary": run.summary(),
+            "config": {key: str(value) for key, value in flatten(without_secrets(run.config))},
+            "summary": masked(run.summary()),
             "train": [_numbers(row) for row in run.lines("metrics.jsonl")],
-            "validation": run.lines("validation.jsonl"),
+            "validation": masked(run.lines("validation.jsonl")),
             "sets": [*self.indexes],
         }
 
@@ -54,14 +56,14 @@ class RunData:
         numbers = {turn: number for number, turn in enumerate(tree.turns())}
         values = values_below(tree.scored())
         turns = [
-            _turn(turn)
+            masked(_turn(turn))
             | self._speller.spell(turn)
             | {"parent": numbers[turn.parent] if turn.parent else None, "value": values.get(turn)}
             for turn in numbers
         ]
         return {
             "id": tree.task.id,
-            "task": _written(tree.task),
+            "task": _written(masked(tree.task)),
             "step": tree.meta.get("step"),
             "attempts": tree.meta.get("attempts", 1),
             "turns": turns,
@@ -176,9 +178,10 @@ def _message(message: Message) -> dict[str, Any]:
 
 
 def _turn(turn: Turn) -> dict[str, Any]:
-    plain = "kind origin dropped reward rewards rank done success truncated reason error".split()
+    plain = "kind origin dropped reward rewards rank done success truncated reason".split()
     trained = [(length, value) for length, value in turn.advantages if value is not None]
     return {name: getattr(turn, name) for name in plain} | {
+        "error": turn.error and masked_error(turn.error),
         "prompt": [*map(_message, turn.prompt)],
         "seen": [*map(_message, turn.seen())] if turn.history or turn.follows else [],
         "message": _message(turn.message) if turn.message else None,

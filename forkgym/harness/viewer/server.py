@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from forkgym.core.concurrency import Worker, run_sync
 from forkgym.core.errors import UsageError
+from forkgym.core.ports import is_below_secret, new_secret
 from forkgym.harness.viewer import page
 from forkgym.harness.viewer.run_data import RunData
 
@@ -46,8 +46,7 @@ def _application(source: RunData, secret: str) -> web.Application:
     @web.middleware
     async def only_with_secret(request: web.Request, handler: Handler) -> web.StreamResponse:
         """Refuse a request without the secret, since every user of the machine can reach a port."""
-        given = request.match_info.get("secret", "").encode("utf-8", "replace")
-        if not secrets.compare_digest(given, secret.encode()):
+        if not is_below_secret(request.path, secret):
             return web.Response(status=403, text="Open the whole address that was printed.")
         return await handler(request)
 
@@ -77,7 +76,7 @@ async def _only_as_localhost(request: web.Request, handler: Handler) -> web.Stre
 @contextlib.asynccontextmanager
 async def serving(source: RunData, port: int = 0) -> AsyncIterator[str]:
     """Run the viewer's server, and yield the page's address, which holds a new secret."""
-    secret = secrets.token_urlsafe(16)
+    secret = new_secret()
     runner = web.AppRunner(_application(source, secret), access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:

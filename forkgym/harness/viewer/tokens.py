@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from forkgym.core.redaction import masked_pieces
 from forkgym.core.tree import Turn
 from forkgym.harness.runs import checkpoints
 from forkgym.harness.runs.folder import StoredRun
@@ -39,7 +40,7 @@ class TokenDecoder:
 
         # A character of several tokens shows with its last one.
         stream = DecodeStream(skip_special_tokens=False)
-        return [stream.step(tokenizer, id) or "" for id in ids]
+        return masked_pieces([stream.step(tokenizer, id) or "" for id in ids])
 
     def _file(self) -> Path | None:
         model = str(self._run.config["model"])

@@ -6,17 +6,21 @@ and that no other name or address exists, so a page can reach nothing else.
 
 import asyncio
 import contextlib
+import functools
+import logging
 import os
 import secrets
 import shutil
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import EnvError, UsageError, describe, require
 from forkgym.core.loading import located
 from forkgym.envs.builtin.web.site import Request, Site
+
+log = logging.getLogger(__name__)
 
 DOMAIN = "forkgym.test"
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
@@ -116,12 +120,14 @@ class Browser:
         playwright = await async_playwright().start()
         driver = None
         try:
-            chromium = await playwright.chromium.launch(
+            launch = functools.partial(
+                playwright.chromium.launch,
                 executable_path=self._program,
                 args=flags,
                 handle_sigint=False,  # a run that is interrupted closes it in good order
                 timeout=1000 * _START_SECONDS,
             )
+            chromium = await _in_sandbox(launch) or await launch(chromium_sandbox=False)
             session = await chromium.new_browser_cdp_session()
             processes = (await session.send("SystemInfo.getProcessInfo"))["processInfo"]
             (pid,) = (each["id"] for each in processes if each["type"] == "browser")
@@ -209,6 +215,29 @@ class Browser:
     async def close(self) -> None:
         self.fail("it was closed")
         await uninterrupted(asyncio.wait([self._owner]))
+
+
+async def _in_sandbox(launch: Callable[..., Awaitable[Any]]) -> Any:
+    """Start Chromium in its own sandbox, or return None where that cannot work.
+
+    Chromium refuses it to root. It also needs user namespaces, which many containers forbid.
+    """
+    if os.geteuid() == 0:
+        return None
+    chromium = None
+    try:
+        chromium = await launch(chromium_sandbox=True)
+        # Only a page's process enters all layers of the sandbox.
+        async with asyncio.timeout(_START_SECONDS):
+            page = await chromium.new_page()
+            await page.close()
+    except Exception as error:
+        log.info("Chromium did not start in its sandbox: %s.", first_line(error))
+        if chromium:
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(chromium.close(), _CLOSE_SECONDS)
+        return None
+    return chromium
 
 
 def first_line(error: BaseException) -> str:

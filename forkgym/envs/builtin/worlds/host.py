@@ -132,6 +132,7 @@ class ScienceWorld:
 
         given = os.environ.get("JAVA_TOOL_OPTIONS", "")
         os.environ["JAVA_TOOL_OPTIONS"] = f"{given} {self.EXACT} {self.SMALL}"
+        _require_java_token()
         self.simulator = ScienceWorldEnv()
         self.server = self.simulator.server
         signal.signal(signal.SIGTERM, self.end)
@@ -187,6 +188,24 @@ class ScienceWorld:
         is_over = score < 0 or bool(self.server.getCompleted())
         is_won = is_over and score == 100
         return {"text": text, "progress": self.progress, "is_over": is_over, "is_won": is_won}
+
+
+def _require_java_token() -> None:
+    """Have ScienceWorld's two Py4J servers, the one in Java and the one here, ask for a token.
+
+    Any user of the machine could otherwise run code through them. The package has no setting for
+    this, so the names by which it calls Py4J are replaced.
+    """
+    package: Any = importlib.import_module("scienceworld.scienceworld")
+    py4j = importlib.import_module("py4j.java_gateway")
+
+    def launch_gateway(**options: Any) -> tuple[int, Any]:
+        port, token, process = py4j.launch_gateway(enable_auth=True, **options)
+        for name in ("GatewayParameters", "CallbackServerParameters"):
+            setattr(package, name, functools.partial(getattr(py4j, name), auth_token=token))
+        return port, process
+
+    package.launch_gateway = launch_gateway
 
 
 def serve(name: str) -> None:

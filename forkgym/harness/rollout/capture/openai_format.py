@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from forkgym.agents.rendering import chat_dicts
 from forkgym.core.messages import Message, ToolSchema
+from forkgym.core.redaction import masked_result
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.task import digest
 from forkgym.core.tree import Turn
@@ -104,6 +105,7 @@ class ChatRequest(BaseModel):
                 name = ""
                 if message.role == "tool":
                     name = names.get(message.tool_call_id, message.name)
+                    message = masked_result(message)
             except (ValueError, TypeError, AttributeError) as error:
                 raise BadRequest(f"messages.{place}: {error}") from None
             messages.append(dataclasses.replace(message, name=name))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import secrets
 import time
 from collections.abc import AsyncIterator
 
@@ -11,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from forkgym.core.errors import EnvError, TemplateError
+from forkgym.core.ports import is_below_secret, new_secret
 from forkgym.harness.rollout.capture.openai_format import BadRequest, ChatRequest, events
 from forkgym.harness.rollout.capture.recording import BudgetSpent, Recording
 
@@ -28,7 +28,7 @@ class Endpoint:
         """
         self._recording, self._model = recording, model
         # Other users of the machine, and agents of ended episodes, can reach the port too.
-        self._secret = secrets.token_urlsafe(16)
+        self._secret = new_secret()
         self._context = contextvars.copy_context()  # which says whose episode pays for a call
         self._calls: set[asyncio.Task[dict[str, object]]] = set()
         self._idle, self._since = 0.0, time.monotonic()
@@ -81,8 +81,7 @@ class Endpoint:
         """
 
         async def guarded(request: web.Request) -> web.StreamResponse:
-            given = request.match_info["secret"].encode("utf-8", "replace")
-            if secrets.compare_digest(given, self._secret.encode()):
+            if is_below_secret(request.path, self._secret):
                 response = await handler(request)
             else:
                 response = _error(404, "There is no such episode.")

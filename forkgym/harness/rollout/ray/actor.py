@@ -14,6 +14,7 @@ from forkgym.agents.token_policy import TokenPolicy
 from forkgym.core import tree_format
 from forkgym.core.concurrency import on_own_loop
 from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.core.redaction import remember_secrets
 from forkgym.core.sampling import Completion, Sampling, affinity
 from forkgym.core.tree import Tree
 from forkgym.envs.resource_pool import closing_idle
@@ -86,6 +87,7 @@ class Actor:
         With `by_tokens`, the run's own process samples for this worker, in a context of `limit`
         tokens.
         """
+        remember_secrets(config.model_dump())  # this process has not met them yet
         self._taskset = taskset = taskset_of(config, objects)
         await taskset.load()
         self._agent = agent_of(config, taskset)

@@ -198,6 +198,7 @@ async def started_workers(
 
 
 def _connect(address: str | None) -> None:
+    """Join a cluster, or start one on the loopback address, which Ray guards with its own token."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     local: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
     try:

@@ -1,0 +1,26 @@
+"""Keep strangers away from the ports that forkgym opens.
+
+The loopback address is not enough, since every user of the machine can reach it, and so can any web
+page in a browser there. A server therefore answers only below a secret path.
+"""
+
+import secrets
+import sys
+
+
+def new_secret() -> str:
+    """A secret for a server's path. Its prefix lets `secret_patterns` find it in a setting."""
+    return f"fgkey_{secrets.token_hex(16)}"
+
+
+def is_below_secret(path: str, secret: str) -> bool:
+    """Whether a request's path begins with `/SECRET`. The comparison takes constant time."""
+    first_part = path.removeprefix("/").partition("/")[0]
+    return secrets.compare_digest(first_part.encode("utf-8", "replace"), secret.encode())
+
+
+def loopback_variables() -> dict[str, str]:
+    """The variables that keep gloo and NCCL, which take no secret, off the machine's network."""
+    if sys.platform != "linux":
+        return {}
+    return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

@@ -1,0 +1,33 @@
+"""An ASGI middleware that moves all of a vLLM server's routes below a secret path.
+
+vLLM's own `--api-key` guards only `/v1` and a few other prefixes. It leaves open the control
+routes, such as `/collective_rpc`, through which anyone could make the server load weights.
+"""
+
+import os
+import secrets
+from typing import Any
+
+VARIABLE = "FORKGYM_VLLM_SECRET"
+"""The variable that holds the secret. Other users of the machine could read it in a flag."""
+
+
+class SecretPath:
+    """Passes `/SECRET/path` on to the server as `/path`, and refuses any other request."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._prefix = f"/{os.environ[VARIABLE]}"
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        head, path = scope["path"][: len(self._prefix)], scope["path"][len(self._prefix) :]
+        if secrets.compare_digest(head.encode("utf-8", "replace"), self._prefix.encode()):
+            await self._app(scope | {"path": path, "raw_path": path.encode()}, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await send({"type": "http.response.start", "status": 403, "headers": []})
+            await send({"type": "http.response.body"})
