@@ -49,7 +49,8 @@ def _validator(maker: Callable[..., Any], name: str) -> TypeAdapter[Any] | None:
     """The validator of a tuple that holds only this argument, or None without a usable hint."""
     try:
         # In a tuple, because pydantic takes no config for a bare dataclass or model.
-        return TypeAdapter(types.GenericAlias(tuple, (_hint(maker, name),)), config=_CONFIG)
+        in_tuple: Any = types.GenericAlias(tuple, (_hint(maker, name),))
+        return TypeAdapter(in_tuple, config=_CONFIG)
     except Exception:  # a hint can be any expression, such as a name under TYPE_CHECKING
         return None
 

@@ -70,7 +70,7 @@ def required(schema: Schema) -> list[str]:
 
 def listed_values(field: Schema, root: Schema) -> list[Any]:
     """The values that a schema lists by `enum` or `const`."""
-    values = []
+    values: list[Any] = []
     for part in parts(field, root):
         values += part.get("enum") or ()
         if "const" in part:

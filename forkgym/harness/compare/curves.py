@@ -102,7 +102,8 @@ def _count_errors(rows: list[Row]) -> None:
     taken in its place.
     """
     rows = [*rows, *(member for row in rows for member in row.get("by_env", {}).values())]
-    lowest = min([0.0, *(row.get("lowest_reward", row["mean_reward"] or 0.0) for row in rows)])
+    seen = [row.get("lowest_reward", row["mean_reward"]) for row in rows]
+    lowest = min([0.0, *filter(None, seen)])
     for row in rows:
         if lost := _lost(row):
             share = min(1.0, lost / max(1, row["episodes"] - row["forks"]))

@@ -174,7 +174,7 @@ class Survey:
     def _as_read(self, name: str, value: Any, definition: Definition | None) -> Any:
         """Of a variable such as `args` or `CONFIG`, only the entries that the function reads."""
         of_dict = isinstance(value, dict)
-        entries = value if of_dict else _attributes(value)
+        entries: dict[Any, Any] = value if of_dict else _attributes(value)
         keys = definition and function_source.keys_read(definition, name, of_dict=of_dict)
         if not keys or not all(key in entries for key in keys):
             return value

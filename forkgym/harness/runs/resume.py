@@ -116,8 +116,8 @@ def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], b
     user has changed nothing, and the same command must go on working.
     """
     if not (folder / "config.toml").exists():
-        if found := [name for name in _RESULTS if (folder / name).exists()]:
-            raise UsageError(f"{folder} has a {found[0]} but no config.toml. Give another --out.")
+        if files := [name for name in _RESULTS if (folder / name).exists()]:
+            raise UsageError(f"{folder} has a {files[0]} but no config.toml. Give another --out.")
         return False
     try:
         run = StoredRun.open(folder)

@@ -275,7 +275,8 @@ class Retail(ToolEnv):
         """Whether the agent told the outputs, judged against what it did not write itself."""
         if not self.task["outputs"]:
             return True
-        shown, calculations, typed = [], [], set()
+        shown, calculations = [], []
+        typed: set[tuple[str, str]] = set()
         for call, result in self.calls:
             if result is None:
                 continue
