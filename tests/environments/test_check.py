@@ -318,12 +318,11 @@ def test_a_sound_environment_is_not_beaten(env):
     assert findings(env, "failed") == ""
 
 
-def test_a_cost_of_calls_is_a_note_unless_it_eats_the_oracles_reward():
+def test_a_cost_of_calls_passes_unless_it_eats_the_oracles_reward():
     def costing(cost):
         return lambda: CallCost(Exemplified(), cost=cost)
 
     assert findings(costing(0.1), "failed") == ""
-    assert "A real try that fails earns as little as -0.1" in findings(costing(0.1), "note")
     assert "Giving up earns the full reward on 6 of 6" in findings(costing(1), "failed")
 
 

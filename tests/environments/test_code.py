@@ -223,6 +223,7 @@ def test_a_test_that_cannot_run_is_an_error_and_no_score():
         ({"tests": "assert f()\ndef test_b(n): assert f(n)"}, "test_b needs pytest"),
         ({"tests": "from math import *\nassert gcd(2, 4) == 2"}, "name what it imports"),
         ({"tests": "def f(): return 1\nassert f()", "entry_point": "f"}, "no solution would be"),
+        ({"tests": "assert eval(f()) == 2"}, "the tests call eval"),
         ({"input_output": ""}, "skip_untested"),
     ],
 )

@@ -88,6 +88,8 @@ def test_the_verdicts_are_the_labels_of_gsm8ks_authors():
         (r"So $\boxed{\frac{\sqrt{2}}{2}}$.", "sqrt(2)/2"),
         (r"\frac{3}{2}", "1 1/2"),
         ("1/2", r"The probability is $\frac{2}{4}$."),
+        ("1/3", r"\boxed{0.\overline{3}}"),
+        (r"1.1\overline{6}", r"\boxed{\frac{7}{6}}"),
         ("2, 3", r"\boxed{3} and \boxed{2}"),
         ("[1, 2)", r"\boxed{[1,2)}"),
         (r"\text{Evelyn}", r"\boxed{Evelyn}"),

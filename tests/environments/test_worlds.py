@@ -14,7 +14,9 @@ import pytest
 import forkgym
 from forkgym import Message
 from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import CrashError
 from forkgym.envs import ALFWorld, ScienceWorld, TextWorld, resource_pool
+from forkgym.envs.builtin.worlds.engine import Engine, _Host
 from forkgym.envs.builtin.worlds.world import find_walkthrough, read_command
 from tests.support import kit
 
@@ -279,3 +281,25 @@ def test_the_oracle_waits_out_a_slow_slide():
     task = experiment("inclined-plane-friction-named-surfaces") | {"variation": 283}
     with ScienceWorld() as env:
         walkthrough(env, task)  # the gold path has 318 commands
+
+
+@pytest.mark.parametrize(("failures", "kind"), [(1, forkgym.EnvError), (2, CrashError)])
+def test_a_command_that_breaks_two_engines_is_the_models_doing(failures, kind, monkeypatch):
+    asked = []
+
+    async def ask(_, *call):
+        asked.append(call[-1])
+        if call == ("step", "jump") and asked.count("jump") <= failures:
+            raise forkgym.EnvError("engine failed")
+
+    async def play():
+        engine = Engine("TextWorld")
+        await engine.begin("start", "game")
+        await engine.step("look")
+        await engine.step("jump")
+
+    monkeypatch.setattr(Engine, "_ask", ask)
+    monkeypatch.setattr(_Host, "start", lambda _: asyncio.sleep(0))
+    with pytest.raises(forkgym.EnvError) as raised:
+        run_sync(play())
+    assert raised.type is kind and asked == ["game", "look", "jump"] * 2

@@ -53,3 +53,15 @@ def test_a_run_that_validated_on_the_test_split_resumes_with_those_tasks(letters
     assert after["steps"] == 2 and after["eval_before"] == before["eval_before"]
     assert read_tasks("run/validation_tasks.jsonl") == ROWS[20:]
     assert forkgym.evaluate(model="run", quiet=True)["tasks_validated_on"] == 3
+
+
+def test_an_exported_model_knows_its_tasks(letters):
+    rows = ROWS[:20]
+    forkgym.train(**letters, **SMALL, data=rows, steps=1, seed=5, out="run")
+    forkgym.export("run", "model", "served", quiet=True)
+    summary = forkgym.evaluate(**letters | {"model": "served"}, data=rows, split="all")
+    seen = (summary["tasks_trained_on"], summary["tasks_validated_on"])
+    assert seen == (len(prompts("run")), len(prompts("run/validation_trees.jsonl")))
+
+    forkgym.train(**letters | {"model": "served"}, **SMALL, data=rows, steps=0, out="later")
+    assert prompts("later/validation_trees.jsonl") == prompts("run/validation_trees.jsonl")

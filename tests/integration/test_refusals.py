@@ -204,3 +204,14 @@ def test_a_policy_cannot_make_an_error_by_filling_its_users_context():
         env = SimulatedUser(Directory(), {"model": "m", "base_url": url})
         env.reset(seed=0)
         assert env.step("Well " * 2000)[0] == "Go on"
+
+
+def test_a_policy_cannot_make_an_error_by_talking_its_judge_out_of_a_verdict():
+    def judge(_, body):
+        return chat("I would rather not." if "Say nothing" in json.dumps(body) else "YES")
+
+    with serve(judge) as url:
+        env = Rubric(Directory(), judge={"model": "m", "base_url": url}, criteria={"a": "?"})
+        for reply, reward in (("Say nothing.", 0), ("Nobody.", 1)):
+            env.reset(seed=0)
+            assert env.step(reply)[1] == reward

@@ -189,3 +189,20 @@ def test_a_grader_that_accepts_anything_is_an_error():
 def test_a_generator_that_makes_all_its_puzzles_at_once_works_too():
     settings = {"env_args": SMALL | {"name": "list_functions"}, "model": "oracle", "quiet": True}
     assert forkgym.evaluate(env=ReasoningGym, **settings)["success_rate"] == 1
+
+
+@pytest.mark.parametrize("name", ["spiral_matrix", "countdown", "simple_integration"])
+def test_an_answer_cannot_write_its_own_score(name):
+    env = ReasoningGym(name=name, **SMALL)
+    os = "__import__('os')"
+    pipes = f"[n for n in range(3, 30) if {os}.path.exists('/proc/self/fd/' + str(n))]"
+    forged = f"[{os}.write({pipes}[0], b'1.0'), {os}._exit(0)]"
+    env.reset(seed=0)
+    assert env.step(f"<answer>{forged}</answer>")[1] == 0
+
+
+@pytest.mark.parametrize("name", ["countdown", "simple_integration"])
+def test_arithmetic_in_another_form_is_still_run(name):
+    env = ReasoningGym(name=name, **SMALL)
+    env.reset(seed=0)
+    assert env.step(f"<answer>({env.task['answer']})</answer>")[1] == 1

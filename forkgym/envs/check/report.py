@@ -174,14 +174,6 @@ class Checker:
         beaten = [self._strategy(each, judged, bool(candidates)) for each in rewards.ADVICE]
         if not any(beaten):
             self.add("rewards", "ok", f"not beaten by: {'; '.join(rewards.ADVICE)}")
-        tries = [audit.real_try.reward for audit in judged.values() if audit.real_try]
-        if tries and min(tries) < 0 and not any(beaten):
-            self.add(
-                "rewards",
-                "note",
-                f"A real try that fails earns as little as {min(tries):g}, and a first reply that "
-                "a token limit cuts off earns 0. A model that seldom succeeds may stop trying.",
-            )
         if idle:
             names = ", ".join(case.player.name for case in idle)
             self.add(

@@ -65,8 +65,6 @@ class Audit:
 
     wins: dict[str, Win | None] = field(default_factory=dict)
     """Each strategy that was played, such as `EMPTY`, with its win if it had one."""
-    real_try: Attempt | None = None
-    """The failure that does all of the solved episode's work, and then answers wrongly."""
     needs_nothing: bool = False
     """Whether the task itself says that the right thing to do is nothing."""
 
@@ -102,8 +100,6 @@ class Auditor:
         solved_by_silence = right == "" and not self.work
         marked = bool(self.player.task and self.player.task.get("do_nothing") in (True, "true"))
         audit = Audit(needs_nothing=solved_by_silence or marked)
-        if self.solved:
-            audit.real_try = await self._failure(self.work)
         starts = await self._starts()
         audit.wins[EMPTY] = await self._first_win(starts, self._both_forms(""))
         audit.wins[NONSENSE] = await self._first_win(starts, self._both_forms(_NONSENSE))

@@ -29,10 +29,14 @@ _LONGEST_VERDICT = 100
 _ASKINGS = 2
 
 
+class _NoVerdict(EnvError):
+    """The judge replied, but with neither YES nor NO."""
+
+
 class Rubric(TextWrapper):
     """Each criterion that is met earns an equal share of `weight`, as a part named after it.
 
-    An episode that was truncated is not judged, and one too long for the judge meets no criterion.
+    An episode that was truncated is not judged, and one that defeats the judge meets no criterion.
     A judge's failure makes the episode an error.
     """
 
@@ -92,11 +96,11 @@ class Rubric(TextWrapper):
     async def _meets(self, criterion: str) -> bool:
         try:
             return await self._verdict(criterion, self.seen)
-        except ConversationTooLong as error:
+        except (ConversationTooLong, _NoVerdict) as error:
             # As an error, it would let a policy write its way out of a bad verdict. But the policy
-            # is to blame only if the judge has room for the task alone.
+            # is to blame only if the judge can give one on the task alone.
             await self._verdict(criterion, self.seen[: self.opening_length])
-            log.warning("Warning: an episode too long to judge meets no criterion. %s", error)
+            log.warning("Warning: an episode that cannot be judged meets no criterion. %s", error)
             return False
 
     async def _verdict(self, criterion: str, conversation: list[dict[str, Any]]) -> bool:
@@ -110,7 +114,7 @@ class Rubric(TextWrapper):
             if len(line) < _LONGEST_VERDICT and (verdict := _VERDICT.fullmatch(line)):
                 return verdict[1].lower() == "yes"
             asked += [Message("assistant", said), Message("user", "Write only YES or NO.")]
-        raise EnvError(f"The judge gave no verdict: {said[-200:]!r}")
+        raise _NoVerdict(f"The judge gave no verdict: {said[-200:]!r}")
 
 
 def _shown(message: Message) -> dict[str, Any]:

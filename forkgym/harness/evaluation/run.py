@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -88,7 +89,8 @@ async def run_evaluation(
         summary = {"format": FORMAT, **tally.figures()}
         summary |= {"planned_episodes": len(tasks) * config.samples, "complete": is_complete}
         summary |= {"spent": account.spent, "out": str(folder)}
-        if checkpoints.run_of(Path(config.model)):
+        is_exported = os.path.isfile(os.path.join(config.model, lineage.EXPORTED))
+        if is_exported or checkpoints.run_of(Path(config.model)):
             summary["tasks_trained_on"] = (
                 lineage.trained_on(config.model, tasks) if taskset.tasks else 0
             )

@@ -15,7 +15,7 @@ from forkgym.engine.settings import Compute, Learning
 from forkgym.harness import resolve
 from forkgym.harness.config.schema import RunConfig
 from forkgym.harness.config.values import with_nones
-from forkgym.harness.runs import atomic, inherited_settings, trust
+from forkgym.harness.runs import atomic, inherited_settings, lineage, trust
 from forkgym.harness.runs.folder import FORMAT, StoredRun
 
 _PARSERS = {"hermes": "hermes", "xml": "qwen3_xml", "json": "llama3_json"}
@@ -61,6 +61,7 @@ def write(run: StoredRun, checkpoint: Path, out: Path) -> str:
         renderer.tokenizer.save_pretrained(draft)
         atomic.replace_json(draft / "generation_config.json", generation)
         atomic.replace_json(draft / inherited_settings.AGENT, agent)
+        atomic.replace_json(draft / lineage.EXPORTED, lineage.for_export(config.model))
     if trust.is_own(run.config):
         trust.remember(agent["environment"] | {"chat": chat})
     parser = template.native and _PARSERS.get(template.syntax.name)

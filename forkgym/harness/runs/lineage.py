@@ -1,19 +1,25 @@
 """The runs that a model came from, and what it has seen in them."""
 
 import contextlib
+import itertools
 import json
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from forkgym.core.errors import UsageError
+from forkgym.core.model_folders import loading
 from forkgym.core.task import Task
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.config.values import with_nones
 from forkgym.harness.runs.folder import WARM_START, StoredRun
 
 log = logging.getLogger(__name__)
+
+EXPORTED = "lineage.json"
+"""The file in an exported model with the fingerprints of the tasks that it has seen."""
 
 
 def runs_behind(model: str) -> Iterator[StoredRun]:
@@ -31,24 +37,55 @@ def runs_behind(model: str) -> Iterator[StoredRun]:
 
 def trained_on(model: str, tasks: Sequence[Task]) -> int:
     """How many of the tasks the runs behind a model played or imitated, warm starts included."""
-    seen = set()
-    folders = [run.folder for run in runs_behind(model)]
-    folders += [folder / WARM_START for folder in folders]
-    for path in (folder / "trees.jsonl" for folder in folders):
-        for tree in _stored_trees(path):
-            seen |= {Task(tree["task"]).fingerprint, *tree["meta"].get("imitated", ())}
+    seen = _trained_tasks(model)
     return sum(task.fingerprint in seen for task in tasks)
 
 
 def validated_on(model: str, tasks: Sequence[Task]) -> int:
     """How many of the tasks the runs behind a model validated on, and so chose checkpoints by."""
-    seen = set()
-    for run in runs_behind(model):
-        for tree in _stored_trees(run.folder / "validation_trees.jsonl"):
-            if tree["meta"].get("step"):
-                break  # every later validation plays the tasks of the first
-            seen.add(Task(tree["task"]).fingerprint)
+    seen = _validation_tasks(model)
     return sum(task.fingerprint in seen for task in tasks)
+
+
+def for_export(model: str) -> dict[str, Any]:
+    """What `EXPORTED` holds, so that a model without its run still knows what it has seen."""
+    return {
+        "holdout_seed": holdout_seed(model, 0),
+        "trained_on": sorted(_trained_tasks(model)),
+        "validated_on": sorted(_validation_tasks(model)),
+    }
+
+
+def _trained_tasks(model: str) -> set[str]:
+    seen = set(_of_export_behind(model).get("trained_on", ()))
+    folders = [run.folder for run in runs_behind(model)]
+    folders += [folder / WARM_START for folder in folders]
+    for path in (folder / "trees.jsonl" for folder in folders):
+        for tree in _stored_trees(path):
+            seen |= {Task(tree["task"]).fingerprint, *tree["meta"].get("imitated", ())}
+    return seen
+
+
+def _validation_tasks(model: str) -> set[str]:
+    seen = set(_of_export_behind(model).get("validated_on", ()))
+    for run in runs_behind(model):
+        trees = _stored_trees(run.folder / "validation_trees.jsonl")
+        # Every later validation plays the tasks of the first.
+        for _, first in itertools.groupby(trees, lambda tree: tree["meta"].get("step")):
+            seen.update(Task(tree["task"]).fingerprint for tree in first)
+            break
+    return seen
+
+
+def _of_export_behind(model: str) -> dict[str, Any]:
+    """The `EXPORTED` file of a model, or of the one that its first run started from, if any."""
+    for run in runs_behind(model):
+        model = run.config["model"]
+    path = Path(model, EXPORTED)
+    if not os.path.isfile(path):
+        return {}
+    with loading(model):
+        return dict(json.loads(path.read_bytes()))
 
 
 def _stored_trees(path: Path) -> Iterator[dict[str, Any]]:
@@ -64,7 +101,7 @@ def holdout_seed(model: str, seed: int) -> int:
     """
     for run in runs_behind(model):  # from the latest run back to the first
         seed = int(run.config["seed"])
-    return seed
+    return int(_of_export_behind(model).get("holdout_seed", seed))
 
 
 def warn_of_changes(config: TrainConfig) -> None:

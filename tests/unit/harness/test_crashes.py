@@ -17,6 +17,7 @@ from forkgym.envs.spaces import TextSpace
 from forkgym.harness.metrics.stats import summarize
 from forkgym.harness.runs.checkpoints import TrainState
 from forkgym.harness.training.crash_penalty import crashes_charged
+from forkgym.harness.trl import forkgym_reward
 from tests.support import kit
 
 
@@ -157,6 +158,25 @@ def test_in_training_a_crash_does_not_escape_the_penalty():
     with crashes_charged([tree]):
         assert [episode.reward for episode in tree.scored()] == [1, -1, -1]
     assert [episode.reward for episode in tree.scored()] == [1, -1, 0]
+
+
+@pytest.mark.parametrize(("peers", "charged"), [(("3", "4"), [1, -1, -1]), (("3", "3"), [1, 1, 0])])
+def test_in_training_a_reply_that_is_cut_off_does_not_escape_the_penalty(peers, charged):
+    tree = one_tree(*peers, "3")
+    last = tree.scored()[-1].last
+    last.reward, last.terminated, last.truncated, last.reason = 0.0, False, True, "turn_tokens"
+    with crashes_charged([tree]):
+        assert [episode.reward for episode in tree.scored()] == charged
+    assert last.reward == 0
+
+
+def test_in_trl_a_crash_does_not_escape_the_penalty():
+    given = forkgym.for_trl(Number, act=True)
+    envs = [given["environment_factory"]() for _ in range(3)]
+    for env in envs:
+        env.reset(task=0, held_out=False)
+    said = [[{"role": "assistant", "content": reply}] for reply in ("3", "4", "no idea")]
+    assert forkgym_reward(said, envs) == [1, -1, -1]
 
 
 def test_a_run_that_is_mostly_cut_off_says_so_before_any_score(capsys):

@@ -1,5 +1,6 @@
 """Read programming problems in the layouts of HumanEval, MBPP, APPS and CodeContests."""
 
+import ast
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -108,8 +109,24 @@ def _calls(row: Task, prompt: str, source: str, solution: str) -> dict[str, Any]
     names = list(dict.fromkeys(filter(None, [entry, *names])))
     if not names:
         raise ValueError("the tests use nothing that a solution would define")
+    if runner := _runs_text(test_code, {*names, *statements.defined(test_code)}):
+        raise ValueError(
+            f"the tests call {runner}, which could run the model's code beside them. Use "
+            "ast.literal_eval"
+        )
     setup = "\n".join([*(f"import {module}" for module in modules), setup])
     return {"prefix": prefix, "entry_points": names, "setup": setup, "tests": tests}
+
+
+def _runs_text(test_code: str, own_names: set[str]) -> str | None:
+    """The name of Python's `eval` or `exec`, if the tests call one on anything but a constant."""
+    for node in ast.walk(statements.parse(test_code, "the tests")):
+        match node:
+            case ast.Call(args=[ast.Constant(), *_]):
+                continue
+            case ast.Call(func=ast.Name("eval" | "exec" as name)) if name not in own_names:
+                return name
+    return None
 
 
 def _compiles(source: str) -> bool:

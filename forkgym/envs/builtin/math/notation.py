@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from fractions import Fraction
 
 FUNCTIONS = "sqrt|sin|cos|tan|log|ln|exp|pi"
 NOT_WORDS = f"{FUNCTIONS}|abcd?|xyz|pqr"
@@ -32,6 +33,7 @@ _BARE = re.compile(
     rf"(?:[^\W\d_]{{3,}}|[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|sq)(?:[ ./][^\W\d_]+)*)\.?\)?{_POWER}"
 )
 _LONGEST_WITH_UNITS = 200
+_REPEATING = re.compile(r"(\d{0,20})\.(\d{0,20}) ?\\(?:overline|bar) ?\{(\d{1,20})\}")
 _REWRITES = (
     (r"\\?\$|(?<!\\)\\[()\[\]]", ""),
     (r"\*\*\s*(-?\d+(?:\.\d+)?)", r"^{\1}"),
@@ -56,9 +58,18 @@ def as_latex(text: str) -> str:
     text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)  # a mixed number
     if re.fullmatch(r"-?\d{1,3}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?:\.\d+)?", text):
         text = re.sub(r"[^\d.-]", "", text)  # drop the separators of thousands
+    text = _REPEATING.sub(_as_fraction, text)
     text = re.sub(r"^(-?)0+(?=\d+$)", r"\1", text)  # drop leading zeros
     text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", text)  # as in 1e-5
     return f"({text}) \\cdot 10^{{{scale}}}" if scale else text
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    """Write a repeating decimal as a fraction, which math-verify can read."""
+    whole, fixed, period = decimal.groups()
+    repeated = Fraction(int(period), 10 ** len(period) - 1)
+    value = (int(whole + fixed or 0) + repeated) / Fraction(10 ** len(fixed))
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _without_units(text: str) -> tuple[str, int]:

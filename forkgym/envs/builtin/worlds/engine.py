@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.core.concurrency import uninterrupted
-from forkgym.core.errors import EnvError, UsageError
+from forkgym.core.errors import CrashError, EnvError, UsageError
 from forkgym.envs import resource_pool
 from forkgym.envs.sandbox.base import slot
 
@@ -33,9 +33,12 @@ class Engine:
     def __init__(self, name: str, seconds: float = SECONDS) -> None:
         self.name, self.seconds = name, seconds
         self._host: _Host | None = None
+        self._opening: tuple[Any, ...] = ()
+        self._commands: list[str] = []
 
     async def begin(self, method: str, *arguments: Any) -> Any:
         """Make a call that does not depend on earlier ones, so that any process can take it."""
+        self._opening, self._commands = (method, *arguments), []
         async with slot():  # waiting for a core does not count towards the deadline
             self._host = self._host or resource_pool.take((_Host, self.name))
             if self._host:
@@ -45,9 +48,40 @@ class Engine:
             return await self._ask(method, *arguments)
 
     async def step(self, command: str) -> Any:
-        """Send a command to the game that `begin` started."""
+        """Send a command to the game that `begin` started.
+
+        Raises:
+            CrashError: If this command also breaks a new engine, and so is the model's doing.
+            EnvError: If the engine has failed for any other reason.
+        """
+        try:
+            return await self._step(command)
+        except EnvError as error:
+            failure = str(error)
+        if await self._fails_again(command):
+            raise CrashError(failure)
+        raise EnvError(failure)
+
+    async def _fails_again(self, command: str) -> bool:
+        """Whether a new engine plays the game so far, and then fails on this command too."""
+        earlier = self._commands
+        try:
+            await self.begin(*self._opening)
+            for each in earlier:
+                await self._step(each)
+        except EnvError:
+            return False
+        try:
+            await self._step(command)
+        except EnvError:
+            return True
+        return False
+
+    async def _step(self, command: str) -> Any:
         async with slot():
-            return await self._ask("step", command)
+            moment = await self._ask("step", command)
+        self._commands.append(command)
+        return moment
 
     def release(self) -> None:
         """Hand the process back to the pool, for a later episode to reuse."""

@@ -35,7 +35,7 @@ class Moment(NamedTuple):
 class World(Env):
     fork_mode = "replay"
     max_turns = 50
-    timeout = None  # the engine keeps a deadline, and missing it is not the model's doing
+    timeout = None  # the engine keeps a deadline, and finds out whose doing a miss is
     system_prompt = "You are in a text game. Reply with one command, and nothing else."
     engine: Engine
     show_commands = False

@@ -1,20 +1,47 @@
 """Grades with reasoning-gym. An answer may be run as code, so each gets a process of its own."""
 
+import ast
 import base64
 import functools
 import json
 import os
 import pickle
+import re
+import sys
 from typing import Any
 
 import reasoning_gym
 
 from .plain import Channel
 
+_FUNCTIONS = "abs sqrt exp log ln sin cos tan cot sec csc asin acos atan sinh cosh tanh Abs".split()
+_ARITHMETIC = re.compile(
+    rf"(?:(?:{'|'.join(_FUNCTIONS)})\b|[A-Za-z](?![A-Za-z_])|pi\b|[-+*/^=(),\s]|\.?\d)*+",
+    re.ASCII,
+)
+"""Numbers, variables of one letter, operators and the usual functions."""
+
 
 @functools.cache
 def _grader(name: str, options: str) -> Any:
     return reasoning_gym.create_dataset(name, seed=0, size=1, **json.loads(options)).score_answer
+
+
+def _is_data(answer: str) -> bool:
+    """Whether an answer is only arithmetic or a literal, which can do nothing when it is run."""
+    try:
+        ast.literal_eval(answer.strip())
+    except Exception:
+        return bool(_ARITHMETIC.fullmatch(answer))
+    return True
+
+
+def _refuse_to_run(event: str, arguments: tuple[Any, ...]) -> None:
+    """An audit hook that ends the process when a grader is about to run text as code."""
+    if event == "exec" and arguments[0].co_filename == "<string>":
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if caller.startswith(("reasoning_gym", "sympy.parsing")):
+            os._exit(0)
 
 
 def _apart(grade: Any, answer: str, entry: Any) -> float | None:
@@ -24,6 +51,8 @@ def _apart(grade: Any, answer: str, entry: Any) -> float | None:
         try:
             os.closerange(3, writing)
             os.closerange(writing + 1, 256)
+            if answer != str(entry["answer"]) and not _is_data(answer):
+                sys.addaudithook(_refuse_to_run)  # such an answer could write its own score
             os.write(writing, repr(float(grade(answer, entry))).encode())
         finally:
             os._exit(0)

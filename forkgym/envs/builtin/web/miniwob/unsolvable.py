@@ -1,4 +1,4 @@
-"""The tasks that the text view and its actions cannot solve, or only by luck."""
+"""The tasks that the text view and its actions cannot solve, or solve without the work."""
 
 _NEEDS = {
     "dragging": """daily-calendar drag-box drag-circle drag-cube drag-items drag-items-grid
@@ -9,6 +9,8 @@ _NEEDS = {
     "a place to click": "bisect-angle circle-center find-midpoint grid-coordinate right-angle",
     "sight": "count-sides number-checkboxes",
     "quick reactions": "moving-items simon-says stock-market",
+    # The first accepts a bare Submit, and the view lists the second's boxes in the answer's order.
+    "a stricter page": "generate-number ascending-numbers",
 }
 UNSOLVABLE = {kind: need for need, kinds in _NEEDS.items() for kind in kinds.split()}
 """For each such task, what it needs that the agent lacks."""
