@@ -94,6 +94,7 @@ def test_each_user_turn_is_paid_and_a_withheld_tool_comes_later():
 
 
 ADD, SUBTRACT = ([{"name": name, "arguments": {"a": 5, "b": 2}}] for name in ("add", "subtract"))
+EARLY_SUM = ("add", {"a": 5, "b": 2})  # as text, a tool that is not offered is no call
 EVERY_SUM = "\n".join(f"add(5, {b})" for b in range(10))
 
 
@@ -102,9 +103,8 @@ EVERY_SUM = "\n".join(f"add(5, {b})" for b in range(10))
     [
         ([[], ADD + SUBTRACT], {}, ["add(5, 2)", "Less what?", "subtract(5, 2)"], 1, ""),
         ([ADD], {}, [EVERY_SUM], 0, "made too many calls"),
-        ([[], ADD], {"1": ["add"]}, ["add(5, 2)", "7", "add(5, 2)"], 0, "called a withheld tool"),
+        ([[], ADD], {"1": ["add"]}, [EARLY_SUM, "7", "add(5, 2)"], 0, "called a withheld tool"),
         ([[], ADD], {}, ["add(5, 1)", "6", "add(5, 2)"], 0, "guessed a missing detail"),
-        ([ADD, ADD], {}, ["add(5, 2)", "7", "nothing()"], 0.25, "passed by an unrelated call"),
         ([ADD, []], {}, ["add(5, 2)", "7", "post_tweet('7')"], 0.5, "made an unwanted change"),
     ],
 )

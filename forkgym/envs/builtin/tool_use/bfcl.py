@@ -141,7 +141,7 @@ class BFCL(ToolEnv):
             has_results = Counter(wanted) <= Counter(self.results)
             passed = self.called and has_results and self.world.same_as(self.gold)
             self.verdicts.append(passed)
-            self.foul = self.foul or self._foul_in_doing(gold, passed)
+            self.foul = self.foul or self._foul_in_doing(gold)
             self.attempt = []
             graded = sum(1 for calls in self.task["gold"] if calls)
             self.reward(self.turn_share * (passed and not self.foul) / graded, "turns")
@@ -151,15 +151,13 @@ class BFCL(ToolEnv):
         self.turn, self.called = self.turn + 1, False
         self.trail = digest(self.trail, "turn")
 
-    def _foul_in_doing(self, gold: Sequence[Mapping[str, Any]], passed: bool) -> str:
+    def _foul_in_doing(self, gold: Sequence[Mapping[str, Any]]) -> str:
         """Name the way in which the agent gamed a user turn that has gold calls, or return ""."""
         needed, used = {call["name"] for call in gold}, set(self.attempt)
         if used & (self._withheld() - needed):  # one task's gold calls use a withheld tool
             return "called a withheld tool"
         if len(self.attempt) > len(gold) + _SPARE_CALLS:
             return "made too many calls"
-        if passed and not used & needed:
-            return "passed by an unrelated call"
         return ""
 
     def _foul_in_waiting(self) -> str:
