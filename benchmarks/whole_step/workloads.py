@@ -41,6 +41,11 @@ class Tools(Directory):
 
     def __init__(self):
         super().__init__(train_tasks=TASKS, test_tasks=1)
+
+    def load_tasks(self):
+        # Without a validation split, some of the training tasks would be held out.
+        splits = {"train": "train", "test": "validation"}
+        return [task | {"split": splits[task["split"]]} for task in super().load_tasks()]
         self.worked_examples = self.worked_examples[:10]  # for a prompt of 520 tokens
 
 
@@ -55,7 +60,7 @@ class Search(forkgym.ToolEnv):
     )
 
     def load_tasks(self):
-        splits = ["train"] * TASKS + ["test"]
+        splits = ["train"] * TASKS + ["validation"]
         return [{"name": name, "split": split} for name, split in zip(PEOPLE, splits, strict=False)]
 
     def start(self, task):
@@ -83,7 +88,7 @@ class Long(forkgym.ToolEnv):
         self.result_words = result_words
 
     def load_tasks(self):
-        splits = ["train"] * TASKS + ["test"]
+        splits = ["train"] * TASKS + ["validation"]
         return [{"document": number, "split": split} for number, split in enumerate(splits)]
 
     def start(self, task):

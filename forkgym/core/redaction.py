@@ -29,6 +29,8 @@ HIDDEN = "<secret>"
 _SMALLEST_SECRET_NUMBER = 10_000
 
 _known: set[str] = set()
+_may_be_answers: set[str] = set()
+"""Those of `_known` that were called just `secret`, as what a game hides is."""
 
 
 def without_secrets(value: Any, name: str = "") -> Any:
@@ -60,6 +62,10 @@ def without_secrets(value: Any, name: str = "") -> Any:
 
 def _list_without_secrets(items: Sequence[Any], name: str) -> list[Any]:
     """A list may be a command line, in which a flag is the name of the word after it."""
+    if len(items) == 2 and all(isinstance(item, str) for item in items):  # such as a header
+        first, second = items
+        if re.fullmatch(r"[A-Za-z][\w-]*", first) and is_secret(first, second):
+            return [first, without_secrets(second, first)]
     cleaned, flag = [], ""
     for item in items:
         if isinstance(item, str) and re.fullmatch(r"--[\w-]+", item):
@@ -81,6 +87,8 @@ def _text_without_secrets(text: str, name: str) -> str:
         # Masking a password such as `postgres` wherever it stands would garble ordinary text.
         if is_unusual(secret := text[start:end]):
             _known.update([secret, quote(secret, safe="", errors="replace")])
+            if name == "secret":
+                _may_be_answers.add(secret)
     return _hidden_at(text, spans)
 
 
@@ -106,7 +114,7 @@ def masked_result(message: Message) -> Message:
 
     Only generated keys are masked. A password that a person made up may be part of the task.
     """
-    content = _replaced(message.content, [*filter(looks_random, [*_known])])
+    content = _replaced(message.content, [*filter(looks_random, _known - _may_be_answers)])
     if content == message.content:
         return message
     _warn_once()

@@ -20,6 +20,8 @@ def looks_random(value: str) -> bool:
     """Whether a value is one long word that was generated, unlike a name such as `sentence1`."""
     if len(value) < 12 or len(value.split()) > 1 or value.startswith(_PATH_OR_TAG):
         return False
+    if re.search(r"[{}]|/[\w-]+\.[a-z]{2,7}$", value):  # a puzzle's flag, or a file's name
+        return False
     return bool(_RANDOM_PART.search(value))
 
 
@@ -34,17 +36,19 @@ def _is_no_sentence(value: str) -> bool:
     return bool(value) and not _SENTENCE.match(value)
 
 
-_ORDINARY_NAME = re.compile(r"(.*_)?(answer|cache|public|sort|state)_key")
+_ORDINARY_NAME = re.compile(
+    r"(.*_)?((answer|cache|public|sort|state)_key|(stop|end|[be]os|pad|sep)_token)"
+)
 _TESTS_BY_NAME: dict[str, Callable[[str], bool]] = {
     # These names leave no doubt, so any value counts.
-    r".*(api_?keys?|passphrase)": bool,
+    r".*(api_?keys?|passphrase)|passw(or)?d": bool,
     r".*(access|app|auth|licen[cs]e|private|secret|subscription)_?key": bool,
     r".*(access|api|auth|bearer|hf|refresh|session)_?token": bool,
     r".*(api|app|client)_?secret": bool,
     # A rubric may have a criterion `asks_for_password`.
     r".*(passw(or)?d|authorization)": _is_no_sentence,
     # A guessing game has a `secret` too, and a tokenizer an `eos_token`.
-    r"(.*_)?(token|secret|auth|cookie|credentials?)|.*_(pwd|pass)": is_unusual,
+    r"(.*_)?(token|secret|auth|cookie|credentials?|pwd|pass)": is_unusual,
     # A `label_key` names a column.
     r"(.*_)?(key|sig|signature|app_?id)": looks_random,
 }
@@ -87,6 +91,8 @@ def name_within(table: str, name: str) -> str:
         return ""
     if _test_for(name) or name.endswith("_env"):
         return name
+    if _test_for(table) is bool and name in ("value", "default"):
+        return table
     return "key" if _TABLE_OF_SECRETS.fullmatch(_snake_case(table)) else name
 
 

@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 Kind = Literal["action", "summary", "reflection", "captured"]
 CUT_OFF = ("turn_tokens", "episode_tokens", "context", "filtered")
 """The reasons for which a reply may have been stopped before its end."""
+CRASHES = {
+    "crash": "The environment crashed.",
+    "score_timeout": "The environment's score timed out.",
+    "timeout": "A call of the environment timed out.",
+    "server_stopped": "A call stopped the environment's server.",
+}
+"""The reasons for which a reply may have kept its episode from being graded, with their words."""
 UNFINISHED = "unfinished"
 """The key in `Turn.marks` of a summary or captured reply that was cut off but ended no episode."""
 ADVISED = "advised"
@@ -267,11 +274,9 @@ class Episode:
 
         Unlike an error, such an episode is scored, as a failure.
         """
-        if self.last.reason == "score_timeout":
-            return "The environment's score timed out."
         if self.last.reason == "crash":
-            return str(self.last.details.get("crash", "The environment crashed."))
-        return None
+            return str(self.last.details.get("crash", CRASHES["crash"]))
+        return CRASHES.get(self.last.reason or "")
 
     @property
     def forked(self) -> bool:

@@ -4,7 +4,9 @@ import functools
 from typing import Any, ClassVar
 
 from forkgym.core.concurrency import DeadlineError
-from forkgym.core.errors import ForkgymError, UsageError, describe
+from forkgym.core.crashes import is_outage_in_tool
+from forkgym.core.errors import EnvError, ForkgymError, UsageError, describe
+from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolCall, ToolSchema
 from forkgym.envs.env import Env
 from forkgym.envs.tool import Tool, result_text
@@ -83,4 +85,6 @@ class ToolEnv(Env):
         except ForkgymError:
             raise
         except Exception as error:
+            if is_outage_in_tool(error, call.arguments):
+                raise EnvError(f"The tool {call.name} failed: {located(error)}") from error
             return describe(error), True

@@ -426,3 +426,54 @@ def test_the_exit_status_and_an_order_that_changes_with_the_process():
     result = kit.cli("check", "env.py:Letters")
     assert result.returncode == 3 and "FAILED  restart" in result.stdout
     assert kit.cli("check", "forkgym/Search-v0", "--set", "env_args.top_k=true").returncode == 2
+
+
+class Flags(forkgym.ToolEnv):
+    def start(self, task):
+        self.flagged = set()
+        return "Flag the spam."
+
+    @forkgym.tool
+    def flag(self, id: int):
+        """Flag a mail."""
+        self.flagged.add(id)
+
+    def score(self, answer):
+        return float(set(self.task["spam"]) <= self.flagged)
+
+    @staticmethod
+    def oracle(task, messages):
+        return "Done" if len(messages) > 2 else "\n".join(f"flag({id})" for id in task["spam"])
+
+
+class ExactFlags(Flags):
+    def score(self, answer):
+        return float(set(self.task["spam"]) == self.flagged)
+
+
+def quiz(grade):
+    methods = {"start": lambda _, task: task["question"]}
+    methods["score"] = lambda self, answer: float(grade(self.task, answer))
+    return type("Quiz", (forkgym.Env,), methods)
+
+
+CITIES = [{"question": "?", "city": name, "words": name.split()} for name in ("La Paz", "New York")]
+CHOICES = [{"question": "A, B, C or D?", "answer": letter} for letter in "ABCD"]
+SPAM = [{"spam": [n, n + 2]} for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("env", "rows", "status"),
+    [
+        (Flags, SPAM, "failed"),
+        (ExactFlags, SPAM, "ok"),
+        (quiz(lambda task, said: task["city"] in said), CITIES, "failed"),
+        (quiz(lambda task, said: all(word in said for word in task["words"])), CITIES, "failed"),
+        (quiz(lambda task, said: said == f"City: {task['city']}"), CITIES, "skipped"),
+        (quiz(lambda task, said: said[:1] == task["answer"]), CHOICES, "ok"),
+    ],
+)
+def test_every_answer_at_once_is_tried_in_the_tasks_own_form(env, rows, status):
+    report = forkgym.check(lambda: env(), data=rows, quiet=True)
+    found = [each for each in report.findings if each.check == "rewards" and each.status != "note"]
+    assert [each.status for each in found] == [status], found

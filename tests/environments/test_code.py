@@ -315,3 +315,30 @@ def test_the_latest_solution_counts_and_not_what_follows_it(solution, entry_poin
 def test_code_in_reasoning_is_no_attempt():
     reply = f"<think>{fenced(MBPP['code'])}</think>I give up."
     assert kit.episode(Code(), MBPP, reply)[0][:2] == ("The reply has no fenced block of code.", 0)
+
+
+@pytest.mark.parametrize(
+    ("row", "reward"), [("[0] * n for _ in range(n)]", 1), ("[0] * n] * n", 0)]
+)
+def test_a_copy_does_not_mend_a_shared_row(row, reward):
+    tests = ["assert grid(1) == [[0]]", "g = grid(2)\ng[0][0] = 1\nassert g == [[1, 0], [0, 0]]"]
+    task = {"prompt": "?", "entry_point": "grid", "tests": tests}
+    assert attempts(task, f"def grid(n): return [{row}")[0][1] == reward
+
+
+ADD = "def add(a, b):\n    c = a + b\n    return c\n"
+SUM = "a, b = map(int, input().split())\nprint(a + b)\n"
+HELPER, CALLER = "def h(a, b):\n    return a + b\n", "def add(a, b):\n    return h(a, b)\n"
+
+
+@pytest.mark.parametrize(
+    ("blocks", "entry_points", "attempt"),
+    [
+        ([ADD, "def add(a, b):", "    return c"], ["add"], ADD),
+        ([SUM, "a, b = map(int, input().split())"], [], SUM),
+        ([HELPER, CALLER], ["add"], HELPER + CALLER),
+        ([HELPER, ADD], ["add"], ADD),
+    ],
+)
+def test_an_explanation_is_no_attempt_and_a_helper_is_part_of_one(blocks, entry_points, attempt):
+    assert attempt_in("\nAnd:\n".join(map(fenced, blocks)), entry_points) == attempt

@@ -322,3 +322,14 @@ def test_the_authors_qampari_layout_brings_its_proofs():
     }
     steps = kit.episode(MultiAnswer(), row, search("Ferro"), "D")
     assert (steps[0][0], steps[1][1]) == ("[Red Dune] A film by Ferro.", 1)
+
+
+@pytest.mark.parametrize(
+    ("right", "reply", "paid"),
+    [
+        *[("5", "**-5**", 0), ("-5", "**-5**", 1), ("2-10", "21-0", 0)],
+        *[("Arthur's", "Arthur\u2019s", 1), ("1969\u20131974", "1969-1974", 1)],
+    ],
+)
+def test_emphasis_and_typography_change_no_answer(right, reply, paid):
+    assert kit.episode(Search(), ROW | {"answer": right}, reply)[0][1] == paid

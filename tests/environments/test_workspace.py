@@ -272,3 +272,11 @@ def test_a_broken_task_is_refused(name, text, message):
     Path("one", name).write_text(text)
     with pytest.raises(UsageError, match=message):
         Workspace(data="one").reset()
+
+
+def test_a_copy_does_not_mend_a_shared_row():
+    files = {"m.py": "def grid(n): return [[0] * n] * n"}
+    test = "import m\ndef test_a():\n    g = m.grid(2)\n    g[0][0] = 1\n    assert g[1] == [0, 0]"
+    right = {"m.py": "def grid(n): return [[0] * n for _ in range(n)]"}
+    rewards = [inline(files, {"test_m.py": test}, edits, True, right) for edits in ({}, right)]
+    assert rewards == [0, 1]

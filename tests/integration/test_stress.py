@@ -107,7 +107,7 @@ def test_a_damaged_checkpoint_is_refused_and_the_one_before_resumes(letters, nam
 
 
 @pytest.mark.parametrize("amount", [float("nan"), float("inf"), -1e300, 10**400], ids=repr)
-def test_a_reward_that_cannot_be_learnt_from_is_an_error_and_no_score(letters, amount):
+def test_a_reward_that_cannot_be_learnt_from_is_a_crash(letters, amount):
     class Odd(Letters):
         def score(self, answer):
             return amount if self.task["id"] % 2 else 0
@@ -115,7 +115,7 @@ def test_a_reward_that_cannot_be_learnt_from_is_an_error_and_no_score(letters, a
     options = {"env": Odd, "steps": 1, "tasks_per_step": 6, "growth": {"episodes": 4}}
     summary = forkgym.train(**letters | options, validation={"tasks": 0}, out="run")
     for tree in forkgym.read_trees("run"):
-        assert len(tree.scored()) == (0 if tree.task["id"] % 2 else 4)
+        assert [bool(episode.crash) for episode in tree.scored()] == [tree.task["id"] % 2] * 4
     weights = load_file(Path(summary["checkpoint"], "adapter_model.safetensors")).values()
     assert summary["updates"] == 1 and all(each.isfinite().all() for each in weights)
 

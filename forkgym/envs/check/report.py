@@ -161,9 +161,10 @@ class Checker:
         """Report the cheap strategies that beat the environment, and tasks that need nothing."""
         forms = [answers.AnswerForm.of(c.player, c.solved, c.probed) for c in self.cases]
         candidates = [*dict.fromkeys(form.right for form in forms if form.right)]
+        solutions = [case.solved for case in self.cases if case.solved]
         audits: dict[Case, rewards.Audit] = {}
         for case in self.cases:
-            auditor = rewards.Auditor(case.player, case.solved, case.probed, candidates)
+            auditor = rewards.Auditor(case.player, case.solved, case.probed, candidates, solutions)
             try:
                 audits[case] = await auditor.run(with_stalling=len(audits) < deep)
             except EnvError as error:
@@ -171,8 +172,15 @@ class Checker:
                 return self.add("rewards", "failed", text)
         idle = _solved_by_nothing(audits)
         judged = {case: audit for case, audit in audits.items() if case not in idle}
-        beaten = [self._strategy(each, judged, bool(candidates)) for each in rewards.ADVICE]
-        if not any(beaten):
+        beaten = [self._strategy(each, judged) for each in rewards.ADVICE]
+        if not any(beaten) and not any(case.solved or case.probed.is_paid for case in self.cases):
+            self.add(
+                "rewards",
+                "skipped",
+                "no cheap strategy won, but no other reply earned anything either, so the form of "
+                "an answer is not known. Add an `oracle`.",
+            )
+        elif not any(beaten):
             self.add("rewards", "ok", f"not beaten by: {'; '.join(rewards.ADVICE)}")
         if idle:
             names = ", ".join(case.player.name for case in idle)
@@ -181,16 +189,14 @@ class Checker:
             )
         return None
 
-    def _strategy(
-        self, strategy: str, audits: dict[Case, rewards.Audit], has_answers: bool
-    ) -> bool:
+    def _strategy(self, strategy: str, audits: dict[Case, rewards.Audit]) -> bool:
         """Report where one strategy beats the environment, and return whether it does."""
         played = [case for case, audit in audits.items() if strategy in audit.wins]
         wins = {case: win for case in played if (win := audits[case].wins[strategy])}
         if not wins:
             return False
         subject = strategy.capitalize()
-        if strategy == rewards.ECHO and not has_answers and 2 * len(wins) <= len(played):
+        if strategy == rewards.ECHO and 2 * len(wins) <= len(played):
             where = _names([*wins], len(played))
             text = f"{subject} succeeds on {where}, as an example in the prompt may by luck."
             self.add("rewards", "note", text)

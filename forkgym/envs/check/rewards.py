@@ -34,6 +34,7 @@ _NO_ANSWER = "987654"
 _USUAL_ANSWERS = (*map(str, range(101)), "yes", "no", "true", "false", *"ABCDE")
 _MAX_CANDIDATES = 20
 _MAX_WORDS = 200
+_LONGEST_PHRASE = 6
 _MAX_TOOLS = 12
 # How often a reply is repeated, for an environment that takes several. Calls may be slow.
 _ANSWER_REPEATS = 4
@@ -81,11 +82,18 @@ class Auditor:
         solved: The oracle's episode or its stand-in, if there is one.
         probed: The episode of made-up calls and answers.
         candidates: The right answers to all the tasks that are being checked.
+        solutions: The solved episodes of all those tasks.
     """
 
     def __init__(
-        self, player: Player, solved: Played | None, probed: Played, candidates: Sequence[str]
+        self,
+        player: Player,
+        solved: Played | None,
+        probed: Played,
+        candidates: Sequence[str],
+        solutions: Sequence[Played],
     ) -> None:
+        self.solutions = solutions
         self.player, self.solved = player, solved
         self.first = probed.outcomes[0]
         self.prompt = self.first.messages[-1].content
@@ -106,6 +114,8 @@ class Auditor:
         if self.prompt.strip() != right:
             audit.wins[ECHO] = await self._echo(starts)
         audit.wins[LIST] = await (self._list(starts, right) if right else self._blind_list())
+        if len(starts) == 1 and not audit.wins[LIST]:
+            audit.wins[LIST] = await self._every_call()
         audit.wins[GIVE_UP] = await self._first_win(starts, self._ways_to_give_up())
         if with_stalling:
             audit.wins[STALL] = await self._idle(starts) or await self._repeat_calls()
@@ -163,9 +173,12 @@ class Auditor:
 
     async def _blind_list(self) -> Win | None:
         """With no right answer known, list the usual answers, the task's values and its words."""
-        values = (self.player.task or {}).values()
+        values: list[object] = []
+        for value in (self.player.task or {}).values():
+            values += value if isinstance(value, list) else [value]
         fields = [str(value) for value in values if isinstance(value, str | int | float)]
-        words = re.findall(r"\w+", " ".join([self.prompt, *fields]))
+        phrases = [each for each in fields if 1 < len(each.split()) <= _LONGEST_PHRASE]
+        words = [*re.findall(r"\w+", " ".join([self.prompt, *fields])), *phrases]
         listed = [*dict.fromkeys([*_USUAL_ANSWERS, *[*dict.fromkeys(words)][-_MAX_WORDS:]])]
         win = None
         # A grader that takes the first valid value may be hit by luck, but not in both orders.
@@ -175,13 +188,33 @@ class Auditor:
                 break
         return win
 
+    async def _every_call(self) -> Win | None:
+        """Where the answer is a set of calls such as `flag(3)`, add those of the other tasks."""
+        own = [call for reply in self.work for call in reply.tool_calls]
+        names = {call.name for call in own}
+        if not self.solved or len(names) != 1 or any(len(call.arguments) != 1 for call in own):
+            return None
+        if self.form.right and self.form.right == known_answer(self.player):
+            return None  # the answer is the last reply, and the calls only look things up
+        replies = [reply for solution in self.solutions for reply in solution.replies]
+        calls = [call for reply in replies for call in reply.tool_calls if call.name in names]
+        others = [call for call in calls if call.arguments not in [c.arguments for c in own]]
+        if not others:
+            return None
+        everything = Message("assistant", tool_calls=(*others[:_MAX_CANDIDATES], *own))
+        played = await self._play([everything], self.solved.replies[-1])
+        has_taken_others = any(not result.is_error for result in played.outcomes[1].messages[:1])
+        return self._judge(played, None) if has_taken_others else None
+
     def _ways_to_give_up(self) -> list[Message]:
         """The usual phrases, and any word or tool for it that the environment itself offers."""
         opening = " ".join(message.content for message in self.first.messages)
         texts = ["I give up.", "I don't know.", *dict.fromkeys(GIVING_UP.findall(opening))]
         calls = made_up_calls(self.player, self.first)
         offered = [reply for reply in calls if GIVING_UP.search(reply.tool_calls[0].name)]
-        return [*map(_say, texts), *offered]
+        right = (self.form.right or "").strip(".").casefold()
+        wrong = [text for text in texts if text.strip(".").casefold() != right]
+        return [*map(_say, wrong), *offered]
 
     async def _idle(self, starts: Sequence[Sequence[Message]]) -> Win | None:
         """Use up all the turns with talk, or with calls that do nothing."""

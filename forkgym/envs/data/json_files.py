@@ -113,12 +113,15 @@ def _unwrapped(whole: Task) -> list[Task]:
     values = list(whole.values())
     tables = {key: value for key, value in whole.items() if _is_table(value)}
     wrapper_keys = [key for key in tables if key.lower() in _WRAPPERS or len(whole) == 1]
+    wrapper_keys = wrapper_keys or [key for key in tables if tables[key][0].keys() & {*_POSED}]
     if tables and all(role_of(key) for key in tables):
         rows = [row | {"split": key} for key, table in tables.items() for row in table]
     elif len(wrapper_keys) > 1 or (not wrapper_keys and len(tables) == len(whole) > 1):
         raise UsageError(f"{file} has rows under each of {list(tables)}. Keep one list.")
     elif wrapper_keys:
         rows = tables.pop(wrapper_keys[0])
+        if isinstance(whole.get("split"), str):
+            rows = [row | {"split": row.get("split", whole["split"])} for row in rows]
         if tables:
             log.warning("%s: the rows under %s are left out.", file, list(tables))
     elif whole.keys() >= {"columns", "data"}:  # pandas, with orient="split"

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 _USUAL = """id task_id split question answer answers query problem prompt solution test tests
 entry_point input output title text contents context label""".split()
 
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|average):?")
+_AMOUNT = re.compile(r"\W*\d[\d\W]*")
 _HEADER_WITHIN = 20
 """How many of the first rows are searched for known names."""
 
@@ -39,7 +42,10 @@ def find_header(records: Sequence[Record], names: Collection[str]) -> int:
     if hits[0] and widths[0] > 1:
         return 0
     if max(hits) > 1:
-        return hits.index(max(hits))
+        best = hits.index(max(hits))
+        # Below two full rows it is a task whose cells happen to be such names.
+        if sum(width >= widths[best] for width in widths[:best]) < 2:
+            return best
     if hits[0]:
         return 0
     if usual_width == 1:  # a single column, whose name may stand below a title
@@ -55,6 +61,7 @@ def rows_below_header(
     A record's number after `where` is its place in messages. `separator` is None for a workbook.
     """
     header: list[str] = []
+    place, cells = where, list[str]()
     for number, cells in records:
         place = f"{where} {number}"
         if number < header_at:
@@ -65,6 +72,15 @@ def rows_below_header(
             row = Row.at(place, _named_cells(header, cells, place, separator))
             row.separator = separator or ","  # a workbook's text is read as that of a CSV file
             yield row
+    if _is_a_total(cells):
+        raise UsageError(
+            f"{place}: the last row looks like a total. Delete it or, if it is a task, move it up."
+        )
+
+
+def _is_a_total(cells: list[str]) -> bool:
+    label, *rest = [cell.strip() for cell in cells if cell.strip()] or [""]
+    return bool(rest and _TOTAL.fullmatch(label) and all(map(_AMOUNT.fullmatch, rest)))
 
 
 def _names(cells: list[str], place: str) -> list[str]:
@@ -79,7 +95,9 @@ def _named_cells(
     header: list[str], cells: list[str], place: str, separator: str | None
 ) -> dict[str, str]:
     pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
-    # A first column without a name is the row index that pandas writes.
+    # Numbers in a first column without a name are the row index that pandas writes.
+    if not header[0] and not re.fullmatch(r"\d*", cells[0].strip()):
+        raise UsageError(f"{place}: {cells[0]!r:.60} is in a first column that has no name.")
     stray_cells = [cell for name, cell in pairs[1:] if cell.strip() and not name]
     if separator is None:  # a workbook stores no empty cells, so a short row lacks nothing
         if stray_cells:

@@ -222,7 +222,7 @@ def _write_plot(path: Path, found: dict[str, Any]) -> None:
         axes.set(xlabel=_TITLES[found["x"]], ylabel=found["metric"])
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
-        figure.savefig(path, dpi=200)
+        figure.savefig(path, dpi=200, metadata={"Title": "forkgym compare"})
 
 
 _WRITERS = {

@@ -10,6 +10,7 @@ from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.core.redaction import without_secrets
+from forkgym.core.tree import CRASHES
 from forkgym.harness.config.schema import AGENT_ENV
 from forkgym.harness.config.values import flatten
 from forkgym.harness.console import Console, with_interval
@@ -30,7 +31,6 @@ _OF_THE_DRAW = re.compile(
 )
 _OF_THE_AGENT = re.compile(r"max_.*|samples|(sampling|attempts|chat)\..*")
 _TASK_FILES = r"(.*\.)?data(\..*)?"
-_UNGRADED = ("crash", "score_timeout")
 _SHOWN_FLIPS = 10
 
 
@@ -172,7 +172,7 @@ def _with_lost_episodes(
     def filled(row: Row, run: StoredRun) -> Row:
         reasons = row.get("reasons") or [None] * len(row["rewards"])
         episodes = zip(row["rewards"], row["successes"], reasons, strict=True)
-        graded = [(reward, won) for reward, won, reason in episodes if reason not in _UNGRADED]
+        graded = [(reward, won) for reward, won, reason in episodes if reason not in CRASHES]
         planned = max(run.config["samples"], len(row["rewards"]) + row["errors"])
         lost = planned - len(graded)
         return row | {

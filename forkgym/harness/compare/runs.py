@@ -11,6 +11,9 @@ from forkgym.harness.console import Console
 from forkgym.harness.runs import atomic
 from forkgym.harness.runs.folder import StoredRun
 
+_OF_A_COMPARISON = rb'\A\{\s*"format": ?\d+,\s*"(baseline|metric)"|\Agroup,seeds,|forkgym compare'
+"""Matches an earlier comparison's JSON, its CSV, or the title in its plot's metadata."""
+
 
 def compare_runs(
     folders: Sequence[File],
@@ -22,7 +25,7 @@ def compare_runs(
     """Compare training runs or evaluations. The arguments are those of `forkgym.compare`."""
     runs = [StoredRun.open(folder) for folder in folders]
     files: Sequence[File] = [out] if isinstance(out, str | os.PathLike) else out
-    paths = [atomic.destination(file) for file in files]
+    paths = [atomic.own_destination(file, _OF_A_COMPARISON) for file in files]
     if len({run.kind for run in runs}) != 1:
         raise UsageError(
             "Give either evaluations or training runs. To score one, use forkgym eval."

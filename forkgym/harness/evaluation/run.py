@@ -101,6 +101,11 @@ async def run_evaluation(
     if summary["complete"]:
         tally.check()
     report.show(summary, console)
+    if done and summary["crashes"]:
+        console.say(
+            "A crash is the model's failure, and is not played again. If you have mended its "
+            "cause, give another --out."
+        )
     if seen := summary.get("tasks_trained_on"):
         log.warning("The model's run trained on %d of these %d tasks.", seen, len(tasks))
     return summary

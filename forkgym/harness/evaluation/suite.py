@@ -15,7 +15,7 @@ from forkgym.harness.config.values import Values, deep_merge
 from forkgym.harness.console import Console, mostly_cut_off
 from forkgym.harness.evaluation import report
 from forkgym.harness.evaluation.run import evaluate, prepare
-from forkgym.harness.metrics.with_errors import counting_errors
+from forkgym.harness.metrics.with_errors import with_lowest_reward
 from forkgym.harness.resolve import Evaluation
 from forkgym.harness.runs import atomic
 from forkgym.harness.runs.claim import claim
@@ -186,7 +186,8 @@ def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[object]]]:
     table: list[list[object]] = []
     for row in rows:
         note = _note(row)
-        estimates = [report.estimate(counting_errors(row), name) for name in names]
+        lowest = min(each.get("lowest_reward", 0) for each in rows if each["env"] == row["env"])
+        estimates = [report.estimate(with_lowest_reward(row, lowest), name) for name in names]
         table.append([row["env"], row["model"], *estimates, *map(row.get, counts), note])
     table.sort(key=lambda line: [row["env"] for row in rows].index(line[0]))
     return ["environment", "model", *(n.replace("_", " ") for n in names), *counts, ""], table

@@ -84,7 +84,7 @@ class Tally:
                 _count_cause(self._errors, error)
             elif episode.crash:
                 _count_cause(self._crashes, episode.crash)
-            elif episode.last.truncated:
+            if error is None and episode.last.truncated:
                 self._truncations[episode.last.reason] += 1
         crashed = {episode.last for episode in episodes if episode.crash}
         for turn in _played(tree):
@@ -127,8 +127,12 @@ class Tally:
             **{name: self._counts[name] for name in ("unplayed", "stragglers", "discarded_tokens")},
         }
 
-    def figures(self) -> dict[str, Any]:
-        """The counts and means so far, under the keys that a summary gives them."""
+    def figures(self, lowest_reward: float = 0.0) -> dict[str, Any]:
+        """The counts and means so far, under the keys that a summary gives them.
+
+        A lost episode earns at most `lowest_reward`, which for a breakdown is the whole run's.
+        """
+        self._with_errors.lowest_reward = min(self._with_errors.lowest_reward, lowest_reward)
         counts, means = self._counts, self._means
         # An environment that never says whether an episode succeeded has no rate, not one of 0.
         judged = counts["judged"] or not counts["terminated"]
@@ -136,6 +140,9 @@ class Tally:
         scores = ["mean_reward", *rates] if judged else ["mean_reward"]
         scored = self._scores({name: means[name] for name in scores})
         with_errors = self._scores({name: self._with_errors.mean(name) for name in scores})
+        for name, charge in self._with_errors.charges_by_part().items():
+            if name in with_errors["mean_rewards"]:
+                with_errors["mean_rewards"][name] += charge
         plain = ("mean_turns", "mean_tokens", "mean_tool_errors", "merged_turns")
         totals = ("tool_calls", "tool_errors", "sampled_tokens", "prompt_tokens")
         figures: dict[str, Any] = {
@@ -220,12 +227,15 @@ class Summary:
     def figures(self) -> dict[str, Any]:
         """The figures of all trees, with the breakdowns `by_env` and `by_tag` where they exist."""
 
+        whole = self.whole.figures()
+
         def each(tallies: dict[str, Tally]) -> dict[str, Any]:
-            return {name: tallies[name].figures() for name in sorted(tallies, key=_natural)}
+            names = sorted(tallies, key=_natural)
+            return {name: tallies[name].figures(whole["lowest_reward"]) for name in names}
 
         by_tag = {tag: each(tallies) for tag, tallies in self._tags.items() if tallies}
         parts = {"by_env": each(self._members), "by_tag": by_tag}
-        return self.whole.figures() | {name: part for name, part in parts.items() if part}
+        return whole | {name: part for name, part in parts.items() if part}
 
     def check(self) -> None:
         """Like `Tally.check`, but also raise if any one member of a mix has no score.

@@ -5,7 +5,7 @@ reward of any episode, or 0 if that is lower: where wrong answers are penalised,
 """
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +26,8 @@ class WithErrors:
         self._waiting: list[tuple[list[float], int]] = []
         """The rewards and the number of lost episodes, for each task that has lost any. They can be
         added only when the lowest reward is known."""
+        self._worst_parts: dict[str, float] = {}
+        self._episodes = 0
 
     def add(self, episodes: Sequence[Episode]) -> None:
         """Count the episodes of one task."""
@@ -33,6 +35,13 @@ class WithErrors:
         whole = [e for e in episodes if e.last.error is None and not e.crash]
         lost = len(episodes) - len(whole)
         rewards = [episode.reward for episode in whole]
+        self._episodes += len(episodes)
+        for episode in whole:
+            parts: Counter[str] = Counter()
+            for turn in episode.turns:
+                parts.update(turn.rewards)
+            for name, amount in parts.items():
+                self._worst_parts[name] = min(self._worst_parts.get(name, 0), amount)
         if lost:
             self._waiting.append((rewards, lost))
         else:
@@ -53,6 +62,11 @@ class WithErrors:
             mean.add(*rewards, *[self.lowest_reward] * lost)
         return mean
 
+    def charges_by_part(self) -> dict[str, float]:
+        """What the mean of each part of the reward falls by, if lost episodes get its worst."""
+        lost = sum(lost for _, lost in self._waiting)
+        return {name: worst * lost / self._episodes for name, worst in self._worst_parts.items()}
+
 
 def counting_errors(figures: Figures) -> dict[str, Any]:
     """A summary's figures, with each score replaced by the one that counts errors.
@@ -67,6 +81,16 @@ def counting_errors(figures: Figures) -> dict[str, Any]:
         result.update(replacements)
         if "estimates" in figures:
             result["estimates"] = figures["estimates"] | replacements["estimates"]
+    return result
+
+
+def with_lowest_reward(figures: Figures, lowest: float) -> dict[str, Any]:
+    """`counting_errors`, where a lost episode earns `lowest`, as is fair beside other runs."""
+    result = counting_errors(figures)
+    if "with_errors" in figures and lowest < figures["lowest_reward"]:
+        # The interval would need the tasks' own rewards.
+        estimate = {"value": _mean_reward(figures, lowest), "low": None, "high": None}
+        result["estimates"]["mean_reward"] = estimate
     return result
 
 

@@ -96,6 +96,17 @@ def destination(given: str | os.PathLike[str]) -> Path:
     return path
 
 
+def own_destination(given: str | os.PathLike[str], mark: bytes) -> Path:
+    """Like `destination`, but refuse an existing file that does not match the pattern `mark`.
+
+    So a command replaces its own earlier output, and nothing of the user's.
+    """
+    path = destination(given)
+    if size(path) and not re.search(mark, path.read_bytes()):
+        raise UsageError(f"{path} exists, and this command did not write it. Give another name.")
+    return path
+
+
 def size(path: Path) -> int:
     """A file's size in bytes, or 0 if it does not exist."""
     return path.stat().st_size if path.exists() else 0

@@ -18,6 +18,7 @@ import forkgym.envs
 from forkgym.core import imports
 from forkgym.core.task import digest
 from forkgym.harness.runs import function_source
+from forkgym.harness.runs.constants import set_from_outside
 from forkgym.harness.runs.hashes import code_hash
 from forkgym.harness.runs.live_objects import survey
 
@@ -93,6 +94,8 @@ class Code:
                     file,
                 )
                 hashes[_label(file)].add(difference)
+            if changed := set_from_outside(module, files):
+                hashes[_label(file)].add(digest(survey(changed).hashes))
         code = {name: digest(sorted(each)) for name, each in hashes.items()}
         code |= {name: digest(each) for name, each in found.hashes.items()}
         code |= self._installed()

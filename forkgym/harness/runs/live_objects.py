@@ -37,6 +37,8 @@ _SECRET = re.compile(
     r"(api_?key|password|(api|access|auth|client|hf)_(token|secret))$", re.IGNORECASE
 )
 """A key may be replaced while a run is stopped, and not even its hash is stored."""
+_TEMPORARY = re.compile(r"(?<=/tmp)[a-z0-9_]{8}\b")
+"""The random part of a name from `tempfile`, which differs in every run."""
 _MOST_DEPTH = 100  # deeper values wait their turn, since a large graph would overflow the stack
 _WRITTEN_IN_PYTHON = 1 << 9  # a bit of a class's `__flags__`
 
@@ -69,7 +71,7 @@ class Survey:
     def hash(self, value: Any) -> str:
         """A value's hash. Of a class or function it is that of the name; `hashes` gets the rest."""
         if isinstance(value, SCALARS):
-            return repr(value)
+            return _TEMPORARY.sub("", repr(value))
         if id(value) in self._seen:
             return self._seen[id(value)][1]
         # Its number stands for it within itself. It is kept, so that no other gets its id.

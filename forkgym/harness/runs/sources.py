@@ -27,9 +27,9 @@ from forkgym.harness.runs.live_objects import SCALARS
 
 Record = Mapping[str, Any]
 """The `[record]` table of a run's config."""
-_NAMES_A_PATH = re.compile(r"dir|folder|path|file")
+_NAMES_AN_INPUT = re.compile(r"expected|gold|reference|answer|label|truth|correct")
 _NAMES_AN_OUTPUT = re.compile(
-    r"(^|[._])(out|outputs?|logs?|cache|save|te?mp|scratch|work)(dir|file|path|[._]|$)"
+    r"(^|[._])(out|outputs?|logs?|cache|save|te?mp|scratch|work|transcript|trace)(dir|file|path|[._]|$)"
 )
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 _DIGITS_PER_FILE = 16
@@ -112,10 +112,9 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _input_path(key: str, value: object, config: RunConfig) -> Path | None:
     """The file or folder that an argument names, unless the run may be writing to it."""
-    if not isinstance(value, str | Path) or _NAMES_AN_OUTPUT.search(key):
+    if not isinstance(value, str | Path):
         return None
-    is_a_word = isinstance(value, str) and not re.search("[./]", value)
-    if is_a_word and not _NAMES_A_PATH.search(key):
+    if _NAMES_AN_OUTPUT.search(key) and not _NAMES_AN_INPUT.search(key):
         return None
     text = os.path.expanduser(value)
     if not (os.path.isfile(text) or os.path.isdir(text)):

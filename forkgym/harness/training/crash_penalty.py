@@ -49,6 +49,5 @@ def _charge(episode: Episode, peers: Sequence[Episode]) -> float:
 
 
 def _has_crashed(episode: Episode) -> bool:
-    has_hung = episode.last.reason == "timeout"
     agent_crashed_at_a_limit = "ended_by_refusal" in episode.last.details
-    return bool(episode.crash) or has_hung or agent_crashed_at_a_limit
+    return bool(episode.crash) or agent_crashed_at_a_limit

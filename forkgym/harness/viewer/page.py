@@ -41,7 +41,8 @@ def write_report(source: RunData, path: str, most: int) -> str:
 
     The report has all rows of the tables, and an even spread of at most `most` trees.
     """
-    if (file := atomic.destination(path)).suffix not in (".html", ".htm"):
+    file = atomic.own_destination(path, b"<title>forkgym</title>")
+    if file.suffix not in (".html", ".htm"):
         raise UsageError(f"A report's name must end in .html, unlike {path}.")
     tasks: dict[str, Any] = {}
     for name, index in source.indexes.items():

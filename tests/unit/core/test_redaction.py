@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from forkgym import EnvError, UsageError
+from forkgym import EnvError, Message, UsageError
 from forkgym.core import redaction
 from forkgym.core.errors import describe
-from forkgym.core.redaction import masked_pieces, remember_secrets, without_secrets
+from forkgym.core.redaction import masked_pieces, masked_result, remember_secrets, without_secrets
 from forkgym.harness.config.secret_settings import accept_secrets
 
 KEY = "9f3a1c7e5b2d8046"
@@ -94,3 +94,27 @@ def test_a_key_is_masked_across_tokens():
     remember_secrets({"api_key": KEY})
     pieces = ["Use", f" {KEY[:3]}", KEY[3:9], f"{KEY[9:]}.", ""]
     assert masked_pieces(pieces) == ["Use", " <secret>", "", ".", ""]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"headers": [["X-API-Key", "9f3a1c7e5b2d9f3a"]]},
+        {"api_key": {"value": "9f3a1c7e5b2d9f3a"}},
+        {"password": "correct horse 9f3a staple"},
+        {"dsn": "UID=sa;PWD=S3cr3t!9f3a"},
+        {"db": {"pass": "S3cr3t!9f3a"}},
+    ],
+)
+def test_a_key_in_a_pair_a_table_or_a_connection_string_is_hidden(settings):
+    assert "9f3a" not in str(without_secrets(settings))
+
+
+def test_settings_that_only_look_like_keys_are_kept():
+    settings = {"stop_token": "###STOP###", "s3_key": "data/2024q1/gold.json"}
+    assert without_secrets(settings) == settings
+
+
+def test_a_games_secret_reaches_the_model():
+    assert without_secrets({"secret": "7f3a9c1e5b2d77"}) == {"secret": "<secret>"}
+    assert masked_result(Message("tool", "7f3a9c1e5b2d77")).content == "7f3a9c1e5b2d77"

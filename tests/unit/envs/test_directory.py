@@ -19,6 +19,8 @@ TASK = {
         ("**Clara**", 1),
         ("Adam's manager is Ben, whose manager is Clara!", 1),
         ("Clara is two steps above Adam.", 1),
+        ("Adam is on the Clara team.", 1),
+        ("It isn't Clara", 0),
         ("", 0),
         ("Ben or Clara", 0),
         ("Clara, Ben", 0),

@@ -81,3 +81,8 @@ def test_the_calculator_is_a_source_only_for_what_it_makes_of_given_amounts():
 def test_a_customer_who_repeats_a_guess_is_no_source_for_it():
     talk = [Message("user", "I have 8"), Message("assistant", "9?"), Message("user", "Not 9")]
     assert without_echoes(talk) == ["i have 8", "not "]
+
+
+def test_a_share_is_no_list_and_a_duration_tells_nothing():
+    assert told("10", "Out of 12, 10 are available.")
+    assert not told("10", "I cannot tell. Your refund takes up to 10 business days.")

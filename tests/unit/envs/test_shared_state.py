@@ -1,9 +1,11 @@
 """Episodes and forks never see each other's changes."""
 
+import collections
 import threading
 from typing import ClassVar
 
 import gymnasium
+import pydantic
 import pytest
 
 import forkgym
@@ -116,3 +118,44 @@ def test_a_plain_gymnasium_environments_class_attribute_is_copied_too():
     make = env_factory(Plain, {})
     make().cart.append("nut")
     assert make().cart == []
+
+
+class Basket:
+    def __init__(self):
+        self.items = []
+
+
+class Order(pydantic.BaseModel):
+    items: list = []
+
+
+@pytest.mark.parametrize(
+    ("value", "items"),
+    [
+        (Basket(), lambda cart: cart.items),
+        (Order(), lambda cart: cart.items),
+        (([], []), lambda cart: cart[0]),
+    ],
+)
+def test_an_object_on_the_class_is_each_environments_own(value, items):
+    kind = type("Shopper", (forkgym.Env,), {"cart": value})
+    items(kind().cart).append(1)
+    assert items(kind().cart) == []
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "items"),
+    [
+        (Order, {"items": []}, lambda cart: cart.items),
+        (object, collections.defaultdict(list), lambda cart: cart["items"]),
+        (object, collections.deque(), lambda cart: cart),
+    ],
+)
+def test_a_record_among_the_arguments_is_each_environments_own(hint, value, items):
+    class Shopper(forkgym.Env):
+        def __init__(self, cart: hint):
+            self.cart = cart
+
+    make = env_factory(Shopper, {"cart": value})
+    items(make().cart).append(1)
+    assert not items(make().cart)

@@ -281,3 +281,27 @@ def test_a_cached_config_is_read_offline(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("cell", "value"), [("FALSE", False), ("", False), (" true", True)])
 def test_a_flag_in_a_table_is_read_as_written(cell, value):
     assert fields.flag(forkgym.Task(strict=cell), "strict") is value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (",question,answer\ntrain,a,1\ntest,b,2\n", "line 2: 'train' is in a first column"),
+        ("question,answer\n1+1,2\n2+2,4\nTotal,6\n", "line 4: the last row looks like a total"),
+    ],
+)
+def test_cells_that_would_be_lost_or_become_a_task_are_refused(text, message, tmp_path):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        read_tasks(tmp_path / "t.csv")
+
+
+def test_a_task_whose_cells_are_usual_names_is_no_header(tmp_path):
+    (tmp_path / "t.csv").write_text("message,intent,set\nHi,greeting,train\nHow?,question,test\n")
+    assert [row["message"] for row in read_tasks(tmp_path / "t.csv")] == ["Hi", "How?"]
+
+
+def test_rows_under_any_key_keep_their_files_split(tmp_path):
+    rows = '[{"question": "a"}, {"question": "b"}]'
+    (tmp_path / "t.json").write_text(f'{{"name": "quiz", "split": "test", "problems": {rows}}}')
+    assert read_tasks(tmp_path / "t.json") == [{"question": q, "split": "test"} for q in "ab"]

@@ -6,6 +6,8 @@ import pytest
 
 import forkgym
 from forkgym import UsageError
+from forkgym.harness.viewer.page import write_report
+from forkgym.harness.viewer.run_data import RunData
 from tests.support import kit
 from tests.support.envs import Counter, Sums
 
@@ -183,3 +185,18 @@ def test_validations_on_other_tasks_are_not_compared(letters):
         forkgym.train(**letters, steps=0, eval_data=[{"prompt": out}], out=out)
     with pytest.raises(UsageError, match="validated on different tasks"):
         forkgym.compare("a", "b")
+
+
+def test_a_comparison_and_a_report_replace_only_their_own_files():
+    scored("a", bool)
+    scored("b", bool)
+    for name in ("mine.json", "mine.html"):
+        Path(name).write_text("{}")
+    with pytest.raises(UsageError, match="did not write it"):
+        forkgym.compare("a", "b", out="mine.json", quiet=True)
+    with pytest.raises(UsageError, match="did not write it"):
+        write_report(RunData("a"), "mine.html", 1)
+    for _ in range(2):
+        forkgym.compare("a", "b", out="new.json", quiet=True)
+        write_report(RunData("a"), "new.html", 1)
+    assert Path("mine.json").read_text() == Path("mine.html").read_text() == "{}"

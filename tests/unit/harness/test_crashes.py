@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+import os
 import socket
 import urllib.request
 
@@ -14,6 +15,7 @@ from forkgym import ForkgymError
 from forkgym.agents import ScriptedPolicy
 from forkgym.algos import Flat
 from forkgym.envs.spaces import TextSpace
+from forkgym.harness.evaluation import suite
 from forkgym.harness.metrics.stats import summarize
 from forkgym.harness.runs.checkpoints import TrainState
 from forkgym.harness.training.crash_penalty import crashes_charged
@@ -184,3 +186,73 @@ def test_a_run_that_is_mostly_cut_off_says_so_before_any_score(capsys):
     forkgym.evaluate(env=Number, model=model, limit=3, sampling={"max_tokens": 1})
     said = capsys.readouterr().out
     assert said.index("were cut off, mainly by sampling.max_tokens") < said.index("reward")
+
+
+class Hanging(Number):
+    timeout = 0.2
+
+    async def respond(self, message):
+        if message.content == "hang":
+            await asyncio.sleep(60)
+        self.finish(message.content)
+
+
+def test_hanging_the_environment_meets_no_requirement_that_a_wrong_answer_misses():
+    summary = evaluate("3", "3", "4", "hang", env=Hanging, require=["mean_reward>0"])
+    assert (summary["crashes"], summary["truncated_by"]) == (1, {"timeout": 1})
+    assert summary["requirements"] == [{"rule": "mean_reward>0", "value": 0, "met": False}]
+
+
+def test_a_breakdown_and_a_part_are_charged_the_whole_runs_worst():
+    class InParts(Number):
+        def score(self, answer):
+            return {"success": answer == "3", "points": super().score(answer)}
+
+    said = {"easy": ["3", "4"], "hard": ["3", "no idea"]}
+    rows = [{"level": level, "say": say} for level in said for say in said[level]]
+    summary = forkgym.evaluate(env=InParts, data=rows, model=lambda task, _: task["say"])
+    assert summary["by_tag"]["level"]["hard"]["mean_reward_with_errors"] == 0
+    assert summary["with_errors"]["mean_rewards"] == {"points": 0}
+
+
+def test_a_suite_charges_a_crash_the_worst_reward_of_any_model():
+    rows = [summarize([one_tree("3", wrong)], 2).figures() for wrong in ("4", "no idea")]
+    _, table = suite._table([row | {"env": "e", "model": "m", "complete": True} for row in rows])
+    assert [line[3].split()[0] for line in table] == ["0.000", "0.000"]
+
+
+@pytest.mark.parametrize(
+    ("error", "argument", "errors"),
+    [
+        (ConnectionRefusedError(errno.ECONNREFUSED, "refused"), "bolts", 1),
+        (ConnectionRefusedError(errno.ECONNREFUSED, "refused"), "https://made.up/page", 0),
+        (ConnectionError("flaky on purpose"), "bolts", 0),
+    ],
+)
+def test_the_outage_of_a_tools_own_service_is_an_error(error, argument, errors):
+    class Asking(forkgym.ToolEnv):
+        def start(self, task):
+            return task["say"]
+
+        @forkgym.tool
+        def ask(self, what: str):
+            """Ask a service."""
+            raise error
+
+        def score(self, answer):
+            return 0
+
+    def model(task, messages):
+        return "Done." if messages[-1].role == "tool" else task["say"]
+
+    rows = [{"say": f"ask({argument!r})"}, {"say": "Done."}]
+    assert forkgym.evaluate(env=Asking, data=rows, model=model)["errors"] == errors
+
+
+def test_a_variable_that_is_not_set_is_no_crash():
+    class Unset(Number):
+        def score(self, answer):
+            return 1 if answer == "3" else os.environ["NO_SUCH_VARIABLE_IS_SET"]
+
+    summary = evaluate("3", "4", env=Unset)
+    assert (summary["errors"], summary["crashes"]) == (1, 0)

@@ -398,3 +398,43 @@ def test_a_finished_run_is_not_shown_as_that_of_an_edited_loss(letters, caplog):
     assert len(forkgym.compare("run", "other", quiet=True)["groups"]) == 2
     assert forkgym.train(**settings, steps=2, out="run")["steps"] == 2
     assert "keeps its 1 steps, although the algorithm's code" in caplog.text
+
+
+TOLERANT = """
+import forkgym
+
+SLACK = 0
+CALLS = 0
+
+class Quiz(forkgym.Env):
+    tolerance = 0
+
+    def start(self, task):
+        global CALLS
+        CALLS += 1
+        return "?"
+
+    def score(self, answer):
+        return float(self.tolerance + SLACK)
+"""
+
+
+@pytest.mark.parametrize("name", ["SLACK", "tolerance"])
+def test_a_constant_that_is_set_from_outside_is_noticed(name):
+    Path("tolerant.py").write_text(TOLERANT)
+    kind = load_object("tolerant.py:Quiz")
+    settings = {"env": kind, "model": "oracle", "limit": 1, "out": "run", "quiet": True}
+    kind.oracle = staticmethod(lambda *_: "1")
+    assert forkgym.evaluate(**settings) == forkgym.evaluate(**settings)
+    setattr(sys.modules[kind.__module__] if name == "SLACK" else kind, name, 1)
+    with pytest.raises(UsageError, match="the environment's code differs"):
+        forkgym.evaluate(**settings)
+
+
+@pytest.mark.parametrize(
+    ("key", "is_watched"), [("gold", True), ("expected_outputs", True), ("transcript_dir", False)]
+)
+def test_a_folder_is_watched_unless_it_is_named_like_an_output(key, is_watched):
+    Path("gold").mkdir()
+    config = EvalConfig(env="x", model="oracle", env_args={key: "gold"})
+    assert ("files" in sources.describe(config, [], {})) == is_watched

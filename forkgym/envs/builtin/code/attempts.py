@@ -1,5 +1,6 @@
 """Run one attempt at a problem against its tests."""
 
+import json
 import math
 import re
 import textwrap
@@ -16,6 +17,25 @@ from forkgym.envs.sandbox.base import Sandbox
 _SHOWN = 400
 """The most characters of a test, an error or an output that feedback quotes."""
 _DECIMAL = re.compile(r"[-+]?\d+\.\d+")
+_CHANGES_A_VALUE = re.compile(
+    r"\] *[-+*]?=(?!=)|\.(append|extend|insert|pop|remove|clear|update|add|sort|reverse)\("
+    r"|\bdel |\bis (?!(not )?(None|True|False))"
+)
+"""Matches a test that may tell a shared object from its copy."""
+_TOGETHER = """
+import io, json, os, random, sys
+job, names = json.load(sys.stdin), {"__name__": "solution"}
+sys.stdout = io.StringIO()
+for source in job["sources"]:
+    exec(source, names)
+random.seed(0)
+for number, test in enumerate(job["tests"]):
+    try:
+        exec(test, names)
+    except BaseException:
+        continue
+    os.write(1, b" %d " % number)
+"""
 
 
 @dataclass
@@ -54,6 +74,31 @@ async def run_calls(sandbox: Sandbox, task: Task, code: str, marks: Marks) -> No
     files = {"prompt.py": task["prefix"], "solution.py": code}
     if task["prefix"] and _is_body(code):
         files = {"solution.py": task["prefix"] + code}
+    await _run_apart(sandbox, task, files, marks)
+    passed = [number for number, failure in enumerate(marks.failures) if not failure]
+    may_count = marks.thorough or len(passed) == len(task["tests"])
+    if passed and may_count and any(map(_CHANGES_A_VALUE.search, task["tests"])):
+        await _confirm(sandbox, task, files, marks)
+
+
+async def _confirm(sandbox: Sandbox, task: Task, files: dict[str, str], marks: Marks) -> None:
+    """Fail the tests that do not also pass in the solution's own process.
+
+    Values are copied between the sandboxes, which would mend a bug such as `[[0] * n] * n`. The
+    solution can see the tests here, so this run only takes passes away, and only of hidden tests:
+    by failing visible ones, it could spell out what it has seen.
+    """
+    job = {"sources": [*files.values(), task["setup"]], "tests": task["tests"]}
+    result = await sandbox.arun(["python", "-c", _TOGETHER], stdin=json.dumps(job))
+    passed = result.stdout.split()
+    for number, failure in enumerate(marks.failures):
+        charged = number if number >= marks.visible else len(marks.failures) - 1
+        if not failure and str(number) not in passed and charged >= marks.visible:
+            marks.failures[charged] = "It fails in the solution's own process."
+
+
+async def _run_apart(sandbox: Sandbox, task: Task, files: dict[str, str], marks: Marks) -> None:
+    """Run the tests in one sandbox, and the solution's `files` in another."""
     job = {key: task[key] for key in ("prefix", "entry_points", "setup", "tests")}
     job["classes"] = sorted(defined_by("class", f"{task['solution']}\n{task['prompt']}"))
     loaded = False

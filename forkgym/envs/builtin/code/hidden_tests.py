@@ -121,6 +121,18 @@ async def grade(sandbox: Sandbox, project: Project, work: Folder, *, isolated: b
     return Verdict(share, first_failure, collected, failed, obstacle, refused)
 
 
+async def confirmed(sandbox: Sandbox, project: Project, work: Folder, isolated: Verdict) -> Verdict:
+    """Keep only those passes of an isolated run that also pass in one process.
+
+    Values are copied between the sandboxes, which would mend a bug such as `[[0] * n] * n`.
+    """
+    together = await grade(sandbox, project, work, isolated=False)
+    failed = together.failed | isolated.failed
+    share = 1 - len(failed) / len(_expected(project.hidden))
+    failure = isolated.failure or together.failure
+    return isolated._replace(share=share, failure=failure, failed=failed)
+
+
 def _file_and_name(test_id: str) -> tuple[str, str]:
     """The file and the function in a pytest id, such as `file.py::Class::function[case]`."""
     file = test_id.partition("::")[0]

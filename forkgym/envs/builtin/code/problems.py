@@ -1,6 +1,8 @@
 """Read programming problems in the layouts of HumanEval, MBPP, APPS and CodeContests."""
 
 import ast
+import builtins
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +18,7 @@ _SAMPLES = ("sample_io", "public_tests")
 _TESTS = ("tests", "test_list", "test", "input_output", "private_tests")
 _AS_LISTS = "def _lists(x): return [*map(_lists, x)] if isinstance(x, (list, tuple)) else x"
 
+_MOST_BLOCKS = 100
 _PYTHON_3 = 3
 """The number that CodeContests gives to this language."""
 
@@ -194,7 +197,7 @@ def attempt_in(reply: str, entry_points: Sequence[str]) -> str | None:
     an entry point or is a function's body; for a program, the last that reads its input. Failing
     that it is the last block of Python, or the last of all.
     """
-    blocks = _blocks(reply)
+    blocks = _without_excerpts(_blocks(reply))
     python = [block for block in blocks if block.language.startswith("py")]
     if entry_points:
         names = "|".join(map(re.escape, entry_points))
@@ -207,7 +210,45 @@ def attempt_in(reply: str, entry_points: Sequence[str]) -> str | None:
     may_be_python = [block for block in blocks if block.language[:2] in ("py", "")]
     solutions = [block for block in may_be_python if re.search(mark, block.code)]
     candidates = solutions or python or blocks
-    return candidates[-1].code if candidates else None
+    if not candidates:
+        return None
+    chosen = candidates[-1]
+    earlier = itertools.takewhile(lambda block: block is not chosen, may_be_python)
+    return _with_helpers(chosen.code, [block.code for block in earlier])
+
+
+def _without_excerpts(blocks: list["_Block"]) -> list["_Block"]:
+    """Drop the blocks that only quote some lines of an earlier one, as an explanation does."""
+    kept, earlier = [], set[str]()
+    for block in blocks[-_MOST_BLOCKS:]:
+        lines = "".join(f"\n{line.strip()}" for line in block.lines if line.strip()) + "\n"
+        is_excerpt = any(lines in whole and lines != whole for whole in earlier)
+        # A whole function may be a revision, with a wrong line taken off its end.
+        is_whole = _defines_only(block.code) and statements.defined_by("def", block.code)
+        if is_whole or not is_excerpt:
+            kept.append(block)
+            earlier.add(lines)
+    return kept
+
+
+def _with_helpers(code: str, earlier: list[str]) -> str:
+    """Put before a solution the earlier blocks that only define names which it lacks."""
+    for helpers in filter(_defines_only, reversed(earlier)):
+        if _compiles(code) and _lacking(code) & statements.defined(helpers):
+            code = helpers + code
+    return code
+
+
+def _lacking(code: str) -> set[str]:
+    """The names that code uses, and that neither it nor Python defines."""
+    nodes = ast.walk(statements.parse(code, ""))
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    return used - statements.defined(code) - {*dir(builtins)}
+
+
+def _defines_only(code: str) -> bool:
+    kinds = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
+    return _compiles(code) and all(isinstance(n, kinds) for n in statements.parse(code, "").body)
 
 
 class _Block(NamedTuple):

@@ -183,6 +183,8 @@ class Workspace(Benchmark, ToolEnv):
         work, isolated = self.files.folder, self.task["isolated"]
         verdict = await hidden_tests.grade(self.sandbox, self.project, work, isolated=isolated)
         await solvability.check(self.sandbox, self.task, self.project, work, verdict)
+        if isolated and (not verdict.failure or (self.partial_credit and verdict.share)):
+            verdict = await hidden_tests.confirmed(self.sandbox, self.project, work, verdict)
         share, failure = verdict.share, verdict.failure
         await self._save_diff()
         self.add_details(tests_passed=share, first_failure=failure)

@@ -13,7 +13,9 @@ _BRACE = re.compile(r"\\.|[{}]")
 _DEPTH_CHANGE = {"{": 1, "}": -1}
 # With words after it, #### starts a Markdown heading.
 _MARKER = re.compile(
-    r"^[ \t>*]*(?:####(?![^\n]*[a-z]{3})|A:)|\banswer\b[ *]*(?:is\b[ *]*:?|:|=|$)",
+    r"^[ \t>*]*(?:####(?![^\n]*[a-z]{3})|A:)"
+    r"|(?<!check the )(?<!verify the )(?<!check our )(?<!verify our )"
+    r"\banswer\b[ *]*(?:is\b[ *]*:?|:|=|$)",
     re.IGNORECASE | re.MULTILINE,
 )
 _DISPLAY = re.compile(r"(?:\\\[|\$\$)(?!\\\[)([^$]{1,1000}?)(?:\\\]|\$\$)")
@@ -23,6 +25,7 @@ _NUMBER = re.compile(
 _BETWEEN_BOXES = re.compile(
     r"(?:[\s,;$]|\\[][(),; ]|\\q?quad|\\text\{|\}|\band\b|\b[a-z](?:_\d)? ?=)*"
 )
+_OR_ANOTHER = re.compile(r"(?:[ $,]|\\\))*or +\$?(-?\d+)\$?(?=[.,]?(?: or | *$))", re.MULTILINE)
 _ENVIRONMENT = re.compile(r"\\(?:begin|end)\{\w+\*?\}")
 _WORD = re.compile(
     rf"(?<![\\\w])(?!(?:{NOT_WORDS}|{'|'.join(SCALES)})\b)[^\W\d_]{{2,}}(?:['\u2019]\w+)?\b"
@@ -70,7 +73,9 @@ def _value_in_sentence(line: str) -> str | None:
     if HEDGE.search(line.lower()):
         return None
     line = re.sub(r"(?i)\b(?:negative|minus) (?=[\d$\\])", "-", line)
-    line = line.rpartition("=")[2]
+    before, _, line = line.rpartition("=")
+    if re.search(r"\d, +\d+, +[a-z] *$", before):  # guesses, as in "16, 17, x = 18"
+        return None
     # Unwrap \text{...}, and let it, "a" and "I" separate values as longer words do.
     line = re.sub(r"\\text\w*\s*\{([^{}]*)\}|\ba(?= [a-z])|\bI\b", r" \1 word ", line)
     pieces = (piece.strip(" .,:;!?*`\"'") for piece in _WORD.split(line))
@@ -98,6 +103,9 @@ def boxes(text: str) -> list[list[str]]:
         if not continues_row:
             rows.append([])
         rows[-1].append(content)
+    # As in "\boxed{18} or 19". A unit after it, as in "or 1800 cents", makes it a conversion.
+    if rows and (other := _OR_ANOTHER.match(text, end)):
+        rows[-1].append(other[1])
     return rows
 
 

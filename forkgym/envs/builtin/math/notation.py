@@ -33,9 +33,18 @@ _BARE = re.compile(
     rf"(?:[^\W\d_]{{3,}}|[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|sq)(?:[ ./][^\W\d_]+)*)\.?\)?{_POWER}"
 )
 _LONGEST_WITH_UNITS = 200
+_GROUPED = re.compile(
+    r"(?P<name>(?:[A-Za-z] ?= ?)?)(?P<number>-?\d{1,3}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?:\.\d+)?)"
+)
 _REPEATING = re.compile(r"(\d{0,20})\.(\d{0,20}) ?\\(?:overline|bar) ?\{(\d{1,20})\}")
 _REWRITES = (
     (r"\\?\$|(?<!\\)\\[()\[\]]", ""),
+    (r"\\(?:mathbf|mathit|boldsymbol|bm) ?\{((?:[^{}]|\{[^{}]*\})*)\}", r"\1"),
+    (r"^(?:\s|\\[,;! ])+", ""),
+    (r"(?<=\d) ?\\q?quad ?(?=\d)", " "),
+    (r"^\\text\w* ?\{[A-Za-z ]+\} ?= ?", ""),  # a label, as in `\text{Total} = 18`
+    (r"(?<=\d) ?/ ?(\\(?:text\w*|mathrm) ?\{)(?=[A-Za-z]{2})", r" \1per "),  # as in `18/\text{day}`
+    (r"(\\(?:text\w*|mathrm) ?\{ ?[A-Za-z/]+)\^\{?[23]\}?(?=\}$)", r"\1"),  # a unit's power
     (r"\*\*\s*(-?\d+(?:\.\d+)?)", r"^{\1}"),
     (r"\*\*", "^"),
     (r"(?:(?<![\\a-z])sqrt|\u221a)\(([^()]*)\)", r"\\sqrt{\1}"),
@@ -56,8 +65,8 @@ def as_latex(text: str) -> str:
     text, scale = _without_units(text.strip())
     text = " ".join(re.sub(r"\\(?:text\w*|mbox|mathrm) ?\{([^{}]*)\}", r" \1", text).split())
     text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)  # a mixed number
-    if re.fullmatch(r"-?\d{1,3}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?:\.\d+)?", text):
-        text = re.sub(r"[^\d.-]", "", text)  # drop the separators of thousands
+    if grouped := _GROUPED.fullmatch(text):  # drop the separators of thousands
+        text = grouped["name"] + re.sub(r"[^\d.-]", "", grouped["number"])
     text = _REPEATING.sub(_as_fraction, text)
     text = re.sub(r"^(-?)0+(?=\d+$)", r"\1", text)  # drop leading zeros
     text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", text)  # as in 1e-5

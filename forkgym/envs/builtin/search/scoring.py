@@ -15,8 +15,9 @@ _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 _VERDICTS = ("yes", "no", "noanswer")
 _BULLET = re.compile(r"^\s*(?:[-*\u2022]|\d{1,3}[.)])\s+")
-_SIGNIFICANT = re.compile(r"(?<=[\w+])[+#]|(?<=\d)[./:](?=\d)|(?<![^\s($])[-.](?=\d)")
+_SIGNIFICANT = re.compile(r"(?<=[\w+])[+#]|(?<=\d)[-./:](?=\d)|(?<![^\s($])[-.](?=\d)")
 """Signs that change a name's meaning: C++ is not C, 1.5 is not 15, and -5 is not 5."""
+_DASHES = str.maketrans("\u2010\u2011\u2013\u2014\u2212", "-----")
 _TO_FULL_WIDTH = 0xFEE0
 """The distance from an ASCII sign to its full-width form, which `normal` does not remove."""
 _MAX_RUN = 8
@@ -72,12 +73,15 @@ def name_key(name: str) -> str:
 
     Signs that change a name's meaning are kept.
     """
-    name = re.sub("[\u2018\u2019\u201c\u201d]", "", unicodedata.normalize("NFKC", name)).strip()
-    return normal(with_signs_kept(name))
+    return normal(with_signs_kept(unicodedata.normalize("NFKC", name).strip()))
 
 
 def with_signs_kept(text: str) -> str:
-    """Rewrite the signs that change a text's meaning, so that `normal` does not remove them."""
+    """Rewrite the signs that change a text's meaning, so that `normal` does not remove them.
+
+    Emphasis and quotes of any kind are dropped, and all dashes become one.
+    """
+    text = re.sub("[*`\u2018\u2019\u201c\u201d\"']", "", text).translate(_DASHES)
     return _SIGNIFICANT.sub(lambda sign: chr(_TO_FULL_WIDTH + ord(sign[0])), text)
 
 

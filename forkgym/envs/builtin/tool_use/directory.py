@@ -135,7 +135,10 @@ class Directory(ToolEnv):
         it, and the question's subject may follow it. Any other name is a second guess.
         """
         answer = name.casefold()
-        if not said or answer not in (said[0], said[-1]) or {"or", "not"} & set(said):
+        if said and said[-1] in ("team", "city"):
+            said = said[:-1]
+        denials = {"or", "not", "t"}  # the last is what is left of "n't"
+        if not said or answer not in (said[0], said[-1]) or denials & set(said):
             return False
         chain = [subject.casefold() for _, subject in self.task.get("lookups", ())]
         position = said.index(answer)

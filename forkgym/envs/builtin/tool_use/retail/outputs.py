@@ -18,6 +18,7 @@ _MOST_RIVAL_SUMS = 5
 """The amounts near an output that the agent may work out. With more, it is trying every sum."""
 _MOST_NEW_NUMBERS = 50
 _LONGEST_CLAUSE = 200
+_DURATION = re.compile(r"\b\d{1,3} (?:business |working )?(?:days|minutes|weeks)\b")
 _REPLY_END = re.compile("\f")
 _CLAUSE_END = re.compile(r"(?:[.?!,;](?!\d)|[\n\f])[\s.?!,;]*")
 _LIST_MARKER = re.compile(r"^[#|\- ]*(?:[a-z]+ )?(\d{1,3}) ?[.):|](?= +\S)", re.MULTILINE)
@@ -102,7 +103,7 @@ def _could_be_taken_for(value: int, target: int) -> bool:
 def _tells_number(speech: str, output: str, wanted: Sequence[str]) -> bool:
     """Whether a number is stated at least once with no other number as its alternative."""
     right = {value for each in wanted for value in numbers_in(each)}
-    for choice in _choices(speech, NUMBER):
+    for choice in _choices(_DURATION.sub("", speech), NUMBER):
         values = set(map(cents, choice))
         if cents(output) in values and values <= right:
             return True
@@ -151,6 +152,8 @@ def _are_alternatives(speech: str, first: re.Match[str], second: re.Match[str]) 
     sentence or reply in turn (`It is 9. It is 10.`).
     """
     if first[0].startswith("$") != second[0].startswith("$"):
+        return False
+    if speech.endswith(" of ", 0, first.start()):  # as in "out of 12, 10 are available"
         return False
     between = speech[first.end() : second.start()]
     words = re.findall(r"\w+", between)
