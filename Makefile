@@ -40,7 +40,10 @@ test-long: install
 	$(BIN)/python -m compileall -q forkgym
 	$(PYTEST) -m 'long and not ($(BY_REQUEST))'
 
-test-all: test test-long test-slow test-peers test-vllm test-worlds
+# The first three tiers each use one process, so they run two at a time.
+test-all: install
+	$(MAKE) --jobs 2 test-vllm test-peers test-worlds
+	$(MAKE) test-slow test-long test
 
 test-slow: install
 	$(PYTEST) -m slow

@@ -41,12 +41,12 @@ class Tools(Directory):
 
     def __init__(self):
         super().__init__(train_tasks=TASKS, test_tasks=1)
+        self.worked_examples = self.worked_examples[:10]  # for a prompt of 520 tokens
 
     def load_tasks(self):
         # Without a validation split, some of the training tasks would be held out.
         splits = {"train": "train", "test": "validation"}
         return [task | {"split": splits[task["split"]]} for task in super().load_tasks()]
-        self.worked_examples = self.worked_examples[:10]  # for a prompt of 520 tokens
 
 
 class Search(forkgym.ToolEnv):

@@ -64,7 +64,8 @@ def _list_without_secrets(items: Sequence[Any], name: str) -> list[Any]:
     """A list may be a command line, in which a flag is the name of the word after it."""
     if len(items) == 2 and all(isinstance(item, str) for item in items):  # such as a header
         first, second = items
-        if re.fullmatch(r"[A-Za-z][\w-]*", first) and is_secret(first, second):
+        is_named = re.fullmatch(r"[A-Za-z][\w-]*", first) and is_secret(first, second)
+        if is_named and not any(secrets_in(second)):
             return [first, without_secrets(second, first)]
     cleaned, flag = [], ""
     for item in items:

@@ -264,8 +264,12 @@ def findings(env, status):
     return "\n".join(f"{f.check}: {f.text}" for f in report.findings if f.status == status)
 
 
+SLOWEST = ("forkgym/Workspace-v0", "forkgym/MiniWoB-v0")
+
+
 @pytest.mark.parametrize(
-    "id", [kit.slow(id) if "Workspace" in id or "WoB" in id else id for id in kit.built_in_ids()]
+    "id",
+    [kit.slow(*case.values) if case.values[0] in SLOWEST else case for case in kit.built_in_ids()],
 )
 def test_a_built_in_environment_passes(id):
     report = forkgym.check(id, env_args=kit.env_args(id), limit=2 - ("WoB" in id), quiet=True)

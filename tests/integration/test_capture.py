@@ -159,6 +159,7 @@ def test_each_sampled_token_is_trained_once_in_the_context_that_it_had(toy):
         assert tokenizer.decode(turn.full_context()) == whole
 
 
+@pytest.mark.long
 def test_timing_changes_no_draw(toy):
     def replies(out, concurrency):
         trees = train(toy, manager, out, concurrency=concurrency)[1]
@@ -179,6 +180,7 @@ async def agreeing(task, base_url):
     return float(right and (last.content or "").lower().endswith("yes."))
 
 
+@pytest.mark.long
 def test_training_raises_the_reward_and_the_run_is_evaluated_with_its_agent(toy):
     rows = [{"n": number} for number in range(320)]
     summary = train(toy, agreeing, steps=12, data=rows, validation={"tasks": 32, "every": 0})[0]

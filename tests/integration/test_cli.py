@@ -70,6 +70,7 @@ def test_a_dead_server():
     assert_refused(result, f"Cannot reach a server at {url}")
 
 
+@pytest.mark.long
 def test_a_prompt_over_the_context_can_be_mended_in_the_same_folder(letters):
     arguments = ("--env", letters["env"], "--model", letters["model"], "--out", "run")
     assert_refused(kit.cli("train", *arguments, "--set", "max_context=9"), "the context holds 9")
@@ -83,6 +84,7 @@ def test_when_every_episode_fails_the_status_is_1():
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.long
 def test_ctrl_c_and_kill_lose_nothing_that_was_saved(letters):
     del letters["quiet"]
     Path("c.toml").write_text(tomli_w.dumps(letters | {"growth": "tree", "checkpoint_every": 2}))

@@ -230,6 +230,7 @@ V = {"aa": 0.5, "ab": 0.5, "ba": 0, "bb": 0, "a": Q["a"] / 2, "b": Q["a"] / 2}
 FAST = {"gamma": GAMMA, "critic_lr": 0.01}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "credit",
     [
@@ -247,6 +248,7 @@ def test_a_critic_converges_to_the_true_values(credit):
     assert converged(credit, read, 60) == pytest.approx(V, abs=0.05)
 
 
+@pytest.mark.long
 def test_archer_converges_to_the_true_values_of_states_and_actions():
     async def read(turns, critic):
         found = {}
@@ -261,6 +263,7 @@ def test_archer_converges_to_the_true_values_of_states_and_actions():
         assert value == pytest.approx({"q": Q, "v": V}[kind][name], abs=0.06), (kind, name)
 
 
+@pytest.mark.long
 def test_a_bootstrapped_critic_learns_the_value_of_going_on():
     class Endless(Doors):
         """Say a or b."""
@@ -282,6 +285,7 @@ def test_a_bootstrapped_critic_learns_the_value_of_going_on():
     assert (value(), value(bootstrap=True)) == pytest.approx((0.75, 1), abs=0.08)
 
 
+@pytest.mark.long
 def test_the_judge_learns_which_actions_are_better_and_the_policy_never_sees_its_note():
     async def read(turns, judge):
         copies = {name: judge.informed(turn, "secret") for name, turn in turns.items()}

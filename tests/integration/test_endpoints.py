@@ -44,6 +44,7 @@ def test_a_fifth_of_requests_failing_changes_no_score():
     assert 0 < clean["pass^3"] < clean["success_rate"] < clean["pass@3"] and not clean["errors"]
 
 
+@pytest.mark.long
 def test_killed_at_random_points_it_ends_as_an_unbroken_run():
     rng, state = random.Random(0), {"left": 0}
 
@@ -152,7 +153,8 @@ def test_exit_statuses():
         return kit.cli("eval", *flags, *more).returncode
 
     with serve(lambda _, body: (400, "no") if "Say 0" in str(body) else chat("1")) as url:
-        assert status(url, "--require", "success_rate>=0.3", "--max-error-rate", 0.25) == 0
+        assert status(url, "--require", "success_rate>=0.25", "--max-error-rate", 0.25) == 0
+        assert status(url, "--require", "success_rate>=0.3") == 3  # a third, without the error
         assert status(url, "--require", "by_tag.level.1.mean_reward>0.5") == 3
         assert status(url, "--max-error-rate", 0.2) == 3
         assert status(url, "--max-cost", 0, "--set", "server={input_price=1,output_price=1}") == 1

@@ -75,6 +75,7 @@ def test_a_leaked_thread_changes_neither_the_exit_status_nor_the_exit_handlers()
     assert done.returncode == 3 and Path("tidied").exists()
 
 
+@pytest.mark.long
 def test_one_ctrl_c_ends_a_command_whose_event_loop_is_blocked():
     def hear_ctrl_c():
         signal.signal(signal.SIGINT, signal.default_int_handler)

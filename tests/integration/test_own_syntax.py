@@ -50,7 +50,7 @@ def test_it_is_taught_and_kept_but_never_imported_for_a_stranger(taught, monkeyp
     assert kit.tokenizer().decode(tree.roots[0].action_ids).startswith(CALL)
     forkgym.export("run", "model", "served", quiet=True)
     for model in ("run", "served"):
-        forkgym.evaluate(env=Reads, model=model, limit=1, out=f"{model}-scores", quiet=True)
+        forkgym.evaluate(env=Reads, model=model, split="train", limit=1, out=f"{model}-scores")
         (tree,) = forkgym.read_trees(f"{model}-scores")
         assert "ACTION name" in kit.tokenizer().decode(tree.roots[0].context_ids)
 

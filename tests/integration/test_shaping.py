@@ -190,6 +190,7 @@ RESUMED = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", RESUMED)
 def test_resuming_is_exact(toy, name):
     # One episode at a time, since batching changes a log-probability's last digits.

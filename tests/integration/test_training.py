@@ -18,6 +18,7 @@ from tests.support import kit
 from tests.support.stored_runs import assert_same_run, played, rows
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "settings",
     [
@@ -101,6 +102,7 @@ def test_a_users_own_parts_run_and_their_state_is_resumed(letters):
     assert rows("run/metrics.jsonl")[0]["episodes"] == 12
 
 
+@pytest.mark.long
 def test_the_best_checkpoint_is_kept_beside_the_latest(letters):
     def unlearn(batch):
         return (batch.advantages * batch.logprobs).mean()
@@ -243,7 +245,7 @@ def test_a_checkpoint_that_another_run_is_built_on_is_kept(letters):
     forkgym.train(**small | {"model": "full"}, steps=1, out="adapter")
     forkgym.train(**full, steps=3, out="full")
     assert checkpoints.steps(Path("full")) == [1, 3]
-    assert forkgym.evaluate(**letters | {"model": "adapter"}, limit=1)["errors"] == 0
+    assert forkgym.evaluate(**letters | {"model": "adapter"}, split="train")["errors"] == 0
     mode = Path("full/checkpoints/step-3/config.json").stat().st_mode
     assert Path("full/checkpoints/step-3/model.safetensors").stat().st_mode == mode
 

@@ -39,6 +39,7 @@ def steps(run):
     return [row["step"] for row in read_tasks(f"{run}/metrics.jsonl")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_it_gives_the_model_of_sft_and_then_train(small, lora_rank):
     small["learner"]["lora_rank"] = lora_rank
@@ -68,6 +69,7 @@ def test_no_held_out_task_is_imitated_and_evaluation_knows_which_were(small):
     assert {tree.task["n"] for tree in forkgym.read_trees("scores")} == held
 
 
+@pytest.mark.long
 def test_ctrl_c_in_the_warm_start_and_kills_in_both_phases_change_nothing(small):
     del small["quiet"]
     long = small | {"steps": 8, "checkpoint_every": 2, "warm_start": {"steps": 30, "lr": 1e-3}}

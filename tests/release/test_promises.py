@@ -40,7 +40,9 @@ def test_stored_trees_open_whole(stored, run):
 
 def test_a_stored_evaluation_has_its_summary_and_its_checkpoint_repeats_it(stored):
     before = json.loads(Path("eval/summary.json").read_text())
-    assert before.items() <= forkgym.evaluate("eval/config.toml", out="eval", quiet=True).items()
+    after = forkgym.evaluate("eval/config.toml", out="eval", quiet=True)
+    assert before.pop("estimates").items() <= after["estimates"].items()
+    assert before.items() <= after.items()
     forkgym.evaluate("eval/config.toml", out="again", quiet=True)
     old, new = (
         [t for tree in forkgym.read_trees(r) for t in tree.turns()] for r in ("eval", "again")

@@ -41,9 +41,9 @@ def write_report(source: RunData, path: str, most: int) -> str:
 
     The report has all rows of the tables, and an even spread of at most `most` trees.
     """
-    file = atomic.own_destination(path, b"<title>forkgym</title>")
-    if file.suffix not in (".html", ".htm"):
+    if not str(path).endswith((".html", ".htm")):
         raise UsageError(f"A report's name must end in .html, unlike {path}.")
+    file = atomic.own_destination(path, b"<title>forkgym</title>")
     tasks: dict[str, Any] = {}
     for name, index in source.indexes.items():
         found = index.rows()

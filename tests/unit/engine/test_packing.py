@@ -31,6 +31,7 @@ def test_packed_equals_plain_for_any_split(family, seed, device):
     assert_exact(model.to(device), seed, packs=True)
 
 
+@pytest.mark.long
 @given(
     seed=st.integers(0, 10**6),
     budget=st.integers(8, 150),

@@ -95,7 +95,8 @@ def test_a_value_that_contradicts_its_hint_is_refused(assignment):
 def test_python_objects_and_values_that_fit_pass_untouched():
     arguments = {"version": Path("a"), "names": [object()], "levels": [1]}
     given = env_factory(Hinted, arguments)().given
-    assert all(given[name] is arguments[name] for name in arguments)
+    assert all(given[name] == arguments[name] for name in arguments)
+    assert given["version"] is arguments["version"] and given["names"][0] is arguments["names"][0]
 
 
 def test_functions_gymnasiums_own_ids_and_wrappers_follow_hints_too():

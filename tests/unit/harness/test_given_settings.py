@@ -54,7 +54,7 @@ def test_a_command_without_a_config_takes_an_encoding():
 def trained(**settings):
     """The folder of a training run that has only its config and its held-out tasks."""
     config, _ = resolve.train_config(None, {"model": "m", **settings})
-    described = resume.describe_run(config, "train", [])
+    described = resume.describe_run(config, "train", [], [])
     run = Path("trained").absolute()
     run.mkdir()
     resume.write_config(run, described)
