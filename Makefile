@@ -40,10 +40,11 @@ test-long: install
 	$(BIN)/python -m compileall -q forkgym
 	$(PYTEST) -m 'long and not ($(BY_REQUEST))'
 
-# The first three tiers each use one process, so they run two at a time.
+# The quickest tiers come first, so that a failure shows early. The last three each use one
+# process, so they run two at a time.
 test-all: install
+	$(MAKE) test test-long test-slow
 	$(MAKE) --jobs 2 test-vllm test-peers test-worlds
-	$(MAKE) test-slow test-long test
 
 test-slow: install
 	$(PYTEST) -m slow

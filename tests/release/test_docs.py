@@ -51,7 +51,7 @@ def trains(kind):
 
 
 def answers(agent, request):
-    with serve(lambda *_: chat("It is 7")) as url:
+    with serve(lambda *_: chat("7.")) as url:
         rows = [{"question": "?", "answer": "7"}]
         return forkgym.evaluate(agent=agent, data=rows, model="m", base_url=url)["success_rate"]
 
