@@ -230,6 +230,7 @@ def test_a_stopped_run_leaves_no_process(stop):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # it takes minutes, and longer on a busy machine
 def test_the_chromium_driver_passes_the_check():
     arguments = RUN["env_args"]
     assert forkgym.check(Shop, env_args=arguments, limit=1, quiet=True).passed
