@@ -44,6 +44,8 @@ def cells(name, game, table, yardstick, turns):
 def fitted(name, recipe, game):
     if name == "passk":  # `paid` has rewards other than 0 and 1
         recipe = recipe | {"credit": recipe["credit"].model_copy(update={"outcome": "success"})}
+    if name == "search":  # the logarithm has another gradient on purpose
+        recipe = recipe | {"credit": recipe["credit"].model_copy(update={"objective": "return"})}
     return recipe | {"growth": RetryFailures()} if game == "retries" else recipe
 
 

@@ -120,7 +120,6 @@ class Branch:
             logprobs=[math.log(rollouts.chances[row][action])],
             top_logprobs=[rollouts.candidates[row]],
             message=_REPLY,
-            **self.place,
         )
 
     async def commit(self, turn):
@@ -133,6 +132,7 @@ class Branch:
         else:
             turn.next_state_key = rollouts.key(self.state, f"{turn.state_key}:{action}:")
             turn.observation = (Message("user", turn.next_state_key),)
+        vars(turn).update(self.place)
         self.last, self.place = self.tree.add(turn), {}
 
     async def save(self):

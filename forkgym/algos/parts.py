@@ -4,6 +4,7 @@ from typing import Any
 
 from forkgym.algos.credit.archer import ArCHer
 from forkgym.algos.credit.deepsearch import DeepSearch
+from forkgym.algos.credit.expectation import Expectation
 from forkgym.algos.credit.fr3e import FR3E
 from forkgym.algos.credit.gae import StepPO, TokenGAE
 from forkgym.algos.credit.gigpo import GiGPO
@@ -38,6 +39,7 @@ from forkgym.algos.growth.murphy import MURPHYGrowth
 from forkgym.algos.growth.open import OpenForks
 from forkgym.algos.growth.r3l import R3LGrowth
 from forkgym.algos.growth.rose import ROSEGrowth
+from forkgym.algos.growth.search import SearchGrowth
 from forkgym.algos.growth.t2po import T2POGrowth
 from forkgym.algos.growth.trace import TRACEGrowth
 from forkgym.algos.growth.tree import RandomForks
@@ -63,6 +65,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "flat": Flat,
         "dynamic": DynamicSampling,
         "open": OpenForks,
+        "search": SearchGrowth,
         "every_turn": EveryTurn,
         "tree": RandomForks,
         "treerl": TreeRLGrowth,
@@ -81,6 +84,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
     },
     "credit": {
         "graph": Graph,
+        "expectation": Expectation,
         "grpo": GRPO,
         "rloo": RLOO,
         "reinforce_pp": ReinforcePlusPlus,

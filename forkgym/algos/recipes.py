@@ -49,6 +49,7 @@ _MINIBATCHES = a.Passes(minibatches=4)
 CREDIT_RECIPES: dict[str, dict[str, Any]] = {
     "graph": _recipe(a.Flat(episodes=16), a.Graph()),
     "open": _recipe(a.OpenForks(), a.Graph()),
+    "search": _recipe(a.SearchGrowth(), a.Expectation()),
     "grpo": _recipe(a.Flat(), a.GRPO(), a.Clipped(aggregation="sequence_mean", kl_coef=0.04)),
     "dr_grpo": _recipe(a.Flat(), a.GRPO(divide_by_std=False), _CONSTANT),
     "rloo": _recipe(a.Flat(episodes=4), a.RLOO()),

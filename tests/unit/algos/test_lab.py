@@ -9,6 +9,7 @@ import pytest
 
 import forkgym
 from forkgym.agents import ScriptedPolicy
+from forkgym.algos.credit.expectation import Expectation
 from forkgym.algos.recipes import RECIPES
 from forkgym.harness.config.schema import TrainConfig
 from tests.support import kit
@@ -39,6 +40,13 @@ def test_the_default_recipe_points_the_right_way(game):
     recipe = DEFAULT | ({"growth": measure.RetryFailures()} if game == "retries" else {})
     cosine, _ = measure.estimate(recipe, Table(games.GAMES[game]), "seen", 30_000).figures()
     assert cosine > 0.98
+
+
+@pytest.mark.parametrize(("game", "keys"), [("slippery", "seen"), ("paid", "none")])
+def test_a_search_points_the_right_way_also_with_luck_or_a_full_beam(game, keys):
+    recipe = RECIPES["search"] | {"credit": Expectation(objective="return")}
+    cosine, _ = measure.estimate(recipe, Table(games.GAMES[game]), keys, 20_000).figures()
+    assert cosine > 0.99
 
 
 def test_a_key_that_forgets_what_was_revealed_misleads_it():
