@@ -1,8 +1,10 @@
 """A policy over token ids, for the built-in sampler and for vLLM."""
 
+import math
 from array import array
 from collections.abc import Sequence
 
+from forkgym.agents.rendering import encode_reply
 from forkgym.agents.rendering.renderer import Renderer
 from forkgym.agents.rendering.spans import call_spans
 from forkgym.agents.token_contexts import Contexts
@@ -34,6 +36,8 @@ class TokenPolicy:
                 )
             self.renderer.rendered(turn)
             compact(turn, ["context_ids"])  # now, so that the whole context is built from an array
+        if request.reply is not None:
+            return self._write(turn, request, limit)
         if request.forced:
             self._force(turn, request)
         context = self._contexts.of(turn)
@@ -66,6 +70,20 @@ class TokenPolicy:
         if not completion.stopped:
             turn.truncated, turn.reason = True, "context" if room < budget else "turn_tokens"
         compact(turn)
+        return turn
+
+    def _write(self, turn: Turn, request: Request, limit: int | None) -> Turn:
+        """Give a turn the request's own reply, or no message if the model could not have said it."""
+        assert request.reply is not None
+        context = turn.full_context()
+        reply = encode_reply.in_own_words(self.renderer, request.reply, request.tools)
+        ids = encode_reply.spell(self.renderer, context, reply, request.tools)
+        room = min(request.sampling.max_tokens, (limit or math.inf) - len(context))
+        if ids is None or len(ids) > room:
+            return turn
+        turn.action_ids, turn.spans = ids, [("forced", 0, len(ids))]
+        turn.logprobs, turn.versions = [None] * len(ids), [0] * len(ids)
+        turn.message = self.renderer.read(context, ids, request.tools)
         return turn
 
     def _stopped(self, begun: list[int], new: Completion, stops: Sequence[str]) -> Completion:

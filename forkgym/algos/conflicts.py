@@ -29,6 +29,20 @@ def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[st
         "{credit} trains on forks, and {growth} makes none": (
             "forks" in needs_of(credit) and not of_growth.forks
         ),
+        "{credit} reads the chances that a search marks, and {growth} marks none": (
+            "chances" in needs_of(credit)
+            and _is_ours(growth)
+            and not isinstance(growth, builtin.SearchGrowth)
+        ),
+        "{growth} plays no fair sample, so it needs the credit rule 'expectation' or 'best'": (
+            isinstance(growth, builtin.SearchGrowth)
+            and _is_ours(credit)
+            and not isinstance(credit, builtin.Expectation | builtin.Best)
+        ),
+        "the growth rule 'auto' and the credit rule 'auto' work only together. To change one part, "
+        "start from --algo graph or search": (
+            isinstance(growth, builtin.AutoGrowth) != isinstance(credit, builtin.AutoCredit)
+        ),
         "{growth} samples nothing, so {credit} has no rewards to compare. Use 'imitate'": (
             samples_nothing and _is_ours(credit) and not isinstance(credit, builtin.Imitate)
         ),

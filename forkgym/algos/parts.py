@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from forkgym.algos.auto import AutoCredit, AutoGrowth
 from forkgym.algos.credit.archer import ArCHer
 from forkgym.algos.credit.deepsearch import DeepSearch
 from forkgym.algos.credit.expectation import Expectation
@@ -35,6 +36,7 @@ from forkgym.algos.growth.dynamic import DynamicSampling
 from forkgym.algos.growth.every_turn import EveryTurn
 from forkgym.algos.growth.flat import Flat
 from forkgym.algos.growth.fr3e import FR3EGrowth
+from forkgym.algos.growth.guided import JumpStart
 from forkgym.algos.growth.murphy import MURPHYGrowth
 from forkgym.algos.growth.open import OpenForks
 from forkgym.algos.growth.r3l import R3LGrowth
@@ -66,6 +68,8 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "dynamic": DynamicSampling,
         "open": OpenForks,
         "search": SearchGrowth,
+        "auto": AutoGrowth,
+        "jump_start": JumpStart,
         "every_turn": EveryTurn,
         "tree": RandomForks,
         "treerl": TreeRLGrowth,
@@ -85,6 +89,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
     "credit": {
         "graph": Graph,
         "expectation": Expectation,
+        "auto": AutoCredit,
         "grpo": GRPO,
         "rloo": RLOO,
         "reinforce_pp": ReinforcePlusPlus,

@@ -8,6 +8,8 @@ from typing import Any
 from forkgym.algos import parts as a
 from forkgym.core.settings import Settings
 
+AUTO = "auto"
+"""The default recipe, which chooses by what the environment offers and how the model does."""
 SUPERVISED = ("sft", "rc_sft")
 """The recipes that train on demonstrations alone, and sample nothing."""
 
@@ -49,7 +51,7 @@ _MINIBATCHES = a.Passes(minibatches=4)
 CREDIT_RECIPES: dict[str, dict[str, Any]] = {
     "graph": _recipe(a.Flat(episodes=16), a.Graph()),
     "open": _recipe(a.OpenForks(), a.Graph()),
-    "search": _recipe(a.SearchGrowth(), a.Expectation()),
+    "search": _recipe(a.SearchGrowth(), a.Expectation(), None, _MINIBATCHES),
     "grpo": _recipe(a.Flat(), a.GRPO(), a.Clipped(aggregation="sequence_mean", kl_coef=0.04)),
     "dr_grpo": _recipe(a.Flat(), a.GRPO(divide_by_std=False), _CONSTANT),
     "rloo": _recipe(a.Flat(episodes=4), a.RLOO()),
@@ -82,7 +84,10 @@ CREDIT_RECIPES: dict[str, dict[str, Any]] = {
 """The recipes that stand out by their growth or credit rule, and need no model but the policy."""
 
 RECIPES: dict[str, dict[str, Any]] = {
+    AUTO: _recipe(a.AutoGrowth(), a.AutoCredit(), None, _MINIBATCHES),
     **CREDIT_RECIPES,
+    # With help where the policy fails alone.
+    "jump_start": _recipe(a.JumpStart(), a.GRPO()),
     # With a critic.
     "ppo": _recipe(a.Flat(episodes=1), a.TokenGAE()),
     "steppo": _recipe(

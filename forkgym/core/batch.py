@@ -39,6 +39,8 @@ class Path:
     """
     demonstration: bool = False
     """Whether the path is a demonstration to imitate, mixed into a batch of sampled paths."""
+    supervised: bool = False
+    """Whether the path is a target as it stands, so that it needs no ratio to earlier weights."""
 
     def __post_init__(self) -> None:
         lengths = [turn.action_length for turn in self.turns]

@@ -24,8 +24,12 @@ Need = Literal[
     # Of a growth rule or a shaper: good episodes to imitate, and failed ones too.
     "demonstrations",
     "failures",
-    # Of a credit rule: a growth rule that forks, and labels on the tokens of tool calls.
+    # Of a growth rule: the run's guide, and the run's store of earlier trees.
+    "guide",
+    "store",
+    # Of a credit rule: a growth rule that forks or searches, and labels on the tokens of calls.
     "forks",
+    "chances",
     "spans",
     # Of a loss or a shaper: the optional fields of `TokenBatch`, and `Logits.teacher`.
     "reference",
@@ -52,6 +56,9 @@ class GrowthContract:
     """The text that follows each task in validation, for a rule that trains with cues."""
     has_lone_episodes: bool
     """Whether its `episodes` is 1 and it does not fork, so that no episode has a rival."""
+    observe: Callable[[Sequence[Tree]], str | None] | None
+    """Takes each step's trees, in the run's own process, and may give a line to print. A rule whose
+    state changes only here can run on Ray's workers."""
 
     @classmethod
     def of(cls, growth: object) -> Self:
@@ -63,6 +70,7 @@ class GrowthContract:
             top_logprobs=int(_read(growth, "top_logprobs", Integral, "a whole number") or 0),
             cue=_read(growth, "cue", str, "text"),
             has_lone_episodes=getattr(growth, "episodes", None) == 1 and not forks,
+            observe=_method(growth, "observe"),
         )
 
 

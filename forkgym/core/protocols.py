@@ -6,7 +6,7 @@ attributes by which a part asks for more are in `contracts.py`.
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from forkgym.core.batch import Path, TokenBatch
 from forkgym.core.messages import Message
@@ -17,6 +17,9 @@ from forkgym.core.tree import Episode, Tree, Turn
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
+
+
+Source = Literal["guide", "schemas"]
 
 
 class Policy(Protocol):
@@ -107,6 +110,27 @@ class Branch(Protocol):
             UsageError: If the episode has ended, or the turn was sampled at another point.
         """
 
+    async def suggest(self, source: Source) -> list[Message]:
+        """Ask for replies that could come next, none of which is played yet.
+
+        Args:
+            source: `guide` is the run's guide, which gives at most one. `schemas` makes up a call
+                of each tool, with values that the policy chooses, and an answer.
+        """
+
+    async def take(self, reply: Message, source: str) -> Turn | None:
+        """Commit a given reply, written in the policy's own tokens.
+
+        Its tokens are labelled `forced`, and so carry no loss. No score counts its episode.
+
+        Args:
+            reply: What to say.
+            source: A word for where it comes from, which is stored as `marks["guided"]`.
+
+        Returns:
+            The turn, or None if the reply does not fit the budgets or the policy's call syntax.
+        """
+
     async def save(self) -> Node:
         """Keep this point for later branches. No other method forks the environment.
 
@@ -159,6 +183,22 @@ class Rollouts(Protocol):
 
     @property
     def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def has_guide(self) -> bool: ...
+
+    @property
+    def forks_cheaply(self) -> bool:
+        """Whether the environment forks by a copy, and not by a replay or not at all."""
+
+    async def repeats(self, root: Node, episode: Episode) -> bool:
+        """Whether an episode's replies lead to the same observations and rewards from a new reset.
+
+        No model is called, and nothing is added to the tree.
+        """
+
+    def stored(self, task: Task) -> list[Tree]:
+        """Copies of a task's earlier trees, for a rule that lists `store` in its `needs`."""
 
     def more_tasks(self, count: int) -> list[Task]:
         """Draw `count` further training tasks, beyond the step's batch."""

@@ -84,6 +84,8 @@ class Request:
     """A sibling turn, and how many of its action ids the reply starts with."""
     forced: str = ""
     """Text to put in the model's mouth, after the prefix."""
+    reply: Message | None = None
+    """A whole reply for the policy to write in its own tokens, in place of sampling one."""
     label_calls: bool = False
     """Whether to note in `Turn.spans` which tokens belong to tool calls."""
 

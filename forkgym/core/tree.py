@@ -27,6 +27,10 @@ UNFINISHED = "unfinished"
 """The key in `Turn.marks` of a summary or captured reply that was cut off but ended no episode."""
 ADVISED = "advised"
 """The `Turn.dropped` of an advised episode that was replaced by a copy without the advice."""
+GUIDED = "guided"
+"""The key in `Turn.marks` of a reply that the policy did not sample. Its value names the source."""
+REPLAYED = "replayed"
+"""The key in `Tree.meta` of a stored tree that is trained on again."""
 _TYPECODES = {"context_ids": "I", "action_ids": "I", "logprobs": "d", "versions": "I"}
 
 
@@ -117,6 +121,8 @@ class Turn:
     @property
     def is_fork(self) -> bool:
         """Whether the turn branches off another episode, rather than continuing or starting one."""
+        if GUIDED in self.marks:  # so that no score counts an episode that was helped
+            return True
         if self.parent is None and self.origin not in ("start", "continue"):
             return True
         return bool(self.reuses or (self.parent and self.rank))
@@ -234,6 +240,12 @@ def calls_made(turn: Turn) -> tuple[ToolCall, ...]:
     """
     made = turn.observation or (turn.kind == "captured" and UNFINISHED not in turn.marks)
     return turn.message.tool_calls if turn.message and made else ()
+
+
+def only_fails(turn: Turn) -> bool:
+    """Whether a turn made tool calls, and each of them came back as an error."""
+    results = [message for message in turn.observation if message.role == "tool"]
+    return bool(results) and all(message.is_error for message in results)
 
 
 def acts(turns: Iterable[Turn]) -> list[Turn]:

@@ -1,5 +1,6 @@
 """Merge and check settings. Later sources win: a trained run, a file, flags or arguments."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forkgym.algos.parts import PARTS
-from forkgym.algos.recipes import SUPERVISED
+from forkgym.algos.recipes import AUTO, SUPERVISED
 from forkgym.core.errors import UsageError
 from forkgym.core.model_folders import adapter_config
 from forkgym.core.settings import checked
@@ -17,13 +18,14 @@ from forkgym.harness.config.schema import NO_ENV, EvalConfig, TrainConfig
 from forkgym.harness.config.secret_settings import accept_secrets
 from forkgym.harness.config.values import File, Values, deep_merge
 from forkgym.harness.runs import checkpoints, inherited_settings, lineage
-from forkgym.harness.runs.folder import HELD_OUT_FILES
+from forkgym.harness.runs.folder import HELD_OUT_FILES, StoredRun
 from forkgym.harness.runs.former_budgets import with_former_budgets
 
 log = logging.getLogger(__name__)
 
 _OF_A_RECIPE = {*PARTS, "algo", "shaping", "teacher", "steps", "epochs", "tasks_per_step", "out"}
-_OF_A_RECIPE |= {"token_limit", "tokens_per_task", "staleness", "warm_start"}
+_OF_A_RECIPE |= {"token_limit", "tokens_per_task", "staleness", "warm_start", "guide", "replay"}
+_OF_A_RECIPE |= {"patience"}
 
 
 def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, LiveObjects]:
@@ -42,11 +44,26 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Li
     values, objects = gathered(stored, given)
     if values.get("base_url") or _starts_vllm(values):
         values.setdefault("backend", "vllm")
-    if values.get("algo") in SUPERVISED:
+    values.setdefault("algo", _default_recipe(values))
+    if values["algo"] in SUPERVISED:
         values = _supervised_defaults(values) | values
     values = with_model_found(with_model_found(values), "teacher")
     accept_secrets(values)
     return _with_adapters_shape(with_former_budgets(checked(TrainConfig, values))), objects
+
+
+def _default_recipe(values: Values) -> str:
+    """The recipe of a config that names none.
+
+    A run that is resumed keeps its own. Settings for parts, such as `growth.episodes`, are for
+    those of `graph`, since `auto` chooses its parts itself.
+    """
+    if isinstance(values.get("out"), str):
+        with contextlib.suppress(UsageError):  # there is no run yet, or resuming says what is wrong
+            if StoredRun.open(values["out"]).config.get("algo") == "graph":
+                return "graph"
+    changes_parts = ("growth", "credit", "loss", "schedule", "shaping", "teacher", "staleness")
+    return "graph" if any(map(values.get, changes_parts)) else AUTO
 
 
 def _supervised_defaults(values: Values) -> Values:

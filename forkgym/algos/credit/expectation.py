@@ -1,126 +1,98 @@
-"""Credit by the expected return under the replies' known probabilities, for a searched tree."""
+"""Credit for a searched tree, whose episodes are weighted by the chance that the policy plays them."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Literal
+import math
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+from pydantic import Field
 
 from forkgym.core.batch import Path
 from forkgym.core.settings import Settings
-from forkgym.core.tree import Tree, Turn
+from forkgym.core.tree import GUIDED, Episode, Tree, only_fails
 
-# The keys in `Turn.marks` that a search leaves.
 CHANCE = "chance"
-"""The probability of a reply, among those that were played at its state."""
-STATE = "state"
-"""A number that the turns of one depth share if they lead to the same state."""
-BOOST = "boost"
-"""For how many states like its own a turn stands, where others were left outside the beam."""
+"""The key in `Turn.marks` of the last turn of an episode that a search has found.
 
-_LEAST_SUCCESS = 0.01
-"""The chance of success below which a task's weight grows no further."""
+Its value estimates the chance that the policy plays that episode, or one that was merged with it.
+"""
 
 
 class Expectation(Settings):
-    """Computes the policy gradient on the tree as if it were the whole environment.
+    """Computes a policy gradient from a search's episodes and their chances."""
 
-    A reply's advantage is its expected return less that of its state, and its weight is the chance
-    that the policy reaches that state and gives that reply. In a tree without a search's marks,
-    siblings count as equally likely.
-    """
+    needs: ClassVar[tuple[str, ...]] = ("chances",)
 
-    objective: Literal["return", "log"] = "log"
-    """`return` raises the expected return. `log` raises its logarithm, counted from the task's
-    worst episode, so that a task which is seldom solved weighs as much as one that often is."""
+    objective: Literal["log", "return"] = "log"
+    """`log` raises the logarithm of the chance of the best return that was found. Its gradient is
+    that of imitating the best episodes, in proportion to their chances, so a task that is seldom
+    solved weighs as much as one that often is. `return` raises the expected return."""
+    least_share: float = Field(0.25, ge=0, le=1)
+    """Under `log`, an episode is left out if its chance is under this share of the likeliest's."""
+    known: float = Field(0.9, gt=0, le=1)
+    """Under `log`, an episode is left out if the policy gives it at least this probability. Its
+    gradient is then near 0, and would cost as much to compute as any other."""
 
     def __call__(self, trees: Sequence[Tree]) -> list[Path]:
-        return [path for group, tree in enumerate(trees) for path in self._paths(tree, group)]
-
-    def _paths(self, tree: Tree, group: int) -> list[Path]:
-        model = _Model(tree)
-        if None not in model.values:
-            return []
-        scale = 1.0 if self.objective == "return" else _log_scale(tree, model.values[None])
+        credit = self._log_of_best if self.objective == "log" else _expected_return
         paths = []
-        for turn, weight in model.weights().items():
-            # Rounded, or Adam would blow the rounding error of equal values up to a full step.
-            advantage = round(model.worths[turn] - model.values[turn.parent], 10)
-            if turn.message is not None:
-                paths.append(Path.per_turn([turn], [scale * advantage], weight=weight, group=group))
+        for group, tree in enumerate(trees):
+            if episodes := [e for e in tree.kept() if CHANCE in e.last.marks]:
+                paths += credit(episodes, group)
         return paths
 
-
-def _log_scale(tree: Tree, value: float) -> float:
-    """The slope of the logarithm at a task's expected return, counted from its worst episode."""
-    rewards = [episode.reward for episode in tree.kept()]
-    spread = max(rewards) - min(rewards)
-    if not spread:
-        return 1.0  # ways that merged may still differ in what they earned before
-    return 1 / max(value - min(rewards), _LEAST_SUCCESS * spread)
-
-
-class _Model:
-    """A tree as a Markov chain, in which a state is named by the turn that it was searched from."""
-
-    def __init__(self, tree: Tree) -> None:
-        self.levels = _levels(tree)
-        self.worths: dict[Turn, float] = {}
-        """Each turn's reward and all that is expected after it."""
-        self.values: dict[Turn | None, float] = {}
-        """The expected return from the state after a turn, or from the root."""
-        self.chances: dict[Turn, float] = {}
-        for level in reversed(self.levels):
-            self._find_worths(level)
-            self._find_values(level)
-
-    def _find_worths(self, level: list[Turn]) -> None:
-        followed = {_state_after(turn): turn for turn in level if turn in self.values}
-        # A state outside the beam is taken to be like the others, and those in it make up the rest.
-        usual = sum(self.values[turn] for turn in followed.values()) / max(1, len(followed))
-        for turn in level:
-            if turn.done:
-                self.worths[turn] = turn.reward
-            elif (searched := followed.get(_state_after(turn))) is not None:
-                surplus = self.values[searched] - usual
-                self.worths[turn] = turn.reward + usual + searched.marks.get(BOOST, 1.0) * surplus
-            elif followed and STATE in turn.marks:
-                self.worths[turn] = turn.reward + usual
-
-    def _find_values(self, level: list[Turn]) -> None:
-        siblings: defaultdict[Turn | None, list[Turn]] = defaultdict(list)
-        for turn in level:
-            if turn in self.worths:
-                siblings[turn.parent].append(turn)
-        for parent, turns in siblings.items():
-            total = sum(turn.marks.get(CHANCE, 1.0) for turn in turns)
-            self.chances |= {turn: turn.marks.get(CHANCE, 1.0) / total for turn in turns}
-            self.values[parent] = sum(self.chances[turn] * self.worths[turn] for turn in turns)
-
-    def weights(self) -> dict[Turn, float]:
-        """For each turn whose worth is known, the chance that an episode takes it."""
-        weights: dict[Turn, float] = {}
-        masses: dict[Turn | None, float] = {None: 1.0}
-        for level in self.levels:
-            arriving: defaultdict[Hashable, float] = defaultdict(float)
-            for turn in level:
-                if turn in self.chances and masses.get(turn.parent):
-                    weights[turn] = masses[turn.parent] * self.chances[turn]
-                    arriving[_state_after(turn)] += weights[turn]
-            masses = {
-                turn: arriving[_state_after(turn)] * turn.marks.get(BOOST, 1.0) for turn in level
-            }
-        return weights
+    def _log_of_best(self, episodes: list[Episode], group: int) -> list[Path]:
+        best = _worth_imitating(episodes)
+        if not best:
+            return []
+        least = self.least_share * max(map(_chance, best))
+        best = [episode for episode in best if _chance(episode) >= least]
+        total = sum(map(_chance, best))
+        return [
+            imitated(episode, _chance(episode) / total, group)
+            for episode in best
+            if _probability(episode) < self.known
+        ]
 
 
-def _levels(tree: Tree) -> list[list[Turn]]:
-    """The turns at each depth, without reflections, errors, and all that was dropped."""
-    levels = []
-    level = [turn for turn in tree.roots if turn.kind != "reflection"]
-    while level := [turn for turn in level if turn.error is None and not turn.dropped]:
-        levels.append(level)
-        level = [child for turn in level for child in turn.children]
-    return levels
+def imitated(episode: Episode, weight: float, group: int) -> Path:
+    """A path that imitates an episode, but for the turns in which every call failed."""
+    path = Path.per_turn(episode.turns, [1.0] * len(episode.turns), weight=weight, group=group)
+    path.supervised = True
+    for number, turn in enumerate(episode.turns):
+        if only_fails(turn):
+            path.counts[number] = [False] * turn.action_length
+    return path
 
 
-def _state_after(turn: Turn) -> Hashable:
-    state: Hashable = turn.marks.get(STATE, turn)
-    return state
+def _expected_return(episodes: list[Episode], group: int) -> list[Path]:
+    mean = sum(_chance(e) * e.reward for e in episodes) / sum(map(_chance, episodes))
+    paths = []
+    for episode in episodes:
+        # Rounded, or Adam would blow the rounding error of equal values up to a full step.
+        advantages = [round(episode.reward - mean, 10)] * len(episode.turns)
+        paths.append(Path.per_turn(episode.turns, advantages, weight=_chance(episode), group=group))
+    return paths
+
+
+def _worth_imitating(episodes: list[Episode]) -> list[Episode]:
+    """The successes with the best return or, without any, the best of the partly right episodes.
+
+    Failures that earned nothing are never imitated, or a cost on calls would teach giving up.
+    """
+    candidates = [episode for episode in episodes if episode.solved]
+    if not candidates:
+        floor = max(0.0, min(episode.reward for episode in episodes))
+        candidates = [episode for episode in episodes if episode.reward > floor + 1e-9]
+    top = max((episode.reward for episode in candidates), default=0.0)
+    return [episode for episode in candidates if episode.reward > top - 1e-9]
+
+
+def _chance(episode: Episode) -> float:
+    return float(episode.last.marks[CHANCE])
+
+
+def _probability(episode: Episode) -> float:
+    """The probability that the sampler gave an episode's replies; 0 if it does not know them all."""
+    if any(GUIDED in turn.marks or None in turn.logprobs for turn in episode.turns):
+        return 0.0
+    return math.exp(sum(sum(filter(None, turn.logprobs)) for turn in episode.turns))

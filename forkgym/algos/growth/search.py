@@ -1,164 +1,290 @@
 """Search as growth: play each distinct reply once, and go on from each distinct state once."""
 
 import math
-import random
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from forkgym.algos.credit.expectation import BOOST, CHANCE, STATE
+from forkgym.algos.credit.expectation import CHANCE
+from forkgym.algos.growth import guided
 from forkgym.algos.growth.builder import PerTask, TreeBuilder
+from forkgym.algos.growth.draws import allotted, chances, effect_of
 from forkgym.core.concurrency import gather
-from forkgym.core.task import digest
-from forkgym.core.tree import Turn
+from forkgym.core.messages import Message
+from forkgym.core.tree import GUIDED, Episode, Turn, calls_made, only_fails
 
-
-@dataclass
-class _State:
-    """A state that the search has reached, with the chance that the policy gets there."""
-
-    turn: Turn | None
-    """The turn after which the search goes on from this state. `None` is the root."""
-    mass: float
+SEARCHED = "searched"
+"""The key in `Tree.meta` of a tree that a search grew."""
+_GROWTH = 4
+"""Each round draws this many times as many replies as the round before."""
+_AFTER_A_MISTAKE = 0.03
+"""The factor on a state's share of the draws, for each failed or repeated call on the way there."""
+_MADE_UP_CHANCE = 1e-3
+"""The chance that a made-up reply counts as having, so that the policy's own are preferred."""
+_MADE_UP_TURNS = 4
+_MADE_UP_STATES = 2
 
 
 class SearchGrowth(PerTask):
-    """Grows a tree one turn at a time, in which no reply and no state occurs twice.
+    """Plays one plain episode and, if it fails, searches for a success in ever wider rounds.
 
-    A flat group spends most of its episodes on the likeliest replies. Here each state's draws are
-    merged, and each distinct reply is marked with its probability, so a rare reply is followed as
-    far as a common one. The credit rule `expectation` reads these marks.
+    A flat group loses most of its episodes in their first turns, and plays the likeliest replies
+    many times. A round here goes one turn at a time, and shares all its draws among the states that
+    are still open, as sequential Monte Carlo does. Each episode that ends is marked with the chance
+    that the policy plays it, which the credit rule `expectation` reads.
 
-    A search is no fair sample of the policy. So plain episodes are also played, which count in the
-    run's metrics and are not trained on.
+    Only the plain episode is a fair sample of the policy, so it alone enters the run's scores.
     """
 
-    draws: int = Field(8, ge=2)
-    """The replies that are drawn at each state."""
-    beam: int = Field(4, ge=1)
-    """The most states that the search goes on from at each turn."""
-    reported: int = Field(1, ge=1)
-    """The plain episodes for each task."""
+    least_draws: int = Field(4, ge=1)
+    """The replies that the first round draws at each turn."""
+    most_draws: int = Field(64, ge=1)
+    """The replies that the widest round draws at each turn."""
+    distinct: int = Field(8, ge=1)
+    """No wider round starts once some turn has had this many different replies. Equal draws cost
+    little, so only a policy that repeats itself gets the widest rounds."""
+    until_solved: bool = True
+    """Whether to stop at the first success. Otherwise every task gets one round of `most_draws`."""
+    guided: bool = True
+    """Whether the run's guide, and calls made up from the tools' schemas, help where the policy
+    fails alone."""
+
+    @model_validator(mode="after")
+    def _widens(self) -> Self:
+        if self.least_draws > self.most_draws:
+            raise ValueError("least_draws must not be over most_draws")
+        return self
 
     async def grow(self, builder: TreeBuilder) -> None:
-        await gather([self._report(builder), self._search(builder)])
+        builder.tree.meta[SEARCHED] = True
+        plain = await builder.play(None, save=True)
+        if plain is None or plain.last.error:
+            return
+        search = Search(builder, stops_at_success=self.until_solved)
+        if not self.until_solved:
+            await search.round(self.most_draws)
+            return
+        search.take_in(plain)
+        if not search.is_solved:
+            await self._look_for_success(builder, search)
 
-    async def _report(self, builder: TreeBuilder) -> None:
-        for episode in await builder.start(self.reported, save=False):
-            episode.last.lineage()[0].dropped = "only reported"
+    async def _look_for_success(self, builder: TreeBuilder, search: "Search") -> None:
+        """Try the cheapest means first, and stop at the first that succeeds."""
+        if self.guided and await self._with_guide(builder, search):
+            return
+        draws = self.least_draws
+        while draws <= self.most_draws and search.most_distinct < self.distinct:
+            await search.round(draws)
+            if search.is_solved:
+                return
+            if self.guided and draws == self.least_draws and guided.lacks_the_form(builder.tree):
+                await search.round_of_made_up_replies()
+                if search.is_solved:
+                    return
+            draws *= _GROWTH
 
-    async def _search(self, builder: TreeBuilder) -> None:
-        frontier = [_State(None, 1.0)]
+    async def _with_guide(self, builder: TreeBuilder, search: "Search") -> bool:
+        """Have the guide solve the task, and return whether that gave something to learn."""
+        shown = await guided.play_guide(builder)
+        if shown is None:
+            return False
+        if guided.is_fit_to_imitate(shown, builder.tree):
+            for turn in shown.turns:
+                guided.make_trainable(turn)
+            shown.last.marks[CHANCE] = 1.0
+            return True
+        # Jump-Start: the policy takes over ever earlier, for as long as it still succeeds.
+        shown.last.dropped = GUIDED
+        earliest = None
+        for turn in reversed(shown.turns[:-1]):
+            later = Search(builder, start=turn)
+            await later.round(self.least_draws)
+            if not later.is_solved:
+                break
+            if earliest is not None:
+                earliest.forget()
+            earliest = later
+        return earliest is not None
+
+
+@dataclass(eq=False)
+class _State:
+    """A state that the search has gone on from."""
+
+    turn: Turn | None
+    """The turn after which it was saved. `None` is the root."""
+    draws: list[Turn] = field(default_factory=list)
+    """All replies that the policy has drawn here, equal ones included."""
+    played: dict[Hashable, Turn] = field(default_factory=dict)
+    """The one reply that was played for each effect."""
+
+
+class Search:
+    """One task's search. A round builds on the replies and states of the rounds before it."""
+
+    def __init__(
+        self, builder: TreeBuilder, *, start: Turn | None = None, stops_at_success: bool = True
+    ) -> None:
+        """`start` is the saved turn to search from, or None for the root."""
+        self.is_solved = False
+        self._builder = builder
+        self._start = _State(start)
+        self._stops_at_success = stops_at_success
+        self._states: dict[Hashable, _State] = {}
+        self._ends: list[Turn] = []
+
+    @property
+    def most_distinct(self) -> int:
+        """The number of different replies at the turn that has had the most."""
+        replies: defaultdict[int, set[Hashable]] = defaultdict(set)
+        for state in (self._start, *self._states.values()):
+            depth = len(state.turn.lineage()) if state.turn else 0
+            replies[depth].update((state, tuple(turn.action_ids)) for turn in state.draws)
+        return max(map(len, replies.values()))
+
+    def take_in(self, episode: Episode) -> None:
+        """Count the turns of an episode that was played from the start as draws of this search."""
+        state = self._start
+        for turn in episode.last.lineage():
+            state.draws.append(turn)
+            state.played[effect_of(turn)] = turn
+            if not turn.done:
+                state = self._states[_key(turn)] = _State(turn)
+        self._mark_end(episode.last, 1.0)
+
+    def forget(self) -> None:
+        """Take the marks off the episodes that this search has found, so that none is trained."""
+        while self._ends:
+            self._ends.pop().marks.pop(CHANCE)
+
+    async def round(self, draws: int) -> None:
+        """Go from the start to the episodes' ends, with `draws` new replies at each turn."""
+        self.forget()
+        frontier = {self._start: 1.0}
+        shares = {self._start: draws}
         while frontier:
-            drawn = await gather(self._draw(builder, state.turn) for state in frontier)
-            replies = [
-                (s, turn) for s, turns in zip(frontier, drawn, strict=True) for turn in turns
-            ]
-            played = await gather(_play(builder, turn) for _, turn in replies)
-            going_on = [
-                _State(turn, state.mass * turn.marks[CHANCE])
-                for (state, turn), is_going_on in zip(replies, played, strict=True)
-                if is_going_on
-            ]
-            frontier = _within_beam(_merged(going_on, builder.rng), self.beam, builder.rng)
+            await gather(self._draw(state, count) for state, count in shares.items() if count)
+            reached = self._follow(frontier)
+            if self.is_solved and self._stops_at_success:
+                return
+            frontier, shares = self._next_frontier(reached, draws)
 
-    async def _draw(self, builder: TreeBuilder, after: Turn | None) -> list[Turn]:
-        """Draw replies at a state, and return the distinct ones with their chances marked."""
-        node = builder.nodes[after]
-        async with builder.rollouts.branch(node, "search", tries=self.draws) as branch:
+    async def round_of_made_up_replies(self) -> None:
+        """Like `round`, with replies that are made up from the tools' schemas and not drawn."""
+        self.forget()
+        frontier = {self._start: 1.0}
+        shares = {self._start: 1}
+        for _ in range(_MADE_UP_TURNS):
+            await gather(self._make_up(state) for state, count in shares.items() if count)
+            reached = self._follow(frontier)
+            if self.is_solved:
+                return
+            frontier, shares = self._next_frontier(reached, _MADE_UP_STATES)
+
+    async def _draw(self, state: _State, count: int) -> None:
+        """Draw replies at a state, and play those whose effect is new there."""
+        node = self._builder.nodes[state.turn]
+        async with self._builder.rollouts.branch(node, "search", tries=count) as branch:
             if branch.done:
-                return []
-            draws = await gather(branch.sample() for _ in range(self.draws))
-        return _distinct(draws)
+                return
+            draws = await gather(branch.sample() for _ in range(count))
+        state.draws += draws
+        new: dict[Hashable, Turn] = {}
+        for turn in draws:
+            if effect_of(turn) not in state.played:
+                new.setdefault(effect_of(turn), turn)
+        await self._play_all(state, [*new.values()])
+
+    async def _make_up(self, state: _State) -> None:
+        node = self._builder.nodes[state.turn]
+        async with self._builder.rollouts.branch(node, "search") as branch:
+            replies = [] if branch.done else await branch.suggest("schemas")
+        new = [reply for reply in replies if effect_of(Turn(message=reply)) not in state.played]
+        await self._play_all(state, new)
+
+    async def _play_all(self, state: _State, replies: Sequence[Turn | Message]) -> None:
+        for turn in await gather(self._play(state, reply) for reply in replies):
+            if turn is not None:
+                state.played[effect_of(turn)] = turn
+
+    async def _play(self, state: _State, reply: Turn | Message) -> Turn | None:
+        """Play one reply in a fork of its own. Returns its turn, or None if it was not played."""
+        builder = self._builder
+        async with builder.rollouts.branch(builder.nodes[state.turn], "search") as branch:
+            if branch.done:
+                return None
+            if isinstance(reply, Turn):
+                turn = reply
+                await branch.commit(turn)
+            elif (taken := await branch.take(reply, "schemas")) is not None:
+                turn = taken
+                guided.make_trainable(turn)
+            else:
+                return None
+            if not branch.done:
+                builder.nodes[turn] = await branch.save()
+        return turn
+
+    def _follow(self, frontier: dict[_State, float]) -> dict[Turn, float]:
+        """Pass each state's mass on to its replies, and return those whose episodes go on."""
+        reached = {}
+        for state, mass in frontier.items():
+            known = chances(state.draws)
+            for effect, turn in state.played.items():
+                chance = mass * known.get(effect, _MADE_UP_CHANCE)
+                if turn.done:
+                    self._mark_end(turn, chance)
+                else:
+                    reached[turn] = chance
+        return reached
+
+    def _mark_end(self, turn: Turn, chance: float) -> None:
+        turn.marks[CHANCE] = chance
+        self._ends.append(turn)
+        self.is_solved |= turn.error is None and Episode.ending_at(turn).solved
+
+    def _next_frontier(
+        self, reached: dict[Turn, float], draws: int
+    ) -> tuple[dict[_State, float], dict[_State, int]]:
+        """Merge the turns that lead to one state, and share the draws among the states.
+
+        Returns the mass of each state that the search goes on from, and its number of draws.
+        """
+        rng = self._builder.rng
+        ways: defaultdict[Hashable, list[Turn]] = defaultdict(list)
+        for turn in reached:
+            ways[_key(turn)].append(turn)
+        states, masses = {}, {}
+        for key, turns in ways.items():
+            (followed,) = rng.choices(turns, [reached[turn] for turn in turns])
+            states[key] = self._states.get(key) or _State(followed)
+            masses[key] = sum(reached[turn] for turn in turns)
+        promise = [masses[key] * _AFTER_A_MISTAKE ** _mistakes(states[key].turn) for key in ways]
+        frontier, shares = {}, {}
+        for key, (count, expected) in zip(ways, allotted(promise, draws, rng), strict=True):
+            if key not in self._states:
+                if not count:
+                    continue
+                # A state that got a draw by chance stands for those like it that got none.
+                masses[key] /= min(1.0, expected)
+            state = self._states[key] = states[key]
+            frontier[state], shares[state] = masses[key], count
+        return frontier, shares
 
 
-def _distinct(draws: Sequence[Turn]) -> list[Turn]:
-    """One reply for each thing that the draws do, marked with the chance of doing that.
-
-    The first that was drawn stands for the others, since it is a fair sample of them.
-    """
-    chosen: dict[Hashable, Turn] = {}
-    weights: dict[Hashable, float] = {}
-    seen = set()
-    for turn in draws:
-        tokens = tuple(turn.action_ids)
-        effect = _calls_of(turn) or tokens
-        chosen.setdefault(effect, turn)
-        if None in turn.logprobs or not tokens:
-            weight = 1 / len(draws)
-        elif tokens in seen:
-            continue
-        else:
-            weight = _weight(math.exp(sum(filter(None, turn.logprobs))), len(draws))
-        seen.add(tokens)
-        weights[effect] = weights.get(effect, 0.0) + weight
-    total = sum(weights.values())
-    for effect, turn in chosen.items():
-        turn.marks[CHANCE] = weights[effect] / total
-    return [*chosen.values()]
+def _key(turn: Turn) -> Hashable:
+    """What two turns share if the episodes are alike after them: time, state and earnings."""
+    turns = turn.lineage()
+    return len(turns), turn.next_state_key, round(math.fsum(t.reward for t in turns), 9)
 
 
-def _calls_of(turn: Turn) -> str | None:
-    """A key for a reply's calls, by which long replies that never repeat are still merged."""
-    calls = turn.message.tool_calls if turn.message else ()
-    if turn.done or turn.kind != "action" or not calls or any(call.error for call in calls):
-        return None
-    return digest([(call.name, call.arguments) for call in calls])
-
-
-def _weight(probability: float, draws: int) -> float:
-    """A reply's probability over the chance that it is drawn at all (Horvitz and Thompson, 1952).
-
-    That is its probability for a likely reply, and one draw's share for a rare one.
-    """
-    if probability < 1e-12:
-        return 1 / draws
-    return probability / (1 - (1 - min(probability, 1.0)) ** draws)
-
-
-async def _play(builder: TreeBuilder, turn: Turn) -> bool:
-    """Play a drawn reply in a fork of its own, and return whether its episode goes on."""
-    async with builder.rollouts.branch(builder.nodes[turn.parent], "search") as branch:
-        if branch.done:
-            return False
-        await branch.commit(turn)
-        if branch.done:
-            return False
-        builder.nodes[turn] = await branch.save()
-        return True
-
-
-def _merged(reached: Sequence[_State], rng: random.Random) -> list[_State]:
-    """Merge the states that have one key. One way there is drawn by its mass, and is followed."""
-    by_key: dict[str, list[_State]] = {}
-    for state in reached:
-        assert state.turn is not None
-        by_key.setdefault(state.turn.next_state_key, []).append(state)
-    merged = []
-    for number, ways in enumerate(by_key.values()):
-        for way in ways:
-            assert way.turn is not None
-            way.turn.marks[STATE] = number
-        (followed,) = rng.choices(ways, [way.mass for way in ways])
-        merged.append(_State(followed.turn, sum(way.mass for way in ways)))
-    return merged
-
-
-def _within_beam(states: list[_State], beam: int, rng: random.Random) -> list[_State]:
-    """Keep at most `beam` states by priority sampling (Duffield, Lund and Thorup, 2007).
-
-    Likely states are always kept. An unlikely one is kept by chance, and then stands for those that
-    were not, which keeps the estimate unbiased where the likeliest alone would not.
-    """
-    if len(states) <= beam:
-        return states
-    priorities = [state.mass / (1 - rng.random()) for state in states]
-    threshold = sorted(priorities, reverse=True)[beam]
-    kept = []
-    for state, priority in zip(states, priorities, strict=True):
-        assert state.turn is not None
-        if priority > threshold:
-            state.turn.marks[BOOST] = max(1.0, threshold / state.mass)
-            kept.append(_State(state.turn, max(state.mass, threshold)))
-    return kept
+def _mistakes(turn: Turn | None) -> int:
+    """How many turns up to this one failed, or only repeated a call with the same result."""
+    turns = turn.lineage() if turn else []
+    worked = [each for each in turns if calls_made(each) and not only_fails(each)]
+    outcomes = Counter((effect_of(t), tuple(m.content for m in t.observation)) for t in worked)
+    repeats = outcomes.total() - len(outcomes)
+    return min(repeats + sum(map(only_fails, turns)), 8)  # capped, so that no weight rounds to 0

@@ -26,8 +26,11 @@ class Passes(Settings):
         ]
         if len(parts) * self.epochs < 2:
             return learner.update(paths, loss)
+        if all(path.supervised for path in paths):  # no ratio, and so no pass for `old`
+            steps = enumerate(parts * self.epochs)
+            return combined(learner.update(part, loss, moved=done > 0) for done, part in steps)
         # Score each minibatch by itself, so that it is packed as in its update. In bfloat16,
         # another packing would round differently, and could push a ratio past a clip bound.
         olds = [learner.score([t for path in part for t in path.turns], loss) for part in parts]
-        steps = [*zip(parts, olds, strict=True)] * self.epochs
-        return combined(learner.update(part, loss, old) for part, old in steps)
+        scored = [*zip(parts, olds, strict=True)] * self.epochs
+        return combined(learner.update(part, loss, old) for part, old in scored)

@@ -107,6 +107,11 @@ def _demonstrations(value: Any, home: Path) -> Any:
     return [each if each == "oracle" else _path(_as_text(each), home) for each in sources]
 
 
+def _guide_source(value: Any, home: Path) -> Any:
+    """Anchor a file or a run folder. The words that name other guides stay as they are."""
+    return value if value in ("auto", "oracle", "none") else _path(_as_text(value), home)
+
+
 def _part(value: Any, home: Path) -> Any:
     """Anchor a part's section. A bare name is short for a section with only that name."""
     section = {"name": value} if isinstance(value, str) else value
@@ -168,6 +173,7 @@ _PATHS: dict[str, Anchor] = {
     "model": _model,
     "teacher": _model,
     "demonstrations": _demonstrations,
+    "guide": _table({"source": _guide_source}),
     "chat": _table({"template": _path, "syntax": _code}),
     "vllm": _table({"weight_sync": _code}),
     "shaping": _shaping,

@@ -10,6 +10,7 @@ from forkgym.core.llm_client.settings import ServerSettings
 from forkgym.core.sampling import Sampling
 from forkgym.core.settings import Settings, check_url
 from forkgym.engine.settings import Compute, Learning
+from forkgym.envs.chat_model import ChatModel
 
 MIX = "mix"
 """The `env` of a run that has several."""
@@ -249,6 +250,34 @@ class Validation(Settings):
     """Steps between validations; 0 is only before and after."""
     temperature: float | None = Field(None, ge=0)
     """The sampling temperature; by default the one used in training."""
+    end_on_best: bool = False
+    """If the last validation is clearly below the best, make the best checkpoint the run's model."""
+
+
+class Guiding(Settings):
+    """The guide, which the recipes `auto`, `search` and `jump_start` use where the model fails."""
+
+    source: str = Field("auto", min_length=1)
+    """`oracle`, a run's folder or a file of trees, or `none`. `auto` is the oracle, if any."""
+    endpoint: ChatModel | None = None
+    """A stronger model, in place of `source`."""
+
+    @model_validator(mode="after")
+    def _is_one_guide(self) -> Self:
+        if self.endpoint and self.source != "auto":
+            raise ValueError("Give source or endpoint, not both")
+        return self
+
+
+class Replay(Settings):
+    """The store of a run's latest trees, and how many of them are trained on again."""
+
+    trees: int = Field(0, ge=0)
+    """Stored trees that join each step's new ones."""
+    size: int = Field(128, ge=1)
+    """The most trees in the store."""
+    megabytes: float = Field(64, gt=0)
+    """The most that the store may add to a checkpoint."""
 
 
 class WarmStart(Settings):
@@ -291,6 +320,7 @@ class TrainConfig(RunConfig):
     """The settings of a training run, whether reinforcement learning or supervised."""
 
     algo: str = "graph"
+    """The recipe. `resolve` makes it `auto` where neither it nor any of its parts is set."""
     steps: int = Field(20, ge=0)
     epochs: float | None = Field(None, gt=0)
     """In place of `steps`: passes over the tasks or, in a supervised run, the demonstrations."""
@@ -304,6 +334,8 @@ class TrainConfig(RunConfig):
     """Seconds after which no new step starts. The run is then validated and saved as usual."""
     token_limit: int | None = Field(None, ge=1)
     """Sampled tokens, over all of the run's steps, after which no new step starts."""
+    patience: int = Field(0, ge=0)
+    """Stop after this many steps in a row that had nothing to teach. 0 never stops."""
     checkpoint_every: int | None = Field(None, ge=1)
     """Steps between checkpoints; by default 1 for LoRA and 10 for full weights."""
     keep_checkpoints: int = Field(2, ge=1)
@@ -322,6 +354,8 @@ class TrainConfig(RunConfig):
     """The reward that makes a played episode a good demonstration, in place of its success."""
     track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _ONE_OR_MORE] = ()
     """The trackers that get a copy of the metrics."""
+    guide: Guiding = Field(default_factory=Guiding)
+    replay: Replay = Field(default_factory=Replay)
     warm_start: WarmStart = Field(default_factory=WarmStart)
     learner: Learning = Field(default_factory=Learning)
     validation: Validation = Field(default_factory=Validation)

@@ -1,22 +1,24 @@
 """One episode in progress, and the saved points from which other episodes can fork."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forkgym.agents.memory import Memory, as_summary
+from forkgym.agents.schema_guide import made_up_replies
 from forkgym.core import protocols
 from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.llm_client import spending
 from forkgym.core.messages import Message, joined
 from forkgym.core.sampling import Request
 from forkgym.core.task import Task, derive_seed
-from forkgym.core.tree import Tree, Turn, acts, offered, stored
+from forkgym.core.tree import CUT_OFF, GUIDED, Episode, Tree, Turn, acts, offered, stored
 from forkgym.envs.driver import Driver, StepResult
 from forkgym.envs.forking import saving
 from forkgym.envs.forking.copying import AnyEnv
 from forkgym.envs.forking.seeds import reseed
 from forkgym.harness.config.schema import Budgets
+from forkgym.harness.rollout.guides import Guide
 from forkgym.harness.rollout.token_budget import TokenUsage
 
 Begin = Callable[[Task], Awaitable[tuple[AnyEnv, Task | None]]]
@@ -37,6 +39,7 @@ class RolloutContext:
     """Where the cost of paid calls is charged."""
     label_calls: bool
     """Whether turns note which of their tokens belong to tool calls."""
+    guide: Guide | None = None
     saved: list[saving.Saved[Any]] = field(default_factory=list)
     """The environments that were kept for forks. They are released when the batch ends."""
 
@@ -110,6 +113,7 @@ class Branch:
         advice: Sequence[Message] = (),
         forced: str = "",
         cue: str | None = None,
+        reply: Message | None = None,
     ) -> Turn:
         _, outcome = self._live()
         parent, budgets, memory = self.last, self._context.budgets, self._context.memory
@@ -125,8 +129,8 @@ class Branch:
             opening = () if parent else outcome.messages
             prompt = cued(joined(opening, advice), cue)
             asked = Turn(parent=parent, prompt=prompt, tools=outcome.tools)
-            # Advice and forced text are meant for an action, so a summary that is due waits.
-            if advice or forced:
+            # Advice and given text are meant for an action, so a summary that is due waits.
+            if advice or forced or reply:
                 memory.recall(asked)
             else:
                 memory.prepare(asked)
@@ -151,6 +155,7 @@ class Branch:
             max_context=budgets.max_context,
             prefix=prefix,
             forced=forced,
+            reply=reply,
             label_calls=self._context.label_calls,
         )
         turn = await self._ask(request)
@@ -163,6 +168,66 @@ class Branch:
             turn.marks["cue"] = cue
         turn.state_key = turn.next_state_key = memory.state_key(turn, outcome.state_key)
         return turn
+
+    async def suggest(self, source: protocols.Source) -> list[Message]:
+        _, outcome = self._live()
+        context, parent = self._context, self.last
+        self._samples += 1
+        request = Request(
+            task=self._start.tree.task,
+            parent=parent,
+            prompt=() if parent else outcome.messages,
+            tools=outcome.tools,
+            sampling=context.budgets.sampling,
+            seed=derive_seed(self._seed, "suggest", self._samples),
+            max_context=context.budgets.max_context,
+        )
+        if source == "schemas":
+            renderer = context.memory.renderer
+            return await made_up_replies(request, self._probe, renderer) if renderer else []
+        if context.guide is None:
+            return []
+        # A guide reads the whole episode, whatever the policy remembers of it.
+        said = parent.conversation() if parent else []
+        try:
+            reply = await context.guide(replace(request, earlier=said))
+        except PolicyError as error:
+            self._start.tree.meta["guide_error"] = str(error)
+            return []
+        return [reply] if reply else []
+
+    async def _probe(self, request: Request) -> Turn:
+        """Sample a turn that will never be played."""
+        turn = request.blank()
+        self._context.memory.recall(turn)
+        turn = await self._ask(replace(request, history=turn.history))
+        self.discarded_tokens += turn.sampled_tokens
+        return turn
+
+    async def take(self, reply: Message, source: str) -> Turn | None:
+        if self._context.memory.renderer is None:
+            raise UsageError("A given reply is written in tokens, which this policy does not give.")
+        turn = await self.sample(reply=reply)
+        if turn.message is None:
+            return None
+        turn.marks[GUIDED] = source
+        await self.commit(turn)
+        return turn
+
+    async def repeats(self, episode: Episode) -> bool:
+        """Step the environment with an episode's replies, and say whether all goes as it did."""
+        driver, _ = self._live()
+        for turn in acts(episode.turns):
+            assert turn.message is not None
+            if turn.reason in CUT_OFF and not turn.observation:
+                break  # the environment never saw this reply
+            outcome = await driver.step(turn.message)
+            now = (outcome.messages, outcome.reward, outcome.terminated)
+            if now != (turn.observation, turn.reward, turn.terminated):
+                return False
+            if outcome.truncated:
+                return turn is episode.last
+        return True
 
     def _cue_for(self, requested: str | None, sibling: Turn | None) -> str | None:
         """Only an episode's first turn has a cue. A fork inside a reply keeps its sibling's."""

@@ -22,6 +22,7 @@ from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import Episode, Tree, Turn, acts
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.rollout.branch import Begin, Branch, Node, RolloutContext
+from forkgym.harness.rollout.guides import Guide
 from forkgym.harness.rollout.token_budget import TokenBudget, TokenUsage
 from forkgym.harness.rollout.unadvised import copy_without_advice
 
@@ -51,6 +52,9 @@ class Rollouts:
         vocabulary: protocols.Vocabulary | None = None,
         spare_tasks: Callable[[int, int], list[Task]] | None = None,
         demonstrate: Callable[[int, bool, str | None], Awaitable[list[Tree]]] | None = None,
+        guide: Guide | None = None,
+        stored: Callable[[Task], list[Tree]] | None = None,
+        forks_cheaply: bool = False,
     ) -> None:
         self.policy = policy
         self.budgets = budgets
@@ -58,11 +62,15 @@ class Rollouts:
         self.account = account
         self.usage = usage or TokenUsage()
         self._context = RolloutContext(
-            begin, policy, budgets, self.memory, self.usage, account, label_calls
+            begin, policy, budgets, self.memory, self.usage, account, label_calls, guide
         )
+        self.has_guide = guide is not None
+        self.forks_cheaply = forks_cheaply
         self.settings = {"budgets": budgets, "seed": seed, "meta": meta}
         """The arguments from which a Ray worker makes an equal `Rollouts`."""
         self.settings |= {"tokens_per_task": tokens_per_task, "label_calls": label_calls}
+        self.settings |= {"forks_cheaply": forks_cheaply}
+        self._stored = stored
         self._agent = agent
         self._seed = seed
         self._meta = {"sampling": budgets.sampling.model_dump(mode="json"), **(meta or {})}
@@ -89,6 +97,23 @@ class Rollouts:
         if self._vocabulary is None:
             raise UsageError("The growth rule reads tokens, which this policy does not give.")
         return self._vocabulary
+
+    def stored(self, task: Task) -> list[Tree]:
+        if self._stored is None:
+            raise UsageError(
+                'To read earlier trees, a growth rule must list "store" in its `needs`.'
+            )
+        return self._stored(task)
+
+    async def repeats(self, root: protocols.Node, episode: Episode) -> bool:
+        assert isinstance(root, Node)
+        # In a tree of its own, and with a rank that no episode has, so that its luck is new.
+        apart = Node(Tree(root.tree.task, meta=dict(root.tree.meta)), None, root.seed)
+        async with self.branch(apart, rank=-1) as branch:
+            try:
+                return branch.done or await branch.repeats(episode)
+            except EnvError:
+                return True  # an outage is no sign of luck
 
     def more_tasks(self, count: int) -> list[Task]:
         if self._spare_tasks is None:

@@ -37,6 +37,10 @@ class TrainState(BaseModel):
     """How many `good` and `failed` demonstrations have been drawn."""
     skipped: int = 0
     """How many of the drawn demonstrations could not be used."""
+    idle_steps: int = 0
+    """How many of the latest steps in a row had nothing to teach."""
+    ends_on: int | None = None
+    """The earlier step whose checkpoint is the run's model, if the run has collapsed since."""
     sizes: dict[str, int] = Field(default_factory=dict)
     """The sizes of the files that the run appends to. Resuming cuts them back to these sizes."""
     parts: dict[str, Any] = Field(default_factory=dict)
@@ -74,7 +78,10 @@ def named_by(path: Path, run: Path) -> Path | None:
     """
     last = latest(run)
     if not _is_lost_link(path):
-        return last if run.samefile(path) else path.resolve()
+        if not run.samefile(path):
+            return path.resolve()
+        ends_on = read_state(last).ends_on if last else None
+        return last if ends_on is None else folder_of(run, ends_on)
     if last is None or path.name == "last":
         return last
     best = read_state(last).best

@@ -54,6 +54,7 @@ _HASHES = {
     "record.teacher_hash": "the teacher's files differ",
     "record.demonstrations_hash": "the demonstrations differ",
     "record.warm_start_hash": "the warm start's demonstrations differ",
+    "record.guide_hash": "the guide's episodes differ",
     "record.template_hash": "the chat template differs",
     "record.syntax_hash": "the call syntax's file differs",
 }
@@ -63,12 +64,12 @@ ADDRESSES = re.compile(r"(.*\.(judge|user)\.)?base_url")
 # They change where, how fast or how long a run goes, but not what it computes. Data files may
 # move, since their content is compared.
 MAY_CHANGE_ON_RESUME = re.compile(
-    r"(steps|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
+    r"(steps|patience|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
     r"|agent_timeout|(warm_start\.)?demonstrations|keep_checkpoints|track|by|max_cost|require"
     r"|max_error_rate|trust|split|(vllm|ray|holdout)\..*"
-    r"|validation\.every|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
+    r"|validation\.(every|end_on_best)|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
     r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
-    r"|.*\.(judge|user)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"
+    r"|.*\.(judge|user|endpoint)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"
 )
 
 
@@ -98,6 +99,9 @@ def describe_run(
     record["shaping_order"] = [label for label, own in values.get("shaping", {}).items() if own]
     if config.chat.template:
         record["template_hash"] = fingerprint(Path(config.chat.template))
+    if os.path.isabs(guide := values.get("guide", {}).get("source", "")):
+        trees = Path(guide) / "trees.jsonl" if os.path.isdir(guide) else Path(guide)
+        record["guide_hash"] = fingerprint(trees)
     if syntax_file.endswith(".py"):
         record["syntax_hash"] = fingerprint(Path(syntax_file))
     record["env_hash"] = "".join(map(fingerprint, [*env_files, *_named_code(values)]))

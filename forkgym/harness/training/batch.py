@@ -1,6 +1,6 @@
 """What one training step learns from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from forkgym.core.tree import Tree
 
@@ -19,3 +19,5 @@ class Batch:
     """How stale the trees are, in an asynchronous run."""
     ready_at: float
     """When sampling ended, on the clock of `time.monotonic`."""
+    replayed: list[Tree] = field(default_factory=list)
+    """Stored trees of earlier steps, which are trained on again and enter no score."""

@@ -15,6 +15,7 @@ from forkgym.algos.parts import (
     SHAPERS,
     part_name,
 )
+from forkgym.algos.recipes import AUTO
 from forkgym.core.contracts import CreditContract, LossContract, is_shaper
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.loading import load_object, located
@@ -48,7 +49,9 @@ def build(config: TrainConfig, objects: LiveObjects) -> tuple[Algorithm, TrainCo
             if not section:
                 continue
             section = {"name": next(iter(PARTS[kind]))} | section
-        if kind == "loss" and config.staleness:
+        # A search's finds are imitated, and so need no correction when they are replayed.
+        replays_advantages = config.replay.trees and config.algo not in (AUTO, "search")
+        if kind == "loss" and (config.staleness or replays_advantages):
             section = _decoupled(section, recipe["loss"])
         parts[kind], sections[kind] = _part(kind, section, recipe.get(kind), objects)
     shapers: dict[str, Any] = {}

@@ -9,12 +9,14 @@ from forkgym.core.task import derive_seed
 from forkgym.core.tree import Tree
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.metrics import stats
+from forkgym.harness.rollout.guides import Guide
 from forkgym.harness.rollout.rollouts import Rollouts
 from forkgym.harness.rollout.setup import agent_of
 from forkgym.harness.rollout.token_budget import TokenUsage
 from forkgym.harness.runs.checkpoints import TrainState
 from forkgym.harness.training.batch import Batch
 from forkgym.harness.training.demonstrations.sampler import DemonstrationSampler
+from forkgym.harness.training.episode_store import EpisodeStore
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
 from forkgym.harness.training.rollout_queue import RolloutQueue
@@ -28,11 +30,18 @@ class RolloutCollector:
     """Gives each step its batch. In an asynchronous run, later batches grow meanwhile."""
 
     def __init__(
-        self, plan: Plan, model: TrainedModel, state: TrainState, workers: "Workers | None"
+        self,
+        plan: Plan,
+        model: TrainedModel,
+        state: TrainState,
+        workers: "Workers | None",
+        guide: Guide | None,
+        store: EpisodeStore | None,
     ) -> None:
         """`workers` play the episodes on Ray. Without them, this process does."""
         config = plan.config
         self.workers = workers
+        self._guide, self._store = guide, store
         self._plan, self._algorithm, self._model, self._state = plan, plan.algorithm, model, state
         self._tasks = TaskSampler(plan)
         self._slots = asyncio.Semaphore(config.concurrency)
@@ -69,7 +78,9 @@ class RolloutCollector:
             tree.meta["step"] = step
         self._refuse_if_useless(trees)
         self._model.probe_with(trees)
-        return Batch(step, trees, demonstrations, metrics, ready_at=time.monotonic())
+        seed = derive_seed(self._plan.config.seed, step, "replay")
+        replayed = self._store.draw(seed) if self._store else []
+        return Batch(step, trees, demonstrations, metrics, time.monotonic(), replayed)
 
     def end_step(self, batch: Batch) -> dict[str, Any]:
         """Note in the run's state that the batch is used, and return the metrics of its making."""
@@ -116,6 +127,9 @@ class RolloutCollector:
             vocabulary=self._model.vocabulary,
             spare_tasks=partial(self._tasks.spare, spare_seed),
             demonstrate=self._demonstrations.draw if self._demonstrations else None,
+            guide=self._guide,
+            stored=self._store.of_task if self._store else None,
+            forks_cheaply=self._plan.taskset.fork_mode == "copy" and not config.agent,
         )
 
     def _refuse_if_useless(self, trees: list[Tree]) -> None:

@@ -7,10 +7,12 @@ from functools import partial
 from forkgym.algos.parts import (
     CPPO,
     SAO,
+    AutoGrowth,
     DCPOCredit,
     MixedOutcomes,
     Overlong,
     RewardConditioned,
+    SearchGrowth,
     SweetRL,
     T2POGrowth,
 )
@@ -18,6 +20,7 @@ from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Stateful
 from forkgym.core.task import Task
 from forkgym.harness.config.schema import NO_ENV, TrainConfig
+from forkgym.harness.rollout.guides import has_oracle
 from forkgym.harness.tasksets.privileged import privileged
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training.algorithm import Algorithm, part_names
@@ -65,6 +68,31 @@ def check_fit(
             )
 
 
+def with_guide_settled(
+    algorithm: Algorithm, config: TrainConfig, taskset: TaskSet, tasks: list[Task]
+) -> TrainConfig:
+    """The config with the oracle as its guide, if it names none and the growth rule can use one."""
+    guide = config.guide
+    if not _uses_a_guide(algorithm) or guide.endpoint:
+        return config
+    if guide.source == "auto" and has_oracle(taskset, tasks):
+        guide = guide.model_copy(update={"source": "oracle"})
+    elif guide.source == "oracle" and not has_oracle(taskset, tasks):
+        raise UsageError(f"guide.source: {taskset.kind.__name__} has no `oracle` function.")
+    if "guide" in algorithm.needs and guide.source in ("auto", "none"):
+        raise UsageError(
+            f"The growth rule {config.growth['name']!r} needs a guide. Give the environment an "
+            "`oracle`, or set guide.source or guide.endpoint."
+        )
+    return config.model_copy(update={"guide": guide})
+
+
+def _uses_a_guide(algorithm: Algorithm) -> bool:
+    growth = algorithm.growth
+    search = growth.search if isinstance(growth, AutoGrowth) else growth
+    return "guide" in algorithm.needs or (isinstance(search, SearchGrowth) and search.guided)
+
+
 def missing_inputs(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
     """Yield a message for each input that a part needs and lacks, or that nothing would use."""
     shown = "demonstrations" in algorithm.needs
@@ -77,9 +105,16 @@ def missing_inputs(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
             "no part learns from demonstrations, so that setting and min_reward have no effect. "
             "Use forkgym sft or the shaper 'chord'; expert iteration takes credit.min_reward"
         )
-    growth = algorithm.growth
+    names_a_guide = config.guide.endpoint or config.guide.source not in ("auto", "none")
+    if names_a_guide and not _uses_a_guide(algorithm):
+        yield "no part uses the guide. Use --algo auto, search or jump_start"
+    remembers = algorithm.credit_contract.critic or isinstance(algorithm.credit, Stateful)
+    if config.replay.trees and (remembers or not algorithm.samples):
+        yield "replay needs sampled trees, and a credit rule without a critic or a state"
+    contract = algorithm.growth_contract
+    changes_as_it_grows = isinstance(algorithm.growth, Stateful) and not contract.observe
     if config.ray.workers and (
-        algorithm.growth_contract.whole_batch or isinstance(growth, Stateful)
+        contract.whole_batch or changes_as_it_grows or "store" in contract.needs
     ):
         yield "this growth rule needs a whole batch or its own state, which Ray's workers lack"
     if config.staleness and not algorithm.samples:

@@ -10,6 +10,7 @@ from forkgym.core.garbage import full_collections_postponed
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.console import Console
 from forkgym.harness.runs.checkpoints import TrainState
+from forkgym.harness.training import stopping
 from forkgym.harness.training.batch import Batch
 from forkgym.harness.training.checkpointer import Checkpointer
 from forkgym.harness.training.collector import RolloutCollector
@@ -69,6 +70,7 @@ class TrainingLoop:
             self.unused_tokens = self.collector.unused_tokens
             await self.collector.close()
             await self.validator.validate()
+            self.state.ends_on = stopping.step_to_end_on(self.config, self.state)
             await self.checkpointer.save()
         except (Exception, asyncio.CancelledError):
             await self.collector.close()
@@ -87,4 +89,6 @@ class TrainingLoop:
         token_limit = self.config.token_limit
         if token_limit and self.state.sampled_tokens >= token_limit:
             return "token_limit"
+        if 0 < self.config.patience <= self.state.idle_steps:
+            return "patience"
         return None

@@ -10,6 +10,7 @@ from forkgym.core.task import Task
 from forkgym.harness.backends.backend import Backend
 from forkgym.harness.config.objects import LiveObjects
 from forkgym.harness.console import Console
+from forkgym.harness.rollout.guides import open_guide
 from forkgym.harness.rollout.ray.start import workers_of
 from forkgym.harness.runs import atomic, earlier, resume, trust
 from forkgym.harness.runs.checkpoints import TrainState
@@ -17,6 +18,7 @@ from forkgym.harness.runs.folder import EVALUATION_TASKS, VALIDATION_TASKS, Stor
 from forkgym.harness.training import loggers
 from forkgym.harness.training.checkpointer import Checkpointer
 from forkgym.harness.training.collector import RolloutCollector
+from forkgym.harness.training.episode_store import EpisodeStore
 from forkgym.harness.training.loop import TrainingLoop
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
@@ -46,10 +48,15 @@ async def open_loop(
     config = plan.config
     async with Backend(config) as backend:
         model = await TrainedModel.open(backend, config, folder, plan.algorithm)
+        guide = await open_guide(config.guide, plan.taskset, backend)
+        keeps_trees = config.replay.trees or "store" in plan.algorithm.needs
+        store = EpisodeStore(config.replay) if keeps_trees else None
         if resume_from:
             console.say(f"Resuming after step {state.step}.")
             await model.restore(resume_from, state.version)
             plan.algorithm.load_state_dict(state.parts)
+            if store:
+                store.restore(resume_from)
         # Only now, so that a model which fails to load leaves the folder as it was.
         if resume_from:
             earlier.resume_after_edits(folder, state, described)
@@ -60,15 +67,15 @@ async def open_loop(
 
         first_step_to_log = state.step + 1 if resume_from else 0
         with loggers.sinks(config.track, folder, described, first_step_to_log) as track:
-            collector = RolloutCollector(plan, model, state, workers)
+            collector = RolloutCollector(plan, model, state, workers, guide, store)
             log = StepLog(plan, model, state, folder, console, track)
-            checkpointer = Checkpointer(config, model, state, folder)
+            checkpointer = Checkpointer(config, model, state, folder, store)
             yield TrainingLoop(
                 config=config,
                 state=state,
                 model=model,
                 collector=collector,
-                updater=Updater(plan, model),
+                updater=Updater(plan, model, store),
                 validator=Validator(
                     config, validation_tasks, model, state, collector, log, checkpointer
                 ),

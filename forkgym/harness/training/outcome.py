@@ -6,6 +6,7 @@ from typing import Any
 from forkgym.harness.console import Console, headline
 from forkgym.harness.runs import checkpoints
 from forkgym.harness.runs.folder import FORMAT
+from forkgym.harness.training import stopping
 from forkgym.harness.training.loop import TrainingLoop
 from forkgym.harness.training.plan import Plan
 
@@ -13,6 +14,7 @@ from forkgym.harness.training.plan import Plan
 def summarize_run(loop: TrainingLoop, folder: Path, seconds: float) -> dict[str, Any]:
     """What `summary.json` holds. docs/formats.md describes its keys."""
     state, best = loop.state, loop.state.best
+    kept = state.step if state.ends_on is None else state.ends_on
     return {
         "format": FORMAT,
         "steps": state.step,
@@ -25,7 +27,7 @@ def summarize_run(loop: TrainingLoop, folder: Path, seconds: float) -> dict[str,
         "eval_before": state.validations[0] if best else None,
         "eval_after": state.validations[-1] if best else None,
         "eval_best": best,
-        "checkpoint": str(checkpoints.folder_of(folder, state.step)),
+        "checkpoint": str(checkpoints.folder_of(folder, kept)),
         "best_checkpoint": str(checkpoints.folder_of(folder, best["step"])) if best else None,
         "out": str(folder),
     }
@@ -54,4 +56,11 @@ def show_outcome(
         elif state.step <= algorithm.credit_contract.warmup_steps:
             reason = "only the critic learns in the first credit.warmup_steps"
         console.say(f"The weights never changed: {reason}.")
+    if summary["stopped_by"] == "patience":
+        console.say(stopping.explanation(Path(summary["out"]), state))
+    if state.ends_on is not None:
+        console.say(
+            f"The score has collapsed since step {state.ends_on}, so the run ends on that step's "
+            f"weights: {headline(summary['eval_best'])}. A lower learner.lr may go further."
+        )
     console.say(f"The model is in {summary['checkpoint']}")

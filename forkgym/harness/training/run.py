@@ -24,7 +24,8 @@ from forkgym.harness.tasksets.first_release import first_release_division
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training import build, loggers, warm_start
 from forkgym.harness.training.algorithm import part_names
-from forkgym.harness.training.compatibility import check_fit
+from forkgym.harness.training.auto_defaults import with_auto_defaults
+from forkgym.harness.training.compatibility import check_fit, with_guide_settled
 from forkgym.harness.training.plan import Plan, make_plan
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ async def run_training(
     if objects.model is not None:
         raise UsageError("The model to train must be a Hugging Face id or a folder.")
     algorithm, config = build.build(config, objects)
+    config = with_auto_defaults(config)
     warm_start.check(config, algorithm)
     rank, _ = place()
     if rank != 0:
@@ -68,6 +70,7 @@ async def run_training(
     if trial:
         config = config.model_copy(update={"out": trial})
     division = _divide_tasks(config, taskset)
+    config = with_guide_settled(algorithm, config, taskset, division.train)
     check_fit(algorithm, config, taskset, division.train)
     lineage.warn_of_changes(config)
     if taskset.tasks and (seen := lineage.trained_on(config.model, division.validation)):

@@ -13,6 +13,7 @@ from forkgym.harness.console import Console, headline
 from forkgym.harness.metrics import stats
 from forkgym.harness.runs import atomic
 from forkgym.harness.runs.checkpoints import TrainState
+from forkgym.harness.training import stopping
 from forkgym.harness.training.batch import Batch
 from forkgym.harness.training.diagnostics import Diagnostics
 from forkgym.harness.training.loggers import Track
@@ -42,10 +43,11 @@ class StepLog:
         self._model, self._state, self._folder = model, state, folder
         self._console, self._track = console, track
         self._diagnostics = Diagnostics(str(model.network.dtype).removeprefix("torch."))
-        self._step_began = 0.0
+        self._step_began = self._cpu_began = 0.0
+        self._remark: str | None = None
 
     def begin_step(self) -> None:
-        self._step_began = time.monotonic()
+        self._step_began, self._cpu_began = time.monotonic(), time.process_time()
 
     def record_step(self, batch: Batch, metrics: Row) -> Row:
         """Store a step's trees and metrics, and count the step as done. Returns its row."""
@@ -58,6 +60,10 @@ class StepLog:
         state = self._state
         state.step, state.version = batch.step, self._model.network.version
         state.sampled_tokens += row["sampled_tokens"]
+        state.idle_steps = 0 if stopping.has_signal(batch.trees) else state.idle_steps + 1
+        state.ends_on = None
+        observe = self._algorithm.growth_contract.observe
+        self._remark = observe(batch.trees) if observe else None
         state.parts = self._algorithm.state_dict()
         return row
 
@@ -74,6 +80,8 @@ class StepLog:
         figures.append(f"{time.monotonic() - self._step_began:.1f} s")
         self._console.say("  ".join(figures))
         self._console.members(row)
+        if self._remark:
+            self._console.say(self._remark)
         if row["errors"]:
             self._console.say(f"  first error: {row['first_error']}")
         if row["crashes"]:
@@ -102,6 +110,7 @@ class StepLog:
                 figures |= dict.fromkeys(_SCORES) | {"mean_rewards": {}}
         row["rollout_seconds"] = batch.ready_at - self._step_began
         row["update_seconds"] = time.monotonic() - batch.ready_at
+        row["cpu_seconds"] = time.process_time() - self._cpu_began
         return row
 
     def _append(self, tree_file: str, trees: Sequence[Tree], row_file: str, row: Row) -> None:

@@ -14,6 +14,7 @@ from forkgym.harness.training.algorithm import checked_list
 from forkgym.harness.training.batch import Batch
 from forkgym.harness.training.crash_penalty import crashes_charged
 from forkgym.harness.training.critic import open_critic
+from forkgym.harness.training.episode_store import EpisodeStore
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
 from forkgym.harness.training.shaping import shaped_rewards, with_verdicts
@@ -32,7 +33,8 @@ class Credited:
 class Updater:
     """Runs an algorithm's credit rule, shapers, schedule and loss on the model."""
 
-    def __init__(self, plan: Plan, model: TrainedModel) -> None:
+    def __init__(self, plan: Plan, model: TrainedModel, store: EpisodeStore | None) -> None:
+        self._store = store
         self._plan, self._algorithm, self._model = plan, plan.algorithm, model
         self._on_model_thread = model.backend.run
 
@@ -41,23 +43,27 @@ class Updater:
         algorithm, config = self._algorithm, self._plan.config
         if algorithm.curriculum:
             algorithm.curriculum.observe(batch.trees)
-        if config.staleness:
+        if config.staleness or config.replay.trees:
             await self._on_model_thread(self._model.learner.begin_step)
+        trees = batch.trees + batch.replayed
         with (
-            shaped_rewards(batch.trees, algorithm.shaper_contracts, config.episode_tokens),
-            crashes_charged(batch.trees),
+            shaped_rewards(trees, algorithm.shaper_contracts, config.episode_tokens),
+            crashes_charged(trees),
         ):
             if algorithm.credit_contract.critic:
                 return await self._assign_with_critic(batch)
-            paths = await self._on_model_thread(self._assign, batch.trees)
+            paths = await self._on_model_thread(self._assign, trees)
         return Credited(paths, {})
 
     async def update(self, batch: Batch, credited: Credited) -> dict[str, float]:
         """Make the step's optimiser updates, and return their metrics."""
         # While only the critic learns, the policy is not to move towards demonstrations either.
         demonstrations = [] if credited.metrics.get("warming_up") else batch.demonstrations
-        arguments = (batch.trees, credited.paths, demonstrations)
+        arguments = (batch.trees + batch.replayed, credited.paths, demonstrations)
         metrics = credited.metrics | await self._on_model_thread(self._optimise, *arguments)
+        if self._store:
+            self._store.add(batch.trees, taught=[*filter(_has_advantage, batch.trees)])
+            metrics["replayed_trees"] = len(batch.replayed)
         for shaper in self._algorithm.shaper_contracts:
             if shaper.adapt:
                 metrics |= shaper.adapt(metrics) or {}
@@ -87,6 +93,10 @@ class Updater:
             paths = with_verdicts(trees, paths)
             paths += _paths_to_imitate(demonstrations, beside=paths)
         return dict(algorithm.schedule(paths, loss, self._model.learner))
+
+
+def _has_advantage(tree: Tree) -> bool:
+    return any(value for turn in tree.turns() for _, value in turn.advantages)
 
 
 def _paths_to_imitate(demonstrations: Sequence[Tree], beside: Sequence[Path]) -> list[Path]:

@@ -20,7 +20,8 @@ from forkgym.core.tree import Tree
 from forkgym.envs.resource_pool import closing_idle
 from forkgym.harness.backends.backend import open_policy
 from forkgym.harness.config.objects import LiveObjects
-from forkgym.harness.config.schema import RunConfig
+from forkgym.harness.config.schema import RunConfig, TrainConfig
+from forkgym.harness.rollout.guides import open_guide
 from forkgym.harness.rollout.rollouts import Rollouts
 from forkgym.harness.rollout.setup import agent_of, taskset_of
 
@@ -93,6 +94,9 @@ class Actor:
         self._agent = agent_of(config, taskset)
         self._slots = asyncio.Semaphore(math.ceil(config.concurrency / config.ray.workers))
         self._vocabulary = None
+        self._guide = None
+        if isinstance(config, TrainConfig):
+            self._guide = await open_guide(config.guide, taskset, self._stack)
         if by_tokens:
             self._relay.max_context, renderer = limit, Renderer.load(config.model, config.chat)
             self._policy: Any = TokenPolicy(renderer, self._relay)
@@ -113,7 +117,7 @@ class Actor:
             raise ForkgymError("A worker's job was cancelled.")
         _job.set(job)
         own = {"agent": self._agent, "slots": self._slots, "vocabulary": self._vocabulary}
-        settings = settings | own
+        settings = settings | own | {"guide": self._guide}
         try:
             async with Rollouts(self._taskset.begin, self._policy, **settings) as rollouts:
                 return [tree_format.dumps(tree) for tree in await work(rollouts)]

@@ -1,0 +1,151 @@
+"""The default recipe's growth and credit rules, which choose between a search and flat groups."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field, PrivateAttr
+
+from forkgym.algos.credit.expectation import CHANCE, Expectation, imitated
+from forkgym.algos.credit.graph import Graph
+from forkgym.algos.growth.builder import TreeBuilder
+from forkgym.algos.growth.flat import Flat
+from forkgym.algos.growth.guided import has_valid_call
+from forkgym.algos.growth.search import SEARCHED, SearchGrowth
+from forkgym.core.batch import Path
+from forkgym.core.concurrency import gather
+from forkgym.core.errors import ForkError
+from forkgym.core.protocols import Rollouts
+from forkgym.core.settings import Settings
+from forkgym.core.task import Task
+from forkgym.core.tree import GUIDED, REPLAYED, Episode, Tree, only_fails
+
+_UNREPEATABLE = "it went otherwise when played again"
+_LONG_REPLY = 64
+"""From this mean number of tokens on, replies seldom repeat, and imitating them is noisy."""
+_RARE = 0.15
+"""Under this rate of success, many groups have no success to learn from."""
+_COMMON = 0.5
+
+
+class AutoGrowth(Settings):
+    """Searches for as long as that pays, and otherwise plays flat groups.
+
+    A search needs an environment that forks and does not depend on luck. It stops at a task's first
+    success, so it cannot tell better successes from worse ones.
+    """
+
+    episodes: int = Field(16, ge=2)
+    """The size of a flat group."""
+    search: SearchGrowth = Field(default_factory=SearchGrowth)
+
+    _why_groups: str = PrivateAttr("")
+    _said: str = PrivateAttr("")
+
+    @property
+    def forks(self) -> bool:
+        return False  # it suits any environment, since it forks only where that works
+
+    async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
+        if rollouts.forks_cheaply and not self._why_groups:
+            builders = [TreeBuilder(task, rollouts) for task in tasks]
+            try:
+                await gather(map(self._search, builders))
+                return [builder.tree for builder in builders]
+            except ForkError:
+                pass  # some attribute cannot be copied, which flat groups never ask for
+        return await Flat(episodes=self.episodes)(tasks, rollouts)
+
+    async def _search(self, builder: TreeBuilder) -> None:
+        """Search, and then play the best find again from a reset, with no fork.
+
+        If it goes otherwise, it was luck, or the forks share something outside the environment.
+        Either way the tree must not be learnt from.
+        """
+        await self.search.grow(builder)
+        found = [episode for episode in builder.tree.kept() if CHANCE in episode.last.marks]
+        if not found:
+            return
+        best = max(found, key=lambda episode: (episode.solved, episode.reward, len(episode.turns)))
+        if not await builder.rollouts.repeats(builder.root, best):
+            for root in builder.tree.roots:
+                root.dropped = _UNREPEATABLE
+
+    def observe(self, trees: Sequence[Tree]) -> str | None:
+        """Choose for the next step. Returns a line that says what and why, if that has changed."""
+        self._why_groups = self._why_groups or _reason_for_groups(trees)
+        if self._why_groups:
+            line = f"Chose groups of {self.episodes} episodes, because {self._why_groups}."
+        elif self._said:
+            return None
+        else:
+            line = _line_for_search(trees)
+        is_new, self._said = line != self._said, line
+        return line if is_new else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"why_groups": self._why_groups, "said": self._said}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._why_groups, self._said = state["why_groups"], state["said"]
+
+
+class AutoCredit(Settings):
+    """Credits a searched tree by `expectation`, and a flat group by `graph`."""
+
+    search: Expectation = Field(default_factory=Expectation)
+    groups: Graph = Field(default_factory=Graph)
+
+    def __call__(self, trees: Sequence[Tree]) -> list[Path]:
+        new = [tree for tree in trees if REPLAYED not in tree.meta]
+        if not any(SEARCHED in tree.meta for tree in new):
+            return self.groups(new)  # advantages from earlier weights would need a correction
+        return self.search(trees) or _made_up_calls(new)
+
+
+def _reason_for_groups(trees: Sequence[Tree]) -> str:
+    """Why a search does not suit the run that grew these trees, or "" if it does."""
+    if not all(SEARCHED in tree.meta for tree in trees):
+        return "the environment cannot be copied in the middle of an episode"
+    if any(root.dropped == _UNREPEATABLE for tree in trees for root in tree.roots):
+        return "the same replies led to another outcome, and a search would reward luck"
+    episodes = [episode for tree in trees for episode in tree.scored()]
+    plain = [episode for episode in episodes if not episode.forked]
+    if not plain:
+        return ""
+    rate = statistics.fmean(episode.solved for episode in plain)
+    lengths = [turn.action_length for e in plain if e.solved for turn in e.turns]
+    if rate >= _RARE and statistics.fmean(lengths) > _LONG_REPLY:
+        return f"replies are long and {rate:.0%} of the episodes succeed, so groups differ enough"
+    if rate >= _COMMON and len({round(e.reward, 9) for e in episodes if e.solved}) > 1:
+        return f"{rate:.0%} of the episodes succeed, and some successes earn more than others"
+    rewards = {round(episode.reward, 9) for episode in episodes}
+    if len(rewards) > 1 and max(rewards) <= 0 and not any(e.solved for e in episodes):
+        return "the rewards are costs, and there is no success to search for"
+    return ""
+
+
+def _line_for_search(trees: Sequence[Tree]) -> str:
+    plain = [episode for tree in trees for episode in tree.scored() if not episode.forked]
+    found = sum(any(episode.solved for episode in tree.scored()) for tree in trees)
+    guides = {turn.marks.get(GUIDED) for tree in trees for turn in tree.turns()}
+    helps = {"guide": "the guide", "schemas": "calls made up from the tools' schemas"}
+    used = " and ".join(words for name, words in helps.items() if name in guides)
+    return (
+        f"Chose a search{f' with {used}' if used else ''}, because the environment forks and "
+        f"repeats itself. The model solved {sum(e.solved for e in plain)} of {len(trees)} tasks at "
+        f"once, and the search {found}."
+    )
+
+
+def _made_up_calls(trees: Sequence[Tree]) -> list[Path]:
+    """Teach the form of a call by made-up ones that worked, if the policy has written none."""
+    turns = [turn for tree in trees for turn in tree.turns()]
+    if any(has_valid_call(turn) for turn in turns if GUIDED not in turn.marks):
+        return []
+    paths = []
+    for group, tree in enumerate(trees):
+        made_up = [turn for turn in tree.roots if turn.marks.get(GUIDED) == "schemas"]
+        worked = [turn for turn in made_up if not (only_fails(turn) or turn.error or turn.dropped)]
+        paths += [imitated(Episode.ending_at(turn), 1 / len(worked), group) for turn in worked]
+    return paths

@@ -1,0 +1,114 @@
+"""Episodes that a guide plays or begins, where the policy fails alone."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from forkgym.algos.growth.builder import PerTask, TreeBuilder
+from forkgym.core.concurrency import gather
+from forkgym.core.tree import GUIDED, Episode, Tree, Turn, calls_made, offered
+
+_LONGEST_REMARK = 80
+"""The most characters beside a call that do not count as reasoning."""
+
+
+class JumpStart(PerTask):
+    """Jump-Start RL (arXiv 2204.02372): a guide plays the first turns, and the policy the rest.
+
+    Ours uses the guide only where a plain group has no success. It then looks for the hand-over
+    anew each time, backwards from the guide's last turn, so that it also suits tasks that never
+    repeat. Only the group from that point is trained on, and the guide's turns carry no loss.
+    """
+
+    needs: ClassVar[tuple[str, ...]] = ("guide",)
+
+    episodes: int = Field(8, ge=2)
+    """The size of the plain group, and of each group that takes over from the guide."""
+
+    async def grow(self, builder: TreeBuilder) -> None:
+        plain = await builder.start(self.episodes, save=False)
+        if any(episode.solved for episode in plain):
+            return
+        if (shown := await play_guide(builder)) is None:
+            return
+        shown.last.dropped = GUIDED
+        for turn in reversed(shown.turns[:-1]):
+            played = await gather(builder.play(turn, "jump_start") for _ in range(self.episodes))
+            group = [episode for episode in played if episode]
+            successes = sum(episode.solved for episode in group)
+            if 0 < successes < len(group):
+                _drop(plain, "jump-started")
+                return
+            _drop(group, "equal outcomes")
+            if not successes:
+                return
+
+
+async def play_guide(builder: TreeBuilder) -> Episode | None:
+    """Have the run's guide play the task, with every point saved.
+
+    Returns:
+        The episode if it succeeded, and otherwise None. A failed one is dropped from training.
+    """
+    if not builder.rollouts.has_guide:
+        return None
+    async with builder.rollouts.branch(builder.root, GUIDED) as branch:
+        while not branch.done:
+            replies = await branch.suggest("guide")
+            if not replies or (turn := await branch.take(replies[0], "guide")) is None:
+                break
+            if not branch.done:
+                builder.nodes[turn] = await branch.save()
+        last = branch.last
+    if last is None:
+        return None
+    if last.error is None and Episode.ending_at(last).is_good():
+        return Episode.ending_at(last)
+    last.dropped = "the guide failed"
+    return None
+
+
+def make_trainable(turn: Turn) -> None:
+    """Let a guide's turn carry loss, as a demonstration's does."""
+    turn.spans = [span for span in turn.spans if span[0] != "forced"]
+
+
+def is_fit_to_imitate(shown: Episode, tree: Tree) -> bool:
+    """Whether imitating a guide's episode would teach the policy how to solve the task.
+
+    A guide that answers at once may simply know the answer, and would teach guessing. One that does
+    not reason would teach a model that does to stop.
+    """
+    if len(shown.turns) < 2:
+        return False
+    return any(map(_reasons, shown.turns)) or not any(map(_reasons, _own_turns(tree)))
+
+
+def lacks_the_form(tree: Tree) -> bool:
+    """Whether tools are on offer, and the policy neither reasons nor has written a valid call."""
+    turns = _own_turns(tree)
+    if not any(map(offered, tree.roots)) or any(map(_reasons, turns)):
+        return False
+    return not any(map(has_valid_call, turns))
+
+
+def has_valid_call(turn: Turn) -> bool:
+    """Whether a turn ran a call that could be read, and that names one of the tools."""
+    names = {tool["function"]["name"] for tool in offered(turn)}
+    return any(not call.error and call.name in names for call in calls_made(turn))
+
+
+def _own_turns(tree: Tree) -> list[Turn]:
+    return [turn for turn in tree.turns() if GUIDED not in turn.marks]
+
+
+def _reasons(turn: Turn) -> bool:
+    if turn.message is None:
+        return False
+    explains_a_call = has_valid_call(turn) and len(turn.message.content) > _LONGEST_REMARK
+    return bool(turn.message.reasoning) or explains_a_call
+
+
+def _drop(episodes: list[Episode], reason: str) -> None:
+    for episode in episodes:
+        episode.last.dropped = reason

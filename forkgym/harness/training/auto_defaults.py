@@ -1,0 +1,50 @@
+"""The settings that the recipe `auto` fits to the model, where the user gives none."""
+
+from typing import Any
+
+from forkgym.algos.recipes import AUTO
+from forkgym.core.model_folders import base_of, loading
+from forkgym.harness.config.schema import TrainConfig
+
+_SMALL_WIDTH = 1024
+"""Models with fewer hidden units do not reason, and their replies may never end."""
+_RATE_TIMES_WIDTH = 0.5
+"""Adam moves each weight by about the learning rate, so a layer's output moves by that times its
+width. The rate that suits a width is therefore this constant divided by it (arXiv 2203.03466)."""
+
+
+def with_auto_defaults(config: TrainConfig) -> TrainConfig:
+    """The config with `auto`'s value for each setting that it leaves unset."""
+    if config.algo != AUTO:
+        return config
+    width = _width_of(config.model)
+    defaults: dict[str, Any] = {
+        "tasks_per_step": 16,
+        "concurrency": 128,
+        "patience": 5,
+        "replay": {"trees": 8},
+        "validation": {"every": 5, "end_on_best": True},
+    }
+    if config.learner.lora_rank:
+        defaults["learner"] = {"lr": float(f"{min(_RATE_TIMES_WIDTH / width, 1e-3):.1g}")}
+    if width < _SMALL_WIDTH:
+        defaults["sampling"] = {"max_tokens": 128}
+    return _filled(config, defaults)
+
+
+def _filled(settings: Any, defaults: dict[str, Any]) -> Any:
+    update = {}
+    for name, value in defaults.items():
+        if isinstance(value, dict):
+            update[name] = _filled(getattr(settings, name), value)
+        elif name not in settings.model_fields_set:
+            update[name] = value
+    return settings.model_copy(update=update)
+
+
+def _width_of(model: str) -> int:
+    from transformers import AutoConfig
+
+    with loading(model):
+        described = AutoConfig.from_pretrained(base_of(model), trust_remote_code=False)
+    return int(described.get_text_config().hidden_size)

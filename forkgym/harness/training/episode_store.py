@@ -1,0 +1,72 @@
+"""The latest trees of a run, kept so that a rare success is used more than once."""
+
+import random
+from collections import deque
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from forkgym.core import tree_format
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.task import Task
+from forkgym.core.tree import REPLAYED, Tree
+from forkgym.harness.config.schema import Replay
+
+FILE = "stored_trees.jsonl"
+_TAUGHT = "taught"
+"""The key in `Tree.meta` that says whether a stored tree gave any token an advantage."""
+
+
+class _Entry(NamedTuple):
+    task: str
+    has_taught: bool
+    line: bytes
+
+
+class EpisodeStore:
+    """A bounded store of trees, which is a file of each checkpoint.
+
+    Trees are kept as they are written, so that a resumed run reads the very same ones.
+    """
+
+    def __init__(self, settings: Replay) -> None:
+        self._settings = settings
+        self._entries: deque[_Entry] = deque(maxlen=settings.size)
+
+    def add(self, trees: Sequence[Tree], taught: Collection[Tree]) -> None:
+        """Store a step's trees, and drop the oldest that no longer fit."""
+        for tree in trees:
+            copy = Tree(tree.task, tree.roots, tree.meta | {_TAUGHT: tree in taught})
+            line = tree_format.encode(copy)
+            self._entries.append(_Entry(tree.task.fingerprint, tree in taught, line))
+        excess = sum(len(entry.line) for entry in self._entries) - self._settings.megabytes * 1e6
+        while excess > 0:
+            excess -= len(self._entries.popleft().line)
+
+    def draw(self, seed: int) -> list[Tree]:
+        """The trees that a step replays: a uniform draw from those that had something to teach."""
+        useful = [entry for entry in self._entries if entry.has_taught]
+        drawn = random.Random(seed).sample(useful, min(self._settings.trees, len(useful)))
+        trees = [tree_format.loads(entry.line) for entry in drawn]
+        for tree in trees:
+            tree.meta[REPLAYED] = True
+        return trees
+
+    def of_task(self, task: Task) -> list[Tree]:
+        """A task's stored trees, oldest first."""
+        return [tree_format.loads(e.line) for e in self._entries if e.task == task.fingerprint]
+
+    def save(self, checkpoint: Path) -> None:
+        with (checkpoint / FILE).open("wb") as file:
+            file.writelines(entry.line + b"\n" for entry in self._entries)
+
+    def restore(self, checkpoint: Path) -> None:
+        try:
+            for line in (checkpoint / FILE).read_bytes().splitlines():
+                tree = tree_format.loads(line)
+                self._entries.append(_Entry(tree.task.fingerprint, tree.meta[_TAUGHT], line))
+        except (OSError, ValueError, LookupError) as error:
+            raise UsageError(
+                f"{checkpoint / FILE} is damaged ({describe(error)}). Move its folder away to "
+                "resume from the checkpoint before it."
+            ) from None
