@@ -50,9 +50,8 @@ async def _call(
     for number, (holder, key, field) in enumerate(_open_values(arguments, root, root, _DEEPEST)):
         is_text = not schemas.types(field, root) & {"integer", "number", "boolean"}
         holder[key] = stand_in = _TEXT if is_text else _NUMBER
-        opening = renderer.template.syntax.write(ToolCall(name, arguments)).partition(
-            str(stand_in)
-        )[0]
+        so_far = renderer.template.syntax.write(ToolCall(name, arguments))
+        opening = so_far.partition(str(stand_in))[0]
         ends = _VALUE_ENDS if is_text else (",", ")", "}")
         # A turn's budget includes its forced tokens. A space is left to the value's first token.
         budget = len(renderer.tokenizer.encode(opening)) + _VALUE_TOKENS

@@ -73,7 +73,7 @@ class TokenPolicy:
         return turn
 
     def _write(self, turn: Turn, request: Request, limit: int | None) -> Turn:
-        """Give a turn the request's own reply, or no message if the model could not have said it."""
+        """Give a turn the request's own reply, or no message if the model cannot say it."""
         assert request.reply is not None
         context = turn.full_context()
         reply = encode_reply.in_own_words(self.renderer, request.reply, request.tools)

@@ -11,6 +11,7 @@ from forkgym.algos.credit.gae import StepPO, TokenGAE
 from forkgym.algos.credit.gigpo import GiGPO
 from forkgym.algos.credit.graph import Graph
 from forkgym.algos.credit.imitation import Best, Imitate, NoCredit
+from forkgym.algos.credit.lte import LTE
 from forkgym.algos.credit.murphy import MURPHY
 from forkgym.algos.credit.outcome import GRPO, RLOO
 from forkgym.algos.credit.passk import PassAtK
@@ -26,7 +27,7 @@ from forkgym.algos.credit.sweet import SweetRL
 from forkgym.algos.credit.tempo import TEMPO
 from forkgym.algos.credit.tree_grpo import TreeGRPO
 from forkgym.algos.credit.treerl import TreeRL
-from forkgym.algos.curriculum import MixedOutcomes
+from forkgym.algos.curriculum import DOTS, MixedOutcomes
 from forkgym.algos.growth.arpo import ARPOGrowth
 from forkgym.algos.growth.conditioned import Labelled, RewardConditioned
 from forkgym.algos.growth.cure import CUREGrowth
@@ -36,7 +37,9 @@ from forkgym.algos.growth.dynamic import DynamicSampling
 from forkgym.algos.growth.every_turn import EveryTurn
 from forkgym.algos.growth.flat import Flat
 from forkgym.algos.growth.fr3e import FR3EGrowth
+from forkgym.algos.growth.go_explore import GoExplore
 from forkgym.algos.growth.guided import JumpStart
+from forkgym.algos.growth.lte import LTEGrowth
 from forkgym.algos.growth.murphy import MURPHYGrowth
 from forkgym.algos.growth.open import OpenForks
 from forkgym.algos.growth.r3l import R3LGrowth
@@ -46,7 +49,7 @@ from forkgym.algos.growth.t2po import T2POGrowth
 from forkgym.algos.growth.trace import TRACEGrowth
 from forkgym.algos.growth.tree import RandomForks
 from forkgym.algos.growth.treerl import TreeRLGrowth
-from forkgym.algos.losses.clipped import CTPO, Clipped, DCPOLoss
+from forkgym.algos.losses.clipped import AMPO, CTPO, Clipped, DCPOLoss
 from forkgym.algos.losses.divergence import Divergence
 from forkgym.algos.losses.masked import CPPO, SAO
 from forkgym.algos.losses.preference import Preference
@@ -70,6 +73,8 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "search": SearchGrowth,
         "auto": AutoGrowth,
         "jump_start": JumpStart,
+        "lte": LTEGrowth,
+        "go_explore": GoExplore,
         "every_turn": EveryTurn,
         "tree": RandomForks,
         "treerl": TreeRLGrowth,
@@ -90,6 +95,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "graph": Graph,
         "expectation": Expectation,
         "auto": AutoCredit,
+        "lte": LTE,
         "grpo": GRPO,
         "rloo": RLOO,
         "reinforce_pp": ReinforcePlusPlus,
@@ -118,6 +124,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
     },
     "loss": {
         "clipped": Clipped,
+        "ampo": AMPO,
         "reinforce": Reinforce,
         "cispo": CISPO,
         "vespo": VESPO,
@@ -129,7 +136,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "divergence": Divergence,
     },
     "schedule": {"passes": Passes, "last_turn_first": LastTurnFirst},
-    "curriculum": {"mixed": MixedOutcomes},
+    "curriculum": {"mixed": MixedOutcomes, "dots": DOTS},
 }
 SHAPERS: dict[str, type[Settings]] = {
     "forking_tokens": ForkingTokens,

@@ -88,6 +88,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     **CREDIT_RECIPES,
     # With help where the policy fails alone.
     "jump_start": _recipe(a.JumpStart(), a.GRPO()),
+    "lte": _recipe(a.LTEGrowth(), a.LTE(), a.AMPO()),
+    "go_explore": _recipe(a.GoExplore(), a.GRPO()),
     # With a critic.
     "ppo": _recipe(a.Flat(episodes=1), a.TokenGAE()),
     "steppo": _recipe(

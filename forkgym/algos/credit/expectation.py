@@ -1,4 +1,4 @@
-"""Credit for a searched tree, whose episodes are weighted by the chance that the policy plays them."""
+"""Credit for a searched tree, which weighs each episode by the chance that the policy plays it."""
 
 import math
 from collections.abc import Sequence
@@ -92,7 +92,7 @@ def _chance(episode: Episode) -> float:
 
 
 def _probability(episode: Episode) -> float:
-    """The probability that the sampler gave an episode's replies; 0 if it does not know them all."""
+    """The probability that the sampler gave an episode's replies; 0 if any is unknown."""
     if any(GUIDED in turn.marks or None in turn.logprobs for turn in episode.turns):
         return 0.0
     return math.exp(sum(sum(filter(None, turn.logprobs)) for turn in episode.turns))

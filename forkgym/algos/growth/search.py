@@ -63,7 +63,7 @@ class SearchGrowth(PerTask):
         plain = await builder.play(None, save=True)
         if plain is None or plain.last.error:
             return
-        search = Search(builder, stops_at_success=self.until_solved)
+        search = Search(builder, reads_rewards=self.until_solved)
         if not self.until_solved:
             await search.round(self.most_draws)
             return
@@ -126,13 +126,16 @@ class Search:
     """One task's search. A round builds on the replies and states of the rounds before it."""
 
     def __init__(
-        self, builder: TreeBuilder, *, start: Turn | None = None, stops_at_success: bool = True
+        self, builder: TreeBuilder, *, start: Turn | None = None, reads_rewards: bool = True
     ) -> None:
-        """`start` is the saved turn to search from, or None for the root."""
+        """`start` is the saved turn to search from, or None for the root.
+
+        A search that `reads_rewards` stops at a success. Any other knows only what the agent does.
+        """
         self.is_solved = False
         self._builder = builder
         self._start = _State(start)
-        self._stops_at_success = stops_at_success
+        self._reads_rewards = reads_rewards
         self._states: dict[Hashable, _State] = {}
         self._ends: list[Turn] = []
 
@@ -152,7 +155,7 @@ class Search:
             state.draws.append(turn)
             state.played[effect_of(turn)] = turn
             if not turn.done:
-                state = self._states[_key(turn)] = _State(turn)
+                state = self._states[self._key(turn)] = _State(turn)
         self._mark_end(episode.last, 1.0)
 
     def forget(self) -> None:
@@ -168,7 +171,7 @@ class Search:
         while frontier:
             await gather(self._draw(state, count) for state, count in shares.items() if count)
             reached = self._follow(frontier)
-            if self.is_solved and self._stops_at_success:
+            if self.is_solved and self._reads_rewards:
                 return
             frontier, shares = self._next_frontier(reached, draws)
 
@@ -256,7 +259,7 @@ class Search:
         rng = self._builder.rng
         ways: defaultdict[Hashable, list[Turn]] = defaultdict(list)
         for turn in reached:
-            ways[_key(turn)].append(turn)
+            ways[self._key(turn)].append(turn)
         states, masses = {}, {}
         for key, turns in ways.items():
             (followed,) = rng.choices(turns, [reached[turn] for turn in turns])
@@ -274,11 +277,11 @@ class Search:
             frontier[state], shares[state] = masses[key], count
         return frontier, shares
 
-
-def _key(turn: Turn) -> Hashable:
-    """What two turns share if the episodes are alike after them: time, state and earnings."""
-    turns = turn.lineage()
-    return len(turns), turn.next_state_key, round(math.fsum(t.reward for t in turns), 9)
+    def _key(self, turn: Turn) -> Hashable:
+        """What two turns share if their episodes are alike after them: time, state and earnings."""
+        turns = turn.lineage()
+        earned = round(math.fsum(each.reward for each in turns), 9) if self._reads_rewards else 0
+        return len(turns), turn.next_state_key, earned
 
 
 def _mistakes(turn: Turn | None) -> int:

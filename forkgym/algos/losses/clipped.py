@@ -145,3 +145,19 @@ class DCPOLoss(Bounded):
         low = 0.5 + 0.5 * (1 - 4 * self.eps_low / chance).clamp(min=0).sqrt()
         high = 0.5 + 0.5 * (1 + 4 * self.eps_high / chance).sqrt()
         return low, high.clamp(max=max(self.dual_clip, 10.0)), self.dual_clip
+
+
+class AMPO(Clipped):
+    """AMPO (arXiv 2510.02227) clips the policy's own tokens, and shapes those of a demonstration.
+
+    A demonstration's token has the term -A * p / (p + `softness`), which pulls hardest on unlikely
+    tokens and needs no probability from whoever wrote it.
+    """
+
+    softness: float = Field(0.1, gt=0)
+
+    def terms(self, batch: TokenBatch) -> "Tensor":
+        assert batch.demonstrated is not None
+        chance = batch.logprobs.exp()
+        shaped = -batch.advantages * chance / (chance + self.softness)
+        return shaped.where(batch.demonstrated, super().terms(batch))

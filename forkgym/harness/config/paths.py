@@ -174,6 +174,7 @@ _PATHS: dict[str, Anchor] = {
     "teacher": _model,
     "demonstrations": _demonstrations,
     "guide": _table({"source": _guide_source}),
+    "search": _table({"critic": _code}),
     "chat": _table({"template": _path, "syntax": _code}),
     "vllm": _table({"weight_sync": _code}),
     "shaping": _shaping,

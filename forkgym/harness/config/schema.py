@@ -20,6 +20,9 @@ NO_ENV = "none"
 """The `env` of a supervised run that only reads files."""
 _MOST_STOPS = 4
 _ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_ONE_OR_MORE_NUMBERS = BeforeValidator(
+    lambda value: [value] if isinstance(value, int | str) else value
+)
 
 
 class Budgets(Settings):
@@ -209,6 +212,32 @@ class Attempts(Settings):
         return self
 
 
+class EvalSearch(Settings):
+    """A search on each task of an evaluation, whose score is reported beside the plain one."""
+
+    draws: Annotated[tuple[Annotated[int, Field(ge=1)], ...], _ONE_OR_MORE_NUMBERS] = ()
+    """The replies that are drawn at each turn. Each number gives a score of its own."""
+    critic: str | None = Field(None, pattern=r".:\w+$")
+    """A function as `FILE.py:name`, which rates a branch's messages. By default branches vote."""
+    judge: ChatModel | None = None
+    """A model that rates each branch, in place of the vote."""
+
+    @property
+    def choose(self) -> str:
+        """The name of the way in which a branch is chosen."""
+        if self.judge:
+            return "judge"
+        return "critic" if self.critic else "vote"
+
+    @model_validator(mode="after")
+    def _has_one_chooser(self) -> Self:
+        if self.critic and self.judge:
+            raise ValueError("Give critic or judge, not both")
+        if (self.critic or self.judge) and not self.draws:
+            raise ValueError("Give draws, or there is no search")
+        return self
+
+
 class Holdout(Settings):
     """How a training run holds tasks out of its data. An evaluation of it then plays no others."""
 
@@ -236,8 +265,17 @@ class EvalConfig(RunConfig):
     require: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
     max_error_rate: float | None = Field(None, ge=0, le=1)
     attempts: Attempts = Field(default_factory=Attempts)
+    search: EvalSearch = Field(default_factory=EvalSearch)
     trust: bool = False
     """Run the code that the model's folder names, even if someone else wrote that folder."""
+
+    @model_validator(mode="after")
+    def _can_search(self) -> Self:
+        if self.search.draws and self.max_cost is not None:
+            raise ValueError("max_cost would leave a search unfinished. Lower limit instead")
+        if self.search.draws and not self.sampling.temperature:
+            raise ValueError("At a temperature of 0 all of a search's draws would be equal")
+        return self
 
 
 class Validation(Settings):
@@ -251,7 +289,7 @@ class Validation(Settings):
     temperature: float | None = Field(None, ge=0)
     """The sampling temperature; by default the one used in training."""
     end_on_best: bool = False
-    """If the last validation is clearly below the best, make the best checkpoint the run's model."""
+    """If the last validation is clearly below the best, the best checkpoint is the run's model."""
 
 
 class Guiding(Settings):

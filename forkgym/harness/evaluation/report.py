@@ -32,8 +32,26 @@ def show(summary: Figures, console: Console) -> None:
     if attempts := summary.get("by_attempt"):
         header = ["attempt", *(name.replace("_", " ") for name in attempts[0])]
         console.table(header, [[n, *row.values()] for n, row in enumerate(attempts, 1)])
+    if searches := summary.get("search"):
+        _searches(searches, console)
     console.say("")
     _notes(summary, console)
+
+
+def _searches(searches: list[Figures], console: Console) -> None:
+    """Print the scores of the searches against their cost for a task."""
+    header = [f"search by {searches[0]['choose']}", *_TITLES.values(), "tokens", "turns", "errors"]
+    rows = [
+        [
+            f"{each['draws']} draws",
+            *(estimate(each, name) for name in _TITLES),
+            each["mean_tokens"],
+            each["mean_turns"],
+            each["errors"],
+        ]
+        for each in searches
+    ]
+    console.table(header, rows)
 
 
 def _cut_off_notice(summary: Figures) -> str:

@@ -16,7 +16,7 @@ from forkgym.envs.resource_pool import closing_idle
 from forkgym.harness.backends.backend import open_policy
 from forkgym.harness.config.schema import EvalConfig
 from forkgym.harness.console import Console, headline
-from forkgym.harness.evaluation import report
+from forkgym.harness.evaluation import report, search
 from forkgym.harness.evaluation.thresholds import requirements_of
 from forkgym.harness.metrics import stats
 from forkgym.harness.metrics.attempts import samples_of
@@ -56,6 +56,11 @@ async def run_evaluation(
         store = tree_store.TreeStore(folder, len(tasks))
         same = resume.resumes(folder, described, lambda: _has_answers(store.path))
         is_done = bytearray(len(tasks))
+        if not same:
+            (folder / search.FILE).unlink(missing_ok=True)
+        searches = None
+        if config.search.draws:
+            searches = search.SearchedEvaluation(config.search, tasks, folder)
         if same:
             for tree in store.load():
                 is_done[tree.meta["index"]] = not _lacking(tree, config.samples)
@@ -63,7 +68,7 @@ async def run_evaluation(
         if done := sum(is_done):
             console.say(f"{done} of {len(tasks)} tasks are in {folder} already.")
         is_complete = done == len(tasks)
-        if not is_complete:
+        if not is_complete or (searches and searches.lacking()):
             async with (
                 open_policy(config, objects.model, taskset.kind) as policy,
                 workers_of(config, objects, taskset, policy) as workers,
@@ -83,12 +88,17 @@ async def run_evaluation(
                 with _keeping(store, console, len(tasks), done) as keep:
                     jobs = _jobs(rollouts, tasks, is_done, store, config)
                     is_complete = await play_all(rollouts, jobs, config.attempts, keep, workers)
+                if searches:
+                    console.say(f"Searching, to choose by {config.search.choose}.")
+                    await searches.play(config, taskset, policy, account)
 
         tally = stats.Summary(config.samples, tags)
         store.finish(tags, tally.add)
         summary = {"format": FORMAT, **tally.figures()}
         summary |= {"planned_episodes": len(tasks) * config.samples, "complete": is_complete}
         summary |= {"spent": account.spent, "out": str(folder)}
+        if searches:
+            summary["search"] = searches.figures()
         is_exported = os.path.isfile(os.path.join(config.model, lineage.EXPORTED))
         if is_exported or checkpoints.run_of(Path(config.model)):
             summary["tasks_trained_on"] = (

@@ -100,9 +100,7 @@ class Rollouts:
 
     def stored(self, task: Task) -> list[Tree]:
         if self._stored is None:
-            raise UsageError(
-                'To read earlier trees, a growth rule must list "store" in its `needs`.'
-            )
+            raise UsageError('To read earlier trees, a rule must list "store" in its `needs`.')
         return self._stored(task)
 
     async def repeats(self, root: protocols.Node, episode: Episode) -> bool:

@@ -29,7 +29,8 @@ def with_auto_defaults(config: TrainConfig) -> TrainConfig:
         defaults["learner"] = {"lr": float(f"{min(_RATE_TIMES_WIDTH / width, 1e-3):.1g}")}
     if width < _SMALL_WIDTH:
         defaults["sampling"] = {"max_tokens": 128}
-    return _filled(config, defaults)
+    filled: TrainConfig = _filled(config, defaults)
+    return filled
 
 
 def _filled(settings: Any, defaults: dict[str, Any]) -> Any:

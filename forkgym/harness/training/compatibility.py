@@ -9,6 +9,8 @@ from forkgym.algos.parts import (
     SAO,
     AutoGrowth,
     DCPOCredit,
+    GoExplore,
+    LTEGrowth,
     MixedOutcomes,
     Overlong,
     RewardConditioned,
@@ -32,7 +34,7 @@ def check_fit(
     algorithm: Algorithm, config: TrainConfig, taskset: TaskSet, tasks: list[Task]
 ) -> None:
     """Raise `UsageError` if the algorithm does not suit the environment, which must be loaded."""
-    if config.agent and isinstance(algorithm.growth, RewardConditioned | T2POGrowth):
+    if config.agent and isinstance(algorithm.growth, RewardConditioned | T2POGrowth | LTEGrowth):
         raise UsageError(
             f"An agent runs its own loop, and the growth rule {config.growth['name']!r} steers "
             "single turns. Use a flat recipe, such as --algo graph."
@@ -44,7 +46,7 @@ def check_fit(
             "growth.name=flat."
         )
     for kind, part in algorithm.parts.items():
-        if taskset.seeded and isinstance(part, MixedOutcomes | DCPOCredit):
+        if taskset.seeded and isinstance(part, MixedOutcomes | DCPOCredit | GoExplore):
             raise UsageError(
                 f"The {kind} {part_names(config)[kind]!r} remembers tasks, and an environment "
                 "without tasks poses a new problem each time."

@@ -36,7 +36,7 @@ def explanation(run: Path, state: TrainState) -> str:
         advice = "See with `forkgym view` whether the grader refuses right answers"
     return (
         f"{lead} all episodes of each task earned the same, which teaches nothing. {advice}. An "
-        "`oracle`, a guide.endpoint, easier tasks or a larger model would each give a first success."
+        "`oracle`, a guide.endpoint, easier tasks or a larger model can give a first success."
     )
 
 
