@@ -1,6 +1,6 @@
 """How well each recipe estimates a gradient that is known exactly. No language model is used.
 
-    python benchmarks/credit_lab.py                 # the default recipe, in seconds a cell
+    python benchmarks/credit_lab.py                 # the recipe `graph`, in seconds a cell
     python benchmarks/credit_lab.py all --csv FILE  # every recipe of growth and credit
 
 docs/lab.md explains the games and the figures.
@@ -16,11 +16,15 @@ from lab.policy import Table
 from lab.rollouts import KEYS
 
 from forkgym.algos import Flat
+from forkgym.algos.parts import Expectation, SearchGrowth
 from forkgym.algos.recipes import CREDIT_RECIPES as RECIPES
-from forkgym.harness.config.schema import TrainConfig
 
-DEFAULT = TrainConfig.model_fields["algo"].default
-# With as many episodes as the default recipe has, since RLOO gains from a larger group too.
+DEFAULT = "graph"
+SEARCH_BY_RETURN = {
+    "growth": SearchGrowth(until_solved=False, most_draws=16),
+    "credit": Expectation(objective="return"),
+}
+# With as many episodes as `graph` has, since RLOO gains from a larger group too.
 YARDSTICK = RECIPES["rloo"] | {"growth": Flat(episodes=RECIPES[DEFAULT]["growth"].episodes)}
 COLUMNS = ("recipe", "game", "keys", "cosine", "cosine_margin", "ratio", "ratio_margin")
 
@@ -45,7 +49,7 @@ def fitted(name, recipe, game):
     if name == "passk":  # `paid` has rewards other than 0 and 1
         recipe = recipe | {"credit": recipe["credit"].model_copy(update={"outcome": "success"})}
     if name == "search":  # the logarithm has another gradient on purpose
-        recipe = recipe | {"credit": recipe["credit"].model_copy(update={"objective": "return"})}
+        recipe = recipe | SEARCH_BY_RETURN
     return recipe | {"growth": RetryFailures()} if game == "retries" else recipe
 
 

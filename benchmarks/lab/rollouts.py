@@ -42,6 +42,7 @@ class Node:
 
 class Rollouts:
     vocabulary = Vocabulary()
+    has_guide = False
 
     def __init__(self, table, keys, seed):
         self.table, self.game, self.keys = table, table.game, keys
@@ -134,6 +135,9 @@ class Branch:
             turn.observation = (Message("user", turn.next_state_key),)
         vars(turn).update(self.place)
         self.last, self.place = self.tree.add(turn), {}
+
+    async def suggest(self, source):
+        return []
 
     async def save(self):
         return Node(self.tree, self.last, 0, self.state)

@@ -129,7 +129,7 @@ def test_each_growth_rule_samples_what_the_learner_expects(url, growth):
     small = {
         "dynamic": {"episodes": 3, "rounds": 2},
         "open": {"chains": 4},
-        "search": {"draws": 3, "beam": 2},
+        "search": {"least_draws": 3, "most_draws": 3},
         "tree": {},
         "treerl": {"chains": 1},
         "arpo": {"episodes": 4, "chains": 2},

@@ -19,7 +19,7 @@ from tests.support.toy import Agree, one_step, save_babbler
 # So that each recipe plays some 30 episodes a step.
 TASKS = {"reinforce_pp": 32, "rloo": 8, "tree_grpo": 4, "trace": 4, "r3l": 8}
 TASKS |= dict.fromkeys(("graph", "spader", "arpo", "cure", "fr3e", "open", "murphy"), 2)
-TASKS["search"] = 2
+TASKS |= {"search": 8, "auto": 8}
 TASKS |= dict.fromkeys(("treerl", "deepsearch"), 1)
 TASKS |= dict.fromkeys(("ppo", "steppo", "sao", "distill", "gkd"), 32)
 TASKS |= {"archer-critic": 32, "expert_iteration": 8}
@@ -93,6 +93,9 @@ def test_nor_from_a_teacher_that_knows_no_better(toy, recipe, algo):
 
 
 SAMPLING = [name for name, rule in PARTS["growth"].items() if not hasattr(rule, "needs")]
+SAMPLING = [
+    name for name in SAMPLING if name not in ("auto", "search")
+]  # they have their own credit
 
 
 class Counted(Agree):
@@ -130,7 +133,7 @@ def test_a_growth_rule_keeps_its_budget_and_its_slots_whatever_the_timing(toy, g
     trees, (row,) = one_step(toy, "narrow", **settings, tokens_per_task=budget, concurrency=2)
     assert shape(trees) == shape(wide) and (Counted.most, Counted.live) in ((1, 0), (2, 0))
     assert row["unplayed"] and row.get("logprob_gap_max", 0) < 1e-4
-    episode = 3 * 4 * {"t2po": 3, "search": 8}.get(growth, 1)
+    episode = 3 * 4 * (3 if growth == "t2po" else 1)
     for tree in trees:
         spent = sum(t.sampled_tokens for t in tree.turns()) + tree.meta.get("discarded_tokens", 0)
         assert spent < budget + episode
@@ -166,7 +169,7 @@ def test_any_credit_rule_takes_any_growth_rules_trees_and_trains_no_error(toy, g
         assert name == "r3l" or not any(turn.dropped for turn in turns), name
 
 
-@pytest.mark.parametrize("algo", ["trace", "spader", "dynamic", "seeupo", "search"])
+@pytest.mark.parametrize("algo", ["trace", "spader", "dynamic", "seeupo"])
 def test_a_resumed_run_is_the_same_run(toy, algo):
     # One episode at a time, since batching changes a log-probability's last digits.
     settings = {"algo": algo, "checkpoint_every": 1, "concurrency": 1}

@@ -18,7 +18,7 @@ def effect_of(turn: Turn) -> Hashable:
     calls = turn.message.tool_calls
     if turn.kind == "action" and calls and not any(call.error for call in calls):
         return digest([(call.name, call.arguments) for call in calls])
-    return (turn.message.text or turn.message.content, tuple(turn.action_ids if calls else ()))
+    return turn.message.text or turn.message.content or tuple(turn.action_ids)
 
 
 def chances(draws: Sequence[Turn]) -> dict[Hashable, float]:

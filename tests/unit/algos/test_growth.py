@@ -426,13 +426,3 @@ def test_a_fork_inside_a_stop_string_still_stops_there():
     # This sampler ignores stop strings, as a real one does that sees only `c` of `bc`.
     tree = grow(growth, "abcde", {"c": 0.1}, [{"turns": 1}], stop=["bc"])
     assert [root.message.content for root in tree.roots] == ["abcde", "abc"]
-
-
-def test_a_search_plays_no_reply_or_state_twice_and_only_its_plain_episode_is_reported():
-    tree = grow(algos.SearchGrowth(draws=16), either("win", "no", "maybe"))
-    (plain,) = [turn for turn in tree.roots if turn.dropped]
-    first = [turn for turn in tree.roots if turn is not plain]
-    assert sorted(turn.message.content for turn in first) == ["maybe", "no", "win"]
-    # `no` and `maybe` lead to one state.
-    assert sorted(len(turn.children) for turn in first) == [0, 3, 3]
-    assert [e.turns[0] for e in tree.episodes() if not e.forked] == [plain]

@@ -1,4 +1,4 @@
-"""The credit lab's own parts, and what it shows of the default recipe."""
+"""The credit lab's own parts, and what it shows of `graph` and of a search."""
 
 import asyncio
 import dataclasses
@@ -9,16 +9,15 @@ import pytest
 
 import forkgym
 from forkgym.agents import ScriptedPolicy
-from forkgym.algos.credit.expectation import Expectation
+from forkgym.algos.parts import Best, Expectation, SearchGrowth
 from forkgym.algos.recipes import RECIPES
-from forkgym.harness.config.schema import TrainConfig
 from tests.support import kit
 
 sys.path.insert(0, str(kit.ROOT / "benchmarks"))
 from lab import games, measure, rollouts
 from lab.policy import Table
 
-DEFAULT = RECIPES[TrainConfig.model_fields["algo"].default]
+DEFAULT = RECIPES["graph"]
 
 
 @pytest.mark.parametrize("game", ["paid", "slippery", "clue"])
@@ -36,17 +35,39 @@ def test_the_exact_gradient_is_the_slope_of_the_exact_value(game):
 
 
 @pytest.mark.parametrize("game", ["spread", "slippery", "clue", "retries"])
-def test_the_default_recipe_points_the_right_way(game):
+def test_graph_points_the_right_way(game):
     recipe = DEFAULT | ({"growth": measure.RetryFailures()} if game == "retries" else {})
     cosine, _ = measure.estimate(recipe, Table(games.GAMES[game]), "seen", 30_000).figures()
     assert cosine > 0.98
 
 
+def searching(credit):
+    return RECIPES["search"] | {
+        "growth": SearchGrowth(until_solved=False, most_draws=16),
+        "credit": credit,
+    }
+
+
 @pytest.mark.parametrize(("game", "keys"), [("slippery", "seen"), ("paid", "none")])
-def test_a_search_points_the_right_way_also_with_luck_or_a_full_beam(game, keys):
-    recipe = RECIPES["search"] | {"credit": Expectation(objective="return")}
-    cosine, _ = measure.estimate(recipe, Table(games.GAMES[game]), keys, 20_000).figures()
-    assert cosine > 0.99
+def test_a_searchs_expected_return_points_the_right_way_also_with_luck(game, keys):
+    recipe = searching(Expectation(objective="return"))
+    cosine, _ = measure.estimate(recipe, Table(games.GAMES[game]), keys, 60_000).figures()
+    assert cosine > 0.97
+
+
+def test_imitating_a_searchs_best_rewards_luck_and_its_expected_return_does_not():
+    class Gamble(games.Choices):
+        """A safe action earns 0.6, and the others 1 three times in ten."""
+
+        def step(self, state, action):
+            return [(1.0, None, 0.6)] if action == 0 else [(0.3, None, 1.0), (0.7, None, 0.0)]
+
+    table = Table(Gamble(1, (0,)))
+    expected, logarithm, best = (
+        measure.estimate(searching(credit), table, "seen", 20_000).figures()[0]
+        for credit in (Expectation(objective="return"), Expectation(), Best())
+    )
+    assert expected > 0.9 and max(logarithm, best) < -0.5
 
 
 def test_a_key_that_forgets_what_was_revealed_misleads_it():

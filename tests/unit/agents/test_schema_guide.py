@@ -1,0 +1,56 @@
+"""Calls that are made up from a schema, in each built-in call syntax."""
+
+import asyncio
+
+import pytest
+
+from forkgym import Message, Task
+from forkgym.agents.rendering.renderer import Renderer
+from forkgym.agents.schema_guide import made_up_replies
+from forkgym.agents.settings import Chat
+from forkgym.agents.token_policy import TokenPolicy
+from forkgym.core import Request, Turn
+from forkgym.core.syntax.named import SYNTAXES
+from tests.support import kit
+
+LINE = {
+    "type": "object",
+    "properties": {"item": {"type": "string"}, "count": {"type": "integer"}},
+    "required": ["item", "count"],
+}
+PARAMETERS = {
+    "type": "object",
+    "$defs": {"Line": LINE},
+    "properties": {
+        "lines": {"type": "array", "items": {"$ref": "#/$defs/Line"}},
+        "speed": {"enum": ["slow", "fast"]},
+        "gift": {"type": "boolean"},
+        "note": {"type": "string"},
+    },
+    "required": ["lines", "speed", "gift"],
+}
+ORDER = {"type": "function", "function": {"name": "order", "parameters": PARAMETERS}}
+
+
+def made_up(syntax, *values, tools=(ORDER,), parent=None):
+    renderer = Renderer(kit.tokenizer(), Chat(syntax=syntax))
+    policy = TokenPolicy(renderer, kit.Replies(renderer, *values))
+    request = Request(task=Task(), prompt=(Message("user", "Go"),), tools=tools, parent=parent)
+    return asyncio.run(made_up_replies(request, policy.act, renderer))
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+def test_the_form_is_the_schemas_and_the_values_are_the_models(syntax):
+    (reply,) = made_up(syntax, 'rope" and so on', " 3, or so", "Fast!", " false")
+    arguments = {"lines": [{"item": "rope", "count": 3}], "speed": "fast", "gift": False}
+    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("order", arguments)]
+
+
+def test_no_call_is_made_up_around_a_value_of_the_wrong_type():
+    assert made_up(next(iter(SYNTAXES)), "rope", "many") == []
+
+
+@pytest.mark.parametrize(("is_error", "answers"), [(False, ["66"]), (True, [])])
+def test_a_result_is_offered_as_the_answer_unless_it_is_an_error(is_error, answers):
+    parent = Turn(observation=(Message("tool", "66", is_error=is_error),))
+    assert [m.content for m in made_up("auto", tools=(), parent=parent)] == answers
