@@ -41,7 +41,8 @@ def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[st
         ),
         "the growth rule 'auto' and the credit rule 'auto' work only together. To change one part, "
         "start from --algo graph or search": (
-            isinstance(growth, builtin.AutoGrowth) != isinstance(credit, builtin.AutoCredit)
+            _is_ours(growth)
+            and isinstance(growth, builtin.AutoGrowth) != isinstance(credit, builtin.AutoCredit)
         ),
         "{growth} samples nothing, so {credit} has no rewards to compare. Use 'imitate'": (
             samples_nothing and _is_ours(credit) and not isinstance(credit, builtin.Imitate)

@@ -19,9 +19,9 @@ def compute_dtype(setting: str, device: torch.device, config: Any) -> torch.dtyp
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if is_native else torch.float32
     is_wide = getattr(config.get_text_config(), "hidden_size", 0) >= _LEAST_WIDTH
-    return torch.bfloat16 if is_wide and _cpu_multiplies_bfloat16() else torch.float32
+    return torch.bfloat16 if is_wide and cpu_multiplies_bfloat16() else torch.float32
 
 
-def _cpu_multiplies_bfloat16() -> bool:
+def cpu_multiplies_bfloat16() -> bool:
     """Whether the CPU has AVX-512 BF16, as every CPU with AMX does. Others emulate it, slowly."""
     return bool(torch.cpu._is_avx512_bf16_supported())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from forkgym.engine.linear import HAS_ONEDNN, is_frozen, linear_layers, lora_updates, onednn_linear
 from forkgym.engine.network import Network
+from forkgym.engine.precision import cpu_multiplies_bfloat16
 
 MAX_BYTES = 3 * 2**30
 """The size of the largest model to copy on a CPU. More could exhaust a laptop's memory."""
@@ -37,9 +38,11 @@ class Prepacked:
         self._dtype = network.dtype
         self._is_mixed = network.is_mixed
         is_small = sum(weight.nbytes for weight in model.parameters()) <= MAX_BYTES
-        on_cpu = HAS_ONEDNN and network.device.type == "cpu" and network.dtype == torch.float32
+        is_native = network.dtype == torch.float32 or cpu_multiplies_bfloat16()
+        on_cpu = HAS_ONEDNN and network.device.type == "cpu" and is_native
         self._layers = list(linear_layers(model)) if self._is_mixed or (on_cpu and is_small) else []
-        self._halves = {layer: _halved(layer) for layer in self._layers if not self._is_mixed}
+        pack = _halved if network.dtype == torch.float32 else _rearranged
+        self._halves = {layer: pack(layer) for layer in self._layers if not self._is_mixed}
         self._forwards: dict[nn.Module, _Forward] = {}
 
     def forget(self) -> None:
@@ -66,7 +69,11 @@ class Prepacked:
             return partial(nn.functional.linear, weight=weight, bias=layer.bias)
         if (half := self._halves[layer]) is not None:
             updates = [(a.T, b.T * scale) for a, b, scale in lora_updates(layer)]
-            return partial(_from_half, layer, half, updates)
+            if self._dtype == torch.float32:
+                return partial(_from_half, layer, half, updates)
+            # Not merged, since bfloat16 would round a small update of a large weight away.
+            cast = [(a.to(self._dtype), b.to(self._dtype)) for a, b in updates]
+            return partial(_from_bfloat16, half, layer.bias, cast)
         packed = torch.ops.mkldnn._reorder_linear_weight(_merged(layer), _TYPICAL_ROWS)
         return partial(onednn_linear, packed, layer.bias)
 
@@ -96,6 +103,23 @@ def _from_half(layer: Any, half: Any, updates: list[tuple[Tensor, Tensor]], x: T
         usual: Tensor = type(layer).forward(layer, x)
         return usual
     product: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(rows, half)
+    for a, b in updates:
+        product.addmm_(rows.mm(a), b)
+    return product.view(*x.shape[:-1], -1)
+
+
+def _rearranged(layer: Any) -> Any:
+    """Pack a layer's frozen bfloat16 weights for oneDNN."""
+    weight = getattr(layer, "base_layer", layer).weight.detach()
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+
+def _from_bfloat16(
+    packed: Any, bias: Tensor | None, updates: list[tuple[Tensor, Tensor]], x: Tensor
+) -> Tensor:
+    """Compute a layer's output from its packed bfloat16 weights and its LoRA updates."""
+    rows = x.flatten(end_dim=-2)
+    product = onednn_linear(packed, bias, rows)
     for a, b in updates:
         product.addmm_(rows.mm(a), b)
     return product.view(*x.shape[:-1], -1)

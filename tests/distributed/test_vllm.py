@@ -23,7 +23,7 @@ QUICKSTART = kit.ROOT / "examples/quickstart.toml"
 @pytest.fixture(autouse=True)
 def _float32_on_any_cpu(monkeypatch):
     """As the server is, so that log-probabilities can be compared closely."""
-    monkeypatch.setattr("forkgym.engine.precision._cpu_multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr("forkgym.engine.precision.cpu_multiplies_bfloat16", lambda: False)
 
 
 @pytest.fixture(scope="module")
