@@ -18,7 +18,7 @@ from forkgym.core.errors import ForkError
 from forkgym.core.protocols import Rollouts
 from forkgym.core.settings import Settings
 from forkgym.core.task import Task
-from forkgym.core.tree import GUIDED, REPLAYED, Episode, Tree, only_fails
+from forkgym.core.tree import GUIDED, REPLAYED, Episode, Tree, calls_made, only_fails
 
 _UNREPEATABLE = "it went otherwise when played again"
 _LONG_REPLY = 64
@@ -146,6 +146,9 @@ def _made_up_calls(trees: Sequence[Tree]) -> list[Path]:
     paths = []
     for group, tree in enumerate(trees):
         made_up = [turn for turn in tree.roots if turn.marks.get(GUIDED) == "schemas"]
+        made_up = [turn for turn in made_up if calls_made(turn)]
         worked = [turn for turn in made_up if not (only_fails(turn) or turn.error or turn.dropped)]
-        paths += [imitated(Episode.ending_at(turn), 1 / len(worked), group) for turn in worked]
+        # A tool that takes any text works with all of them, and the first is the likeliest.
+        firsts = {calls_made(turn)[0].name: turn for turn in reversed(worked)}.values()
+        paths += [imitated(Episode.ending_at(turn), 1 / len(firsts), group) for turn in firsts]
     return paths

@@ -43,7 +43,7 @@ class SearchGrowth(PerTask):
     """The replies that the first round draws at each turn."""
     most_draws: int = Field(64, ge=1)
     """The replies that the widest round draws at each turn."""
-    distinct: int = Field(8, ge=1)
+    distinct: int = Field(5, ge=1)
     """No wider round starts once some turn has had this many different replies. Equal draws cost
     little, so only a policy that repeats itself gets the widest rounds."""
     until_solved: bool = True
@@ -75,15 +75,13 @@ class SearchGrowth(PerTask):
         """Try the cheapest means first, and stop at the first that succeeds."""
         if self.guided and await self._with_guide(builder, search):
             return
+        if self.guided and guided.lacks_the_form(builder.tree):
+            await search.round_of_made_up_replies()
         draws = self.least_draws
-        while draws <= self.most_draws and search.most_distinct < self.distinct:
-            await search.round(draws)
-            if search.is_solved:
+        while not search.is_solved and draws <= self.most_draws:
+            if search.most_distinct >= self.distinct:
                 return
-            if self.guided and draws == self.least_draws and guided.lacks_the_form(builder.tree):
-                await search.round_of_made_up_replies()
-                if search.is_solved:
-                    return
+            await search.round(draws)
             draws *= _GROWTH
 
     async def _with_guide(self, builder: TreeBuilder, search: "Search") -> bool:
@@ -205,7 +203,8 @@ class Search:
         node = self._builder.nodes[state.turn]
         async with self._builder.rollouts.branch(node, "search") as branch:
             replies = [] if branch.done else await branch.suggest("schemas")
-        new = [reply for reply in replies if effect_of(Turn(message=reply)) not in state.played]
+        distinct = {effect_of(Turn(message=reply)): reply for reply in replies}
+        new = [reply for effect, reply in distinct.items() if effect not in state.played]
         await self._play_all(state, new)
 
     async def _play_all(self, state: _State, replies: Sequence[Turn | Message]) -> None:

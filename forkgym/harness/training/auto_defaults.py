@@ -19,7 +19,7 @@ def with_auto_defaults(config: TrainConfig) -> TrainConfig:
         return config
     width = _width_of(config.model)
     defaults: dict[str, Any] = {
-        "tasks_per_step": 16,
+        "tasks_per_step": 8,
         "concurrency": 128,
         "patience": 5,
         "replay": {"trees": 8},

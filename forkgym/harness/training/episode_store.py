@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +13,11 @@ from forkgym.core.tree import REPLAYED, Tree
 from forkgym.harness.config.schema import Replay
 
 FILE = "stored_trees.jsonl"
-_TAUGHT = "taught"
-"""The key in `Tree.meta` that says whether a stored tree gave any token an advantage."""
 
 
 class _Entry(NamedTuple):
     task: str
-    has_taught: bool
+    is_worth_replaying: bool
     line: bytes
 
 
@@ -33,19 +31,16 @@ class EpisodeStore:
         self._settings = settings
         self._entries: deque[_Entry] = deque(maxlen=settings.size)
 
-    def add(self, trees: Sequence[Tree], taught: Collection[Tree]) -> None:
-        """Store a step's trees, and drop the oldest that no longer fit."""
-        for tree in trees:
-            copy = Tree(tree.task, tree.roots, tree.meta | {_TAUGHT: tree in taught})
-            line = tree_format.encode(copy)
-            self._entries.append(_Entry(tree.task.fingerprint, tree in taught, line))
+    def add(self, trees: Sequence[Tree]) -> None:
+        """Store a step's trees once they have their advantages, and drop the oldest."""
+        self._entries.extend(_entry(tree, tree_format.encode(tree)) for tree in trees)
         excess = sum(len(entry.line) for entry in self._entries) - self._settings.megabytes * 1e6
         while excess > 0:
             excess -= len(self._entries.popleft().line)
 
     def draw(self, seed: int) -> list[Tree]:
         """The trees that a step replays: a uniform draw from those that had something to teach."""
-        useful = [entry for entry in self._entries if entry.has_taught]
+        useful = [entry for entry in self._entries if entry.is_worth_replaying]
         drawn = random.Random(seed).sample(useful, min(self._settings.trees, len(useful)))
         trees = [tree_format.loads(entry.line) for entry in drawn]
         for tree in trees:
@@ -62,11 +57,20 @@ class EpisodeStore:
 
     def restore(self, checkpoint: Path) -> None:
         try:
-            for line in (checkpoint / FILE).read_bytes().splitlines():
-                tree = tree_format.loads(line)
-                self._entries.append(_Entry(tree.task.fingerprint, tree.meta[_TAUGHT], line))
+            lines = (checkpoint / FILE).read_bytes().splitlines()
+            self._entries.extend(_entry(tree_format.loads(line), line) for line in lines)
         except (OSError, ValueError, LookupError) as error:
             raise UsageError(
                 f"{checkpoint / FILE} is damaged ({describe(error)}). Move its folder away to "
                 "resume from the checkpoint before it."
             ) from None
+
+
+def _entry(tree: Tree, line: bytes) -> _Entry:
+    """A tree is worth replaying if it was trained on, and some of its episodes did worse.
+
+    A success that came at once is common, and the next step will have new ones.
+    """
+    was_trained = any(value for turn in tree.turns() for _, value in turn.advantages)
+    is_mixed = len({round(episode.reward, 9) for episode in tree.scored()}) > 1
+    return _Entry(tree.task.fingerprint, was_trained and is_mixed, line)

@@ -62,7 +62,7 @@ class Updater:
         arguments = (batch.trees + batch.replayed, credited.paths, demonstrations)
         metrics = credited.metrics | await self._on_model_thread(self._optimise, *arguments)
         if self._store:
-            self._store.add(batch.trees, taught=[*filter(_has_advantage, batch.trees)])
+            self._store.add(batch.trees)
             metrics["replayed_trees"] = len(batch.replayed)
         for shaper in self._algorithm.shaper_contracts:
             if shaper.adapt:
@@ -93,10 +93,6 @@ class Updater:
             paths = with_verdicts(trees, paths)
             paths += _paths_to_imitate(demonstrations, beside=paths)
         return dict(algorithm.schedule(paths, loss, self._model.learner))
-
-
-def _has_advantage(tree: Tree) -> bool:
-    return any(value for turn in tree.turns() for _, value in turn.advantages)
 
 
 def _paths_to_imitate(demonstrations: Sequence[Tree], beside: Sequence[Path]) -> list[Path]:

@@ -32,10 +32,10 @@ PARAMETERS = {
 ORDER = {"type": "function", "function": {"name": "order", "parameters": PARAMETERS}}
 
 
-def made_up(syntax, *values, tools=(ORDER,), parent=None):
+def made_up(syntax, *values, tools=(ORDER,), parent=None, task="Go"):
     renderer = Renderer(kit.tokenizer(), Chat(syntax=syntax))
     policy = TokenPolicy(renderer, kit.Replies(renderer, *values))
-    request = Request(task=Task(), prompt=(Message("user", "Go"),), tools=tools, parent=parent)
+    request = Request(task=Task(), prompt=(Message("user", task),), tools=tools, parent=parent)
     return asyncio.run(made_up_replies(request, policy.act, renderer))
 
 
@@ -44,6 +44,14 @@ def test_the_form_is_the_schemas_and_the_values_are_the_models(syntax):
     (reply,) = made_up(syntax, 'rope" and so on', " 3, or so", "Fast!", " false")
     arguments = {"lines": [{"item": "rope", "count": 3}], "speed": "fast", "gift": False}
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("order", arguments)]
+
+
+def test_other_calls_copy_their_values_from_the_task():
+    replies = made_up("auto", "x", "many", task='Send 3 "tin cups" fast.')
+    calls = [reply.tool_calls[0].arguments for reply in replies]
+    assert {call["speed"] for call in calls} == {"fast"}
+    assert {call["lines"][0]["count"] for call in calls} == {3}
+    assert {call["lines"][0]["item"] for call in calls} <= {"tin cups", "Send", "fast", "3"}
 
 
 def test_no_call_is_made_up_around_a_value_of_the_wrong_type():
