@@ -21,5 +21,4 @@ class Stock(forkgym.ToolEnv):
 
 
 if __name__ == "__main__":
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"  # it does not reason, and may never stop
-    forkgym.train(env="demo/Stock-v0", model=model, sampling={"max_tokens": 256})
+    forkgym.train(env="demo/Stock-v0", model="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,4 +1,4 @@
-"""The default credit rule, which credits each turn over a graph of merged states."""
+"""The credit rule `graph`, which credits each turn over a graph of merged states."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The default growth rule: independent episodes, as in GRPO."""
+"""The simplest growth rule: independent episodes, as in GRPO."""
 
 import asyncio
 from collections.abc import Sequence

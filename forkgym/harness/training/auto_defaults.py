@@ -22,7 +22,7 @@ def with_auto_defaults(config: TrainConfig) -> TrainConfig:
         "tasks_per_step": 8,
         "concurrency": 128,
         "patience": 5,
-        "replay": {"trees": 8},
+        "replay": {"trees": 6},
         "validation": {"every": 5, "end_on_best": True},
     }
     if config.learner.lora_rank:
