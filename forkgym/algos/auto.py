@@ -17,15 +17,15 @@ from forkgym.core.concurrency import gather
 from forkgym.core.errors import ForkError
 from forkgym.core.protocols import Rollouts
 from forkgym.core.settings import Settings
-from forkgym.core.task import Task
-from forkgym.core.tree import GUIDED, REPLAYED, Episode, Tree, calls_made, only_fails
+from forkgym.core.task import ENV, Task
+from forkgym.core.tree import GUIDED, REPLAYED, UNREPEATABLE, Episode, Tree, calls_made, only_fails
 
-_UNREPEATABLE = "it went otherwise when played again"
 _LONG_REPLY = 64
 """From this mean number of tokens on, replies seldom repeat, and imitating them is noisy."""
 _RARE = 0.15
 """Under this rate of success, many groups have no success to learn from."""
 _COMMON = 0.5
+_STEPS_WITHOUT_A_SEARCH = 3
 
 
 class AutoGrowth(Settings):
@@ -41,6 +41,8 @@ class AutoGrowth(Settings):
 
     _why_groups: str = PrivateAttr("")
     _said: str = PrivateAttr("")
+    _easy_steps: int = PrivateAttr(0)
+    """How many of the latest steps in a row had no task that needed a search."""
 
     @property
     def forks(self) -> bool:
@@ -67,13 +69,20 @@ class AutoGrowth(Settings):
         if not found:
             return
         best = max(found, key=lambda episode: (episode.solved, episode.reward, len(episode.turns)))
-        if not await builder.rollouts.repeats(builder.root, best):
+        if best.forked and not await builder.rollouts.repeats(builder.root, best):
             for root in builder.tree.roots:
-                root.dropped = _UNREPEATABLE
+                root.dropped = UNREPEATABLE
 
     def observe(self, trees: Sequence[Tree]) -> str | None:
         """Choose for the next step. Returns a line that says what and why, if that has changed."""
-        self._why_groups = self._why_groups or _reason_for_groups(trees)
+        is_easy = all(episode.solved for tree in trees for episode in tree.episodes())
+        self._easy_steps = self._easy_steps + 1 if is_easy else 0
+        # Each member of a mix by itself, or one member's successes would hide another's needs.
+        for member in dict.fromkeys(tree.task.get(ENV) for tree in trees):
+            own = [tree for tree in trees if tree.task.get(ENV) == member]
+            self._why_groups = self._why_groups or _reason_for_groups(own)
+        if not self._why_groups and self._easy_steps >= _STEPS_WITHOUT_A_SEARCH:
+            self._why_groups = "every task is solved at once, and only groups can find better ways"
         if self._why_groups:
             line = f"Chose groups of {self.episodes} episodes, because {self._why_groups}."
         elif self._said:
@@ -84,10 +93,11 @@ class AutoGrowth(Settings):
         return line if is_new else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"why_groups": self._why_groups, "said": self._said}
+        return {"why_groups": self._why_groups, "said": self._said, "easy_steps": self._easy_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._why_groups, self._said = state["why_groups"], state["said"]
+        self._easy_steps = state["easy_steps"]
 
 
 class AutoCredit(Settings):
@@ -107,9 +117,9 @@ def _reason_for_groups(trees: Sequence[Tree]) -> str:
     """Why a search does not suit the run that grew these trees, or "" if it does."""
     if not all(SEARCHED in tree.meta for tree in trees):
         return "the environment cannot be copied in the middle of an episode"
-    if any(root.dropped == _UNREPEATABLE for tree in trees for root in tree.roots):
+    if any(root.dropped == UNREPEATABLE for tree in trees for root in tree.roots):
         return "the same replies led to another outcome, and a search would reward luck"
-    episodes = [episode for tree in trees for episode in tree.scored()]
+    episodes = [episode for tree in trees for episode in tree.kept()]
     plain = [episode for episode in episodes if not episode.forked]
     if not plain:
         return ""
@@ -127,8 +137,8 @@ def _reason_for_groups(trees: Sequence[Tree]) -> str:
 
 def _line_for_search(trees: Sequence[Tree]) -> str:
     plain = [episode for tree in trees for episode in tree.scored() if not episode.forked]
-    found = sum(any(episode.solved for episode in tree.scored()) for tree in trees)
-    guides = {turn.marks.get(GUIDED) for tree in trees for turn in tree.turns()}
+    found = sum(any(episode.solved for episode in tree.kept()) for tree in trees)
+    guides = {turn.marks.get(GUIDED) for tree in trees for e in tree.kept() for turn in e.turns}
     helps = {"guide": "the guide", "schemas": "calls made up from the tools' schemas"}
     used = " and ".join(words for name, words in helps.items() if name in guides)
     return (

@@ -29,6 +29,8 @@ ADVISED = "advised"
 """The `Turn.dropped` of an advised episode that was replaced by a copy without the advice."""
 GUIDED = "guided"
 """The key in `Turn.marks` of a reply that the policy did not sample. Its value names the source."""
+UNREPEATABLE = "it went otherwise when played again"
+"""The `Turn.dropped` of a searched tree whose find was luck, or came from forks that share state."""
 REPLAYED = "replayed"
 """The key in `Tree.meta` of a stored tree that is trained on again."""
 _TYPECODES = {"context_ids": "I", "action_ids": "I", "logprobs": "d", "versions": "I"}
@@ -379,6 +381,16 @@ class Tree:
     def kept(self) -> list[Episode]:
         """The scored episodes that the growth rule has not dropped from training."""
         return [e for e in self.scored() if not any(turn.dropped for turn in e.last.lineage())]
+
+    def own(self) -> list[Episode]:
+        """The scored episodes that are the policy's own work, and so fit to export or imitate.
+
+        These have no guide's turn, and are no fork whose outcome could not be repeated.
+        """
+        episodes = (e for e in self.scored() if not any(GUIDED in t.marks for t in e.turns))
+        if any(root.dropped == UNREPEATABLE for root in self.roots):
+            return [episode for episode in episodes if not episode.forked]
+        return list(episodes)
 
     def to_networkx(self, *, merge: bool = False) -> "nx.MultiDiGraph[Any]":
         """Convert the tree to a graph whose edges carry their `turn` and `reward`.

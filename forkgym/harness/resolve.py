@@ -56,14 +56,17 @@ def _default_recipe(values: Values) -> str:
     """The recipe of a config that names none.
 
     A run that is resumed keeps its own. Settings for parts, such as `growth.episodes`, are for
-    those of `graph`, since `auto` chooses its parts itself.
+    those of `graph`, since `auto` chooses its parts itself. Summaries are learnt by comparing
+    them, which a search does not.
     """
     if isinstance(values.get("out"), str):
         with contextlib.suppress(UsageError):  # there is no run yet, or resuming says what is wrong
             if StoredRun.open(values["out"]).config.get("algo") == "graph":
                 return "graph"
     changes_parts = ("growth", "credit", "loss", "schedule", "shaping", "teacher", "staleness")
-    return "graph" if any(map(values.get, changes_parts)) else AUTO
+    context = values.get("context")
+    summarises = isinstance(context, Mapping) and context.get("strategy") == "summary"
+    return "graph" if summarises or any(map(values.get, changes_parts)) else AUTO
 
 
 def _supervised_defaults(values: Values) -> Values:
@@ -121,6 +124,8 @@ def _without_named_parts(stored: Values, algo: str) -> Values:
     if kinds or labels:
         log.warning("The recipe %s replaces the file's %s.", algo, ", ".join(kinds + labels))
     dropped = set(kinds)
+    if stored.get("algo") == AUTO:  # or a baseline would get the help that it is compared with
+        dropped |= {"guide", "replay", "patience"}
     if "growth" in kinds and "cue" in stored["growth"]:
         dropped.add("cue")  # the run's cue was that growth rule's
     kept = {key: own for key, own in stored.items() if key not in dropped}

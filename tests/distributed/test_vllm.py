@@ -17,7 +17,7 @@ from forkgym.envs import read_tasks
 from tests.support import kit
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
-QUICKSTART = kit.ROOT / "examples/quickstart.toml"
+GIGPO = kit.ROOT / "examples/gigpo.toml"
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +59,7 @@ def alive(url):
 
 
 def evaluate(**settings):
-    summary = forkgym.evaluate(QUICKSTART, **{"limit": 4, "quiet": True} | settings)
+    summary = forkgym.evaluate(GIGPO, **{"limit": 4, "quiet": True} | settings)
     assert summary["errors"] == 0
     return [turn for tree in forkgym.read_trees(summary["out"]) for turn in tree.turns()]
 
@@ -67,8 +67,8 @@ def evaluate(**settings):
 def test_training_agrees_with_the_server_and_resumes_and_its_result_is_served(url):
     settings = {"base_url": url, "sampling": {"temperature": 0.8}, "tasks_per_step": 3}
     settings |= {"validation": {"tasks": 4}, "out": "run", "quiet": True}
-    forkgym.train(QUICKSTART, steps=1, **settings)
-    summary = forkgym.train(QUICKSTART, steps=3, **settings)
+    forkgym.train(GIGPO, steps=1, **settings)
+    summary = forkgym.train(GIGPO, steps=3, **settings)
     updates = [row for row in read_tasks("run/metrics.jsonl") if row["trained_tokens"]]
     assert len(updates) == summary["updates"] >= 2
     assert all(row["logprob_gap_max"] < 1e-3 and not row["missing_logprobs"] for row in updates)

@@ -158,10 +158,12 @@ class Hopeless(Agree):
 
 
 def test_a_run_that_can_learn_nothing_stops_early_and_says_why(toy, capsys):
-    settings = {"env": Hopeless, "tasks_per_step": 1, "validation": {"tasks": 0}, "quiet": False}
+    settings = {"env": Hopeless, "tasks_per_step": 2, "validation": {"tasks": 0}, "quiet": False}
     summary = forkgym.train(**toy | settings, out="run")
     assert (summary["steps"], summary["stopped_by"]) == (5, "patience")
-    assert "earned the same" in " ".join("".join(capsys.readouterr()).split())
+    assert "Stopped early: for 5 steps, no episode did better" in " ".join(
+        "".join(capsys.readouterr()).split()
+    )
 
 
 def test_a_run_that_collapses_ends_on_its_best_weights(toy):
@@ -174,8 +176,59 @@ def test_a_run_that_collapses_ends_on_its_best_weights(toy):
     settings = {"algo": "auto", "steps": 16, "tasks_per_step": 4, "patience": 0}
     settings |= {"validation": {"every": 8}, "schedule": learning_then_unlearning}
     summary = forkgym.train(**toy | settings, out="run")
-    assert summary["eval_after"]["mean_reward"] < summary["eval_best"]["mean_reward"] - 0.2
+    assert summary["eval_after"] == summary["eval_best"]
+    last = read_tasks("run/validation.jsonl")[-1]
+    assert last["mean_reward"] < summary["eval_best"]["mean_reward"] - 0.2
     assert summary["checkpoint"] == summary["best_checkpoint"]
     assert checkpoints.named_by(Path("run"), Path("run")).name == "step-8"
     assert json.loads(Path("run/checkpoints/last/state.json").read_text())["step"] == 16
     assert len(read_tasks("run/metrics.jsonl")) == 16
+
+
+class Costly(Agree):
+    """Read, then agree."""
+
+    async def score(self, answer):
+        return -0.1 if self.read else -1.0
+
+
+def test_one_member_of_a_mix_that_needs_groups_gets_them(toy):
+    mix = [{"env": f"{__file__}:Costly"}, {"env": "tests.support.toy:Agree"}]
+    one_step({k: v for k, v in toy.items() if k != "env"}, "run", mix=mix, tasks_per_step=4)
+    state = checkpoints.read_state(Path("run/checkpoints/last"))
+    assert "costs" in state.parts["growth"]["why_groups"]
+
+
+class Exclusive(Unforkable):
+    """Read, then agree."""
+
+    exclusive = True
+
+
+def test_its_defaults_give_way_to_the_environment_a_warm_start_and_another_recipe(toy):
+    one_step(toy, "exclusive", env=Exclusive, tasks_per_step=1)
+    assert stored("exclusive")["concurrency"] == 1
+    one_step(toy, "warm", warm_start={"steps": 6, "tasks_per_step": 1})
+    assert len(read_tasks("warm/warm_start/metrics.jsonl")) == 6
+    one_step(toy, "first")
+    forkgym.train("first/config.toml", env=Agree, algo="grpo", out="baseline", quiet=True)
+    assert (stored("baseline")["replay"]["trees"], stored("baseline")["patience"]) == (0, 0)
+
+
+class KnowsTheAnswer(Agree):
+    """Read, then agree."""
+
+    async def score(self, answer):
+        return float(answer == "no")
+
+    @staticmethod
+    def oracle(task, messages):
+        return "no"
+
+
+def test_an_oracles_bare_answer_is_no_find_and_is_never_exported(toy, capsys):
+    one_step(toy, "run", env=KnowsTheAnswer, quiet=False)
+    assert "and the search 0." in " ".join("".join(capsys.readouterr()).split())
+    assert any(e.solved for tree in forkgym.read_trees("run") for e in tree.scored())
+    with pytest.raises(UsageError, match="has no"):
+        forkgym.export("run", "sft", "rows.jsonl")

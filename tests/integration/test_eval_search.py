@@ -82,3 +82,18 @@ def test_a_search_resumes_and_can_be_added_to_a_finished_evaluation(toy):
     assert Path("run/search.jsonl").read_bytes() == lines
     with pytest.raises(UsageError, match="would be equal"):
         forkgym.evaluate(**settings | {"sampling": {"temperature": 0}}, search={"draws": 4})
+
+
+class EndsOnlyOnAWin(Quiz):
+    """Answer."""
+
+    def respond(self, message):
+        if message.content == self.task["answer"]:
+            self.finish(message.content)
+        return "Go on."
+
+
+def test_a_vote_does_not_learn_from_an_early_end_which_branch_has_won():
+    settings = {"env": EndsOnlyOnAWin, "env_args": {"answer": "b"}, "max_turns": 1, "quiet": True}
+    summary = forkgym.evaluate(**settings, model=Leaning(), search={"draws": 64})
+    assert summary["search"][0]["success_rate"] == 0

@@ -16,7 +16,7 @@ class JumpStart(PerTask):
     """Jump-Start RL (arXiv 2204.02372): a guide plays the first turns, and the policy the rest.
 
     Ours uses the guide only where a plain group has no success. It then looks for the hand-over
-    anew each time, backwards from the guide's last turn, so that it also suits tasks that never
+    anew each time, by bisecting the guide's episode, so that it also suits tasks that never
     repeat. Only the group from that point is trained on, and the guide's turns carry no loss.
     """
 
@@ -32,16 +32,17 @@ class JumpStart(PerTask):
         if (shown := await play_guide(builder)) is None:
             return
         shown.last.dropped = GUIDED
-        for turn in reversed(shown.turns[:-1]):
-            played = await gather(builder.play(turn, "jump_start") for _ in range(self.episodes))
-            group = [episode for episode in played if episode]
+        points = shown.turns[:-1]
+        while points:
+            middle = len(points) // 2
+            tries = (builder.play(points[middle], "jump_start") for _ in range(self.episodes))
+            group = [episode for episode in await gather(tries) if episode]
             successes = sum(episode.solved for episode in group)
             if 0 < successes < len(group):
                 _drop(plain, "jump-started")
                 return
             _drop(group, "equal outcomes")
-            if not successes:
-                return
+            points = points[:middle] if successes else points[middle + 1 :]
 
 
 async def play_guide(builder: TreeBuilder) -> Episode | None:

@@ -94,11 +94,12 @@ class SearchGrowth(PerTask):
                 guided.make_trainable(turn)
             shown.last.marks[CHANCE] = 1.0
             return True
-        # Jump-Start: the policy takes over ever earlier, for as long as it still succeeds.
+        # Jump-Start: the policy takes over ever earlier, for as long as it still succeeds. The
+        # distance doubles, so that all tries together cost at most twice the last.
         shown.last.dropped = GUIDED
         earliest = None
-        for turn in reversed(shown.turns[:-1]):
-            later = Search(builder, start=turn)
+        for doublings in range((len(shown.turns) - 1).bit_length()):
+            later = Search(builder, start=shown.turns[-1 - 2**doublings])
             await later.round(self.least_draws)
             if not later.is_solved:
                 break
@@ -280,7 +281,9 @@ class Search:
         """What two turns share if their episodes are alike after them: time, state and earnings."""
         turns = turn.lineage()
         earned = round(math.fsum(each.reward for each in turns), 9) if self._reads_rewards else 0
-        return len(turns), turn.next_state_key, earned
+        # The environment's key does not know what a summary has kept.
+        summaries = tuple(effect_of(each) for each in turns if each.kind == "summary")
+        return len(turns), turn.next_state_key, earned, summaries
 
 
 def _mistakes(turn: Turn | None) -> int:

@@ -122,9 +122,9 @@ class SearchedEvaluation:
                 episode.last.marks[CHANCE] = 1 / draws
         ended = [episode for episode in builder.tree.episodes() if episode.last.done]
         candidates = [episode for episode in ended if episode.last.error is None]
-        # An episode that ran out of room gave no answer. One that the grader crashed on stays in,
-        # since only the grader knows that.
-        answered = [e for e in candidates if e.last.reason not in (*CUT_OFF, "max_turns")]
+        # A reply that was cut off is no answer. An episode that ran out of turns or crashed stays
+        # in: where only a win ends an episode, leaving the others out would choose by the reward.
+        answered = [episode for episode in candidates if episode.last.reason not in CUT_OFF]
         try:
             chosen = await choose(answered, self._rate) if answered else (candidates or ended)[0]
         except EnvError as error:

@@ -136,7 +136,7 @@ def demonstrations(
     tree: Tree, word: ChatFormatter, *, min_reward: float | None, by_turn: bool
 ) -> Iterator[Row]:
     """Yield supervised rows from a tree's good episodes: one a turn, or whole conversations."""
-    for episode in tree.scored():
+    for episode in tree.own():
         if not episode.is_good(min_reward):
             continue
         whole = [turn for turn in episode.turns if UNFINISHED not in turn.marks]
@@ -177,7 +177,7 @@ def preferences(tree: Tree, word: ChatFormatter, *, margin: float) -> Iterator[R
     A reply's value is the mean reward of its episodes. The two must differ by more than `margin`.
     """
     rewards: dict[Turn, list[float]] = {}
-    for episode in tree.scored():
+    for episode in tree.own():
         for turn in episode.turns:
             if turn.reason not in CUT_OFF:
                 rewards.setdefault(turn, []).append(episode.reward)

@@ -209,6 +209,11 @@ class Branch:
             raise UsageError("A given reply is written in tokens, which this policy does not give.")
         turn = await self.sample(reply=reply)
         if turn.message is None:
+            if source == "guide":
+                self._start.tree.meta["guide_error"] = (
+                    "Its reply is over sampling.max_tokens or the context, or cannot be written in "
+                    "the model's call syntax."
+                )
             return None
         turn.marks[GUIDED] = source
         await self.commit(turn)

@@ -79,7 +79,7 @@ def _stored_episodes(source: str) -> Guide:
     known: dict[str, list[Message | None]] = {}
     for tree in read_trees(source):
         drop_later_attempts(tree)
-        for episode in filter(Episode.is_good, tree.scored()):
+        for episode in filter(Episode.is_good, tree.kept()):
             replies = [turn.message for turn in acts(episode.turns)]
             earlier = known.get(tree.task.fingerprint, replies)
             known[tree.task.fingerprint] = min(earlier, replies, key=len)

@@ -112,6 +112,8 @@ class Rollouts:
                 return branch.done or await branch.repeats(episode)
             except EnvError:
                 return True  # an outage is no sign of luck
+            finally:
+                episode.last.cost += branch.meter.take()
 
     def more_tasks(self, count: int) -> list[Task]:
         if self._spare_tasks is None:

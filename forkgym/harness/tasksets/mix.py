@@ -49,7 +49,8 @@ class Mix(TaskSet):
                 raise UsageError(f"In {name}: {error}") from None
         parts = self._parts
         self.tasks = [task for name in parts for task in tagged(name, parts[name].tasks)]
-        self.fork_mode = "none" if any(p.fork_mode == "none" for p in parts.values()) else "copy"
+        modes = (part.fork_mode for part in parts.values())
+        self.fork_mode = max(modes, key=("copy", "replay", "none").index)
         self.exclusive = any(part.exclusive for part in parts.values())
         self._max_turns = max(part.fitted(Budgets()).max_turns for part in parts.values())
 

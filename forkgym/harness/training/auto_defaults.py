@@ -27,8 +27,8 @@ def with_auto_defaults(config: TrainConfig) -> TrainConfig:
     }
     if config.learner.lora_rank:
         defaults["learner"] = {"lr": float(f"{min(_RATE_TIMES_WIDTH / width, 1e-3):.1g}")}
-    if width < _SMALL_WIDTH:
-        defaults["sampling"] = {"max_tokens": 128}
+    if width < _SMALL_WIDTH and config.context.strategy == "full":  # others have checked their room
+        defaults["sampling"] = {"max_tokens": 256}
     filled: TrainConfig = _filled(config, defaults)
     return filled
 

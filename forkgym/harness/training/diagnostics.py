@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from forkgym.core.tree import Tree
+from forkgym.core.tree import GUIDED, Episode, Tree
 
 _STEPS = 3
 _REPEAT = 25
@@ -47,7 +47,7 @@ class Diagnostics:
 
 
 def _lack_of_signal(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[tuple[str, str]]:
-    groups = [[round(e.reward, 9) for e in tree.scored()] for tree in trees]
+    groups = [[round(e.reward, 9) for e in tree.scored() if not _is_unused(e)] for tree in trees]
     if all(len(group) <= 1 for group in groups):  # then the batch is the group
         groups = [[reward for group in groups for reward in group]]
     learnt_nothing = row.get("trained_tokens") == 0 or row.get("advantage_share") == 0
@@ -67,6 +67,11 @@ def _lack_of_signal(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[t
         yield "advantage", f"{text} See whether the credit rule suits the growth rule."
 
 
+def _is_unused(episode: Episode) -> bool:
+    """Whether an episode is a guide's that was not fit to imitate."""
+    return episode.last.dropped == GUIDED
+
+
 def _signs(
     row: Mapping[str, Any], trees: Sequence[Tree], notable_gap: float
 ) -> Iterator[tuple[str, str]]:
@@ -77,6 +82,8 @@ def _signs(
     if (drift := row.get("stale_gap", 0)) > _NOTABLE_DRIFT:
         text = f"stale tokens have been {drift:.2f} in log-probability from the current weights."
         yield "drift", f"{text} Lower staleness or learner.lr."
+    if errors := [tree.meta["guide_error"] for tree in trees if "guide_error" in tree.meta]:
+        yield "guide", f"the guide has been of no use on some tasks. {errors[0]}"
     if row.get("unjudged_tokens"):
         yield "unjudged", "turns have not fitted the judge's context. Shorten what it is told."
     reflections = [turn for tree in trees for turn in tree.roots if turn.kind == "reflection"]

@@ -11,6 +11,7 @@ from forkgym.core.errors import UsageError, describe
 from forkgym.core.task import Task
 from forkgym.core.tree import REPLAYED, Tree
 from forkgym.harness.config.schema import Replay
+from forkgym.harness.training.stopping import has_advantage
 
 FILE = "stored_trees.jsonl"
 
@@ -71,6 +72,5 @@ def _entry(tree: Tree, line: bytes) -> _Entry:
 
     A success that came at once is common, and the next step will have new ones.
     """
-    was_trained = any(value for turn in tree.turns() for _, value in turn.advantages)
     is_mixed = len({round(episode.reward, 9) for episode in tree.scored()}) > 1
-    return _Entry(tree.task.fingerprint, was_trained and is_mixed, line)
+    return _Entry(tree.task.fingerprint, has_advantage(tree) and is_mixed, line)

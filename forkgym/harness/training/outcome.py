@@ -25,7 +25,9 @@ def summarize_run(loop: TrainingLoop, folder: Path, seconds: float) -> dict[str,
         "stopped_by": loop.reached_limit() or "time_limit",
         "seconds": seconds,
         "eval_before": state.validations[0] if best else None,
-        "eval_after": state.validations[-1] if best else None,
+        "eval_after": next(
+            (row for row in reversed(state.validations) if row["step"] <= kept), None
+        ),
         "eval_best": best,
         "checkpoint": str(checkpoints.folder_of(folder, kept)),
         "best_checkpoint": str(checkpoints.folder_of(folder, best["step"])) if best else None,
@@ -60,7 +62,7 @@ def show_outcome(
         console.say(stopping.explanation(Path(summary["out"]), state))
     if state.ends_on is not None:
         console.say(
-            f"The score has collapsed since step {state.ends_on}, so the run ends on that step's "
-            f"weights: {headline(summary['eval_best'])}. A lower learner.lr may go further."
+            f"The run ends on the weights of step {state.ends_on}, since it then collapsed to "
+            f"{headline(state.validations[-1])}. A lower learner.lr may go further."
         )
     console.say(f"The model is in {summary['checkpoint']}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from forkgym.algos.recipes import AUTO
 from forkgym.core.errors import UsageError, require
 from forkgym.core.model_folders import base_of
 from forkgym.core.task import digest
@@ -57,7 +58,6 @@ async def run_training(
     if objects.model is not None:
         raise UsageError("The model to train must be a Hugging Face id or a folder.")
     algorithm, config = build.build(config, objects)
-    config = with_auto_defaults(config)
     warm_start.check(config, algorithm)
     rank, _ = place()
     if rank != 0:
@@ -66,7 +66,7 @@ async def run_training(
         await follow(config, algorithm)
         return {}
     await taskset.load(either(objects.eval_data, config.eval_data))
-    config = taskset.fitted(config)
+    config = with_auto_defaults(taskset.fitted(config))
     if trial:
         config = config.model_copy(update={"out": trial})
     division = _divide_tasks(config, taskset)
@@ -208,6 +208,11 @@ def _announce(plan: Plan, folder: Path, console: Console) -> None:
     console.say(f"Training {plan.config.model} on {plan.epoch_size} {what}, into {folder}")
     names = part_names(plan.config).items()
     console.say(", ".join(f"{kind.partition('.')[0]} {name}" for kind, name in names))
+    if (config := plan.config).algo == AUTO:
+        console.say(
+            f"learner.lr {config.learner.lr:g}, sampling.max_tokens {config.sampling.max_tokens}, "
+            f"tasks_per_step {config.tasks_per_step}"
+        )
 
 
 def _as_run(config: TrainConfig, command: _Command) -> TrainConfig:

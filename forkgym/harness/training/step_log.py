@@ -60,7 +60,9 @@ class StepLog:
         state = self._state
         state.step, state.version = batch.step, self._model.network.version
         state.sampled_tokens += row["sampled_tokens"]
-        state.idle_steps = 0 if stopping.has_signal(batch.trees) else state.idle_steps + 1
+        needs_advantages = self._algorithm.learns_from_rewards and not row.get("warming_up")
+        is_idle = needs_advantages and not any(map(stopping.has_advantage, batch.trees))
+        state.idle_steps = state.idle_steps + 1 if is_idle else 0
         state.ends_on = None
         observe = self._algorithm.growth_contract.observe
         self._remark = observe(batch.trees) if observe else None

@@ -1,7 +1,6 @@
 """When a run stops before its last step, why, and which weights it ends on."""
 
 from collections import deque
-from collections.abc import Sequence
 from pathlib import Path
 
 from forkgym.core.tree import Tree
@@ -13,12 +12,9 @@ from forkgym.harness.runs.checkpoints import TrainState
 _SCORE = "mean_reward_with_errors"
 
 
-def has_signal(trees: Sequence[Tree]) -> bool:
-    """Whether some task's episodes earned different rewards or, for lone episodes, some tasks'."""
-    groups = [[round(episode.reward, 9) for episode in tree.scored()] for tree in trees]
-    if all(len(group) <= 1 for group in groups):
-        groups = [[reward for group in groups for reward in group]]
-    return any(len(set(group)) > 1 for group in groups)
+def has_advantage(tree: Tree) -> bool:
+    """Whether the credit rule has given any token of a tree an advantage."""
+    return any(value for turn in tree.turns() for _, value in turn.advantages)
 
 
 def explanation(run: Path, state: TrainState) -> str:
@@ -35,7 +31,7 @@ def explanation(run: Path, state: TrainState) -> str:
     else:
         advice = "See with `forkgym view` whether the grader refuses right answers"
     return (
-        f"{lead} all episodes of each task earned the same, which teaches nothing. {advice}. An "
+        f"{lead} no episode did better than another on its task. {advice}. An "
         "`oracle`, a guide.endpoint, easier tasks or a larger model can give a first success."
     )
 

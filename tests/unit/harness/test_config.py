@@ -145,7 +145,7 @@ def test_a_part_in_the_wrong_place_is_refused():
 
 
 def test_a_training_config_is_evaluated_as_it_validates():
-    stored = read_config(kit.ROOT / "examples/quickstart.toml")
+    stored = read_config(kit.ROOT / "examples/gigpo.toml")
     assert resolve.eval_config(stored, {})[0].sampling.temperature == 0
     assert (
         resolve.eval_config(stored, {"sampling": {"temperature": 1}})[0].sampling.temperature == 1

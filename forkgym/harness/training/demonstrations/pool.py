@@ -180,7 +180,7 @@ class Demonstrations:
                 held_out.add(tree.task.fingerprint)
                 continue
             drop_later_attempts(tree)
-            for episode in tree.scored():
+            for episode in tree.own():
                 # A reply that was cut off has no ending to learn.
                 turns = episode.turns
                 if turns and turns[-1].reason in CUT_OFF and not turns[-1].observation:
