@@ -108,7 +108,7 @@ def missing_inputs(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
             "Use forkgym sft or the shaper 'chord'; expert iteration takes credit.min_reward"
         )
     if config.context.summarises and _uses_a_guide(algorithm):
-        yield "a guide writes no summaries, so this growth rule does not suit them. Use --algo graph"
+        yield "a guide writes no summaries, which this growth rule would need. Use --algo graph"
     names_a_guide = config.guide.endpoint or config.guide.source not in ("auto", "none")
     if names_a_guide and not _uses_a_guide(algorithm):
         yield "no part uses the guide. Use --algo auto, search or jump_start"
