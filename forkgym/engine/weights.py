@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as hf_logging
 
 from forkgym.core.errors import UsageError
+from forkgym.core.garbage import watch_model
 from forkgym.core.model_folders import base_of, loading
 from forkgym.engine.descent import Descent
 from forkgym.engine.learner import PackedLearner
@@ -54,6 +55,7 @@ def load_model(name: str, compute: Compute, learning: Learning | None = None, se
     elif learning and not full:
         model = _add_lora(model, learning, seed)
     fuse_lora(model.to(device))
+    watch_model(model, sum(weight.nbytes for weight in model.parameters()))
     return model
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import UsageError, require
+from forkgym.core.garbage import free_models
 from forkgym.core.loading import importing
 from forkgym.core.tree import Episode
 from forkgym.core.tree_format import read_trees
@@ -94,6 +95,7 @@ def _train(
     if rank != 0 and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first rank needs the others to save
     with ExitStack() as stack:
+        stack.callback(free_models)
         trial = None
         if dry:
             # In the working folder, where a server or a rank can see it too.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.core.concurrency import run_sync
+from forkgym.core.garbage import free_models
 from forkgym.core.task import ENV, Task, digest
 from forkgym.core.tree import Tree
 from forkgym.envs.resource_pool import closing_idle
@@ -196,4 +197,7 @@ def prepare(evaluation: Evaluation) -> TaskSet:
 
 def evaluate(evaluation: Evaluation, taskset: TaskSet, console: Console) -> dict[str, Any]:
     """`run_evaluation` for blocking code. Idle browsers and sandboxes are closed afterwards."""
-    return run_sync(closing_idle(run_evaluation(evaluation, taskset, console)))
+    try:
+        return run_sync(closing_idle(run_evaluation(evaluation, taskset, console)))
+    finally:
+        free_models()

@@ -10,6 +10,7 @@ from typing import Any
 
 from forkgym.algos.recipes import AUTO
 from forkgym.core.errors import UsageError, require
+from forkgym.core.garbage import free_models
 from forkgym.core.model_folders import base_of
 from forkgym.core.task import digest
 from forkgym.engine.settings import place
@@ -145,7 +146,7 @@ async def _warm_start_then_train(
                 f"--out {folder}"
             )
             return warm_summary
-        warm_start.free_memory()
+        free_models()  # before RL loads a model or starts a server
 
     warm_steps = _as_run(warm_plan.config, command).steps
     continued = warm_start.continued_config(plan.config, folder, warm_steps)

@@ -1,6 +1,5 @@
 """`[warm_start]`: a supervised run inside a run's folder, from whose model RL goes on."""
 
-import gc
 from pathlib import Path
 from typing import Any
 
@@ -69,11 +68,3 @@ def continued_config(config: TrainConfig, run: Path, steps: int) -> TrainConfig:
         # The user's server was started with the original model, and knows only that name.
         changes["server"] = config.server.model_copy(update={"model": base_of(config.model)})
     return config.model_copy(update=changes)
-
-
-def free_memory() -> None:
-    """Give back what the warm start's model held, before RL loads a model or starts a server."""
-    import torch
-
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import random
 import sys
 import threading
@@ -190,6 +191,32 @@ def test_an_update_to_the_adapter_is_sampled_at_once(published):
     completions = sample(local, prompts)
     assert_scores_match(model, prompts, completions)
     assert set(completions[0].versions) == {1}
+
+
+def test_an_update_to_the_adapter_of_a_bfloat16_model_is_sampled_at_once(monkeypatch):
+    if not (prepacked.HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        pytest.skip("oneDNN has no bfloat16 on this CPU")
+    monkeypatch.setattr(prepacked, "cpu_multiplies_bfloat16", lambda: True)
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules="all-linear")
+    model = peft.get_peft_model(kit.model(initializer_range=0.1).bfloat16(), config)
+    before = copy.deepcopy(model).float()
+    local = sampler(model)
+    assert local._prepacked._layers
+    sample(local, PROMPTS)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+    local.network.version += 1
+    replies = sample(local, PROMPTS)
+
+    def mean_gap(exact):
+        gaps = [
+            kit.plain_logprobs(exact, prompt, reply.ids) - torch.tensor(reply.logprobs)
+            for prompt, reply in zip(PROMPTS, replies, strict=True)
+        ]
+        return torch.cat(gaps).abs().mean()
+
+    assert mean_gap(copy.deepcopy(model).float()) < 0.03 < mean_gap(before)
 
 
 def test_what_ends_a_completion():
