@@ -40,6 +40,7 @@ ENVIRONMENTS = {
     "stock": {"env": f"{EXAMPLES}/stock/stock.py:Stock", **budgets(4, 32)},
     "sql": {"env": f"{EXAMPLES}/sql/shop.py:Shop", **budgets(3, 40)},
     "tracker": {"env": "forkgym/Tracker-v0", "env_args": {"levels": [1]}, **budgets(5, 48)},
+    "parcels": {"env": f"{EXAMPLES}/parcels/parcels.py:Parcels", **budgets(4, 64)},
     "multihop": {
         "env": f"{EXAMPLES}/multihop/multihop.py:MultiHop",
         "env_args": {"top_k": 1, "max_chars": 600},

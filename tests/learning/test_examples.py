@@ -144,6 +144,15 @@ def test_the_suite_runs():
     ]
 
 
+def test_the_parcels_oracle_solves_its_tasks_and_a_wrong_address_earns_nothing():
+    name = f"{EXAMPLES}/parcels/parcels.py:Parcels"
+    assert forkgym.evaluate(env=name, model="oracle", limit=24, quiet=True)["success_rate"] == 1
+    task = {"question": "?", "kind": "express", "order": "A1", "street": "1 Row", "city": "Graz"}
+    for city, reward in (("Graz", 1), ("Cork", 0)):
+        delivery = {"to": {"street": "1 Row", "city": city}, "express": True}
+        assert started(load_object(name), task).step(f'ship("A1", {delivery})')[1] == reward
+
+
 def test_stock():
     runpy.run_path(str(EXAMPLES / "stock/stock.py"))
     env = gymnasium.make("demo/Stock-v0")
