@@ -63,7 +63,8 @@ def _default_recipe(values: Values) -> str:
         with contextlib.suppress(UsageError):  # there is no run yet, or resuming says what is wrong
             if StoredRun.open(values["out"]).config.get("algo") == "graph":
                 return "graph"
-    changes_parts = ("growth", "credit", "loss", "schedule", "shaping", "teacher", "staleness")
+    parts = ("growth", "credit", "loss", "schedule", "shaping", "curriculum")
+    changes_parts = (*parts, "teacher", "staleness")
     context = values.get("context")
     summarises = isinstance(context, Mapping) and context.get("strategy") == "summary"
     return "graph" if summarises or any(map(values.get, changes_parts)) else AUTO

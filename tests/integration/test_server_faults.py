@@ -158,6 +158,7 @@ def train(server, letters, **settings):
     letters["sampling"] |= {"temperature": 0.6, "stop": ["."]}
     with serve(server, server.listing) as url:
         options = {"steps": 2, "tasks_per_step": 2, "learner": {"lr": 1e-3}, "out": "run"}
+        options["algo"] = "graph"  # one update a step, so that versions count steps
         return forkgym.train(**letters, base_url=url, **options | settings)
 
 

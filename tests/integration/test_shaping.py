@@ -255,7 +255,7 @@ def test_a_shaper_of_ones_own_may_be_named_by_its_file_or_have_nothing_but_adapt
         "def double(batch):\n"
         "    return dataclasses.replace(batch, advantages=2 * batch.advantages)\n"
     )
-    _, (plain,) = one_step(toy, "plain")
+    _, (plain,) = one_step(toy, "plain", algo="graph")
     _, (doubled,) = one_step(toy, "doubled", shaping="mine.py:double")
     assert doubled["grad_norm"] == pytest.approx(2 * plain["grad_norm"], rel=1e-3)
 

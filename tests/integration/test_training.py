@@ -207,6 +207,7 @@ def test_a_malformed_part_is_named(letters, kind, part):
 
 
 def test_a_moved_run_with_a_cut_log_resumes_and_stays_readable(letters, tiny, caplog):
+    letters["tasks_per_step"] = 4
     forkgym.train(**letters, steps=1, out="run")
     Path("run/trees.jsonl").write_bytes(Path("run/trees.jsonl").read_bytes()[:-9])
     moved = letters | {

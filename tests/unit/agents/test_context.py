@@ -97,7 +97,7 @@ def test_a_long_episode_fits_and_the_learner_agrees_with_the_sampler(toy, name):
 def test_the_full_history_does_not_fit_there(toy):
     settings = {"env": Long, "max_turns": 100, "max_context": 400}
     settings["sampling"] = {"max_tokens": 4, "stop": [")", ".", "\n"]}
-    _, (row,) = one_step(toy, "run", **settings)
+    _, (row,) = one_step(toy, "run", algo="graph", **settings)
     assert row["truncated_by"] == {"context": 32}
 
 
@@ -125,8 +125,9 @@ EVERY_TURN["summary"] = STRATEGIES["summary"] | {"every": 1}
 @pytest.mark.parametrize("growth", SAMPLING)
 def test_every_growth_rule_stays_exact(toy, growth, name):
     own = {"name": growth} | ({"reflection_tokens": 12} if growth == "r3l" else {})
+    algo = growth if growth in ("auto", "search") else "grpo"  # these two need their own credit
     trees, (row,) = one_step(
-        toy, "run", env=Agree, max_turns=4, growth=own, algo="grpo", context=EVERY_TURN[name]
+        toy, "run", env=Agree, max_turns=4, growth=own, algo=algo, context=EVERY_TURN[name]
     )
     assert row.get("logprob_gap_max", 0) < 1e-4
     for turn in (turn for tree in trees for turn in tree.turns()):

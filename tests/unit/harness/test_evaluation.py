@@ -35,7 +35,7 @@ def test_another_script_or_an_edited_environment_does_not_inherit_a_score(letter
 
 def test_a_run_is_evaluated_on_what_it_held_out_or_else_with_a_warning(letters, caplog):
     Path("rows.jsonl").write_text("".join(f'{{"prompt": "{n}"}}\n' for n in range(20)))
-    forkgym.train(**letters, data="rows.jsonl", steps=2, out="run")
+    forkgym.train(**letters, data="rows.jsonl", steps=2, tasks_per_step=4, out="run")
     held = forkgym.evaluate("run/config.toml", model="run", quiet=True)
     assert (held["tasks"], held["tasks_trained_on"]) == (2, 0)
     assert forkgym.evaluate(model="run", data="rows.jsonl", quiet=True)["tasks_trained_on"] == 8
