@@ -125,6 +125,8 @@ EVERY_TURN["summary"] = STRATEGIES["summary"] | {"every": 1}
 @pytest.mark.parametrize("growth", SAMPLING)
 def test_every_growth_rule_stays_exact(toy, growth, name):
     own = {"name": growth} | ({"reflection_tokens": 12} if growth == "r3l" else {})
+    unguided = {"guided": False}  # a guide writes no summaries
+    own |= {"search": unguided, "auto": {"search": unguided}}.get(growth, {})
     algo = growth if growth in ("auto", "search") else "grpo"  # these two need their own credit
     trees, (row,) = one_step(
         toy, "run", env=Agree, max_turns=4, growth=own, algo=algo, context=EVERY_TURN[name]

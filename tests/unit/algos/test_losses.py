@@ -64,10 +64,9 @@ def decode(ids):
 
 
 def varied(paths, mixed):
-    rng = random.Random(0)
-    for path in paths:
+    for place, path in enumerate(paths):
         path.verdict = [1, -1][path.group]
-        path.demonstration = mixed and rng.random() < 0.2
+        path.demonstration = mixed and place % 4 == 3
         for turn in path.turns:
             turn.message = Message(
                 "assistant", tool_calls=(ToolCall("f"),) * (len(turn.context_ids) % 3)
