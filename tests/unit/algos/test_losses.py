@@ -67,6 +67,8 @@ def varied(paths, mixed):
     for place, path in enumerate(paths):
         path.verdict = [1, -1][path.group]
         path.demonstration = mixed and place % 4 == 3
+        if path.demonstration:  # as a run gives them; a turn with no advantage is not computed
+            path.advantages = [[1.0] * len(row) for row in path.advantages]
         for turn in path.turns:
             turn.message = Message(
                 "assistant", tool_calls=(ToolCall("f"),) * (len(turn.context_ids) % 3)
