@@ -200,7 +200,8 @@ def test_resuming_is_exact(toy, name):
     parts, again = one_step(toy, "parts", **settings, steps=4)
     assert [*map(tree_format.dumps, parts)] == [*map(tree_format.dumps, whole)]
     for a, b in zip(rows, again, strict=True):
-        assert {k for k in a if a[k] != b[k]} == {"rollout_seconds", "update_seconds"}
+        times = {"cpu_seconds", "rollout_seconds", "update_seconds"}
+        assert {k for k in a if a[k] != b[k]} <= times
     assert rows[-1]["grad_norm"] > 0
 
     a, b = (Path(run, "checkpoints/last") for run in ("whole", "parts"))

@@ -49,7 +49,7 @@ def test_it_gives_the_model_of_sft_and_then_train(small, lora_rank):
     supervised = forkgym.sft(**small | {"steps": 3, "learner": learner}, out="sft")
     two = forkgym.train(**small | {"model": "sft"}, out="two")
 
-    assert one["updates"] == 2
+    assert one["updates"] == two["updates"] >= 2
     torch.testing.assert_close(weights("one/warm_start"), weights("sft"))
     torch.testing.assert_close(weights("one"), weights("two"))
     assert one["eval_before"] == supervised["eval_after"] | {"step": 0}

@@ -58,7 +58,14 @@ def test_each_config_trains(file):
 
 def test_the_real_model_learns_from_the_quickstarts_first_step():
     small = {"tasks_per_step": 2, "validation": {"tasks": 0}, "out": "run", "quiet": True}
-    forkgym.train(EXAMPLES / "quickstart.toml", steps=1, compute={"dtype": "float32"}, **small)
+    forkgym.train(EXAMPLES / "quickstart.toml", steps=1, **small)
+    assert read_tasks("run/metrics.jsonl")[0]["grad_norm"] > 0
+    assert all(any(e.solved for e in tree.kept()) for tree in forkgym.read_trees("run"))
+
+
+def test_and_from_gigpos_first_step_on_the_same_task():
+    small = {"tasks_per_step": 2, "validation": {"tasks": 0}, "out": "run", "quiet": True}
+    forkgym.train(EXAMPLES / "gigpo.toml", steps=1, compute={"dtype": "float32"}, **small)
     row = read_tasks("run/metrics.jsonl")[0]
     assert row["tool_calls"] > row["tool_errors"] and row["forks"] and row["merged_turns"] == 1
     assert row["grad_norm"] > 0 and row["logprob_gap_max"] < 1e-3

@@ -3,6 +3,7 @@
 from typing import Any
 
 from forkgym.algos.recipes import AUTO
+from forkgym.core.errors import require
 from forkgym.core.model_folders import base_of, loading
 from forkgym.harness.config.schema import TrainConfig
 
@@ -44,6 +45,7 @@ def _filled(settings: Any, defaults: dict[str, Any]) -> Any:
 
 
 def _width_of(model: str) -> int:
+    require("train", "Training", "torch", "transformers", "peft")
     from transformers import AutoConfig
 
     with loading(model):
