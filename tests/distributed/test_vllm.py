@@ -122,14 +122,29 @@ def test_a_model_that_the_server_lacks(url):
         evaluate(base_url=url, model="other")
 
 
+def test_the_default_recipe_searches_on_the_server_without_a_guide(url):
+    settings = {"algo": "auto", "guide": {"source": "none"}, "validation": {"tasks": 0}}
+    settings |= {"growth": {"search": {"most_draws": 4}}, "steps": 2, "tasks_per_step": 3}
+    quickstart = kit.ROOT / "examples/quickstart.toml"
+    forkgym.train(quickstart, base_url=url, out="run", quiet=True, **settings)
+    rows = read_tasks("run/metrics.jsonl")
+    assert all(row["errors"] == 0 for row in rows) and any(row["forks"] for row in rows)
+    gaps = [row["logprob_gap_max"] for row in rows if "logprob_gap_max" in row]
+    assert gaps and max(gaps) < 1e-3
+
+
 @pytest.mark.parametrize(
-    "growth", sorted({*PARTS["growth"]} - {"flat", "every_turn", "demonstrated", "labelled"})
+    "growth",
+    sorted({*PARTS["growth"]} - {"auto", "flat", "every_turn", "demonstrated", "labelled"}),
 )
 def test_each_growth_rule_samples_what_the_learner_expects(url, growth):
     small = {
         "dynamic": {"episodes": 3, "rounds": 2},
         "open": {"chains": 4},
         "search": {"least_draws": 3, "most_draws": 3},
+        "go_explore": {"episodes": 2},
+        "jump_start": {"episodes": 2},
+        "lte": {"episodes": 2},
         "tree": {},
         "treerl": {"chains": 1},
         "arpo": {"episodes": 4, "chains": 2},
