@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
-from forkgym.algos.credit.expectation import CHANCE, Expectation, imitated
+from forkgym.algos.credit.expectation import Expectation, found_by_search, imitated
 from forkgym.algos.credit.graph import Graph
 from forkgym.algos.growth.builder import TreeBuilder
 from forkgym.algos.growth.flat import Flat
@@ -65,7 +65,7 @@ class AutoGrowth(Settings):
         Either way the tree must not be learnt from.
         """
         await self.search.grow(builder)
-        found = [episode for episode in builder.tree.kept() if CHANCE in episode.last.marks]
+        found = found_by_search(builder.tree)
         if not found:
             return
         best = max(found, key=lambda episode: (episode.solved, episode.reward, len(episode.turns)))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 Source = Literal["guide", "schemas"]
+"""Where `Branch.suggest` gets its replies from."""
 
 
 class Policy(Protocol):

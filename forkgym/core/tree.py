@@ -30,7 +30,10 @@ ADVISED = "advised"
 GUIDED = "guided"
 """The key in `Turn.marks` of a reply that the policy did not sample. Its value names the source."""
 UNREPEATABLE = "it went otherwise when played again"
-"""The `Turn.dropped` of a tree whose find was luck, or due to state that forks share."""
+"""The `Turn.dropped` of a searched tree whose best episode could not be repeated from a reset.
+
+That episode was luck, or came from state that the forks share.
+"""
 REPLAYED = "replayed"
 """The key in `Tree.meta` of a stored tree that is trained on again."""
 _TYPECODES = {"context_ids": "I", "action_ids": "I", "logprobs": "d", "versions": "I"}

@@ -93,9 +93,8 @@ def test_nor_from_a_teacher_that_knows_no_better(toy, recipe, algo):
 
 
 SAMPLING = [name for name, rule in PARTS["growth"].items() if not hasattr(rule, "needs")]
-SAMPLING = [
-    name for name in SAMPLING if name not in ("auto", "search")
-]  # they have their own credit
+# These two work only with credit rules of their own.
+SAMPLING = [name for name in SAMPLING if name not in ("auto", "search")]
 
 
 class Counted(Agree):

@@ -36,7 +36,7 @@ class Expectation(Settings):
         credit = self._log_of_best if self.objective == "log" else _expected_return
         paths = []
         for group, tree in enumerate(trees):
-            if episodes := [e for e in tree.kept() if CHANCE in e.last.marks]:
+            if episodes := found_by_search(tree):
                 paths += credit(episodes, group)
         return paths
 
@@ -52,6 +52,11 @@ class Expectation(Settings):
             for episode in best
             if _probability(episode) < self.known
         ]
+
+
+def found_by_search(tree: Tree) -> list[Episode]:
+    """The episodes of a tree that a search has marked with their chance, and not dropped."""
+    return [episode for episode in tree.kept() if CHANCE in episode.last.marks]
 
 
 def imitated(episode: Episode, weight: float, group: int) -> Path:

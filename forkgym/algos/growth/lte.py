@@ -49,7 +49,9 @@ def hint_from(failures: list[Episode]) -> str:
             continue
         said = write_reply(reply, PYTHON_CALLS) if reply.tool_calls else final_answer(reply)
         endings.append(f"- {said[-_LONGEST_ENDING:]}")
-    lines = ["Earlier tries ended as follows, and were wrong:", *dict.fromkeys(endings)]
-    if len(endings) == len(failures):
-        return "\n".join(lines)
-    return "\n".join([*(lines if endings else []), "Earlier tries ran out of room, so be brief."])
+    lines = []
+    if endings:
+        lines = ["Earlier tries ended as follows, and were wrong:", *dict.fromkeys(endings)]
+    if len(endings) < len(failures):
+        lines.append("Earlier tries ran out of room, so be brief.")
+    return "\n".join(lines)

@@ -49,6 +49,7 @@ class Mix(TaskSet):
                 raise UsageError(f"In {name}: {error}") from None
         parts = self._parts
         self.tasks = [task for name in parts for task in tagged(name, parts[name].tasks)]
+        # A mix forks only as well as the member that forks worst.
         modes = (part.fork_mode for part in parts.values())
         self.fork_mode = max(modes, key=("copy", "replay", "none").index)
         self.exclusive = any(part.exclusive for part in parts.values())

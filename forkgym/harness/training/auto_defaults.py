@@ -27,7 +27,8 @@ def with_auto_defaults(config: TrainConfig) -> TrainConfig:
         "validation": {"every": 5, "end_on_best": True},
     }
     if config.learner.lora_rank:
-        defaults["learner"] = {"lr": float(f"{min(_RATE_TIMES_WIDTH / width, 1e-3):.1g}")}
+        rate = min(_RATE_TIMES_WIDTH / width, 1e-3)
+        defaults["learner"] = {"lr": float(f"{rate:.1g}")}  # one digit, as a user would write it
     if width < _SMALL_WIDTH and config.context.strategy == "full":  # others have checked their room
         defaults["sampling"] = {"max_tokens": 256}
     filled: TrainConfig = _filled(config, defaults)

@@ -207,9 +207,10 @@ async def _train(
 def _announce(plan: Plan, folder: Path, console: Console) -> None:
     what = "tasks" if plan.algorithm.samples else "demonstrations"
     console.say(f"Training {plan.config.model} on {plan.epoch_size} {what}, into {folder}")
-    names = part_names(plan.config).items()
+    config = plan.config
+    names = part_names(config).items()
     console.say(", ".join(f"{kind.partition('.')[0]} {name}" for kind, name in names))
-    if (config := plan.config).algo == AUTO:
+    if config.algo == AUTO:
         console.say(
             f"learner.lr {config.learner.lr:g}, sampling.max_tokens {config.sampling.max_tokens}, "
             f"tasks_per_step {config.tasks_per_step}"
