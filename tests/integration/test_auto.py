@@ -13,6 +13,7 @@ from forkgym.core import tree_format
 from forkgym.envs import read_tasks
 from forkgym.harness.runs import checkpoints
 from tests.support import faulty_server
+from tests.support.stored_runs import assert_same_run
 from tests.support.toy import WORDS, Agree, one_step
 
 ALONE = {"guide": {"source": "none"}}
@@ -108,6 +109,13 @@ def test_a_run_with_guided_searched_or_replayed_episodes_resumes_exactly(toy, se
     assert len({file.read_bytes() for file in weights}) == 1
     if "algo" not in settings:
         assert rows[-1]["replayed_trees"] and rows[-1]["tasks"] == 2
+
+
+def test_the_weights_do_not_depend_on_which_draws_shared_a_batch(letters):
+    for concurrency in (1, 3, 128):
+        settings = {"steps": 3, "validation": {"tasks": 0}, "concurrency": concurrency}
+        forkgym.train(**letters, **settings, out=f"run-{concurrency}")
+        assert_same_run("run-1", f"run-{concurrency}")
 
 
 def test_stored_episodes_and_an_endpoint_can_guide(toy):

@@ -245,7 +245,9 @@ class Search:
         return reached
 
     def _mark_end(self, turn: Turn, chance: float) -> None:
-        turn.marks[CHANCE] = chance
+        # The last digits of a log-probability depend on which requests shared its batch, and so on
+        # timing. Without rounding they would reach the weights, and no run would repeat exactly.
+        turn.marks[CHANCE] = float(f"{chance:.2g}")
         self._ends.append(turn)
         self.is_solved |= turn.error is None and Episode.ending_at(turn).solved
 
