@@ -90,7 +90,8 @@ class ModelRunner:
 
         def divert(states: Tensor) -> Tensor:
             seen.append(states[0])
-            return states[:, :1].detach()
+            # A copy, since on a slice torch would copy the output layer's weights instead.
+            return states[:, :1].detach().clone(memory_format=torch.contiguous_format)
 
         self._forward(pack.tokens, pack.rows, plan, pack.positions, divert)
         return seen[0]

@@ -25,6 +25,8 @@ FEW_KEYS = 96
 KEYS_IN_A_WINDOW = 256
 """Under a sliding window, the most keys in a tile. Only the tiles at its edges need masks."""
 _MOST_CAUSAL_QUERIES = 128
+_FEW_QUERIES = 192
+"""Under this many queries, the kernel's backward pass is faster in float32 than in bfloat16."""
 _HIDDEN = -1e30
 """The mask's value for a hidden key.
 
@@ -196,11 +198,12 @@ class _TiledAttention(torch.autograd.Function):
         for rows, columns, is_causal, mask in ctx.tiles:
             # Given the merged output and log-sum-exp, the kernel gives this tile's exact share.
             states = (queries[:, :, rows], keys[:, :, columns], values[:, :, columns])
-            results = (output[:, :, rows], totals[:, :, rows])
+            given: tuple[Tensor, ...] = (gradient[:, :, rows], *states, output[:, :, rows])
+            if rows.stop - rows.start < _FEW_QUERIES:
+                given = tuple(each.float() for each in given)
+                mask = None if mask is None else mask.float()
             options = {"attn_mask": mask, "scale": ctx.scale}
-            found = _flash_backward(
-                gradient[:, :, rows], *states, *results, 0, is_causal, **options
-            )
+            found = _flash_backward(*given, totals[:, :, rows], 0, is_causal, **options)
             for_queries[:, :, rows].add_(found[0])
             for_key[0, :, columns].add_(found[1].sum(1))
             for_value[0, :, columns].add_(found[2].sum(1))
