@@ -110,7 +110,7 @@ class PackedLearner(Descent):
             if not metrics["trained_tokens"]:
                 # Adam's momentum would move the weights although the batch says nothing.
                 return metrics
-            if (gap := metrics.get("logprob_gap", 0.0)) > self.settings.max_logprob_gap:
+            if (gap := metrics.get("logprob_gap_trimmed", 0.0)) > self.settings.max_logprob_gap:
                 raise MismatchError(
                     f"The sampler's log-probabilities differ from the learner's by {gap:.3g} a "
                     f"token, over learner.max_logprob_gap = {self.settings.max_logprob_gap}. It "

@@ -11,6 +11,12 @@ _FEW_TOKENS = 32
 
 A mean over fewer says little beside bfloat16's noise.
 """
+_MOST_OUTLIERS = 16
+"""How many of the largest gaps `logprob_gap_trimmed` leaves out, up to a tenth of the tokens.
+
+Rounding in bfloat16 now and then moves one token by over 1, and a whole group may share that token.
+In a small batch, this alone would look like other weights.
+"""
 
 
 def update_metrics(
@@ -57,6 +63,9 @@ def _gaps(layout: Layout, logprobs: Tensor, sampled: Tensor, fresh: int) -> dict
         gaps.masked_fill_(~is_current, 0)
         metrics["logprob_gap"] = gaps.sum().item() / current
         metrics["logprob_gap_max"] = gaps.max().item()
+        outliers = gaps.topk(min(_MOST_OUTLIERS, current // 10))
+        rest = gaps.index_fill_(0, outliers.indices, 0).sum().item()
+        metrics["logprob_gap_trimmed"] = rest / (current - len(outliers.indices))
     return metrics
 
 

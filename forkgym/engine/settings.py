@@ -71,7 +71,8 @@ class Learning(Settings):
     recompute: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""
     max_logprob_gap: float = Field(0.1, gt=0)
-    """Stop if the sampler's log-probabilities differ from the learner's by more, on average."""
+    """Stop if the sampler's log-probabilities differ from the learner's by more, on average and
+    without a few outliers."""
 
     @model_validator(mode="before")
     @classmethod

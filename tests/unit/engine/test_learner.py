@@ -101,6 +101,17 @@ def test_samples_from_other_weights_are_refused():
     assert torch.equal(weights(trainer), before)
 
 
+def test_one_badly_rounded_token_that_a_group_shares_does_not_stop_a_run():
+    trainer = learner()
+    turns = [Turn(context_ids=[1], action_ids=[*range(2, 14)]) for _ in range(8)]
+    for turn in turns:
+        turn.logprobs = trainer.network.logprobs(turn)
+        turn.logprobs[3] += 1.5
+    metrics = trainer.update([Path.per_turn([turn], [1.0]) for turn in turns], Clipped())
+    assert metrics["logprob_gap"] == pytest.approx(1.5 / 12, abs=1e-4)
+    assert metrics["logprob_gap_trimmed"] < 1e-4 and trainer.network.version == 1
+
+
 def test_a_gradient_that_is_not_finite_is_not_applied():
     trainer, turn = learner(), Turn(context_ids=[1], action_ids=[2])
     with pytest.raises(ForkgymError, match="not finite"):
