@@ -22,6 +22,7 @@ from forkgym.algos.auto import AutoCredit
 from forkgym.algos.credit.expectation import CHANCE
 from forkgym.algos.growth.builder import PerTask
 from forkgym.algos.growth.search import SEARCHED
+from forkgym.core.loading import load_object
 from forkgym.envs import read_tasks
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -31,6 +32,17 @@ VALIDATION = {"tasks": 48, "every": 0, "temperature": 0, "end_on_best": False}
 FIRST_VALIDATION_SECONDS = 20
 
 
+class UnshapedShop(load_object(f"{EXAMPLES}/sql/shop.py:Shop")):
+    """Write a SQLite query that answers the question. Try it with run, then submit it.
+    products(name, category, price)
+    orders(customer, product, quantity)"""
+
+    def reward(self, amount, name="reward"):
+        """Pay for the right query alone, and not for valid ones on the way."""
+        if name == "correct":
+            super().reward(amount, name)
+
+
 def budgets(turns, tokens):
     return {"max_turns": turns, "sampling": {"max_tokens": tokens}}
 
@@ -38,7 +50,7 @@ def budgets(turns, tokens):
 ENVIRONMENTS = {
     "directory": {"env": "forkgym/Directory-v0", "env_args": {"hops": 3}, **budgets(4, 12)},
     "stock": {"env": f"{EXAMPLES}/stock/stock.py:Stock", **budgets(4, 32)},
-    "sql": {"env": f"{EXAMPLES}/sql/shop.py:Shop", **budgets(3, 40)},
+    "sql": {"env": UnshapedShop, **budgets(3, 40)},
     "tracker": {"env": "forkgym/Tracker-v0", "env_args": {"levels": [1]}, **budgets(5, 48)},
     "parcels": {"env": f"{EXAMPLES}/parcels/parcels.py:Parcels", **budgets(4, 64)},
     "multihop": {
@@ -47,6 +59,11 @@ ENVIRONMENTS = {
         **budgets(3, 32),
     },
 }
+FEW_TASKS = {
+    "stock": lambda: [*map(dict, read_tasks(EXAMPLES / "stock/tasks.jsonl"))],
+    "sql": lambda: [*UnshapedShop().load_tasks()],
+}
+"""The tasks of the environments of which a quarter is held out, since a tenth would be too few."""
 
 
 class WithoutForks(PerTask):
@@ -65,6 +82,11 @@ class WithoutForks(PerTask):
 RECIPES = {
     "auto": {"algo": "auto", "guide": {"source": "none"}},
     "auto-oracle": {"algo": "auto", "guide": {"source": "oracle"}},
+    "auto-no-planner": {
+        "algo": "auto",
+        "guide": {"source": "none"},
+        "growth": {"search": {"plan_tries": 0}},
+    },
     "auto-no-forks": {"algo": "auto", "growth": WithoutForks(), "credit": AutoCredit()},
     "auto-no-replay": {"algo": "auto", "guide": {"source": "none"}, "replay": {"trees": 0}},
     "graph": {"algo": "graph"},
@@ -115,6 +137,10 @@ def settings_for(environment, recipe, seed, questions):
     settings |= {"model": MODEL, "seed": seed, "validation": VALIDATION, "concurrency": 128}
     if rate:
         settings["learner"] = {"lr": float(rate)}
+    if environment in FEW_TASKS:
+        tasks = FEW_TASKS[environment]()
+        settings["data"] = [task for number, task in enumerate(tasks) if number % 4 != 3]
+        settings["eval_data"] = tasks[3::4]
     if environment == "multihop":
         settings["data"] = questions / "train_slice.json.gz"
         settings["eval_data"] = questions / "dev_slice.json.gz"

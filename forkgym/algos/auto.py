@@ -8,9 +8,9 @@ from pydantic import Field, PrivateAttr
 
 from forkgym.algos.credit.expectation import Expectation, found_by_search, imitated
 from forkgym.algos.credit.graph import Graph
-from forkgym.algos.growth.builder import TreeBuilder
+from forkgym.algos.growth.builder import TreeBuilder, drop_as_unrepeatable
 from forkgym.algos.growth.flat import Flat
-from forkgym.algos.growth.guided import has_valid_call
+from forkgym.algos.growth.guided import PLANNED, has_valid_call
 from forkgym.algos.growth.search import SEARCHED, SearchGrowth
 from forkgym.core.batch import Path
 from forkgym.core.concurrency import gather
@@ -26,6 +26,13 @@ _RARE = 0.15
 """Under this rate of success, many groups have no success to learn from."""
 _COMMON = 0.5
 _STEPS_WITHOUT_A_SEARCH = 3
+_HELPS = {
+    "guide": "the guide",
+    "plan": "the planner",
+    "schemas": "calls made up from the tools' schemas",
+}
+_MOST_FAILED_PLANS = 16
+"""If the planner has never succeeded on this many tasks, they need more than copied values."""
 
 
 class AutoGrowth(Settings):
@@ -43,6 +50,8 @@ class AutoGrowth(Settings):
     _said: str = PrivateAttr("")
     _easy_steps: int = PrivateAttr(0)
     """How many of the latest steps in a row had no task that needed a search."""
+    _plans: dict[str, int] = PrivateAttr(default_factory=lambda: {"tried": 0, "found": 0})
+    """For how many tasks the planner has looked for a success, and for how many it found one."""
 
     @property
     def forks(self) -> bool:
@@ -64,19 +73,24 @@ class AutoGrowth(Settings):
         If it goes otherwise, it was luck, or the forks share something outside the environment.
         Either way the tree must not be learnt from.
         """
-        await self.search.grow(builder)
+        search = self.search
+        if self._plans["tried"] >= _MOST_FAILED_PLANS and not self._plans["found"]:
+            search = search.model_copy(update={"plan_tries": 0})
+        await search.grow(builder)
         found = found_by_search(builder.tree)
         if not found:
             return
         best = max(found, key=lambda episode: (episode.solved, episode.reward, len(episode.turns)))
         if best.forked and not await builder.rollouts.repeats(builder.root, best):
-            for root in builder.tree.roots:
-                root.dropped = UNREPEATABLE
+            drop_as_unrepeatable(builder.tree)
 
     def observe(self, trees: Sequence[Tree]) -> str | None:
         """Choose for the next step. Returns a line that says what and why, if that has changed."""
         is_easy = all(episode.solved for tree in trees for episode in tree.episodes())
         self._easy_steps = self._easy_steps + 1 if is_easy else 0
+        planned = [tree.meta[PLANNED] for tree in trees if PLANNED in tree.meta]
+        self._plans["tried"] += len(planned)
+        self._plans["found"] += sum(planned)
         # Each member of a mix by itself, or one member's successes would hide another's needs.
         for member in dict.fromkeys(tree.task.get(ENV) for tree in trees):
             own = [tree for tree in trees if tree.task.get(ENV) == member]
@@ -93,11 +107,12 @@ class AutoGrowth(Settings):
         return line if is_new else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"why_groups": self._why_groups, "said": self._said, "easy_steps": self._easy_steps}
+        choice = {"why_groups": self._why_groups, "said": self._said}
+        return choice | {"easy_steps": self._easy_steps, "plans": dict(self._plans)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._why_groups, self._said = state["why_groups"], state["said"]
-        self._easy_steps = state["easy_steps"]
+        self._easy_steps, self._plans = state["easy_steps"], dict(state["plans"])
 
 
 class AutoCredit(Settings):
@@ -139,8 +154,7 @@ def _line_for_search(trees: Sequence[Tree]) -> str:
     plain = [episode for tree in trees for episode in tree.scored() if not episode.forked]
     found = sum(any(episode.solved for episode in tree.kept()) for tree in trees)
     guides = {turn.marks.get(GUIDED) for tree in trees for e in tree.kept() for turn in e.turns}
-    helps = {"guide": "the guide", "schemas": "calls made up from the tools' schemas"}
-    used = " and ".join(words for name, words in helps.items() if name in guides)
+    used = " and ".join(words for name, words in _HELPS.items() if name in guides)
     return (
         f"Chose a search{f' with {used}' if used else ''}, because the environment forks and "
         f"repeats itself. The model solved {sum(e.solved for e in plain)} of {len(trees)} tasks at "

@@ -198,6 +198,19 @@ class Rollouts(Protocol):
         No model is called, and nothing is added to the tree.
         """
 
+    async def plan(self, root: Node, tries: int) -> list[Message]:
+        """Look for a success by stepping forks with replies that copy from the conversation.
+
+        No model is called, and nothing is added to the tree.
+
+        Args:
+            root: A root from `plant`.
+            tries: The most replies to step the environment with.
+
+        Returns:
+            The replies of a success, to give to `Branch.take`, or an empty list.
+        """
+
     def stored(self, task: Task) -> list[Tree]:
         """Copies of a task's earlier trees, for a rule that lists `store` in its `needs`."""
 

@@ -51,6 +51,9 @@ class SearchGrowth(PerTask):
     guided: bool = True
     """Whether the run's guide, and calls made up from the tools' schemas, help where the policy
     fails alone."""
+    plan_tries: int = Field(256, ge=0)
+    """The most replies with which the planner steps the environment, for a task that the policy
+    and the guide have failed. 0 turns the planner off."""
 
     @model_validator(mode="after")
     def _widens(self) -> Self:
@@ -75,6 +78,8 @@ class SearchGrowth(PerTask):
         """Try the cheapest means first, and stop at the first that succeeds."""
         if self.guided and await self._with_guide(builder, search):
             return
+        if self.guided and await self._with_plan(builder):
+            return
         if self.guided and guided.lacks_the_form(builder.tree):
             await search.round_of_made_up_replies()
         draws = self.least_draws
@@ -84,15 +89,22 @@ class SearchGrowth(PerTask):
             await search.round(draws)
             draws *= _GROWTH
 
+    async def _with_plan(self, builder: TreeBuilder) -> bool:
+        """Have the planner solve the task, and return whether it did."""
+        if not (self.plan_tries and guided.suits_a_plan(builder.tree)):
+            return False
+        shown = await guided.play_plan(builder, self.plan_tries)
+        if shown is not None:
+            _imitate(shown)
+        return shown is not None
+
     async def _with_guide(self, builder: TreeBuilder, search: "Search") -> bool:
         """Have the guide solve the task, and return whether that gave something to learn."""
         shown = await guided.play_guide(builder)
         if shown is None:
             return False
         if guided.is_fit_to_imitate(shown, builder.tree):
-            for turn in shown.turns:
-                guided.make_trainable(turn)
-            shown.last.marks[CHANCE] = 1.0
+            _imitate(shown)
             return True
         # Jump-Start: the policy takes over ever earlier, for as long as it still succeeds. The
         # distance doubles, so that all tries together cost at most twice the last.
@@ -107,6 +119,13 @@ class SearchGrowth(PerTask):
                 earliest.forget()
             earliest = later
         return earliest is not None
+
+
+def _imitate(shown: Episode) -> None:
+    """Mark an episode that the policy did not sample as the search's find."""
+    for turn in shown.turns:
+        guided.make_trainable(turn)
+    shown.last.marks[CHANCE] = 1.0
 
 
 @dataclass(eq=False)

@@ -152,12 +152,13 @@ class Client:
                 raise spending.CostLimit
 
     def _charge(self, usage: dict[str, Any]) -> None:
+        meter = spending.meter.get()
+        if meter is None:
+            return
+        meter.calls += 1
         input_price = self.settings.input_price or 0
         output_price = self.settings.output_price or 0
         if not (input_price or output_price):
-            return
-        meter = spending.meter.get()
-        if meter is None:
             return
         asked = int(usage.get("prompt_tokens") or 0)
         written = int(usage.get("completion_tokens") or 0)

@@ -30,6 +30,8 @@ class Meter:
 
     account: Account | None
     cost: float = 0.0
+    calls: int = 0
+    """How many model calls were answered, with or without a price."""
 
     def charge(self, amount: float) -> None:
         self.cost += amount

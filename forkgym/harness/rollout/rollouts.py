@@ -23,6 +23,7 @@ from forkgym.core.tree import Episode, Tree, Turn, acts
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.rollout.branch import Begin, Branch, Node, RolloutContext
 from forkgym.harness.rollout.guides import Guide
+from forkgym.harness.rollout.planner import Planner
 from forkgym.harness.rollout.token_budget import TokenBudget, TokenUsage
 from forkgym.harness.rollout.unadvised import copy_without_advice
 
@@ -104,16 +105,25 @@ class Rollouts:
         return self._stored(task)
 
     async def repeats(self, root: protocols.Node, episode: Episode) -> bool:
-        assert isinstance(root, Node)
-        # In a tree of its own, and with a rank that no episode has, so that its luck is new.
-        apart = Node(Tree(root.tree.task, meta=dict(root.tree.meta)), None, root.seed)
-        async with self.branch(apart, rank=-1) as branch:
+        async with self._branch_apart(root, -1) as branch:
             try:
                 return branch.done or await branch.repeats(episode)
             except EnvError:
                 return True  # an outage is no sign of luck
             finally:
                 episode.last.cost += branch.meter.take()
+
+    async def plan(self, root: protocols.Node, tries: int) -> list[Message]:
+        async with self._branch_apart(root, -2) as branch:
+            if branch.done or branch.driver is None:
+                return []
+            planner = Planner(branch.driver, branch.meter)
+            return await planner.plan(tries, self.budgets.max_turns)
+
+    def _branch_apart(self, root: protocols.Node, rank: int) -> AbstractAsyncContextManager[Branch]:
+        """A branch in a tree of its own. A negative rank, which no episode has, gives new luck."""
+        apart = Node(Tree(root.tree.task, meta=dict(root.tree.meta)), None, root.seed)
+        return self.branch(apart, rank=rank)
 
     def more_tasks(self, count: int) -> list[Task]:
         if self._spare_tasks is None:

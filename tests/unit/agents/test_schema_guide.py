@@ -51,7 +51,7 @@ def test_other_calls_copy_their_values_from_the_task():
     calls = [reply.tool_calls[0].arguments for reply in replies]
     assert {call["speed"] for call in calls} == {"fast"}
     assert {call["lines"][0]["count"] for call in calls} == {3}
-    assert {call["lines"][0]["item"] for call in calls} <= {"tin cups", "Send", "fast", "3"}
+    assert {call["lines"][0]["item"] for call in calls} >= {"tin cups", "Send", "3"}
 
 
 def test_no_call_is_made_up_around_a_value_of_the_wrong_type():
