@@ -1,5 +1,6 @@
 """Tool calls whose form comes from a schema, and whose values are copied from some text."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -9,49 +10,43 @@ from forkgym.core.syntax import schemas
 
 TEXT_ENDS = ('"', "<", "\n")
 """Where a text value ends, in any call syntax."""
-LONGEST_ANSWER = 200
-"""The most characters of a result that is tried as the answer."""
 _DEEPEST = 4
 """How far values may nest, since a schema can refer to itself."""
 _MOST_CHARACTERS = 2000
 _WORD = r"\w(?:[\w.@/-]*\w)?"
-_NAME_WORD = rf"(?=[A-ZÀ-Þ\d]){_WORD}"
+_NAME_WORD = rf"(?:[A-Z]\.(?= )|(?=[A-ZÀ-Þ\d]){_WORD})"
 _QUOTATION = re.compile(r'"([^"\n]{1,80})"')
-_NAME = re.compile(rf"\b{_NAME_WORD}(?:(?:, (?=\d)| (?:[a-z]{{1,3}} ){{0,2}}){_NAME_WORD})*")
-"""A name or a date: words with a capital or a digit first, and short words between them."""
+_NAME = re.compile(rf"\b{_NAME_WORD}(?:(?:, (?=\d)| (?:of |the |von |de )*){_NAME_WORD})*")
+"""A name or a date: words that begin with a capital or a digit, and small words between them."""
 
 
 def phrases(texts: Iterable[str]) -> list[str]:
     """The parts of some texts that could be a value or an answer, with the likeliest first.
 
-    Text by text, these are the quotations, the names, and then all words from the longest down.
+    Text by text, these are the quotations, the names, and then all words from the longest down. A
+    word that opens the text has its capital anyway, and so is the last of the names.
     """
     found: list[str] = []
     for whole in texts:
         text = whole[:_MOST_CHARACTERS]
         words = sorted(re.findall(_WORD, text), key=len, reverse=True)
-        name_words = [word for word in words if re.match(_NAME_WORD, word)]
-        found += [*_QUOTATION.findall(text), *_NAME.findall(text), *name_words, *words]
+        names = sorted(_NAME.findall(text), key=text.startswith)
+        name_words = [word for word in words if word[0].isupper() or word[0].isdigit()]
+        found += [*map(str.strip, _QUOTATION.findall(text)), *names, *name_words, *words]
     return [*dict.fromkeys(found)]
 
 
-def is_an_echo(answer: str, task: str) -> bool:
-    """Whether an answer stands in the task already.
-
-    Such an answer needs no call. If it is right, it was found by trying, and would teach guessing.
-    """
-    return bool(re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", task, re.IGNORECASE))
-
-
-def calls_by_copying(tool: ToolSchema, sources: Sequence[Message], most: int) -> Iterator[ToolCall]:
+def calls_by_copying(
+    tool: ToolSchema, words: Sequence[str], results: Sequence[Message], most: int
+) -> Iterator[ToolCall]:
     """Yield up to `most` calls with every required argument, with the likeliest first.
 
-    The values come from the schema, or from the `sources`, of which earlier ones are preferred.
+    A value is one that the schema lists, one that the `results` give under the argument's name, or
+    one of the `words`.
     """
     name, root = tool["function"]["name"], tool["function"].get("parameters") or {}
-    words = phrases(source.content for source in sources)
     options = [
-        _options(field, root, [*_values_named(str(key), sources), *words])[:most]
+        _options(field, root, [*_values_named(str(key), results), *words], most)
         for _, key, field in open_values({}, root, root)
     ]
     # Only the choices with the least sums of ranks are kept, since all would be too many to list.
@@ -67,23 +62,25 @@ def calls_by_copying(tool: ToolSchema, sources: Sequence[Message], most: int) ->
         yield ToolCall(name, arguments)
 
 
-def _values_named(argument: str, sources: Sequence[Message]) -> Iterator[str]:
+def _values_named(argument: str, results: Sequence[Message]) -> Iterator[str]:
     """Yield what stands under an argument's name: as a JSON field, or as a tool's short result."""
     field = re.compile(rf'"{re.escape(argument)}": ?(?:"([^"\\]*)"|(-?[\d.]+))')
-    for source in sources:
-        text = source.content[:_MOST_CHARACTERS].strip()
+    for result in results:
+        text = result.content[:_MOST_CHARACTERS].strip()
         yield from ("".join(found) for found in field.findall(text))
-        if argument in (source.name or "").split("_") and re.fullmatch(_WORD, text):
+        if argument in (result.name or "").split("_") and re.fullmatch(_WORD, text):
             yield text
 
 
-def _options(field: schemas.Schema, root: schemas.Schema, words: Sequence[str]) -> list[Any]:
+def _options(
+    field: schemas.Schema, root: schemas.Schema, words: Sequence[str], most: int
+) -> list[Any]:
     if listed := schemas.listed_values(field, root):
         return [value for value in listed if str(value) in words] or listed
     if "boolean" in schemas.types(field, root):
         return [True, False]
-    values = (value_in(word, field, root) for word in words)
-    return [*dict.fromkeys(value for value in values if value is not None)]
+    values = (value_in(word, field, root) for word in dict.fromkeys(words))
+    return [*dict.fromkeys(itertools.islice((v for v in values if v is not None), most))]
 
 
 def open_values(

@@ -5,11 +5,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from forkgym.agents.copied_calls import (
-    LONGEST_ANSWER,
     TEXT_ENDS,
     calls_by_copying,
-    is_an_echo,
     open_values,
+    phrases,
     value_in,
 )
 from forkgym.agents.rendering.renderer import Renderer
@@ -32,25 +31,18 @@ _NUMBER_ENDS = (",", ")", "}")
 
 
 async def made_up_replies(request: Request, ask: Ask, renderer: Renderer) -> list[Message]:
-    """Make up calls of each tool and, after a short result, a reply that gives it as the answer.
+    """Make up calls of each tool.
 
     The form of a call comes from the schema. In one call the values are the model's own: it is made
     to begin the call up to each value, and `ask` has it go on. A small model seldom copies a name
-    even then, so the other calls have words of the task or of the latest results as their values.
+    even then, so the other calls have words of the task as their values.
     """
     tools = sorted(request.tools, key=lambda tool: derive_seed(request.seed, tool))[:_MOST_TOOLS]
     own = await gather(_call_by_model(tool, request, ask, renderer) for tool in tools)
-    seen = request.parent.observation if request.parent else ()
-    results = [message for message in seen if message.role == "tool" and not message.is_error]
-    asked = [message for message in request.messages() if message.role == "user"][-1:]
-    copying = [
-        call for tool in tools for call in calls_by_copying(tool, results + asked, _COPYING_CALLS)
-    ]
-    replies = [Message("assistant", tool_calls=(call,)) for call in (*own, *copying) if call]
-    answer = results[-1].content.strip() if results else ""
-    if 0 < len(answer) <= LONGEST_ANSWER and not any(is_an_echo(answer, m.content) for m in asked):
-        replies.append(Message("assistant", answer))
-    return replies
+    asked = [message.content for message in request.messages() if message.role == "user"]
+    words = phrases(asked[-1:])
+    copying = [call for tool in tools for call in calls_by_copying(tool, words, (), _COPYING_CALLS)]
+    return [Message("assistant", tool_calls=(call,)) for call in (*own, *copying) if call]
 
 
 async def _call_by_model(

@@ -115,8 +115,8 @@ class Branch(Protocol):
         """Ask for replies that could come next, none of which is played yet.
 
         Args:
-            source: `guide` is the run's guide, which gives at most one. `schemas` makes up a call
-                of each tool, with values that the policy chooses, and an answer.
+            source: `guide` is the run's guide, which gives at most one. `schemas` makes up calls
+                of each tool, with values that the policy chooses or that stand in the task.
         """
 
     async def take(self, reply: Message, source: str) -> Turn | None:

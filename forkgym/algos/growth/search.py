@@ -24,8 +24,6 @@ _AFTER_A_MISTAKE = 0.03
 """The factor on a state's share of the draws, for each failed or repeated call on the way there."""
 _MADE_UP_CHANCE = 1e-3
 """The chance that a made-up reply counts as having, so that the policy's own are preferred."""
-_MADE_UP_TURNS = 4
-_MADE_UP_STATES = 2
 
 
 class SearchGrowth(PerTask):
@@ -51,7 +49,7 @@ class SearchGrowth(PerTask):
     guided: bool = True
     """Whether the run's guide, and calls made up from the tools' schemas, help where the policy
     fails alone."""
-    plan_tries: int = Field(256, ge=0)
+    plan_tries: int = Field(512, ge=0)
     """The most replies with which the planner steps the environment, for a task that the policy
     and the guide have failed. 0 turns the planner off."""
 
@@ -81,7 +79,7 @@ class SearchGrowth(PerTask):
         if self.guided and await self._with_plan(builder):
             return
         if self.guided and guided.lacks_the_form(builder.tree):
-            await search.round_of_made_up_replies()
+            await search.play_made_up_calls()
         draws = self.least_draws
         while not search.is_solved and draws <= self.most_draws:
             if search.most_distinct >= self.distinct:
@@ -193,17 +191,16 @@ class Search:
                 return
             frontier, shares = self._next_frontier(reached, draws)
 
-    async def round_of_made_up_replies(self) -> None:
-        """Like `round`, with replies that are made up from the tools' schemas and not drawn."""
+    async def play_made_up_calls(self) -> None:
+        """Play first calls that are made up from the tools' schemas. Rounds go on from them."""
+        node = self._builder.nodes[self._start.turn]
+        async with self._builder.rollouts.branch(node, "search") as branch:
+            replies = [] if branch.done else await branch.suggest("schemas")
+        distinct = {effect_of(Turn(message=reply)): reply for reply in replies}
+        new = [reply for effect, reply in distinct.items() if effect not in self._start.played]
+        await self._play_all(self._start, new)
         self.forget()
-        frontier = {self._start: 1.0}
-        shares = {self._start: 1}
-        for _ in range(_MADE_UP_TURNS):
-            await gather(self._make_up(state) for state, count in shares.items() if count)
-            reached = self._follow(frontier)
-            if self.is_solved:
-                return
-            frontier, shares = self._next_frontier(reached, _MADE_UP_STATES)
+        self._follow({self._start: 1.0})
 
     async def _draw(self, state: _State, count: int) -> None:
         """Draw replies at a state, and play those whose effect is new there."""
@@ -218,14 +215,6 @@ class Search:
             if effect_of(turn) not in state.played:
                 new.setdefault(effect_of(turn), turn)
         await self._play_all(state, [*new.values()])
-
-    async def _make_up(self, state: _State) -> None:
-        node = self._builder.nodes[state.turn]
-        async with self._builder.rollouts.branch(node, "search") as branch:
-            replies = [] if branch.done else await branch.suggest("schemas")
-        distinct = {effect_of(Turn(message=reply)): reply for reply in replies}
-        new = [reply for effect, reply in distinct.items() if effect not in state.played]
-        await self._play_all(state, new)
 
     async def _play_all(self, state: _State, replies: Sequence[Turn | Message]) -> None:
         for turn in await gather(self._play(state, reply) for reply in replies):

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from forkgym.agents.copied_calls import LONGEST_ANSWER, calls_by_copying, is_an_echo, phrases
+from forkgym.agents.copied_calls import calls_by_copying, phrases
 from forkgym.core.errors import EnvError
 from forkgym.core.llm_client.spending import Meter
 from forkgym.core.messages import Message
@@ -21,8 +21,11 @@ from forkgym.envs.driver import Driver, StepResult
 from forkgym.envs.forking import saving
 
 _MOST_TURNS = 6
+_MOST_STATES = 16
 _CALLS_PER_TOOL = 12
 _MOST_ANSWERS = 24
+_LONGEST_ANSWER = 200
+"""The most characters of a result that is tried whole as the answer."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,15 @@ class _Plan:
         return last.terminated and (self.reward >= 1 if last.success is None else last.success)
 
     @property
+    def results(self) -> list[Message]:
+        """The results of its calls that worked, with the latest first."""
+        return [result for outcome in reversed(self.outcomes) for result in _results(outcome)]
+
+    @property
     def steps(self) -> list[Hashable]:
         """For each turn, a key for its calls together with their results."""
         return [
-            digest(
-                [(c.name, c.arguments) for c in reply.tool_calls],
-                [m.content for m in outcome.messages],
-            )
+            digest([(call.name, call.arguments) for call in reply.tool_calls], _seen(outcome))
             for reply, outcome in zip(self.replies, self.outcomes, strict=True)
         ]
 
@@ -69,11 +74,12 @@ class Planner:
         """`driver` has just been reset. `meter` is charged with its environment's model calls."""
         assert driver.last is not None
         self._env, self._opening, self._meter = driver.env, driver.last, meter
-        self._task = self._opening.messages[-1]
+        self._task = self._opening.messages[-1].content
         self._stack = AsyncExitStack()
         self._successes: list[_Plan] = []
         self._seen_states: set[Hashable] = set()
-        self._seen_steps: Counter[Hashable] = Counter()
+        self._first_to_see: dict[Hashable, _Plan] = {}
+        """For each result, the first plan that got it. Others that do have learnt nothing new."""
 
     async def plan(self, tries: int, max_turns: int) -> list[Message]:
         """Step forks with at most `tries` replies, and return the best success's replies, if any.
@@ -104,15 +110,18 @@ class Planner:
                     frontier.append(reached)
 
     def _likeliest_first(self, frontier: list[_State]) -> list[tuple[_State, Message]]:
-        """Every state's replies, by the product of the state's rank and the reply's."""
+        """The best states' replies, by the product of the state's rank and the reply's."""
 
-        def promise(state: _State) -> tuple[bool, int]:
+        def promise(state: _State) -> tuple[bool, int, int]:
             plan, _ = state
-            is_new = all(self._seen_steps[step] == 1 for step in plan.steps[-1:])
-            return is_new, self._fit(plan)
+            if not plan.replies:
+                return True, 0, 0
+            is_new = self._first_to_see[_seen(plan.outcomes[-1])] is plan
+            return is_new, self._follow_ups(plan), self._fit(plan)
 
         ranked = []
-        for state_rank, state in enumerate(sorted(frontier, key=promise, reverse=True), 1):
+        best = sorted(frontier, key=promise, reverse=True)[:_MOST_STATES]
+        for state_rank, state in enumerate(best, 1):
             for reply_rank, reply in enumerate(self._replies(state[0]), 1):
                 ranked.append((state_rank * reply_rank, state, reply))
         ranked.sort(key=lambda entry: entry[0])
@@ -122,24 +131,26 @@ class Planner:
         """Yield an answer and a call of each tool in turn, with the likeliest values first."""
         latest = plan.outcomes[-1] if plan.outcomes else self._opening
         newest = _results(latest) if plan.outcomes else []  # the opening may hold worked examples
-        results = [result for outcome in reversed(plan.outcomes) for result in _results(outcome)]
-        kinds = [[Message("assistant", answer) for answer in self._answers(newest)]]
+        texts = [result.content.strip() for result in newest]
+        learnt = self._without_echoes(phrases(texts))
+        short = self._without_echoes([text for text in texts if 0 < len(text) <= _LONGEST_ANSWER])
+        answers = [*dict.fromkeys(short + learnt)][:_MOST_ANSWERS]
+        kinds = [[Message("assistant", answer) for answer in answers]]
+
         called = {call.name for reply in plan.replies for call in reply.tool_calls}
+        known = learnt + phrases([self._task, *(result.content for result in plan.results)])
         for tool in latest.tools:
             # A tool is called again only to follow up a result, or plans would be padded.
-            sources = newest if tool["function"]["name"] in called else [*results, self._task]
-            calls = calls_by_copying(tool, sources, _CALLS_PER_TOOL)
+            sources = (
+                (learnt, newest) if tool["function"]["name"] in called else (known, plan.results)
+            )
+            calls = calls_by_copying(tool, *sources, _CALLS_PER_TOOL)
             kinds.append([Message("assistant", tool_calls=(call,)) for call in calls])
         for replies in itertools.zip_longest(*kinds):
             yield from filter(None, replies)
 
-    def _answers(self, results: list[Message]) -> list[str]:
-        """The short results, and then the parts of all results, that could be the answer."""
-        texts = [result.content.strip() for result in results]
-        short = [text for text in texts if 0 < len(text) <= LONGEST_ANSWER]
-        distinct = dict.fromkeys(short + phrases(texts))
-        new = (answer for answer in distinct if not is_an_echo(answer, self._task.content))
-        return [*itertools.islice(new, _MOST_ANSWERS)]
+    def _without_echoes(self, found: list[str]) -> list[str]:
+        return [phrase for phrase in found if not _is_an_echo(phrase, self._task)]
 
     async def _try(self, state: _State, reply: Message, *, goes_on: bool) -> _State | None:
         """Play a reply in a fork. Returns the state after it, if the search is to go on there."""
@@ -168,16 +179,21 @@ class Planner:
         if step in earlier or state in self._seen_states:
             return False
         self._seen_states.add(state)
-        self._seen_steps[step] += 1
+        self._first_to_see.setdefault(_seen(outcome), plan)
         return True
+
+    def _follow_ups(self, plan: _Plan) -> int:
+        """How many of a plan's calls have a value that is not from the task."""
+        values = ([*call.arguments.values()] for reply in plan.replies for call in reply.tool_calls)
+        return sum(any(not _is_an_echo(str(value), self._task) for value in own) for own in values)
 
     def _fit(self, plan: _Plan) -> int:
         """How many of the task's words occur in a plan's calls, each as often as in both."""
         used: Counter[str] = Counter()
         for reply in plan.replies:
             for call in reply.tool_calls:
-                used += _words(f"{call.name} {[*call.arguments.values()]}")
-        return (used & _words(self._task.content)).total()
+                used.update(_words(f"{call.name} {[*call.arguments.values()]}"))
+        return (used & Counter(_words(self._task))).total()
 
     async def _saved(self, env: Any) -> saving.Saved[Any]:
         saved = await saving.save(env)
@@ -190,5 +206,19 @@ def _results(outcome: StepResult) -> list[Message]:
     return [m for m in outcome.messages if m.role == "tool" and not m.is_error]
 
 
-def _words(text: str) -> Counter[str]:
-    return Counter(re.findall(r"[^\W_]+", text.casefold()))
+def _seen(outcome: StepResult) -> tuple[str, ...]:
+    return tuple(message.content for message in outcome.messages)
+
+
+def _words(text: str) -> list[str]:
+    """A text's words in lower case, without what is between them."""
+    return re.findall(r"[^\W_]+", text.casefold())
+
+
+def _is_an_echo(phrase: str, task: str) -> bool:
+    """Whether a phrase of a result stands in the task already.
+
+    As an answer it needs no call. If right, it was found by trying, and would teach guessing.
+    """
+    wanted, given = (" ".join(_words(text)) for text in (phrase, task))
+    return f" {wanted} " in f" {given} "

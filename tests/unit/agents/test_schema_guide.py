@@ -9,7 +9,7 @@ from forkgym.agents.rendering.renderer import Renderer
 from forkgym.agents.schema_guide import made_up_replies
 from forkgym.agents.settings import Chat
 from forkgym.agents.token_policy import TokenPolicy
-from forkgym.core import Request, Turn
+from forkgym.core import Request
 from forkgym.core.syntax.named import SYNTAXES
 from tests.support import kit
 
@@ -32,10 +32,10 @@ PARAMETERS = {
 ORDER = {"type": "function", "function": {"name": "order", "parameters": PARAMETERS}}
 
 
-def made_up(syntax, *values, tools=(ORDER,), parent=None, task="Go"):
+def made_up(syntax, *values, task="Go"):
     renderer = Renderer(kit.tokenizer(), Chat(syntax=syntax))
     policy = TokenPolicy(renderer, kit.Replies(renderer, *values))
-    request = Request(task=Task(), prompt=(Message("user", task),), tools=tools, parent=parent)
+    request = Request(task=Task(), prompt=(Message("user", task),), tools=(ORDER,))
     return asyncio.run(made_up_replies(request, policy.act, renderer))
 
 
@@ -56,9 +56,3 @@ def test_other_calls_copy_their_values_from_the_task():
 
 def test_no_call_is_made_up_around_a_value_of_the_wrong_type():
     assert made_up(next(iter(SYNTAXES)), "rope", "many") == []
-
-
-@pytest.mark.parametrize(("is_error", "answers"), [(False, ["66"]), (True, [])])
-def test_a_result_is_offered_as_the_answer_unless_it_is_an_error(is_error, answers):
-    parent = Turn(observation=(Message("tool", "66", is_error=is_error),))
-    assert [m.content for m in made_up("auto", tools=(), parent=parent)] == answers
