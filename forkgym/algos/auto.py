@@ -8,7 +8,7 @@ from pydantic import Field, PrivateAttr
 
 from forkgym.algos.credit.expectation import Expectation, found_by_search, imitated
 from forkgym.algos.credit.graph import Graph
-from forkgym.algos.growth.builder import TreeBuilder, drop_as_unrepeatable
+from forkgym.algos.growth.builder import TreeBuilder, drop_as_unrepeatable, is_unrepeatable
 from forkgym.algos.growth.flat import Flat
 from forkgym.algos.growth.guided import PLANNED, has_valid_call
 from forkgym.algos.growth.search import SEARCHED, SearchGrowth
@@ -18,7 +18,7 @@ from forkgym.core.errors import ForkError
 from forkgym.core.protocols import Rollouts
 from forkgym.core.settings import Settings
 from forkgym.core.task import ENV, Task
-from forkgym.core.tree import GUIDED, REPLAYED, UNREPEATABLE, Episode, Tree, calls_made, only_fails
+from forkgym.core.tree import GUIDED, REPLAYED, Episode, Tree, calls_made, only_fails
 
 _LONG_REPLY = 64
 """From this mean number of tokens on, replies seldom repeat, and imitating them is noisy."""
@@ -132,7 +132,7 @@ def _reason_for_groups(trees: Sequence[Tree]) -> str:
     """Why a search does not suit the run that grew these trees, or "" if it does."""
     if not all(SEARCHED in tree.meta for tree in trees):
         return "the environment cannot be copied in the middle of an episode"
-    if any(root.dropped == UNREPEATABLE for tree in trees for root in tree.roots):
+    if any(map(is_unrepeatable, trees)):
         return "the same replies led to another outcome, and a search would reward luck"
     episodes = [episode for tree in trees for episode in tree.kept()]
     plain = [episode for episode in episodes if not episode.forked]

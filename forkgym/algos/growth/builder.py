@@ -127,3 +127,8 @@ def drop_as_unrepeatable(tree: Tree) -> None:
     """Drop a tree from training, since a success of its forks did not repeat from a reset."""
     for root in tree.roots:
         root.dropped = UNREPEATABLE
+
+
+def is_unrepeatable(tree: Tree) -> bool:
+    """Whether `drop_as_unrepeatable` has dropped a tree."""
+    return any(root.dropped == UNREPEATABLE for root in tree.roots)

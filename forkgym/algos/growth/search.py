@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from forkgym.algos.credit.expectation import CHANCE
 from forkgym.algos.growth import guided
-from forkgym.algos.growth.builder import PerTask, TreeBuilder
+from forkgym.algos.growth.builder import PerTask, TreeBuilder, is_unrepeatable
 from forkgym.algos.growth.draws import allotted, chances, effect_of
 from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
@@ -77,6 +77,8 @@ class SearchGrowth(PerTask):
         if self.guided and await self._with_guide(builder, search):
             return
         if self.guided and await self._with_plan(builder):
+            return
+        if is_unrepeatable(builder.tree):  # a plan has shown it, so no other find can be trusted
             return
         if self.guided and guided.lacks_the_form(builder.tree):
             await search.play_made_up_calls()
