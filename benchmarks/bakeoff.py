@@ -82,11 +82,7 @@ class WithoutForks(PerTask):
 RECIPES = {
     "auto": {"algo": "auto", "guide": {"source": "none"}},
     "auto-oracle": {"algo": "auto", "guide": {"source": "oracle"}},
-    "auto-no-planner": {
-        "algo": "auto",
-        "guide": {"source": "none"},
-        "growth": {"search": {"plan_tries": 0}},
-    },
+    "auto-no-planner": {"algo": "auto", "guide": {"source": "none"}, "growth": {"planner": False}},
     "auto-no-forks": {"algo": "auto", "growth": WithoutForks(), "credit": AutoCredit()},
     "auto-no-replay": {"algo": "auto", "guide": {"source": "none"}, "replay": {"trees": 0}},
     "graph": {"algo": "graph"},

@@ -13,10 +13,10 @@ TEXT_ENDS = ('"', "<", "\n")
 _DEEPEST = 4
 """How far values may nest, since a schema can refer to itself."""
 _MOST_CHARACTERS = 2000
-_WORD = r"\w(?:[\w.@/-]*\w)?"
-_NAME_WORD = rf"(?:[A-Z]\.(?= )|(?=[A-ZÀ-Þ\d]){_WORD})"
+_WORD = r"(?:(?<!\w)-(?=\d))?\w(?:[\w.@/-]*\w)?"
+_NAME_WORD = rf"(?:[A-Z]\.(?= )|(?=[A-ZÀ-Þ]|-?\d){_WORD})"
 _QUOTATION = re.compile(r'"([^"\n]{1,80})"')
-_NAME = re.compile(rf"\b{_NAME_WORD}(?:(?:, (?=\d)| (?:of |the |von |de )*){_NAME_WORD})*")
+_NAME = re.compile(rf"(?<!\w){_NAME_WORD}(?:(?:, (?=\d)| (?:of |the |von |de )*){_NAME_WORD})*")
 """A name or a date: words that begin with a capital or a digit, and small words between them."""
 
 
@@ -92,7 +92,7 @@ def open_values(
     """
     described = [*schemas.parts(schema, root)]
     fields = {k: v for part in described for k, v in (part.get("properties") or {}).items()}
-    for name in dict.fromkeys(name for part in described for name in part.get("required") or ()):
+    for name in dict.fromkeys(name for part in described for name in schemas.required_by(part)):
         holder: Any = filled
         key: Any = name
         field = fields.get(name, True)

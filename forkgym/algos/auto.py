@@ -8,9 +8,10 @@ from pydantic import Field, PrivateAttr
 
 from forkgym.algos.credit.expectation import Expectation, found_by_search, imitated
 from forkgym.algos.credit.graph import Graph
-from forkgym.algos.growth.builder import TreeBuilder, drop_as_unrepeatable, is_unrepeatable
+from forkgym.algos.growth.builder import TreeBuilder
 from forkgym.algos.growth.flat import Flat
-from forkgym.algos.growth.guided import PLANNED, has_valid_call
+from forkgym.algos.growth.guided import has_valid_call
+from forkgym.algos.growth.planned import PLANNED, Plans
 from forkgym.algos.growth.search import SEARCHED, SearchGrowth
 from forkgym.core.batch import Path
 from forkgym.core.concurrency import gather
@@ -18,7 +19,7 @@ from forkgym.core.errors import ForkError
 from forkgym.core.protocols import Rollouts
 from forkgym.core.settings import Settings
 from forkgym.core.task import ENV, Task
-from forkgym.core.tree import GUIDED, REPLAYED, Episode, Tree, calls_made, only_fails
+from forkgym.core.tree import GUIDED, REPLAYED, UNREPEATABLE, Episode, Tree, calls_made, only_fails
 
 _LONG_REPLY = 64
 """From this mean number of tokens on, replies seldom repeat, and imitating them is noisy."""
@@ -31,8 +32,6 @@ _HELPS = {
     "plan": "the planner",
     "schemas": "calls made up from the tools' schemas",
 }
-_MOST_FAILED_PLANS = 16
-"""If the planner has never succeeded on this many tasks, they need more than copied values."""
 
 
 class AutoGrowth(Settings):
@@ -45,13 +44,15 @@ class AutoGrowth(Settings):
     episodes: int = Field(16, ge=2)
     """The size of a flat group."""
     search: SearchGrowth = Field(default_factory=SearchGrowth)
+    planner: bool = True
+    """Whether chains of look-ups are planned without the model, until a plan fails."""
 
     _why_groups: str = PrivateAttr("")
     _said: str = PrivateAttr("")
     _easy_steps: int = PrivateAttr(0)
     """How many of the latest steps in a row had no task that needed a search."""
-    _plans: dict[str, int] = PrivateAttr(default_factory=lambda: {"tried": 0, "found": 0})
-    """For how many tasks the planner has looked for a success, and for how many it found one."""
+    _plans_succeed: bool | None = PrivateAttr(None)
+    """Whether every plan so far has succeeded. It is None until the planner is first needed."""
 
     @property
     def forks(self) -> bool:
@@ -60,37 +61,37 @@ class AutoGrowth(Settings):
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         if rollouts.forks_cheaply and not self._why_groups:
             builders = [TreeBuilder(task, rollouts) for task in tasks]
+            plans = None
+            if self.planner and self._plans_succeed is not False:
+                plans = Plans(rollouts, has_passed=bool(self._plans_succeed))
             try:
-                await gather(map(self._search, builders))
+                await gather(self._search(builder, plans) for builder in builders)
                 return [builder.tree for builder in builders]
             except ForkError:
                 pass  # some attribute cannot be copied, which flat groups never ask for
         return await Flat(episodes=self.episodes)(tasks, rollouts)
 
-    async def _search(self, builder: TreeBuilder) -> None:
+    async def _search(self, builder: TreeBuilder, plans: Plans | None) -> None:
         """Search, and then play the best find again from a reset, with no fork.
 
         If it goes otherwise, it was luck, or the forks share something outside the environment.
         Either way the tree must not be learnt from.
         """
-        search = self.search
-        if self._plans["tried"] >= _MOST_FAILED_PLANS and not self._plans["found"]:
-            search = search.model_copy(update={"plan_tries": 0})
-        await search.grow(builder)
+        await self.search.grow(builder, plans)
         found = found_by_search(builder.tree)
         if not found:
             return
         best = max(found, key=lambda episode: (episode.solved, episode.reward, len(episode.turns)))
         if best.forked and not await builder.rollouts.repeats(builder.root, best):
-            drop_as_unrepeatable(builder.tree)
+            for root in builder.tree.roots:
+                root.dropped = UNREPEATABLE
 
     def observe(self, trees: Sequence[Tree]) -> str | None:
         """Choose for the next step. Returns a line that says what and why, if that has changed."""
         is_easy = all(episode.solved for tree in trees for episode in tree.episodes())
         self._easy_steps = self._easy_steps + 1 if is_easy else 0
-        planned = [tree.meta[PLANNED] for tree in trees if PLANNED in tree.meta]
-        self._plans["tried"] += len(planned)
-        self._plans["found"] += sum(planned)
+        if planned := [tree.meta[PLANNED] for tree in trees if PLANNED in tree.meta]:
+            self._plans_succeed = all(planned)
         # Each member of a mix by itself, or one member's successes would hide another's needs.
         for member in dict.fromkeys(tree.task.get(ENV) for tree in trees):
             own = [tree for tree in trees if tree.task.get(ENV) == member]
@@ -108,11 +109,11 @@ class AutoGrowth(Settings):
 
     def state_dict(self) -> dict[str, Any]:
         choice = {"why_groups": self._why_groups, "said": self._said}
-        return choice | {"easy_steps": self._easy_steps, "plans": dict(self._plans)}
+        return choice | {"easy_steps": self._easy_steps, "plans_succeed": self._plans_succeed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._why_groups, self._said = state["why_groups"], state["said"]
-        self._easy_steps, self._plans = state["easy_steps"], dict(state["plans"])
+        self._easy_steps, self._plans_succeed = state["easy_steps"], state["plans_succeed"]
 
 
 class AutoCredit(Settings):
@@ -132,7 +133,7 @@ def _reason_for_groups(trees: Sequence[Tree]) -> str:
     """Why a search does not suit the run that grew these trees, or "" if it does."""
     if not all(SEARCHED in tree.meta for tree in trees):
         return "the environment cannot be copied in the middle of an episode"
-    if any(map(is_unrepeatable, trees)):
+    if any(root.dropped == UNREPEATABLE for tree in trees for root in tree.roots):
         return "the same replies led to another outcome, and a search would reward luck"
     episodes = [episode for tree in trees for episode in tree.kept()]
     plain = [episode for episode in episodes if not episode.forked]

@@ -198,14 +198,13 @@ class Rollouts(Protocol):
         No model is called, and nothing is added to the tree.
         """
 
-    async def plan(self, root: Node, tries: int) -> list[Message]:
-        """Look for a success by stepping forks with replies that copy from the conversation.
+    async def plan(self, root: Node) -> list[Message]:
+        """Look for a chain of look-ups that solves a task, by making calls in forks.
 
-        No model is called, and nothing is added to the tree.
+        No model is called, and nothing is added to the tree. One plan may be right by chance.
 
         Args:
             root: A root from `plant`.
-            tries: The most replies to step the environment with.
 
         Returns:
             The replies of a success, to give to `Branch.take`, or an empty list.

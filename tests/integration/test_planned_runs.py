@@ -1,13 +1,10 @@
 """The planner in whole runs of the default recipe, with a model that never succeeds."""
 
-from pathlib import Path
-
 import pytest
 
 import forkgym
 from forkgym import UsageError
 from forkgym.envs import read_tasks
-from forkgym.harness.runs import checkpoints
 from tests.support import faulty_server
 from tests.support.stored_runs import assert_same_run
 
@@ -64,47 +61,29 @@ def test_a_run_with_plans_resumes_exactly(tiny):
     assert_same_run("whole", "parts")
 
 
-class Backwards(Lockers):
-    """Look up the code, and give it backwards."""
-
-    def score(self, answer):
-        return float(answer == self.task["code"] + " backwards")
-
-
-def test_the_planner_is_given_up_where_it_has_never_succeeded(tiny):
-    settings = {"env": Backwards, "tasks_per_step": 8, "sampling": {"max_tokens": 4}}
-    train(tiny, "run", **settings, steps=1)
-    train(tiny, "run", **settings, steps=3)
-    assert planned("run") == [False] * 16 + [None] * 8
-
-
-class Shared(Lockers):
-    """Look up the code."""
-
-    def start(self, task):
-        self.tries = Path(f"tries-{id(self)}-{self.np_random.random()}")  # its forks share it
-        self.tries.write_text("")
-        return super().start(task)
-
-    def score(self, answer):
-        self.tries.write_text(self.tries.read_text() + "x")
-        return float(len(self.tries.read_text()) > 1)
+class Cheapest(Lockers):
+    """Give the code of the cheaper locker."""
 
     @forkgym.tool
-    def code_of(self, locker: str) -> str:
-        """A locker's code."""
-        return "Try 12 or 34"
+    def code_of(self, locker: str) -> dict[str, str]:
+        """The codes that go with a locker."""
+        return {"upper": "11", "lower": "22"}
+
+    def score(self, answer):
+        is_upper_cheaper = int(self.task["code"]) % 4
+        return float(answer == ("11" if is_upper_cheaper else "22"))
 
 
-def test_a_plan_that_fails_from_a_reset_is_not_learnt_and_ends_the_search(tiny):
-    train(tiny, "run", env=Shared)
-    state = checkpoints.read_state(Path("run/checkpoints/last"))
-    assert "luck" in state.parts["growth"]["why_groups"]
-    assert not any(turn.advantages for tree in forkgym.read_trees("run") for turn in tree.turns())
+def test_plans_that_are_right_three_times_in_four_are_never_imitated(tiny):
+    train(tiny, "run", env=Cheapest, tasks_per_step=4)
+    train(tiny, "run", env=Cheapest, tasks_per_step=4, steps=2)
+    assert planned("run") == [False] * 4 + [None] * 4
+    turns = [turn for tree in forkgym.read_trees("run") for turn in tree.turns()]
+    assert "plan" not in {turn.marks.get("guided") for turn in turns}
 
 
-def test_the_planner_stops_at_the_first_call_of_a_judge(tiny):
-    def judged(out, plan_tries):
+def test_the_planner_ends_with_the_first_call_of_a_judge(tiny):
+    def judged(out, planner):
         requests = []
 
         def answer(path, body):
@@ -114,8 +93,7 @@ def test_the_planner_stops_at_the_first_call_of_a_judge(tiny):
         with faulty_server.serve(answer) as url:
             judge = {"model": "judge", "base_url": url}
             rubric = {"name": "rubric", "judge": judge, "criteria": {"kind": "It is kind."}}
-            growth = {"search": {"plan_tries": plan_tries}}
-            train(tiny, out, wrappers=[rubric], growth=growth, tasks_per_step=1, env=Backwards)
+            train(tiny, out, wrappers=[rubric], growth={"planner": planner})
         return len(requests)
 
-    assert judged("with", 512) == judged("without", 0) + 1
+    assert judged("with", True) == judged("without", False) + 1

@@ -10,7 +10,7 @@ from forkgym.core.messages import Message
 from forkgym.core.protocols import Node, Rollouts
 from forkgym.core.settings import Settings
 from forkgym.core.task import Task
-from forkgym.core.tree import UNREPEATABLE, Episode, Tree, Turn
+from forkgym.core.tree import Episode, Tree, Turn
 
 T = TypeVar("T")
 
@@ -121,14 +121,3 @@ def drop_if_equal(tree: Tree, outcomes: Sequence[float]) -> None:
     if len(outcomes) > 1 and max(outcomes) - min(outcomes) < 1e-9:
         for root in tree.roots:
             root.dropped = "equal outcomes"
-
-
-def drop_as_unrepeatable(tree: Tree) -> None:
-    """Drop a tree from training, since a success of its forks did not repeat from a reset."""
-    for root in tree.roots:
-        root.dropped = UNREPEATABLE
-
-
-def is_unrepeatable(tree: Tree) -> bool:
-    """Whether `drop_as_unrepeatable` has dropped a tree."""
-    return any(root.dropped == UNREPEATABLE for root in tree.roots)

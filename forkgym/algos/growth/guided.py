@@ -4,12 +4,10 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from forkgym.algos.growth.builder import PerTask, TreeBuilder, drop_as_unrepeatable
+from forkgym.algos.growth.builder import PerTask, TreeBuilder
 from forkgym.core.concurrency import gather
 from forkgym.core.tree import GUIDED, Episode, Tree, Turn, calls_made, offered
 
-PLANNED = "planned"
-"""The key in `Tree.meta` of a task that the planner tried. Its value says whether it succeeded."""
 _LONGEST_REMARK = 80
 """The most characters beside a call that do not count as reasoning."""
 
@@ -63,32 +61,10 @@ async def play_guide(builder: TreeBuilder) -> Episode | None:
             if not branch.done:
                 builder.nodes[turn] = await branch.save()
         last = branch.last
-    return _if_good(last, "the guide failed")
+    return if_good(last, "the guide failed")
 
 
-async def play_plan(builder: TreeBuilder, tries: int) -> Episode | None:
-    """Plan the task without the model, and play the plan from a reset in the model's own tokens.
-
-    Returns:
-        The episode if it succeeded, and otherwise None. A failed one is dropped from training.
-    """
-    builder.tree.meta[PLANNED] = False
-    replies = await builder.rollouts.plan(builder.root, tries)
-    if not replies:
-        return None
-    async with builder.rollouts.branch(builder.root, GUIDED) as branch:
-        for reply in replies:
-            if branch.done or await branch.take(reply, "plan") is None:
-                break
-        last = branch.last
-    shown = _if_good(last, "the plan failed")
-    if shown is None and last and last.terminated and not last.error:
-        drop_as_unrepeatable(builder.tree)
-    builder.tree.meta[PLANNED] = shown is not None
-    return shown
-
-
-def _if_good(last: Turn | None, otherwise: str) -> Episode | None:
+def if_good(last: Turn | None, otherwise: str) -> Episode | None:
     """The episode that ends in a turn if it succeeded. Any other is dropped for this reason."""
     if last is None:
         return None

@@ -10,8 +10,9 @@ from pydantic import Field, model_validator
 
 from forkgym.algos.credit.expectation import CHANCE
 from forkgym.algos.growth import guided
-from forkgym.algos.growth.builder import PerTask, TreeBuilder, is_unrepeatable
+from forkgym.algos.growth.builder import PerTask, TreeBuilder
 from forkgym.algos.growth.draws import allotted, chances, effect_of
+from forkgym.algos.growth.planned import Plans
 from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
 from forkgym.core.tree import GUIDED, Episode, Turn, calls_made, only_fails
@@ -49,9 +50,6 @@ class SearchGrowth(PerTask):
     guided: bool = True
     """Whether the run's guide, and calls made up from the tools' schemas, help where the policy
     fails alone."""
-    plan_tries: int = Field(512, ge=0)
-    """The most replies with which the planner steps the environment, for a task that the policy
-    and the guide have failed. 0 turns the planner off."""
 
     @model_validator(mode="after")
     def _widens(self) -> Self:
@@ -59,7 +57,8 @@ class SearchGrowth(PerTask):
             raise ValueError("least_draws must not be over most_draws")
         return self
 
-    async def grow(self, builder: TreeBuilder) -> None:
+    async def grow(self, builder: TreeBuilder, plans: Plans | None = None) -> None:
+        """Grow a task's tree. `plans` lets the planner help too, which only `auto` does."""
         builder.tree.meta[SEARCHED] = True
         plain = await builder.play(None, save=True)
         if plain is None or plain.last.error:
@@ -70,15 +69,15 @@ class SearchGrowth(PerTask):
             return
         search.take_in(plain)
         if not search.is_solved:
-            await self._look_for_success(builder, search)
+            await self._look_for_success(builder, search, plans)
 
-    async def _look_for_success(self, builder: TreeBuilder, search: "Search") -> None:
+    async def _look_for_success(
+        self, builder: TreeBuilder, search: "Search", plans: Plans | None
+    ) -> None:
         """Try the cheapest means first, and stop at the first that succeeds."""
         if self.guided and await self._with_guide(builder, search):
             return
-        if self.guided and await self._with_plan(builder):
-            return
-        if is_unrepeatable(builder.tree):  # a plan has shown it, so no other find can be trusted
+        if self.guided and plans and await self._with_plan(builder, plans):
             return
         if self.guided and guided.lacks_the_form(builder.tree):
             await search.play_made_up_calls()
@@ -89,11 +88,9 @@ class SearchGrowth(PerTask):
             await search.round(draws)
             draws *= _GROWTH
 
-    async def _with_plan(self, builder: TreeBuilder) -> bool:
+    async def _with_plan(self, builder: TreeBuilder, plans: Plans) -> bool:
         """Have the planner solve the task, and return whether it did."""
-        if not (self.plan_tries and guided.suits_a_plan(builder.tree)):
-            return False
-        shown = await guided.play_plan(builder, self.plan_tries)
+        shown = await plans.play(builder) if guided.suits_a_plan(builder.tree) else None
         if shown is not None:
             _imitate(shown)
         return shown is not None

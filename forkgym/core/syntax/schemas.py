@@ -65,7 +65,13 @@ def properties(schema: Schema) -> dict[str, Schema]:
 def required(schema: Schema) -> list[str]:
     """The names of the parameters that every call of a tool must have."""
     binding = parts(schema, schema, through=("allOf",))
-    return [*dict.fromkeys(name for part in binding for name in part.get("required") or ())]
+    return [*dict.fromkeys(name for part in binding for name in required_by(part))]
+
+
+def required_by(part: Mapping[str, Any]) -> list[str]:
+    """The names that one part of a schema requires. Draft 3 has a boolean there, which is none."""
+    names = part.get("required")
+    return [*names] if isinstance(names, list | tuple) else []
 
 
 def listed_values(field: Schema, root: Schema) -> list[Any]:

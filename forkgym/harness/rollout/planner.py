@@ -1,224 +1,213 @@
-"""Look for a task's solution with forks of the environment alone, and no model.
+"""Find a task's chain of look-ups with forks of the environment alone, and no model.
 
-Many tool tasks only pass values on: from the task to a call, and from a result to the next call or
-to the answer. Such replies are few enough to try, and a fork costs far less than a model's reply.
+Many tool tasks only pass a value on: from the task to a call, from its result to the next call, and
+from the last result to the answer. Such chains are few enough to try, and a fork costs far less
+than a model's reply.
 """
 
 import itertools
+import json
 import re
+import time
 from collections import Counter
-from collections.abc import Hashable, Iterator
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from forkgym.agents.copied_calls import calls_by_copying, phrases
 from forkgym.core.errors import EnvError
 from forkgym.core.llm_client.spending import Meter
-from forkgym.core.messages import Message
-from forkgym.core.task import digest
+from forkgym.core.messages import Message, ToolCall
 from forkgym.envs.driver import Driver, StepResult
 from forkgym.envs.forking import saving
 
-_MOST_TURNS = 6
-_MOST_STATES = 16
+_MOST_CALLS = 5
+_TRIES_PER_TURN = 32
+_CHAINS_KEPT = 4
 _CALLS_PER_TOOL = 12
-_MOST_ANSWERS = 24
-_LONGEST_ANSWER = 200
-"""The most characters of a result that is tried whole as the answer."""
+_SLOW_SECONDS = 10
+_PLAIN_VALUE = re.compile(r"[\w .@/:'-]{1,80}")
+_NO_ANSWER = Message("assistant", "I do not know.")
+
+
+class _TooCostly(Exception):
+    """The environment's steps are slow, or call a model."""
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """Calls that worked, each of which has a value from the result before it."""
+
+    calls: tuple[ToolCall, ...]
+    results: tuple[Message, ...]
+    outcome: StepResult
+    """The environment's latest step, or its reset."""
+    saved: saving.Saved[Any]
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """The replies that lead from the start to some state, and what the environment made of each."""
+    """A chain, and an answer that its last result holds."""
 
-    replies: tuple[Message, ...] = ()
-    outcomes: tuple[StepResult, ...] = ()
-
-    @property
-    def reward(self) -> float:
-        return round(sum(outcome.reward for outcome in self.outcomes), 9)
-
-    @property
-    def is_solved(self) -> bool:
-        """Whether it ends in a success, as `Episode.solved` defines that."""
-        last = self.outcomes[-1]
-        return last.terminated and (self.reward >= 1 if last.success is None else last.success)
-
-    @property
-    def results(self) -> list[Message]:
-        """The results of its calls that worked, with the latest first."""
-        return [result for outcome in reversed(self.outcomes) for result in _results(outcome)]
-
-    @property
-    def steps(self) -> list[Hashable]:
-        """For each turn, a key for its calls together with their results."""
-        return [
-            digest([(call.name, call.arguments) for call in reply.tool_calls], _seen(outcome))
-            for reply, outcome in zip(self.replies, self.outcomes, strict=True)
-        ]
-
-
-_State = tuple[_Plan, saving.Saved[Any]]
+    calls: tuple[ToolCall, ...]
+    answer: str
+    field: str
+    """The answer's name in a result that is a JSON object."""
 
 
 class Planner:
-    """One task's breadth-first search over replies that copy their values from the conversation.
+    """One task's beam search for the chain whose calls use most of the task's words.
 
-    A short plan may succeed by chance, as when another look-up happens to give the same answer. So
-    the search goes on after a success, and prefers the plan that accounts for the most words of the
-    task (policy shaping, Misra et al., 2018).
+    The plan is chosen without a look at any reward, and only then scored. To try plans until one is
+    paid would find lucky guesses, and teach the model to skip the look-up that it needs.
     """
 
     def __init__(self, driver: Driver, meter: Meter) -> None:
         """`driver` has just been reset. `meter` is charged with its environment's model calls."""
         assert driver.last is not None
-        self._env, self._opening, self._meter = driver.env, driver.last, meter
-        self._task = self._opening.messages[-1].content
-        self._stack = AsyncExitStack()
-        self._successes: list[_Plan] = []
-        self._seen_states: set[Hashable] = set()
-        self._first_to_see: dict[Hashable, _Plan] = {}
-        """For each result, the first plan that got it. Others that do have learnt nothing new."""
+        self._driver, self._meter = driver, meter
+        self._opening = driver.last
+        task = driver.last.messages[-1].content
+        self._task_phrases = phrases([task])
+        self._task_words = Counter(_words(task))
+        self._saved: list[saving.Saved[Any]] = []
 
-    async def plan(self, tries: int, max_turns: int) -> list[Message]:
-        """Step forks with at most `tries` replies, and return the best success's replies, if any.
-
-        It gives up at once if the environment has an outage, or calls a model as a judge or a user.
-        """
-        async with self._stack:
-            try:
-                await self._search(tries, min(max_turns, _MOST_TURNS))
-            except EnvError:
-                return []
-        # Where one call succeeds, trying them all has only read off the answer.
-        if not self._successes or any(len(plan.replies) == 1 for plan in self._successes):
-            return []
-        best = max(self._successes, key=lambda p: (p.reward, self._fit(p), -len(p.replies)))
-        return list(best.replies)
-
-    async def _search(self, tries: int, turns: int) -> None:
-        frontier = [(_Plan(), await self._saved(self._env))]
-        for turns_left in range(turns, 0, -1):
-            chosen = self._likeliest_first(frontier)[: tries // turns_left]
-            tries -= len(chosen)
-            frontier = []
-            for state, reply in chosen:
-                if self._meter.calls:
-                    return
-                if reached := await self._try(state, reply, goes_on=turns_left > 1):
-                    frontier.append(reached)
-
-    def _likeliest_first(self, frontier: list[_State]) -> list[tuple[_State, Message]]:
-        """The best states' replies, by the product of the state's rank and the reply's."""
-
-        def promise(state: _State) -> tuple[bool, int, int]:
-            plan, _ = state
-            if not plan.replies:
-                return True, 0, 0
-            is_new = self._first_to_see[_seen(plan.outcomes[-1])] is plan
-            return is_new, self._follow_ups(plan), self._fit(plan)
-
-        ranked = []
-        best = sorted(frontier, key=promise, reverse=True)[:_MOST_STATES]
-        for state_rank, state in enumerate(best, 1):
-            for reply_rank, reply in enumerate(self._replies(state[0]), 1):
-                ranked.append((state_rank * reply_rank, state, reply))
-        ranked.sort(key=lambda entry: entry[0])
-        return [(state, reply) for _, state, reply in ranked]
-
-    def _replies(self, plan: _Plan) -> Iterator[Message]:
-        """Yield an answer and a call of each tool in turn, with the likeliest values first."""
-        latest = plan.outcomes[-1] if plan.outcomes else self._opening
-        newest = _results(latest) if plan.outcomes else []  # the opening may hold worked examples
-        texts = [result.content.strip() for result in newest]
-        learnt = self._without_echoes(phrases(texts))
-        short = self._without_echoes([text for text in texts if 0 < len(text) <= _LONGEST_ANSWER])
-        answers = [*dict.fromkeys(short + learnt)][:_MOST_ANSWERS]
-        kinds = [[Message("assistant", answer) for answer in answers]]
-
-        called = {call.name for reply in plan.replies for call in reply.tool_calls}
-        known = learnt + phrases([self._task, *(result.content for result in plan.results)])
-        for tool in latest.tools:
-            # A tool is called again only to follow up a result, or plans would be padded.
-            sources = (
-                (learnt, newest) if tool["function"]["name"] in called else (known, plan.results)
-            )
-            calls = calls_by_copying(tool, *sources, _CALLS_PER_TOOL)
-            kinds.append([Message("assistant", tool_calls=(call,)) for call in calls])
-        for replies in itertools.zip_longest(*kinds):
-            yield from filter(None, replies)
-
-    def _without_echoes(self, found: list[str]) -> list[str]:
-        return [phrase for phrase in found if not _is_an_echo(phrase, self._task)]
-
-    async def _try(self, state: _State, reply: Message, *, goes_on: bool) -> _State | None:
-        """Play a reply in a fork. Returns the state after it, if the search is to go on there."""
-        before, saved = state
-        driver = Driver(
-            await saved.open(), before.outcomes[-1] if before.outcomes else self._opening
-        )
+    async def plan(self, max_turns: int) -> list[Message]:
+        """Return the replies of the best plan if it succeeds, and otherwise an empty list."""
         try:
-            outcome = await driver.step(reply)
-            plan = _Plan((*before.replies, reply), (*before.outcomes, outcome))
-            if plan.is_solved:
-                self._successes.append(plan)
-            if goes_on and self._is_progress(plan):
-                return plan, await self._saved(driver.env)
-            return None
+            plans = await self._search(min(max_turns - 1, _MOST_CALLS))
+            if not plans:
+                return []
+            best = max(plans, key=self._merit)
+            calls = [Message("assistant", tool_calls=(call,)) for call in best.calls]
+            answer = Message("assistant", best.answer)
+            return [*calls, answer] if await self._answer_is_paid(calls, answer) else []
+        except (EnvError, _TooCostly):
+            return []
         finally:
-            await driver.close()
+            await self._release_all_but([])
 
-    def _is_progress(self, plan: _Plan) -> bool:
-        """Whether a plan's last call worked, and led to a state that no other plan has reached."""
-        outcome = plan.outcomes[-1]
-        if outcome.terminated or outcome.truncated or not _results(outcome):
+    async def _search(self, most_calls: int) -> list[_Plan]:
+        plans: list[_Plan] = []
+        beam = [_Chain((), (), self._opening, await self._save(self._driver))]
+        for _ in range(most_calls):
+            shorter, beam = beam, []
+            tries = _in_turns([[(chain, call) for call in self._calls(chain)] for chain in shorter])
+            for chain, call in itertools.islice(tries, _TRIES_PER_TURN):
+                if (longer := await self._try(chain, call)) is None:
+                    continue
+                plans += self._plans(longer)
+                beam.append(longer)
+                beam.sort(key=lambda each: self._fit(each.calls), reverse=True)
+                del beam[_CHAINS_KEPT:]
+                await self._release_all_but(shorter + beam)
+        return plans
+
+    def _calls(self, chain: _Chain) -> Iterator[ToolCall]:
+        """The calls that could go on from a chain, with each tool's likeliest first."""
+        newest = chain.results[-1:]
+        learnt = phrases(result.content for result in newest)
+        words = learnt + self._task_phrases
+
+        def follows(call: ToolCall) -> bool:
+            return not newest or any(str(value) in learnt for value in call.arguments.values())
+
+        by_tool = [
+            [*filter(follows, calls_by_copying(tool, words, newest, _CALLS_PER_TOOL))]
+            for tool in chain.outcome.tools
+        ]
+        return _in_turns(by_tool)
+
+    async def _try(self, chain: _Chain, call: ToolCall) -> _Chain | None:
+        """Make a call in a fork, and return the longer chain if that gives a new result."""
+        fork = Driver(await chain.saved.open(), chain.outcome)
+        try:
+            outcome = await self._step(fork, Message("assistant", tool_calls=(call,)))
+            results = [m for m in outcome.messages if m.role == "tool" and not m.is_error]
+            if outcome.terminated or outcome.truncated or not results:
+                return None
+            if any(results[0].content == earlier.content for earlier in chain.results):
+                return None
+            saved = await self._save(fork)
+            return _Chain((*chain.calls, call), (*chain.results, results[0]), outcome, saved)
+        finally:
+            await fork.close()
+
+    def _plans(self, chain: _Chain) -> Iterator[_Plan]:
+        """Yield a plan for each plain value of the last result that the task does not hold."""
+        for field, value in _fields(chain.results[-1].content).items():
+            is_new = any(word not in self._task_words for word in _words(value))
+            if is_new and _PLAIN_VALUE.fullmatch(value):
+                yield _Plan(chain.calls, value, field)
+
+    async def _answer_is_paid(self, calls: list[Message], answer: Message) -> bool:
+        """Whether the calls succeed with this answer, and fail without it.
+
+        Where the calls alone succeed, the tools' errors may have given away what to call.
+        """
+        for reply in calls:
+            outcome = await self._step(self._driver, reply)
+            if outcome.terminated or outcome.truncated:
+                return False
+        saved = await self._save(self._driver)
+        if not _is_success(await self._step(self._driver, answer)):
             return False
-        *earlier, step = plan.steps
-        state = (outcome.state_key, step)
-        if step in earlier or state in self._seen_states:
-            return False
-        self._seen_states.add(state)
-        self._first_to_see.setdefault(_seen(outcome), plan)
-        return True
+        fork = Driver(await saved.open(), outcome)
+        try:
+            return not _is_success(await self._step(fork, _NO_ANSWER))
+        finally:
+            await fork.close()
 
-    def _follow_ups(self, plan: _Plan) -> int:
-        """How many of a plan's calls have a value that is not from the task."""
-        values = ([*call.arguments.values()] for reply in plan.replies for call in reply.tool_calls)
-        return sum(any(not _is_an_echo(str(value), self._task) for value in own) for own in values)
+    async def _step(self, driver: Driver, reply: Message) -> StepResult:
+        began = time.monotonic()
+        outcome = await driver.step(reply)
+        if self._meter.calls or time.monotonic() - began > _SLOW_SECONDS:
+            raise _TooCostly
+        return outcome
 
-    def _fit(self, plan: _Plan) -> int:
-        """How many of the task's words occur in a plan's calls, each as often as in both."""
-        used: Counter[str] = Counter()
-        for reply in plan.replies:
-            for call in reply.tool_calls:
-                used.update(_words(f"{call.name} {[*call.arguments.values()]}"))
-        return (used & Counter(_words(self._task))).total()
+    def _merit(self, plan: _Plan) -> tuple[int, int]:
+        return self._fit(plan.calls, plan.field), -len(plan.calls)
 
-    async def _saved(self, env: Any) -> saving.Saved[Any]:
-        saved = await saving.save(env)
-        self._stack.push_async_callback(saved.release)
-        return saved
+    def _fit(self, calls: tuple[ToolCall, ...], field: str = "") -> int:
+        """How many of the task's words occur in the calls or the field, counting repeats."""
+        used = Counter(_words(field))
+        for call in calls:
+            used.update(_words(f"{call.name} {[*call.arguments.values()]}"))
+        return (used & self._task_words).total()
+
+    async def _save(self, driver: Driver) -> saving.Saved[Any]:
+        self._saved.append(await saving.save(driver.env))
+        return self._saved[-1]
+
+    async def _release_all_but(self, chains: list[_Chain]) -> None:
+        held, self._saved = self._saved, [chain.saved for chain in chains]
+        for saved in held:
+            if not any(saved is kept for kept in self._saved):
+                await saved.release()
 
 
-def _results(outcome: StepResult) -> list[Message]:
-    """A step's tool results, without the errors."""
-    return [m for m in outcome.messages if m.role == "tool" and not m.is_error]
+def _in_turns(lists: list[list[Any]]) -> Iterator[Any]:
+    """The first item of each list, then the second of each, and so on."""
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*lists)))
 
 
-def _seen(outcome: StepResult) -> tuple[str, ...]:
-    return tuple(message.content for message in outcome.messages)
+def _fields(result: str) -> dict[str, str]:
+    """The texts and numbers of a JSON object by name, or any other result whole under no name."""
+    try:
+        value = json.loads(result)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        return {"": result.strip()}
+    return {name: str(each) for name, each in value.items() if type(each) in (str, int, float)}
+
+
+def _is_success(outcome: StepResult) -> bool:
+    if outcome.success is None:
+        return outcome.terminated and outcome.reward >= 1
+    return outcome.terminated and outcome.success
 
 
 def _words(text: str) -> list[str]:
     """A text's words in lower case, without what is between them."""
     return re.findall(r"[^\W_]+", text.casefold())
-
-
-def _is_an_echo(phrase: str, task: str) -> bool:
-    """Whether a phrase of a result stands in the task already.
-
-    As an answer it needs no call. If right, it was found by trying, and would teach guessing.
-    """
-    wanted, given = (" ".join(_words(text)) for text in (phrase, task))
-    return f" {wanted} " in f" {given} "

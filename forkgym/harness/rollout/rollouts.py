@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_REPEAT_RANK, _PLAN_RANK = -1, -2
+
 
 class Rollouts:
     """Grows one batch of trees. Leaving its context frees the saved nodes."""
@@ -105,7 +107,7 @@ class Rollouts:
         return self._stored(task)
 
     async def repeats(self, root: protocols.Node, episode: Episode) -> bool:
-        async with self._branch_apart(root, -1) as branch:
+        async with self._branch_apart(root, _REPEAT_RANK) as branch:
             try:
                 return branch.done or await branch.repeats(episode)
             except EnvError:
@@ -113,12 +115,12 @@ class Rollouts:
             finally:
                 episode.last.cost += branch.meter.take()
 
-    async def plan(self, root: protocols.Node, tries: int) -> list[Message]:
-        async with self._branch_apart(root, -2) as branch:
+    async def plan(self, root: protocols.Node) -> list[Message]:
+        async with self._branch_apart(root, _PLAN_RANK) as branch:
             if branch.done or branch.driver is None:
                 return []
             planner = Planner(branch.driver, branch.meter)
-            return await planner.plan(tries, self.budgets.max_turns)
+            return await planner.plan(self.budgets.max_turns)
 
     def _branch_apart(self, root: protocols.Node, rank: int) -> AbstractAsyncContextManager[Branch]:
         """A branch in a tree of its own. A negative rank, which no episode has, gives new luck."""

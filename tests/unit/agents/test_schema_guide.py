@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from forkgym import Message, Task
+from forkgym.agents.copied_calls import calls_by_copying, phrases
 from forkgym.agents.rendering.renderer import Renderer
 from forkgym.agents.schema_guide import made_up_replies
 from forkgym.agents.settings import Chat
@@ -56,3 +57,11 @@ def test_other_calls_copy_their_values_from_the_task():
 
 def test_no_call_is_made_up_around_a_value_of_the_wrong_type():
     assert made_up(next(iter(SYNTAXES)), "rope", "many") == []
+
+
+def test_a_negative_number_is_copied_with_its_sign_and_a_boolean_required_is_no_list():
+    inner = {"type": "object", "required": True}
+    schema = {"properties": {"by": {"type": "integer"}, "how": inner}, "required": ["by", "how"]}
+    tool = {"type": "function", "function": {"name": "move", "parameters": schema}}
+    (call,) = calls_by_copying(tool, phrases(["Move by -5."]), (), 4)
+    assert call.arguments == {"by": -5, "how": {}}

@@ -7,19 +7,19 @@ import pytest
 import forkgym
 from forkgym.core.errors import EnvError
 from forkgym.core.llm_client.spending import Meter
-from forkgym.core.loading import load_object
 from forkgym.envs import Directory
 from forkgym.envs.driver import Driver
+from forkgym.envs.forking import saving
+from forkgym.harness.rollout import planner
 from forkgym.harness.rollout.planner import Planner
-from tests.support import kit
 
 
-def plan(env, task, tries=256, turns=30):
+def plan(env, task, turns=30):
     async def run():
         driver = Driver(env)
         await driver.reset(0, forkgym.Task(task))
         try:
-            return await Planner(driver, Meter(None)).plan(tries, turns)
+            return await Planner(driver, Meter(None)).plan(turns)
         finally:
             await driver.close()
 
@@ -43,15 +43,6 @@ def test_it_finds_the_look_ups_that_were_asked_for_and_not_a_lucky_short_cut():
         assert plan(Directory(hops=3), task) == [*map(tuple, task["lookups"]), task["answer"]]
 
 
-def test_it_fills_nested_arguments_from_the_fields_of_earlier_results():
-    parcels = load_object(f"{kit.ROOT}/examples/parcels/parcels.py:Parcels")
-    task = next(task for task in parcels().load_tasks() if task["kind"] == "standard")
-    *looks, ship = plan(parcels(), task)
-    assert sorted(looks) == [("address_of", task["customer"]), ("order_of", task["customer"])]
-    to = {"street": task["street"], "city": task["city"]}
-    assert ship == ("ship", task["order"], {"to": to, "express": False})
-
-
 class Notes(forkgym.ToolEnv):
     """Answer from the notes."""
 
@@ -62,49 +53,110 @@ class Notes(forkgym.ToolEnv):
         return task["question"]
 
     @forkgym.tool
-    async def read(self, title: str) -> str:
+    async def read(self, title: str) -> dict[str, str]:
         """Read a note."""
         Notes.calls += 1
         Notes.on_call()
         if title != "Bank of Graz":
-            return f"Nothing on {title}."
-        return f"{'Founded long ago. ' * 20}It opened on 12 March 1950, before Lyon Mills did."
+            raise LookupError(f"Nothing on {title}.")
+        return {"rival": "Lyon Mills", "opened": "12 March 1950"}
 
     def score(self, answer):
         return float(answer == self.task["answer"])
 
 
-WHEN = {"question": "When did the famous Bank of Graz open?", "answer": "12 March 1950"}
+WHEN = {"question": "When was the famous Bank of Graz opened?", "answer": "12 March 1950"}
 
 
-def test_names_and_dates_are_copied_whole():
+def test_a_name_is_copied_whole_and_the_answer_is_the_field_that_the_task_names():
     assert plan(Notes(), WHEN) == [("read", "Bank of Graz"), "12 March 1950"]
 
 
-def test_an_answer_that_stands_in_the_question_is_not_found_by_trying():
-    task = {"question": "Which came later, Bank of Graz or Lyon Mills?", "answer": "Lyon Mills"}
-    assert plan(Notes(), task) == []
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("How old is the famous Bank of Graz?", "12 March 1950"),
+        ("Which came later, Bank of Graz or Lyon Mills?", "Lyon Mills"),
+    ],
+)
+def test_no_answer_is_found_by_trying_which_is_paid(question, answer):
+    assert plan(Notes(), {"question": question, "answer": answer}) == []
 
 
-class Quiz(Notes):
-    """Choose."""
+class Refund(forkgym.ToolEnv):
+    """Approve the refund if the order is under 30 days old."""
+
+    def start(self, task):
+        self.is_decided = False
+        return "Decide on order A1."
 
     @forkgym.tool
-    def choose(self, option: str) -> str:
-        """Give the answer."""
-        self.finish(option)
-        return "Done."
+    def days_since(self, order: str) -> int:
+        """An order's age."""
+        return self.task["age"]
+
+    @forkgym.tool
+    def decide(self, order: str, approve: bool) -> str:
+        """Record the decision."""
+        if approve != (self.task["age"] < 30):
+            raise ValueError("That is against the rules.")
+        self.is_decided = True
+        return "Recorded"
+
+    def score(self, answer):
+        return float(self.is_decided)
 
 
-def test_nothing_is_planned_where_a_single_call_can_be_right():
-    assert plan(Quiz(), {"question": "Is it A, B or C?", "answer": "B"}) == []
+@pytest.mark.parametrize("age", [3, 45])
+def test_a_decision_that_the_errors_give_away_is_no_plan(age):
+    assert plan(Refund(), {"age": age}) == []
 
 
-@pytest.mark.parametrize(("tries", "turns"), [(12, 30), (256, 1)])
-def test_it_keeps_to_its_tries_and_to_the_episodes_turns(monkeypatch, tries, turns):
-    monkeypatch.setattr(Notes, "calls", 0)
-    assert plan(Notes(), WHEN, tries, turns) == []
-    assert 0 < Notes.calls <= 12
+class Careless(Notes):
+    """Answer from the notes."""
+
+    @forkgym.tool
+    def delete(self, title: str) -> str:
+        """Delete a note."""
+        return "Deleted"
+
+
+def test_a_plan_has_no_call_that_its_answer_does_not_need():
+    task = WHEN | {"question": f"{WHEN['question']} Do not delete the rest."}
+    assert all(reply[0] != "delete" for reply in plan(Careless(), task))
+
+
+def test_a_plan_fits_the_episodes_turns():
+    task = next(task for task in Directory(hops=3).load_tasks() if task["hops"] == 3)
+    assert [len(plan(Directory(hops=3), task, turns)) for turns in (1, 3, 4)] == [0, 0, 4]
+
+
+class Endless(Notes):
+    """Answer from the notes."""
+
+    @forkgym.tool
+    def links(self, title: str) -> str:
+        """The notes that a note links to."""
+        return f"{title}a {title}b {title}c"
+
+
+def test_it_holds_few_states_at_once_and_none_at_the_end(monkeypatch):
+    held, save, release = [0], saving.save, saving.Saved.release
+
+    async def counted_save(env):
+        held.append(held[-1] + 1)
+        return await save(env)
+
+    async def counted_release(saved):
+        held.append(held[-1] - 1)
+        await release(saved)
+
+    monkeypatch.setattr(saving, "save", counted_save)
+    monkeypatch.setattr(saving.Saved, "release", counted_release)
+    plan(Endless(), WHEN)
+    assert len(held) > 100
+    assert max(held) <= 16
+    assert held[-1] == 0
 
 
 def test_it_gives_up_in_an_outage(monkeypatch):
@@ -113,4 +165,10 @@ def test_it_gives_up_in_an_outage(monkeypatch):
 
     monkeypatch.setattr(Notes, "calls", 0)
     monkeypatch.setattr(Notes, "on_call", fail)
+    assert (plan(Notes(), WHEN), Notes.calls) == ([], 1)
+
+
+def test_it_gives_up_at_the_first_slow_call(monkeypatch):
+    monkeypatch.setattr(Notes, "calls", 0)
+    monkeypatch.setattr(planner, "_SLOW_SECONDS", 0)
     assert (plan(Notes(), WHEN), Notes.calls) == ([], 1)
