@@ -35,13 +35,17 @@ async def made_up_replies(request: Request, ask: Ask, renderer: Renderer) -> lis
 
     The form of a call comes from the schema. In one call the values are the model's own: it is made
     to begin the call up to each value, and `ask` has it go on. A small model seldom copies a name
-    even then, so the other calls have words of the task as their values.
+    even then, so the first turn has further calls, with words of the task as their values.
     """
     tools = sorted(request.tools, key=lambda tool: derive_seed(request.seed, tool))[:_MOST_TOOLS]
     own = await gather(_call_by_model(tool, request, ask, renderer) for tool in tools)
     asked = [message.content for message in request.messages() if message.role == "user"]
+    # At later turns, to try value after value until one is paid would find lucky guesses.
+    copiers = [] if request.parent else tools
     words = phrases(asked[-1:])
-    copying = [call for tool in tools for call in calls_by_copying(tool, words, (), _COPYING_CALLS)]
+    copying = [
+        call for tool in copiers for call in calls_by_copying(tool, words, (), _COPYING_CALLS)
+    ]
     return [Message("assistant", tool_calls=(call,)) for call in (*own, *copying) if call]
 
 
@@ -57,15 +61,20 @@ async def _call_by_model(
         so_far = renderer.template.syntax.write(ToolCall(name, arguments))
         # A space is left to the value's first token.
         opening = so_far.partition(str(stand_in))[0].rstrip(" ")
+        in_single_quotes = opening.endswith("'")  # as a nested text is in Python's syntax
+        ends = (*TEXT_ENDS, "'") if in_single_quotes else TEXT_ENDS
         limits = {
             "temperature": 0,
-            "stop": TEXT_ENDS if is_text else _NUMBER_ENDS,
+            "stop": ends if is_text else _NUMBER_ENDS,
             "max_tokens": len(renderer.tokenizer.encode(opening)) + _VALUE_TOKENS,
         }
         sampling = request.sampling.model_copy(update=limits)
         turn = await ask(dataclasses.replace(request, forced=opening, sampling=sampling))
         forced = max((end for label, _, end in turn.spans if label == "forced"), default=0)
-        if (value := value_in(renderer.decode(turn.action_ids[forced:]), field, root)) is None:
+        written = renderer.decode(turn.action_ids[forced:])
+        if in_single_quotes:
+            written = written.partition("'")[0]
+        if (value := value_in(written, field, root)) is None:
             return None
         holder[key] = value
     return ToolCall(name, arguments)

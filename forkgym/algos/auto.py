@@ -27,6 +27,7 @@ _RARE = 0.15
 """Under this rate of success, many groups have no success to learn from."""
 _COMMON = 0.5
 _STEPS_WITHOUT_A_SEARCH = 3
+_STATE = ("why_groups", "said", "easy_steps", "is_stuck", "plans_succeed")
 _HELPS = {
     "guide": "the guide",
     "plan": "the planner",
@@ -51,6 +52,8 @@ class AutoGrowth(Settings):
     _said: str = PrivateAttr("")
     _easy_steps: int = PrivateAttr(0)
     """How many of the latest steps in a row had no task that needed a search."""
+    _is_stuck: bool = PrivateAttr(False)
+    """Whether the latest step had failures, and its search turned none into a success."""
     _plans_succeed: bool | None = PrivateAttr(None)
     """Whether every plan so far has succeeded. It is None until the planner is first needed."""
 
@@ -77,7 +80,10 @@ class AutoGrowth(Settings):
         If it goes otherwise, it was luck, or the forks share something outside the environment.
         Either way the tree must not be learnt from.
         """
-        await self.search.grow(builder, plans)
+        search = (
+            self.search.model_copy(update={"thorough": True}) if self._is_stuck else self.search
+        )
+        await search.grow(builder, plans)
         found = found_by_search(builder.tree)
         if not found:
             return
@@ -90,6 +96,7 @@ class AutoGrowth(Settings):
         """Choose for the next step. Returns a line that says what and why, if that has changed."""
         is_easy = all(episode.solved for tree in trees for episode in tree.episodes())
         self._easy_steps = self._easy_steps + 1 if is_easy else 0
+        self._is_stuck = not is_easy and not any(map(_was_rescued, trees))
         if planned := [tree.meta[PLANNED] for tree in trees if PLANNED in tree.meta]:
             self._plans_succeed = all(planned)
         # Each member of a mix by itself, or one member's successes would hide another's needs.
@@ -108,12 +115,11 @@ class AutoGrowth(Settings):
         return line if is_new else None
 
     def state_dict(self) -> dict[str, Any]:
-        choice = {"why_groups": self._why_groups, "said": self._said}
-        return choice | {"easy_steps": self._easy_steps, "plans_succeed": self._plans_succeed}
+        return {name: getattr(self, f"_{name}") for name in _STATE}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._why_groups, self._said = state["why_groups"], state["said"]
-        self._easy_steps, self._plans_succeed = state["easy_steps"], state["plans_succeed"]
+        for name in _STATE:
+            setattr(self, f"_{name}", state[name])
 
 
 class AutoCredit(Settings):
@@ -127,6 +133,11 @@ class AutoCredit(Settings):
         if not any(SEARCHED in tree.meta for tree in new):
             return self.groups(new)  # advantages from earlier weights would need a correction
         return self.search(trees) or _made_up_calls(new)
+
+
+def _was_rescued(tree: Tree) -> bool:
+    """Whether a search found a success for a task that its plain episode had failed."""
+    return any(episode.solved and episode.forked for episode in tree.kept())
 
 
 def _reason_for_groups(trees: Sequence[Tree]) -> str:
@@ -164,9 +175,10 @@ def _line_for_search(trees: Sequence[Tree]) -> str:
 
 
 def _made_up_calls(trees: Sequence[Tree]) -> list[Path]:
-    """Teach the form of a call by made-up ones that worked, if the policy has written none."""
-    turns = [turn for tree in trees for turn in tree.turns()]
-    if any(has_valid_call(turn) for turn in turns if GUIDED not in turn.marks):
+    """Teach the form of a call by made-up ones that worked, if most plain episodes have none."""
+    plain = [episode for tree in trees for episode in tree.episodes() if not episode.forked]
+    with_calls = sum(any(map(has_valid_call, episode.turns)) for episode in plain)
+    if 2 * with_calls >= len(plain):
         return []
     paths = []
     for group, tree in enumerate(trees):

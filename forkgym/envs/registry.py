@@ -117,6 +117,8 @@ def _anchored(tasks: TaskSource, cls: type) -> TaskSource:
     if isinstance(tasks, str | os.PathLike):
         return find(tasks)
     if isinstance(tasks, Mapping):
+        if not all(isinstance(file, str | os.PathLike) for file in tasks.values()):
+            raise UsageError("Tasks by split must be files. In a list, give each row a `split`.")
         return {split: find(file) for split, file in tasks.items()}
     return list(tasks)
 

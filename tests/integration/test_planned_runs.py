@@ -97,3 +97,30 @@ def test_the_planner_ends_with_the_first_call_of_a_judge(tiny):
         return len(requests)
 
     assert judged("with", True) == judged("without", False) + 1
+
+
+class Alarms(Lockers):
+    """Look up the code, and then reset the alarm."""
+
+    @forkgym.tool
+    def reset_alarm(self) -> str:
+        """Reset the alarm."""
+        self.finish("reset")
+        return "Done."
+
+    @forkgym.tool
+    def code_of(self, locker: str) -> str:
+        """A locker's code."""
+        self.has_looked = True
+        return self.task["code"]
+
+    def score(self, answer):
+        return float(answer == "reset" and hasattr(self, "has_looked"))
+
+
+def test_a_step_without_a_find_teaches_the_form_and_the_next_one_looks_harder(tiny):
+    for steps in (1, 2):
+        train(tiny, "run", env=Alarms, steps=steps, sampling={"max_tokens": 64})
+    trees = list(forkgym.read_trees("run"))
+    assert [any(e.solved for e in tree.episodes()) for tree in trees] == [False, False, True, True]
+    assert all(any(turn.advantages for turn in tree.roots) for tree in trees)

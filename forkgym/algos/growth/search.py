@@ -25,6 +25,8 @@ _AFTER_A_MISTAKE = 0.03
 """The factor on a state's share of the draws, for each failed or repeated call on the way there."""
 _MADE_UP_CHANCE = 1e-3
 """The chance that a made-up reply counts as having, so that the policy's own are preferred."""
+_MADE_UP_TURNS = 4
+_MADE_UP_STATES = 2
 
 
 class SearchGrowth(PerTask):
@@ -50,6 +52,9 @@ class SearchGrowth(PerTask):
     guided: bool = True
     """Whether the run's guide, and calls made up from the tools' schemas, help where the policy
     fails alone."""
+    thorough: bool = False
+    """Whether to look harder: rounds widen up to four times `distinct`, and every tool is tried at
+    the first turns, even by a policy that writes valid calls."""
 
     @model_validator(mode="after")
     def _widens(self) -> Self:
@@ -79,11 +84,14 @@ class SearchGrowth(PerTask):
             return
         if self.guided and plans and await self._with_plan(builder, plans):
             return
-        if self.guided and guided.lacks_the_form(builder.tree):
-            await search.play_made_up_calls()
+        if self.guided and self.thorough and guided.suits_a_plan(builder.tree):
+            await search.round_of_made_up_calls(_MADE_UP_TURNS)
+        elif self.guided and guided.lacks_the_form(builder.tree):
+            await search.round_of_made_up_calls(turns=1)
+        distinct = self.distinct * _GROWTH if self.thorough else self.distinct
         draws = self.least_draws
         while not search.is_solved and draws <= self.most_draws:
-            if search.most_distinct >= self.distinct:
+            if search.most_distinct >= distinct:
                 return
             await search.round(draws)
             draws *= _GROWTH
@@ -190,16 +198,25 @@ class Search:
                 return
             frontier, shares = self._next_frontier(reached, draws)
 
-    async def play_made_up_calls(self) -> None:
-        """Play first calls that are made up from the tools' schemas. Rounds go on from them."""
-        node = self._builder.nodes[self._start.turn]
+    async def round_of_made_up_calls(self, turns: int) -> None:
+        """Like `round`, with calls that are made up from the tools' schemas and not drawn."""
+        self.forget()
+        frontier = {self._start: 1.0}
+        shares = {self._start: 1}
+        for _ in range(turns):
+            await gather(self._make_up(state) for state, count in shares.items() if count)
+            reached = self._follow(frontier)
+            if self.is_solved:
+                return
+            frontier, shares = self._next_frontier(reached, _MADE_UP_STATES)
+
+    async def _make_up(self, state: _State) -> None:
+        node = self._builder.nodes[state.turn]
         async with self._builder.rollouts.branch(node, "search") as branch:
             replies = [] if branch.done else await branch.suggest("schemas")
         distinct = {effect_of(Turn(message=reply)): reply for reply in replies}
-        new = [reply for effect, reply in distinct.items() if effect not in self._start.played]
-        await self._play_all(self._start, new)
-        self.forget()
-        self._follow({self._start: 1.0})
+        new = [reply for effect, reply in distinct.items() if effect not in state.played]
+        await self._play_all(state, new)
 
     async def _draw(self, state: _State, count: int) -> None:
         """Draw replies at a state, and play those whose effect is new there."""

@@ -65,3 +65,14 @@ def test_a_negative_number_is_copied_with_its_sign_and_a_boolean_required_is_no_
     tool = {"type": "function", "function": {"name": "move", "parameters": schema}}
     (call,) = calls_by_copying(tool, phrases(["Move by -5."]), (), 4)
     assert call.arguments == {"by": -5, "how": {}}
+
+
+def test_a_nested_value_ends_at_the_quote_that_opened_it():
+    tool = {"type": "function", "function": {"name": "ship", "parameters": {"required": ["to"]}}}
+    to = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool["function"]["parameters"]["properties"] = {"to": to}
+    renderer = Renderer(kit.tokenizer(), Chat(syntax="python"))
+    policy = TokenPolicy(renderer, kit.Replies(renderer, "Cork'})"))
+    request = Request(task=Task(), prompt=(Message("user", "Go"),), tools=(tool,))
+    own, *_ = asyncio.run(made_up_replies(request, policy.act, renderer))
+    assert own.tool_calls[0].arguments == {"to": {"city": "Cork"}}
