@@ -47,6 +47,18 @@ def chances(draws: Sequence[Turn]) -> dict[Hashable, float]:
     return {effect: weight / total for effect, weight in weights.items()}
 
 
+def rounded(chance: float) -> float:
+    """Round a chance to about 2%, so that runs repeat exactly.
+
+    The last digits of a log-probability depend on which requests shared its batch, and so on
+    timing. It is the logarithm that is rounded, since a common share such as 1/16 lies exactly
+    halfway between two decimals.
+    """
+    if not chance:
+        return 0.0
+    return float(f"{2 ** (round(32 * math.log2(chance)) / 32):.3g}")
+
+
 def allotted(weights: Sequence[float], draws: int, rng: random.Random) -> list[tuple[int, float]]:
     """Share out the draws in proportion to the weights, by systematic resampling.
 

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from forkgym.algos.credit.expectation import CHANCE
 from forkgym.algos.growth import guided
 from forkgym.algos.growth.builder import PerTask, TreeBuilder
-from forkgym.algos.growth.draws import allotted, chances, effect_of
+from forkgym.algos.growth.draws import allotted, chances, effect_of, rounded
 from forkgym.algos.growth.planned import Plans
 from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
@@ -269,9 +269,7 @@ class Search:
         return reached
 
     def _mark_end(self, turn: Turn, chance: float) -> None:
-        # The last digits of a log-probability depend on which requests shared its batch, and so on
-        # timing. Without rounding they would reach the weights, and no run would repeat exactly.
-        turn.marks[CHANCE] = float(f"{chance:.2g}")
+        turn.marks[CHANCE] = rounded(chance)
         self._ends.append(turn)
         self.is_solved |= turn.error is None and Episode.ending_at(turn).solved
 

@@ -37,6 +37,12 @@ def test_the_draws_are_all_shared_out_and_each_share_is_right_on_average():
     assert means == pytest.approx([0.3 * weight for weight in weights], rel=0.08)
 
 
+def test_no_share_of_the_draws_is_rounded_two_ways():
+    for share in (count / total for total in range(1, 65) for count in range(1, total + 1)):
+        assert draws.rounded(share * (1 - 1e-6)) == draws.rounded(share * (1 + 1e-6))
+        assert draws.rounded(share) == pytest.approx(share, rel=0.02)
+
+
 def said(turns):
     return [turn.message.content for turn in turns]
 

@@ -190,3 +190,8 @@ def test_unusual_but_clear_meanings_are_honoured():
     env = started(Odd)
     assert env.step('echo("")')[0].startswith("Error")
     assert env.step("roll()")[:3] == ('[{"n": 1}]', 1, True)
+
+
+def test_rows_by_split_are_refused_with_the_way_to_give_them():
+    with pytest.raises(UsageError, match="give each row a `split`"):
+        forkgym.register("test/BySplit-v0", tasks={"train": [{"n": 1}]})(forkgym.ToolEnv)
