@@ -169,6 +169,7 @@ def test_a_run_that_can_learn_nothing_stops_early_and_says_why(toy, capsys):
     settings = {"env": Hopeless, "tasks_per_step": 2, "validation": {"tasks": 0}, "quiet": False}
     summary = forkgym.train(**toy | settings, out="run")
     assert (summary["steps"], summary["stopped_by"]) == (5, "patience")
+    assert stored("run")["steps"] == 40
     assert "Stopped early: for 5 steps, no episode did better" in " ".join(
         "".join(capsys.readouterr()).split()
     )
@@ -221,6 +222,14 @@ def test_its_defaults_give_way_to_the_environment_a_warm_start_and_another_recip
     one_step(toy, "first")
     forkgym.train("first/config.toml", env=Agree, algo="grpo", out="baseline", quiet=True)
     assert (stored("baseline")["replay"]["trees"], stored("baseline")["patience"]) == (0, 0)
+
+
+def test_resuming_does_not_call_its_own_token_budget_a_former_default(letters, caplog):
+    settings = letters | {"sampling": {"stop": letters["sampling"]["stop"]}, "algo": "auto"}
+    for steps in (1, 2):
+        one_step(settings, "run", steps=steps)
+    assert stored("run")["sampling"]["max_tokens"] == 256
+    assert "today's default" not in caplog.text
 
 
 class KnowsTheAnswer(Agree):

@@ -3,6 +3,7 @@
 import logging
 from typing import Any, TypeVar
 
+from forkgym.algos.recipes import AUTO
 from forkgym.core.errors import UsageError
 from forkgym.harness.config.schema import RunConfig, TrainConfig
 from forkgym.harness.runs.folder import StoredRun
@@ -33,7 +34,7 @@ def with_former_budgets(config: C) -> C:
             kept[section] = settings.model_copy(update={key: _FORMER_DEFAULT})
     if isinstance(config, TrainConfig) and was_former("growth", "reflection_tokens"):
         kept["growth"] = {"reflection_tokens": _FORMER_DEFAULT} | config.growth
-    if "sampling" in kept:
+    if "sampling" in kept and stored.get("algo") != AUTO:  # whose default for a small model it is
         log.warning(
             "The run in %s keeps its sampling.max_tokens of %d. For today's default, give another "
             "--out.",

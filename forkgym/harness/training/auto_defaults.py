@@ -26,6 +26,8 @@ def with_auto_defaults(config: TrainConfig) -> TrainConfig:
         "replay": {"trees": 6},
         "validation": {"every": 5, "end_on_best": True},
     }
+    if not config.epochs:
+        defaults["steps"] = 40
     if config.learner.lora_rank:
         rate = min(_RATE_TIMES_WIDTH / width, 1e-3)
         defaults["learner"] = {"lr": float(f"{rate:.1g}")}  # one digit, as a user would write it
