@@ -52,6 +52,7 @@ ENVIRONMENTS = {
     "stock": {"env": f"{EXAMPLES}/stock/stock.py:Stock", **budgets(4, 32)},
     "sql": {"env": UnshapedShop, **budgets(3, 40)},
     "tracker": {"env": "forkgym/Tracker-v0", "env_args": {"levels": [1]}, **budgets(5, 48)},
+    "shop": {"env": "forkgym/Shop-v0", "env_args": {"levels": [1]}, **budgets(10, 32)},
     "parcels": {"env": f"{EXAMPLES}/parcels/parcels.py:Parcels", **budgets(4, 64)},
     "multihop": {
         "env": f"{EXAMPLES}/multihop/multihop.py:MultiHop",

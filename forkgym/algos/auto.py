@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from pydantic import Field, PrivateAttr
@@ -27,12 +28,27 @@ _RARE = 0.15
 """Under this rate of success, many groups have no success to learn from."""
 _COMMON = 0.5
 _STEPS_WITHOUT_A_SEARCH = 3
-_STATE = ("why_groups", "said", "easy_steps", "is_stuck", "plans_succeed")
 _HELPS = {
     "guide": "the guide",
     "plan": "the planner",
     "schemas": "calls made up from the tools' schemas",
 }
+
+
+@dataclass
+class _Seen:
+    """What a run's steps have shown so far. Checkpoints store these fields by name."""
+
+    why_groups: str = ""
+    """Why the run has changed to flat groups, or "" while it searches."""
+    said: str = ""
+    """The latest line that told the user of a choice."""
+    easy_steps: int = 0
+    """How many of the latest steps in a row had no task that needed a search."""
+    is_stuck: bool = False
+    """Whether the latest step had failures, and its search turned none into a success."""
+    plans_succeed: bool | None = None
+    """Whether every plan so far has succeeded. It is None until the planner is first needed."""
 
 
 class AutoGrowth(Settings):
@@ -48,25 +64,18 @@ class AutoGrowth(Settings):
     planner: bool = True
     """Whether chains of look-ups are planned without the model, until a plan fails."""
 
-    _why_groups: str = PrivateAttr("")
-    _said: str = PrivateAttr("")
-    _easy_steps: int = PrivateAttr(0)
-    """How many of the latest steps in a row had no task that needed a search."""
-    _is_stuck: bool = PrivateAttr(False)
-    """Whether the latest step had failures, and its search turned none into a success."""
-    _plans_succeed: bool | None = PrivateAttr(None)
-    """Whether every plan so far has succeeded. It is None until the planner is first needed."""
+    _seen: _Seen = PrivateAttr(default_factory=_Seen)
 
     @property
     def forks(self) -> bool:
         return False  # it suits any environment, since it forks only where that works
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
-        if rollouts.forks_cheaply and not self._why_groups:
+        if rollouts.forks_cheaply and not self._seen.why_groups:
             builders = [TreeBuilder(task, rollouts) for task in tasks]
             plans = None
-            if self.planner and self._plans_succeed is not False:
-                plans = Plans(rollouts, has_passed=bool(self._plans_succeed))
+            if self.planner and self._seen.plans_succeed is not False:
+                plans = Plans(rollouts, has_passed=bool(self._seen.plans_succeed))
             try:
                 await gather(self._search(builder, plans) for builder in builders)
                 return [builder.tree for builder in builders]
@@ -80,9 +89,9 @@ class AutoGrowth(Settings):
         If it goes otherwise, it was luck, or the forks share something outside the environment.
         Either way the tree must not be learnt from.
         """
-        search = (
-            self.search.model_copy(update={"thorough": True}) if self._is_stuck else self.search
-        )
+        search = self.search
+        if self._seen.is_stuck:
+            search = search.model_copy(update={"thorough": True})
         await search.grow(builder, plans)
         found = found_by_search(builder.tree)
         if not found:
@@ -94,32 +103,32 @@ class AutoGrowth(Settings):
 
     def observe(self, trees: Sequence[Tree]) -> str | None:
         """Choose for the next step. Returns a line that says what and why, if that has changed."""
+        seen = self._seen
         is_easy = all(episode.solved for tree in trees for episode in tree.episodes())
-        self._easy_steps = self._easy_steps + 1 if is_easy else 0
-        self._is_stuck = not is_easy and not any(map(_was_rescued, trees))
+        seen.easy_steps = seen.easy_steps + 1 if is_easy else 0
+        seen.is_stuck = not is_easy and not any(map(_was_rescued, trees))
         if planned := [tree.meta[PLANNED] for tree in trees if PLANNED in tree.meta]:
-            self._plans_succeed = all(planned)
+            seen.plans_succeed = all(planned)
         # Each member of a mix by itself, or one member's successes would hide another's needs.
         for member in dict.fromkeys(tree.task.get(ENV) for tree in trees):
             own = [tree for tree in trees if tree.task.get(ENV) == member]
-            self._why_groups = self._why_groups or _reason_for_groups(own)
-        if not self._why_groups and self._easy_steps >= _STEPS_WITHOUT_A_SEARCH:
-            self._why_groups = "every task is solved at once, and only groups can find better ways"
-        if self._why_groups:
-            line = f"Chose groups of {self.episodes} episodes, because {self._why_groups}."
-        elif self._said:
+            seen.why_groups = seen.why_groups or _reason_for_groups(own)
+        if not seen.why_groups and seen.easy_steps >= _STEPS_WITHOUT_A_SEARCH:
+            seen.why_groups = "every task is solved at once, and only groups can find better ways"
+        if seen.why_groups:
+            line = f"Chose groups of {self.episodes} episodes, because {seen.why_groups}."
+        elif seen.said:
             return None
         else:
             line = _line_for_search(trees)
-        is_new, self._said = line != self._said, line
+        is_new, seen.said = line != seen.said, line
         return line if is_new else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, f"_{name}") for name in _STATE}
+        return asdict(self._seen)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in _STATE:
-            setattr(self, f"_{name}", state[name])
+        self._seen = _Seen(**state)
 
 
 class AutoCredit(Settings):

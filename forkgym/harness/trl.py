@@ -13,6 +13,7 @@ from forkgym.agents.rendering import chat_dicts
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import EnvError, UsageError
 from forkgym.core.messages import Message, ToolCall, ToolSchema, observation_text
+from forkgym.core.syntax import schemas
 from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import Task, derive_seed
 from forkgym.envs.driver import Driver, StepResult
@@ -207,7 +208,7 @@ def _method(function: Mapping[str, Any]) -> Callable[..., str]:
     lines, hints = [], {}
     for key, own in schema.get("properties", {}).items():
         hints[key] = _hint(own)
-        default = inspect.Parameter.empty if key in schema.get("required", ()) else None
+        default = inspect.Parameter.empty if key in schemas.required_by(schema) else None
         try:
             kind = inspect.Parameter.KEYWORD_ONLY
             listed.append(inspect.Parameter(key, kind, default=default, annotation=hints[key]))

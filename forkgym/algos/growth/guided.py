@@ -90,14 +90,14 @@ def is_fit_to_imitate(shown: Episode, tree: Tree) -> bool:
     return any(map(_reasons, shown.turns)) or not any(map(_reasons, _own_turns(tree)))
 
 
-def suits_a_plan(tree: Tree) -> bool:
-    """Whether tools are on offer, and the policy has no reasoning for a plan to train away."""
+def suits_bare_calls(tree: Tree) -> bool:
+    """Whether tools are on offer, and the policy has no reasoning that bare calls would untrain."""
     return any(map(offered, tree.roots)) and not any(map(_reasons, _own_turns(tree)))
 
 
 def lacks_the_form(tree: Tree) -> bool:
     """Whether tools are on offer, and the policy neither reasons nor has written a valid call."""
-    return suits_a_plan(tree) and not any(map(has_valid_call, _own_turns(tree)))
+    return suits_bare_calls(tree) and not any(map(has_valid_call, _own_turns(tree)))
 
 
 def has_valid_call(turn: Turn) -> bool:

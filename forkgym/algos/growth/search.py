@@ -80,14 +80,12 @@ class SearchGrowth(PerTask):
         self, builder: TreeBuilder, search: "Search", plans: Plans | None
     ) -> None:
         """Try the cheapest means first, and stop at the first that succeeds."""
-        if self.guided and await self._with_guide(builder, search):
-            return
-        if self.guided and plans and await self._with_plan(builder, plans):
-            return
-        if self.guided and self.thorough and guided.suits_a_plan(builder.tree):
-            await search.round_of_made_up_calls(_MADE_UP_TURNS)
-        elif self.guided and guided.lacks_the_form(builder.tree):
-            await search.round_of_made_up_calls(turns=1)
+        if self.guided:
+            if await self._with_guide(builder, search):
+                return
+            if plans and await self._with_plan(builder, plans):
+                return
+            await self._with_made_up_calls(builder, search)
         distinct = self.distinct * _GROWTH if self.thorough else self.distinct
         draws = self.least_draws
         while not search.is_solved and draws <= self.most_draws:
@@ -96,9 +94,15 @@ class SearchGrowth(PerTask):
             await search.round(draws)
             draws *= _GROWTH
 
+    async def _with_made_up_calls(self, builder: TreeBuilder, search: "Search") -> None:
+        if self.thorough and guided.suits_bare_calls(builder.tree):
+            await search.round_of_made_up_calls(_MADE_UP_TURNS)
+        elif guided.lacks_the_form(builder.tree):
+            await search.round_of_made_up_calls(turns=1)
+
     async def _with_plan(self, builder: TreeBuilder, plans: Plans) -> bool:
         """Have the planner solve the task, and return whether it did."""
-        shown = await plans.play(builder) if guided.suits_a_plan(builder.tree) else None
+        shown = await plans.play(builder) if guided.suits_bare_calls(builder.tree) else None
         if shown is not None:
             _imitate(shown)
         return shown is not None

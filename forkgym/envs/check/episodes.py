@@ -11,6 +11,7 @@ from forkgym.core.concurrency import Worker, uninterrupted
 from forkgym.core.errors import EnvError, ForkgymError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolCall, parameters
+from forkgym.core.syntax import schemas
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.syntax.replies import parse_reply
 from forkgym.core.task import Task
@@ -133,7 +134,7 @@ def made_up_calls(
     replies = []
     for name, schema in parameters(first.tools).items():
         properties = schema.get("properties", {})
-        required = schema.get("required", ())
+        required = schemas.required_by(schema)
         arguments = {key: _made_up(properties.get(key, {}), words, rng) for key in required}
         replies.append(Message("assistant", tool_calls=(ToolCall(name, arguments),)))
     return replies

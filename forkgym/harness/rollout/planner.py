@@ -203,6 +203,7 @@ def _fields(result: str) -> dict[str, str]:
 
 
 def _is_success(outcome: StepResult) -> bool:
+    """Whether the answer's own step succeeded. What the calls before it earned does not count."""
     if outcome.success is None:
         return outcome.terminated and outcome.reward >= 1
     return outcome.terminated and outcome.success
