@@ -75,10 +75,11 @@ def _values_named(argument: str, results: Sequence[Message]) -> Iterator[str]:
 def _options(
     field: schemas.Schema, root: schemas.Schema, words: Sequence[str], most: int
 ) -> list[Any]:
+    # A value that no text names gets one try. To try them all would find lucky guesses.
     if listed := schemas.listed_values(field, root):
-        return [value for value in listed if str(value) in words] or listed
+        return [value for value in listed if str(value) in words] or listed[:1]
     if "boolean" in schemas.types(field, root):
-        return [True, False]
+        return [True]
     values = (value_in(word, field, root) for word in dict.fromkeys(words))
     return [*dict.fromkeys(itertools.islice((v for v in values if v is not None), most))]
 

@@ -97,7 +97,10 @@ class AutoGrowth(Settings):
         if not found:
             return
         best = max(found, key=lambda episode: (episode.solved, episode.reward, len(episode.turns)))
-        if best.forked and not await builder.rollouts.repeats(builder.root, best):
+        is_the_guides = all(turn.marks.get(GUIDED) == "guide" for turn in best.turns)
+        if not best.forked or is_the_guides:
+            return  # it was played from a reset, and not picked from many tries
+        if not await builder.rollouts.repeats(builder.root, best):
             for root in builder.tree.roots:
                 root.dropped = UNREPEATABLE
 
@@ -193,7 +196,8 @@ def _made_up_calls(trees: Sequence[Tree]) -> list[Path]:
     for group, tree in enumerate(trees):
         made_up = [turn for turn in tree.roots if turn.marks.get(GUIDED) == "schemas"]
         made_up = [turn for turn in made_up if calls_made(turn)]
-        worked = [turn for turn in made_up if not (only_fails(turn) or turn.error or turn.dropped)]
+        ran = [turn for turn in made_up if not (only_fails(turn) or turn.error or turn.dropped)]
+        worked = [turn for turn in ran if turn.reward >= 0]
         # A tool that takes any text works with all of them, and the first is the likeliest.
         firsts = {calls_made(turn)[0].name: turn for turn in reversed(worked)}.values()
         paths += [imitated(Episode.ending_at(turn), 1 / len(firsts), group) for turn in firsts]

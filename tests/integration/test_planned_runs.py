@@ -1,5 +1,8 @@
 """The planner in whole runs of the default recipe, with a model that never succeeds."""
 
+import uuid
+from typing import Literal
+
 import pytest
 
 import forkgym
@@ -124,3 +127,70 @@ def test_a_step_without_a_find_teaches_the_form_and_the_next_one_looks_harder(ti
     trees = list(forkgym.read_trees("run"))
     assert [any(e.solved for e in tree.episodes()) for tree in trees] == [False, False, True, True]
     assert all(any(turn.advantages for turn in tree.roots) for tree in trees)
+
+
+def trained_calls(run):
+    turns = (turn for tree in forkgym.read_trees(run) for turn in tree.turns() if turn.advantages)
+    return [call for turn in turns for call in turn.message.tool_calls]
+
+
+class Doors(Lockers):
+    """Look up the code, and open the door whose number ends it."""
+
+    def start(self, task):
+        return f"Open door 1, 2 or 3 for {task['locker']}."
+
+    @forkgym.tool
+    def open(self, door: Literal["1", "2", "3"]) -> str:
+        """Open a door."""
+        self.finish(door)
+        return "Open."
+
+    def score(self, answer):
+        return float(answer == "3")
+
+
+def test_made_up_calls_do_not_guess_until_one_is_paid(tiny):
+    train(tiny, "run", env=Doors, growth={"planner": False})
+    episodes = [episode for tree in forkgym.read_trees("run") for episode in tree.episodes()]
+    assert {episode.last.dropped for episode in episodes if episode.solved} == {"a guess"}
+    assert {"door": "3"} not in [call.arguments for call in trained_calls("run")]
+
+
+class Breakable(Lockers):
+    """Look up the code."""
+
+    @forkgym.tool
+    def smash(self) -> str:
+        """Break the locker."""
+        self.reward(-5)
+        return "Broken."
+
+
+def test_a_penalised_call_does_not_teach_the_form(tiny):
+    train(tiny, "run", env=Breakable, growth={"planner": False})
+    assert {call.name for call in trained_calls("run")} == {"code_of"}
+
+
+def test_an_environment_that_shares_outside_state_is_never_forked(tiny):
+    class Shared(Lockers):
+        exclusive = True
+
+    train(tiny, "run", env=Shared, growth={"episodes": 2})
+    assert read_tasks("run/metrics.jsonl")[0]["forks"] == 0
+
+
+def test_an_oracle_is_imitated_although_each_result_has_a_new_id(tiny):
+    class Receipts(Lockers):
+        @forkgym.tool
+        def code_of(self, locker: str) -> dict[str, str]:
+            """A locker's code."""
+            return {"code": self.task["code"], "request": uuid.uuid4().hex}
+
+        @staticmethod
+        def oracle(task, messages):
+            has_looked = messages[-1].role == "tool"
+            return task["code"] if has_looked else f'code_of(locker="{task["locker"]}")'
+
+    train(tiny, "run", env=Receipts, steps=2)
+    assert len(trained_calls("run")) == 4

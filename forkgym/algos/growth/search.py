@@ -221,6 +221,7 @@ class Search:
         distinct = {effect_of(Turn(message=reply)): reply for reply in replies}
         new = [reply for effect, reply in distinct.items() if effect not in state.played]
         await self._play_all(state, new)
+        _drop_guesses([turn for turn in state.played.values() if GUIDED in turn.marks])
 
     async def _draw(self, state: _State, count: int) -> None:
         """Draw replies at a state, and play those whose effect is new there."""
@@ -275,7 +276,7 @@ class Search:
     def _mark_end(self, turn: Turn, chance: float) -> None:
         turn.marks[CHANCE] = rounded(chance)
         self._ends.append(turn)
-        self.is_solved |= turn.error is None and Episode.ending_at(turn).solved
+        self.is_solved |= not (turn.error or turn.dropped) and Episode.ending_at(turn).solved
 
     def _next_frontier(
         self, reached: dict[Turn, float], draws: int
@@ -312,6 +313,19 @@ class Search:
         # The environment's key does not know what a summary has kept.
         summaries = tuple(effect_of(each) for each in turns if each.kind == "summary")
         return len(turns), turn.next_state_key, earned, summaries
+
+
+def _drop_guesses(made_up: Sequence[Turn]) -> None:
+    """Of the made-up calls of one tool that end the episode, keep only the first.
+
+    One of many is often paid by luck, and would teach the model to answer without looking.
+    """
+    tried = set()
+    for turn in made_up:
+        if turn.done and (calls := calls_made(turn)):
+            if calls[0].name in tried:
+                turn.dropped = "a guess"
+            tried.add(calls[0].name)
 
 
 def _mistakes(turn: Turn | None) -> int:

@@ -74,7 +74,7 @@ class SearchedEvaluation:
             "agent": agent_of(config, taskset),
             "slots": asyncio.Semaphore(config.concurrency),
             "account": account,
-            "forks_cheaply": taskset.fork_mode == "copy" and not config.agent,
+            "forks_cheaply": taskset.forks_cheaply(has_agent=bool(config.agent)),
         }
 
         async def work(queue: Iterator[tuple[int, int]]) -> None:

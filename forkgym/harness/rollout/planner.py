@@ -36,7 +36,7 @@ class _TooCostly(Exception):
 
 @dataclass(frozen=True)
 class _Chain:
-    """Calls that worked, each of which has a value from the result before it."""
+    """Calls that worked, each of which has a new value from the result before it."""
 
     calls: tuple[ToolCall, ...]
     results: tuple[Message, ...]
@@ -109,12 +109,21 @@ class Planner:
         learnt = phrases(result.content for result in newest)
         words = learnt + self._task_phrases
 
-        def follows(call: ToolCall) -> bool:
-            return not newest or any(str(value) in learnt for value in call.arguments.values())
+        # A result that only echoes the task was not needed, and its call may have done harm.
+        news = set(learnt) - set(self._task_phrases)
 
+        def follows(call: ToolCall) -> bool:
+            return not newest or any(str(value) in news for value in call.arguments.values())
+
+        # There may be more tools than tries, so those that the task names come first.
+        tools = sorted(
+            chain.outcome.tools,
+            key=lambda tool: self._fit((ToolCall(tool["function"]["name"]),)),
+            reverse=True,
+        )
         by_tool = [
             [*filter(follows, calls_by_copying(tool, words, newest, _CALLS_PER_TOOL))]
-            for tool in chain.outcome.tools
+            for tool in tools
         ]
         return _in_turns(by_tool)
 
@@ -141,13 +150,13 @@ class Planner:
                 yield _Plan(chain.calls, value, field)
 
     async def _answer_is_paid(self, calls: list[Message], answer: Message) -> bool:
-        """Whether the calls succeed with this answer, and fail without it.
+        """Whether the calls earn no penalty, succeed with this answer, and fail without it.
 
         Where the calls alone succeed, the tools' errors may have given away what to call.
         """
         for reply in calls:
             outcome = await self._step(self._driver, reply)
-            if outcome.terminated or outcome.truncated:
+            if outcome.terminated or outcome.truncated or outcome.reward < 0:
                 return False
         saved = await self._save(self._driver)
         if not _is_success(await self._step(self._driver, answer)):

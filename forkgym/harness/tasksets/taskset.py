@@ -92,6 +92,13 @@ class TaskSet:
         self._max_turns, self.exclusive = base.max_turns, base.exclusive
         self._make_timeout = None if base is Env else base.timeout
 
+    def forks_cheaply(self, *, has_agent: bool) -> bool:
+        """Whether a search may fork freely: by a copy, and with no effect outside the copy.
+
+        An agent that runs its own loop holds state of its own, which no copy has.
+        """
+        return self.fork_mode == "copy" and not self.exclusive and not has_agent
+
     async def new_env(self) -> AnyEnv:
         """Make a new environment, under a deadline."""
         return await self._maker.make(self.make, self._make_timeout)

@@ -129,7 +129,7 @@ class RolloutCollector:
             demonstrate=self._demonstrations.draw if self._demonstrations else None,
             guide=self._guide,
             stored=self._store.of_task if self._store else None,
-            forks_cheaply=self._plan.taskset.fork_mode == "copy" and not config.agent,
+            forks_cheaply=self._plan.taskset.forks_cheaply(has_agent=bool(config.agent)),
         )
 
     def _refuse_if_useless(self, trees: list[Tree]) -> None:

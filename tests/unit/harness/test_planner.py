@@ -172,3 +172,47 @@ def test_it_gives_up_at_the_first_slow_call(monkeypatch):
     monkeypatch.setattr(Notes, "calls", 0)
     monkeypatch.setattr(planner, "_SLOW_SECONDS", 0)
     assert (plan(Notes(), WHEN), Notes.calls) == ([], 1)
+
+
+class Files(forkgym.ToolEnv):
+    """Answer from the file system."""
+
+    def start(self, task):
+        return "Who is the owner of F28? Do not delete it."
+
+    @forkgym.tool
+    def delete(self, file: str) -> dict[str, str]:
+        """Delete a file."""
+        self.reward(-self.task["penalty"])
+        return self.task["after_deleting"]
+
+    @forkgym.tool
+    def owner(self, file: str) -> str:
+        """A file's owner."""
+        if file != "F28":
+            raise LookupError("No such file.")
+        return "Bob"
+
+    def score(self, answer):
+        return float(answer == "Bob")
+
+
+def test_a_call_whose_result_only_echoes_the_task_is_no_link_of_a_chain():
+    task = {"penalty": 0, "after_deleting": {"gone": "F28"}}
+    assert all(step[0] != "delete" for step in plan(Files(), task))
+
+
+@pytest.mark.parametrize(("penalty", "is_planned"), [(0, True), (5, False)])
+def test_a_plan_with_a_penalised_call_fails(penalty, is_planned):
+    task = {"penalty": penalty, "after_deleting": {"owner": "Bob"}}
+    assert bool(plan(Files(), task)) == is_planned
+
+
+def test_the_tool_that_the_task_names_is_tried_among_fifty():
+    class Crowded(Files):
+        def _tool_schemas(self):
+            *_, owner = super()._tool_schemas()
+            others = [{"function": owner["function"] | {"name": f"tool{n}"}} for n in range(49)]
+            return [*others, owner]
+
+    assert plan(Crowded(), {}) == [("owner", "F28"), "Bob"]
