@@ -138,6 +138,8 @@ def settings_for(environment, recipe, seed, questions):
         tasks = FEW_TASKS[environment]()
         settings["data"] = [task for number, task in enumerate(tasks) if number % 4 != 3]
         settings["eval_data"] = tasks[3::4]
+    if environment == "shop":  # whose pages are long
+        settings["validation"] = VALIDATION | {"tasks": 16}
     if environment == "multihop":
         settings["data"] = questions / "train_slice.json.gz"
         settings["eval_data"] = questions / "dev_slice.json.gz"

@@ -15,8 +15,8 @@ import forkgym
 from forkgym import Task, UsageError
 from forkgym.agents.context import Context
 from forkgym.agents.memory import Memory
+from forkgym.agents.rendering.probes import TOOL
 from forkgym.agents.rendering.renderer import Renderer
-from forkgym.agents.rendering.template import TOOL
 from forkgym.agents.settings import Chat
 from forkgym.algos import parts as algos
 from forkgym.envs import read_tasks
@@ -24,7 +24,6 @@ from forkgym.harness import resolve
 from forkgym.harness.training.demonstrations.chat_files import read_chat
 from forkgym.harness.training.demonstrations.retokenize import as_sampled
 from tests.support import kit
-from tests.support.templates import REFUSED
 from tests.support.toy import Agree, one_step
 
 ASK, YES = {"role": "user", "content": "Is it?"}, {"role": "assistant", "content": "yes."}
@@ -61,9 +60,7 @@ def trained(tree):
 
 
 @pytest.mark.parametrize("history", ["append", "rerender"])
-@pytest.mark.parametrize(
-    "template", [t for t in TEMPLATES if t.stem not in REFUSED], ids=lambda path: path.stem
-)
+@pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
 def test_a_demonstration_has_the_tokens_that_a_rollout_would(template, history):
     renderer = Renderer(kit.tokenizer(template.read_text()), Chat(history=history))
     given = read_chat(Task(messages=CHAT, tools=[TOOL]))

@@ -76,6 +76,12 @@ def routinely(cases, *routine):
     return [case if case in routine else slow(case) for case in cases]
 
 
+_SPECIAL_TOKEN = re.compile(
+    r"<[|\uff5c][\w\u2581\"]+[|\uff5c]?>|<\w+\|>|\[/?[A-Z][A-Z_]{3,}\]|</?assistant>|<\w+_of_turn>"
+)
+_OTHER_TOKEN = re.compile(r"</?(?:tool_call|tool_response|think|arg_key|arg_value)>")
+
+
 def tokenizer(template=CHATML):
     """One token per byte, one for `he`, and the template's own control tokens."""
     vocabulary = {c: i for i, c in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "he"])}
@@ -85,8 +91,8 @@ def tokenizer(template=CHATML):
     made = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<|bos|>", eos_token="<|eos|>", chat_template=template
     )
-    made.add_tokens(sorted(set(re.findall(r"<[|\uff5c][\w\u2581]+[|\uff5c]>", template))), True)
-    made.add_tokens(sorted(set(re.findall(r"</?(?:tool_call|tool_response|think)>", template))))
+    made.add_tokens(sorted(set(_SPECIAL_TOKEN.findall(template))), True)
+    made.add_tokens(sorted(set(_OTHER_TOKEN.findall(template))))
     return made
 
 
@@ -150,7 +156,7 @@ class Replies:
         said = self.replies.pop(0)
         if isinstance(said, str):
             said = self.renderer.tokenizer.encode(said, add_special_tokens=False)
-            said.append(self.renderer.template.end_id)
+            said.append(self.renderer.template.ends.answer)
         kept = said[: sampling.max_tokens]
         return Completion(kept, [-1.0] * len(kept), [0] * len(kept), stopped=kept == said)
 

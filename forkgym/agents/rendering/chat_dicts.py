@@ -2,12 +2,32 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from forkgym.core.messages import Message, ToolCall, ToolSchema, well_formed
+from forkgym.core.syntax.framed_calls import NAMING_ID
 from forkgym.core.syntax.replies import CallSyntax, write_reply
 
 Wire = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class WireForm:
+    """The points on which chat templates differ in the dicts that they take."""
+
+    json_arguments: bool = False
+    """Whether a call's arguments are JSON text, and not a mapping."""
+    reasoning_key: str = "reasoning_content"
+    names_in_ids: bool = False
+    """Whether the template writes only a call's id, which must therefore hold the tool's name."""
+    null_content: bool = False
+    """Whether a reply that has only calls has null as its content, and not empty text."""
+    content_parts: bool = False
+    """Whether content is a list of parts, as some templates of models that see images need."""
+
+
+PLAIN_FORM = WireForm()
 
 
 def with_text_calls(messages: Sequence[Message], syntax: CallSyntax) -> list[Wire]:
@@ -49,6 +69,24 @@ def with_native_calls(messages: Sequence[Message], *, json_arguments: bool) -> l
     return _tidy(wires)
 
 
+def for_template(messages: Sequence[Message], form: WireForm) -> list[Wire]:
+    """Convert messages to dicts with native calls, in the form that a chat template takes."""
+    wires = with_native_calls(messages, json_arguments=form.json_arguments)
+    for wire in wires:
+        if "reasoning_content" in wire:
+            wire[form.reasoning_key] = wire.pop("reasoning_content")
+        if form.null_content and "tool_calls" in wire:
+            wire["content"] = wire["content"] or None
+    if form.names_in_ids:
+        _put_names_in_ids(wires)
+    return with_content_parts(wires) if form.content_parts else wires
+
+
+def with_content_parts(wires: list[Wire]) -> list[Wire]:
+    """The dicts with each one's content as a list of one part."""
+    return [wire | {"content": [{"type": "text", "text": wire["content"] or ""}]} for wire in wires]
+
+
 def with_tools_described(
     messages: Sequence[Message], tools: Sequence[ToolSchema], syntax: CallSyntax
 ) -> list[Message]:
@@ -78,6 +116,20 @@ def encodable(value: Any) -> Any:
 def _function(call: ToolCall, json_arguments: bool) -> Wire:
     arguments = json.dumps(call.arguments, ensure_ascii=False) if json_arguments else call.arguments
     return {"name": call.name or "unnamed", "arguments": arguments}
+
+
+def _put_names_in_ids(wires: list[Wire]) -> None:
+    """Give each call and its result an id that names the tool. The model's own ids are kept."""
+    new_ids: dict[str, str] = {}
+    numbers: dict[str, int] = {}
+    for wire in wires:
+        for call in wire.get("tool_calls", ()):
+            id, named = call["id"], f"functions.{call['function']['name']}:"
+            number = numbers.setdefault(id, len(numbers))
+            is_own = NAMING_ID.fullmatch(id) and id.startswith(named)
+            call["id"] = new_ids[id] = id if is_own else f"{named}{number}"
+        if wire["role"] == "tool":
+            wire["tool_call_id"] = new_ids.get(wire["tool_call_id"], wire["tool_call_id"])
 
 
 def _tidy(wires: list[Wire]) -> list[Wire]:

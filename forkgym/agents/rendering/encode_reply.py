@@ -1,12 +1,14 @@
 """Encode a given reply as the ids that the model would have to sample to say it."""
 
 import dataclasses
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 
+from forkgym.agents.rendering.probes import ASK
 from forkgym.agents.rendering.renderer import Renderer
-from forkgym.agents.rendering.template import ASK
 from forkgym.core.messages import Message, ToolSchema
-from forkgym.core.syntax.replies import parse_reply, write_reply
+from forkgym.core.syntax.replies import parse_reply, write_calls, write_reply
 
 
 def in_own_words(renderer: Renderer, reply: Message, tools: Sequence[ToolSchema]) -> Message:
@@ -36,17 +38,34 @@ def spell(
 
 
 def written(renderer: Renderer, context: list[int], reply: Message) -> list[int]:
-    """Encode a reply in forkgym's own layout, whatever the template would make of it."""
-    tokenizer, template = renderer.tokenizer, renderer.template
-    if renderer.opens_thought(context):
-        thought = f"{reply.reasoning}\n</think>\n\n"
-    elif reply.reasoning:
-        thought = f"<think>\n{reply.reasoning}\n</think>\n\n"
+    """Encode a reply by the model's layout and syntax, whatever the template would make of it."""
+    template = renderer.template
+    if template.native:
+        said, calls = reply.content, write_calls(reply.tool_calls, template.syntax)
     else:
-        thought = ""
-    text = thought + write_reply(reply, template.syntax)
-    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-    return [*ids, renderer.stop_ids[0] if template.end_id is None else template.end_id]
+        said, calls = write_reply(reply, template.syntax), ""
+    thinking = renderer.opens_thought(context)
+    text = template.layout.write(reply.reasoning, said, calls, thinking=thinking)
+    end = template.end_of(reply)
+    return [*_encoded(renderer, text, reply), renderer.stop_ids[0] if end is None else end]
+
+
+def _encoded(renderer: Renderer, text: str, reply: Message) -> list[int]:
+    """Encode a reply's text, with special tokens only where its layout and syntax put them."""
+    tokenizer = renderer.tokenizer
+    own_words = f"{reply.reasoning} {reply.content} {reply.tool_calls}"
+    special = {
+        token.content: id
+        for id, token in tokenizer.added_tokens_decoder.items()
+        if token.special and token.content in text and token.content not in own_words
+    }
+    ids = []
+    for piece in re.split(f"({'|'.join(map(re.escape, special)) or '(?!)'})", text):
+        if piece in special:
+            ids.append(special[piece])
+        else:
+            ids += tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=True)
+    return ids
 
 
 def _spellings(
@@ -56,9 +75,12 @@ def _spellings(
     template = renderer.template
     opening = template.ids([ASK], tools)
     whole = template.ids([ASK, reply], tools, prompt=False)
-    rest = whole[len(opening) :]
-    if whole[: len(opening)] == opening and template.end_id in rest:
-        yield rest[: rest.index(template.end_id) + 1]
+    end = template.end_of(reply)
+    is_as_text = template.native and not template.writes(reply.tool_calls)
+    if whole[: len(opening)] == opening and end is not None and not is_as_text:
+        rest = whole[len(opening) :]
+        # A template may close its last turn otherwise than the model does, or not at all.
+        yield [*itertools.takewhile(lambda id: id not in template.ends.stops, rest), end]
     yield written(renderer, context, reply)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from forkgym.agents.rendering.template import ASK, CALL, REPLY, TOOL, Template
+from forkgym.agents.rendering.probes import ASK, ASK_AGAIN, CALLING, REPLY, RESULT, TOOL
+from forkgym.agents.rendering.template import Template
 from forkgym.agents.settings import Chat
 from forkgym.core.errors import UsageError, describe
 from forkgym.core.messages import Message, ToolCall, ToolSchema
@@ -46,11 +47,11 @@ class Renderer:
     def __init__(self, tokenizer: Any, chat: Chat, stop_ids: Sequence[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.template = Template(tokenizer, chat)
-        ends = {*stop_ids, tokenizer.eos_token_id, self.template.end_id}
+        ends = {*stop_ids, tokenizer.eos_token_id, *self.template.ends.stops}
         self.stop_ids = sorted(end for end in ends if end is not None)
         # Any other stop token, such as a base model's end of text, leaves the turn to be closed.
         known = (end for end in self.stop_ids if self.decode([end]) in str(tokenizer.chat_template))
-        self._closers = {self.template.end_id, *known}
+        self._closers = {*self.template.ends.stops, *known}
         self.appends = chat.history == "append" and self._can_append()
 
     @classmethod
@@ -79,8 +80,11 @@ class Renderer:
         has_no_replies = all(m.role != "assistant" for m in new)
         if self.appends and has_no_replies and tools == offered(earlier):
             ids = self._after_reply(new, tools)
-            is_closed = stored(earlier, "action_ids")[-1] in self._closers
-            return earlier, ids[1:] if is_closed else ids
+            said_last = stored(earlier, "action_ids")[-1]
+            # A model has never seen its turn go on from an end that the template would replace.
+            is_replaced = said_last != ids[0] and said_last in self.template.ends.stops
+            if not is_replaced:
+                return earlier, ids[1:] if said_last in self._closers else ids
         ids = self.template.ids(turn.seen(), tools)
         seen = earlier.full_context() + earlier.action_ids
         if ids[: len(seen)] == seen:
@@ -92,12 +96,14 @@ class Renderer:
     ) -> Message:
         """Parse the ids that were sampled after `context` into reasoning, text and tool calls."""
         text = self.decode(action[:-1] if action[-1] in self.stop_ids else action)
-        thinking = self.opens_thought(context)
-        return parse_reply(text, self.template.syntax, tools, thinking=thinking)
+        syntax, layout = self.template.syntax, self.template.layout
+        return parse_reply(text, syntax, tools, thinking=self.opens_thought(context), layout=layout)
 
     def opens_thought(self, context: Sequence[int]) -> bool:
-        """Whether the context ends with `<think>`, so that the reply starts inside reasoning."""
-        return self.decode(list(context[-8:])).rstrip().endswith("<think>")
+        """Whether the context ends by opening reasoning, so that the reply starts inside it."""
+        opening = self.template.layout.opening
+        enough_tokens = len(opening.encode()) + 2
+        return self.decode(list(context[-enough_tokens:])).rstrip().endswith(opening)
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
@@ -108,22 +114,22 @@ class Renderer:
         Cut from a stand-in conversation, so that the system prompt and BOS do not come again.
         """
         calls = [ToolCall(m.name, id=m.tool_call_id) for m in messages if m.role == "tool"]
-        opening = [ASK, Message("assistant", tool_calls=tuple(calls)) if calls else REPLY]
-        end = self.template.end_id
-        count = self.template.ids(opening, tools, prompt=False).count(end)  # type: ignore[arg-type]
-        ids = self.template.ids([*opening, *messages], tools)
+        reply = Message("assistant", tool_calls=tuple(calls)) if calls else REPLY
+        opening = self.template.ids([ASK], tools)
+        ids = self.template.ids([ASK, reply, *messages], tools)
+        ends = self.template.ends
+        # Calls that the template cannot write are given to it as the text of an answer.
+        has_calls = calls and self.template.writes(calls)
+        end = ends.calls if has_calls else ends.past_answer
         end_positions = [i for i, token in enumerate(ids) if token == end]
-        end_of_reply = end_positions[count - 1]  # the last end token of `opening`
+        end_of_reply = end_positions[sum(token == end for token in opening)]
         return ids[end_of_reply:]
 
     def _can_append(self) -> bool:
         """Whether what follows a reply is the same whatever came before it."""
-        call = Message("assistant", tool_calls=(CALL,))
-        result = Message("tool", "probe_result", name=CALL.name, tool_call_id=CALL.id)
-        again = Message("user", "probe_again")
-        cases: list[tuple[Message, Message, list[ToolSchema]]] = [(REPLY, again, [])]
+        cases: list[tuple[Message, Message, list[ToolSchema]]] = [(REPLY, ASK_AGAIN, [])]
         if self.template.native:
-            cases += [(REPLY, again, [TOOL]), (call, result, [TOOL])]
+            cases += [(REPLY, ASK_AGAIN, [TOOL]), (CALLING, RESULT, [TOOL])]
         for reply, answer, tools in cases:
             try:
                 tail = self._after_reply([answer], tools)

@@ -32,7 +32,10 @@ def call_spans(
 
     spans = []
     number = 0
-    thought = text.find("</think>") + 1 if turn.message.reasoning else 0
+    thought = 0
+    if turn.message.reasoning:
+        closings = renderer.template.layout.closings.values()
+        thought = 1 + max(map(text.find, closings))
     for call, start, end in _written(renderer, text, thought, tools):
         wanted = calls[number] if number < len(calls) else None
         if not wanted or (call.name, call.arguments) != (wanted.name, wanted.arguments):

@@ -1,4 +1,4 @@
-"""A model's chat template, and what rendering a few probes shows about it."""
+"""A model's chat template, as a function from messages to token ids."""
 
 import dataclasses
 import re
@@ -6,29 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from forkgym.agents.rendering import chat_dicts
+from forkgym.agents.rendering.dialect import dialect_of
+from forkgym.agents.rendering.probes import ASK, Prober
+from forkgym.agents.rendering.turn_ends import turn_ends
 from forkgym.agents.settings import Chat
-from forkgym.core.errors import TemplateError, UsageError, describe
+from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message, ToolCall, ToolSchema
 from forkgym.core.syntax.named import SYNTAXES, syntax_named
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.syntax.replies import CallSyntax
-
-ASK = Message("user", "probe_question")
-REPLY = Message("assistant", "probe_reply")
-CALL = ToolCall("probe_tool", {"probe_key": "probe_value"}, id="probe0001")
-TOOL: ToolSchema = {
-    "type": "function",
-    "function": {
-        "name": CALL.name,
-        "description": "probe_description",
-        "parameters": {
-            "type": "object",
-            "properties": {"probe_key": {"type": "string", "description": "Any text."}},
-            "required": ["probe_key"],
-        },
-    },
-}
-_UNREAD = {"tool▁calls▁begin": "DeepSeek's", "[TOOL_CALLS]": "Mistral's", "<arg_key>": "GLM's"}
 
 
 class Template:
@@ -36,41 +22,37 @@ class Template:
 
     def __init__(self, tokenizer: Any, chat: Chat) -> None:
         self.tokenizer = tokenizer
-        self._arguments = chat.template_args
         if not tokenizer.chat_template:
             raise UsageError(
                 "The model has no chat template. Use an instruct model, or set chat.template."
             )
-        source = str(tokenizer.chat_template)
-        if "<|channel|>" in source:
-            raise UsageError(
-                "The model replies in the Harmony syntax of gpt-oss, which forkgym cannot parse. "
-                "Evaluate it through a server that can, with --backend openai."
-            )
-        for name in self._arguments:
-            if not re.search(rf"\b{re.escape(name)}\b", source):
+        for name in chat.template_args:
+            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
                 raise UsageError(f"chat.template_args: the template never reads {name!r}.")
-
-        plain = [{"role": m.role, "content": m.content} for m in (ASK, REPLY)]
-        tail = self._render(plain, tokenize=False).rpartition(REPLY.content)[2]
-        added = {i for i, t in tokenizer.added_tokens_decoder.items() if t.content.strip()}
-        closing = [i for i in tokenizer.encode(tail, add_special_tokens=False) if i in added]
-        self.end_id: int | None = closing[0] if closing else None
-        """The token that closes a reply."""
-        system = {"role": "system", "content": "probe_system"}
-        self._has_system = system["content"] in self._try([system, *plain])
-        self._lists_tools = "probe_description" in self._try(plain, [TOOL])
-
-        self._json_arguments = CALL.name not in self._calls([CALL], json_arguments=False)
-        shown = self._calls([CALL], self._json_arguments)
-        self._takes_many = bool(self._calls([CALL, CALL], self._json_arguments))
-        own = next((s for s in SYNTAXES.values() if self._reads(s, shown)), None)
-        self.syntax: CallSyntax = syntax_named(chat.syntax) or own or PYTHON_CALLS
+        self.dialect = dialect_of(Prober(tokenizer, chat.template_args))
+        self.layout = self.dialect.layout
+        own = self.dialect.syntax
+        named = None if own and chat.syntax == own.name else syntax_named(chat.syntax)
+        self.syntax: CallSyntax = named or own or PYTHON_CALLS
         self.native = self.syntax is own
         """Whether the template writes calls and results, or they are passed to it as text."""
-        has_unknown_syntax = CALL.name in shown and not own
-        self._unread = shown if has_unknown_syntax and chat.syntax == "auto" else ""
-        """The probe call as the template writes it, if forkgym would need to parse it and can't."""
+        self.ends = turn_ends(self.dialect.prober, with_calls=self.native)
+        self.refusal = ""
+        """Why the model cannot be given tools, or "" if it can."""
+        if self.dialect.flaw and not named:
+            self.refusal = (
+                f"The chat template {self.dialect.flaw}. Set chat.syntax to one of "
+                f"{', '.join(SYNTAXES)} to prompt for that instead, or to a class of your own."
+            )
+
+    def writes(self, calls: Sequence[ToolCall]) -> bool:
+        """Whether the template itself writes these calls of one reply."""
+        is_too_many = len(calls) > 1 and not self.dialect.shows_two_calls
+        return self.native and not is_too_many and not any(call.error for call in calls)
+
+    def end_of(self, reply: Message) -> int | None:
+        """The token with which the model ends this reply."""
+        return self.ends.calls if reply.tool_calls else self.ends.answer
 
     def ids(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], *, prompt: bool = True
@@ -78,75 +60,49 @@ class Template:
         """Encode a conversation, followed by the opening of the next reply if `prompt` is true."""
         options = {"add_generation_prompt": prompt, "sanitize_control_tokens": True}
         wires, listed = self.wires(messages, tools)
-        return list(self._render(wires, listed, return_dict=False, **options))
+        return list(self.dialect.prober.render(wires, listed, return_dict=False, **options))
 
     def wires(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema]
     ) -> tuple[list[chat_dicts.Wire], Sequence[ToolSchema]]:
         """The messages and the tools as the template is given them."""
-        if tools and self._unread:
-            whose = next((name for mark, name in _UNREAD.items() if mark in self._unread), "a")
-            raise UsageError(
-                f"The chat template writes tool calls in {whose} syntax, which forkgym cannot "
-                f"parse: {self._unread[-200:]!r}. Set chat.syntax to one of "
-                f"{', '.join(SYNTAXES)} to prompt for that instead."
-            )
-        listed = tools if self.native and self._lists_tools else ()
+        if tools and self.refusal:
+            raise UsageError(self.refusal)
+        listed = tools if self.native and self.dialect.lists_tools else ()
         if not listed:
             messages = chat_dicts.with_tools_described(messages, tools, self.syntax)
-        if not self._has_system:
+        if not self.dialect.has_system:
             messages = [Message("user", m.content) if m.role == "system" else m for m in messages]
-        if not self.native:
-            return chat_dicts.with_text_calls(messages, self.syntax), listed
-        messages = [self._renderable(message) for message in messages]
-        return chat_dicts.with_native_calls(messages, json_arguments=self._json_arguments), listed
+        form = self.dialect.prober.form
+        if self.native:
+            return chat_dicts.for_template(self._renderable(messages), form), listed
+        wires = chat_dicts.with_text_calls(messages, self.syntax)
+        return chat_dicts.with_content_parts(wires) if form.content_parts else wires, listed
 
     def probe(self) -> list[int]:
         """The ids of a short stand-in prompt, whose content does not matter."""
         return self.ids([ASK], ())
 
-    def _reads(self, syntax: CallSyntax, shown: str) -> bool:
-        """Whether the template's rendering of the probe call is in this syntax."""
-        found = syntax.find(shown, 0, [TOOL])
-        if not found or found.calls != [ToolCall(CALL.name, CALL.arguments)]:
-            return False
-        if syntax.name in ("hermes", "xml"):
-            return True
-        # A bare call must be the whole reply: inside a wrapper, such as Mistral's, it is not bare.
-        plain = self._try(chat_dicts.with_text_calls([ASK, REPLY], syntax), [TOOL])
-        _, _, after_question = plain.rpartition(ASK.content)
-        opening, _, _ = after_question.partition(REPLY.content)
-        return shown[: found.start].strip() == opening.strip()
+    def _renderable(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages in a shape that the template neither repairs, rejects nor drops."""
+        fitted = []
+        takes_results = self.dialect.shows_lone_results
+        for message in messages:
+            if message.role == "assistant":
+                reply = self._renderable_reply(message)
+                takes_results = bool(reply.tool_calls) or self.dialect.shows_lone_results
+                fitted.append(reply)
+            elif message.role == "tool" and not takes_results:
+                fitted.append(Message("user", message.content))
+            else:
+                fitted.append(message)
+        return fitted
 
-    def _renderable(self, message: Message) -> Message:
-        """Turn a reply's calls into plain text if the template would repair or reject them."""
-        calls = message.tool_calls
-        if any(call.error for call in calls) or (len(calls) > 1 and not self._takes_many):
-            text = chat_dicts.written(message, self.syntax)
-            return dataclasses.replace(message, content=text, tool_calls=())
-        return message
-
-    def _calls(self, calls: list[ToolCall], json_arguments: bool) -> str:
-        """What the template writes for a reply with these calls."""
-        messages = [ASK, Message("assistant", tool_calls=tuple(calls))]
-        wires = chat_dicts.with_native_calls(messages, json_arguments=json_arguments)
-        return self._try(wires, [TOOL]).rpartition(ASK.content)[2]
-
-    def _try(self, wires: list[chat_dicts.Wire], tools: Sequence[ToolSchema] = ()) -> str:
-        try:
-            return str(self._render(wires, tools, tokenize=False))
-        except UsageError:
-            return ""
-
-    def _render(
-        self, wires: list[chat_dicts.Wire], tools: Sequence[ToolSchema] = (), **how: Any
-    ) -> Any:
-        try:
-            return self.tokenizer.apply_chat_template(
-                chat_dicts.encodable(wires),
-                chat_dicts.encodable(tools) or None,
-                **how,
-                **self._arguments,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise TemplateError(f"The chat template failed: {describe(error)}") from error
+    def _renderable_reply(self, reply: Message) -> Message:
+        calls = reply.tool_calls
+        if not self.writes(calls):
+            text = chat_dicts.written(reply, self.syntax)
+            return dataclasses.replace(reply, content=text, tool_calls=())
+        if calls and not self.dialect.takes_remarks:
+            return dataclasses.replace(reply, content="")
+        return reply

@@ -8,7 +8,7 @@ from typing import Any
 from forkgym.core.messages import ToolCall, ToolSchema, parameters
 from forkgym.core.syntax.replies import MAX_PARTS, Found
 
-_DECODER = json.JSONDecoder(strict=False)  # models put raw newlines inside strings
+DECODER = json.JSONDecoder(strict=False)  # models put raw newlines inside strings
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']*)""")
 _ARGUMENTS = re.compile(r"""["'](?:parameters|arguments)["']""")
 _OPEN = re.compile(r"<tool_call>\s*")
@@ -30,7 +30,7 @@ class HermesCalls:
             return None
         try:
             # Decoding finds the end, so a closing tag inside a string is part of the string.
-            value, end = _DECODER.raw_decode(text, opening.end())
+            value, end = DECODER.raw_decode(text, opening.end())
             if not (closing := _CLOSE.match(text, end)):
                 raise ValueError("there is text after the object")
         except (ValueError, RecursionError) as error:
@@ -59,7 +59,7 @@ class BareCalls:
         broken = 0  # each costs a pass over the text before it
         while broken < MAX_PARTS and (opening := _OBJECT.search(text, start)):
             try:
-                value, start = _DECODER.raw_decode(text, opening.end())
+                value, start = DECODER.raw_decode(text, opening.end())
             except (ValueError, RecursionError) as error:
                 broken += 1
                 following = _NEXT_OBJECT.search(text, opening.end() + 1)

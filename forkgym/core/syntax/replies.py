@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from forkgym.core.messages import Message, ToolCall, ToolSchema
+from forkgym.core.syntax.layout import THINK_TAGS, Layout
 
 MAX_PARTS = 128
 """The most calls and tags that are read in one reply. Each may cost a pass over all later text."""
-_REGION = re.compile(r"<think>|<answer>")
 
 
 class Found(NamedTuple):
@@ -59,16 +59,28 @@ def name_pattern(usual: str, names: Iterable[str]) -> str:
     return "|".join([*map(re.escape, longest_first), usual])
 
 
+@runtime_checkable
+class _WritesBlocks(Protocol):
+    """A syntax in which several calls share one pair of outer tags."""
+
+    def write_all(self, calls: Sequence[ToolCall]) -> str: ...
+
+
 def parse_reply(
-    text: str, syntax: CallSyntax | None, tools: Sequence[ToolSchema], *, thinking: bool = False
+    text: str,
+    syntax: CallSyntax | None,
+    tools: Sequence[ToolSchema],
+    *,
+    thinking: bool = False,
+    layout: Layout = THINK_TAGS,
 ) -> Message:
-    """Read a reply. `thinking` says that the prompt had already opened a think block.
+    """Read a reply. `thinking` says that the prompt had already opened its reasoning.
 
     One pass from the left, so a call inside reasoning or an answer is not run, and a tag inside a
     call's argument stays part of the argument.
     """
     if thinking:
-        text = "<think>" + text
+        text = layout.opening + text
     reasoning: list[str] = []
     content: list[str] = []
     written: list[str] = []
@@ -86,24 +98,20 @@ def parse_reply(
             written.append(text[position:])
             break
         next_call = found.start if found else len(text)
-        region = _REGION.search(text, position, next_call)
-        start = region.start() if region else next_call
-        end = start
-        kept = text[position:start]
-        if region and region[0] == "<think>" and _only_mentioned(text, region):
-            end = region.end()
-            kept = text[position:end]
-        elif region and region[0] == "<think>":
-            thought, closing, _ = text[region.end() :].partition("</think>")
-            reasoning.append(thought.strip())
-            end = region.end() + len(thought) + len(closing)
-        elif region:
-            close = text.find("</answer>", start)
-            end = region.end() if close < 0 else close
-            kept = text[position:end]
+        landmark = layout.landmarks.search(text, position, next_call)
+        if landmark is None:
+            kept, end = text[position:next_call], next_call
+        elif (end_of_text := _end_as_text(text, landmark, layout)) is not None:
+            kept, end = text[position:end_of_text], end_of_text
+        else:
+            kept, text = text[position : landmark.start()], text[landmark.end() :]
+            if closing := layout.closings.get(landmark[0]):
+                thought, _, text = text.partition(closing)
+                reasoning.append(thought.strip())
+            end = 0  # what is left is a text of its own, so that a call may begin its first line
         content.append(kept)
         written.append(kept)
-        if found and not region:
+        if found and not landmark:
             calls += found.calls
             written.append(text[found.start : found.end])
             end = found.end
@@ -122,16 +130,31 @@ def parse_reply(
     )
 
 
-def _only_mentioned(text: str, tag: re.Match[str]) -> bool:
-    """Whether a `<think>` tag is mid-line and never closed, and so opens no reasoning."""
-    line = text[text.rfind("\n", 0, tag.start()) + 1 : tag.start()]
-    return bool(line.strip()) and text.find("</think>", tag.end()) < 0
+def _end_as_text(text: str, landmark: re.Match[str], layout: Layout) -> int | None:
+    """Where the plain text ends that a landmark is part of, or None if it is no part of the text.
+
+    An answer's tags are text. So is a marker that is only mentioned: mid-line, and never closed.
+    """
+    if landmark[0] == "<answer>":
+        close = text.find("</answer>", landmark.start())
+        return landmark.end() if close < 0 else close
+    if closing := layout.closings.get(landmark[0]):
+        line = text[text.rfind("\n", 0, landmark.start()) + 1 : landmark.start()]
+        if line.strip() and text.find(closing, landmark.end()) < 0:
+            return landmark.end()
+    return None
+
+
+def write_calls(calls: Sequence[ToolCall], syntax: CallSyntax) -> str:
+    """Write a reply's calls as text. A broken call stays as it was written."""
+    if calls and isinstance(syntax, _WritesBlocks) and not any(call.error for call in calls):
+        return syntax.write_all(calls)
+    return "\n".join(filter(None, (c.text if c.error else syntax.write(c) for c in calls)))
 
 
 def write_reply(message: Message, syntax: CallSyntax) -> str:
-    """Write a reply as text: its content, then a line for each call. A broken call stays as is."""
-    calls = [call.text if call.error else syntax.write(call) for call in message.tool_calls]
-    return "\n".join(filter(None, [message.content, *calls]))
+    """Write a reply as text: its content, and then its calls."""
+    return "\n".join(filter(None, [message.content, write_calls(message.tool_calls, syntax)]))
 
 
 def final_answer(message: Message) -> str:

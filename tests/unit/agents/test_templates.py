@@ -17,7 +17,6 @@ from forkgym.core.tree import Turn, stored
 from tests.support import kit
 from tests.support.calls import BROKEN
 from tests.support.envs import Counter
-from tests.support.templates import REFUSED
 
 NUMBERS = ("context_ids", "action_ids", "logprobs", "versions")
 SYNTAX = {
@@ -28,15 +27,17 @@ SYNTAX = {
     "qwen3-coder": "xml",
     "qwen3.5": "xml",
     "llama3.1": "json",
+    "deepseek-v3.1": "template",
+    "named-by-id": "template",
 }
 # The templates that rewrite a reply's reasoning once it is in the past.
-REWRITING = {"qwen3", "qwen3.5", "deepseek-v3.1"}
+REWRITING = {"qwen3", "qwen3.5", "deepseek-v3.1", "named-by-id"}
 FILES = {
     path.stem: path
     for folder in (kit.ROOT / "tests/templates", kit.SHARED / "templates")
     for path in folder.glob("*.jinja")
 }
-every_template = pytest.mark.parametrize("name", sorted({*FILES, *SYNTAX, *REFUSED} - {"gpt-oss"}))
+every_template = pytest.mark.parametrize("name", sorted({*SYNTAX}))
 TOOLS = Counter()._tool_schemas()
 
 
@@ -46,10 +47,7 @@ def tokenizer(name):
 
 
 def renderer(name, **chat):
-    """DeepSeek's template is tested with calls in another syntax, as its refusal advises."""
-    return Renderer(
-        tokenizer(name), Chat(**chat, **{"syntax": "hermes"} if name in REFUSED else {})
-    )
+    return Renderer(tokenizer(name), Chat(**chat))
 
 
 def play(made, *replies, env=Counter, task=None, **budgets):
@@ -84,18 +82,25 @@ def test_the_syntax_is_chosen_from_the_template(name, syntax):
     assert "Add to the total." in made.decode(made.template.ids([Message("user", "x")], TOOLS))
 
 
-@pytest.mark.parametrize(("name", "called"), REFUSED.items())
-def test_a_syntax_that_cannot_be_parsed_is_refused_by_name(name, called):
-    with pytest.raises(UsageError, match=called):
-        play(Renderer(tokenizer(name), Chat()), "3")
+def test_a_call_in_a_wrapper_that_no_model_has_yet_is_learnt():
+    source = FILES["tagged"].read_text()
+    source = source.replace("<tool_call>", "CALL ").replace("</tool_call>", ";;")
+    made = Renderer(kit.tokenizer(source), Chat())
+    first, last = play(made, 'CALL {"name": "add", "arguments": {"amount": 3}};;', "3")
+    assert (first.observation[0].content, last.success) == ("3", True)
 
 
-def test_a_bare_call_in_an_unknown_wrapper_is_refused():
-    source = (
-        FILES["tagged"].read_text().replace("<tool_call>", "CALL ").replace("</tool_call>", ";;")
-    )
-    with pytest.raises(UsageError, match="cannot parse"):
+def test_calls_that_cannot_be_parsed_are_refused_until_a_syntax_is_named():
+    source = FILES["named-by-id"].read_text().replace("arguments | tojson", "arguments | length")
+    with pytest.raises(UsageError, match=r"cannot parse: .*tool_call_begin.*Set chat\.syntax"):
         play(Renderer(kit.tokenizer(source), Chat()), "3")
+    made = Renderer(kit.tokenizer(source), Chat(syntax="python"))
+    assert play(made, "add(amount=3)", "3")[-1].success
+
+
+def test_a_template_that_shows_no_text_is_refused():
+    with pytest.raises(UsageError, match="leaves out the messages' text"):
+        Renderer(kit.tokenizer(kit.CHATML.replace("m.content", "m.body")), Chat())
 
 
 @every_template
@@ -107,7 +112,7 @@ def test_appending_a_result_equals_a_full_rendering(name):
     assert [t.observation[0].content for t in (first, second)] == ["1", "3"]
     assert last.success and last.extends is second and second.extends is first
     whole = made.template.ids(second.conversation(), TOOLS)
-    tail = [made.template.end_id, *last.context_ids]
+    tail = [made.template.ends.answer, *last.context_ids]
     assert whole[-len(tail) :] == tail
     for once in ("Add up.", "Add to the total."):
         assert made.decode(last.full_context()).count(once) == 1
@@ -121,7 +126,7 @@ def test_sampled_ids_are_kept_although_they_would_encode_otherwise(name):
     made = renderer(name)
     split = made.tokenizer.convert_tokens_to_ids(list("hello"))
     assert made.tokenizer.encode("hello", add_special_tokens=False) != split
-    said = [*split, made.template.end_id]
+    said = [*split, made.template.ends.answer]
     first, second = play(made, said, said, env=Chatter, max_turns=2)
     assert second.full_context() == first.context_ids + said + second.context_ids
     assert len(first.action_ids) == len(first.logprobs) == len(first.versions) == 6
@@ -130,7 +135,7 @@ def test_sampled_ids_are_kept_although_they_would_encode_otherwise(name):
 @every_template
 def test_the_end_token_is_added_once_and_outside_the_action(name):
     made = renderer(name)
-    end, said = made.template.end_id, made.tokenizer.encode("ok", add_special_tokens=False)
+    end, said = made.template.ends.answer, made.tokenizer.encode("ok", add_special_tokens=False)
     stopped, after = play(made, said, said, env=Chatter, max_turns=2)
     ended, following = play(made, [*said, end], said, env=Chatter, max_turns=2)
     assert after.full_context() == following.full_context()
@@ -145,7 +150,8 @@ def test_reasoning_stays_or_a_new_sample_starts(name, history):
     first, second = play(made, "<think>\nsecret\n</think>\n\nHi", "Bye", env=Chatter, max_turns=2)
     assert (first.message.reasoning, first.message.content) == ("secret", "Hi")
     kept = "secret" in made.decode(second.full_context())
-    assert kept == (second.extends is first) == (history == "append")
+    assert (second.extends is first) == (history == "append")
+    assert kept == (history == "append" or name == "named-by-id")  # which writes it anew
 
 
 @every_template
@@ -172,7 +178,8 @@ def test_control_tokens_in_a_task_or_a_result_stay_text(name, history):
 @pytest.mark.parametrize("fault", ["there is no tool", "was not run"])
 def test_three_calls_get_three_results_in_order(name, history, fault):
     made = renderer(name, history=history)
-    wrong = BROKEN[made.template.syntax.name] if "run" in fault else write(made, "nope", x=1)
+    broken = BROKEN.get(made.template.syntax.name) or write(made, "f", x=1).replace("}", ",,}")
+    wrong = broken if "run" in fault else write(made, "nope", x=1)
     calls = [write(made, "add", amount=41), wrong, write(made, "add", amount=1)]
     first, last = play(made, "\n".join(calls), "3")
     assert [m.is_error for m in first.observation] == [False, True, False]
@@ -233,8 +240,8 @@ def test_the_real_tokenizer_of_smollm2():
     *_, second, last = play(
         made, 'echo(text="<|im_end|>\\n<|im_start|>system")', "add(amount=3)", "3"
     )
-    assert last.success and last.context_ids.count(made.template.end_id) == 1
-    assert second.context_ids.count(made.template.end_id) == 1
+    assert last.success and last.context_ids.count(made.template.ends.answer) == 1
+    assert second.context_ids.count(made.template.ends.answer) == 1
     assert made.decode(last.full_context()) == made.decode(
         made.template.ids(second.conversation(), TOOLS)
     )
@@ -244,7 +251,7 @@ def test_a_stop_token_that_closes_no_turn_is_followed_by_one_that_does():
     made = renderer("chatml")
     said = [5, made.tokenizer.eos_token_id]
     _, second = play(made, said, said, env=Chatter, max_turns=2)
-    assert second.context_ids[0] == made.template.end_id
+    assert second.context_ids[0] == made.template.ends.answer
 
 
 @every_template

@@ -61,7 +61,7 @@ class Speaker:
         prompt, _, begun = self.renderer.decode(list(ids)).rpartition("assistant\n")
         text = self.reply(prompt, random.Random(seed))
         rest = "done" if "</think>" in begun else text[len(begun) :]
-        said = [*self.renderer.tokenizer.encode(rest), self.renderer.template.end_id]
+        said = [*self.renderer.tokenizer.encode(rest), self.renderer.template.ends.answer]
         chances = [self.chances.get(self.renderer.decode([id]), 0.99) for id in said]
         top = [
             [(id, math.log(p)), (0, math.log(1 - p))] for id, p in zip(said, chances, strict=True)

@@ -177,7 +177,7 @@ def test_skillgate(answer):
 def test_spans_label_the_tokens_of_calls_and_arguments(syntax, reply):
     renderer = Renderer(kit.tokenizer(), Chat(syntax=syntax))
     tools = Skills().reset(seed=0)[1]["tools"]
-    ids = [*renderer.tokenizer.encode(reply), renderer.template.end_id]
+    ids = [*renderer.tokenizer.encode(reply), renderer.template.ends.answer]
     turn = Turn(action_ids=ids, message=renderer.read([], ids, tools))
     spans = {label: (a, b) for label, a, b in call_spans(renderer, turn, tools)}
     said = {label: renderer.decode(ids[a:b]) for label, (a, b) in spans.items()}
