@@ -1,19 +1,23 @@
-"""A policy over any OpenAI-compatible chat endpoint. It has no token ids, so it only evaluates."""
+"""A policy over a chat endpoint, in any of its APIs. It has no token ids, so it only evaluates."""
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 from forkgym.agents.rendering import chat_dicts
 from forkgym.agents.settings import Chat
 from forkgym.core.errors import ContextError, UsageError, suggest
+from forkgym.core.llm_client.apis.base import IS_ERROR, PROVIDER_DATA
 from forkgym.core.llm_client.chat import ChatEndpoint
 from forkgym.core.llm_client.client import Client, UnreadableCall
+from forkgym.core.llm_client.provider_data import provider_data_of, with_provider_data
+from forkgym.core.llm_client.tool_names import ToolNames
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.sampling import Request, Sampling
 from forkgym.core.syntax.named import SYNTAXES, syntax_named
 from forkgym.core.syntax.replies import parse_reply
+from forkgym.core.task import digest
 from forkgym.core.tree import Turn
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,9 @@ class ChatPolicy:
         self._endpoint = ChatEndpoint(client, vllm=vllm)
         self._warned = False
         self._syntax = syntax_named(chat.syntax)
+        self._provider = digest(client.backend, client.url, model)
+        # Calls that are text may have any name. So may vLLM's, whose prompt stays as in training.
+        self._renames_tools = not (vllm or self._syntax)
 
     @classmethod
     async def connect(cls, client: Client, model: str, chat: Chat) -> "ChatPolicy":
@@ -47,7 +54,8 @@ class ChatPolicy:
             if not same:
                 raise UsageError(f"{client.url} has no model {model!r}. {suggest(model, names)}")
             model = same[0]
-        return cls(client, model, chat, vllm=vllm)
+        # What is known about vLLM's fields and finish reasons holds for its chat completions.
+        return cls(client, model, chat, vllm=vllm and client.backend == "openai")
 
     async def act(self, request: Request) -> Turn:
         if request.prefix:
@@ -63,6 +71,12 @@ class ChatPolicy:
         else:
             with self.client.reading():
                 message = self._read(reply.choice, request)
+            if self._renames_tools:
+                message = ToolNames(request.tools).with_real_names(message)
+            data = reply.choice["message"].get(PROVIDER_DATA)
+            # A reply that was cut off may lack its signature. vLLM gets all reasoning anyway.
+            if data and reply.ending == "whole" and not self.vllm:
+                message = with_provider_data(message, self._provider, data)
         if not (asked or sampled or self._warned):
             self._warned = True
             log.warning("The server counts no tokens, so only a turn's own budget can be kept.")
@@ -79,12 +93,11 @@ class ChatPolicy:
 
     def _body(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling
-        official = urlsplit(self.client.url).hostname == "api.openai.com"
         body: dict[str, Any] = {
             "model": self.model,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "max_completion_tokens" if official else "max_tokens": sampling.max_tokens,
+            "max_tokens": sampling.max_tokens,
             "seed": request.seed % 2**31,
         }
         # Hosted endpoints reject these, but vLLM would fill them from the model's own defaults.
@@ -97,17 +110,34 @@ class ChatPolicy:
             body["stop"] = list(sampling.stop)
         if self.chat.template_args:
             body["chat_template_kwargs"] = self.chat.template_args
-        messages = request.messages()
+        messages, tools = request.messages(), list(request.tools)
         if self._syntax:
-            messages = chat_dicts.with_tools_described(messages, request.tools, self._syntax)
-            body["messages"] = chat_dicts.with_text_calls(messages, self._syntax)
+            described = chat_dicts.with_tools_described(messages, tools, self._syntax)
+            wires, tools = chat_dicts.with_text_calls(described, self._syntax), []
         else:
-            if not self.vllm:
-                messages = [dataclasses.replace(m, reasoning="") for m in messages]
-            body["messages"] = chat_dicts.with_native_calls(messages, json_arguments=True)
-            if request.tools:
-                body["tools"] = list(request.tools)
+            shown = messages
+            if self._renames_tools:
+                names = ToolNames(tools)
+                tools = [names.tool_for_server(tool) for tool in tools]
+                shown = [names.message_for_server(message) for message in shown]
+            if not self.vllm:  # a provider gets only its own reasoning back, in its own form
+                shown = [dataclasses.replace(message, reasoning="") for message in shown]
+            wires = chat_dicts.with_native_calls(shown, json_arguments=True)
+        self._annotate(wires, messages)
+        body["messages"] = wires
+        if tools:
+            body["tools"] = tools
         return dict(chat_dicts.encodable(body))
+
+    def _annotate(self, wires: list[chat_dicts.Wire], messages: Sequence[Message]) -> None:
+        """Add to the dicts of `messages` this provider's data, and which results are errors."""
+        replies = (message for message in messages if message.role == "assistant")
+        results = (message for message in messages if message.role == "tool")
+        for wire in wires:
+            if wire["role"] == "assistant":
+                wire[PROVIDER_DATA] = provider_data_of(next(replies), self._provider)
+            elif wire["role"] == "tool":
+                wire[IS_ERROR] = next(results).is_error
 
     def _read(self, choice: dict[str, Any], request: Request) -> Message:
         reply = choice["message"]

@@ -156,7 +156,11 @@ class Context(Settings):
 def estimated_tokens(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> int:
     """Estimate a prompt's tokens, for a policy without a tokenizer. It errs high for prose."""
     said = [(m.text or m.content, [(c.name, c.arguments) for c in m.tool_calls]) for m in messages]
-    return len(json.dumps([said, tools], ensure_ascii=False).encode("utf-8", "replace")) // 3
+    sent_back = [m.reasoning for m in messages if m.provider_data]
+    return (
+        len(json.dumps([said, tools, *sent_back], ensure_ascii=False).encode("utf-8", "replace"))
+        // 3
+    )
 
 
 def _kept_free(budget: int, share: int) -> int:

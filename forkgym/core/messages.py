@@ -72,6 +72,18 @@ def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class ProviderData:
+    """What a hosted model needs back with its reply, such as thinking blocks and signatures."""
+
+    provider: str
+    """A hash of the API, the address and the model that gave it. No other is sent it."""
+    reply: str
+    """A hash of the text and the calls that it came with."""
+    json: str
+    """The data, as JSON text in the provider's own form."""
+
+
+@dataclass(frozen=True)
 class Message:
     """One chat message. An assistant's `content` leaves out its reasoning and its calls.
 
@@ -90,10 +102,13 @@ class Message:
     """The tool that a result comes from."""
     tool_call_id: str = ""
     is_error: bool = False
+    provider_data: ProviderData | None = field(default=None, repr=False, compare=False)
+    """Trees store it. `to_dict` and `from_dict` leave it out, since their dicts go to strangers."""
 
     def to_dict(self) -> dict[str, Any]:
         """The message as plain data, without its empty fields other than `content`."""
         data = {key: value for key, value in vars(self).items() if value or key == "content"}
+        data.pop("provider_data", None)
         if self.tool_calls:
             data["tool_calls"] = [
                 {k: v for k, v in vars(call).items() if v or k in ("name", "arguments")}

@@ -89,6 +89,8 @@ def name_within(table: str, name: str) -> str:
     """The name to judge a table's entry by. In a table such as `headers`, any may be a key."""
     if table == "columns":  # it holds only the names of columns
         return ""
+    if table == "headers_env":  # it holds the names of variables, whose values are the secrets
+        return "token_env"
     if _test_for(name) or name.endswith("_env"):
         return name
     if _test_for(table) is bool and name in ("value", "default"):

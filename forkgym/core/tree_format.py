@@ -1,5 +1,6 @@
 """Trees as JSON Lines. docs/formats.md describes the layout."""
 
+import dataclasses
 import functools
 import json
 import math
@@ -14,7 +15,7 @@ import orjson
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from forkgym.core.errors import UsageError, describe
-from forkgym.core.messages import Message
+from forkgym.core.messages import Message, ProviderData
 from forkgym.core.task import Task
 from forkgym.core.tree import Tree, Turn, stored, stored_fields
 
@@ -95,12 +96,19 @@ def _write_turn(tree: Tree, turn: Turn, numbers: dict[Turn, int]) -> dict[str, A
         elif name in _LINKS:
             row[name] = numbers[value]
         elif name in _MESSAGES:
-            row[name] = [message.to_dict() for message in value]
+            row[name] = [_write_message(message) for message in value]
         elif name in _PER_TOKEN and turn.reused:
             row[name] = value[turn.reused :]
         elif name == "message":
-            row[name] = value.to_dict()
+            row[name] = _write_message(value)
     return row
+
+
+def _write_message(message: Message) -> dict[str, Any]:
+    data = message.to_dict()
+    if message.provider_data:
+        data["provider_data"] = vars(message.provider_data)
+    return data
 
 
 def _equal(one: Any, other: Any) -> bool:
@@ -147,9 +155,9 @@ def _read_turn(row: dict[str, Any], earlier: dict[int, Turn]) -> Turn:
         elif name in _LINKS:
             row[name] = earlier[value]
         elif name in _MESSAGES:
-            row[name] = tuple(map(Message.from_dict, value))
+            row[name] = tuple(map(_read_message, value))
         elif name == "message":
-            row[name] = Message.from_dict(value)
+            row[name] = _read_message(value)
         else:
             try:
                 row[name] = _types()[name].validate_python(value)
@@ -166,6 +174,16 @@ def _read_turn(row: dict[str, Any], earlier: dict[int, Turn]) -> Turn:
     if not len(turn.action_ids) == len(turn.logprobs) == len(turn.versions):
         raise ValueError("a turn's action ids, log-probabilities and versions differ in length")
     return turn
+
+
+def _read_message(data: dict[str, Any]) -> Message:
+    message = Message.from_dict(data)
+    if "provider_data" not in data:
+        return message
+    kept = ProviderData(**data["provider_data"])
+    if not all(isinstance(value, str) for value in vars(kept).values()):
+        raise ValueError("the fields of a message's provider_data must be text")
+    return dataclasses.replace(message, provider_data=kept)
 
 
 @functools.cache

@@ -1,10 +1,12 @@
 """A chat model that serves an environment, as its user or its judge."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic import Field, model_validator
 
 from forkgym.core.errors import ContextError, EnvError, PolicyError
+from forkgym.core.llm_client.makers import ChatBackend
 from forkgym.core.llm_client.settings import ServerSettings
 from forkgym.core.messages import Message, well_formed
 from forkgym.core.sampling import DEFAULT_MAX_TOKENS
@@ -17,12 +19,22 @@ class ConversationTooLong(EnvError):
 
 
 class ChatModel(ServerSettings):
-    """Any OpenAI-compatible server. Its failure is the episode's error, and never a score."""
+    """A model at any chat endpoint. Its failure is the episode's error, and never a score."""
 
     model: str = Field(min_length=1)
+    backend: ChatBackend = "openai"
+    """The API that the server speaks."""
     base_url: str | None = None
     temperature: float = Field(0, ge=0)
+    """With the `anthropic` backend it is 1 by default, since that API has no other."""
     max_tokens: int = Field(DEFAULT_MAX_TOKENS, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _anthropics_temperature(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("backend") == "anthropic":
+            return {"temperature": 1} | values
+        return values
 
     @model_validator(mode="after")
     def _has_no_secret(self) -> "ChatModel":
@@ -42,7 +54,9 @@ class ChatModel(ServerSettings):
             "max_tokens": self.max_tokens,
             "seed": seed,
         }
-        endpoint = resource_pool.take(self) or ChatEndpoint(Client(self.base_url, self))
+        endpoint = resource_pool.take(self)
+        if endpoint is None:
+            endpoint = ChatEndpoint(Client(self.base_url, self, self.backend))
         failed = f"The environment's model {self.model} failed"
         try:
             answer = await endpoint.reply(body)

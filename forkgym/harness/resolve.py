@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from forkgym.algos.parts import PARTS
 from forkgym.algos.recipes import AUTO, SUPERVISED
 from forkgym.core.errors import UsageError
+from forkgym.core.llm_client.makers import CHAT_BACKENDS
 from forkgym.core.model_folders import adapter_config
 from forkgym.core.settings import checked
 from forkgym.harness.config.config_file import read_config
@@ -213,7 +214,7 @@ def with_model_found(values: Values, key: str = "model") -> Values:
     folder = checkpoints.named_by(Path(model), run)
     if folder is None:
         raise UsageError(f"{model} has no checkpoint.")
-    if values.get("backend") == "openai":
+    if str(values.get("backend")) in CHAT_BACKENDS:
         raise UsageError("A chat endpoint cannot load a checkpoint. Give --backend vllm.")
     return values | {key: str(folder)}
 

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from forkgym.core.errors import ContextError, PolicyError
 from forkgym.core.llm_client import controls
+from forkgym.core.llm_client.apis.base import Body
 from forkgym.core.llm_client.client import Client, InternalError, Rejected, UnreadableCall
-from forkgym.core.llm_client.controls import PATH, Body, Refusal
+from forkgym.core.llm_client.controls import Refusal
 
 Ending = Literal["whole", "turn_tokens", "context", "filtered"]
 """`whole` if the model ended its reply itself, and otherwise what stopped it."""
@@ -38,7 +39,7 @@ class ChatEndpoint:
         self._whole = {*_WHOLE, *_CALLS}
 
     async def reply(self, body: Body) -> ChatReply:
-        """Send a request. If the server refuses its budget, the reply gets the room that is left.
+        """Send a chat completion request. A reply whose budget is refused gets the room left.
 
         Raises:
             ContextError: If the prompt alone is too long for the server.
@@ -48,7 +49,7 @@ class ChatEndpoint:
         budget = controls.budget_of(body)
         assert budget is not None
         try:
-            choice, usage = await self.client.choice(PATH, body)
+            choice, usage = await self.client.chat(body)
         except (Rejected, InternalError) as refusal:
             return await self._after_refusal(body, budget, refusal)
         return await self._read(choice, usage, body, budget)
@@ -88,7 +89,7 @@ class ChatEndpoint:
         """The reply with the budget `sent` in place of the caller's, or None if it is refused."""
         body = controls.with_budget(body, sent)
         try:
-            choice, usage = await self.client.choice(PATH, body, final=(InternalError,))
+            choice, usage = await self.client.chat(body, final=(InternalError,))
         except (Rejected, InternalError):
             return None
         return await self._read(choice, usage, body, budget)
@@ -103,10 +104,11 @@ class ChatEndpoint:
         # Some servers report a normal end for a reply that was cut, as vLLM does if it has a call.
         is_stopped = choice.get("stop_reason") is not None or (self._vllm and finish == "stop")
         is_spent = sampled == sent and not is_stopped
+        may_overrun = sent is None or sent < self.client.api.least_budget
         ending: Ending
         if finish == "content_filter":
             ending = "filtered"
-        elif sent is None and sampled > budget:
+        elif may_overrun and sampled > budget:
             ending = "turn_tokens"
         elif finish in _OUT_OF_CONTEXT:
             ending = "context"
@@ -127,7 +129,7 @@ class ChatEndpoint:
         """Whether a finish reason is a normal end, or is what a reply known to be whole gets."""
         if finish not in self._whole:
             control = controls.with_prompt(body, f"Reply with only this word: {_KNOWN_REPLY}")
-            choice, _ = await self.client.choice(PATH, control)
+            choice, _ = await self.client.chat(control)
             with self.client.reading():
                 said = str(choice["message"]["content"]).rpartition("</think>")[2]
             if said.strip(" \n.!*\"'").lower() == _KNOWN_REPLY:

@@ -1,21 +1,30 @@
-"""The client of an OpenAI-compatible server, which turns its failures into forkgym's errors."""
+"""The client of a model's server, which turns its failures into forkgym's errors."""
 
 import asyncio
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-import openai
-
 from forkgym.core.errors import PolicyError, UsageError, describe
 from forkgym.core.llm_client import spending
-from forkgym.core.llm_client.credentials import Credentials
-from forkgym.core.llm_client.rejected_fields import Quirks
+from forkgym.core.llm_client.apis.anthropic_messages import AnthropicMessages
+from forkgym.core.llm_client.apis.base import Api, Body
+from forkgym.core.llm_client.apis.chat_completions import ChatCompletions
+from forkgym.core.llm_client.apis.responses import Responses
+from forkgym.core.llm_client.credentials import Credentials, load_sdk
+from forkgym.core.llm_client.makers import ANTHROPIC, CHAT_BACKENDS, ChatBackend, Maker
+from forkgym.core.llm_client.prices import Usage
+from forkgym.core.llm_client.rejected_fields import Quirks, refused_reasoning, without_in_messages
 from forkgym.core.llm_client.retries import Transient, asked_wait, paced, retried
 from forkgym.core.llm_client.settings import ServerSettings
 
+_APIS: dict[ChatBackend, type[Api]] = {
+    "openai": ChatCompletions,
+    "anthropic": AnthropicMessages,
+    "responses": Responses,
+}
 _UNPARSED_CALL = re.compile(r"(failed to parse|error parsing) tool call", re.I)
 """As llama.cpp and Ollama say it. Any other wording is found out by `controls`."""
 _NO_MODEL = re.compile(
@@ -24,7 +33,7 @@ _NO_MODEL = re.compile(
     re.I,
 )
 _BAD_KEY = re.compile(r"\bapi[ -]?key\b|invalid_api_key|\bunauthori[sz]ed\b", re.I)
-_NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.I)
+_NO_CREDIT = re.compile(r"insufficient_quota|credit balance|API usage limits", re.I)
 _SHORTEST_SECRET = 8
 
 
@@ -47,14 +56,19 @@ class UnreadableCall(PolicyError):
 class Client:
     """Sends requests to one server, with deadlines, retries, a rate limit and cost accounting."""
 
-    def __init__(self, base_url: str | None, settings: ServerSettings) -> None:
+    def __init__(
+        self, base_url: str | None, settings: ServerSettings, backend: ChatBackend = "openai"
+    ) -> None:
+        """`backend` names the chat API. Without `base_url`, the SDK chooses the server."""
         self.settings = settings
-        if base_url and not urlsplit(base_url).path.strip("/"):
-            base_url = base_url.rstrip("/") + "/v1"
-        self._credentials = Credentials(base_url, settings.api_key_env)
+        self.backend = backend
+        maker = CHAT_BACKENDS[backend]
+        self._sdk = load_sdk(maker)
+        self._credentials = Credentials(base_url and _for_sdk(base_url, maker), settings, maker)
         self._api = self._credentials.connect()
         self.url = str(self._api.base_url).rstrip("/")
-        self._quirks = Quirks(settings.omit)
+        self.api = _APIS[backend](settings, is_makers_host=maker.runs(self.url))
+        self._quirks = Quirks(settings.omit, chosen=[*settings.extra_body])
 
     async def models(self) -> list[dict[str, Any]]:
         """List the server's models, or none if it does not say. Raises if it cannot be reached."""
@@ -62,14 +76,14 @@ class Client:
             timeout=min(self.settings.timeout, 20), max_retries=max(1, self.settings.retries)
         )
         try:
-            listing: Any = await brisk.get("/models", cast_to=object)
-        except openai.APIConnectionError as error:
+            listing: Any = await brisk.get(self.api.models_path, cast_to=object)
+        except self._sdk.APIConnectionError as error:
             raise UsageError(
                 f"Cannot reach a server at {self.url}: {error.message} Is it running?"
             ) from None
-        except openai.AuthenticationError as error:
+        except self._sdk.AuthenticationError as error:
             raise self._classified(error) from None
-        except (openai.APIError, ValueError):
+        except (self._sdk.APIError, ValueError):
             return []
         models = listing.get("data") if isinstance(listing, dict) else None
         return [model for model in models or () if isinstance(model, dict) and "id" in model]
@@ -82,25 +96,39 @@ class Client:
         """Send a GET request once, with a short deadline, and return the parsed reply."""
         try:
             return await self._api.with_options(timeout=20).get(url, cast_to=object)
-        except (openai.APIError, ValueError) as error:
+        except (self._sdk.APIError, ValueError) as error:
             raise self._classified(error) from None
 
-    async def choice(
+    async def choice(self, path: str, body: Body, *, partial: bool = False) -> tuple[Any, Any]:
+        """Request a generation exactly as `body` says, and return its first choice and its usage.
+
+        Its cost is charged. An aborted generation is retried, unless `partial` says to return it.
+        """
+        return await self._first_choice(lambda: self._send(path, body), partial=partial)
+
+    async def chat(self, body: Body, *, final: tuple[type[Transient], ...] = ()) -> tuple[Any, Any]:
+        """Like `choice`, for a chat completion, whichever API the server speaks.
+
+        The failures in `final` are not retried.
+        """
+        request = self.api.request(body)
+
+        async def complete() -> Body:
+            reply = await self._send_fitted(request)
+            with self.reading():
+                return self.api.completion(reply)
+
+        return await self._first_choice(complete, final=final)
+
+    async def _first_choice(
         self,
-        path: str,
-        body: dict[str, Any],
+        generate: Callable[[], Awaitable[Any]],
         *,
         partial: bool = False,
         final: tuple[type[Transient], ...] = (),
     ) -> tuple[Any, Any]:
-        """Request a generation, charge its cost, and return its first choice and its usage.
-
-        An aborted generation is retried, unless `partial` says to return it. The failures in
-        `final` are not retried.
-        """
-
         async def attempt() -> tuple[Any, Any]:
-            reply = await self._generate(path, body)
+            reply = await generate()
             with self.reading():
                 if not reply.get("choices") and reply.get("error"):  # as gateways pass one on
                     code = reply["error"].get("code") if isinstance(reply["error"], dict) else None
@@ -115,14 +143,20 @@ class Client:
 
         return await retried(attempt, self.settings.retries, final)
 
-    async def _generate(self, path: str, body: dict[str, Any]) -> Any:
+    async def _send_fitted(self, request: Body) -> Any:
+        """Send a chat request without the fields that this server has turned out to reject."""
         while True:
-            sent = self._quirks.fitted(body) if "messages" in body else body
+            sent = self._quirks.fitted(request)
             try:
-                return await self._send(path, sent)
+                return await self._send(self.api.path, sent)
             except Rejected as error:
-                # Tokens for training are sampled with all of their settings, or not at all.
-                if "messages" not in body or not self._quirks.learn(sent, str(error)):
+                # Others demand their reasoning back, so it is dropped only if that proves to help.
+                if fields := refused_reasoning(sent, str(error)):
+                    with suppress(Rejected):
+                        reply = await self._send(self.api.path, without_in_messages(sent, fields))
+                        self._quirks.omit_in_messages(fields, sent["model"])
+                        return reply
+                if not self._quirks.learn(sent, str(error)):
                     raise
 
     async def _send(self, path: str, body: dict[str, Any]) -> Any:
@@ -135,9 +169,9 @@ class Client:
             raise Transient(
                 f"{self.url} gave no reply in {self.settings.timeout:g} s, which is its `timeout`."
             ) from None
-        except (openai.APIError, ValueError) as error:
+        except (self._sdk.APIError, ValueError) as error:
             raise self._classified(error) from None
-        if isinstance(reply, str) and "completions" in path:
+        if isinstance(reply, str) and path in (self.api.path, "/completions"):
             raise Transient(f"{self.url} answered with no JSON: {self._safe(reply)!r:.200}")
         return reply
 
@@ -156,17 +190,12 @@ class Client:
         if meter is None:
             return
         meter.calls += 1
-        input_price = self.settings.input_price or 0
-        output_price = self.settings.output_price or 0
-        if not (input_price or output_price):
+        if not (self.settings.input_price or self.settings.output_price):
             return
-        asked = int(usage.get("prompt_tokens") or 0)
-        written = int(usage.get("completion_tokens") or 0)
-        if asked <= 0:
+        tokens = Usage.read(usage)
+        if tokens.prompt <= 0:
             raise UsageError(f"{self.url} counts no tokens, so it cannot be given prices.")
-        # Some servers count reasoning only in the total.
-        written = max(written, int(usage.get("total_tokens") or 0) - asked)
-        meter.charge((asked * input_price + written * output_price) / 1e6)
+        meter.charge(tokens.cost(self.settings))
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -180,16 +209,21 @@ class Client:
         await self._api.close()
 
     def _safe(self, said: object) -> str:
-        """Convert a server's words to text with the API key masked."""
-        key = self._credentials.key
-        return str(said).replace(key, "[key]") if len(key) >= _SHORTEST_SECRET else str(said)
+        """Convert a server's words to text, with the key and any secret header masked."""
+        text = str(said)
+        for secret in self._credentials.secrets:
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "[key]")
+        return text
 
     def _classified(self, error: Exception) -> Exception:
-        """Convert an error of the `openai` library to the matching forkgym error."""
-        if not isinstance(error, openai.APIStatusError):
+        """Convert an error of the SDK to the matching forkgym error."""
+        if not isinstance(error, self._sdk.APIStatusError):
             return Transient(f"The call to {self.url} failed: {self._safe(error)}")
-        wait = asked_wait(error.response.headers)
-        return self._by_status(error.status_code, error.body or error.message, wait)
+        body = error.body or error.message
+        if isinstance(body, dict):  # only OpenAI's SDK unwraps it
+            body = body.get("error", body)
+        return self._by_status(error.status_code, body, asked_wait(error.response.headers))
 
     def _by_status(self, status: int, body: object, wait: float | None = None) -> Exception:
         fields = body if isinstance(body, dict) else {"message": body}
@@ -197,6 +231,8 @@ class Client:
         text = f"{self.url} answered {status}: {self._safe(said):.400}"
         if isinstance(code := fields.get("code"), str):
             text += f" ({self._safe(code):.80})"
+        if isinstance(param := fields.get("param"), str) and param not in said:
+            text += f" (in {self._safe(param):.80})"
         complaint = f"{code} {said}" if status in (400, 403, 413, 422) else ""
         if code == "tool_use_failed":
             return UnreadableCall(str(fields.get("failed_generation", "")))
@@ -215,6 +251,14 @@ class Client:
         if status == 403 and not self._credentials.key:
             return Rejected(f"{text} {self._credentials.advice}")
         return Rejected(text)
+
+
+def _for_sdk(base_url: str, maker: Maker) -> str:
+    """An address with or without `/v1`, as the SDK wants it. Anthropic's adds that part itself."""
+    if maker is ANTHROPIC:
+        return base_url.rstrip("/").removesuffix("/v1")
+    has_path = urlsplit(base_url).path.strip("/")
+    return base_url if has_path else base_url.rstrip("/") + "/v1"
 
 
 def _capped_account() -> spending.Account | None:

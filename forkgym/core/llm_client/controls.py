@@ -6,15 +6,12 @@ whether the server accepts it shows what the cause is.
 
 import json
 import re
-from typing import Any
 
+from forkgym.core.llm_client.apis.base import Body
 from forkgym.core.llm_client.client import Client, InternalError, Rejected, UnreadableCall
 
-Body = dict[str, Any]
 Refusal = Rejected | InternalError
 
-PATH = "/chat/completions"
-_BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
 _NAMES_CONTEXT = re.compile(
     r"context[ _](length|size|window)|maximum (model|prompt) length|max_model_len"
     r"|(prompt|input) is too long|token count.{0,40}exceeds|max_new_tokens.{0,5} must be <=",
@@ -26,14 +23,14 @@ _ROUNDS = 2
 
 def budget_of(body: Body) -> int | None:
     """The most tokens that a request allows the reply, or None if it leaves that to the server."""
-    return next((body[name] for name in _BUDGET_FIELDS if name in body), None)
+    return body.get("max_tokens")
 
 
 def with_budget(body: Body, tokens: int | None) -> Body:
     """A copy of a request with another budget for the reply, or with none."""
     if tokens is None:
-        return {name: value for name, value in body.items() if name not in _BUDGET_FIELDS}
-    return body | {name: tokens for name in _BUDGET_FIELDS if name in body}
+        return {name: value for name, value in body.items() if name != "max_tokens"}
+    return body | {"max_tokens": tokens}
 
 
 def with_prompt(body: Body, text: str) -> Body:
@@ -45,7 +42,7 @@ def with_prompt(body: Body, text: str) -> Body:
 async def refusal_of(client: Client, body: Body) -> Refusal | UnreadableCall | None:
     """Send a control, and return the server's refusal, or None. An outage is a `PolicyError`."""
     try:
-        await client.choice(PATH, body, final=(InternalError,))
+        await client.chat(body, final=(InternalError,))
     except (Rejected, InternalError, UnreadableCall) as refusal:
         return refusal
     return None

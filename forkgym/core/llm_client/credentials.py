@@ -1,18 +1,22 @@
-"""Which server is sent which key. What is set up for OpenAI's library reaches no other server."""
+"""Which server is sent which key. What is set up for a maker's SDK reaches no other server."""
 
+import importlib
 import os
-from typing import Any
-from urllib.parse import urlsplit
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-import openai
+from forkgym.core.errors import UsageError, require
+from forkgym.core.llm_client.makers import ANTHROPIC, OPENAI, Maker
+from forkgym.core.llm_client.settings import ServerSettings
 
-from forkgym.core.errors import UsageError
+if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
+    from openai import AsyncOpenAI
 
-_OPENAI_HOST = "api.openai.com"
-_OPENAI_KEY = "OPENAI_API_KEY"
 _PLAIN_HEADERS = {
     "accept",
     "accept-encoding",
+    "anthropic-version",
     "authorization",
     "connection",
     "content-length",
@@ -22,23 +26,40 @@ _PLAIN_HEADERS = {
 }
 
 
-class Credentials:
-    """The key for one server, and a client of OpenAI's library that sends it nothing else.
+def load_sdk(maker: Maker) -> ModuleType:
+    """Import a maker's SDK. Both have the same classes for errors and for the HTTP client."""
+    if maker is ANTHROPIC:
+        require("anthropic", "The anthropic backend", "anthropic")
+        return importlib.import_module("anthropic")
+    return importlib.import_module("openai")
 
-    The library adds headers from `OPENAI_ORG_ID`, `OPENAI_PROJECT_ID` and `OPENAI_CUSTOM_HEADERS`.
-    Like `OPENAI_API_KEY`, they belong to OpenAI's host or, if no address is given, to the server
-    that `OPENAI_BASE_URL` names.
+
+class Credentials:
+    """The key and the headers for one server, and an SDK's client that sends it nothing else.
+
+    An SDK adds headers from variables such as `OPENAI_ORG_ID` and `ANTHROPIC_CUSTOM_HEADERS`. Like
+    the maker's key, they belong to the maker's host or, if no address is given, to the server that
+    `OPENAI_BASE_URL` or `ANTHROPIC_BASE_URL` names.
     """
 
-    def __init__(self, base_url: str | None, api_key_env: str | None) -> None:
+    def __init__(
+        self, base_url: str | None, settings: ServerSettings, maker: Maker = OPENAI
+    ) -> None:
         self._base_url = base_url
-        self._gets_openai_variables = base_url is None or _is_openai(base_url)
-        self._variable = api_key_env
-        if api_key_env is None and self._gets_openai_variables:
-            self._variable = _OPENAI_KEY
-        self.key = os.environ.get(self._variable, "").strip() if self._variable else ""
-        if not (self.key.isascii() and self.key.isprintable()):
-            raise UsageError(f"${self._variable} holds signs that no key has.")
+        self._maker = maker
+        self._gets_makers_variables = base_url is None or maker.runs(base_url)
+        self._variable = settings.api_key_env
+        if self._variable is None and self._gets_makers_variables:
+            self._variable = maker.key_variable
+        self.key = _read(self._variable) if self._variable else ""
+        self.secrets = [self.key]
+        """The values that no message may repeat."""
+        self._headers = dict(settings.headers)
+        for header, variable in settings.headers_env.items():
+            if not (value := _read(variable)):
+                raise UsageError(f"${variable} must hold the value of the header {header}.")
+            self._headers[header] = value
+            self.secrets += [value, value.split()[-1]]  # also without a scheme, such as `Bearer`
 
     @property
     def advice(self) -> str:
@@ -46,40 +67,44 @@ class Credentials:
         if self._variable:
             return f"Put its key in ${self._variable}."
         return (
-            f"It was sent no key, since ${_OPENAI_KEY} goes only to OpenAI. Name the variable that "
-            "holds its key, as in server.api_key_env=MY_KEY, or with api_key_env in the table of a "
-            "judge or a user."
+            f"It was sent no key, since ${self._maker.key_variable} goes only to "
+            f"{self._maker.name}. Name the variable that holds its key, as in "
+            "server.api_key_env=MY_KEY, or with api_key_env in the table of a judge or a user."
         )
 
-    def connect(self) -> openai.AsyncOpenAI:
-        """Make the library's client. It has no retries, which would escape the rate limit."""
+    def connect(self) -> "AsyncOpenAI | AsyncAnthropic":
+        """Make the SDK's client. It has no retries, which would escape the rate limit."""
+        # Without any key, Anthropic's SDK would look for one in the user's files.
         key = self.key or "none"
 
-        async def drop_openai_headers(request: Any) -> None:  # also called for each redirect
+        async def set_headers(request: Any) -> None:  # also called for each redirect
             home = api.base_url
             is_home = (request.url.scheme, request.url.netloc) == (home.scheme, home.netloc)
-            if not (is_home and self._gets_openai_variables):
-                # `Authorization` holds only `key`, and httpx drops it on leaving the server.
+            if not (is_home and self._gets_makers_variables):
+                # `Authorization` holds only this server's key, and httpx drops it on leaving.
                 for name in request.headers.keys() - _PLAIN_HEADERS:
                     del request.headers[name]
+            if is_home:
+                request.headers.update(self._headers)
 
-        # As a header too, or one in OPENAI_CUSTOM_HEADERS would take the key's place.
-        headers = {} if self._gets_openai_variables else {"Authorization": f"Bearer {key}"}
-        api = openai.AsyncOpenAI(
+        # As a header too, or one among the SDK's custom headers would take the key's place.
+        headers = {} if self._gets_makers_variables else {"Authorization": f"Bearer {key}"}
+        sdk = load_sdk(self._maker)
+        client_class = sdk.AsyncAnthropic if self._maker is ANTHROPIC else sdk.AsyncOpenAI
+        api: AsyncOpenAI | AsyncAnthropic = client_class(
             base_url=self._base_url,
             api_key=key,
             default_headers=headers,
             timeout=None,
             max_retries=0,
-            http_client=openai.DefaultAsyncHttpxClient(
-                event_hooks={"request": [drop_openai_headers]}
-            ),
+            http_client=sdk.DefaultAsyncHttpxClient(event_hooks={"request": [set_headers]}),
         )
         return api
 
 
-def _is_openai(url: str) -> bool:
-    """Whether an address is OpenAI's own, or that of one of its regions, over HTTPS."""
-    parts = urlsplit(url)
-    host = parts.hostname or ""
-    return parts.scheme == "https" and (host == _OPENAI_HOST or host.endswith(f".{_OPENAI_HOST}"))
+def _read(variable: str) -> str:
+    """The value of a variable that goes into a header, or an empty string if it is not set."""
+    value = os.environ.get(variable, "").strip()
+    if not (value.isascii() and value.isprintable()):
+        raise UsageError(f"${variable} holds signs that no key has.")
+    return value

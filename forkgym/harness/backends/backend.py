@@ -10,6 +10,7 @@ from forkgym.agents.scripted import ScriptedPolicy
 from forkgym.agents.token_policy import TokenPolicy
 from forkgym.core.concurrency import Worker, gather, uninterrupted
 from forkgym.core.errors import UsageError, require
+from forkgym.core.llm_client.makers import ChatBackend
 from forkgym.core.model_folders import base_of
 from forkgym.core.protocols import Policy
 from forkgym.engine.settings import Learning
@@ -36,11 +37,11 @@ class Backend(AsyncExitStack):
         # begins to exit meanwhile, it kills the thread inside a C++ destructor, which aborts.
         self.push_async_callback(self.worker.close)
 
-    def client(self, url: str | None = None) -> "Client":
+    def client(self, url: str | None = None, api: ChatBackend = "openai") -> "Client":
         """An HTTP client for the server at `url`, by default the config's `base_url`."""
         from forkgym.core.llm_client.client import Client
 
-        client = Client(url or self.config.base_url, self.config.server)
+        client = Client(url or self.config.base_url, self.config.server, api)
         self.push_async_callback(client.close)
         return client
 
@@ -119,11 +120,7 @@ async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator
             raise UsageError("model must be a name, a folder, a policy or script(task, messages).")
         return
     async with Backend(config) as backend:
-        if config.backend == "openai":
-            from forkgym.agents.chat_policy import ChatPolicy
-
-            yield await ChatPolicy.connect(backend.client(), config.model, config.chat)
-        elif config.backend == "vllm":
+        if config.backend == "vllm":
             require("vllm", "The vllm backend", "transformers", "jinja2")
             sampler = await backend.vllm()
             renderer = await backend.renderer()
@@ -131,7 +128,12 @@ async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator
                 folder, probe = Path(config.model), renderer.template.probe()
                 await sampler.load(lambda member: member.use_trained_adapter(folder, probe))
             yield TokenPolicy(renderer, sampler)
-        else:
+        elif config.backend == "local":
             require("train", "The local backend", "torch", "transformers", "peft")
             renderer = await backend.renderer()
             yield TokenPolicy(renderer, await backend.local(await backend.network(), renderer))
+        else:
+            from forkgym.agents.chat_policy import ChatPolicy
+
+            client = backend.client(api=config.backend)
+            yield await ChatPolicy.connect(client, config.model, config.chat)

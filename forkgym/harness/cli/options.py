@@ -26,7 +26,10 @@ Data = Annotated[
 ]
 Split = Annotated[str | None, option("NAME", "Only the tasks of this split.")]
 Model = Annotated[str | None, option("NAME|DIR", "A model id, a model folder or a run folder.")]
-Backend = Annotated[str | None, option("local|vllm|openai", "What samples the turns.")]
+Backend = Annotated[
+    str | None,
+    option("NAME", "What samples the turns: local, vllm, openai, anthropic or responses."),
+]
 BaseUrl = Annotated[str | None, option("URL", "The server, as in http://localhost:8000/v1.")]
 MaxTurns = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="The most turns in an episode.")

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from forkgym.agents.context import Context
 from forkgym.agents.settings import Chat, Vllm
+from forkgym.core.llm_client.makers import CHAT_BACKENDS, ChatBackend
 from forkgym.core.llm_client.settings import ServerSettings
 from forkgym.core.sampling import Sampling
 from forkgym.core.settings import Settings, check_url
@@ -128,7 +129,7 @@ class RunConfig(Budgets):
     agent_timeout: float = Field(600, gt=0)
     """Seconds for an agent's episode, not counting its waits for the model."""
     model: str = Field(min_length=1)
-    backend: Literal["local", "vllm", "openai"] = "local"
+    backend: Literal["local", "vllm", ChatBackend] = "local"
     base_url: str | None = None
     seed: int = 0
     out: str | None = Field(None, min_length=1)
@@ -194,6 +195,19 @@ class RunConfig(Budgets):
         if self.base_url is not None:
             # Checked here and not as a field, whose complaint would repeat a secret in it.
             check_url(self.base_url, "base_url", "v1")
+        return self
+
+    @model_validator(mode="after")
+    def _chat_fields_have_an_effect(self) -> Self:
+        for name in ("reasoning_effort", "extra_body"):
+            if getattr(self.server, name) and self.backend not in CHAT_BACKENDS:
+                raise ValueError(
+                    f"server.{name} is for a chat endpoint. With the {self.backend} backend, give "
+                    "the chat template its variables in chat.template_args"
+                )
+        for name in self.server.extra_body:
+            if name in Sampling.model_fields:  # or the trees would record another value
+                raise ValueError(f"Give sampling.{name} in place of server.extra_body.{name}")
         return self
 
 
@@ -401,7 +415,7 @@ class TrainConfig(RunConfig):
     @field_validator("backend")
     @classmethod
     def _gives_tokens(cls, backend: str) -> str:
-        if backend == "openai":
+        if backend in CHAT_BACKENDS:
             raise ValueError("a chat endpoint gives no token ids to train on. Use local or vllm")
         return backend
 

@@ -14,6 +14,7 @@ from forkgym.agents.rendering.renderer import Renderer
 from forkgym.agents.rendering.template import Template
 from forkgym.agents.settings import Chat
 from forkgym.core.errors import UsageError, require
+from forkgym.core.llm_client.makers import CHAT_BACKENDS
 from forkgym.core.messages import Message, ToolSchema
 from forkgym.core.redaction import masked
 from forkgym.core.syntax.named import SYNTAXES, syntax_named
@@ -42,7 +43,8 @@ class ChatFormatter:
 
     def __init__(self, run: StoredRun, model: str | None) -> None:
         own = run.config["model"]
-        is_tokenless = run.config["backend"] == "openai" or own == ORACLE or own.startswith(OBJECT)
+        is_hosted = run.config["backend"] in CHAT_BACKENDS
+        is_tokenless = is_hosted or own == ORACLE or own.startswith(OBJECT)
         if not model:
             trust.check_syntax(run.folder / "config.toml", run.config)
         self._chat = Chat() if model else Chat(**run.config["chat"])

@@ -215,6 +215,8 @@ class Branch:
                     "the model's call syntax."
                 )
             return None
+        # A hosted guide needs this back when it is asked for the episode's next reply.
+        turn.message = replace(turn.message, provider_data=reply.provider_data)
         turn.marks[GUIDED] = source
         await self.commit(turn)
         return turn

@@ -56,7 +56,7 @@ async def _endpoint(model: ChatModel, stack: AsyncExitStack) -> Guide:
     from forkgym.agents.chat_policy import ChatPolicy
     from forkgym.core.llm_client.client import Client
 
-    client = Client(model.base_url, model)
+    client = Client(model.base_url, model, model.backend)
     stack.push_async_callback(client.close)
     policy = await ChatPolicy.connect(client, model.model, Chat())
     sampling = Sampling(temperature=model.temperature, max_tokens=model.max_tokens)

@@ -46,6 +46,7 @@ _PACKAGES = (
     "transformers",
     "peft",
     "openai",
+    "anthropic",
     "bfcl-eval",
     "playwright",
 )
@@ -68,9 +69,12 @@ MAY_CHANGE_ON_RESUME = re.compile(
     r"(steps|patience|(time|token)_limit|concurrency|base_url|data|eval_data|checkpoint_every"
     r"|agent_timeout|(warm_start\.)?demonstrations|keep_checkpoints|track|by|max_cost|require"
     r"|max_error_rate|trust|split|(vllm|ray|holdout|search)\..*"
-    r"|validation\.(every|end_on_best)|server\.(?!model|omit).*|compute\.(?!dtype).*|record\.(versions\..*|env_source|tasks_hash)"
+    r"|validation\.(every|end_on_best)|compute\.(?!dtype).*"
+    r"|server\.(?!model|omit|reasoning_effort|extra_body|headers\.).*"
+    r"|record\.(versions\..*|env_source|tasks_hash)"
     r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
-    r"|.*\.(judge|user|endpoint)\.(base_url|api_key_env|timeout|retries|requests_per_minute|.*_price))"
+    r"|.*\.(judge|user|endpoint)\.(base_url|api_key_env|timeout|retries|requests_per_minute"
+    r"|\w+_price|headers_env\..*|prompt_cache))"
 )
 
 

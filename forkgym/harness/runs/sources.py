@@ -15,6 +15,7 @@ from typing import Any
 
 import gymnasium
 
+from forkgym.core.llm_client.makers import CHAT_BACKENDS
 from forkgym.core.model_folders import base_of
 from forkgym.core.task import digest
 from forkgym.envs.registry import registered
@@ -148,9 +149,9 @@ def _add_programs(code: Code, words: list[str]) -> None:
 def _models(config: RunConfig) -> dict[str, str]:
     found: dict[str, str | None] = {}
     names = {"teacher": getattr(config, "teacher", None)}
-    if config.backend == "openai":
+    if maker := CHAT_BACKENDS.get(config.backend):
         if not config.base_url:
-            found["OPENAI_BASE_URL"] = digest(os.environ.get("OPENAI_BASE_URL"))
+            found[maker.url_variable] = digest(os.environ.get(maker.url_variable))
     elif config.model != "oracle" and not config.model.startswith(OBJECT):
         names["model"] = config.model
     for key, name in names.items():
@@ -243,6 +244,7 @@ def _model_change(name: str, before: str) -> str:
         )
     others = {
         "OPENAI_BASE_URL": "the server in $OPENAI_BASE_URL differs",
+        "ANTHROPIC_BASE_URL": "the server in $ANTHROPIC_BASE_URL differs",
         "call syntax": "the call syntax's file differs",
     }
     return others.get(name, f"the {name}'s files differ")
