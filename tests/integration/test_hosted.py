@@ -143,7 +143,8 @@ def test_a_guide_gets_its_signatures_back_after_its_reply_was_written_in_tokens(
     provider = Provider(agrees)
     with serve(provider) as url:
         guide = {"endpoint": {"model": "m", "backend": backend, "base_url": url}}
-        trees, _ = one_step(toy, "run", algo="jump_start", guide=guide)
+        sampling = toy["sampling"] | {"max_tokens": 64}  # for the guide's reasoning
+        trees, _ = one_step(toy, "run", algo="jump_start", guide=guide, sampling=sampling)
     assert provider.verified and not any("guide_error" in tree.meta for tree in trees)
 
 

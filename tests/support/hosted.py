@@ -16,7 +16,7 @@ from openai.types.responses import Response
 from openai.types.responses.response_create_params import ResponseCreateParamsNonStreaming
 
 BACKENDS = ("openai", "anthropic", "responses")
-THOUGHT = "Let me see."
+THOUGHT = "Let me see"
 OWN = "own"
 """How the ids of the provider's calls begin."""
 _ANTHROPIC_FIELDS = MessageCreateParamsNonStreaming.__annotations__.keys()
@@ -102,14 +102,17 @@ class Provider:
 
     def _chat(self, body):
         seen = Seen([tool["function"]["name"] for tool in body.get("tools", ())])
+        ids = []
         for message in body["messages"]:
             known = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
             need(message.keys() <= known, "A message has a strange field.")
             for call in message.get("tool_calls", ()):
+                ids.append(call["id"])
                 signature = call.get("extra_content", {}).get("signature")
                 self._check_call(call["id"], call["function"]["name"], signature)
                 has_thought = message.get("reasoning_content") == THOUGHT
                 need(has_thought or not signature, "The thought must come back.")
+            need(message["role"] != "tool" or message["tool_call_id"] in ids, "It has no call.")
             if message["role"] != "assistant":
                 kind = seen.results if message["role"] == "tool" else seen.texts
                 kind.append(message["content"])
