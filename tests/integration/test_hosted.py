@@ -408,7 +408,7 @@ def test_a_server_that_takes_no_reasoning_back_is_sent_none(caplog):
     def answer(path, body):
         if any("reasoning_content" in message for message in body["messages"]):
             refusals.append(body)
-            return 400, "Property 'reasoning_content' is unsupported."
+            return 400, "Bitte ohne reasoning_content."
         if len(body["messages"]) > 6:
             return chat("3")
         return chat(tool_calls=[{"id": "c", "function": {"name": "roll"}}], reasoning_content="hm")

@@ -21,7 +21,7 @@ _EFFORT_FIELDS = ("reasoning_effort", "reasoning", "thinking", "output_config")
 """Where the three APIs take `reasoning_effort`."""
 _REJECTS = re.compile(
     r"unsupported|not support|unknown|unrecogni[sz]ed|unexpected|not (permitted|allowed)|extra"
-    r"|cannot both|deprecated|please remove",
+    r"|cannot both|deprecated",
     re.I,
 )
 _RENAMED = "max_completion_tokens"
@@ -75,9 +75,9 @@ class Quirks:
 
 def refused_reasoning(sent: Body, complaint: str) -> list[str]:
     """The fields that a request gave back with earlier replies, and that a complaint rejects."""
-    if not _REJECTS.search(complaint):
-        return []
     given = {key for message in sent.get("messages", ()) for key in message}
+    if not _REJECTS.search(complaint):
+        given.discard("reasoning")  # a plain word, which a complaint about length may have too
     return [key for key in RETURNED_FIELDS if key in given and _names(complaint, key)]
 
 
