@@ -1,4 +1,4 @@
-"""What both agents know: the tools' facts, the prompt, and the reward. It needs no forkgym."""
+"""What all the agents know: the tools' facts, the prompt, and the reward. It needs no forkgym."""
 
 import json
 

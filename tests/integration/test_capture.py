@@ -21,18 +21,13 @@ from forkgym.core.errors import PolicyError
 from forkgym.envs import Directory, read_tasks
 from forkgym.harness.rollout.capture.server import Endpoint
 from tests.support import kit
+from tests.support.captured import ROWS, SKILL, echo, evaluate, train, user
 from tests.support.faulty_server import serve
 from tests.support.stored_runs import assert_no_credit
 
 EXAMPLES = kit.ROOT / "examples/agents"
 COMPANY = list(Directory(train_tasks=6, test_tasks=3).load_tasks())
-ROWS = [{"id": number, "n": number} for number in range(8)]
-SKILL = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 TOOL = {"type": "function", "function": {"name": "read_skill", "parameters": SKILL}}
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def asker(base_url):
@@ -43,22 +38,6 @@ def asker(base_url):
         return reply.choices[0].message
 
     return ask
-
-
-def echo(task, messages):
-    return f"<{messages[-1].content}>"
-
-
-def evaluate(agent, model=echo, data=ROWS[:1], **settings):
-    summary = forkgym.evaluate(agent=agent, model=model, data=data, quiet=True, **settings)
-    return summary, [e for tree in forkgym.read_trees(summary["out"]) for e in tree.episodes()]
-
-
-def train(toy, agent, out="run", **settings):
-    usual = {k: v for k, v in toy.items() if k not in ("env", "max_turns")}
-    usual |= {"steps": 1, "tasks_per_step": 2, "validation": {"tasks": 0}, "data": ROWS}
-    summary = forkgym.train(agent=agent, out=out, **usual | settings)
-    return summary, list(forkgym.read_trees(out)), read_tasks(f"{out}/metrics.jsonl")
 
 
 def test_a_finished_episodes_server_is_freed(monkeypatch):
@@ -89,12 +68,13 @@ def test_a_function_reaches_its_endpoint_past_a_proxy(monkeypatch):
         assert evaluate(agent)[0]["mean_reward"] == 1
 
 
-COMMAND = [sys.executable, str(EXAMPLES / "plain.py")]
+FUNCTIONS = [
+    f"{EXAMPLES}/{name}.py:agent" for name in ("sdk", "plain", "messages_api", "responses_api")
+]
+COMMANDS = [[sys.executable, f"{EXAMPLES}/{name}.py"] for name in ("plain", "messages_api")]
 
 
-@pytest.mark.parametrize(
-    "agent", [f"{EXAMPLES}/sdk.py:agent", f"{EXAMPLES}/plain.py:agent", COMMAND]
-)
+@pytest.mark.parametrize("agent", FUNCTIONS + COMMANDS)
 def test_the_examples_solve_their_tasks_with_the_oracles_replies(agent):
     summary, episodes = evaluate(agent, Directory.oracle, COMPANY, split="test")
     assert (summary["success_rate"], summary["errors"], summary["tool_calls"]) == (1, 0, 5)
@@ -273,8 +253,9 @@ async def misbehaving(task, base_url):
         case "blocks":
             while True:
                 time.sleep(0.01)
-        case "responses":
-            await openai.AsyncOpenAI(base_url=base_url, api_key="k").responses.create(input="a")
+        case "embeddings":
+            client = openai.AsyncOpenAI(base_url=base_url, api_key="k")
+            await client.embeddings.create(model="m", input="a")
         case "image" | "outage":
             part = {"type": "image_url", "image_url": {"url": "data:,"}}
             with pytest.raises(openai.BadRequestError):  # and so it is swallowed
@@ -288,7 +269,7 @@ FAULTS = {
     "exits": "SystemExit(3)",
     "waits": "agent_timeout",
     "blocks": "agent_timeout",
-    "responses": "not /responses",
+    "embeddings": "not /embeddings",
     "image": "only text is supported",
     "outage": "the server is down",
     "nan": "finite number",
@@ -315,7 +296,7 @@ def test_an_agent_that_fails_loses_one_episode_and_leaves_nothing():
     summary, episodes = evaluate(
         misbehaving, script, [{"fault": f} for f in FAULTS], agent_timeout=5
     )
-    errors = ("silent", "responses", "image", "outage")
+    errors = ("silent", "embeddings", "image", "outage")
     for (fault, complaint), episode in zip(FAULTS.items(), episodes, strict=True):
         found = episode.last.error if fault in errors else episode.crash
         assert complaint in found if complaint else episode.success

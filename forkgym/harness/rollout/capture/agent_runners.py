@@ -18,6 +18,7 @@ from forkgym.core.crashes import causes_of, error_for
 from forkgym.core.errors import CrashError, EnvError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.task import Task
+from forkgym.harness.rollout.capture.server import ANTHROPIC_PATH
 from forkgym.harness.rollout.capture.wrong_endpoint import only_own_endpoint
 
 _GRACE_SECONDS = 2.0
@@ -40,6 +41,20 @@ def _proxy_exemption() -> dict[str, str]:
     if "*" not in hosts and "127.0.0.1" not in hosts:
         hosts.append("127.0.0.1")
     return dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts))
+
+
+def _sdk_variables(base_url: str) -> dict[str, str]:
+    """The variables that send OpenAI's and Anthropic's SDKs to an episode's endpoint.
+
+    An SDK does not start without a key. The user's own keys stay, since a judge may need them.
+    """
+    variables = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), base_url)
+    variables["ANTHROPIC_BASE_URL"] = base_url + ANTHROPIC_PATH
+    if not os.getenv("OPENAI_API_KEY"):
+        variables["OPENAI_API_KEY"] = "none"
+    if not (os.getenv("ANTHROPIC_API_KEY") or os.getenv("ANTHROPIC_AUTH_TOKEN")):
+        variables["ANTHROPIC_API_KEY"] = "none"
+    return variables
 
 
 @dataclass
@@ -119,9 +134,7 @@ class Command:
             raise UsageError(f"agent: there is no program {program!r} to run. {hint}")
 
     async def __call__(self, task: Task, base_url: str) -> Any:
-        variables = os.environ | _proxy_exemption()
-        variables |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), base_url)
-        variables["OPENAI_API_KEY"] = os.getenv("OPENAI_API_KEY") or "none"
+        variables = os.environ | _proxy_exemption() | _sdk_variables(base_url)
         words = [word.replace("{base_url}", base_url) for word in self.words]
         output = _Output()
         try:

@@ -19,11 +19,12 @@ from forkgym.core.sampling import Request
 from forkgym.core.task import Task, derive_seed, digest
 from forkgym.core.tree import UNFINISHED, Turn, offered
 from forkgym.harness.config.schema import Budgets
-from forkgym.harness.rollout.capture.openai_format import ChatRequest, Choice, completion
+from forkgym.harness.rollout.capture.model_call import BadRequest, ModelCall, Reply
 
 log = logging.getLogger(__name__)
 
 _SAMPLING = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
+_TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "reasoning", "thinking", "effort")
 
 
 class BudgetSpent(Exception):
@@ -53,8 +54,8 @@ class Recording:
         # when the calls before it have ended.
         self._order = asyncio.Lock() if budgets.max_episode_tokens else contextlib.nullcontext()
 
-    async def answer(self, ask: ChatRequest) -> dict[str, object]:
-        """Sample the replies to one request, and return the response's body."""
+    async def answer(self, ask: ModelCall) -> list[Reply]:
+        """Sample the replies to one call."""
         messages = ask.conversation()
         self._warn(ask)
         marks = [*itertools.accumulate(messages, _marked, initial="")]
@@ -63,19 +64,30 @@ class Recording:
         if end:  # equal replies may differ in their reasoning
             alike = self._replies[marks[end]]
             follows = alike.get(messages[end - 1].reasoning) or next(iter(alike.values()))
+        if ask.is_prefilled:
+            self._check_prefill(follows if end == len(messages) else None)
         calls = []
-        for _ in range(ask.n):
+        for _ in range(ask.samples):
             # A call is seeded by its content, so the timing of concurrent calls changes no draw.
             key = digest(marks[-1], ask.offered())
             self._asked[key] += 1
             seed = derive_seed(self._seed, key, self._asked[key])
             calls.append(self._call(ask, messages[end:], follows, marks[-1], seed))
-        answers = await gather(calls)
-        return completion(ask, answers, digest(seed))
+        return await gather(calls)
+
+    def _check_prefill(self, prefilled: Turn | None) -> None:
+        """Refuse to continue a reply. After one that the model finished, a new reply just follows.
+
+        `prefilled` is the turn that sampled the reply, or None if the agent wrote the reply.
+        """
+        if prefilled is None:
+            raise BadRequest("the last message is the assistant's, and a prefill is not supported")
+        if UNFINISHED in prefilled.marks:  # the model ran on too long, so this must be scored
+            raise self._refused("turn_tokens")
 
     async def _call(
-        self, ask: ChatRequest, new: Sequence[Message], follows: Turn | None, mark: str, seed: int
-    ) -> tuple[Turn, Choice]:
+        self, ask: ModelCall, new: Sequence[Message], follows: Turn | None, mark: str, seed: int
+    ) -> Reply:
         budgets = self._budgets
         if self._abandoned > budgets.max_turns:
             raise EnvError("The agent keeps giving up on its calls. Raise its client's timeout.")
@@ -91,7 +103,7 @@ class Recording:
                 if room <= 0:
                     raise self._refused("episode_tokens")
             own = {
-                "max_tokens": min(room, ask.limit or room),
+                "max_tokens": min(room, ask.max_tokens or room),
                 "stop": tuple(dict.fromkeys(budgets.sampling.stop + ask.stop)),
             }
             request = Request(
@@ -114,19 +126,19 @@ class Recording:
             if turn.message is None:
                 raise self._refused("context")
             self._turns[place] = turn
-        choice = Choice.of(turn, ask, seed)
-        turn.kind, turn.message = "captured", choice.message
+        reply = Reply.of(turn, ask, seed)
+        turn.kind, turn.message = "captured", reply.message
         if turn.truncated:
             turn.truncated, turn.marks[UNFINISHED] = False, True
         if turn.reason == "turn_tokens" and own["max_tokens"] != most:
             # Reaching the limit that the agent itself set does not count as truncation.
-            turn.reason = "episode_tokens" if own["max_tokens"] != ask.limit else None
-        if choice.is_verbatim:
-            alike = self._replies.setdefault(_marked(mark, choice.message), {})
-            alike.setdefault(choice.message.reasoning, turn)
+            turn.reason = "episode_tokens" if own["max_tokens"] != ask.max_tokens else None
+        if reply.is_verbatim:
+            alike = self._replies.setdefault(_marked(mark, reply.message), {})
+            alike.setdefault(reply.message.reasoning, turn)
         if self.refusal == "context":
             self.refusal = None
-        return turn, choice
+        return reply
 
     def turns(self) -> list[Turn]:
         """The recorded turns, linked into an episode. The caller marks how the last one ends."""
@@ -153,19 +165,24 @@ class Recording:
             self.refusal = budget
         return BudgetSpent(budget)
 
-    def _warn(self, ask: ChatRequest) -> None:
+    def _warn(self, ask: ModelCall) -> None:
         sampling, notes = self._budgets.sampling, {}
         for name in _SAMPLING:
             own = getattr(sampling, name, 0)
-            if getattr(ask, name, None) not in (None, own):
+            if ask.other_fields.get(name) not in (None, own):
                 notes[name] = f"The agent's {name} is not used: the run samples with {own}."
-        if getattr(ask, "chat_template_kwargs", None):
-            notes["template"] = (
-                "The agent's chat_template_kwargs are not used: set chat.template_args."
+        for name in filter(ask.other_fields.get, _TEMPLATE_FIELDS):
+            notes[name] = f"The agent's {name} does not steer the model: set chat.template_args."
+        if ask.other_fields.get("context_management") or (
+            ask.other_fields.get("truncation") == "auto"
+        ):
+            notes["shortening"] = (
+                "The agent's context_management or truncation is not used: the model is shown the "
+                "whole conversation, and a call that does not fit is refused."
             )
         if any(ask.demands()):
             notes["demands"] = (
-                "The agent's response_format or tool_choice is put into the prompt, and is not "
+                "The agent's answer format or tool_choice is put into the prompt, and is not "
                 "enforced. A reply that breaks it should get a low reward."
             )
         for name in notes.keys() - self._warned:
