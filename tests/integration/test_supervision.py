@@ -152,18 +152,15 @@ def test_an_epoch_shows_each_demonstration_once_and_a_changed_file_is_another_ru
 @pytest.mark.parametrize(
     ("row", "complaint"),
     [
-        ({"conversations": []}, "line 2: a chat needs `messages`.*conversations"),
+        ({"dialogue": []}, "line 2: a chat needs `messages`.*dialogue"),
         ({"messages": [ASK]}, "line 2: it has no assistant's message"),
         ({"messages": [YES]}, "weight of 0"),
         ({"prompt": "", "completion": "yes."}, "follows no prompt"),
         ({"messages": [ASK, {"role": "assistant", "value": "x"}]}, "It has: role, value"),
-        (
-            {"messages": [ASK, YES | {"function_call": {"name": "f"}}]},
-            "`function_call` is not read",
-        ),
+        ({"messages": [ASK, YES | {"refusal": "No."}]}, "`refusal` cannot be learnt"),
         ({"prompt": "Is it?", "completion": " "}, "is empty"),
         ({"messages": [ASK, YES | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "broken"),
-        ({"messages": [ASK, {"role": "gpt", "content": "x"}]}, "role must be"),
+        ({"messages": [ASK, {"role": "critic", "content": "x"}]}, "role must be"),
         ({"messages": ["Is it?", "yes."]}, "list of objects"),
         ({"messages": [ASK, YES | {"weight": 0.5}]}, "0 or 1"),
         ({"messages": [ASK | {"content": [{"type": "image"}]}, YES]}, "other than text"),

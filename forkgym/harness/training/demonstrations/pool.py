@@ -23,7 +23,7 @@ from forkgym.harness.config.schema import NO_ENV, TrainConfig
 from forkgym.harness.metrics.attempts import drop_later_attempts
 from forkgym.harness.rollout.rollouts import Rollouts
 from forkgym.harness.tasksets.taskset import TaskSet, drawn_at
-from forkgym.harness.training.demonstrations.chat_files import read_chat, read_chats
+from forkgym.harness.training.demonstrations.chat_files import read_chats
 from forkgym.harness.training.demonstrations.held_out import HeldOutTasks, plays_held_out_tasks
 from forkgym.harness.training.demonstrations.retokenize import UnusableError, as_sampled
 
@@ -155,11 +155,7 @@ class Demonstrations:
         # With an environment, `columns` is for its data.
         columns = self._config.columns if self._config.env == NO_ENV else {}
         left_out = 0
-        for row in read_chats(source, columns):
-            arguments = row.get("chat_template_kwargs")
-            if arguments and arguments != self._config.chat.template_args:
-                raise UsageError(f"{row.origin} is for chat.template_args = {arguments}. Set that.")
-            tree = read_chat(row)
+        for row, tree in read_chats(source, columns, self._config.chat.template_args):
             if self._held_out.are_posed_in(tree):
                 left_out += 1
             else:
