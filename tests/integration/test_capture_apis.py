@@ -37,6 +37,14 @@ def gpt(base_url):
     )
 
 
+def sdk_config(base_url):
+    """The Agents SDK's default mode, which is the Responses API, without its uploads of traces."""
+    http = openai.DefaultAsyncHttpxClient(verify=NO_CERTIFICATES)
+    client = openai.AsyncOpenAI(base_url=base_url, api_key="none", http_client=http)
+    provider = agents.OpenAIProvider(openai_client=client)
+    return agents.RunConfig(model_provider=provider, tracing_disabled=True)
+
+
 def messages(base_url, *said, stream=False, **options):
     options = {"model": "m", "max_tokens": 99, "messages": said} | options
     with claude(base_url) as client:
@@ -127,6 +135,21 @@ def on_responses(task, base_url):
     return reward(json.loads(call.arguments), last.output_text)
 
 
+async def on_agents_sdk(task, base_url):
+    calls = []
+
+    async def read_skill(context, arguments):
+        calls.append(json.loads(arguments))
+        return "#" * 200
+
+    lead = agents.Agent("lead", tools=[agents.FunctionTool("read_skill", "", SKILL, read_skill)])
+    try:
+        run = await agents.Runner.run(lead, "Go", max_turns=2, run_config=sdk_config(base_url))
+    except (agents.MaxTurnsExceeded, agents.ModelBehaviorError):
+        return 0
+    return reward(calls[0] if calls else None, run.final_output)
+
+
 def test_the_three_apis_sample_and_train_the_same_tokens(toy):
     found = []
     for agent in (on_chat, on_messages, on_responses):
@@ -139,11 +162,22 @@ def test_the_three_apis_sample_and_train_the_same_tokens(toy):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("agent", [on_messages, on_responses])
+@pytest.mark.parametrize("agent", [on_messages, on_responses, on_agents_sdk])
 def test_training_raises_the_reward(toy, agent):
     rows = [{"n": number} for number in range(320)]
     summary = train(toy, agent, steps=12, data=rows, validation={"tasks": 32, "every": 0})[0]
     assert summary["eval_after"]["mean_reward"] > summary["eval_before"]["mean_reward"] + 0.4
+
+
+@pytest.mark.parametrize("agent", [on_chat, on_messages, on_responses])
+def test_an_argument_that_no_client_can_encode_is_no_error(agent):
+    def script(task, seen):
+        if seen[-1].role == "tool":
+            return "yes."
+        return r'read_skill("\ud800")' if task["n"] else 'read_skill("a")'
+
+    summary, _ = evaluate(agent, script, ROWS[:2])
+    assert (summary["errors"], summary["mean_reward"]) == (0, 0.5)
 
 
 # Anthropic's Messages API.
@@ -364,12 +398,6 @@ def test_the_options_of_responses(caplog):
     assert shown(named)[0] == ("system", "Call the tool read_skill.")
     assert '"required": ["name"]' in parsed.seen()[0].content
     assert "temperature is not used" in caplog.text and "truncation is not used" in caplog.text
-
-
-def sdk_config(base_url):
-    client = openai.AsyncOpenAI(base_url=base_url, api_key="none")
-    provider = agents.OpenAIProvider(openai_client=client)
-    return agents.RunConfig(model_provider=provider, tracing_disabled=True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

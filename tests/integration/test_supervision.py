@@ -409,6 +409,19 @@ def test_a_table_teaches_what_the_same_chats_do(tiny, caplog):
     assert "2 rows of" in caplog.text
 
 
+def test_a_sharegpt_chat_teaches_the_tokens_that_openais_form_does(tiny):
+    values = [
+        ("human", "Is it?"),
+        ("function_call", json.dumps({"name": "probe_tool", "arguments": {"probe_key": 'é "x"'}})),
+        ("observation", CHAT[3]["content"]),
+        ("gpt", CHAT[4]["content"]),
+    ]
+    row = {"system": "Be brief.", "tools": json.dumps([TOOL["function"]])}
+    row["conversations"] = [{"from": role, "value": value} for role, value in values]
+    taught = learnt(tiny, chats(row, name="sharegpt.jsonl"))
+    assert len(taught) == 2 and taught == learnt(tiny, chats({"messages": CHAT, "tools": [TOOL]}))
+
+
 @pytest.mark.parametrize("flag", [{"loss": False}, {"loss_mask": 0}, {"step_loss_mask": 0}])
 def test_another_trainers_flag_leaves_a_reply_out(flag):
     wrong = {"role": "assistant", "content": "No!"} | flag

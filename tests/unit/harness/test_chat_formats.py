@@ -224,7 +224,7 @@ def test_a_completion_that_is_json_stays_text():
 
 def test_flags_leave_out_rows_and_replies(caplog):
     chat = {"messages": [ASK, YES]}
-    flags = [{"weight": 0}, {"sample_weight": "0.0"}, {"kto_tag": False}, {"label": 0.0}]
+    flags = [{"weight": 0}, {"sample_weight": "0E+00"}, {"kto_tag": False}, {"label": 0.0}]
     assert len(read(*(chat | flag for flag in flags), chat | {"weight": 1, "mask": "User"})) == 1
     assert "4 rows of" in caplog.text
     no = [turn("human", "Is it?"), turn("gpt", "No!", loss=False)]
@@ -266,6 +266,7 @@ def replying(reply, **columns):
             {"messages": [says("user", [RESULTS[0] | {"content": [{"type": "image"}]}]), YES]},
             "image",
         ),
+        ({"conversations": [turn("system", "A"), turn("human", None), YES]}, "has no text"),
         ({"messages": "[{"}, "messages are not valid JSON"),
         (replying(YES | {"loss_scale": 2}), "loss_scale must be 0 or 1"),
         (replying(YES | {"train_detail": [{"train": False}]}), "`train_detail` is not supported"),

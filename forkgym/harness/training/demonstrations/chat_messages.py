@@ -94,6 +94,8 @@ def _check_keys(given: Given) -> None:
             "a message needs `role` and `content`, or `from` and `value`. "
             f"It has: {', '.join(given)}"
         )
+    if given["role"] == "user" and given.get("content") is None:
+        raise ValueError("a user's message has no text")
     parts = given["content"] if isinstance(given.get("content"), list) else ()
     if not all(isinstance(part, dict) for part in parts):
         raise ValueError("a message's content must be text, or a list of parts with a `type`")
@@ -136,7 +138,7 @@ def _messages(given: Given) -> list[Message]:
 def _text(content: object) -> object:
     if isinstance(content, list):
         if not all(isinstance(part.get("text"), str) for part in content):
-            raise ValueError("a message holds something other than text")
+            raise ValueError("a part of a message has no `text`")
         return "".join(part["text"] for part in content)
     is_number = isinstance(content, int | float) and not isinstance(content, bool)
     return getattr(content, "text", str(content)) if is_number else content  # as the file spells it

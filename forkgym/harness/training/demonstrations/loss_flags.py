@@ -68,6 +68,10 @@ def _flag(holder: Mapping[str, Any], key: str, owner: str) -> bool | None:
 def _as_bool(value: object) -> bool | None:
     """Read true, false, 0 or 1, also as a table's cell spells them. Anything else is None."""
     text = str(value).strip().lower()
-    if text in ("true", "1", "1.0"):
-        return True
-    return False if text in ("false", "0", "0.0") else None
+    if text in ("true", "false"):
+        return text == "true"
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return bool(number) if number in (0, 1) else None
