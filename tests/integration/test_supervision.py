@@ -149,18 +149,15 @@ def test_an_epoch_shows_each_demonstration_once_and_a_changed_file_is_another_ru
 @pytest.mark.parametrize(
     ("row", "complaint"),
     [
-        ({"conversations": []}, "line 2: a chat needs `messages`.*conversations"),
+        ({"dialogue": []}, "line 2: a chat needs `messages`.*dialogue"),
         ({"messages": [ASK]}, "line 2: it has no assistant's message"),
         ({"messages": [YES]}, "weight of 0"),
         ({"prompt": "", "completion": "yes."}, "follows no prompt"),
         ({"messages": [ASK, {"role": "assistant", "value": "x"}]}, "It has: role, value"),
-        (
-            {"messages": [ASK, YES | {"function_call": {"name": "f"}}]},
-            "`function_call` is not read",
-        ),
+        ({"messages": [ASK, YES | {"refusal": "No."}]}, "`refusal` cannot be learnt"),
         ({"prompt": "Is it?", "completion": " "}, "is empty"),
         ({"messages": [ASK, YES | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "broken"),
-        ({"messages": [ASK, {"role": "gpt", "content": "x"}]}, "role must be"),
+        ({"messages": [ASK, {"role": "critic", "content": "x"}]}, "role must be"),
         ({"messages": ["Is it?", "yes."]}, "list of objects"),
         ({"messages": [ASK, YES | {"weight": 0.5}]}, "0 or 1"),
         ({"messages": [ASK | {"content": [{"type": "image"}]}, YES]}, "other than text"),
@@ -407,6 +404,19 @@ def test_a_table_teaches_what_the_same_chats_do(tiny, caplog):
     same = chats({"messages": [CHAT[0] | {"role": "developer"}, ASK, YES]})
     assert learnt(tiny, "chats.csv", columns={"prompt": "question"}) == learnt(tiny, same)
     assert "2 rows of" in caplog.text
+
+
+def test_a_sharegpt_chat_teaches_the_tokens_that_openais_form_does(tiny):
+    values = [
+        ("human", "Is it?"),
+        ("function_call", json.dumps({"name": "probe_tool", "arguments": {"probe_key": 'é "x"'}})),
+        ("observation", CHAT[3]["content"]),
+        ("gpt", CHAT[4]["content"]),
+    ]
+    row = {"system": "Be brief.", "tools": json.dumps([TOOL["function"]])}
+    row["conversations"] = [{"from": role, "value": value} for role, value in values]
+    taught = learnt(tiny, chats(row, name="sharegpt.jsonl"))
+    assert len(taught) == 2 and taught == learnt(tiny, chats({"messages": CHAT, "tools": [TOOL]}))
 
 
 @pytest.mark.parametrize("flag", [{"loss": False}, {"loss_mask": 0}, {"step_loss_mask": 0}])
