@@ -21,6 +21,11 @@ install: .venv/.installed
 	.venv-vllm/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec triton
 	touch $@
 
+# vLLM imports torchvision for a multimodal model, even to serve only text. It is kept apart, since
+# beside a torch for CPUs it imports only with the help of tests/support/vllm_site.
+.venv-vllm/vision: | .venv-vllm/.installed
+	.venv-vllm/bin/pip install --quiet --no-deps --target $@ torchvision==0.28.0
+
 # Other frameworks, whose requirements clash with those of the main environment.
 .venv-peers/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-peers
@@ -55,7 +60,7 @@ test-gpu: install
 test-peers: .venv-peers/.installed
 	.venv-peers/bin/pytest -m peers --confcutdir tests/peers tests/peers
 
-test-vllm: install .venv-vllm/.installed
+test-vllm: install .venv-vllm/.installed .venv-vllm/vision
 	$(BIN)/pytest -m vllm
 
 # These compile for minutes, and ScienceWorld needs Java, so routine CI leaves them out.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from forkgym.core.errors import describe
 from forkgym.core.tree import Turn
 from forkgym.engine.attention import Plan, UnsupportedError
 from forkgym.engine.model_runner import ModelRunner
-from forkgym.engine.packing import Pack, PlainPacking, SharedPacking, numbered
+from forkgym.engine.packing import PlainPacking, SharedPacking, numbered
 from forkgym.engine.traversal import Read, Traversal
 from forkgym.engine.trie import Trie
 
@@ -25,37 +26,58 @@ def obstacle(network: ModelRunner, read: Read) -> str | None:
 
     `read` gives the log-probabilities of a pack. The probe leaves no gradient behind.
     """
-    # A short probe cannot see what only starts at long range, so the config is read too.
-    kinds = set(getattr(network.config, "layer_types", None) or ())
-    if other := sorted(kinds - {"full_attention", "sliding_attention"}):
-        return f"it has {other[0]} layers"
-
     trie = Trie(numbered(Turn(context_ids=[3, 4, 5], action_ids=ids) for ids in _ACTIONS))
     plain, packed = torch.zeros(2, 1, sum(map(len, _ACTIONS)), device=network.device)
     Traversal(PlainPacking(trie, _BUDGET), [network], read).forward(plain)
-    windows: dict[int, int | None] = {}
-
-    def score(pack: Pack, plan: Plan) -> Tensor:
-        scores = read(pack, plan)
-        if plan.calls > len(plan.windows):
-            raise UnsupportedError("a layer attends more than once")
-        windows.update(plan.windows)
-        return scores
-
-    traversal = Traversal(SharedPacking(trie, _BUDGET), [network], score)
+    traversal = Traversal(SharedPacking(trie, _BUDGET), [network], read)
     try:
+        if found := structural_obstacle(network):
+            return found
         traversal.forward(packed)
         if network.flex and network.device.type not in _FORWARD_ONLY:
             _try_backward(network, traversal, torch.zeros_like(packed))
     except Exception as error:  # a model that is built differently can fail in any way
-        return describe(error).removeprefix("UnsupportedError: ")
-    if len(windows) != network.config.num_hidden_layers:
-        return "some of its layers do not use the standard attention interface"
-    if windows != _declared_windows(network.config):
-        return "its layers do not pass on the sliding window that its config has"
+        return describe(error)
     if not (packed - plain).abs().mean() <= tolerance(network.dtype):
         return "a probe gave different log-probabilities when packed"
     return None
+
+
+@torch.no_grad()
+def structural_obstacle(network: ModelRunner) -> str | None:
+    """Return why the way that a model is built rules out a trie, or None if it does not.
+
+    No result of the model is read, so it may be on the meta device, without weights. An error in
+    the model's own code is passed on.
+    """
+    # A short probe cannot see what only starts at long range, so the config is read too.
+    kinds = set(getattr(network.config, "layer_types", None) or ())
+    if other := sorted(kinds - {"full_attention", "sliding_attention"}):
+        return f"it has {other[0]} layers"
+    plan, positions = _DryPlan(network.dtype), np.arange(3)
+    try:
+        with network.trie_attention():
+            network.logits(np.array([[3, 4, 5]]), positions, plan, positions)
+    except UnsupportedError as error:
+        return str(error)
+    if plan.calls > len(plan.windows):
+        return "a layer attends more than once"
+    if len(plan.windows) != network.config.num_hidden_layers:
+        return "some of its layers do not use the standard attention interface"
+    if plan.windows != _declared_windows(network.config):
+        return "its layers do not pass on the sliding window that its config has"
+    return None
+
+
+class _DryPlan(Plan):
+    """A plan that only notes how the layers call it, and computes no attention."""
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        """Return zeros in the shape of the layer's attention."""
+        _, heads, tokens, _ = query.shape
+        return query.new_zeros(1, tokens, heads, value.shape[-1])
 
 
 def tolerance(dtype: torch.dtype) -> float:

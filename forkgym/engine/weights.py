@@ -13,12 +13,13 @@ import peft
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as hf_logging
 
 from forkgym.core.errors import UsageError
 from forkgym.core.garbage import watch_model
 from forkgym.core.model_folders import base_of, loading
+from forkgym.engine.adapters import TextPartAdapter, add_lora, is_text_part, load_lora, read_adapter
+from forkgym.engine.architecture import NO_FOREIGN_CODE, auto_class, read_config, train_all_text_weights
 from forkgym.engine.descent import Descent
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.linear import fuse_lora
@@ -28,50 +29,46 @@ from forkgym.engine.settings import Compute, Learning
 _OPTIMIZER = "optimizer.safetensors"
 _SHARD = "optimizer-{}-of-{}.safetensors"
 _CRITIC = "critic.safetensors"
+_ADAMS_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 def load_model(name: str, compute: Compute, learning: Learning | None = None, seed: int = 0) -> Any:
     """Load a model, or an adapter on its base model, onto the device that `compute` names.
 
     With `learning`, the model is ready to train: all its weights if `lora_rank` is 0, and otherwise
-    a LoRA adapter. `seed` initialises a new adapter.
+    a LoRA adapter. `seed` initialises a new adapter. A vision or audio tower is never trained.
     """
     device = device_of(compute.device)
     full = learning is not None and not learning.lora_rank
     base = base_of(name)
     with loading(base):
+        config = read_config(base)
         dtype = torch.float32  # for trained weights, since bfloat16 rounds small updates away
         if not full:
-            config = AutoConfig.from_pretrained(base, trust_remote_code=False)
             dtype = compute_dtype(compute.dtype, device, config)
         model = _pretrained(base, dtype)
     if base != name:
         with loading(name):
-            model = peft.PeftModel.from_pretrained(
-                model, name, is_trainable=learning is not None, strict_adapter_check="error"
-            )
+            model = load_lora(model, name, config, is_trainable=learning is not None)
         if full:
-            model = model.merge_and_unload().requires_grad_()
+            model = model.merge_and_unload()
     elif learning and not full:
-        model = _add_lora(model, learning, seed)
+        model = add_lora(model, learning, seed)
+    if full:
+        train_all_text_weights(model)
+    if isinstance(model, peft.PeftModel) and is_text_part(model, config):
+        model.__class__ = TextPartAdapter
     fuse_lora(model.to(device))
     watch_model(model, sum(weight.nbytes for weight in model.parameters()))
     return model
 
 
 def _pretrained(name: str | Path, dtype: torch.dtype) -> Any:
-    """Load a transformers model without running any of its folder's code.
-
-    The config's choice of kernels is ignored too, since it could name kernels to download.
-    """
+    """Load a transformers model without running any of its folder's code."""
+    config = read_config(name)
     with _no_bars_in_logs():
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype,
-            trust_remote_code=False,
-            attn_implementation=None,
-            experts_implementation=None,
-            output_loading_info=True,
+        loaded: Any = auto_class(config).from_pretrained(
+            name, config=config, dtype=dtype, output_loading_info=True, **NO_FOREIGN_CODE
         )
     model, found = loaded
     if missing := found["missing_keys"]:  # transformers would make them up at random
@@ -93,39 +90,11 @@ def twin(model: Any, seed: int, *, frozen_attention: bool = False) -> Any:
     }
     made = copy.deepcopy(model, shared)
     if not has_adapter:
-        fuse_lora(made := _add_lora(made, Learning(), seed))
+        fuse_lora(made := add_lora(made, Learning(), seed))
     for name, weight in made.named_parameters():
         if frozen_attention and ("attn" in name or "attention" in name):
             weight.requires_grad_(False)
     return made
-
-
-def _add_lora(model: Any, learning: Learning, seed: int) -> Any:
-    config = peft.LoraConfig(
-        r=learning.lora_rank,
-        lora_alpha=learning.lora_alpha or 2 * learning.lora_rank,  # type: ignore[arg-type]
-        target_modules=list(learning.lora_modules) or "all-linear",
-        # Subclasses of `Linear` are left out. One is a mixture of experts' router, which returns
-        # more than a product.
-        exclude_modules=[
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear) and type(module) is not torch.nn.Linear
-        ]
-        or None,
-        task_type="CAUSAL_LM",
-    )
-    # peft is content if any one name matches, which would let a misspelt one go untrained.
-    names = [f".{name}" for name, _ in model.named_modules()]
-    for wanted in learning.lora_modules:
-        if not any(name.endswith(f".{wanted}") for name in names):
-            raise UsageError(f"learner.lora_modules: the model has no module named {wanted!r}.")
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        try:
-            return peft.get_peft_model(model, config)
-        except ValueError as error:
-            raise UsageError(f"LoRA cannot be added to this model: {error}") from None
 
 
 @contextmanager
@@ -180,8 +149,15 @@ def restore_weights(model: Any, folder: Path) -> None:
     """Load what `save_weights` saved into a model. Raises `UsageError` if the folder is damaged."""
     with _reading(folder):
         if isinstance(model, peft.PeftModel):
-            saved = load_file(folder / "adapter_model.safetensors")
+            saved = read_adapter(model, folder)
             own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+            # A layer's adapter changes nothing while its B is zero, as on a vision tower.
+            others = sorted(name for name in saved.keys() - own.keys() if "lora_B" in name)
+            if trained := [name for name in others if saved[name].any()]:
+                raise UsageError(
+                    f"The checkpoint {folder} has trained {trained[0]}, which this run would not "
+                    "adapt. To go on from it, give it as the model of a new run."
+                )
             if missing := own.keys() - saved.keys():  # peft would leave them as they are
                 raise KeyError(f"it lacks the weight {min(missing)}")
             peft.set_peft_model_state_dict(model, saved)
@@ -224,7 +200,9 @@ def restore_critic(critic: Descent, folder: Path) -> None:
         stored = load_file(folder / _CRITIC)
         for name, tensor in _tensors(critic).items():
             tensor.copy_(stored.pop(name))
-        critic.load_moments(stored.items())
+        # Weights that were never trained, as on a vision tower, may be left beside the moments.
+        moments = {k: v for k, v in stored.items() if k.rsplit(":", 1)[-1] in _ADAMS_STATE}
+        critic.load_moments(moments.items())
 
 
 def _tensors(critic: Descent) -> dict[str, torch.Tensor]:

@@ -12,6 +12,7 @@ from typing import Any
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import ForkgymError, MismatchError, PolicyError, UsageError
 from forkgym.core.llm_client.client import Client
+from forkgym.core.model_folders import adapter_config
 from forkgym.core.sampling import Completion, Sampling
 from forkgym.core.task import derive_seed
 
@@ -218,6 +219,11 @@ class VllmSampler:
 
     async def use_adapter(self, folder: Path, version: int) -> None:
         """Sample from this adapter from now on. The server must see the same folder."""
+        if "kv_b_proj" in str(adapter_config(str(folder)).get("target_modules")):
+            raise UsageError(
+                f"The adapter {folder} covers kv_b_proj, and vLLM would decode without that part. "
+                "Leave it out of learner.lora_modules, or serve a merged model from forkgym export."
+            )
         # vLLM keys its prefix cache by the adapter's name, so a name is never used twice.
         name = f"{_OURS}{uuid.uuid4().hex[:12]}-v{version}"
         try:
@@ -252,7 +258,8 @@ class VllmSampler:
         if _is_unchanged(before, after):
             raise MismatchError(
                 f"The server accepted {folder} but samples from the base model. If the adapter "
-                "is untrained, evaluate the base model instead."
+                "is untrained, evaluate the base model instead. Otherwise the server does not know "
+                "its weights' names: serve a merged model from forkgym export."
             )
 
     async def _unload(self, names: list[str | None]) -> None:

@@ -80,7 +80,7 @@ class Launcher:
         words = [config.vllm.python or sys.executable, "-m"]
         words += ["vllm.entrypoints.launchers.api_server.entry", f"--model={base_of(config.model)}"]
         words += ["--host", "127.0.0.1", "--port", str(self._port), "--generation-config", "vllm"]
-        words += ["--logprobs-mode", "processed_logprobs"]
+        words += ["--logprobs-mode", "processed_logprobs", "--language-model-only"]
         rank, adapters = adapter_config(config.model).get("r", 0), 1
         if isinstance(config, TrainConfig):
             rank, adapters = config.learner.lora_rank, config.staleness + 2

@@ -49,8 +49,8 @@ def _filled(settings: Any, defaults: dict[str, Any]) -> Any:
 
 def _width_of(model: str) -> int:
     require("train", "Training", "torch", "transformers", "peft")
-    from transformers import AutoConfig
+    from forkgym.engine.architecture import read_config
 
     with loading(model):
-        described = AutoConfig.from_pretrained(base_of(model), trust_remote_code=False)
+        described = read_config(base_of(model))
     return int(described.get_text_config().hidden_size)
