@@ -32,6 +32,8 @@ class _Cohort:
     def __init__(self, network: Network, prompts: Sequence[Ints], columns_per_pass: int) -> None:
         self._network = network
         self._cache: Any = None
+        self.uncached: Ints | None = None
+        """All tokens so far, if the model returns no cache and so must read them again."""
         self.rows, self.width = len(prompts), max(map(len, prompts))
         paddings = np.array([self.width - len(ids) for ids in prompts])
         self._paddings = network.tensor(paddings)[:, None] if paddings.any() else None
@@ -52,8 +54,10 @@ class _Cohort:
 
     def append(self, tokens: Ints) -> None:
         """Run the model on [rows, count] further tokens, and set `logits` to those that follow."""
+        self.width += tokens.shape[1]
+        if self.uncached is not None:
+            tokens = np.concatenate([self.uncached, tokens], axis=1)
         network, count = self._network, tokens.shape[1]
-        self.width += count
         padded = {}
         if self._paddings is not None:
             positions = torch.arange(self.width, device=network.device) - self._paddings
@@ -67,7 +71,9 @@ class _Cohort:
                 logits_to_keep=1,
                 **padded,
             )
-        self._cache = output.cache
+        self._cache = getattr(output, "cache", None)
+        if self._cache is None:
+            self.uncached = tokens
         self.logits = output.logits[:, -1]
 
 
@@ -154,6 +160,8 @@ def _obstacle(network: Network) -> str | None:
     rows, following = [1, 0, 0], id_array([12, 13, 14])
     try:
         cohort = _Cohort(network, prompts, columns_per_pass=3)
+        if cohort.uncached is not None:
+            return "it returns no cache, so each token computes the whole sequence again"
         cohort.keep(rows)
         cohort.append(following[:, None])
     except Exception as error:  # a model that is built differently can fail in any way

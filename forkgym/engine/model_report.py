@@ -25,7 +25,7 @@ from forkgym.engine.settings import Learning
 
 @dataclass(frozen=True, kw_only=True)
 class ModelReport:
-    """What `report_on` found. Where `refusal` is set, the fields that it kept unknown are empty."""
+    """What `report_on` found. If the model cannot be built at all, only `refusal` is set."""
 
     architecture: str = ""
     """The transformers class that the model is loaded as."""
@@ -116,7 +116,8 @@ def _prepare_to_train(model: Any, name: str, learning: Learning) -> None:
             train_all_text_weights(model)
         elif adapter_config(name):
             with loading(name):
-                stored = peft.PeftConfig.from_pretrained(name, inference_mode=False)
+                stored = peft.PeftConfig.from_pretrained(name)
+                stored.inference_mode = False
                 peft.get_peft_model(model, stored)
         else:
             add_lora(model, learning, seed=0)

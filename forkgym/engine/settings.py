@@ -65,7 +65,8 @@ class Learning(Settings):
     lora_alpha: float | None = Field(None, gt=0)
     """By default twice the rank."""
     lora_modules: tuple[str, ...] = ()
-    """By default every linear layer but the output layer."""
+    """The ends of the names of the layers to adapt. By default the text model's linear layers,
+    without the output layer, routed experts and layers whose adapter vLLM would skip."""
     pack_tokens: Annotated[Annotated[int, Field(ge=1)] | Literal["auto"], _OR_AUTO] = "auto"
     """Tokens in one forward pass; `auto` goes by free memory. It never changes the gradient."""
     recompute: bool = False

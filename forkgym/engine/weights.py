@@ -19,7 +19,12 @@ from forkgym.core.errors import UsageError
 from forkgym.core.garbage import watch_model
 from forkgym.core.model_folders import base_of, loading
 from forkgym.engine.adapters import TextPartAdapter, add_lora, is_text_part, load_lora, read_adapter
-from forkgym.engine.architecture import NO_FOREIGN_CODE, auto_class, read_config, train_all_text_weights
+from forkgym.engine.architecture import (
+    NO_FOREIGN_CODE,
+    auto_class,
+    read_config,
+    train_all_text_weights,
+)
 from forkgym.engine.descent import Descent
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.linear import fuse_lora

@@ -15,6 +15,7 @@ import forkgym
 from forkgym import ForkgymError, UsageError
 from forkgym.core.errors import MismatchError
 from tests.support.envs import Counter
+from tests.support.families import save_family
 from tests.support.faulty_server import HANG, chat, serve
 
 
@@ -171,6 +172,13 @@ def test_an_ignored_adapter_is_found_before_the_first_step_however_small_the_upd
     with pytest.raises(MismatchError, match="samples from the base model"):
         train(FakeVllm(tiny, "adapter"), letters, learner={"lr": 1e-9})
     assert not Path("run/metrics.jsonl").exists()
+
+
+def test_an_adapter_that_vllm_would_apply_only_in_part_is_not_sent(letters):
+    model = save_family(Path("model").resolve(), "deepseek_v3")
+    learner = {"lora_modules": ["o_proj", "kv_b_proj"]}
+    with pytest.raises(UsageError, match="covers kv_b_proj"):
+        train(FakeVllm(model), letters | {"model": model}, learner=learner)
 
 
 def test_the_trial_adapter_leaves_no_trace_in_the_weights(tiny, letters):

@@ -26,6 +26,8 @@ _SHARED_EXPERTS = _EXPERTS | {
     "first_k_dense_replace": 1,
     "n_group": 1,
     "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
 }
 _LATENT_ATTENTION = {
     "num_key_value_heads": 4,
@@ -38,8 +40,8 @@ _LATENT_ATTENTION = {
 _QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
 _QWEN3_5 = {
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "rope_parameters": _QWEN_ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25},
@@ -83,7 +85,8 @@ TEXT = {
     "mistral": {"sliding_window": None},
     "glm4_moe": _SHARED_EXPERTS,
     "deepseek_v3": _SHARED_EXPERTS | _LATENT_ATTENTION,
-    "gpt_oss": _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": _YARN},
+    "gpt_oss": _SLIDING
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": _YARN},
 }
 """The options of each family whose checkpoints hold only a text model, by its `model_type`."""
 

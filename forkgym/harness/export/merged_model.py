@@ -27,6 +27,7 @@ def write(run: StoredRun, checkpoint: Path, out: Path) -> str:
         raise UsageError(f"{out} exists already. Give another --out.")
     trust.check_syntax(run.folder / "config.toml", run.config)
     require("train", "Exporting a model", "torch", "transformers", "peft")
+    from forkgym.engine.architecture import is_multimodal
     from forkgym.engine.weights import load_model, save_weights
 
     values = inherited_settings.prompting(with_nones(run.config)) | {"env": run.config["env"]}
@@ -66,6 +67,8 @@ def write(run: StoredRun, checkpoint: Path, out: Path) -> str:
         trust.remember(agent["environment"] | {"chat": chat})
     parser = template.native and _PARSERS.get(template.syntax.name)
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", parser] if parser else []
+    if is_multimodal(model.config):  # the folder has no settings for preparing images
+        flags.append("--language-model-only")
     return shlex.join(["vllm", "serve", str(out), "--dtype", "float32", *flags])
 
 

@@ -6,4 +6,6 @@ torchvision expects two of them to be declared. A server that is given only text
 import torch
 
 for name in ("nms", "qnms"):
-    torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float iou) -> Tensor")
+    torch.library.define(
+        f"torchvision::{name}", "(Tensor boxes, Tensor scores, float iou) -> Tensor"
+    )
