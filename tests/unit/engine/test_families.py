@@ -118,6 +118,7 @@ def test_qwen3_5s_adapter_has_the_names_of_its_checkpoint_and_still_opens_in_pef
     modules = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in saved}
     in_checkpoint = {name.removesuffix(".weight") for name in load_file("model/model.safetensors")}
     assert len(modules & in_checkpoint) == len(adapted(model))
+    kit.tokenizer().save_pretrained("adapter")  # or peft would ask the hub for one
     plain = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
     torch.testing.assert_close(logits(plain), logits(model), atol=1e-4, rtol=0)
 
