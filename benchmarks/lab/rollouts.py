@@ -11,6 +11,7 @@ import numpy as np
 
 from forkgym import Message, Task
 from forkgym.core import Episode, Tree, Turn
+from forkgym.core.syntax.layout import THINK_TAGS
 from forkgym.core.tree import ADVISED
 from lab.games import ACTIONS
 
@@ -23,6 +24,7 @@ _REPLY = Message("assistant")
 class Vocabulary:
     size = len(ACTIONS)
     special = ()
+    layout = THINK_TAGS
     _rows = np.random.default_rng(0).normal(size=(len(ACTIONS), 4))
 
     def decode(self, ids):

@@ -15,8 +15,8 @@ from forkgym.core.llm_client.provider_data import provider_data_of, with_provide
 from forkgym.core.llm_client.tool_names import ToolNames
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.sampling import Request, Sampling
-from forkgym.core.syntax.named import SYNTAXES, syntax_named
-from forkgym.core.syntax.replies import parse_reply
+from forkgym.core.syntax.named import syntax_named
+from forkgym.core.syntax.unparsed import read_content, syntax_left_in
 from forkgym.core.task import digest
 from forkgym.core.tree import Turn
 
@@ -147,11 +147,9 @@ class ChatPolicy:
         if stop in request.sampling.stop and not given.tool_calls:
             text += str(stop)  # if vLLM were asked to keep it, it might keep the end token too
         syntax = self._syntax
-        if syntax is None and not given.tool_calls and "<tool_call>" in text:
-            # The server's parser gave up on it. It is a call all the same, not an answer.
-            syntax = SYNTAXES["xml" if "<function=" in text else "hermes"]
-        opened_by_prompt = "</think>" in text and "<think>" not in text.partition("</think>")[0]
-        read = parse_reply(text, syntax, request.tools, thinking=opened_by_prompt)
+        if syntax is None and not given.tool_calls:
+            syntax = syntax_left_in(text, request.tools)
+        read = read_content(text, syntax, request.tools)
         return dataclasses.replace(
             read,
             tool_calls=given.tool_calls or read.tool_calls,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 from forkgym.core.batch import Path, TokenBatch
 from forkgym.core.messages import Message
 from forkgym.core.sampling import Request
+from forkgym.core.syntax.layout import Layout
 from forkgym.core.task import Task
 from forkgym.core.tree import Episode, Tree, Turn
 
@@ -162,6 +163,10 @@ class Vocabulary(Protocol):
 
     @property
     def special(self) -> Collection[int]: ...
+
+    @property
+    def layout(self) -> Layout:
+        """The markers round the model's reasoning."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """Turn token ids into text."""

@@ -17,7 +17,7 @@ from transformers.utils import logging as hf_logging
 
 from forkgym.core.errors import UsageError
 from forkgym.core.garbage import watch_model
-from forkgym.core.model_folders import base_of, loading
+from forkgym.core.model_folders import adapter_config, base_of, loading
 from forkgym.engine.adapters import TextPartAdapter, add_lora, is_text_part, load_lora, read_adapter
 from forkgym.engine.architecture import (
     NO_FOREIGN_CODE,
@@ -37,11 +37,20 @@ _CRITIC = "critic.safetensors"
 _ADAMS_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
-def load_model(name: str, compute: Compute, learning: Learning | None = None, seed: int = 0) -> Any:
+def load_model(
+    name: str,
+    compute: Compute,
+    learning: Learning | None = None,
+    seed: int = 0,
+    resumed: Path | None = None,
+) -> Any:
     """Load a model, or an adapter on its base model, onto the device that `compute` names.
 
     With `learning`, the model is ready to train: all its weights if `lora_rank` is 0, and otherwise
     a LoRA adapter. `seed` initialises a new adapter. A vision or audio tower is never trained.
+
+    `resumed` is a checkpoint that will be restored into the model. If it has trained layers that a
+    new adapter leaves out, the adapter is the checkpoint's own.
     """
     device = device_of(compute.device)
     full = learning is not None and not learning.lora_rank
@@ -59,6 +68,10 @@ def load_model(name: str, compute: Compute, learning: Learning | None = None, se
             model = model.merge_and_unload()
     elif learning and not full:
         model = add_lora(model, learning, seed)
+        if resumed and adapter_config(str(resumed)) and not is_text_part(model, config):
+            with _reading(resumed):
+                if _trained_elsewhere(model, read_adapter(model, resumed)):
+                    model = load_lora(model.unload(), str(resumed), config, is_trainable=True)
     if full:
         train_all_text_weights(model)
     if isinstance(model, peft.PeftModel) and is_text_part(model, config):
@@ -156,18 +169,21 @@ def restore_weights(model: Any, folder: Path) -> None:
         if isinstance(model, peft.PeftModel):
             saved = read_adapter(model, folder)
             own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-            # A layer's adapter changes nothing while its B is zero, as on a vision tower.
-            others = sorted(name for name in saved.keys() - own.keys() if "lora_B" in name)
-            if trained := [name for name in others if saved[name].any()]:
-                raise UsageError(
-                    f"The checkpoint {folder} has trained {trained[0]}, which this run would not "
-                    "adapt. To go on from it, give it as the model of a new run."
-                )
+            if trained := _trained_elsewhere(model, saved):
+                raise KeyError(f"it has trained {trained[0]}, which the model does not adapt")
             if missing := own.keys() - saved.keys():  # peft would leave them as they are
                 raise KeyError(f"it lacks the weight {min(missing)}")
             peft.set_peft_model_state_dict(model, saved)
         else:
             model.load_state_dict(_pretrained(folder, torch.float32).state_dict())
+
+
+def _trained_elsewhere(model: Any, saved: dict[str, torch.Tensor]) -> list[str]:
+    """The names of a saved adapter's trained weights for which a peft model has no place."""
+    own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    # A layer's adapter changes nothing while its B is zero, as on a vision tower.
+    others = sorted(name for name in saved.keys() - own.keys() if "lora_B" in name)
+    return [name for name in others if saved[name].any()]
 
 
 def save_moments(learner: PackedLearner, folder: Path) -> None:

@@ -137,8 +137,9 @@ def evaluate(config: File | None = None, *, quiet: bool = False, **settings: Any
 
 
 def check(
-    env: Any,
+    env: Any = None,
     *,
+    model: File | None = None,
     env_args: dict[str, Any] | None = None,
     data: Any = None,
     columns: dict[str, str] | None = None,
@@ -148,12 +149,14 @@ def check(
     seed: int = 0,
     quiet: bool = False,
 ) -> Report:
-    """Audit an environment without a model: its determinism, forks, tools, oracle and rewards.
+    """Audit an environment: its determinism, forks, tools, oracle and rewards. Or audit a model.
 
     Args:
         env: A registered id, `FILE.py:Name`, a class, or a function that makes an environment.
             Or a `.toml` config, all of whose environments are checked with their wrappers and
             data. The other arguments override its settings.
+        model: A model's id or folder, or a run's folder, whose chat template and architecture are
+            checked without its weights.
         env_args: Keyword arguments for the environment.
         data: A task file or a list of rows, in place of the environment's own tasks.
         columns: For each field that the environment reads, the column of `data` that holds it.
@@ -177,7 +180,8 @@ def check(
     _refuse_while_importing("check")
     given = {"env_args": env_args or {}, "data": data, "columns": columns, "encoding": encoding}
     given["max_turns"] = max_turns
-    return run_sync(closing_idle(run_check(env, given, limit, seed, Console(quiet))))
+    name = None if model is None else str(model)
+    return run_sync(closing_idle(run_check(env, name, given, limit, seed, Console(quiet))))
 
 
 def compare(

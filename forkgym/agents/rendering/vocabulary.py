@@ -14,6 +14,7 @@ class ModelVocabulary:
         added = tokenizer.added_tokens_decoder
         self.size = len(tokenizer)
         self.special = {*renderer.stop_ids, *(id for id, token in added.items() if token.special)}
+        self.layout = renderer.template.layout
         self._renderer = renderer
         self._embed = embed
 

@@ -13,7 +13,7 @@ from forkgym.core.concurrency import gather
 from forkgym.core.protocols import Branch, Vocabulary
 from forkgym.core.tree import Turn
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_CLOSING = "\n</think>\n\n"
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,9 @@ class T2POGrowth(PerTask):
     """The tokens that a reply may have before its thinking can count as idle."""
     max_thinking: int = Field(450, ge=1)
     """Thinking is cut after this many tokens of the reply, idle or not."""
-    closing: str = Field(f"\n{_CLOSE}\n\n", min_length=1)
-    """The text that is forced after a cut, to end the thinking."""
+    closing: str = Field(_CLOSING, min_length=1)
+    """The text that is forced after a cut, to end the thinking. If this is left as it is, a model
+    that has other markers than think tags gets its own."""
 
     async def grow(self, builder: TreeBuilder) -> None:
         await gather(self._play(builder) for _ in range(self.episodes))
@@ -99,12 +100,16 @@ class T2POGrowth(PerTask):
         cut = self._idle_after(signal)
         before_cut = vocabulary.decode(turn.action_ids[:cut])
         whole = vocabulary.decode(turn.action_ids)
-        # A thought without an opening tag was opened by the prompt.
-        has_opened = _OPEN in before_cut or _OPEN not in whole
-        is_thinking = has_opened and _CLOSE not in before_cut
-        if not is_thinking or cut >= len(turn.action_ids):
+        layout = vocabulary.layout
+        # A thought without an opening marker was opened by the prompt.
+        has_opened = layout.opening in before_cut or layout.opening not in whole
+        has_closed = any(marker in before_cut for marker in layout.closings.values())
+        if not has_opened or has_closed or cut >= len(turn.action_ids):
             return turn
-        return await branch.sample(prefix=(turn, cut), forced=self.closing)
+        closing = self.closing
+        if closing == _CLOSING and layout.closing not in closing:
+            closing = layout.joint("reasoning", "calls")  # after which the model may also answer
+        return await branch.sample(prefix=(turn, cut), forced=closing)
 
     def _idle_after(self, signal: list[float]) -> int:
         for count in range(max(self.min_thinking, self.window + 1), len(signal) + 1):

@@ -30,7 +30,7 @@ class FramedCalls:
     last: str
     marks: tuple[str, ...] = ()
     """Tags that occur only in calls. One that stands in no whole call is part of a broken call."""
-    name: str = "template"
+    name = "template"
 
     def find(self, text: str, start: int, tools: Sequence[ToolSchema]) -> Found | None:
         return _Reader(self, text, tools).find(start)

@@ -90,7 +90,7 @@ def parse_reply(
         if position >= len(text):
             break
         found = syntax.find(text, position, tools) if syntax and tools else None
-        if number == MAX_PARTS:
+        if number == MAX_PARTS or len(calls) >= MAX_PARTS:
             if found:
                 problem = f"a reply may hold at most {MAX_PARTS} calls and tags"
                 calls.append(ToolCall("", error=problem, text=text[position:]))

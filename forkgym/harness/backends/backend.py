@@ -70,8 +70,13 @@ class Backend(AsyncExitStack):
         renderer: Renderer = await self.run(Renderer.load, self.config.model, self.config.chat)
         return renderer
 
-    async def network(self, learning: Learning | None = None, device: str = "") -> "Network":
-        """Load the model into this process. With `learning`, it is set up for training."""
+    async def network(
+        self, learning: Learning | None = None, device: str = "", resumed: Path | None = None
+    ) -> "Network":
+        """Load the model into this process. With `learning`, it is set up for training.
+
+        `resumed` is the checkpoint that training will go on from.
+        """
 
         def load() -> "Network":
             from forkgym.engine.network import Network
@@ -79,7 +84,7 @@ class Backend(AsyncExitStack):
             from forkgym.engine.weights import load_model
 
             compute = self.config.compute.model_copy(update={"device": device} if device else {})
-            model = load_model(self.config.model, compute, learning, self.config.seed)
+            model = load_model(self.config.model, compute, learning, self.config.seed, resumed)
             dtype = compute_dtype(compute.dtype, model.device, model.config)
             return Network(model, packing=compute.packing, attention=compute.attention, dtype=dtype)
 

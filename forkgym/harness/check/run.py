@@ -14,10 +14,12 @@ from forkgym.core.task import Task, digest
 from forkgym.envs.check.episodes import Player, difference
 from forkgym.envs.check.report import Checker, Finding, Report
 from forkgym.envs.resource_pool import closing_idle
+from forkgym.harness.check.model import model_findings
 from forkgym.harness.check.subjects import Subject, is_config, subjects_in
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.config.values import Values
 from forkgym.harness.console import Console
+from forkgym.harness.resolve import with_model_found
 from forkgym.harness.tasksets.taskset import TaskSet
 
 _DEEP_TASKS = 3
@@ -25,21 +27,46 @@ _TURNS = 100
 _CHILD = "from forkgym.harness.check.run import replay_elsewhere; replay_elsewhere()"
 
 
-async def run_check(source: Any, given: Values, limit: int, seed: int, console: Console) -> Report:
-    """Audit an environment or a config's environments, and print each finding.
+async def run_check(
+    source: Any, model: str | None, given: Values, limit: int, seed: int, console: Console
+) -> Report:
+    """Audit an environment or a config's environments, a model, or both, and print each finding.
 
     `given` holds the caller's `env_args`, `data`, `columns`, `encoding` and `max_turns`.
     """
+    if source is None and not model:
+        raise UsageError("Name an environment or a config to check, or give --model.")
+    if source is None and any(given.values()):
+        raise UsageError("Data and an environment's settings need an environment to check.")
+    report = Report()
+    if model:
+        console.say(f"Checking {model}")
+        for finding in model_findings(with_model_found({"model": model})["model"]):
+            report.findings.append(finding)
+            _show(finding, console)
+    if source is not None:
+        report.findings += await _environment_findings(source, given, limit, seed, console)
+    console.say("Passed." if report.passed else "Failed.")
+    return report
+
+
+def _show(finding: Finding, console: Console) -> None:
+    status = "FAILED" if finding.status == "failed" else finding.status
+    console.say(f"{status:>8}  {finding.check:<12} {finding.text}")
+
+
+async def _environment_findings(
+    source: Any, given: Values, limit: int, seed: int, console: Console
+) -> list[Finding]:
     max_turns = given["max_turns"]
     if limit < 1 or (max_turns is not None and max_turns < 1) or seed < 0:
         raise UsageError("limit and max_turns must be 1 or more, and seed 0 or more.")
     subjects = await subjects_in(source, given) if is_config(source) else [Subject(source, **given)]
-    report = Report()
+    findings = []
     for subject in subjects:
-        findings = await _check(subject, limit, seed, console)
-        report.findings += [replace(finding, env=subject.name) for finding in findings]
-    console.say("Passed." if report.passed else "Failed.")
-    return report
+        own = await _check(subject, limit, seed, console)
+        findings += [replace(finding, env=subject.name) for finding in own]
+    return findings
 
 
 async def _check(subject: Subject, limit: int, seed: int, console: Console) -> list[Finding]:
@@ -54,12 +81,7 @@ async def _check(subject: Subject, limit: int, seed: int, console: Console) -> l
     sample = f"{len(tasks)} of its {count} tasks" if count else f"{limit} seeds"
     name = f" ({subject.name})" if subject.name else ""
     console.say(f"Checking {taskset.kind.__name__}{name} on {sample}")
-
-    def said(finding: Finding) -> None:
-        status = "FAILED" if finding.status == "failed" else finding.status
-        console.say(f"{status:>8}  {finding.check:<12} {finding.text}")
-
-    checker = Checker(said)
+    checker = Checker(lambda finding: _show(finding, console))
     await checker.run(players, taskset.fork_mode, _DEEP_TASKS)
     if any(f.check == "determinism" and f.status == "ok" for f in checker.report.findings):
         await _another_process(checker, taskset, given)

@@ -342,7 +342,8 @@ def play(
 
 @app.command()
 def check(
-    env: Annotated[str, argument("ID|FILE.py:Class|CONFIG.toml")],
+    env: Annotated[str | None, argument("ID|FILE.py:Class|CONFIG.toml")] = None,
+    model: Model = None,
     data: Data = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Tasks to draw.")] = 8,
     max_turns: MaxTurns = None,
@@ -352,12 +353,13 @@ def check(
     """Audit an environment, or those of a config, before you train.
 
     It tests the interface, repeatability, forks and rewards, and exits with 3 on a failure.
+    With --model it says what it finds in a model's chat template and architecture.
     """
     from forkgym.harness import api
 
     arguments, columns, encoding = env_settings(assignments)
     options: dict[str, Any] = {"limit": limit, "max_turns": max_turns, "seed": seed}
-    options["encoding"] = encoding
+    options |= {"encoding": encoding, "model": model}
     if not api.check(env, env_args=arguments, data=data, columns=columns, **options).passed:
         raise typer.Exit(3)
 

@@ -24,7 +24,7 @@ def with_auto_defaults(config: TrainConfig) -> TrainConfig:
         "concurrency": 128,
         "patience": 5,
         "replay": {"trees": 6},
-        "validation": {"every": 5, "end_on_best": True},
+        "validation": {"end_on_best": True},
     }
     if not config.epochs:
         defaults["steps"] = 40

@@ -23,6 +23,7 @@ from forkgym.harness.backends.backend import Backend
 from forkgym.harness.backends.disk_sync import weight_sync_named
 from forkgym.harness.backends.served_weights import ServedWeights
 from forkgym.harness.config.schema import TrainConfig
+from forkgym.harness.runs import checkpoints
 from forkgym.harness.training.algorithm import Algorithm
 
 
@@ -130,7 +131,8 @@ async def _learner(
     backend: Backend, config: TrainConfig, algorithm: Algorithm, renderer: Renderer
 ) -> tuple[PackedLearner, Network | None, Any]:
     """This process's learner, any teacher, and the process group for orders if there are ranks."""
-    network = await backend.network(config.learner)
+    resumed = checkpoints.latest(Path(config.out)) if config.out else None
+    network = await backend.network(config.learner, resumed=resumed)
     if network.flex and network.device.type == "cpu":
         raise UsageError("FlexAttention has no backward pass on a CPU. Unset compute.attention.")
     teacher = await backend.run(_teacher, config, renderer) if config.teacher else None

@@ -60,7 +60,7 @@ class Speaker:
         await asyncio.sleep(random.random() / 1000)
         prompt, _, begun = self.renderer.decode(list(ids)).rpartition("assistant\n")
         text = self.reply(prompt, random.Random(seed))
-        rest = "done" if "</think>" in begun else text[len(begun) :]
+        rest = "done" if self.renderer.template.layout.closing in begun else text[len(begun) :]
         said = [*self.renderer.tokenizer.encode(rest), self.renderer.template.ends.answer]
         chances = [self.chances.get(self.renderer.decode([id]), 0.99) for id in said]
         top = [

@@ -154,10 +154,10 @@ def test_a_checkpoint_with_an_idle_adapter_on_the_vision_tower_resumes():
     assert all(torch.equal(each, old.parameters[name]) for name, each in new.parameters.items())
 
 
-def test_a_checkpoint_with_trained_experts_opens_and_is_never_resumed_without_them():
+def test_a_checkpoint_with_trained_experts_opens_and_is_never_restored_without_them():
     stored = on_every_layer(folder := save_family("model", "qwen3_moe"))
     torch.testing.assert_close(logits(load("adapter")), logits(stored), atol=1e-4, rtol=0)
-    with pytest.raises(UsageError, match="give it as the model of a new run"):
+    with pytest.raises(UsageError, match="which the model does not adapt"):
         weights.restore_weights(load(folder), Path("adapter"))
 
 

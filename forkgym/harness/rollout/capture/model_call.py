@@ -111,7 +111,7 @@ class Reply:
         if (text, kept) == (said.content, said.tool_calls):
             message = dataclasses.replace(said, tool_calls=with_ids)
         else:
-            message = Message("assistant", text, with_ids, said.reasoning)
+            message = dataclasses.replace(said, content=text, tool_calls=with_ids, text="")
         return cls(
             id=digest(seed),
             message=message,
