@@ -86,8 +86,9 @@ class Echo(forkgym.ToolEnv):
         """Fetch a word."""
         return "sun"
 
-    def score(self, answer):
-        return sum(map(ord, answer)) % 7 / 7
+    def respond(self, message):
+        self.reward(sum(map(ord, message.reasoning + message.content)) % 7)
+        return "Go on."
 
 
 @pytest.mark.parametrize("family", kit.routinely([*TEMPLATES], "gpt_oss"))

@@ -72,7 +72,7 @@ class Speaker:
 
 
 def grow(growth, reply, chances=(), tasks=({},), seed=0, chat=None, **options):
-    renderer = Renderer(kit.tokenizer(), chat or Chat())
+    renderer = Renderer(kit.tokenizer(options.pop("template", kit.CHATML)), chat or Chat())
     speaker = Speaker(renderer, reply if callable(reply) else lambda *_: reply, dict(chances))
     budgets = Budgets(
         sampling={"top_logprobs": 2, "stop": options.pop("stop", ())},
@@ -258,6 +258,14 @@ def test_t2po_closes_an_idle_or_long_thought_with_tokens_that_have_no_loss(thoug
         (path,) = algos.GRPO()([tree])
         assert path.counts == [[True] * cut + [False] * 11 + [True] * 5]
         assert turn.sampled_tokens == cut + 5
+
+
+def test_t2po_closes_a_thought_with_the_models_own_marker():
+    template = kit.CHATML + "{# [THINK] [/THINK] #}"
+    growth, reply = algos.T2POGrowth(episodes=1), f"[THINK]{'x' * 40}[/THINK]said"
+    (turn,) = grow(growth, reply, tasks=[{"turns": 1}], template=template).turns()
+    assert turn.message.content == "done"
+    assert 0 < len(turn.message.reasoning) < 40
 
 
 @pytest.mark.parametrize("history", ["append", "rerender"])
