@@ -8,9 +8,10 @@ from pydantic import BaseModel
 
 import forkgym
 
-NAMES = """Ada Ben Cleo Dev Elsa Finn Gina Hugo Iris Jon Kira Leo Mia Ned Olga Paul Rosa Sam Tara Uma
-Vera Will Yara Zoe Amir Beth Carl Dina Eric Faye""".split()
-TEACHERS = "Adams Baker Clark Diaz Evans Ford Grant Hayes Ito Jones Khan Lopez Mills Novak Ortiz Park".split()
+NAMES = """Ada Ben Cleo Dev Elsa Finn Gina Hugo Iris Jon Kira Leo Mia Ned Olga Paul Rosa Sam Tara
+Uma Vera Will Yara Zoe Amir Beth Carl Dina Eric Faye""".split()
+TEACHERS = """Adams Baker Clark Diaz Evans Ford Grant Hayes Ito Jones Khan Lopez Mills Novak Ortiz
+Park""".split()
 INSTRUMENTS = "piano violin cello flute guitar drums harp trumpet".split()
 Day = Literal["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"]
 DAYS = list(Day.__args__)
@@ -24,9 +25,12 @@ class Slot(BaseModel):
 def make_task(rng, kind):
     names = rng.sample(NAMES, 4)
     instruments = rng.sample(INSTRUMENTS, 4)
-    teachers = dict(zip(instruments, rng.sample(TEACHERS, 4)))
+    teachers = dict(zip(instruments, rng.sample(TEACHERS, 4), strict=True))
     ids = [f"L{n}" for n in rng.sample(range(10, 100), 4)]
-    students = {n: {"instrument": i, "lesson_id": l} for n, i, l in zip(names, instruments, ids)}
+    students = {
+        name: {"instrument": instrument, "lesson_id": id}
+        for name, instrument, id in zip(names, instruments, ids, strict=True)
+    }
     name = rng.choice(names)
     slot = {"day": rng.choice(DAYS), "hour": rng.randint(9, 18)}
     when = f"{slot['day']} at {slot['hour']}:00"
@@ -65,7 +69,7 @@ def call(name, /, **arguments):
     return f"{name}({', '.join(f'{k}={v!r}' for k, v in arguments.items())})"
 
 
-@forkgym.register("examples/MusicSchool-v0", tasks=make_splits())
+@forkgym.register("demo/MusicSchool-v0", tasks=make_splits())
 class MusicSchool(forkgym.ToolEnv):
     """You run the front desk of a music school. Use the tools, then reply briefly."""
 

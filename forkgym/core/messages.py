@@ -1,5 +1,6 @@
 """Chat messages and tool calls, the same for every model and environment."""
 
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -178,6 +179,24 @@ def joined(opening: Sequence[Message], advice: Sequence[Message]) -> tuple[Messa
         return (*opening, *advice)
     both = Message("user", f"{opening[-1].content}\n\n{advice[0].content}")
     return (*opening[:-1], both, *advice[1:])
+
+
+def in_call_order(messages: Sequence[Message]) -> list[int]:
+    """The messages' indices, with each run of tool results in the order of the calls before it.
+
+    Agents and data sets pair a result with its call by id. Most chat templates show no ids.
+    """
+    order: list[int] = []
+    ids: list[str] = []
+    indices = range(len(messages))
+    for are_results, run in itertools.groupby(indices, key=lambda i: messages[i].role == "tool"):
+        places = [*run]
+        if not are_results:
+            ids = [call.id for call in messages[places[-1]].tool_calls]
+        elif all(messages[i].tool_call_id in ids for i in places):
+            places.sort(key=lambda i: ids.index(messages[i].tool_call_id))
+        order += places
+    return order
 
 
 def observation_text(messages: Iterable[Message]) -> str:

@@ -140,6 +140,7 @@ def check(
     env: Any = None,
     *,
     model: File | None = None,
+    chat: dict[str, Any] | None = None,
     env_args: dict[str, Any] | None = None,
     data: Any = None,
     columns: dict[str, str] | None = None,
@@ -157,6 +158,7 @@ def check(
             data. The other arguments override its settings.
         model: A model's id or folder, or a run's folder, whose chat template and architecture are
             checked without its weights.
+        chat: The `[chat]` settings with which `model` is checked, such as `syntax`.
         env_args: Keyword arguments for the environment.
         data: A task file or a list of rows, in place of the environment's own tasks.
         columns: For each field that the environment reads, the column of `data` that holds it.
@@ -181,7 +183,8 @@ def check(
     given = {"env_args": env_args or {}, "data": data, "columns": columns, "encoding": encoding}
     given["max_turns"] = max_turns
     name = None if model is None else str(model)
-    return run_sync(closing_idle(run_check(env, name, given, limit, seed, Console(quiet))))
+    audit = run_check(env, name, chat or {}, given, limit, seed, Console(quiet))
+    return run_sync(closing_idle(audit))
 
 
 def compare(

@@ -33,6 +33,7 @@ def test_a_template_whose_calls_are_refused_fails_with_the_reason():
     assert found["calls"][0] == "failed" and "chat.syntax" in found["calls"][1]
     assert "as a text model" in found["training"][1]
     assert found["packing"][0] == "ok"
+    assert forkgym.check(model="model", chat={"syntax": "python"}, quiet=True).passed
 
 
 @pytest.mark.parametrize(

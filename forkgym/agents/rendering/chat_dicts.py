@@ -1,6 +1,7 @@
 """Messages as the dicts that chat templates and chat endpoints take."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from forkgym.core.messages import Message, ToolCall, ToolSchema, well_formed
 from forkgym.core.syntax.framed_calls import NAMING_ID
 from forkgym.core.syntax.replies import CallSyntax, write_reply
+from forkgym.core.task import digest
 
 Wire = dict[str, Any]
 
@@ -21,6 +23,8 @@ class WireForm:
     reasoning_key: str = "reasoning_content"
     names_in_ids: bool = False
     """Whether the template writes only a call's id, which must therefore hold the tool's name."""
+    short_ids: bool = False
+    """Whether an id must be nine letters or digits, as in some of Mistral's templates."""
     null_content: bool = False
     """Whether a reply that has only calls has null as its content, and not empty text."""
     content_parts: bool = False
@@ -75,6 +79,8 @@ def for_template(messages: Sequence[Message], form: WireForm) -> list[Wire]:
     for wire in wires:
         if "reasoning_content" in wire:
             wire[form.reasoning_key] = wire.pop("reasoning_content")
+        if form.short_ids:
+            _shorten_ids(wire)
         if form.null_content and "tool_calls" in wire:
             wire["content"] = wire["content"] or None
     if form.names_in_ids:
@@ -116,6 +122,16 @@ def encodable(value: Any) -> Any:
 def _function(call: ToolCall, json_arguments: bool) -> Wire:
     arguments = json.dumps(call.arguments, ensure_ascii=False) if json_arguments else call.arguments
     return {"name": call.name or "unnamed", "arguments": arguments}
+
+
+def _shorten_ids(wire: Wire) -> None:
+    def shortened(id: str) -> str:
+        return id if re.fullmatch("[A-Za-z0-9]{9}", id) else digest(id)[:9]
+
+    for call in wire.get("tool_calls", ()):
+        call["id"] = shortened(call["id"])
+    if "tool_call_id" in wire:
+        wire["tool_call_id"] = shortened(wire["tool_call_id"])
 
 
 def _put_names_in_ids(wires: list[Wire]) -> None:

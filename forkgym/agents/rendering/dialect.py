@@ -6,6 +6,7 @@ from forkgym.agents.rendering import chat_dicts, learn_calls, learn_layout
 from forkgym.agents.rendering.learn_layout import ReplyTexts
 from forkgym.agents.rendering.probes import (
     ASK,
+    ASK_AGAIN,
     CALL,
     CALLING,
     REPLY,
@@ -39,6 +40,8 @@ class Dialect:
     """Why its calls cannot be used, or "" if they can or it has none."""
     has_system: bool
     lists_tools: bool
+    takes_empty_reply: bool
+    takes_user_after_result: bool
     shows_two_calls: bool
     shows_lone_results: bool
     """Whether it shows a tool's result after a reply that has no calls."""
@@ -50,6 +53,9 @@ def dialect_of(prober: Prober) -> Dialect:
     """Probe a chat template."""
     prober = _showing_text(prober)
     prober = prober.with_form(reasoning_key=learn_layout.reasoning_key(prober))
+    with_long_id = replace(CALLING, tool_calls=(replace(CALL, id="call_with_a_long_id"),))
+    if prober.after_question(CALLING) and not prober.after_question(with_long_id):
+        prober = prober.with_form(short_ids=True)
     markers = learn_layout.markers(prober)
     probers = (prober, prober.with_form(json_arguments=True), prober.with_form(names_in_ids=True))
     options = [_reply_texts(_without_empty_text(each), markers) for each in probers]
@@ -61,8 +67,11 @@ def dialect_of(prober: Prober) -> Dialect:
     remarking = replace(CALLING, content=REPLY.content, reasoning=THOUGHT)
     _, result, after_result = prober.after_question(remarking, RESULT).partition(RESULT.content)
     layout = learn_layout.with_joints(texts, shown_call)
+    lists_tools = "probe_description" in prober.text(ASK, REPLY, tools=[TOOL])
     flaw = ""
-    if shown_call and not syntax:
+    if lists_tools and not any(each.after_question(CALLING) for each in probers):
+        flaw = f"lists tools, but fails on a call ({_error_for_a_call(prober)})"
+    elif shown_call and not syntax:
         flaw = f"writes tool calls in a way that forkgym cannot parse: {shown_call[-200:]!r}"
     elif isinstance(syntax, FramedCalls) and (stray := _unprompted_after_result(prober, layout)):
         flaw = f"writes {stray!r} before the reply to a tool's result, but not in its prompt"
@@ -73,7 +82,9 @@ def dialect_of(prober: Prober) -> Dialect:
         shown_call,
         flaw,
         has_system=system.content in prober.text(system, ASK, REPLY),
-        lists_tools="probe_description" in prober.text(ASK, REPLY, tools=[TOOL]),
+        lists_tools=lists_tools,
+        takes_empty_reply=bool(prober.after_question(Message("assistant"), ASK_AGAIN)),
+        takes_user_after_result=bool(prober.after_question(CALLING, RESULT, ASK_AGAIN)),
         shows_two_calls=learn_calls.shows_two_calls(texts),
         shows_lone_results=RESULT.content in prober.after_question(REPLY, RESULT),
         takes_remarks=bool(result) and REPLY.content not in after_result,
@@ -107,6 +118,14 @@ def _unprompted_after_result(prober: Prober, layout: Layout) -> str:
     extra = header.removeprefix(common_prefix(header, prompt))
     left = parse_reply(extra, None, (), layout=layout).content.replace(layout.closing, "")
     return left if TAG.search(left) else ""
+
+
+def _error_for_a_call(prober: Prober) -> str:
+    try:
+        prober.render(chat_dicts.for_template([ASK, CALLING], prober.form), [TOOL], tokenize=False)
+    except UsageError as error:
+        return str(error)
+    return "it drops the question"
 
 
 def _reply_texts(prober: Prober, layout: Layout) -> ReplyTexts:

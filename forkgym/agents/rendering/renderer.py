@@ -52,7 +52,19 @@ class Renderer:
         # Any other stop token, such as a base model's end of text, leaves the turn to be closed.
         known = (end for end in self.stop_ids if self.decode([end]) in str(tokenizer.chat_template))
         self._closers = {*self.template.ends.stops, *known}
-        self.appends = chat.history == "append" and self._can_append()
+        cases = {
+            ("user", False): (REPLY, ASK_AGAIN, []),
+            ("user", True): (REPLY, ASK_AGAIN, [TOOL] if self.template.native else []),
+            ("tool", True): (CALLING, RESULT, [TOOL] if self.template.native else []),
+        }
+        self._appendable = {
+            kind
+            for kind, case in cases.items()
+            if chat.history == "append" and self._can_append(*case)
+        }
+        """Each role whose messages are appended, with whether tools are then on offer."""
+        self.appends = len(self._appendable) == len(cases)
+        """Whether every episode keeps its earlier tokens, and is never rendered anew."""
 
     @classmethod
     def load(cls, model: str, chat: Chat) -> "Renderer":
@@ -76,9 +88,7 @@ class Renderer:
         if earlier is None or not earlier.action_length:
             return None, self.template.ids(turn.seen(), tools)
         new = [*turn.lead, *turn.prompt]
-        # An outside agent may add replies of its own.
-        has_no_replies = all(m.role != "assistant" for m in new)
-        if self.appends and has_no_replies and tools == offered(earlier):
+        if tools == offered(earlier) and self._is_appendable(new, tools):
             ids = self._after_reply(new, tools)
             said_last = stored(earlier, "action_ids")[-1]
             # A model has never seen its turn go on from an end that the template would replace.
@@ -90,6 +100,13 @@ class Renderer:
         if ids[: len(seen)] == seen:
             return earlier, ids[len(seen) :]
         return None, ids
+
+    def _is_appendable(self, new: Sequence[Message], tools: Sequence[ToolSchema]) -> bool:
+        roles = {message.role for message in new}
+        if "assistant" in roles:  # an outside agent may add replies of its own
+            return False
+        kinds = {("tool", True) if role == "tool" else ("user", bool(tools)) for role in roles}
+        return kinds <= self._appendable if kinds else self.appends
 
     def read(
         self, context: Sequence[int], action: list[int], tools: Sequence[ToolSchema]
@@ -125,17 +142,15 @@ class Renderer:
         end_of_reply = end_positions[sum(token == end for token in opening)]
         return ids[end_of_reply:]
 
-    def _can_append(self) -> bool:
-        """Whether what follows a reply is the same whatever came before it."""
-        cases: list[tuple[Message, Message, list[ToolSchema]]] = [(REPLY, ASK_AGAIN, [])]
-        if self.template.native:
-            cases += [(REPLY, ASK_AGAIN, [TOOL]), (CALLING, RESULT, [TOOL])]
-        for reply, answer, tools in cases:
-            try:
-                tail = self._after_reply([answer], tools)
-            except IndexError:  # no token closes a reply
-                return False
-            whole = self.template.ids([ASK, reply, answer, reply, answer], tools)
-            if whole[-len(tail) :] != tail or answer.content not in self.decode(tail):
-                return False
-        return True
+    def _can_append(self, reply: Message, answer: Message, tools: list[ToolSchema]) -> bool:
+        """Whether an answer to a reply is written the same, whatever came before it."""
+        try:
+            tail = self._after_reply([answer], tools)
+        except IndexError:  # no token closes a reply
+            return False
+        text = self.decode(tail)
+        # A template that moves the list of tools to the latest question would have it repeated.
+        if answer.content not in text or TOOL["function"]["description"] in text:
+            return False
+        whole = self.template.ids([ASK, reply, answer, reply, answer], tools)
+        return whole[-len(tail) :] == tail

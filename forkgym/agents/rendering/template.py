@@ -73,6 +73,8 @@ class Template:
             messages = chat_dicts.with_tools_described(messages, tools, self.syntax)
         if not self.dialect.has_system:
             messages = [Message("user", m.content) if m.role == "system" else m for m in messages]
+        if not self.dialect.takes_empty_reply:
+            messages = [_not_empty(message) for message in messages]
         form = self.dialect.prober.form
         if self.native:
             return chat_dicts.for_template(self._renderable(messages), form), listed
@@ -85,7 +87,7 @@ class Template:
 
     def _renderable(self, messages: Sequence[Message]) -> list[Message]:
         """The messages in a shape that the template neither repairs, rejects nor drops."""
-        fitted = []
+        fitted: list[Message] = []
         takes_results = self.dialect.shows_lone_results
         for message in messages:
             if message.role == "assistant":
@@ -94,9 +96,17 @@ class Template:
                 fitted.append(reply)
             elif message.role == "tool" and not takes_results:
                 fitted.append(Message("user", message.content))
+            elif self._joins_a_result(message, fitted):
+                text = f"{fitted[-1].content}\n{message.content}"
+                fitted[-1] = dataclasses.replace(fitted[-1], content=text)
             else:
                 fitted.append(message)
         return fitted
+
+    def _joins_a_result(self, message: Message, earlier: Sequence[Message]) -> bool:
+        """Whether a message follows a tool's result, where the template would refuse it."""
+        follows_a_result = bool(earlier) and earlier[-1].role == "tool" and message.role != "tool"
+        return follows_a_result and not self.dialect.takes_user_after_result
 
     def _renderable_reply(self, reply: Message) -> Message:
         calls = reply.tool_calls
@@ -106,3 +116,8 @@ class Template:
         if calls and not self.dialect.takes_remarks:
             return dataclasses.replace(reply, content="")
         return reply
+
+
+def _not_empty(message: Message) -> Message:
+    is_empty = message.role == "assistant" and not (message.content.strip() or message.tool_calls)
+    return dataclasses.replace(message, content="[empty]") if is_empty else message

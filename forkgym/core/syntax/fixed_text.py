@@ -42,7 +42,7 @@ def loosely(fixed: str, *, name: str = USUAL_NAME) -> str:
         elif part.isdecimal():
             patterns.append(r"\d++")
         else:
-            patterns.append(re.escape(part).replace("><", r">\s*+<"))
+            patterns.append(r"\s*+".join(map(re.escape, _PIECE.findall(part))))
     return "".join(patterns)
 
 

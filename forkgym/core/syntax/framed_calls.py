@@ -98,16 +98,23 @@ class _Reader:
         """Return the call that begins with `head`, its end, and the head of the block's next."""
         text, name = self._text, head["name"]
         schema = self._schemas.get(name, {})
-        own_id = NAMING_ID.search(head[0])
-        id = own_id[0] if own_id else ""
+        naming_id = NAMING_ID.search(head[0])
+        id = naming_id[0] if naming_id else self._id_in(self._syntax.after_name, head.end("name"))
         try:
             arguments, end = self._syntax.arguments.read(text, head.end(), schema, self._follows)
+            id = id or self._id_in(self._syntax.last, end)
             end, following = self._after_whole(end)
         except (ValueError, RecursionError) as error:
             end, following = self._after_broken(head.end())
             call = ToolCall(name, id=id, error=str(error), text=text[head.start() : end])
             return call, end, following
         return ToolCall.read(name, arguments, id=id, text=text[head.start() : end]), end, following
+
+    def _id_in(self, fixed: str, start: int) -> str:
+        """The id in the fixed text that the reply has at `start`, or "" if that has none."""
+        before_id, slot, _ = fixed.partition(ID_SLOT)
+        found = re.compile(rf"\s*+{loosely(before_id)}([\w-]+)").match(self._text, start)
+        return found[1] if slot and found else ""
 
     def _after_whole(self, position: int) -> tuple[int, re.Match[str] | None]:
         """Go on from the end of a call's arguments to the next call, or the end of the block."""
@@ -123,7 +130,8 @@ class _Reader:
             mark = self._mark.search(text, position, joint.end())
             if mark:
                 return mark.start(), None
-        raise ValueError(f"its arguments must be followed by {self._syntax.last.strip()}")
+        missing = self._syntax.last.replace(ID_SLOT, "ID").replace(NAME_SLOT, "NAME")
+        raise ValueError(f"its arguments must be followed by {missing.strip()}")
 
     def _after_broken(self, position: int) -> tuple[int, re.Match[str] | None]:
         """Skip a broken call, up to the next call or the end of the block."""

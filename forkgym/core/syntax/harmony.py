@@ -17,7 +17,27 @@ _ANALYSIS = "<|channel|>analysis<|message|>"
 _COMMENTARY = "<|channel|>commentary<|message|>"
 _FINAL = "<|channel|>final<|message|>"
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
-HARMONY_LAYOUT = Layout(
+_CONTENT_TYPE = r"[^<\n]{0,32}(?:<\|constrain\|>[^<\n]{0,32})?"
+_TEXT_HEADER = re.compile(
+    rf"<\|channel\|>(analysis|commentary|final)({_CONTENT_TYPE})<\|message\|>"
+)
+
+
+class _Channels(Layout):
+    def tidied(self, text: str) -> str:
+        """Drop the content types of messages that are no calls.
+
+        Commentary before a final message is no part of the answer, and so counts as analysis.
+        """
+
+        def plain(header: re.Match[str]) -> str:
+            return header[0] if "to=" in header[2] else f"<|channel|>{header[1]}<|message|>"
+
+        before, final, answer = _TEXT_HEADER.sub(plain, text).partition(_FINAL)
+        return before.replace(_COMMENTARY, _ANALYSIS) + final + answer if final else before
+
+
+HARMONY_LAYOUT = _Channels(
     _ANALYSIS,
     "<|end|>",
     {
@@ -31,10 +51,11 @@ HARMONY_LAYOUT = Layout(
     },
 )
 
-_RECIPIENT = r" ?to=(?P<name>[^\s<]{1,256})"
-_CONTENT_TYPE = r"[^<\n]{0,32}(?:<\|constrain\|>[^<\n]{0,32})?"
+_RECIPIENT = r" ?\bto=(?P<name>[^\s<]{1,256})"
 _RECIPIENT_FIRST = re.compile(rf"{_RECIPIENT} ?<\|channel\|>{_CONTENT_TYPE}<\|message\|>")
-_CHANNEL_FIRST = re.compile(rf"<\|channel\|>\w+{_RECIPIENT}{_CONTENT_TYPE}(?:<\|message\|>)?")
+_CHANNEL_FIRST = re.compile(
+    rf"<\|channel\|>\w+{_CONTENT_TYPE}{_RECIPIENT}{_CONTENT_TYPE}(?:<\|message\|>)?"
+)
 _MESSAGE_END = re.compile(r"<\|call\|>|(?=<\|end\|>)|\Z")
 
 

@@ -54,6 +54,10 @@ class Layout:
         texts = sorted({*self.closings, *self.framing, "<answer>"}, key=len, reverse=True)
         return re.compile("|".join(map(re.escape, texts)))
 
+    def tidied(self, text: str) -> str:
+        """A reply with its framing spelt as in `joints`, where a model has many spellings."""
+        return text
+
     def joint(self, before: Part, after: Part) -> str:
         """The fixed text between two parts of a reply."""
         if (before, after) in self.joints:

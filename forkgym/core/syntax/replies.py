@@ -79,8 +79,7 @@ def parse_reply(
     One pass from the left, so a call inside reasoning or an answer is not run, and a tag inside a
     call's argument stays part of the argument.
     """
-    if thinking:
-        text = layout.opening + text
+    text = layout.tidied(layout.opening + text if thinking else text)
     reasoning: list[str] = []
     content: list[str] = []
     written: list[str] = []

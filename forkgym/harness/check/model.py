@@ -11,12 +11,12 @@ from forkgym.envs.check.report import Finding
 _EXAMPLE = ToolCall("weather", {"city": "Oslo", "days": 2})
 
 
-def model_findings(model: str) -> Iterator[Finding]:
+def model_findings(model: str, chat: Chat) -> Iterator[Finding]:
     """Yield the findings on a model's id or folder. One fails where training would be refused."""
     require("train", "Checking a model", "torch", "transformers", "peft")
     load_tokenizer(model)  # a model that cannot be found is bad input, and no finding
     try:
-        renderer = Renderer.load(model, Chat())
+        renderer = Renderer.load(model, chat)
     except UsageError as error:
         yield Finding("template", "failed", str(error))
     else:
@@ -33,7 +33,7 @@ def _template_findings(renderer: Renderer) -> Iterator[Finding]:
         several = "" if template.dialect.shows_two_calls else ", one to a reply"
         yield Finding("calls", "ok", f"the template's own{several}: {example}")
     else:
-        yield Finding("calls", "note", f"the template has none, so the prompt asks for {example}")
+        yield Finding("calls", "note", f"not the template's, so the prompt asks for {example}")
 
     layout = template.layout
     is_opened = renderer.opens_thought(template.probe())
@@ -49,7 +49,7 @@ def _template_findings(renderer: Renderer) -> Iterator[Finding]:
     if renderer.appends:
         yield Finding("context", "ok", "each turn is appended to the tokens before it")
     else:
-        text = "rendered whole at each turn, which starts a new sample wherever the past changes"
+        text = "some turns are rendered whole, which starts a new sample if the past changes"
         yield Finding("context", "note", text)
 
 

@@ -8,8 +8,10 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from forkgym.agents.settings import Chat
 from forkgym.core.concurrency import Worker, run_sync
 from forkgym.core.errors import UsageError
+from forkgym.core.settings import checked
 from forkgym.core.task import Task, digest
 from forkgym.envs.check.episodes import Player, difference
 from forkgym.envs.check.report import Checker, Finding, Report
@@ -28,12 +30,21 @@ _CHILD = "from forkgym.harness.check.run import replay_elsewhere; replay_elsewhe
 
 
 async def run_check(
-    source: Any, model: str | None, given: Values, limit: int, seed: int, console: Console
+    source: Any,
+    model: str | None,
+    chat: Values,
+    given: Values,
+    limit: int,
+    seed: int,
+    console: Console,
 ) -> Report:
     """Audit an environment or a config's environments, a model, or both, and print each finding.
 
     `given` holds the caller's `env_args`, `data`, `columns`, `encoding` and `max_turns`.
+    `chat` holds the settings with which the model's template is used.
     """
+    if chat and not model:
+        raise UsageError("The chat settings need a model to check. Give --model.")
     if source is None and not model:
         raise UsageError("Name an environment or a config to check, or give --model.")
     if source is None and any(given.values()):
@@ -41,7 +52,8 @@ async def run_check(
     report = Report()
     if model:
         console.say(f"Checking {model}")
-        for finding in model_findings(with_model_found({"model": model})["model"]):
+        folder = with_model_found({"model": model})["model"]
+        for finding in model_findings(folder, checked(Chat, chat)):
             report.findings.append(finding)
             _show(finding, console)
     if source is not None:

@@ -353,13 +353,18 @@ def check(
     """Audit an environment, or those of a config, before you train.
 
     It tests the interface, repeatability, forks and rewards, and exits with 3 on a failure.
-    With --model it says what it finds in a model's chat template and architecture.
+    With --model it says what it finds in a model's chat template and architecture, and
+    also takes --set chat.KEY=VALUE.
     """
     from forkgym.harness import api
+    from forkgym.harness.config.values import parse_assignments
 
-    arguments, columns, encoding = env_settings(assignments)
+    for_chat = [each for each in assignments or () if each.startswith("chat.")]
+    for_env = [each for each in assignments or () if each not in for_chat]
+    arguments, columns, encoding = env_settings(for_env)
     options: dict[str, Any] = {"limit": limit, "max_turns": max_turns, "seed": seed}
     options |= {"encoding": encoding, "model": model}
+    options["chat"] = parse_assignments(for_chat).get("chat")
     if not api.check(env, env_args=arguments, data=data, columns=columns, **options).passed:
         raise typer.Exit(3)
 

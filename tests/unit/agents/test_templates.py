@@ -284,3 +284,33 @@ def test_a_sampled_turn_is_stored_compactly_and_still_has_lists():
     assert first.full_context() == [*sampler.prompts[0], 7]
     turns[1].context_ids = [8]
     assert turns[1].full_context() == [*first.context_ids, *first.action_ids, 8]
+
+
+def test_a_result_carries_the_id_that_the_model_wrote_and_the_tools_are_listed_once():
+    made = renderer("strict-ids")
+    first, second = play(made, '[CALL]add[CALL_ID]aB3dE5gH7[ARGS] {"amount": 3}', "3")
+    assert second.extends is first and "[RESULT]aB3dE5gH7" in made.decode(second.context_ids)
+    *_, last = play(made, "a", "b", "c", env=Chatter, max_turns=3)
+    assert made.decode(last.full_context()).count("[TOOLS]") == 1
+
+
+@pytest.mark.parametrize(
+    "reply", ["", "[CALL]add[CALL_ID]x[ARGS]{}", "[CALL]add[CALL_ID]aB3dE5gH7[ARGS]{", "[CALL]"]
+)
+def test_no_reply_makes_a_strict_template_raise(reply):
+    turns = play(renderer("strict-ids"), reply, "3", env=Chatter, max_turns=2)
+    assert [turn.error for turn in turns] == [None, None]
+
+
+def test_a_users_message_after_a_result_is_shown_by_a_template_that_refuses_one():
+    made = renderer("strict-ids")
+    call = Message("assistant", tool_calls=(ToolCall("add", id="call_abc123DEF456"),))
+    result = Message("tool", "Sum.", tool_call_id="call_abc123DEF456")
+    ids = made.template.ids([Message("user", "Go."), call, result, Message("user", "More.")], TOOLS)
+    assert "Sum.\nMore." in made.decode(ids)
+
+
+def test_a_template_that_lists_tools_and_raises_on_a_call_is_refused_with_its_error():
+    source = FILES["strict-ids"].read_text().replace("c.id | length != 9", "c.id")
+    with pytest.raises(UsageError, match="An id has nine characters"):
+        play(Renderer(kit.tokenizer(source), Chat()), "3")

@@ -127,3 +127,20 @@ VALUES = st.recursive(
 def test_a_literal_reads_back(quote, value):
     text = write_literal(value, quote, "None")
     assert read_literal(f"{text}, next", 0, quote) == (value, len(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|channel|>commentary<|message|>Step 1<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>42",
+        "<|channel|>final <|constrain|>json<|message|>42",
+    ],
+)
+def test_harmonys_answer_is_its_final_message_alone(text):
+    assert read(text).content == "42"
+
+
+def test_harmonys_recipient_may_follow_the_content_type():
+    message = read("<|channel|>commentary <|constrain|>json to=functions.f<|message|>{}")
+    assert (message.content, message.tool_calls) == ("", (ToolCall("f"),))

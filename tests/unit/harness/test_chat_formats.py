@@ -291,3 +291,18 @@ def replying(reply, **columns):
 def test_what_would_change_the_lesson_is_refused_by_its_line(row, complaint):
     with pytest.raises(UsageError, match=f"chats.jsonl, line 2: .*{complaint}"):
         read(replying(YES), row)
+
+
+def test_results_that_come_out_of_order_stand_in_the_order_of_their_calls():
+    calls = [{"id": name, "function": call} for name, call in zip(NAMES, CALLS, strict=True)]
+    results = [says("tool", f"of {name}", tool_call_id=name) for name in reversed(NAMES)]
+    messages = [ASK, says("assistant", "", tool_calls=calls), *results, YES]
+    (episode,) = read_chat(Task(messages=messages, tools=TOOLS)).episodes()
+    shown = [(result.name, result.content) for result in episode.turns[0].observation]
+    assert shown == [("heat", "of heat"), ("rain", "of rain")]
+
+
+@pytest.mark.parametrize("label", [-1, "Rejected"])
+def test_a_label_that_may_condemn_the_reply_is_refused(label):
+    with pytest.raises(UsageError, match="Give false to leave the row out"):
+        read(replying(YES) | {"label": label})

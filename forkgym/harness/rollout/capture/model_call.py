@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from forkgym.agents.rendering import chat_dicts
-from forkgym.core.messages import Message, ToolSchema, parameters
+from forkgym.core.messages import Message, ToolSchema, in_call_order, parameters
 from forkgym.core.redaction import masked_result
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.task import digest
@@ -52,7 +52,8 @@ class ModelCall:
         They are asked for in words, since constrained decoding would not be the model's own policy.
         """
         messages, tool_names = [], dict[str, str]()
-        for message in self.messages:
+        for index in in_call_order(self.messages):
+            message = self.messages[index]
             tool_names |= {call.id: call.name for call in message.tool_calls}
             name = ""
             if message.role == "tool":

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from forkgym.core.messages import Message
+from forkgym.core.messages import Message, in_call_order
 from forkgym.core.syntax.replies import parse_reply
 from forkgym.harness.rollout.capture import anthropic_blocks
 from forkgym.harness.rollout.capture.model_call import merge_replies
@@ -60,7 +60,7 @@ def read_messages(given: Sequence[Given], *, has_tools: bool, unread: set[str]) 
     for message, _ in said:
         if message.reasoning:
             _agreed({"its text": inline_reasoning(message), "a field": message.reasoning})
-    return said
+    return [said[index] for index in in_call_order([each.message for each in said])]
 
 
 def with_tool_names(said: Sequence[Said]) -> list[Said]:

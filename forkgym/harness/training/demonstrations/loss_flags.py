@@ -13,6 +13,8 @@ _FOR_ANY_ROLE = ("weight", "train", "training", "trainable")
 _MESSAGE_MASKS = ("mask", "masked", "train_detail", "training_detail")
 
 _VERDICTS = ("label", "kto_tag")
+_MAYBE_AGAINST = ("-1", "-1.0", "rejected", "undesirable", "bad", "incorrect", "wrong")
+"""Labels that may condemn a reply, or may be the very class that it is to name."""
 _ROW_WEIGHTS = (*_WEIGHTS, "sample_weight")
 _ROW_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "weights", "message_weights")
 ROW_FLAGS = (*_VERDICTS, *_ROW_WEIGHTS, *_ROW_MASKS, "mask")
@@ -30,6 +32,11 @@ def is_wanted_row(row: Task) -> bool:
     # NeMo's `mask` names the role that is not learnt.
     if str(row.get("mask") or "user").lower() not in ("user", "human"):
         raise ValueError("a row's `mask` is not supported. Give messages a weight of 0 or 1")
+    for key in _VERDICTS:
+        if str(row.get(key)).strip().lower() in _MAYBE_AGAINST:
+            raise ValueError(
+                f"a row's `{key}` is {row[key]!r}. Give false to leave the row out, or rename it"
+            )
     weights = [_flag(row, key, "a row") for key in _ROW_WEIGHTS]
     verdicts = [_as_bool(row.get(key)) for key in _VERDICTS]
     return False not in weights + verdicts
