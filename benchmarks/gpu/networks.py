@@ -8,6 +8,7 @@ import torch
 from benchmarks.gpu.report import require
 from benchmarks.random_models import Shape, make_model
 from forkgym.engine import weights
+from forkgym.engine.adapters import add_lora
 from forkgym.engine.linear import fuse_lora
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Learning
@@ -27,7 +28,7 @@ def make_network(shape: Shape, training: Training, device: str, *, packing: bool
     stored = torch.bfloat16 if training == "lora" else torch.float32
     model = make_model(shape, weights.device_of(device), stored)
     if training == "lora":
-        model = weights._add_lora(model, learning_for(training), seed=0)
+        model = add_lora(model, learning_for(training), seed=0)
         fuse_lora(model)  # as `load_model` does
         _leave_the_start(model)
     computed = torch.float32 if training == "float32" else torch.bfloat16

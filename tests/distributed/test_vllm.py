@@ -124,7 +124,9 @@ def test_a_model_that_the_server_lacks(url):
 
 def test_the_default_recipe_searches_on_the_server_without_a_guide(url):
     settings = {"algo": "auto", "guide": {"source": "none"}, "validation": {"tasks": 0}}
-    settings |= {"growth": {"search": {"most_draws": 4}}, "steps": 2, "tasks_per_step": 3}
+    # A plan is not sampled, and so has no log-probabilities to compare.
+    growth = {"search": {"most_draws": 4}, "planner": False}
+    settings |= {"growth": growth, "steps": 2, "tasks_per_step": 3}
     quickstart = kit.ROOT / "examples/quickstart.toml"
     forkgym.train(quickstart, base_url=url, out="run", quiet=True, **settings)
     rows = read_tasks("run/metrics.jsonl")
