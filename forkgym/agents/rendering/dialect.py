@@ -51,11 +51,7 @@ class Dialect:
 
 def dialect_of(prober: Prober) -> Dialect:
     """Probe a chat template."""
-    prober = _showing_text(prober)
-    prober = prober.with_form(reasoning_key=learn_layout.reasoning_key(prober))
-    with_long_id = replace(CALLING, tool_calls=(replace(CALL, id="call_with_a_long_id"),))
-    if prober.after_question(CALLING) and not prober.after_question(with_long_id):
-        prober = prober.with_form(short_ids=True)
+    prober = _in_accepted_form(prober)
     markers = learn_layout.markers(prober)
     probers = (prober, prober.with_form(json_arguments=True), prober.with_form(names_in_ids=True))
     options = [_reply_texts(_without_empty_text(each), markers) for each in probers]
@@ -89,6 +85,16 @@ def dialect_of(prober: Prober) -> Dialect:
         shows_lone_results=RESULT.content in prober.after_question(REPLY, RESULT),
         takes_remarks=bool(result) and REPLY.content not in after_result,
     )
+
+
+def _in_accepted_form(prober: Prober) -> Prober:
+    """The prober with the form of content, reasoning and ids that the template takes."""
+    prober = _showing_text(prober)
+    prober = prober.with_form(reasoning_key=learn_layout.reasoning_key(prober))
+    with_long_id = replace(CALLING, tool_calls=(replace(CALL, id="call_with_a_long_id"),))
+    if prober.after_question(CALLING) and not prober.after_question(with_long_id):
+        return prober.with_form(short_ids=True)
+    return prober
 
 
 def _showing_text(prober: Prober) -> Prober:

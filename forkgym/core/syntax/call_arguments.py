@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from forkgym.core.syntax import bare_values, schemas
-from forkgym.core.syntax.fixed_text import USUAL_NAME, loosely
+from forkgym.core.syntax.fixed_text import USUAL_NAME, after_spaces, loosely
 from forkgym.core.syntax.json_calls import DECODER
 from forkgym.core.syntax.literals import read_literal, write_literal
 from forkgym.core.syntax.replies import name_pattern
 from forkgym.core.syntax.schemas import Schema
 
 Arguments = dict[str, Any]
-_SPACE = re.compile(r"\s*")
 
 
 class ArgumentSyntax(Protocol):
@@ -35,10 +34,8 @@ class JsonArguments:
     """A JSON object, as DeepSeek, Kimi and Mistral write it."""
 
     def read(self, text: str, start: int, schema: Schema, follows: str) -> tuple[Arguments, int]:
-        spaces = _SPACE.match(text, start)
-        assert spaces
         try:
-            value, end = DECODER.raw_decode(text, spaces.end())
+            value, end = DECODER.raw_decode(text, after_spaces(text, start))
         except json.JSONDecodeError as error:
             raise ValueError(f"its arguments are not valid JSON: {error.msg}") from None
         if not isinstance(value, dict):

@@ -11,8 +11,16 @@ TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
 """What control tokens look like, as in `<|end|>`, `</think>` and `[TOOL_CALLS]`."""
 USUAL_NAME = r"[\w.-]+"
 
+_SPACES = re.compile(r"\s*")
 _PIECE = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 _VARIABLE = re.compile(rf"({NAME_SLOT}|{ID_SLOT}|\s+|\b\d+\b)")
+
+
+def after_spaces(text: str, start: int) -> int:
+    """The position after any white space at `start`."""
+    spaces = _SPACES.match(text, start)
+    assert spaces
+    return spaces.end()
 
 
 def common_prefix(first: str, second: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from forkgym.core.messages import ToolCall, ToolSchema, parameters
 from forkgym.core.syntax.call_arguments import ArgumentSyntax
-from forkgym.core.syntax.fixed_text import ID_SLOT, NAME_SLOT, USUAL_NAME, loosely
+from forkgym.core.syntax.fixed_text import ID_SLOT, NAME_SLOT, USUAL_NAME, after_spaces, loosely
 from forkgym.core.syntax.json_calls import EXAMPLE, describe_schemas
 from forkgym.core.syntax.replies import MAX_PARTS, Found, name_pattern
 
@@ -119,8 +119,7 @@ class _Reader:
     def _after_whole(self, position: int) -> tuple[int, re.Match[str] | None]:
         """Go on from the end of a call's arguments to the next call, or the end of the block."""
         text = self._text
-        while text[position : position + 1].isspace():
-            position += 1
+        position = after_spaces(text, position)
         if following := self._next.match(text, position):
             return position, following
         if closing := self._last.match(text, position):

@@ -7,9 +7,9 @@ import warnings
 from typing import Any
 
 from forkgym.core.messages import MAX_NESTING
+from forkgym.core.syntax.fixed_text import after_spaces
 
 ESCAPING_QUOTES = ('"', "'")
-_SPACE = re.compile(r"\s*")
 _STRING = re.compile(r""""(?:\\.|[^\\"])*+"|'(?:\\.|[^\\'])*+'""", re.DOTALL)
 _WORD = re.compile(r"[\w.+-]+")
 _BARE_KEY = re.compile(r"[^:,{}\[\]\n]+")
@@ -26,7 +26,7 @@ def read_literal(text: str, start: int, quote: str, depth: int = 0) -> tuple[Any
     """
     if depth > MAX_NESTING:
         raise ValueError(f"its values are nested more than {MAX_NESTING} deep")
-    start = _after_spaces(text, start)
+    start = after_spaces(text, start)
     if quoted := _read_text(text, start, quote):
         return quoted
     if text.startswith(("[", "{"), start):
@@ -81,16 +81,16 @@ def _read_container(text: str, start: int, quote: str, depth: int) -> tuple[Any,
     is_object = text[start] == "{"
     closer = "}" if is_object else "]"
     keys, values = [], []
-    position = _after_spaces(text, start + 1)
+    position = after_spaces(text, start + 1)
     while not text.startswith(closer, position):
         if is_object:
             key, position = _read_key(text, position, quote)
             keys.append(key)
         value, position = read_literal(text, position, quote, depth + 1)
         values.append(value)
-        position = _after_spaces(text, position)
+        position = after_spaces(text, position)
         if text.startswith(",", position):
-            position = _after_spaces(text, position + 1)
+            position = after_spaces(text, position + 1)
         elif not text.startswith(closer, position):
             raise ValueError(f"a comma or a {closer} is missing")
     return dict(zip(keys, values, strict=True)) if is_object else values, position + 1
@@ -101,13 +101,7 @@ def _read_key(text: str, start: int, quote: str) -> tuple[str, int]:
     key, end = _read_text(text, start, quote) or ("", start)
     if end == start and (bare := _BARE_KEY.match(text, start)):
         key, end = bare[0].strip(), bare.end()
-    end = _after_spaces(text, end)
+    end = after_spaces(text, end)
     if not text.startswith(":", end):
         raise ValueError("each value of an object needs a key and a colon")
     return key, end + 1
-
-
-def _after_spaces(text: str, start: int) -> int:
-    spaces = _SPACE.match(text, start)
-    assert spaces
-    return spaces.end()
