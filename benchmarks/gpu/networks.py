@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.gpu.report import require
 from benchmarks.random_models import Shape, make_model
-from forkgym.engine import weights
 from forkgym.engine.adapters import add_lora
+from forkgym.engine.devices import device_of
 from forkgym.engine.linear import fuse_lora
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Learning
@@ -26,7 +26,7 @@ def make_network(shape: Shape, training: Training, device: str, *, packing: bool
     """Build a network, and fail if it has fallen back to a slower path than was asked for."""
     release_memory(device)
     stored = torch.bfloat16 if training == "lora" else torch.float32
-    model = make_model(shape, weights.device_of(device), stored)
+    model = make_model(shape, device_of(device), stored)
     if training == "lora":
         model = add_lora(model, learning_for(training), seed=0)
         fuse_lora(model)  # as `load_model` does

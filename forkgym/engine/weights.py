@@ -1,7 +1,6 @@
 """Load and save weights, in the folders that plain transformers and peft read."""
 
 import copy
-import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from forkgym.engine.architecture import (
     train_all_text_weights,
 )
 from forkgym.engine.descent import Descent
+from forkgym.engine.devices import device_of
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.linear import fuse_lora
 from forkgym.engine.precision import compute_dtype
@@ -134,17 +134,6 @@ def _no_bars_in_logs() -> Iterator[None]:
     finally:
         if hide:
             hf_logging.enable_progress_bar()
-
-
-def device_of(name: str) -> torch.device:
-    """Resolve the `compute.device` setting. Raises `UsageError` if there is no such device."""
-    if name == "auto":
-        gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-        return torch.device(gpu if torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if name not in (choices := ["cpu", *(["cuda", *gpus] if gpus else [])]):
-        raise UsageError(f"compute.device = {name!r}: this machine has {', '.join(choices)}.")
-    return torch.device(name)
 
 
 def save_weights(model: Any, folder: Path) -> None:

@@ -5,7 +5,8 @@ import contextlib
 import math
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -164,8 +165,16 @@ class VllmSampler:
         # A reload that fails leaves a server that cannot generate.
         if not (any(folder.glob("model*.safetensors")) and (folder / "config.json").is_file()):
             raise ForkgymError(f"{folder} holds no whole model, so it is not sent to the server.")
+        await self.replace_weights(partial(self._read_weights, str(folder.resolve())), version)
+
+    async def replace_weights(self, transfer: Callable[[], Awaitable[None]], version: int) -> None:
+        """Pause the server, await `transfer`, which gives it new weights, and clear its cache."""
         label = f"{_OURS}{uuid.uuid4().hex[:12]}"
-        await uninterrupted(self._reload(str(folder.resolve()), label, version))
+        await uninterrupted(self._reload(transfer, label, version))
+
+    async def _read_weights(self, source: str) -> None:
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": source}}
+        await self.control("/collective_rpc", reload)
 
     async def check_is_base(self) -> None:
         """Raise `MismatchError` if the server still holds the full weights of a training run."""
@@ -182,7 +191,7 @@ class VllmSampler:
         await self._unload([*self._busy])
         if self._label and self._source:
             with contextlib.suppress(ForkgymError):
-                await self._reload(self._source, "default", 0)
+                await self._reload(partial(self._read_weights, self._source), "default", 0)
 
     async def control(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """Post to one of the control endpoints that vLLM offers in its development mode."""
@@ -191,7 +200,9 @@ class VllmSampler:
         except UsageError as error:
             raise UsageError(f"{error} Start it with VLLM_SERVER_DEV_MODE=1.") from None
 
-    async def _reload(self, source: str, label: str, version: int) -> None:
+    async def _reload(
+        self, transfer: Callable[[], Awaitable[None]], label: str, version: int
+    ) -> None:
         self._is_open.clear()
         try:
             await self.control("/pause?mode=abort")
@@ -202,8 +213,7 @@ class VllmSampler:
             # Marked first, so that a reload which breaks off is never taken for the base model.
             await self.control("/update_weight_version", {"new_version": f"{_OURS}loading"})
             self._label, self.version = label, version
-            reload = {"method": "reload_weights", "kwargs": {"weights_path": source}}
-            await self.control("/collective_rpc", reload)
+            await transfer()
             if not (await self.control("/reset_prefix_cache"))["success"]:
                 raise MismatchError(
                     f"{self.client.url} kept the cache of its old weights. Is it in other use?"

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from forkgym.agents.rendering.renderer import Renderer, load_tokenizer
 from forkgym.agents.rendering.vocabulary import ModelVocabulary
@@ -17,6 +16,8 @@ from forkgym.engine.critic import ValueLearner
 from forkgym.engine.descent import Descent
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
+from forkgym.engine.orders import Orders
+from forkgym.engine.rank_weights import RankWeights
 from forkgym.engine.ranks import Ranks
 from forkgym.engine.settings import place
 from forkgym.harness.backends.backend import Backend
@@ -39,6 +40,8 @@ class TrainedModel:
     critic: Descent | None = None
     served_weights: ServedWeights | None = None
     """None where the built-in sampler is used."""
+    rank_weights: RankWeights | None = None
+    """None where there is only one process."""
     _probe: list[int] = field(default_factory=list)
 
     @classmethod
@@ -57,9 +60,12 @@ class TrainedModel:
             # critic, the copy is only saved and probed, for which the CPU will do.
             device = "cpu" if remote and not algorithm.credit_contract.critic else ""
             network = await backend.network(config.learner, device)
+        rank_weights = None
         if orders:
-            learner = Ranks(own, orders, network)
-            backend.push_async_callback(backend.run, learner.dismiss)
+            rank_weights = RankWeights(own, orders, network)
+            learner = Ranks(own, orders)
+            learner.after_update = rank_weights.refresh
+            backend.push_async_callback(backend.run, orders.dismiss)
         limits = (network, teacher, remote)
         limit = min(
             (each.max_context for each in limits if each and each.max_context), default=None
@@ -74,9 +80,8 @@ class TrainedModel:
             served_weights = ServedWeights(
                 backend, remote, network, config, sync, folder / "adapters"
             )
-        return cls(
-            backend, TokenPolicy(renderer, sampler), network, learner, critic, served_weights
-        )
+        policy = TokenPolicy(renderer, sampler)
+        return cls(backend, policy, network, learner, critic, served_weights, rank_weights)
 
     async def sync_weights(self) -> None:
         """Make the policy sample from the learner's current weights.
@@ -102,9 +107,10 @@ class TrainedModel:
 
     def save(self, folder: Path) -> None:
         """Write the learner, any critic and the tokenizer to a checkpoint's folder."""
-        if isinstance(self.learner, Ranks):
-            self.learner.save(folder)
+        if self.rank_weights:
+            self.rank_weights.save(folder)
         else:
+            assert isinstance(self.learner, PackedLearner)
             weights.save_learner(self.learner, folder)
         if self.critic:
             weights.save_critic(self.critic, folder)
@@ -112,8 +118,8 @@ class TrainedModel:
 
     async def restore(self, folder: Path, version: int) -> None:
         """Load the learner and any critic from a checkpoint, whose weights have this `version`."""
-        if isinstance(self.learner, Ranks):
-            await self.backend.run(self.learner.restore, folder, version)
+        if self.rank_weights:
+            await self.backend.run(self.rank_weights.restore, folder, version)
         else:
             await self.backend.run(weights.restore_learner, self.learner, folder, version)
         if self.critic:
@@ -124,13 +130,16 @@ async def follow(config: TrainConfig, algorithm: Algorithm) -> None:
     """Run a rank other than the first: load a learner, and carry out the first rank's orders."""
     async with Backend(config) as backend:
         learner, _, orders = await _learner(backend, config, algorithm, await backend.renderer())
-        await backend.run(Ranks(learner, orders, None).follow)
+        assert orders is not None
+        Ranks(learner, orders)
+        RankWeights(learner, orders, None)
+        await backend.run(orders.follow)
 
 
 async def _learner(
     backend: Backend, config: TrainConfig, algorithm: Algorithm, renderer: Renderer
-) -> tuple[PackedLearner, Network | None, Any]:
-    """This process's learner, any teacher, and the process group for orders if there are ranks."""
+) -> tuple[PackedLearner, Network | None, Orders | None]:
+    """This process's learner, any teacher, and the channel for orders if there are ranks."""
     resumed = checkpoints.latest(Path(config.out)) if config.out else None
     network = await backend.network(config.learner, resumed=resumed)
     if network.flex and network.device.type == "cpu":
@@ -139,7 +148,7 @@ async def _learner(
     orders, members = None, None
     _, world_size = place()
     if world_size > 1:
-        orders = await backend.run(process_group.join, network.device)
+        orders = Orders(await backend.run(process_group.join, network.device))
         kind = team.Sharded if config.compute.parallel == "fsdp" else team.Replicated
         members = await backend.run(kind, network.model)
     learner = PackedLearner(
