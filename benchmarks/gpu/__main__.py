@@ -2,13 +2,15 @@
 
 Each check runs in a process of its own, so that a fault or a hang costs no later check. Each result
 is written as soon as it is known. Exits with 1 if a check fails. A missed aim is only reported.
+Checks that need several GPUs or vLLM come last and take further time. Where the machine lacks what
+they need, they are skipped with the reason.
 """
 
 import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.gpu.report import PASSED, Report
+from benchmarks.gpu.report import PASSED, SKIPPED, Report
 from benchmarks.gpu.runner import Check, run_checks
 
 CHECKS = [
@@ -20,6 +22,7 @@ CHECKS = [
     Check("benchmarks.gpu.step", seconds=115),
     Check("benchmarks.gpu.memory", seconds=40),
 ]
+MINUTES = sum(check.seconds for check in CHECKS if check.shares_the_limit) / 60
 
 
 def main() -> int:
@@ -36,19 +39,21 @@ def main() -> int:
     parser.add_argument(
         "--minutes",
         type=float,
-        default=sum(check.seconds for check in CHECKS) / 60,
-        help="the time limit, which the chosen checks share (default: %(default)s)",
+        default=MINUTES,
+        help="the time limit, which the chosen checks of one GPU share (default: %(default)s). "
+        "The further time of the other checks changes in proportion",
     )
     options = parser.parse_args()
 
     chosen = [check for check in CHECKS if check.name in options.checks]
-    run_checks(chosen, options.device, options.json.resolve(), options.minutes * 60)
+    stretch = options.minutes / MINUTES
+    run_checks(chosen, options.device, options.json.resolve(), options.minutes * 60, stretch)
 
     reports = [Report(options.json, check.name) for check in chosen]
     print(f"\nThe results are in {options.json}.")
     for report in reports:
         print(report.summary())
-    return int(any(report.status != PASSED for report in reports))
+    return int(any(report.status not in (PASSED, SKIPPED) for report in reports))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The file of results, which is whole and up to date at every moment.
 
 It maps each check's name to its `status`, its `seconds` and its `rows`. A row is one case: its
-settings, its figures, its `status` and, if it failed, its `error`.
+settings, its figures, its `status` and, if it failed, its `error`. A check or a row that was
+skipped has the `reason`.
 """
 
 import json
@@ -10,15 +11,25 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 PASSED, FAILED, UNFINISHED, NOT_RUN = "passed", "failed", "unfinished", "not run"
+SKIPPED = "skipped"
 
 Row = dict[str, Any]
 
 
 class CheckError(Exception):
     """A case ran, and its result is wrong."""
+
+
+class SkipError(Exception):
+    """This machine lacks something that a case or a check needs."""
+
+
+def skip(reason: str) -> NoReturn:
+    """Skip the current case or, outside any case, the rest of the check. That is no failure."""
+    raise SkipError(reason)
 
 
 def require(condition: bool, complaint: str) -> None:
@@ -55,6 +66,8 @@ class Report:
         try:
             yield row
             row["status"] = PASSED
+        except SkipError as error:
+            row |= {"status": SKIPPED, "reason": str(error)}
         except CheckError as error:
             row |= {"status": FAILED, "error": str(error)}
         except Exception:
@@ -70,14 +83,18 @@ class Report:
             own.setdefault("error", error)
         print(f"  {error}", flush=True)
 
+    def skip(self, reason: str) -> None:
+        """Record why the check, or the rest of it, cannot run on this machine."""
+        with self._editing() as own:
+            own["reason"] = reason
+        print(f"  skipped: {reason}", flush=True)
+
     def finish(self, error: str | None, seconds: float) -> None:
         """Settle the status, once the check's process has ended."""
         if error:
             self.fail(error)
         with self._editing() as own:
-            statuses = {row["status"] for row in own["rows"]}
-            has_passed = statuses == {PASSED} and "error" not in own
-            own |= {"status": PASSED if has_passed else FAILED, "seconds": seconds}
+            own |= {"status": _status_of(own), "seconds": seconds}
 
     @property
     def status(self) -> str:
@@ -88,6 +105,8 @@ class Report:
         passed = sum(row["status"] == PASSED for row in own["rows"])
         cases = f"{passed} of {len(own['rows'])} cases passed in {own['seconds']:.0f} s"
         lines = [f"{self._check:<10}{own['status']:<8}{cases}"]
+        reasons = [part["reason"] for part in (*own["rows"], own) if "reason" in part]
+        lines += [f"  skipped: {reason}" for reason in dict.fromkeys(reasons)]
         lines += [f"  aim {row['aim_is']}: {row['aim']}" for row in own["rows"] if "aim" in row]
         return "\n".join(lines)
 
@@ -99,6 +118,16 @@ class Report:
         results = self._read()
         yield results[self._check]
         _write(self._path, results)
+
+
+def _status_of(check: dict[str, Any]) -> str:
+    """A check passes if some case passed and none went wrong. One with no case needs a reason."""
+    statuses = {row["status"] for row in check["rows"]}
+    if "error" in check or statuses - {PASSED, SKIPPED}:
+        return FAILED
+    if PASSED in statuses:
+        return PASSED
+    return SKIPPED if statuses or "reason" in check else FAILED
 
 
 def _write(path: Path, results: dict[str, Any]) -> None:

@@ -22,23 +22,59 @@ class Check(NamedTuple):
     """It has a function `run(device, report)`."""
     seconds: float
     """Its share of the time limit. It also gets what earlier checks have left unused."""
+    cards: int = 1
+    """With fewer GPUs than this, the check is skipped. A rehearsal on the CPU needs none."""
+    is_extra: bool = False
+    """Whether a check of one card needs more than the usual packages, such as vLLM."""
+
+    @property
+    def shares_the_limit(self) -> bool:
+        """Extra checks and those of several cards have their `seconds` on top of the time limit."""
+        return self.cards == 1 and not self.is_extra
 
     @property
     def name(self) -> str:
         return self.module.rpartition(".")[2]
 
 
-def run_checks(checks: Sequence[Check], device: str, path: Path, seconds: float) -> None:
-    """Run the checks in order within so many seconds, and write their results to a new file."""
+def run_checks(
+    checks: Sequence[Check], device: str, path: Path, seconds: float, stretch: float = 1.0
+) -> None:
+    """Run the checks, and write their results to a new file.
+
+    Those that share the time limit run first, within `seconds`. Each of the others then has
+    `stretch` times its own seconds.
+    """
     Report.create(path, [check.name for check in checks])
-    scale = seconds / sum(check.seconds for check in checks)
+    sharing = [check for check in checks if check.shares_the_limit]
     deadline = time.monotonic()
-    for check in checks:
-        began = time.monotonic()
-        deadline += check.seconds * scale
-        print(f"{check.name}: {deadline - began:.0f} s at most", flush=True)
-        error = _run_in_own_process(check, device, path, deadline - began)
-        Report(path, check.name).finish(error, seconds=time.monotonic() - began)
+    for check in sharing:
+        deadline += seconds * check.seconds / sum(each.seconds for each in sharing)
+        _run_check(check, device, path, deadline - time.monotonic())
+
+    others = [check for check in checks if not check.shares_the_limit]
+    cards = count_cards() if others and device == "cuda" else None
+    for check in others:
+        if cards is not None and cards < check.cards:
+            print(f"{check.name}:", flush=True)
+            report = Report(path, check.name)
+            report.skip(f"Too few GPUs: it needs {check.cards}, and torch sees {cards}.")
+            report.finish(None, seconds=0)
+        else:
+            _run_check(check, device, path, check.seconds * stretch)
+
+
+def count_cards() -> int:
+    """Ask torch for the number of GPUs, in another process, so that this one holds no card."""
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.check_output(command, env=_environment()).split()[-1])
+
+
+def _run_check(check: Check, device: str, path: Path, seconds: float) -> None:
+    began = time.monotonic()
+    print(f"{check.name}: {seconds:.0f} s at most", flush=True)
+    error = _run_in_own_process(check, device, path, seconds)
+    Report(path, check.name).finish(error, seconds=time.monotonic() - began)
 
 
 def _run_in_own_process(check: Check, device: str, path: Path, seconds: float) -> str | None:

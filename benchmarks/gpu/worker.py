@@ -8,7 +8,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks.gpu.report import Report
+from benchmarks.gpu.report import Report, SkipError
 
 
 def main(module: str, name: str, device: str, path: str, seconds: str, scratch: str) -> None:
@@ -26,6 +26,8 @@ def main(module: str, name: str, device: str, path: str, seconds: str, scratch: 
             torch.backends.cuda.enable_cudnn_sdp(False)
         gc.freeze()  # or each collection between two cases would walk through all of torch
         check.run(device, report)
+    except SkipError as error:
+        report.skip(str(error))
     except Exception:
         report.fail(traceback.format_exc())
     faulthandler.cancel_dump_traceback_later()

@@ -11,9 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import flops, random_models
-from benchmarks.gpu import gradient
+from benchmarks.gpu import gradient, runner
+from benchmarks.gpu.__main__ import CHECKS
 from benchmarks.gpu.networks import make_network
-from benchmarks.gpu.report import CheckError
+from benchmarks.gpu.report import CheckError, Report
 from benchmarks.gpu.runner import Check, run_checks
 from forkgym.engine.last_layer import LastFeedForward
 from forkgym.engine.learner import PackedLearner
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.long
 
 FAULTY_CHECK = """
 import os, time
+from benchmarks.gpu.report import skip
 
 def run(device, report):
     with report.case(number=1) as row:
@@ -36,6 +38,7 @@ def run(device, report):
 
 def test_every_check_passes_at_tiny_sizes(tmp_path):
     options = ["--device", "cpu", "--json", tmp_path / "out.json", "--minutes", "60"]
+    options += ["--checks", *(check.name for check in CHECKS if check.shares_the_limit)]
     command = [sys.executable, "-m", "benchmarks.gpu", *options]
     ended = subprocess.run(command, cwd=kit.ROOT, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
@@ -72,6 +75,27 @@ def test_a_fault_costs_no_earlier_row_and_no_later_check(
     assert [row["status"] for row in faulty["rows"]] == statuses
     assert faulty["rows"][0]["figure"] == 7
     assert complaint in json.dumps(faulty)
+
+
+def test_what_the_machine_cannot_run_is_skipped_with_a_reason(tmp_path, monkeypatch, capsys):
+    Path("partly.py").write_text(FAULTY_CHECK.format(fault="skip('No second model.')"))
+    Path("served.py").write_text(FAULTY_CHECK + "def run(device, report): skip('No vLLM.')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(runner, "count_cards", lambda: 1)
+    paired = Check("paired", seconds=500, cards=2)
+    run_checks([paired], "cuda", Path("cards.json"), seconds=100)
+    checks = [Check("served", seconds=500, is_extra=True), Check("partly", seconds=10)]
+    run_checks(checks, "cpu", tmp_path / "out.json", seconds=100)
+
+    assert "partly: 100 s at most" in capsys.readouterr().out
+    for file, name, status, reason in [
+        ("cards.json", "paired", "skipped", "it needs 2, and torch sees 1"),
+        ("out.json", "served", "skipped", "No vLLM."),
+        ("out.json", "partly", "passed", "No second model."),
+    ]:
+        report = Report(Path(file), name)
+        assert report.status == status
+        assert reason in report.summary()
 
 
 def test_the_gradient_check_fails_if_a_turn_loses_the_end_of_its_context(monkeypatch):
