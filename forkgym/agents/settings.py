@@ -41,7 +41,8 @@ class Vllm(Settings):
     """The interpreter that has vLLM; by default forkgym's own."""
     args: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
-    """Each started server's `CUDA_VISIBLE_DEVICES`."""
+    """Each started server's `CUDA_VISIBLE_DEVICES`. By default each gets cards of its own, which
+    it shares with a learner only if it sleeps."""
     sleep: bool = False
     """Have the servers free their memory while the learner works."""
     weight_sync: str | None = Field(None, pattern=r".:\w+$")

@@ -14,6 +14,7 @@ from forkgym.core.llm_client.makers import ChatBackend
 from forkgym.core.model_folders import base_of
 from forkgym.core.protocols import Policy
 from forkgym.engine.settings import Learning
+from forkgym.harness.backends.cards import server_devices
 from forkgym.harness.config.schema import RunConfig, TrainConfig
 
 if TYPE_CHECKING:
@@ -28,9 +29,11 @@ ORACLE = "oracle"
 class Backend(AsyncExitStack):
     """Opens the pieces of a policy, and closes them all when its context ends."""
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, run: Path | None = None) -> None:
+        """`run` is the folder that keeps the logs of the servers that are started."""
         super().__init__()
         self.config = config
+        self._run_folder = run
         self.worker = Worker()
         """The one thread that touches the model."""
         # After its last call, the thread may still be freeing tensors or a process group. If Python
@@ -52,15 +55,16 @@ class Backend(AsyncExitStack):
         from forkgym.harness.backends.vllm_process import Launcher
 
         config = self.config
-        launchers = [Launcher(config, number) for number in range(config.vllm.start)]
+        devices = server_devices(config) or [None] * config.vllm.start
+        launchers = [Launcher(config, n, own, self._run_folder) for n, own in enumerate(devices)]
         started = {launcher.url: launcher for launcher in launchers}
-        self.push_async_callback(lambda: uninterrupted(gather(e.stop() for e in started.values())))
+        self.push_async_callback(lambda: uninterrupted(gather(e.close() for e in launchers)))
         await gather(each.start() for each in started.values())
         urls = [*started] or [config.base_url or "", *config.vllm.replicas]
         members = [await VllmSampler.connect(self.client(u), base_of(config.model)) for u in urls]
         if not isinstance(config, TrainConfig) or config.learner.lora_rank:
             await gather(member.check_is_base() for member in members)
-        restart = (lambda member: started[member.client.url].start()) if started else None
+        restart = (lambda member: started[member.client.url].restart()) if started else None
         replicas = Replicas(members, config.vllm.patience, restart)
         self.push_async_callback(replicas.close)
         return replicas
@@ -110,7 +114,9 @@ class Backend(AsyncExitStack):
 
 
 @asynccontextmanager
-async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator[Policy]:
+async def open_policy(
+    config: RunConfig, given: Any, env: type, run: Path | None = None
+) -> AsyncIterator[Policy]:
     """The policy to evaluate. `given` is a Python object passed as the model, if one was."""
     if given is None and config.model == ORACLE:
         given = getattr(env, ORACLE, None)
@@ -124,7 +130,7 @@ async def open_policy(config: RunConfig, given: Any, env: type) -> AsyncIterator
         else:
             raise UsageError("model must be a name, a folder, a policy or script(task, messages).")
         return
-    async with Backend(config) as backend:
+    async with Backend(config, run) as backend:
         if config.backend == "vllm":
             require("vllm", "The vllm backend", "transformers", "jinja2")
             sampler = await backend.vllm()

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
 import sys
-import tempfile
 import time
+from pathlib import Path
 
 import aiohttp
 
@@ -15,17 +16,29 @@ from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.model_folders import adapter_config, base_of
 from forkgym.core.ports import loopback_variables, new_secret
+from forkgym.core.redaction import remember_secrets
+from forkgym.harness.backends.server_log import ServerLog
 from forkgym.harness.backends.vllm_guard import forkgym_guard
 from forkgym.harness.config.schema import RunConfig, TrainConfig
+from forkgym.harness.console import harmless
+
+log = logging.getLogger(__name__)
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_STARTS = 4
+_LOOPBACK = "127.0.0.1"
+_MOST_FAILURES = 3
+_STEADY_SECONDS = 900
+"""A server that has run for this long has its earlier failures forgiven."""
+_WATCH_SECONDS = 2
 _GRACE_SECONDS = 10
-_SHOWN_LOG_BYTES = 2000
 # A watchdog that runs the server, and kills it when the watchdog's stdin closes. That happens when
-# forkgym ends, even by a kill. The server would otherwise keep its GPU.
+# forkgym ends, even by a kill. The server would otherwise keep its GPU. Each request holds
+# an open file, and vLLM leaves its limit on those as it is where 65,535 is not allowed.
 _WATCH = """
-import os, signal, subprocess, sys, threading
+import os, resource, signal, subprocess, sys, threading
+soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+if soft < hard < 2**16:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
 threading.Thread(target=lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), daemon=True).start()
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -35,34 +48,84 @@ _OF_TORCHRUN = ("RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_SIZE", "MASTER_", "T
 
 
 class Launcher:
-    """Starts, restarts and stops one vLLM server, on a free local port and below a secret path."""
+    """Starts, restarts and stops one vLLM server, on a free port and below a secret path."""
 
-    def __init__(self, config: RunConfig, number: int) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+    def __init__(
+        self,
+        config: RunConfig,
+        number: int,
+        devices: str | None = None,
+        run: Path | None = None,
+        host: str = _LOOPBACK,
+    ) -> None:
+        """`devices` is its `CUDA_VISIBLE_DEVICES`, and `run` the folder that gets its log."""
+        with socket.create_server((host, 0)) as free:
+            self._host, self._port = host, free.getsockname()[1]
         self._secret = new_secret()
-        self.url = f"http://127.0.0.1:{self._port}/{self._secret}/v1"
-        self._config, self._number = config, number
+        self.url = f"http://{host}:{self._port}/{self._secret}/v1"
+        remember_secrets({"base_url": self.url, "args": config.vllm.args})
+        self._config, self._number, self._devices = config, number, devices
+        self._log = ServerLog(run, f"vllm-{number}")
         self._process: asyncio.subprocess.Process | None = None
-        self._starts = 0
+        self._up_since = 0.0
+        self._failures = 0
+        """How often in a row it has failed to start, or was lost soon after its start."""
 
     async def start(self) -> None:
-        """Start the server and wait until it answers. If it is running, it is stopped first."""
-        await self.stop()
-        if (starts := self._starts) == _STARTS:
-            raise ForkgymError(f"It has failed {starts} times.")
-        self._starts += 1
+        """Start the server and wait until it answers. Raises `UsageError` if it does not."""
+        output = self._log.pipe()
+        try:
+            await uninterrupted(self._spawn(output))
+        finally:
+            os.close(output)
         deadline = time.monotonic() + self._config.vllm.patience
-        with tempfile.TemporaryFile() as log:
-            await uninterrupted(self._spawn(log.fileno()))
-            assert self._process is not None
-            while not await self._answers():
-                if self._process.returncode is not None or time.monotonic() > deadline:
-                    start = max(0, os.fstat(log.fileno()).st_size - _SHOWN_LOG_BYTES)
-                    said = os.pread(log.fileno(), _SHOWN_LOG_BYTES, start).decode(errors="replace")
-                    how = "in vllm.patience" if self._process.returncode is None else "at all"
-                    raise UsageError(f"vLLM did not start {how}. Its last words:\n{said.strip()}")
-                await asyncio.sleep(0.5)
+        while not await self._answers():
+            if self.has_ended or time.monotonic() > deadline:
+                how = "" if self.has_ended else " within vllm.patience"
+                ending = await self._stop_and_explain()
+                raise UsageError(f"vLLM server {self._number} did not start{how}. {ending}")
+            await asyncio.sleep(0.5)
+        self._up_since = time.monotonic()
+
+    async def restart(self) -> None:
+        """Replace a server that is lost. Raises `ForkgymError` if it keeps failing."""
+        if time.monotonic() - self._up_since > _STEADY_SECONDS:
+            self._failures = 0
+        reason = f"vLLM server {self._number} has failed. {await self._stop_and_explain()}"
+        while self._failures < _MOST_FAILURES:
+            self._failures += 1
+            log.warning("Warning: %s\nIt is started again.", harmless(reason))
+            try:
+                return await self.start()
+            except UsageError as error:
+                reason = str(error)
+        raise ForkgymError(
+            f"{self._failures} restarts in a row have not helped. {harmless(reason)}"
+        )
+
+    async def keep_running(self) -> None:
+        """Restart the server whenever it ends or falls silent, until it keeps failing."""
+        answered = time.monotonic()
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if await self._answers():
+                answered = time.monotonic()
+            elif self.has_ended or time.monotonic() - answered > self._config.vllm.patience:
+                await self.restart()
+                answered = time.monotonic()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process is None or self._process.returncode is not None
+
+    async def close(self) -> None:
+        """Stop the server for good."""
+        await self.stop()
+        self._log.tidy()
+
+    async def _stop_and_explain(self) -> str:
+        await self.stop()
+        return await asyncio.to_thread(self._log.ending)
 
     async def stop(self) -> None:
         """Stop the server and its worker processes, if it is running."""
@@ -79,8 +142,9 @@ class Launcher:
         config = self._config
         words = [config.vllm.python or sys.executable, "-m"]
         words += ["vllm.entrypoints.launchers.api_server.entry", f"--model={base_of(config.model)}"]
-        words += ["--host", "127.0.0.1", "--port", str(self._port), "--generation-config", "vllm"]
+        words += ["--host", self._host, "--port", str(self._port), "--generation-config", "vllm"]
         words += ["--logprobs-mode", "processed_logprobs", "--language-model-only"]
+        words.append("--disable-uvicorn-access-log")
         rank, adapters = adapter_config(config.model).get("r", 0), 1
         if isinstance(config, TrainConfig):
             rank, adapters = config.learner.lora_rank, config.staleness + 2
@@ -102,16 +166,18 @@ class Launcher:
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         switches = ("SERVER_DEV_MODE", "ALLOW_RUNTIME_LORA_UPDATING", "NO_USAGE_STATS")
         variables |= {f"VLLM_{name}": "1" for name in switches} | {"VLLM_HOST_IP": "127.0.0.1"}
-        if devices := self._config.vllm.devices:
-            variables["CUDA_VISIBLE_DEVICES"] = devices[self._number]
+        # By default it closes a connection after 5 idle seconds, just as a client may reuse it.
+        variables.setdefault("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "600")
+        if self._devices is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = self._devices
         return variables
 
-    async def _spawn(self, log: int) -> None:
+    async def _spawn(self, output: int) -> None:
         self._process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-I", "-S", "-c", _WATCH, *self.command()),
             stdin=asyncio.subprocess.PIPE,
-            stdout=log,
-            stderr=log,
+            stdout=output,
+            stderr=output,
             env=self.variables(),
             start_new_session=True,
         )

@@ -72,7 +72,7 @@ async def run_evaluation(
         is_complete = done == len(tasks)
         if not is_complete or (searches and searches.lacking()):
             async with (
-                open_policy(config, objects.model, taskset.kind) as policy,
+                open_policy(config, objects.model, taskset.kind, folder) as policy,
                 workers_of(config, objects, taskset, policy) as workers,
             ):
                 store.begin()

@@ -39,6 +39,7 @@ async def open_loop(
     resume_from: Path | None,
     validation_tasks: list[Task],
     out: Path,
+    is_dry: bool,
 ) -> AsyncIterator[TrainingLoop]:
     """A loop that is ready for the step after `state`. Servers and workers end with the context.
 
@@ -46,7 +47,8 @@ async def open_loop(
     read from, if any.
     """
     config = plan.config
-    async with Backend(config) as backend:
+    # A dry run's folder is removed, so a failed server's log must be elsewhere.
+    async with Backend(config, None if is_dry else folder) as backend:
         model = await TrainedModel.open(backend, config, folder, plan.algorithm)
         guide = await open_guide(config.guide, plan.taskset, backend)
         keeps_trees = config.replay.trees or "store" in plan.algorithm.needs

@@ -194,6 +194,7 @@ async def _train(
         resume_from=last,
         validation_tasks=[] if command.is_dry else validation_tasks,
         out=folder.parent if before_rl else folder,
+        is_dry=command.is_dry,
     ) as loop:
         await loop.train(deadline=command.started + (config.time_limit or math.inf))
         if command.is_dry:

@@ -4,12 +4,15 @@ vLLM's own `--api-key` guards only `/v1` and a few other prefixes. It leaves ope
 routes, such as `/collective_rpc`, through which anyone could make the server load weights.
 """
 
+import contextlib
 import os
 import secrets
+import socket
 from typing import Any
 
 VARIABLE = "FORKGYM_VLLM_SECRET"
 """The variable that holds the secret. Other users of the machine could read it in a flag."""
+_BACKLOG = 2**14
 
 
 class SecretPath:
@@ -18,11 +21,15 @@ class SecretPath:
     def __init__(self, app: Any) -> None:
         self._app = app
         self._prefix = f"/{os.environ[VARIABLE]}"
+        self._has_served = False
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
+        if not self._has_served:  # only now is the server sure to be listening
+            self._has_served = True
+            lengthen_backlogs()
         head, path = scope["path"][: len(self._prefix)], scope["path"][len(self._prefix) :]
         if secrets.compare_digest(head.encode("utf-8", "replace"), self._prefix.encode()):
             await self._app(scope | {"path": path, "raw_path": path.encode()}, receive, send)
@@ -31,3 +38,18 @@ class SecretPath:
         else:
             await send({"type": "http.response.start", "status": 403, "headers": []})
             await send({"type": "http.response.body"})
+
+
+def lengthen_backlogs() -> None:
+    """Let a whole step's connections wait at this process's ports, as far as the kernel allows.
+
+    vLLM has no flag for it, and leaves it at 2,048. Listening again changes only the backlog.
+    """
+    for name in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):  # most descriptors are no sockets
+            port = socket.socket(fileno=int(name))
+            try:
+                if port.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    port.listen(_BACKLOG)
+            finally:
+                port.detach()

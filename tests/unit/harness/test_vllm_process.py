@@ -1,0 +1,76 @@
+"""Starting and replacing a server, with a stand-in that fails when it is told to."""
+
+import asyncio
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import aiohttp
+import pytest
+
+from forkgym import ForkgymError, UsageError
+from forkgym.harness import resolve
+from forkgym.harness.backends import vllm_process
+from tests.support.cards import STAND_INS
+
+KEY = "a8Xk29fLq0zPw7Tb"
+
+
+@pytest.fixture
+def launcher(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", str(STAND_INS))
+    vllm = {"start": 1, "args": ["--api-key", KEY]}
+    config, _ = resolve.eval_config({}, {"env": "e", "model": "m", "vllm": vllm})
+    return vllm_process.Launcher(config, 3, "5,6", tmp_path)
+
+
+async def facts(launcher):
+    async with aiohttp.request("GET", launcher.url) as response:
+        return await response.json()
+
+
+def test_a_failed_start_shows_the_cause_and_names_a_log_without_secrets(launcher, tmp_path):
+    Path("broken").touch()
+    with pytest.raises(UsageError) as raised:
+        asyncio.run(launcher.start())
+    said, log = str(raised.value), tmp_path / "logs/vllm-3.log"
+    assert str(log) in said and "the engine has no memory" in said
+    assert said.endswith("see the root cause above") and said.count("a frame") < 20
+    kept = log.read_text()
+    assert kept.count("a frame") == 40 and kept.count("<secret>") == 2
+    assert KEY not in kept and "fgkey" not in kept
+
+
+def test_a_steady_server_is_always_replaced_and_a_failing_one_given_up(
+    launcher, monkeypatch, tmp_path, caplog
+):
+    monkeypatch.setattr(vllm_process, "_MOST_FAILURES", 1)
+
+    async def lose_and_restart():
+        os.kill((await facts(launcher))["pid"], signal.SIGKILL)
+        await launcher.restart()
+
+    async def run():
+        await launcher.start()
+        try:
+            assert (await facts(launcher))["cards"] == "5,6"
+            if shutil.which("ss"):
+                port = f"sport = :{urlsplit(launcher.url).port}"
+                backlog = subprocess.check_output(["ss", "-Hltn", port], text=True).split()[2]
+                most = int(Path("/proc/sys/net/core/somaxconn").read_text())
+                assert int(backlog) == min(most, 2**14)
+            with monkeypatch.context() as patch:
+                patch.setattr(vllm_process, "_STEADY_SECONDS", 0)
+                await lose_and_restart()
+                await lose_and_restart()
+            with pytest.raises(ForkgymError, match=r"have not helped.*vllm-3\.log"):
+                await lose_and_restart()
+        finally:
+            await launcher.close()
+
+    asyncio.run(run())
+    assert caplog.text.count("vllm-3.log, and ends") == 2
+    assert "GET" not in (tmp_path / "logs/vllm-3.log").read_text()
