@@ -1,7 +1,7 @@
 """The critic's learner, which computes value heads over the same kind of packs as the policy's."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from forkgym.engine.network import Network
 from forkgym.engine.packing import Pack, numbered
 from forkgym.engine.settings import Learning
 from forkgym.engine.traversal import Traversal
-from forkgym.engine.trie import Trie
+from forkgym.engine.trie import RunTrie, Trie
+from forkgym.engine.work import LocalWork
 
 _USUAL_WIDTH = 768
 
@@ -45,9 +46,8 @@ class ValueLearner(Descent):
 
     def _values(self, turns: Sequence[Turn], slow: bool) -> Values:
         columns = numbered(turns)
-        traversal, values = self._traversal(columns)
-        with self._using(self.slow) if slow else nullcontext():
-            traversal.forward(values)
+        values = self._table(columns)
+        self._work(Trie(columns), slow).forward(values)
         rows = values.T.tolist()
         return {turn: rows[at : at + turn.action_length] for turn, at in columns.items()}
 
@@ -74,7 +74,7 @@ class ValueLearner(Descent):
         if not targets:
             return 0.0
         columns = numbered(target.turn for target in targets)
-        traversal, values = self._traversal(columns)
+        values = self._table(columns)
         places = (
             self.network.tensor([target.head for target in targets]),
             self.network.tensor([columns[target.turn] + target.place for target in targets]),
@@ -87,15 +87,20 @@ class ValueLearner(Descent):
         def slopes(own: Tensor) -> Tensor:
             return 2 * (counts[:, own] * values[:, own] - sums[:, own]) / len(targets)
 
-        traversal.backward(values, slopes)
+        self._work(Trie(columns), False).backward(values, slopes)
         return (values[places] - wanted).square().mean().item()
 
-    def _traversal(self, columns: dict[Turn, int]) -> tuple[Traversal, Tensor]:
-        """Return a traversal of the turns, and the table that it fills: [heads, action ids]."""
-        packing = self._packer.pack(Trie(columns), shared=self.network.packs)
+    def _table(self, columns: dict[Turn, int]) -> Tensor:
+        """Make a table for the turns' values, as [heads, action ids]."""
         size = sum(turn.action_length for turn in columns)
-        values = torch.zeros(len(self._bias), size, device=self.network.device)
-        return Traversal(packing, [self.network], self._read), values
+        return torch.zeros(len(self._bias), size, device=self.network.device)
+
+    def _local_work(self, trie: RunTrie, slow: bool, longest: int, /) -> LocalWork:
+        packing = self._packer.pack(trie, shared=self._shares_prefixes, longest=longest)
+        traversal = Traversal(packing, [self.network], self._read, self.team)
+        if slow:
+            return LocalWork(packing, traversal, partial(self._using, self.slow))
+        return LocalWork(packing, traversal)
 
     def _read(self, pack: Pack, plan: Plan | None) -> Tensor:
         """Compute the values of a pack, as [heads, the pack's predictions]."""

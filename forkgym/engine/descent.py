@@ -1,6 +1,7 @@
 """The optimiser that the policy's learner and the critic's have in common."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,15 +10,22 @@ from torch import Tensor, nn
 
 from forkgym.core.errors import ForkgymError
 from forkgym.engine.network import Network
+from forkgym.engine.orders import Orders
 from forkgym.engine.packer import Packer
+from forkgym.engine.ranks import Ranks
 from forkgym.engine.settings import Learning
+from forkgym.engine.shares import divided
 from forkgym.engine.team import Team
+from forkgym.engine.trie import RunTrie, Trie
+from forkgym.engine.work import LocalWork, Work
 
 
 class Descent:
     """The learners' base class, which holds the trained parameters and their AdamW optimiser.
 
     It trains the network's parameters that require a gradient, and any others given in `more`.
+    With `orders`, every rank of the `team` makes the same learner, and the first one's methods use
+    them all.
     """
 
     def __init__(
@@ -26,6 +34,8 @@ class Descent:
         settings: Learning,
         more: Mapping[str, nn.Parameter] | None = None,
         team: Team | None = None,
+        orders: Orders | None = None,
+        name: str = "policy",
     ) -> None:
         self.team = team or Team()
         self.network = network
@@ -40,6 +50,13 @@ class Descent:
             fused=True,
         )
         self._packer = Packer(network, settings, self.team, self.optimizer)
+        self._orders, self._name = orders, name
+        self.after_update: Callable[[], None] = lambda: None
+        self._ranks: Ranks | None = None
+        if orders:
+            parameters = [*self.parameters.values()]
+            self._ranks = Ranks(name, orders, self.team, parameters, self._local_work)
+            orders.register(f"{name}.step", self._step_here)
 
     @property
     def pack_tokens(self) -> int:
@@ -64,20 +81,49 @@ class Descent:
             state["state"].setdefault(numbers[name], {})[key] = own
         self.optimizer.load_state_dict(state)
 
+    @property
+    def _shares_prefixes(self) -> bool:
+        """Whether packs may hold a shared prefix once."""
+        return self.network.packs
+
+    def _work(self, trie: Trie, reading: Any) -> Work:
+        """Cut a batch into packs, here or on all ranks. `reading` is for `_local_work`."""
+        if not self._ranks:
+            return self._local_work(trie, reading, trie.longest)
+        shares = divided(
+            trie,
+            self.team.size,
+            shared=self._shares_prefixes,
+            attention_depth=attention_depth(self.network),
+        )
+        self._ranks.share_out(shares, reading, trie.longest)
+        return self._ranks
+
+    def _local_work(self, trie: RunTrie, reading: Any, longest: int, /) -> LocalWork:
+        """Cut this process's part of a batch into packs. `reading` says what a pass computes."""
+        raise NotImplementedError
+
     def _step(self) -> float:
         """Clip and apply the gradient, and return its norm before clipping.
 
         A gradient of zero changes neither the weights nor their version.
         """
-        norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm)
-        if not (norm := self.team.whole(norm)).isfinite():
+        norm: float = self._orders.give(f"{self._name}.step") if self._orders else self._step_here()
+        if not math.isfinite(norm):
             raise ForkgymError("The gradient is not finite, so the update was not applied.")
-        if norm:
+        self.after_update()
+        return norm
+
+    def _step_here(self) -> float:
+        clipping = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm)
+        norm = self.team.whole(clipping).item()
+        if norm and math.isfinite(norm):
             for group in self.optimizer.param_groups:
                 group["lr"] = self.settings.rate(self.network.version)
             self.optimizer.step()
             self.network.version += 1
-        return norm.item()
+        self.optimizer.zero_grad()
+        return norm
 
     def _copies(self) -> list[Tensor]:
         return [parameter.detach().clone() for parameter in self.parameters.values()]
@@ -100,3 +146,9 @@ class Descent:
             yield
         finally:
             swap()
+
+
+def attention_depth(network: Network) -> float:
+    """Estimate the position at which a token's attention costs as much as its other arithmetic."""
+    weights = sum(weight.numel() for weight in network.model.parameters())
+    return float(weights / (2 * network.config.num_hidden_layers * network.config.hidden_size))

@@ -1,9 +1,10 @@
 """The learner: gradients of any loss over trees of turns, one pack at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,21 +13,24 @@ from forkgym.core.contracts import LossContract
 from forkgym.core.errors import MismatchError, UsageError
 from forkgym.core.protocols import Loss, Scores
 from forkgym.core.tree import Turn
-from forkgym.engine.arrays import ranges, upload
 from forkgym.engine.descent import Descent
 from forkgym.engine.layout import Layout
 from forkgym.engine.metrics import update_metrics
 from forkgym.engine.network import Network
-from forkgym.engine.packing import Packing, numbered
+from forkgym.engine.orders import Orders
+from forkgym.engine.packing import numbered
 from forkgym.engine.settings import Learning
 from forkgym.engine.team import Team
 from forkgym.engine.traversal import Traversal
-from forkgym.engine.trie import Trie
+from forkgym.engine.trie import RunTrie, Trie
+from forkgym.engine.work import LocalWork, Work
 
 # Rough costs, counted in the operations of a matrix product.
 _LOSS_COST_PER_TOKEN = 50_000
 _LEAST_FORWARD_COST_PER_TOKEN = 1_000_000
 _COST_PER_PASS = 1e9
+
+_Model = Literal["policy", "reference", "teacher"]
 
 
 class Scored(dict[Turn, Tensor]):
@@ -34,6 +38,15 @@ class Scored(dict[Turn, Tensor]):
 
     def __init__(self, names: Sequence[str]) -> None:
         self.reduced: dict[str, dict[Turn, Tensor]] = {name: {} for name in names}
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What each pass over a batch computes."""
+
+    model: _Model
+    reductions: tuple[Reduction, ...] = ()
+    needs_teacher_logits: bool = False
 
 
 class PackedLearner(Descent):
@@ -52,6 +65,8 @@ class PackedLearner(Descent):
         teacher: Network | None = None,
         decode: Callable[[list[int]], str] | None = None,
         team: Team | None = None,
+        orders: Orders | None = None,
+        name: str = "policy",
     ) -> None:
         """Set up the learner and its optimiser.
 
@@ -63,8 +78,10 @@ class PackedLearner(Descent):
             teacher: The model for a loss that needs `teacher` or `teacher_logits`.
             decode: A function from token ids to text, for a loss that needs `sentences`.
             team: The ranks that share the work; by default this process alone.
+            orders: The channel from the first rank to the others, if there are any.
+            name: What tells this learner's orders from another's.
         """
-        super().__init__(network, settings, team=team)
+        super().__init__(network, settings, team=team, orders=orders, name=name)
         self._fresh = 0
         self.temperature = temperature
         self._initial = self._copies() if reference else []
@@ -77,7 +94,7 @@ class PackedLearner(Descent):
         With a `loss`, its `old_reductions` are computed too, so that the result can serve as `old`.
         """
         reductions = LossContract.of(loss).old_reductions
-        return self._packer.within_memory(lambda: self._score(self.network, turns, reductions))
+        return self._packer.within_memory(lambda: self._score("policy", turns, reductions))
 
     def begin_step(self) -> None:
         """Mark the start of a training step, after which tokens from earlier weights are stale.
@@ -90,8 +107,7 @@ class PackedLearner(Descent):
         """Compute the turns' log-probabilities under the weights that training started from."""
         if not self._initial:
             raise UsageError("The loss needs a reference: build the learner with reference=True.")
-        with self._using(self._initial):
-            return self.score(turns)
+        return self._packer.within_memory(lambda: self._score("reference", turns, {}))
 
     def update(
         self, paths: Sequence[Path], loss: Loss, old: Scores | None = None, *, moved: bool = False
@@ -137,10 +153,8 @@ class PackedLearner(Descent):
         fixed = self._constants(layout, contract, old)
         reductions = _reductions(contract, on_policy=old is None)
         trie = Trie(layout.computed)
-        packing = self._packer.pack(trie, shared=self._shares_prefixes)
-        teacher = self._teacher if "teacher_logits" in contract.needs else None
-        traversal = self._traversal(packing, self.network, reductions, teacher)
-        is_own = self._own_columns(packing, len(layout.recorded))
+        reading = _Reading("policy", (*reductions.values(),), "teacher_logits" in contract.needs)
+        work = self._work(trie, reading)
         scores = layout.recorded.new_zeros(1 + len(reductions), len(layout.recorded))
         scores[0] = fixed["old"] if old is not None else layout.blank()
 
@@ -148,34 +162,30 @@ class PackedLearner(Descent):
             named = dict(zip(("logprobs", *reductions), scores, strict=True))
             return loss(layout.batch(fixed | named))
 
-        if self._must_score_first(contract, layout, trie, packing):
-            traversal.forward(scores)
-            value, slopes = _with_gradient(value_of, self.team.joined(scores, is_own))
-            traversal.backward(scores, lambda columns: slopes.index_select(1, columns))
+        if self._must_score_first(contract, layout, work):
+            work.forward(scores)
+            value, slopes = _with_gradient(value_of, scores)
+            work.backward(scores, lambda columns: slopes.index_select(1, columns))
         else:
             value = None
-            traversal.backward(scores, lambda own: _with_gradient(value_of, scores)[1][:, own])
-        self.team.average_gradients([*self.parameters.values()])
-        scores = self.team.joined(scores, is_own)
+            work.backward(scores, lambda columns: _with_gradient(value_of, scores)[1][:, columns])
 
         metrics = {
             "loss": (value_of(scores) if value is None else value).item(),
-            "packed_tokens": self.team.total(sum(packing.sizes)),
-            "prefix_tokens": self.team.total(packing.prefix_tokens),
+            "packed_tokens": work.packed_tokens,
+            "prefix_tokens": work.prefix_tokens,
         }
         named = dict(zip(("logprobs", *reductions), scores, strict=True))
         for name in contract.old_reductions:
             named.pop(name, None)
         return metrics | update_metrics(layout, named, fixed, self._fresh)
 
-    def _must_score_first(
-        self, contract: LossContract, layout: Layout, trie: Trie, packing: Packing
-    ) -> bool:
+    def _must_score_first(self, contract: LossContract, layout: Layout, work: Work) -> bool:
         """Whether to score all packs without a gradient, and then evaluate the loss only once.
 
         Otherwise the loss is evaluated after each pack, with stand-ins for the scores yet to come.
         """
-        if self.team.size == 1 and len(packing.sizes) == 1:
+        if work.packs == 1:
             return False
         if not contract.separable:
             return True  # a token's gradient may depend on any other pack
@@ -183,8 +193,10 @@ class PackedLearner(Descent):
         # square of the batch's size.
         weights = sum(weight.numel() for weight in self.network.model.parameters())
         per_token = max(2 * weights, _LEAST_FORWARD_COST_PER_TOKEN)
-        forward_cost = _COST_PER_PASS + per_token * min(self.pack_tokens, len(trie))
-        return layout.size * _LOSS_COST_PER_TOKEN > forward_cost
+        forward_cost = _COST_PER_PASS + per_token * min(self.pack_tokens, work.packed_tokens)
+        # The first rank evaluates it for every rank's pass, unless the ranks all ask together.
+        evaluations = 1 if self.team.is_sharded else self.team.size
+        return evaluations * layout.size * _LOSS_COST_PER_TOKEN > forward_cost
 
     def _constants(
         self, layout: Layout, contract: LossContract, old: Scores | None
@@ -201,48 +213,38 @@ class PackedLearner(Descent):
         if "reference" in contract.needs:
             found["reference"] = self.reference(turns)
         if "teacher" in contract.needs and self._teacher:
-            found["teacher"] = self._score(self._teacher, turns, {})
+            found["teacher"] = self._score("teacher", turns, {})
         return {name: layout.spread(scores) for name, scores in found.items()}
 
     def _score(
-        self, network: Network, turns: Sequence[Turn], reductions: Mapping[str, Reduction]
+        self, model: _Model, turns: Sequence[Turn], reductions: Mapping[str, Reduction]
     ) -> Scores:
         columns = numbered(turns)
         lengths = [turn.action_length for turn in columns]
-        packing = self._packer.pack(Trie(columns), shared=self._shares_prefixes)
         table = torch.zeros(1 + len(reductions), sum(lengths), device=self.network.device)
-        self._traversal(packing, network, reductions).forward(table)
-        table = self.team.joined(table, self._own_columns(packing, sum(lengths)))
+        self._work(Trie(columns), _Reading(model, (*reductions.values(),))).forward(table)
         scores = Scored([*reductions])
         for own, row in zip((scores, *scores.reduced.values()), table, strict=True):
             own.update(zip(columns, row.split(lengths), strict=True))
         return scores
 
-    def _traversal(
-        self,
-        packing: Packing,
-        network: Network,
-        reductions: Mapping[str, Reduction],
-        teacher: Network | None = None,
-    ) -> Traversal:
+    def _local_work(self, trie: RunTrie, reading: _Reading, longest: int, /) -> LocalWork:
+        packing = self._packer.pack(trie, shared=self._shares_prefixes, longest=longest)
+        network = self._teacher if reading.model == "teacher" else self.network
+        assert network is not None
+        teacher = self._teacher if reading.needs_teacher_logits else None
         score = partial(
             network.score,
             temperature=self.temperature,
-            reductions=[*reductions.values()],
+            reductions=reading.reductions,
             teacher=teacher,
         )
         # Every rank has a whole teacher, so they need not keep in step to run it.
         team = self.team if network is self.network else None
-        return Traversal(packing, [network, teacher] if teacher else [network], score, team)
-
-    def _own_columns(self, packing: Packing, size: int) -> Tensor | None:
-        """Return a mask of the columns that this rank computes, or None if it is the only rank."""
-        if self.team.size == 1:
-            return None
-        columns = packing.trie.columns
-        is_own = np.zeros(size, dtype=np.bool_)
-        is_own[ranges([*columns.values()], [turn.action_length for turn in columns])] = True
-        return upload(is_own, self.network.device)
+        traversal = Traversal(packing, [network, teacher] if teacher else [network], score, team)
+        if reading.model == "reference":
+            return LocalWork(packing, traversal, partial(self._using, self._initial))
+        return LocalWork(packing, traversal)
 
     @property
     def _shares_prefixes(self) -> bool:
@@ -266,8 +268,13 @@ def _reductions(contract: LossContract, *, on_policy: bool) -> dict[str, Reducti
         found["entropy"] = _entropy
     if on_policy:  # the old logits are then the current ones
         for name, reduce in contract.old_reductions.items():
-            found[name] = torch.no_grad()(reduce)
+            found[name] = partial(_without_gradient, reduce)
     return found
+
+
+def _without_gradient(reduce: Reduction, logits: Logits) -> Tensor:
+    with torch.no_grad():
+        return reduce(logits)
 
 
 def _entropy(logits: Logits) -> Tensor:

@@ -12,10 +12,10 @@ import torch
 from forkgym.core.errors import ForkgymError
 from forkgym.engine import memory
 from forkgym.engine.network import Network
-from forkgym.engine.packing import Packing, PlainPacking, SharedPacking, divided
+from forkgym.engine.packing import Packing, PlainPacking, SharedPacking
 from forkgym.engine.settings import Learning
 from forkgym.engine.team import Team
-from forkgym.engine.trie import Trie
+from forkgym.engine.trie import RunTrie
 
 log = logging.getLogger(__name__)
 
@@ -44,31 +44,31 @@ class Packer:
         if settings.recompute:
             network.recompute_activations()
 
-    def pack(self, trie: Trie, *, shared: bool) -> Packing:
-        """Cut this rank's share of a trie into packs.
+    def pack(self, trie: RunTrie, *, shared: bool, longest: int) -> Packing:
+        """Cut a trie, or this rank's share of one, into packs.
 
         With `shared`, the packs hold each shared prefix once. Without it, they hold plain
-        sequences.
+        sequences. `longest` is the length of the whole batch's longest sequence.
         """
         # A plain sequence must fit into one pack. A trie can be cut anywhere, but short passes
         # leave a GPU idle, and compute most tokens twice just as recomputing does.
-        wanted = min(trie.longest, _SHORT_PASS) if shared else trie.longest
-        if self.settings.pack_tokens == "auto" and self._budget_from_memory(trie) < wanted:
+        wanted = min(longest, _SHORT_PASS) if shared else longest
+        if self.team.is_sharded:  # each pass also gathers all the weights, so few are best
+            wanted = min(longest, memory.MOST_PACK_TOKENS)
+        if self.settings.pack_tokens == "auto" and self._budget_from_memory(longest) < wanted:
             self.network.recompute_activations()
-        self.budget = self._chosen_budget(trie)
-        if self.team.size > 1:
-            trie = Trie(divided(trie, self.team.size, shared=shared)[self.team.rank])
+        self.budget = self._chosen_budget(longest)
         self._packing = (SharedPacking if shared else PlainPacking)(trie, self.budget)
         return self._packing
 
-    def _chosen_budget(self, trie: Trie) -> int:
+    def _chosen_budget(self, longest: int) -> int:
         tokens = self.settings.pack_tokens
         if tokens == "auto":
-            tokens = self._budget_from_memory(trie)
+            tokens = self._budget_from_memory(longest)
         return int(min(tokens, self._most_tokens))
 
-    def _budget_from_memory(self, trie: Trie) -> int:
-        return memory.pack_tokens(self.network, self._free_bytes, trie.longest)
+    def _budget_from_memory(self, longest: int) -> int:
+        return memory.pack_tokens(self.network, self._free_bytes, longest)
 
     @cached_property
     def _free_bytes(self) -> int:

@@ -1,7 +1,7 @@
 """Lay turns out in packs, each of which is the input of one forward pass."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
@@ -14,7 +14,7 @@ from forkgym.engine import segments
 from forkgym.engine.arrays import Ints, ranges
 from forkgym.engine.attention import Ancestry
 from forkgym.engine.segments import Segment
-from forkgym.engine.trie import Run, Targets, Trie
+from forkgym.engine.trie import Run, RunTrie, Targets
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Pass(NamedTuple):
 class SharedPacking:
     """A trie cut into packs, one for each segment, which hold each distinct token once."""
 
-    def __init__(self, trie: Trie, budget: int) -> None:
+    def __init__(self, trie: RunTrie, budget: int) -> None:
         self.trie = trie
         self._segments = segments.cut(trie, budget)
         self.sizes = [segment.stop - segment.start for segment in self._segments]
@@ -101,7 +101,7 @@ class PlainPacking:
 
     prefix_tokens = 0
 
-    def __init__(self, trie: Trie, budget: int) -> None:
+    def __init__(self, trie: RunTrie, budget: int) -> None:
         """Batch sequences of similar length. One that is over the budget has a pack to itself."""
         self.trie = trie
         stops = [leaf.stop for leaf in trie.leaves]
@@ -163,21 +163,6 @@ def numbered(turns: Iterable[Turn]) -> dict[Turn, int]:
             columns[turn] = count
             count += turn.action_length
     return columns
-
-
-def divided(trie: Trie, count: int, *, shared: bool) -> list[Mapping[Turn, int]]:
-    """Divide a trie's turns into `count` parts of about equal work, without splitting a sequence.
-
-    Neighbours in the trie stay together, so each part repeats at most one sequence's prefix.
-    `shared` says whether a prefix is computed once, or with each sequence.
-    """
-    stops = np.array([leaf.stop for leaf in trie.leaves], dtype=np.int64)
-    work = np.diff(stops, prepend=0) if shared else np.array([leaf.depth for leaf in trie.leaves])
-    owners = (work.cumsum() - work / 2) * count // max(1, work.sum())
-    parts: list[dict[Turn, int]] = [{} for _ in range(count)]
-    for turn, slot in trie.last_slots.items():
-        parts[int(owners[stops.searchsorted(slot, side="right")])][turn] = trie.columns[turn]
-    return [*parts]
 
 
 def _has_room(batch: Sequence[Run], leaf: Run, budget: int) -> bool:

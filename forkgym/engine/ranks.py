@@ -1,85 +1,157 @@
-"""A learner on several processes. The first runs the training loop, and the others follow it."""
+"""A learner's passes, spread over several processes.
 
-import dataclasses
+The first rank runs the training loop, holds the batch and evaluates the loss. Each rank, the first
+among them, is given only the tokens of its own share, and runs the model over those.
+"""
+
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from forkgym.core.batch import Path
-from forkgym.core.protocols import Loss, Scores
-from forkgym.core.tree import Turn
-from forkgym.engine.learner import PackedLearner, Scored
+import numpy as np
+import torch
+from torch import Tensor
+
+from forkgym.engine import slope_service
+from forkgym.engine.arrays import ranges
+from forkgym.engine.link import Link
 from forkgym.engine.orders import Orders
-from forkgym.engine.trie import in_order_of_extension
+from forkgym.engine.shares import Assignment, Share
+from forkgym.engine.slope_service import Question, SlopeService
+from forkgym.engine.team import Team
+from forkgym.engine.traversal import Slopes
+from forkgym.engine.trie import RunTrie
+from forkgym.engine.work import LocalWork
+
+Prepare = Callable[[RunTrie, Any, int], LocalWork]
+"""Packs a trie for this rank's model, given what to read and the batch's longest sequence."""
+
+
+@dataclass
+class _OwnShare:
+    """The share that a rank is working on."""
+
+    work: LocalWork
+    action_lengths: Any
+    device: torch.device
+
+    def table(self, outputs: int) -> Tensor:
+        """Make a table for the share's scores."""
+        return torch.zeros(outputs, int(self.action_lengths.sum()), device=self.device)
+
+    def question(self, table: Tensor, columns: Tensor) -> Question:
+        """Make the request for some columns' slopes."""
+        asked = columns.cpu()
+        ends = self.action_lengths.cumsum()
+        turns = np.unique(ends.searchsorted(asked.numpy(), side="right"))
+        lengths = self.action_lengths[turns]
+        known = torch.from_numpy(ranges(ends[turns] - lengths, lengths))
+        return Question(asked, known, table[:, known.to(self.device)].cpu())
 
 
 class Ranks:
-    """A learner that spans several processes. Each rank makes one."""
+    """One learner's work on all ranks. Every rank makes one, and the first calls its methods.
 
-    def __init__(self, learner: PackedLearner, orders: Orders) -> None:
-        self._learner, self._orders = learner, orders
-        self.after_update: Callable[[], None] = lambda: None
-        orders.register("score", lambda _, turns, loss: learner.score(turns, loss))
-        orders.register(
-            "update",
-            lambda _, paths, loss, old, moved: learner.update(paths, loss, old, moved=moved),
-        )
-        orders.register("begin_step", learner.begin_step)
-
-    @property
-    def pack_tokens(self) -> int:
-        """The token budget of the latest batch's packs."""
-        return self._learner.pack_tokens
-
-    def score(self, turns: Sequence[Turn], loss: Loss | None = None) -> Scores:
-        """Run `PackedLearner.score` on all ranks, and return the scores on the CPU."""
-        copies = _slim(turns)
-        scored = self._orders.give("score", [*copies.values()], [copies[t] for t in turns], loss)
-        return _rekeyed(scored, {copies[turn]: turn for turn in turns})
-
-    def update(
-        self, paths: Sequence[Path], loss: Loss, old: Scores | None = None, *, moved: bool = False
-    ) -> dict[str, float]:
-        """Run `PackedLearner.update` on all ranks, and return its metrics."""
-        copies = _slim([turn for path in paths for turn in path.turns])
-        slim = [dataclasses.replace(path, turns=[copies[t] for t in path.turns]) for path in paths]
-        earlier = None if old is None else _rekeyed(old, copies)
-        metrics: dict[str, float] = self._orders.give(
-            "update", [*copies.values()], slim, loss, earlier, moved
-        )
-        self.after_update()
-        return metrics
-
-    def begin_step(self) -> None:
-        """Run `PackedLearner.begin_step` on all ranks."""
-        self._orders.give("begin_step")
-
-
-def _slim(turns: Sequence[Turn]) -> dict[Turn, Turn]:
-    """Copy the turns and all the turns that they extend, keeping only what the learner reads.
-
-    An extended turn comes first. Pickled in this order, a long episode needs no deep recursion.
+    After `share_out`, it is the `Work` of the whole batch.
     """
-    copies: dict[Turn, Turn] = {}
-    for turn in in_order_of_extension(turns):
-        copies[turn] = Turn(
-            extends=turn.extends and copies[turn.extends],
-            context_ids=turn.context_ids,
-            action_ids=turn.action_ids,
-            logprobs=turn.logprobs,
-            versions=turn.versions,
-            message=turn.message,
-        )
-    return copies
 
+    def __init__(
+        self,
+        name: str,
+        orders: Orders,
+        team: Team,
+        parameters: Sequence[Tensor],
+        prepare: Prepare,
+    ) -> None:
+        """`name` tells this learner's orders from another's."""
+        self._name, self._orders, self._team = name, orders, team
+        self._parameters, self._prepare = parameters, prepare
+        peers = [0] if team.rank else range(1, team.size)
+        self._links = [Link(orders.group, peer) for peer in peers]
+        self.packed_tokens = self.prefix_tokens = self.packs = 0
+        self._own: _OwnShare | None = None
+        # An order's arguments go to all ranks, so those that only the first needs wait here.
+        self._shares: list[Share] = []
+        self._columns: list[Tensor] = []
+        self._service: SlopeService | None = None
+        orders.register(f"{name}.take", self._take)
+        orders.register(f"{name}.forward", self._forward)
+        orders.register(f"{name}.backward", self._backward)
 
-def _rekeyed(scores: Scores, keys: dict[Turn, Turn]) -> Scored:
-    """Copy scores under the new turns that `keys` maps their turns to.
+    def share_out(self, assignments: Sequence[Assignment], reading: Any, longest: int) -> None:
+        """Send each rank its share, and have it cut that into packs."""
+        self._shares = [each.share for each in assignments]
+        self._columns = [torch.from_numpy(each.columns) for each in assignments]
+        self._orders.give(f"{self._name}.take", reading, longest)
 
-    The copies are on the CPU, since a tensor is unpickled on the device that it came from.
-    """
-    reduced = scores.reduced if isinstance(scores, Scored) else {}
-    made = Scored([*reduced])
-    for source, target in zip(
-        (scores, *reduced.values()), (made, *made.reduced.values()), strict=True
-    ):
-        target.update((new, source[old].cpu()) for old, new in keys.items() if old in source)
-    return made
+    def forward(self, scores: Tensor) -> None:
+        """Write all shares' columns of `scores`, without a gradient."""
+        self._fill(scores, self._orders.give(f"{self._name}.forward", len(scores)))
+
+    def backward(self, scores: Tensor, slopes: Slopes) -> None:
+        """Write all shares' columns of `scores`, and give each rank the whole batch's gradient."""
+        self._service = service = SlopeService(scores, slopes, self._links, self._columns[1:])
+        try:
+            tables = self._orders.give(f"{self._name}.backward", len(scores))
+        finally:
+            self._service = None
+        service.raise_any_error()
+        self._fill(scores, tables)
+
+    def _fill(self, scores: Tensor, tables: Sequence[Tensor]) -> None:
+        for columns, table in zip(self._columns, tables, strict=True):
+            scores.index_copy_(1, columns.to(scores.device), table.to(scores.device))
+
+    def _take(self, reading: Any, longest: int) -> None:
+        if self._team.rank:
+            share = Share(*(self._links[0].receive().numpy() for _ in Share._fields))
+        else:
+            (share, *others), self._shares = self._shares, []
+            for link, other in zip(self._links, others, strict=True):
+                link.send(*map(torch.from_numpy, other))
+        work = self._prepare(share.trie(), reading, longest)
+        self._own = _OwnShare(work, share.action_lengths, self._parameters[0].device)
+        counts = (work.packed_tokens, work.prefix_tokens, work.packs)
+        self.packed_tokens, self.prefix_tokens, self.packs = map(self._team.total, counts)
+
+    def _forward(self, outputs: int) -> list[Tensor]:
+        assert self._own is not None
+        table = self._own.table(outputs)
+        self._own.work.forward(table)
+        return self._gathered(table)
+
+    def _backward(self, outputs: int) -> list[Tensor]:
+        assert self._own is not None
+        table = self._own.table(outputs)
+        for parameter in self._parameters:  # the first rank may have refused the last gradient
+            parameter.grad = None
+        if self._team.rank:
+            self._make_passes(table, lambda question: slope_service.ask(self._links[0], question))
+            if not self._team.is_sharded:
+                slope_service.stop_asking(self._links[0])
+        else:
+            self._make_passes_and_answer(table)
+        tables = self._gathered(table)
+        self._team.average_gradients(self._parameters)
+        return tables
+
+    def _make_passes_and_answer(self, table: Tensor) -> None:
+        service, columns = self._service, self._columns[0]
+        assert service is not None
+        if self._team.is_sharded:
+            self._make_passes(table, lambda own: service.answer_in_step(own.in_batch(columns)))
+        else:
+            with service.listening():
+                self._make_passes(table, lambda own: service.answer(own.in_batch(columns)))
+
+    def _make_passes(self, table: Tensor, ask: Callable[[Question], Tensor]) -> None:
+        own = self._own
+        assert own is not None
+        own.work.backward(table, lambda columns: ask(own.question(table, columns)).to(own.device))
+
+    def _gathered(self, table: Tensor) -> list[Tensor]:
+        """Bring all ranks' tables to the first rank. The others get an empty list."""
+        if self._team.rank:
+            self._links[0].send(table)
+            return []
+        return [table, *(link.receive() for link in self._links)]

@@ -12,7 +12,7 @@ a time. The idea is that of AReaL's dynamic tree attention; the rule for cutting
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forkgym.engine.trie import Trie
+from forkgym.engine.trie import RunTrie
 
 _SHORTEST_STEM = 1 / 16
 """The length up to which a stem goes on past a fork, as a share of the token budget.
@@ -35,7 +35,7 @@ class Segment(NamedTuple):
         return self.end > self.stop
 
 
-def cut(trie: Trie, budget: int) -> list[Segment]:
+def cut(trie: RunTrie, budget: int) -> list[Segment]:
     """Cut a trie into segments of at most `budget` tokens, which hold every slot once, in order."""
     segments = []
     start = 0
@@ -48,7 +48,7 @@ def cut(trie: Trie, budget: int) -> list[Segment]:
     return segments
 
 
-def _stem(trie: Trie, start: int, budget: int) -> Segment:
+def _stem(trie: RunTrie, start: int, budget: int) -> Segment:
     """Make the stem that begins at `start`.
 
     A stem is computed twice, so it is no longer than it must be for the rest of its subtree to fit.
@@ -59,7 +59,7 @@ def _stem(trie: Trie, start: int, budget: int) -> Segment:
     return Segment(start, start + min(shared, excess, budget), run.end)
 
 
-def _leaf(trie: Trie, start: int, budget: int) -> Segment:
+def _leaf(trie: RunTrie, start: int, budget: int) -> Segment:
     """Make the leaf segment that begins at `start`, from as many whole subtrees as fit."""
     stop = start
     while stop < len(trie) and trie.run_at(stop).end - start <= budget:

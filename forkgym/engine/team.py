@@ -40,13 +40,6 @@ class Team:
         """Return the sum of the numbers that the ranks give."""
         return number
 
-    def joined(self, values: Tensor, is_own: Tensor | None) -> Tensor:
-        """Merge the ranks' tables of scores, taking each column from the rank that computed it.
-
-        `is_own` marks this rank's columns, and is None if there is only one rank.
-        """
-        return values
-
     def whole(self, tensor: Tensor) -> Tensor:
         """Return all of a tensor that may be sharded over the ranks."""
         return tensor
@@ -89,13 +82,6 @@ class _Ranks(Team):
         values = [None] * self.size
         dist.all_gather_object(values, value)
         return values
-
-    def joined(self, values: Tensor, is_own: Tensor | None) -> Tensor:
-        """Merge the ranks' columns. A column that no rank computed keeps its values."""
-        assert is_own is not None
-        both = torch.cat([values.where(is_own, 0), is_own[None].to(values.dtype)])
-        dist.all_reduce(both)
-        return both[:-1].where(both[-1] > 0, values)
 
 
 class Replicated(_Ranks):

@@ -73,7 +73,9 @@ class Traversal:
         columns = upload(pack.columns, scores.device)
         scores.index_copy_(1, columns, found.detach())
         if slopes and torch.is_grad_enabled():
-            gradient = slopes(columns) if len(columns) else torch.zeros_like(found)
+            # Sharded ranks ask for their slopes together, so none may leave its turn out.
+            must_ask = len(columns) or self._team.is_sharded
+            gradient = slopes(columns) if must_ask else torch.zeros_like(found)
             found.backward(gradient * self._team.size)  # the ranks' gradients are averaged
 
     def _no_prefixes(self) -> list[Prefixes]:

@@ -71,29 +71,19 @@ class Run:
         return runs[::-1]
 
 
-class Trie:
-    """The tokens that a model reads to predict some turns' action ids, with each prefix once."""
+class RunTrie:
+    """A trie of runs, with its slots numbered. It knows of turns only by the runs' `targets`."""
 
-    def __init__(self, columns: Mapping[Turn, int]) -> None:
-        """Build the trie of the turns that are the keys of `columns`.
-
-        `columns` gives each turn the index of its first action id among the batch's scores.
-        """
-        self.columns = columns
+    def __init__(self, root: Run) -> None:
+        """Number the slots below `root`, which is a run without tokens."""
+        self._root = root
         self.runs: list[Run] = []
         """All the runs, in depth-first order."""
-        self._root = Run(id_array([]), parent=None, position=0)
-        self._inserted: dict[Turn, tuple[Run, Ints]] = {}
-        for turn in in_order_of_extension(columns):
-            self._insert_turn(turn)
         self._number_slots()
-        self.last_slots = {turn: self._add_targets(turn) for turn in columns}
-        """For each turn, the slot that predicts its last action id."""
-        self._inserted.clear()
         self._starts = [run.start for run in self.runs]
         self.leaves = [run for run in self.runs if not run.children]
         """The last run of each sequence that no other one continues."""
-        for run in (self._root, *self.runs):
+        for run in (root, *self.runs):
             run.children.clear()  # without cycles, the tokens are freed as soon as the trie is
         self.longest = max((leaf.depth for leaf in self.leaves), default=0)
 
@@ -109,15 +99,6 @@ class Trie:
         first = bisect.bisect_right(self._starts, start) - 1
         return self.runs[first : bisect.bisect_left(self._starts, stop)]
 
-    def _insert_turn(self, turn: Turn) -> None:
-        # A turn's last id predicts nothing, so it is inserted only with a turn that follows.
-        run, held_back = self._root, self._root.tokens
-        if turn.extends is not None:
-            run, before = self._inserted[turn.extends]
-            held_back = before[-1:]
-        ids = joined_ids(held_back, stored(turn, "context_ids"), stored(turn, "action_ids"))
-        self._inserted[turn] = (_insert(run, ids[:-1]), ids)
-
     def _number_slots(self) -> None:
         slot = 0
         for run in _depth_first(self._root):
@@ -129,6 +110,34 @@ class Trie:
             run.end = max((child.end for child in children), default=run.stop)
             run.fork = next(iter(children)).fork if len(children) == 1 else run.stop
         del self.runs[0]  # the root, which has no tokens
+
+
+class Trie(RunTrie):
+    """The tokens that a model reads to predict some turns' action ids, with each prefix once."""
+
+    def __init__(self, columns: Mapping[Turn, int]) -> None:
+        """Build the trie of the turns that are the keys of `columns`.
+
+        `columns` gives each turn the index of its first action id among the batch's scores.
+        """
+        self.columns = columns
+        self._root = Run(id_array([]), parent=None, position=0)
+        self._inserted: dict[Turn, tuple[Run, Ints]] = {}
+        for turn in in_order_of_extension(columns):
+            self._insert_turn(turn)
+        super().__init__(self._root)
+        self.last_slots = {turn: self._add_targets(turn) for turn in columns}
+        """For each turn, the slot that predicts its last action id."""
+        self._inserted.clear()
+
+    def _insert_turn(self, turn: Turn) -> None:
+        # A turn's last id predicts nothing, so it is inserted only with a turn that follows.
+        run, held_back = self._root, self._root.tokens
+        if turn.extends is not None:
+            run, before = self._inserted[turn.extends]
+            held_back = before[-1:]
+        ids = joined_ids(held_back, stored(turn, "context_ids"), stored(turn, "action_ids"))
+        self._inserted[turn] = (_insert(run, ids[:-1]), ids)
 
     def _add_targets(self, turn: Turn) -> int:
         """Record which slots predict a turn's action ids, and return the last of these slots."""

@@ -18,7 +18,6 @@ from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.orders import Orders
 from forkgym.engine.rank_weights import RankWeights
-from forkgym.engine.ranks import Ranks
 from forkgym.engine.settings import place
 from forkgym.harness.backends.backend import Backend
 from forkgym.harness.backends.disk_sync import weight_sync_named
@@ -36,7 +35,7 @@ class TrainedModel:
     policy: TokenPolicy
     network: Network
     """The whole model, with the learner's current weights."""
-    learner: PackedLearner | Ranks
+    learner: PackedLearner
     critic: Descent | None = None
     served_weights: ServedWeights | None = None
     """None where the built-in sampler is used."""
@@ -54,7 +53,6 @@ class TrainedModel:
         renderer = await backend.renderer()
         own, teacher, orders = await _learner(backend, config, algorithm, renderer)
         network = own.network
-        learner: PackedLearner | Ranks = own
         if own.team.is_sharded:
             # This is a whole copy of the sharded model. If a server samples and there is no
             # critic, the copy is only saved and probed, for which the CPU will do.
@@ -63,8 +61,7 @@ class TrainedModel:
         rank_weights = None
         if orders:
             rank_weights = RankWeights(own, orders, network)
-            learner = Ranks(own, orders)
-            learner.after_update = rank_weights.refresh
+            own.after_update = rank_weights.refresh
             backend.push_async_callback(backend.run, orders.dismiss)
         limits = (network, teacher, remote)
         limit = min(
@@ -81,7 +78,7 @@ class TrainedModel:
                 backend, remote, network, config, sync, folder / "adapters"
             )
         policy = TokenPolicy(renderer, sampler)
-        return cls(backend, policy, network, learner, critic, served_weights, rank_weights)
+        return cls(backend, policy, network, own, critic, served_weights, rank_weights)
 
     async def sync_weights(self) -> None:
         """Make the policy sample from the learner's current weights.
@@ -110,7 +107,6 @@ class TrainedModel:
         if self.rank_weights:
             self.rank_weights.save(folder)
         else:
-            assert isinstance(self.learner, PackedLearner)
             weights.save_learner(self.learner, folder)
         if self.critic:
             weights.save_critic(self.critic, folder)
@@ -131,7 +127,6 @@ async def follow(config: TrainConfig, algorithm: Algorithm) -> None:
     async with Backend(config) as backend:
         learner, _, orders = await _learner(backend, config, algorithm, await backend.renderer())
         assert orders is not None
-        Ranks(learner, orders)
         RankWeights(learner, orders, None)
         await backend.run(orders.follow)
 
@@ -160,6 +155,7 @@ async def _learner(
         teacher=teacher,
         decode=renderer.decode,
         team=members,
+        orders=orders,
     )
     return learner, teacher, orders
 
