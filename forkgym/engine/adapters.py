@@ -141,9 +141,19 @@ class TextPartAdapter(peft.PeftModelForCausalLM):
         """Save the adapter as peft does, and add a copy of each weight for vLLM."""
         super().save_pretrained(save_directory, *args, **kwargs)
         file = Path(save_directory, _FILE)
-        own = load(file.read_bytes())
-        copies = {_moved(k, _IN_TEXT_MODEL, _IN_WHOLE_MODEL): v.clone() for k, v in own.items()}
-        save_file(own | copies, file, metadata={"format": "pt"})
+        save_file(_under_both_names(load(file.read_bytes())), file, metadata={"format": "pt"})
+
+
+def as_saved(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return a peft model's adapter weights `state` under the names that its saved file has."""
+    own: dict[str, torch.Tensor] = peft.get_peft_model_state_dict(
+        model, state, save_embedding_layers=False
+    )
+    return _under_both_names(own) if isinstance(model, TextPartAdapter) else own
+
+
+def _under_both_names(own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return own | {_moved(k, _IN_TEXT_MODEL, _IN_WHOLE_MODEL): v.clone() for k, v in own.items()}
 
 
 def _moved(name: str, old: str, new: str) -> str:

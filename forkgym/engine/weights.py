@@ -1,7 +1,6 @@
 """Load and save weights, in the folders that plain transformers and peft read."""
 
 import copy
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,6 +29,7 @@ from forkgym.engine.learner import PackedLearner
 from forkgym.engine.linear import fuse_lora
 from forkgym.engine.precision import compute_dtype
 from forkgym.engine.settings import Compute, Learning
+from forkgym.engine.whole_weights import WholeWeights
 
 _OPTIMIZER = "optimizer.safetensors"
 _SHARD = "optimizer-{}-of-{}.safetensors"
@@ -138,13 +138,7 @@ def _no_bars_in_logs() -> Iterator[None]:
 
 def save_weights(model: Any, folder: Path) -> None:
     """Save a model, or only its adapter if it has one, for transformers or peft to load."""
-    # peft's default asks the hub whether the embeddings were resized, which they never are.
-    options = {"save_embedding_layers": False} if isinstance(model, peft.PeftModel) else {}
-    with _no_bars_in_logs():
-        model.save_pretrained(folder, **options)
-    # safetensors makes files that only their owner can read, which a server may not be.
-    for file in folder.glob("*.safetensors"):
-        shutil.copymode(next(folder.glob("*config.json")), file)
+    WholeWeights(model).save(folder)
 
 
 def save_learner(learner: PackedLearner, folder: Path) -> None:

@@ -16,6 +16,7 @@ from forkgym.core.task import derive_seed
 from forkgym.core.tree import Turn
 from forkgym.engine.network import Network
 from forkgym.engine.trial_adapter import exaggerate_adapter
+from forkgym.engine.whole_weights import WholeWeights
 from forkgym.harness.backends.backend import Backend
 from forkgym.harness.backends.weights_check import (
     PROBE_TOKENS,
@@ -36,11 +37,13 @@ class ServedWeights:
         backend: Backend,
         sampler: Replicas,
         network: Network,
+        whole: WholeWeights,
         config: TrainConfig,
         sync: WeightSync,
         folder: Path,
     ) -> None:
         self._backend, self._sampler, self._network = backend, sampler, network
+        self._whole = whole
         self._config = config
         self._sync = sync
         self._folder = folder

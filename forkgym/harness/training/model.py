@@ -19,6 +19,7 @@ from forkgym.engine.network import Network
 from forkgym.engine.orders import Orders
 from forkgym.engine.rank_weights import RankWeights
 from forkgym.engine.settings import place
+from forkgym.engine.whole_weights import WholeWeights
 from forkgym.harness.backends.backend import Backend
 from forkgym.harness.backends.disk_sync import weight_sync_named
 from forkgym.harness.backends.served_weights import ServedWeights
@@ -35,6 +36,7 @@ class TrainedModel:
     policy: TokenPolicy
     network: Network
     """The whole model, with the learner's current weights."""
+    weights: WholeWeights
     learner: PackedLearner
     critic: Descent | None = None
     served_weights: ServedWeights | None = None
@@ -72,13 +74,14 @@ class TrainedModel:
             critic = await backend.run(_critic, network, config, algorithm.credit_contract.critic)
         sampler = remote or await backend.local(network, renderer)
         sampler.max_context = limit
+        whole = await backend.run(WholeWeights, network.model)
         served_weights = None
         if remote:
             served_weights = ServedWeights(
-                backend, remote, network, config, sync, folder / "adapters"
+                backend, remote, network, whole, config, sync, folder / "adapters"
             )
         policy = TokenPolicy(renderer, sampler)
-        return cls(backend, policy, network, own, critic, served_weights, rank_weights)
+        return cls(backend, policy, network, whole, own, critic, served_weights, rank_weights)
 
     async def sync_weights(self) -> None:
         """Make the policy sample from the learner's current weights.
