@@ -1,0 +1,1 @@
+"""A cluster-sized step against stand-in servers."""
