@@ -13,7 +13,10 @@ from tests.support import toy as toys
 
 # The support modules that assert, so that a failure there shows its values.
 pytest.register_assert_rewrite(
-    "tests.support.gradients", "tests.support.ranks", "tests.support.stored_runs"
+    "tests.support.gradients",
+    "tests.support.project",
+    "tests.support.ranks",
+    "tests.support.stored_runs",
 )
 
 # The same examples every time, except under `make fuzz`.

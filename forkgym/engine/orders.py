@@ -34,8 +34,9 @@ class Orders:
         """Have all ranks call a function with the same arguments, and return this rank's result."""
         if self._is_broken:
             raise ForkgymError("The ranks are out of step, so nothing more can be saved.")
-        self._broadcast(cloudpickle.dumps((name, arguments)))
+        order = cloudpickle.dumps((name, arguments))
         try:
+            self._broadcast(order)
             return self._handlers[name](*arguments)
         except Exception as error:
             self._is_broken = not isinstance(error, MismatchError)

@@ -33,6 +33,7 @@ from forkgym.harness.metrics.attempts import last_attempts
 from forkgym.harness.rescore.run import Options
 from forkgym.harness.rescore.suite import rescore_folder
 from forkgym.harness.rollout.setup import taskset_of
+from forkgym.harness.training.agreement import with_other_ranks
 from forkgym.harness.training.run import run_training
 
 
@@ -64,7 +65,8 @@ def train(
         >>> before, after = run["eval_before"]["success_rate"], run["eval_after"]["success_rate"]
     """
     _refuse_while_importing("train")
-    return _train(*resolve.train_config(config, settings), quiet, dry_run)
+    with with_other_ranks():
+        return _train(*resolve.train_config(config, settings), quiet, dry_run)
 
 
 def sft(config: File | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
@@ -88,7 +90,8 @@ def sft(config: File | None = None, *, quiet: bool = False, **settings: Any) -> 
         >>> model_folder = run["checkpoint"]
     """
     _refuse_while_importing("sft")
-    return _train(*resolve.sft_config(config, settings), quiet)
+    with with_other_ranks():
+        return _train(*resolve.sft_config(config, settings), quiet)
 
 
 def _train(

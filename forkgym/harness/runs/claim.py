@@ -13,8 +13,13 @@ import filelock
 from forkgym.core.errors import UsageError
 from forkgym.core.loading import edits_ignored
 from forkgym.harness.config.schema import RunConfig
+from forkgym.harness.runs.restarts import may_restart
 
 log = logging.getLogger(__name__)
+
+_SECONDS_TO_LET_GO = 120
+"""An NFS server keeps the lock of a lost host for 90 seconds, and a first rank that has been cut
+off from the others ends after 60."""
 
 
 @contextlib.contextmanager
@@ -25,7 +30,7 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
     lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        _acquire(lock, folder)
     except filelock.Timeout:
         raise UsageError(f"Another run is using {folder}.") from None
     except OSError as error:
@@ -45,6 +50,17 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
                 (folder / ".lock").unlink(missing_ok=True)
                 if not existed:
                     folder.rmdir()
+
+
+def _acquire(lock: filelock.BaseFileLock, folder: Path) -> None:
+    """Take the lock. Where torchrun restarts the run, the previous attempt may still hold it."""
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        if not may_restart():
+            raise
+        log.warning("Waiting for another process to let go of %s.", folder)
+        lock.acquire(timeout=_SECONDS_TO_LET_GO, blocking=True)
 
 
 def _new_folder(config: RunConfig, kind: str) -> Path:

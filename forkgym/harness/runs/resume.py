@@ -121,6 +121,12 @@ def describe_run(
     return described
 
 
+def fixed_settings(config: RunConfig) -> dict[str, Any]:
+    """The settings that decide what a run computes, by their dotted names and without secrets."""
+    values = without_secrets(_storable(config.model_dump(exclude={"out"})))
+    return {key: value for key, value in flatten(values) if not MAY_CHANGE_ON_RESUME.fullmatch(key)}
+
+
 def resumes(folder: Path, described: dict[str, Any], has_results: Callable[[], bool]) -> bool:
     """Whether the folder holds this same run. Refuses one that holds another run's results.
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import gymnasium
 
+from forkgym.core import imports
 from forkgym.core.llm_client.makers import CHAT_BACKENDS
 from forkgym.core.model_folders import base_of
 from forkgym.core.task import digest
@@ -61,6 +62,13 @@ def describe(config: RunConfig, makers: Sequence[Any], parts: Mapping[str, Any])
         "algorithm": _algorithm(parts),
     }
     return {"forkgym": forkgym_hash(), **{name: table for name, table in tables.items() if table}}
+
+
+def of_learner(config: RunConfig, parts: Mapping[str, Any]) -> dict[str, str]:
+    """The hashes of the models and the code that a gradient comes from, by a name for a message."""
+    models = {f"the {name}": value for name, value in _models(config).items()}
+    engine = [imports.read(file) for file in sorted((imports.FORKGYM / "engine").glob("*.py"))]
+    return {"forkgym's learner": digest(engine), **models, **_algorithm(parts)}
 
 
 def _arguments(config: RunConfig, makers: Sequence[Any]) -> Iterator[tuple[str, Any]]:

@@ -18,14 +18,14 @@ from forkgym.harness.config import by_name
 from forkgym.harness.config.objects import LiveObjects, either
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.console import Console
-from forkgym.harness.runs import atomic, checkpoints, lineage, resume
+from forkgym.harness.runs import atomic, checkpoints, lineage, restarts, resume
 from forkgym.harness.runs.claim import claim
 from forkgym.harness.runs.folder import WARM_START, StoredRun
 from forkgym.harness.runs.resume import checkpoint_to_resume
 from forkgym.harness.tasksets.division import Division
 from forkgym.harness.tasksets.first_release import first_release_division
 from forkgym.harness.tasksets.taskset import TaskSet
-from forkgym.harness.training import build, loggers, warm_start
+from forkgym.harness.training import agreement, build, loggers, warm_start
 from forkgym.harness.training.algorithm import part_names
 from forkgym.harness.training.auto_defaults import with_auto_defaults
 from forkgym.harness.training.compatibility import check_fit, with_guide_settled
@@ -65,8 +65,13 @@ async def run_training(
     if rank != 0:
         from forkgym.harness.training.model import follow
 
-        await follow(config, algorithm)
+        await follow(agreement.agreed_config(config, algorithm), algorithm)
         return {}
+    agreement.check_ranks(config, algorithm)
+    note = None
+    if restarts.may_restart() and not (config.out or trial):
+        note = restarts.FolderNote()
+        config = config.model_copy(update={"out": note.read()})
     await taskset.load(either(objects.eval_data, config.eval_data))
     by_name.refuse_scored_tasks(config, taskset.tasks, taskset.eval_data)
     config = with_auto_defaults(taskset.fitted(config))
@@ -90,6 +95,9 @@ async def run_training(
     loggers.check(config.track)
 
     with claim(config, "train") as folder:
+        if note:
+            note.write(folder)
+        agreement.send_settings(plan.config, folder)
         if not trial:
             # Resuming reads all of these again, and an adapter is nothing without its base.
             for model in filter(None, (config.model, config.teacher)):
