@@ -7,6 +7,8 @@ from pydantic import Field, field_validator, model_validator
 from forkgym.core.settings import Settings, check_url
 from forkgym.core.syntax.named import SYNTAXES, is_users_own
 
+WEIGHT_SYNCS = ("disk", "nccl", "ipc")
+
 
 class Chat(Settings):
     """How a conversation is written for a model: its chat template and its call syntax."""
@@ -45,10 +47,18 @@ class Vllm(Settings):
     it shares with a learner only if it sleeps."""
     sleep: bool = False
     """Have the servers free their memory while the learner works."""
-    weight_sync: str | None = Field(None, pattern=r".:\w+$")
-    """Your own `WeightSync`, as `FILE.py:Class`. By default the servers read weights from disk."""
+    weight_sync: str | None = None
+    """`disk`, `nccl`, `ipc`, or your own `WeightSync` as `FILE.py:Class`. By default full weights
+    go from GPU to GPU where the servers allow it, and anything else through the disk."""
     patience: float = Field(600, gt=0)
     """Seconds to wait for a server to start or, when all are lost, for one to return."""
+
+    @field_validator("weight_sync")
+    @classmethod
+    def _is_a_weight_sync(cls, name: str | None) -> str | None:
+        if name is not None and name not in WEIGHT_SYNCS and not is_users_own(name):
+            raise ValueError(f"Give {', '.join(WEIGHT_SYNCS)}, or your own as FILE.py:Class")
+        return name
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:

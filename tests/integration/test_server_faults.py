@@ -273,7 +273,7 @@ from pathlib import Path
 
 class Own:
     def stage(self, weights):
-        weights.model.save_pretrained(Path("staged", weights.folder.name))
+        weights.save(Path("staged", weights.folder.name))
 
     async def load(self, server, weights):
         await server.use_adapter(Path("staged", {name}), weights.version)

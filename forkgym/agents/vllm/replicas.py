@@ -7,6 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 from forkgym.agents.vllm.sampler import VllmSampler
+from forkgym.agents.vllm.weight_sync import OutdatedWeightsError, ServerLostError
 from forkgym.core.concurrency import gather
 from forkgym.core.errors import ForkgymError, PolicyError, UsageError
 from forkgym.core.sampling import Completion, Sampling, affinity
@@ -33,6 +34,7 @@ class Replicas:
         self._load: Act | None = None
         self._changing = asyncio.Lock()
         self._is_asleep = False
+        self._sleeps_without_weights = False
 
     @property
     def live(self) -> list[VllmSampler]:
@@ -53,32 +55,46 @@ class Replicas:
 
     async def load(self, load: Act, check: Act | None = None) -> None:
         """Run `load` and then `check` on each live server. A lost one is loaded on its return."""
-        await self.wake()
         async with self._changing:
             self._load = load
-            await self._each(load)
+            await self._wake_and_load(load)
         if check:
             await self._each(check)
 
-    async def sleep(self) -> None:
-        """Have the servers free their GPU memory until `wake`."""
+    async def sleep(self, *, drop_weights: bool = False) -> None:
+        """Have the servers free their GPU memory until `wake`.
+
+        Weights that are dropped need no copy in the computer's memory, but must be loaded again.
+        """
         async with self._changing:
             self._is_asleep = True
-            await self._each(lambda member: member.control("/sleep?level=1"))
+            self._sleeps_without_weights |= drop_weights
+            level = 2 if drop_weights else 1
+            await self._each(lambda member: member.control(f"/sleep?level={level}"))
 
     async def wake(self) -> None:
         """Wake the servers if they are asleep."""
         if self._is_asleep:
             async with self._changing:
                 if self._is_asleep:
-                    await self._each(lambda member: member.control("/wake_up"))
-                    self._is_asleep = False
+                    await self._wake_and_load(self._load if self._sleeps_without_weights else None)
+
+    async def _wake_and_load(self, load: Act | None) -> None:
+        # The cache takes its memory last, which leaves room for weights on their way in.
+        if self._is_asleep:
+            await self._each(lambda member: member.control("/wake_up?tags=weights"))
+        if load:
+            await self._each(load)
+        if self._is_asleep:
+            await self._each(lambda member: member.control("/wake_up?tags=kv_cache"))
+        self._is_asleep = self._sleeps_without_weights = False
 
     async def close(self) -> None:
         """Stop waiting for lost servers, and leave the user's own servers as they were found."""
         for returning in self._lost.values():
             returning.cancel()
         await asyncio.gather(*self._lost.values(), return_exceptions=True)
+        self._load = None
         if not self._restart:  # servers that forkgym started are about to be stopped anyway
             with contextlib.suppress(ForkgymError):
                 await self.wake()
@@ -88,8 +104,9 @@ class Replicas:
         async def one(member: VllmSampler) -> None:
             try:
                 await act(member)
-            except ForkgymError:
-                if await member.is_up() or not await self._has_failed(member):
+            except ForkgymError as error:
+                is_usable = not isinstance(error, ServerLostError) and await member.is_up()
+                if is_usable or not await self._has_failed(member):
                     raise
 
         await gather(map(one, self.live))
@@ -136,12 +153,21 @@ class Replicas:
                 while not await member.is_up():
                     await asyncio.sleep(1)
                 with contextlib.suppress(PolicyError):
-                    async with self._changing:
-                        await member.check_model()
-                        if self._load:
-                            await self._load(member)
-                        del self._lost[member]
+                    while not await self._readmit(member):
+                        await asyncio.sleep(1)
                     return log.warning("%s is back, with the current weights.", member.client.url)
                 await asyncio.sleep(1)
         except ForkgymError as error:
             log.warning("Warning: %s is given up: %s", member.client.url, error)
+
+    async def _readmit(self, member: VllmSampler) -> bool:
+        """Load a server that has returned. False means that there are no weights for it yet."""
+        async with self._changing:
+            await member.check_model()
+            try:
+                if self._load:
+                    await self._load(member)
+            except OutdatedWeightsError:
+                return False
+            del self._lost[member]
+            return True

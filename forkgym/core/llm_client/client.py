@@ -88,9 +88,9 @@ class Client:
         models = listing.get("data") if isinstance(listing, dict) else None
         return [model for model in models or () if isinstance(model, dict) and "id" in model]
 
-    async def post(self, path: str, body: dict[str, Any]) -> Any:
+    async def post(self, path: str, body: dict[str, Any], *, retry: bool = True) -> Any:
         """Send a POST request, retrying after transient failures, and return the parsed reply."""
-        return await retried(lambda: self._send(path, body), self.settings.retries)
+        return await retried(lambda: self._send(path, body), self.settings.retries if retry else 0)
 
     async def page(self, url: str) -> Any:
         """Send a GET request once, with a short deadline, and return the parsed reply."""

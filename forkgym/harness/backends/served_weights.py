@@ -1,32 +1,28 @@
 """Send the learner's weights to vLLM, and confirm that it samples from them."""
 
+import contextlib
 import math
 import shutil
 from collections import deque
 from pathlib import Path
 
-import torch
-
-from forkgym.agents.vllm.replicas import Replicas
+from forkgym.agents.vllm.replicas import Act, Replicas
 from forkgym.agents.vllm.sampler import VllmSampler
-from forkgym.agents.vllm.weight_sync import Weights, WeightSync
-from forkgym.core.errors import MismatchError
-from forkgym.core.sampling import Sampling
-from forkgym.core.task import derive_seed
-from forkgym.core.tree import Turn
+from forkgym.agents.vllm.weight_sync import Weights, WeightSource
+from forkgym.core.errors import ForkgymError
 from forkgym.engine.network import Network
+from forkgym.engine.shared_card import SharedCard
 from forkgym.engine.trial_adapter import exaggerate_adapter
 from forkgym.engine.whole_weights import WholeWeights
+from forkgym.harness.backends import trial_weights
 from forkgym.harness.backends.backend import Backend
-from forkgym.harness.backends.weights_check import (
-    PROBE_TOKENS,
-    ROUNDING_IN_16_BITS,
-    ROUNDING_IN_32_BITS,
-    Fault,
-    Rival,
-    WeightsCheck,
-)
+from forkgym.harness.backends.gpu_sync.sync import GpuSync
+from forkgym.harness.backends.server_probes import ServerProbes
+from forkgym.harness.backends.sync_choice import SyncChoice
 from forkgym.harness.config.schema import TrainConfig
+
+_PROMPT_TOKENS = 512
+"""A probe goes on from the end of its prompt. More tokens would cost time, and prove no more."""
 
 
 class ServedWeights:
@@ -39,19 +35,21 @@ class ServedWeights:
         network: Network,
         whole: WholeWeights,
         config: TrainConfig,
-        sync: WeightSync,
+        choice: SyncChoice,
+        card: SharedCard | None,
         folder: Path,
     ) -> None:
+        """`card` is given if the servers sleep. `folder` is for weights that go through a disk."""
+        self.choice = choice
         self._backend, self._sampler, self._network = backend, sampler, network
-        self._whole = whole
-        self._config = config
-        self._sync = sync
-        self._folder = folder
+        self._whole, self._config, self._card, self._folder = whole, config, card, folder
         # A request in flight may make the server read an older adapter again.
-        versions_in_use = 1 + config.staleness if config.learner.lora_rank else 1
+        versions_in_use = 1 + config.staleness if whole.is_adapter else 1
         self._kept: deque[Path] = deque(maxlen=versions_in_use)
         self._published: int | None = None
         backend.callback(shutil.rmtree, folder, ignore_errors=True)
+        if card and not config.vllm.start:
+            backend.push_async_callback(self._leave_card_for_good, card)
 
     async def publish(self, context: list[int]) -> None:
         """Send the learner's weights to the servers if they have changed, and check the servers.
@@ -59,15 +57,21 @@ class ServedWeights:
         `context` is the prompt for that check. The model has changed most on one that it trained
         on.
         """
-        network, config = self._network, self._config
-        if config.vllm.sleep:
-            await self._backend.run(torch.cuda.empty_cache)
-        if self._published == (version := network.version):
+        if self._card:
+            await self._backend.run(self._card.leave)
+        if self._published == (version := self._network.version):
+            await self._sampler.wake()
             return
-        if self._published is None and config.learner.lora_rank:
-            await self._send_trial_adapter(context)
+        prompt = context[-_PROMPT_TOKENS:]
         folder = self._folder / f"v{version}"
-        await self._send(folder, context, config.learner.max_logprob_gap)
+        check = self._probes(prompt, self._config.learner.max_logprob_gap).check
+        if self._published is not None:
+            await self._send(self._whole, folder, check)
+        elif self._whole.is_adapter:
+            await self._send_trial_adapter(prompt)
+            await self._send(self._whole, folder, check)
+        else:
+            await self._send_after_trial_weights(prompt, folder, check)
         self._published = version
         self._kept.append(folder)
         for older in set(self._folder.glob("*")) - {*self._kept}:
@@ -75,10 +79,17 @@ class ServedWeights:
 
     async def make_room(self) -> None:
         """Have the servers free their memory, where they share a card with the learner."""
-        if self._config.vllm.sleep:
-            await self._sampler.sleep()
+        if self._card:
+            # From GPU to GPU, sending all weights again is faster than putting them aside.
+            await self._sampler.sleep(drop_weights=isinstance(self.choice.sync, GpuSync))
+            await self._backend.run(self._card.take)
 
-    async def _send_trial_adapter(self, context: list[int]) -> None:
+    async def _leave_card_for_good(self, card: SharedCard) -> None:
+        """Make room for the user's own servers, which are woken at the end of the run."""
+        with contextlib.suppress(ForkgymError, RuntimeError):  # a rank has failed, as the run says
+            await self._backend.run(card.leave)
+
+    async def _send_trial_adapter(self, prompt: list[int]) -> None:
         """Send an exaggerated adapter, to expose at once a server that ignores adapters.
 
         In bfloat16, real updates take several steps to show.
@@ -87,52 +98,39 @@ class ServedWeights:
         try:
             # Exaggeration magnifies rounding too, so a large gap alone does not fail a server. It
             # fails only if a known fault explains its log-probabilities better.
-            await self._send(self._folder / "trial", context, max_gap=math.inf)
+            check = self._probes(prompt, max_gap=math.inf).check
+            await self._send(self._whole, self._folder / "trial", check)
         finally:
             await self._backend.run(restore)
 
-    async def _send(self, folder: Path, context: list[int], max_gap: float) -> None:
-        """Stage the learner's weights, have each server load them, and check that it has."""
-        is_adapter = bool(self._config.learner.lora_rank)
-        weights = Weights(self._network.model, self._network.version, is_adapter, folder)
-        await self._backend.run(self._sync.stage, weights)
-        await self._sampler.load(
-            lambda server: self._sync.load(server, weights),
-            lambda server: self._check(server, context, max_gap),
-        )
+    async def _send_after_trial_weights(self, prompt: list[int], folder: Path, check: Act) -> None:
+        """Send full weights for the first time, and prove that they replace all of a server's."""
+        names = [spec.name for spec in await self._backend.run(self._whole.specs)]
+        of_trial: dict[VllmSampler, dict[str, str]] = {}
+        proven = []
 
-    async def _check(self, member: VllmSampler, context: list[int], max_gap: float) -> None:
-        """Probe a server until it is clear whether it samples from the learner's weights."""
-        network, config = self._network, self._config
-        is_exact = network.dtype == torch.float32
-        rounding = ROUNDING_IN_32_BITS if is_exact else ROUNDING_IN_16_BITS
-        check = WeightsCheck(max_gap, rounding)
-        sampling = Sampling(temperature=config.sampling.temperature, max_tokens=PROBE_TOKENS)
-        seed = network.version
-        while not check.is_decided:
-            if limit := self._sampler.max_context:
-                room = max(1, limit - PROBE_TOKENS)
-                context = context[-room:]
-            sampled = await member.complete(context, sampling, seed=seed, stop_ids=())
-            probe = Turn(context_ids=context, action_ids=sampled.ids, logprobs=sampled.logprobs)
-            await self._backend.run(self._vote, check, probe)
-            # A confident model would repeat its reply to one prompt, with the same rounding errors.
-            context = context + sampled.ids
-            seed = derive_seed(seed, "probe")
-        if check.failure:
-            raise MismatchError(check.failure)
+        async def note(server: VllmSampler) -> None:
+            of_trial[server] = await trial_weights.checksums(server, prompt)
 
-    def _vote(self, check: WeightsCheck, probe: Turn) -> None:
-        """Score a probe as the learner does, and as a server with each possible fault would."""
-        network, temperature = self._network, self._config.sampling.temperature
+        async def compare(server: VllmSampler) -> None:
+            if server in of_trial:
+                true = await trial_weights.checksums(server, prompt)
+                trial_weights.require_all_replaced(server, of_trial[server], true, names)
+                proven.append(server)
+            await check(server)
 
-        def without_adapter() -> list[float]:
-            with network.model.disable_adapter():
-                return network.logprobs(probe, temperature)
+        await self._send(trial_weights.Flipped(self._whole), self._folder / "trial", note)
+        await self._send(self._whole, folder, compare)
+        if not proven:
+            raise ForkgymError("All vLLM servers were lost while they took their first weights.")
 
-        rivals: dict[Fault, Rival] = {}
-        if temperature != 1:
-            rivals["temperature"] = lambda: network.logprobs(probe, 1.0)
-        if self._config.learner.lora_rank:
-            rivals["adapter"] = without_adapter
-        check.add(probe.logprobs, network.logprobs(probe, temperature), rivals)
+    async def _send(self, source: WeightSource, folder: Path, check: Act) -> None:
+        """Stage weights, have each server load them, and check that it has."""
+        sync, is_adapter = self.choice.sync, self._whole.is_adapter
+        weights = Weights(source, self._network.version, is_adapter, folder, self.choice.dtype)
+        await self._backend.run(sync.stage, weights)
+        await self._sampler.load(lambda server: sync.load(server, weights), check)
+
+    def _probes(self, prompt: list[int], max_gap: float) -> ServerProbes:
+        limit = self._sampler.max_context
+        return ServerProbes(self._backend, self._network, self._config, prompt, max_gap, limit)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -17,6 +18,7 @@ from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.model_folders import adapter_config, base_of
 from forkgym.core.ports import loopback_variables, new_secret
 from forkgym.core.redaction import remember_secrets
+from forkgym.harness.backends.gpu_sync.backends import transfer_backend
 from forkgym.harness.backends.server_log import ServerLog
 from forkgym.harness.backends.vllm_guard import forkgym_guard
 from forkgym.harness.config.schema import RunConfig, TrainConfig
@@ -65,6 +67,7 @@ class Launcher:
         self.url = f"http://{host}:{self._port}/{self._secret}/v1"
         remember_secrets({"base_url": self.url, "args": config.vllm.args})
         self._config, self._number, self._devices = config, number, devices
+        self._transfer = transfer_backend(config, devices) if host == _LOOPBACK else None
         self._log = ServerLog(run, f"vllm-{number}")
         self._process: asyncio.subprocess.Process | None = None
         self._up_since = 0.0
@@ -155,6 +158,8 @@ class Launcher:
             words += ["--max-model-len", str(config.max_context)]
         if config.vllm.sleep:
             words.append("--enable-sleep-mode")
+        if self._transfer:
+            words += ["--weight-transfer-config", json.dumps({"backend": self._transfer})]
         # The last middleware is the outermost, so it also guards any that `vllm.args` adds.
         return [*words, *config.vllm.args, "--middleware", "forkgym_guard.SecretPath"]
 
@@ -168,6 +173,8 @@ class Launcher:
         variables |= {f"VLLM_{name}": "1" for name in switches} | {"VLLM_HOST_IP": "127.0.0.1"}
         # By default it closes a connection after 5 idle seconds, just as a client may reuse it.
         variables.setdefault("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "600")
+        if self._transfer == "ipc":  # it unpickles IPC handles, which only the secret path can send
+            variables["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
         if self._devices is not None:
             variables["CUDA_VISIBLE_DEVICES"] = self._devices
         return variables

@@ -19,10 +19,11 @@ from forkgym.engine.network import Network
 from forkgym.engine.orders import Orders
 from forkgym.engine.rank_weights import RankWeights
 from forkgym.engine.settings import place
+from forkgym.engine.shared_card import SharedCard
 from forkgym.engine.whole_weights import WholeWeights
 from forkgym.harness.backends.backend import Backend
-from forkgym.harness.backends.disk_sync import weight_sync_named
 from forkgym.harness.backends.served_weights import ServedWeights
+from forkgym.harness.backends.sync_choice import choose_sync, own_weight_sync
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.runs import checkpoints
 from forkgym.harness.training.algorithm import Algorithm
@@ -50,8 +51,10 @@ class TrainedModel:
         cls, backend: Backend, config: TrainConfig, folder: Path, algorithm: Algorithm
     ) -> "TrainedModel":
         """Load the model and start or connect to its servers. `backend` closes them again."""
-        sync = weight_sync_named(config.vllm.weight_sync)
+        own_sync = own_weight_sync(config)
         remote = await backend.vllm() if config.backend == "vllm" else None
+        if remote and config.vllm.sleep:
+            await remote.sleep()  # a restored optimiser may not fit beside a server that is awake
         renderer = await backend.renderer()
         own, teacher, orders = await _learner(backend, config, algorithm, renderer)
         network = own.network
@@ -77,8 +80,10 @@ class TrainedModel:
         whole = await backend.run(WholeWeights, network.model)
         served_weights = None
         if remote:
+            choice = await choose_sync(backend, config, remote.members, network, own_sync)
+            card = SharedCard(own, orders) if config.vllm.sleep else None
             served_weights = ServedWeights(
-                backend, remote, network, whole, config, sync, folder / "adapters"
+                backend, remote, network, whole, config, choice, card, folder / "adapters"
             )
         policy = TokenPolicy(renderer, sampler)
         return cls(backend, policy, network, whole, own, critic, served_weights, rank_weights)
@@ -131,6 +136,7 @@ async def follow(config: TrainConfig, algorithm: Algorithm) -> None:
         learner, _, orders = await _learner(backend, config, algorithm, await backend.renderer())
         assert orders is not None
         RankWeights(learner, orders, None)
+        SharedCard(learner, orders)
         await backend.run(orders.follow)
 
 

@@ -50,6 +50,8 @@ async def open_loop(
     # A dry run's folder is removed, so a failed server's log must be elsewhere.
     async with Backend(config, None if is_dry else folder) as backend:
         model = await TrainedModel.open(backend, config, folder, plan.algorithm)
+        if model.served_weights and model.served_weights.choice.line:
+            console.say(model.served_weights.choice.line)
         guide = await open_guide(config.guide, plan.taskset, backend)
         keeps_trees = config.replay.trees or "store" in plan.algorithm.needs
         store = EpisodeStore(config.replay) if keeps_trees else None
