@@ -52,6 +52,16 @@ def test_every_check_passes_at_tiny_sizes(tmp_path):
     assert f"aim {ours['aim_is']}: a whole step ahead of TRL's" in ended.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_check_of_several_cards_passes_on_two_cpu_ranks(tmp_path):
+    checks = [check for check in CHECKS if check.name == "ranks"]
+    run_checks(checks, "cpu", tmp_path / "out.json", seconds=0)
+    result = json.loads((tmp_path / "out.json").read_text())["ranks"]
+    assert result["status"] == "passed", result
+    assert sum("weights_error" in row for row in result["rows"]) == 5
+
+
 @pytest.mark.parametrize(
     ("fault", "statuses", "complaint"),
     [
