@@ -95,8 +95,8 @@ class ValueLearner(Descent):
         size = sum(turn.action_length for turn in columns)
         return torch.zeros(len(self._bias), size, device=self.network.device)
 
-    def _local_work(self, trie: RunTrie, slow: bool, longest: int, /) -> LocalWork:
-        packing = self._packer.pack(trie, shared=self._shares_prefixes, longest=longest)
+    def _local_work(self, trie: RunTrie, slow: bool, /) -> LocalWork:
+        packing = self._packer.pack(trie, shared=self._shares_prefixes)
         traversal = Traversal(packing, [self.network], self._read, self.team)
         if slow:
             return LocalWork(packing, traversal, partial(self._using, self.slow))

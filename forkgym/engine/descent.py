@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from forkgym.core.errors import ForkgymError
+from forkgym.engine.costs import Costs
+from forkgym.engine.division import Sequences
 from forkgym.engine.network import Network
 from forkgym.engine.orders import Orders
 from forkgym.engine.packer import Packer
 from forkgym.engine.ranks import Ranks
 from forkgym.engine.settings import Learning
-from forkgym.engine.shares import divided
+from forkgym.engine.shares import assignments
 from forkgym.engine.team import Team
 from forkgym.engine.trie import RunTrie, Trie
 from forkgym.engine.work import LocalWork, Work
@@ -50,13 +52,16 @@ class Descent:
             fused=True,
         )
         self._packer = Packer(network, settings, self.team, self.optimizer)
+        self._costs = Costs.of(network)
         self._orders, self._name = orders, name
         self.after_update: Callable[[], None] = lambda: None
         self._ranks: Ranks | None = None
         if orders:
             parameters = [*self.parameters.values()]
             self._ranks = Ranks(name, orders, self.team, parameters, self._local_work)
-            orders.register(f"{name}.step", self._step_here)
+        self._handlers: dict[str, Callable[..., Any]] = {}
+        self._register("choose_budget", self._packer.choose_budget)
+        self._register("step", self._step_here)
 
     @property
     def pack_tokens(self) -> int:
@@ -81,6 +86,18 @@ class Descent:
             state["state"].setdefault(numbers[name], {})[key] = own
         self.optimizer.load_state_dict(state)
 
+    def _register(self, order: str, handler: Callable[..., Any]) -> None:
+        """Name a method that `_on_all_ranks` can call."""
+        self._handlers[order] = handler
+        if self._orders:
+            self._orders.register(f"{self._name}.{order}", handler)
+
+    def _on_all_ranks(self, order: str, *arguments: Any) -> Any:
+        """Call a registered method here and on any other ranks, and return this rank's result."""
+        if self._orders:
+            return self._orders.give(f"{self._name}.{order}", *arguments)
+        return self._handlers[order](*arguments)
+
     @property
     def _shares_prefixes(self) -> bool:
         """Whether packs may hold a shared prefix once."""
@@ -88,18 +105,22 @@ class Descent:
 
     def _work(self, trie: Trie, reading: Any) -> Work:
         """Cut a batch into packs, here or on all ranks. `reading` is for `_local_work`."""
+        shared = self._shares_prefixes
+        self._on_all_ranks("choose_budget", trie.longest, shared)
         if not self._ranks:
-            return self._local_work(trie, reading, trie.longest)
-        shares = divided(
-            trie,
-            self.team.size,
-            shared=self._shares_prefixes,
-            attention_depth=attention_depth(self.network),
-        )
-        self._ranks.share_out(shares, reading, trie.longest)
+            return self._local_work(trie, reading)
+        ranks = self.team.size
+        sequences = Sequences(trie, shared=shared, attention_depth=self._costs.attention_depth)
+        if self.team.is_sharded:
+            division = sequences.in_even_rounds(ranks, self.pack_tokens)
+        else:
+            counted = sum(turn.action_length for turn in trie.columns)
+            answering = self._costs.loss_per_pass(counted, self.pack_tokens)
+            division = sequences.in_equal_parts(ranks, answering)
+        self._ranks.share_out(assignments(trie, division, ranks), reading)
         return self._ranks
 
-    def _local_work(self, trie: RunTrie, reading: Any, longest: int, /) -> LocalWork:
+    def _local_work(self, trie: RunTrie, reading: Any, /) -> LocalWork:
         """Cut this process's part of a batch into packs. `reading` says what a pass computes."""
         raise NotImplementedError
 
@@ -108,7 +129,7 @@ class Descent:
 
         A gradient of zero changes neither the weights nor their version.
         """
-        norm: float = self._orders.give(f"{self._name}.step") if self._orders else self._step_here()
+        norm: float = self._on_all_ranks("step")
         if not math.isfinite(norm):
             raise ForkgymError("The gradient is not finite, so the update was not applied.")
         self.after_update()
@@ -146,9 +167,3 @@ class Descent:
             yield
         finally:
             swap()
-
-
-def attention_depth(network: Network) -> float:
-    """Estimate the position at which a token's attention costs as much as its other arithmetic."""
-    weights = sum(weight.numel() for weight in network.model.parameters())
-    return float(weights / (2 * network.config.num_hidden_layers * network.config.hidden_size))

@@ -25,11 +25,6 @@ from forkgym.engine.traversal import Traversal
 from forkgym.engine.trie import RunTrie, Trie
 from forkgym.engine.work import LocalWork, Work
 
-# Rough costs, counted in the operations of a matrix product.
-_LOSS_COST_PER_TOKEN = 50_000
-_LEAST_FORWARD_COST_PER_TOKEN = 1_000_000
-_COST_PER_PASS = 1e9
-
 _Model = Literal["policy", "reference", "teacher"]
 
 
@@ -191,12 +186,10 @@ class PackedLearner(Descent):
             return True  # a token's gradient may depend on any other pack
         # Each evaluation of the loss reads the whole batch, so their total cost grows with the
         # square of the batch's size.
-        weights = sum(weight.numel() for weight in self.network.model.parameters())
-        per_token = max(2 * weights, _LEAST_FORWARD_COST_PER_TOKEN)
-        forward_cost = _COST_PER_PASS + per_token * min(self.pack_tokens, work.packed_tokens)
+        forward_cost = self._costs.forward(min(self.pack_tokens, work.packed_tokens))
         # The first rank evaluates it for every rank's pass, unless the ranks all ask together.
         evaluations = 1 if self.team.is_sharded else self.team.size
-        return evaluations * layout.size * _LOSS_COST_PER_TOKEN > forward_cost
+        return evaluations * self._costs.loss(layout.size) > forward_cost
 
     def _constants(
         self, layout: Layout, contract: LossContract, old: Scores | None
@@ -228,8 +221,8 @@ class PackedLearner(Descent):
             own.update(zip(columns, row.split(lengths), strict=True))
         return scores
 
-    def _local_work(self, trie: RunTrie, reading: _Reading, longest: int, /) -> LocalWork:
-        packing = self._packer.pack(trie, shared=self._shares_prefixes, longest=longest)
+    def _local_work(self, trie: RunTrie, reading: _Reading, /) -> LocalWork:
+        packing = self._packer.pack(trie, shared=self._shares_prefixes)
         network = self._teacher if reading.model == "teacher" else self.network
         assert network is not None
         teacher = self._teacher if reading.needs_teacher_logits else None

@@ -44,11 +44,10 @@ class Packer:
         if settings.recompute:
             network.recompute_activations()
 
-    def pack(self, trie: RunTrie, *, shared: bool, longest: int) -> Packing:
-        """Cut a trie, or this rank's share of one, into packs.
+    def choose_budget(self, longest: int, shared: bool) -> None:
+        """Set the budget for a batch, given its `longest` sequence. All ranks choose the same.
 
-        With `shared`, the packs hold each shared prefix once. Without it, they hold plain
-        sequences. `longest` is the length of the whole batch's longest sequence.
+        With `shared`, packs will hold each shared prefix once, and without it plain sequences.
         """
         # A plain sequence must fit into one pack. A trie can be cut anywhere, but short passes
         # leave a GPU idle, and compute most tokens twice just as recomputing does.
@@ -58,6 +57,9 @@ class Packer:
         if self.settings.pack_tokens == "auto" and self._budget_from_memory(longest) < wanted:
             self.network.recompute_activations()
         self.budget = self._chosen_budget(longest)
+
+    def pack(self, trie: RunTrie, *, shared: bool) -> Packing:
+        """Cut a trie, or a part of one, into packs within the budget."""
         self._packing = (SharedPacking if shared else PlainPacking)(trie, self.budget)
         return self._packing
 

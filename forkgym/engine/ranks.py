@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from forkgym.engine import slope_service
-from forkgym.engine.arrays import ranges
+from forkgym.engine.arrays import Ints, ranges
 from forkgym.engine.link import Link
 from forkgym.engine.orders import Orders
 from forkgym.engine.shares import Assignment, Share
@@ -23,16 +23,16 @@ from forkgym.engine.traversal import Slopes
 from forkgym.engine.trie import RunTrie
 from forkgym.engine.work import LocalWork
 
-Prepare = Callable[[RunTrie, Any, int], LocalWork]
-"""Packs a trie for this rank's model, given what to read and the batch's longest sequence."""
+Prepare = Callable[[RunTrie, Any], LocalWork]
+"""Packs a trie for this rank's model, given what each pass is to read."""
 
 
 @dataclass
 class _OwnShare:
     """The share that a rank is working on."""
 
-    work: LocalWork
-    action_lengths: Any
+    rounds: list[LocalWork]
+    action_lengths: Ints
     device: torch.device
 
     def table(self, outputs: int) -> Tensor:
@@ -78,11 +78,11 @@ class Ranks:
         orders.register(f"{name}.forward", self._forward)
         orders.register(f"{name}.backward", self._backward)
 
-    def share_out(self, assignments: Sequence[Assignment], reading: Any, longest: int) -> None:
+    def share_out(self, assignments: Sequence[Assignment], reading: Any) -> None:
         """Send each rank its share, and have it cut that into packs."""
         self._shares = [each.share for each in assignments]
         self._columns = [torch.from_numpy(each.columns) for each in assignments]
-        self._orders.give(f"{self._name}.take", reading, longest)
+        self._orders.give(f"{self._name}.take", reading)
 
     def forward(self, scores: Tensor) -> None:
         """Write all shares' columns of `scores`, without a gradient."""
@@ -102,22 +102,24 @@ class Ranks:
         for columns, table in zip(self._columns, tables, strict=True):
             scores.index_copy_(1, columns.to(scores.device), table.to(scores.device))
 
-    def _take(self, reading: Any, longest: int) -> None:
+    def _take(self, reading: Any) -> None:
         if self._team.rank:
             share = Share(*(self._links[0].receive().numpy() for _ in Share._fields))
         else:
             (share, *others), self._shares = self._shares, []
             for link, other in zip(self._links, others, strict=True):
                 link.send(*map(torch.from_numpy, other))
-        work = self._prepare(share.trie(), reading, longest)
-        self._own = _OwnShare(work, share.action_lengths, self._parameters[0].device)
-        counts = (work.packed_tokens, work.prefix_tokens, work.packs)
-        self.packed_tokens, self.prefix_tokens, self.packs = map(self._team.total, counts)
+        rounds = [self._prepare(trie, reading) for trie in share.tries()]
+        self._own = _OwnShare(rounds, share.action_lengths, self._parameters[0].device)
+        self.packs = self._team.total(sum(work.packs for work in rounds))
+        self.packed_tokens = self._team.total(sum(work.packed_tokens for work in rounds))
+        self.prefix_tokens = self._team.total(sum(work.prefix_tokens for work in rounds))
 
     def _forward(self, outputs: int) -> list[Tensor]:
         assert self._own is not None
         table = self._own.table(outputs)
-        self._own.work.forward(table)
+        for work in self._own.rounds:
+            work.forward(table)
         return self._gathered(table)
 
     def _backward(self, outputs: int) -> list[Tensor]:
@@ -147,7 +149,8 @@ class Ranks:
     def _make_passes(self, table: Tensor, ask: Callable[[Question], Tensor]) -> None:
         own = self._own
         assert own is not None
-        own.work.backward(table, lambda columns: ask(own.question(table, columns)).to(own.device))
+        for work in own.rounds:
+            work.backward(table, lambda columns: ask(own.question(table, columns)).to(own.device))
 
     def _gathered(self, table: Tensor) -> list[Tensor]:
         """Bring all ranks' tables to the first rank. The others get an empty list."""

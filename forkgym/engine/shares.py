@@ -1,25 +1,29 @@
-"""Divide a trie among the ranks, as arrays that hold each of a rank's tokens once."""
+"""Write each rank's share of a trie as arrays, which hold each of its tokens once."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from forkgym.core.tree import Turn, stored
 from forkgym.engine.arrays import Ints, ranges
+from forkgym.engine.division import Division
 from forkgym.engine.trie import Run, RunTrie, Targets, Trie
 
 
 class Share(NamedTuple):
-    """One rank's part of a trie, and all that the rank is told of a batch. All are 32-bit arrays.
+    """All that a rank is told of a batch: one small trie for each round, in 32-bit arrays.
 
     Its columns are numbered from 0, with its turns' action ids laid end to end.
     """
 
+    sizes: Ints
+    """For each trie: how many runs and how many turns it has."""
     tokens: Ints
-    """The tokens of all its runs, in depth-first order."""
+    """The tokens of all the runs, each trie's in depth-first order."""
     runs: Ints
-    """For each run: the number of its parent, or -1, and its length."""
+    """For each run: the number of its parent in its trie, or -1, and its length."""
     turns: Ints
     """For each turn to score: its last run, its number of action ids, and the last of these ids.
 
@@ -31,23 +35,23 @@ class Share(NamedTuple):
         """Each turn's number of action ids, and so of columns."""
         return self.turns[:, 1]
 
-    def trie(self) -> RunTrie:
-        """Build the trie that the arrays describe."""
-        root = Run(self.tokens[:0], parent=None, position=0)
-        runs: list[Run] = []
-        start = 0
-        for parent_number, length in self.runs.tolist():
-            parent = runs[parent_number] if parent_number >= 0 else root
-            run = Run(self.tokens[start : start + length], parent, parent.depth)
-            parent.children[int(run.tokens[0])] = run
-            runs.append(run)
-            start += length
-        trie = RunTrie(root)
-        column = 0
-        for last_run, length, last_id in self.turns.tolist():
-            _add_targets(runs[last_run], length, last_id, column)
-            column += length
-        return trie
+    def tries(self) -> Iterator[RunTrie]:
+        """Build the tries that the arrays describe."""
+        run_rows, turn_rows = iter(self.runs.tolist()), iter(self.turns.tolist())
+        start = column = 0
+        for run_count, turn_count in self.sizes.tolist():
+            root = Run(self.tokens[:0], parent=None, position=0)
+            runs: list[Run] = []
+            for parent_number, length in itertools.islice(run_rows, run_count):
+                parent = runs[parent_number] if parent_number >= 0 else root
+                runs.append(Run(self.tokens[start : start + length], parent, parent.depth))
+                parent.children[int(self.tokens[start])] = runs[-1]
+                start += length
+            trie = RunTrie(root)
+            for last_run, length, last_id in itertools.islice(turn_rows, turn_count):
+                _add_targets(runs[last_run], length, last_id, column)
+                column += length
+            yield trie
 
 
 class Assignment(NamedTuple):
@@ -58,45 +62,38 @@ class Assignment(NamedTuple):
     """For each of the share's columns, the column of the whole batch."""
 
 
-def divided(trie: Trie, count: int, *, shared: bool, attention_depth: float) -> list[Assignment]:
-    """Divide a trie's turns into `count` shares of about equal work, without splitting a sequence.
-
-    Neighbours in the trie stay together, so each share repeats at most one sequence's prefix.
-
-    Args:
-        trie: The whole batch's trie.
-        count: The number of ranks.
-        shared: Whether a prefix is computed once, or with each sequence.
-        attention_depth: The position at which a token's attention costs as much as its weights.
-    """
+def assignments(trie: Trie, division: Division, ranks: int) -> list[Assignment]:
+    """Make each rank's share. A turn goes with the first sequence that holds it."""
     stops = np.array([leaf.stop for leaf in trie.leaves], dtype=np.int64)
-    depths = np.array([leaf.depth for leaf in trie.leaves], dtype=np.int64)
-    new_tokens = np.diff(stops, prepend=0) if shared else depths
-    mean_positions = depths - new_tokens / 2
-    work = new_tokens * (1 + mean_positions / attention_depth)
-    owner_of_leaf = ((work.cumsum() - work / 2) * count // max(1, work.sum())).astype(np.int64)
-    owners = owner_of_leaf[stops.searchsorted([*trie.last_slots.values()], side="right")]
-    parts: list[dict[Turn, Run]] = [{} for _ in range(count)]
-    for (turn, slot), owner in zip(trie.last_slots.items(), owners, strict=True):
+    owners = division.parts[stops.searchsorted([*trie.last_slots.values()], side="right")]
+    parts: list[dict[Turn, Run]] = [{} for _ in range(division.rounds * ranks)]
+    for (turn, slot), owner in zip(trie.last_slots.items(), owners.tolist(), strict=True):
         parts[owner][turn] = trie.run_at(slot)
-    return [Assignment(_share(part), _columns(part, trie)) for part in parts]
+    by_rank = [parts[rank::ranks] for rank in range(ranks)]
+    return [Assignment(_share(own), _columns(own, trie)) for own in by_rank]
 
 
-def _share(last_runs: Mapping[Turn, Run]) -> Share:
-    """Write some turns as arrays, given the run that predicts each turn's last action id."""
-    runs = _with_ancestors(last_runs.values())
-    numbers: dict[Run | None, int] = {run: number for number, run in enumerate(runs)}
-    tokens = np.concatenate([np.empty(0, dtype=np.int32), *(run.tokens for run in runs)])
-    run_rows = [(numbers.get(run.parent, -1), len(run.tokens)) for run in runs]
-    turn_rows = [
-        (numbers[run], turn.action_length, stored(turn, "action_ids")[-1])
-        for turn, run in last_runs.items()
-    ]
+def _share(parts: Sequence[Mapping[Turn, Run]]) -> Share:
+    """Write parts as arrays. Each maps its turns to the runs that predict their last action ids."""
+    sizes: list[tuple[int, int]] = []
+    tokens: list[Ints] = [np.empty(0, dtype=np.int32)]
+    run_rows: list[tuple[int, int]] = []
+    turn_rows: list[tuple[int, int, int]] = []
+    for part in parts:
+        runs = _with_ancestors(part.values())
+        numbers: dict[Run | None, int] = {run: number for number, run in enumerate(runs)}
+        sizes.append((len(runs), len(part)))
+        tokens += [run.tokens for run in runs]
+        run_rows += [(numbers.get(run.parent, -1), len(run.tokens)) for run in runs]
+        for turn, run in part.items():
+            turn_rows.append((numbers[run], turn.action_length, stored(turn, "action_ids")[-1]))
     return Share(
-        tokens,
-        np.array(run_rows, dtype=np.int32).reshape(-1, 2),
-        np.array(turn_rows, dtype=np.int32).reshape(-1, 3),
+        _table(sizes, 2), np.concatenate(tokens), _table(run_rows, 2), _table(turn_rows, 3)
     )
+
+
+def _table(rows: Sequence[tuple[int, ...]], width: int) -> Ints:
+    return np.array(rows, dtype=np.int32).reshape(-1, width)
 
 
 def _with_ancestors(runs: Iterable[Run]) -> list[Run]:
@@ -109,7 +106,8 @@ def _with_ancestors(runs: Iterable[Run]) -> list[Run]:
     return sorted(found, key=lambda run: run.start)
 
 
-def _columns(turns: Iterable[Turn], trie: Trie) -> Ints:
+def _columns(parts: Sequence[Iterable[Turn]], trie: Trie) -> Ints:
+    turns = [turn for part in parts for turn in part]
     return ranges([trie.columns[turn] for turn in turns], [turn.action_length for turn in turns])
 
 

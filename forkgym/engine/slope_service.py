@@ -88,7 +88,7 @@ class SlopeService:
         if device.type == "cuda":
             # On the usual stream, an answer would queue behind the first rank's own long pass.
             torch.cuda.synchronize(device)
-            self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+            self._stream = torch.cuda.Stream(device, priority=-1)
         # After an error here, nothing waits for these threads, whose ranks may never ask again.
         threads = [threading.Thread(target=self._serve, args=o, daemon=True) for o in self._others]
         for thread in threads:

@@ -1,12 +1,15 @@
 """The learner on several CPU ranks gives the update of one process."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from forkgym.engine.packing import Pass
 from forkgym.engine.team import aligned
-from tests.support.ranks import CASES, assert_same, launch
+from tests.support import gradient_on_ranks as long
+from tests.support import kit
+from tests.support.ranks import CASES, assert_same, launch, torchrun
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +39,16 @@ def test_two_ranks_give_the_update_of_one_and_a_checkpoint_resumes_on_any_number
     assert_same(runs / "still", runs / "moving")
     shards = Path(runs, "fsdp-coupled/checkpoints/last").glob("optimizer*")
     assert sorted(path.stem for path in shards) == ["optimizer-0-of-2", "optimizer-1-of-2"]
+
+
+def test_three_ranks_give_the_plain_gradient_and_each_is_sent_only_its_share():
+    done = torchrun(3, "-m", "tests.support.gradient_on_ranks", cwd=kit.ROOT)
+    sampled = (1 + long.TURNS) * long.ACTION
+    tokens = long.PROMPT + long.TURNS * long.OBSERVATION + sampled
+    # Each token has its id, and each sampled one its slope. The first rank may get less.
+    most = 4 * (tokens + sampled) * (long.EPISODES // 3 + 1)
+    for _, *others in json.loads(done.stdout.splitlines()[-1]).values():
+        assert all(most / 2 < received < 1.2 * most for received in others)
 
 
 def test_under_fsdp_all_ranks_make_the_same_kind_of_pass_at_a_time():

@@ -67,3 +67,11 @@ def assert_same(first, second):
     # Adam blows the rounding error of a gradient that should be 0 up to a whole step.
     gaps = torch.cat([(ours[name] - theirs[name]).abs().flatten() for name in ours])
     assert (gaps > 1e-4).float().mean() < 0.01
+
+
+def torchrun(ranks, *arguments, cwd):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [sys.executable, *launcher, "--nproc-per-node", str(ranks), *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert not done.returncode, done.stderr[-6000:]
+    return done

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from forkgym.algos import Clipped
 from forkgym.core.batch import Path
 from forkgym.core.tree import Turn
-from forkgym.engine import blocks, head, learner, linear, tiles, weights
+from forkgym.engine import blocks, head, linear, tiles, weights
+from forkgym.engine.costs import Costs
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.linear import fuse_lora
 from forkgym.engine.network import Network
@@ -91,7 +92,7 @@ def test_the_last_feed_forward_block_runs_only_for_tokens_that_predict():
 
 
 def test_a_large_batch_evaluates_its_loss_once_and_not_after_every_pack(monkeypatch):
-    monkeypatch.setattr(learner, "_LOSS_COST_PER_TOKEN", 1e12)
+    monkeypatch.setattr(Costs, "loss", lambda self, tokens: 1e12 * tokens)
     assert_exact(kit.model(), 0, packs=True, budgets=[20])
     loss = mock.Mock(wraps=Clipped(), spec=["separable"], separable=True)
     PackedLearner(Network(kit.model()), Learning(pack_tokens=20)).backward(random_paths(0), loss)
