@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cache
@@ -22,6 +22,7 @@ T = TypeVar("T")
 _LOOP_THREAD = "forkgym-loop"
 _HELD = "its thread is still held by a call that timed out"
 _BLOCKED_SECONDS = 10.0
+_TURN_SECONDS = 0.005
 _starting = threading.Lock()
 
 
@@ -116,6 +117,16 @@ async def gather_surviving(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list
     else:
         return tasks
     raise first
+
+
+async def taking_turns(items: Iterable[T]) -> AsyncIterator[T]:
+    """Yield the items of a long loop, and every few milliseconds let other tasks run."""
+    since = time.monotonic()
+    for item in items:
+        yield item
+        if time.monotonic() - since > _TURN_SECONDS:
+            await asyncio.sleep(0)
+            since = time.monotonic()
 
 
 async def uninterrupted(coroutine: Coroutine[Any, Any, T]) -> T:

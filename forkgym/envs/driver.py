@@ -9,6 +9,7 @@ import gymnasium
 
 from forkgym.core.concurrency import DeadlineError, Worker
 from forkgym.core.crashes import error_for
+from forkgym.core.episode_clock import doing
 from forkgym.core.errors import CrashError, EnvError, ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolSchema, observation_text
@@ -82,7 +83,8 @@ class Driver:
         """
         assert self.last is not None
         try:
-            self.last = await self._step(message, self.last)
+            with doing("tools"):
+                self.last = await self._step(message, self.last)
         except CrashError as error:
             self.last = StepResult(
                 messages=(),

@@ -11,6 +11,7 @@ import gymnasium
 
 from forkgym.core.concurrency import DeadlineError, Worker, run_sync
 from forkgym.core.crashes import error_for
+from forkgym.core.episode_clock import doing
 from forkgym.core.errors import CrashError, EnvError, ForkgymError, UsageError
 from forkgym.core.loading import located
 from forkgym.core.messages import Message, ToolSchema, observation_text
@@ -382,7 +383,8 @@ class Env(Forkable):
         try:
             replies = await self._respond(message)
             if progress.answer is not None:
-                success = await self._grade(progress.answer)
+                with doing("grading"):
+                    success = await self._grade(progress.answer)
             observation = observation_text(replies)
             calls = [(c.name, c.arguments, c.text) for c in message.tool_calls]
             progress.history = digest(progress.history, message.content, calls, observation)

@@ -85,6 +85,7 @@ def test_training_grows_the_same_forked_trees_there(cluster, toy):
         settings = {"env": Agree, "growth": {"name": "every_turn"}, "validation": {"tasks": 4}}
         trees, rows = one_step(toy, out, steps=2, **settings, **more)
         assert rows[0]["forks"] and rows[0].get("logprob_gap_max", 0) < 1e-4
+        assert min(rows[0]["seconds_by"][part] for part in ("sampling", "tools", "grading")) > 0
         return [[(t.rank, t.action_ids, t.reward) for t in tree.turns()] for tree in trees]
 
     assert shape("there", ray=cluster) == shape("here")

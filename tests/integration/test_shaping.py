@@ -201,6 +201,7 @@ def test_resuming_is_exact(toy, name):
     assert [*map(tree_format.dumps, parts)] == [*map(tree_format.dumps, whole)]
     for a, b in zip(rows, again, strict=True):
         times = {"cpu_seconds", "rollout_seconds", "update_seconds"}
+        times |= {"seconds_by", "straggler_seconds"}
         assert {k for k in a if a[k] != b[k]} <= times
     assert rows[-1]["grad_norm"] > 0
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveFloat
 
 from forkgym.core.concurrency import gather, run_sync
+from forkgym.core.episode_clock import doing
 from forkgym.core.errors import EnvError, UsageError
 from forkgym.core.messages import Message
 from forkgym.core.settings import checked, checked_options
@@ -87,7 +88,8 @@ class Rubric(TextWrapper):
             name = refused[0]
             raise UsageError(f"The reward has a part {name!r} already. Rename that criterion.")
         if terminated:
-            verdicts = run_sync(gather(self._meets(text) for text in self.criteria.values()))
+            with doing("grading"):
+                verdicts = run_sync(gather(self._meets(text) for text in self.criteria.values()))
             for name, is_met in zip(self.criteria, verdicts, strict=True):
                 share = self.weight / len(self.criteria) if is_met else 0.0
                 step = paid(step, name, share)

@@ -7,6 +7,7 @@ from typing import Any
 from forkgym.agents.memory import Memory, as_summary
 from forkgym.agents.schema_guide import made_up_replies
 from forkgym.core import protocols
+from forkgym.core.episode_clock import doing
 from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.llm_client import spending
 from forkgym.core.messages import Message, joined
@@ -204,7 +205,8 @@ class Branch:
         # A guide reads the whole episode, whatever the policy remembers of it.
         said = parent.conversation() if parent else []
         try:
-            reply = await context.guide(replace(request, earlier=said))
+            with doing("sampling"):
+                reply = await context.guide(replace(request, earlier=said))
         except PolicyError as error:
             self._start.tree.meta["guide_error"] = str(error)
             return []
@@ -260,7 +262,8 @@ class Branch:
 
     async def _ask(self, request: Request) -> Turn:
         try:
-            turn = await self._context.policy.act(request)
+            with doing("sampling"):
+                turn = await self._context.policy.act(request)
         except ContextError as error:
             meta = self._start.tree.meta  # keeps the smallest message, whichever came first
             meta["overflow"] = min(meta.get("overflow", str(error)), str(error))
@@ -308,7 +311,8 @@ class Branch:
         assert self.last is not None
         seed = derive_seed(self._seed, "node", len(self.last.lineage()))
         try:
-            saved = await saving.save(driver.env)
+            with doing("tools"):
+                saved = await saving.save(driver.env)
             self._context.saved.append(saved)
         except EnvError as error:
             return Node(self._start.tree, self.last, seed, error)

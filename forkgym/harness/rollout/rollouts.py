@@ -7,7 +7,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +15,7 @@ from forkgym.agents.memory import Memory
 from forkgym.agents.token_policy import TokenPolicy
 from forkgym.core import protocols
 from forkgym.core.concurrency import uninterrupted
+from forkgym.core.episode_clock import doing, timing
 from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.llm_client import spending
 from forkgym.core.messages import Message
@@ -59,6 +60,7 @@ class Rollouts:
         guide: Guide | None = None,
         stored: Callable[[Task], list[Tree]] | None = None,
         forks_cheaply: bool = False,
+        timed: bool = False,
     ) -> None:
         self.policy = policy
         self.budgets = budgets
@@ -73,7 +75,8 @@ class Rollouts:
         self.settings = {"budgets": budgets, "seed": seed, "meta": meta}
         """The arguments from which a Ray worker makes an equal `Rollouts`."""
         self.settings |= {"tokens_per_task": tokens_per_task, "label_calls": label_calls}
-        self.settings |= {"forks_cheaply": forks_cheaply}
+        self.settings |= {"forks_cheaply": forks_cheaply, "timed": timed}
+        self._timed = timed
         self._stored = stored
         self._agent = agent
         self._seed = seed
@@ -121,7 +124,8 @@ class Rollouts:
             if branch.done or branch.driver is None:
                 return []
             planner = Planner(branch.driver, branch.meter)
-            return await planner.plan(self.budgets.max_turns)
+            with doing("tools"):
+                return await planner.plan(self.budgets.max_turns)
 
     def _branch_apart(self, root: protocols.Node, rank: int) -> AbstractAsyncContextManager[Branch]:
         """A branch in a tree of its own. A negative rank, which no episode has, gives new luck."""
@@ -206,17 +210,21 @@ class Rollouts:
                 return
             async with self._slot(branch.meter, tree):
                 try:
-                    await branch.open()
+                    with doing("tools"):
+                        await branch.open()
                     yield branch
                 finally:
                     claim.tokens = branch.sampled_tokens
                     _count(tree, "discarded_tokens", branch.discarded_tokens)
                     if branch.driver:
-                        await _tidy(branch.driver.close())
+                        with doing("tools"):
+                            await _tidy(branch.driver.close())
 
     @asynccontextmanager
     async def _slot(self, meter: spending.Meter, tree: Tree) -> AsyncIterator[None]:
-        async with self._slots:
+        with timing(self.usage.times) if self._timed else nullcontext():
+            with doing("waiting_for_slot"):
+                await self._slots.acquire()
             affinity.set(tree.meta.get("seed", 0))
             earlier = spending.meter.get()
             spending.meter.set(meter)
@@ -224,6 +232,7 @@ class Rollouts:
                 yield
             finally:
                 spending.meter.set(earlier)
+                self._slots.release()
 
     async def reflect(
         self,
@@ -255,7 +264,8 @@ class Rollouts:
             meter = spending.Meter(self.account)
             async with self._slot(meter, root.tree):
                 try:
-                    turn = await self.policy.act(request)
+                    with doing("sampling"):
+                        turn = await self.policy.act(request)
                 except ContextError:
                     turn = Turn(message=Message("assistant"))
                 except PolicyError as error:

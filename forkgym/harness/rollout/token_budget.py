@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from forkgym.core.episode_clock import EpisodeTime
+
 
 @dataclass
 class Claim:
@@ -63,6 +65,8 @@ class TokenUsage:
     tokens: int = 0
     oldest: float = math.inf
     """The earliest version of the weights that sampled any of the tokens."""
+    times: list[EpisodeTime] = field(default_factory=list)
+    """Where the time of each ended episode went, if the rollouts are `timed`."""
 
     def add(self, tokens: int, versions: Sequence[int]) -> None:
         """Count new tokens. `versions` ends with the version of the weights that sampled each."""

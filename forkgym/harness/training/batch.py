@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from forkgym.core.tree import Tree
+from forkgym.harness.training.step_clock import Wait
 
 
 @dataclass(frozen=True)
@@ -19,5 +20,7 @@ class Batch:
     """How stale the trees are, in an asynchronous run."""
     ready_at: float
     """When sampling ended, on the clock of `time.monotonic`."""
+    wait: Wait
+    """The wait for the sampled trees, and what their episodes spent it on."""
     replayed: list[Tree] = field(default_factory=list)
     """Stored trees of earlier steps, which are trained on again and enter no score."""

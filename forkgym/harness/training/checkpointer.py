@@ -48,7 +48,7 @@ class Checkpointer:
         if self._store:
             self._store.save(checkpoint)
 
-    async def save_if_due(self) -> None:
+    @property
+    def is_due(self) -> bool:
         usual = 1 if self._config.learner.lora_rank else _STEPS_BETWEEN_FULL_WEIGHTS
-        if self._state.step % (self._config.checkpoint_every or usual) == 0:
-            await self.save()
+        return self._state.step % (self._config.checkpoint_every or usual) == 0

@@ -66,10 +66,14 @@ class RolloutCollector:
         """The tokens sampled so far for steps that have not begun."""
         return self._queue.unused_tokens
 
+    def start_batch(self) -> None:
+        """Have the next step's trees begin to grow. `next_batch` does so too, if need be."""
+        self._queue.start()
+
     async def next_batch(self) -> Batch:
         """Wait for the next step's trees. Raises if they say nothing about the model."""
         step = self._state.step + 1
-        trees, metrics = await self._queue.take(self._model.network.version)
+        trees, metrics, wait = await self._queue.take(self._model.network.version)
         demonstrations = []
         if (count := self._algorithm.demonstrations_for(trees)) is not None:
             rollouts = self._training_rollouts(seed=0, spare_seed=0)
@@ -80,7 +84,7 @@ class RolloutCollector:
         self._model.probe_with(trees)
         seed = derive_seed(self._plan.config.seed, step, "replay")
         replayed = self._store.draw(seed) if self._store else []
-        return Batch(step, trees, demonstrations, metrics, time.monotonic(), replayed)
+        return Batch(step, trees, demonstrations, metrics, time.monotonic(), wait, replayed)
 
     def end_step(self, batch: Batch) -> dict[str, Any]:
         """Note in the run's state that the batch is used, and return the metrics of its making."""
@@ -122,6 +126,7 @@ class RolloutCollector:
             self._algorithm.budgets(config),
             seed,
             usage=usage,
+            timed=True,
             tokens_per_task=config.tokens_per_task,
             label_calls="spans" in self._algorithm.credit_contract.needs,
             vocabulary=self._model.vocabulary,

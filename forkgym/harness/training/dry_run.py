@@ -16,6 +16,9 @@ from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.console import Console
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
+from forkgym.harness.training.step_clock import Times
+from forkgym.harness.training.time_advice import Advisor
+from forkgym.harness.training.time_report import time_line
 
 STEPS = 2
 """The steps of a dry run. Only the last is timed, since the first also pays for warming up."""
@@ -45,6 +48,8 @@ async def measure(plan: Plan, model: TrainedModel, folder: Path, validated: int)
     paths = [batches.Path.per_turn([turn], [1.0]) for turn in turns]
     await model.backend.run(model.learner.update, paths, loss)
 
+    times = Times(row["seconds_by"], row["straggler_seconds"])
+    advisor = Advisor(planned, is_on_gpu=model.network.device.type != "cpu")
     step = row["rollout_seconds"] + row["update_seconds"]
     every, episodes = planned.validation.every, validated * planned.validation.samples
     validations = 2  # before and after training
@@ -56,6 +61,8 @@ async def measure(plan: Plan, model: TrainedModel, folder: Path, validated: int)
         "peak_gb": _peak(model.network.device) / 2**30,
         "device": str(model.network.device),
         "step_seconds": step,
+        **times.figures(),
+        "advice": advisor.advice(times),
         "steps": planned.steps,
         "projected_seconds": planned.steps * step + validating,
     }
@@ -69,6 +76,7 @@ def show(found: dict[str, Any], console: Console) -> None:
         f"s, so {found['steps']} and their validations would take about "
         f"{found['projected_seconds'] / 60:.1f} minutes. Nothing was saved."
     )
+    console.say(f"time: {time_line(found['seconds_by'])}\n{found['advice']}")
 
 
 def _longest(config: TrainConfig, model: TrainedModel, folder: Path) -> int:

@@ -15,6 +15,7 @@ from forkgym.harness.training.batch import Batch
 from forkgym.harness.training.checkpointer import Checkpointer
 from forkgym.harness.training.collector import RolloutCollector
 from forkgym.harness.training.model import TrainedModel
+from forkgym.harness.training.step_clock import StepClock
 from forkgym.harness.training.step_log import StepLog
 from forkgym.harness.training.updater import Updater
 from forkgym.harness.training.validation import Validator
@@ -31,6 +32,7 @@ class TrainingLoop:
     updater: Updater
     validator: Validator
     log: StepLog
+    clock: StepClock
     checkpointer: Checkpointer
     console: Console
     out: Path
@@ -41,17 +43,21 @@ class TrainingLoop:
     async def step(self) -> None:
         """Sample a batch of trees with the current weights, and learn from it."""
         self.log.begin_step()
-        await self.model.sync_weights()
+        with self.clock.part("weights"):
+            await self.model.sync_weights()
+        self.collector.start_batch()
+        await self._store_last_step()  # if it was left until the servers had work again
         batch = await self.collector.next_batch()
         # Ctrl-C waits for the update, so that there is a whole step to save.
         await uninterrupted(self._learn_from(batch))
 
     async def _learn_from(self, batch: Batch) -> None:
-        await self.model.make_room_to_learn()
+        with self.clock.part("weights"):
+            await self.model.make_room_to_learn()
         with self.checkpointer.changing(), full_collections_postponed():
             credited = await self.updater.assign_credit(batch)
             metrics = await self.updater.update(batch, credited)
-            row = self.log.record_step(batch, metrics | self.collector.end_step(batch))
+            row = await self.log.record_step(batch, metrics | self.collector.end_step(batch))
         self.log.show_step(batch, row)
 
     async def train(self, deadline: float) -> None:
@@ -60,27 +66,62 @@ class TrainingLoop:
         After an error or a Ctrl-C, the last whole step is saved where that is still possible.
         """
         try:
-            await self.validator.validate_if_due()
+            if self.validator.is_due:
+                await self._validate()
             with self.console.bar("steps", self.config.steps, self.state.step) as advance:
                 while not self.reached_limit() and time.monotonic() < deadline:
                     await self.step()
                     advance()
-                    await self.checkpointer.save_if_due()
-                    await self.validator.validate_if_due()
+                    if not self._can_store_while_sampling():
+                        await self._store_last_step()
+                    if self.validator.is_due:
+                        await self._validate()
             self.unused_tokens = self.collector.unused_tokens
             await self.collector.close()
-            await self.validator.validate()
+            await self._validate()
             self.state.ends_on = stopping.step_to_end_on(self.config, self.state)
-            await self.checkpointer.save()
+            await self._save()
+            self.log.end_run()
         except (Exception, asyncio.CancelledError):
             await self.collector.close()
             if self.checkpointer.can_save and self.state.step:
-                await self.checkpointer.save()
+                await self._save()
                 self.console.say(
                     f"Step {self.state.step} is saved. To resume, run the same command with "
                     f"--out {self.out}"
                 )
             raise
+
+    def _can_store_while_sampling(self) -> bool:
+        """Whether the step's files and checkpoint can wait until the next batch has begun."""
+        if self.model.served_weights is None:  # the built-in sampler would have to wait for them
+            return False
+        # Saving may need the memory that the servers on a shared card take back when they wake.
+        return not (self.config.vllm.sleep and self.checkpointer.is_due)
+
+    async def _store_last_step(self) -> None:
+        """Write the last step's files, and its checkpoint if one is due, unless that is done."""
+        if not self.log.has_unwritten_step:
+            return
+        if self.checkpointer.is_due:
+            await self._save()
+        else:
+            await uninterrupted(self._write_files())
+
+    async def _write_files(self) -> None:
+        with self.checkpointer.changing():
+            await self.log.write_step()
+
+    async def _save(self) -> None:
+        """Write a checkpoint, after the files of its step, with which it must agree."""
+        await uninterrupted(self._write_files())
+        with self.clock.part("checkpoint"):
+            await self.checkpointer.save()
+
+    async def _validate(self) -> None:
+        await self._store_last_step()
+        with self.clock.part("validation"):
+            await self.validator.validate()
 
     def reached_limit(self) -> str | None:
         """The name of the setting by which the run is complete, or None if it is not."""

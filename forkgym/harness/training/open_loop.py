@@ -22,6 +22,7 @@ from forkgym.harness.training.episode_store import EpisodeStore
 from forkgym.harness.training.loop import TrainingLoop
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
+from forkgym.harness.training.step_clock import StepClock
 from forkgym.harness.training.step_log import StepLog
 from forkgym.harness.training.updater import Updater
 from forkgym.harness.training.validation import Validator
@@ -72,18 +73,20 @@ async def open_loop(
         first_step_to_log = state.step + 1 if resume_from else 0
         with loggers.sinks(config.track, folder, described, first_step_to_log) as track:
             collector = RolloutCollector(plan, model, state, workers, guide, store)
-            log = StepLog(plan, model, state, folder, console, track)
+            clock = StepClock()
+            log = StepLog(plan, model, state, folder, console, track, clock)
             checkpointer = Checkpointer(config, model, state, folder, store)
             yield TrainingLoop(
                 config=config,
                 state=state,
                 model=model,
                 collector=collector,
-                updater=Updater(plan, model, store),
+                updater=Updater(plan, model, store, clock),
                 validator=Validator(
                     config, validation_tasks, model, state, collector, log, checkpointer
                 ),
                 log=log,
+                clock=clock,
                 checkpointer=checkpointer,
                 console=console,
                 out=out,

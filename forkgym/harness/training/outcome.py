@@ -9,6 +9,7 @@ from forkgym.harness.runs.folder import FORMAT
 from forkgym.harness.training import stopping
 from forkgym.harness.training.loop import TrainingLoop
 from forkgym.harness.training.plan import Plan
+from forkgym.harness.training.time_report import WORTH_ADVICE_SECONDS, time_line
 
 
 def summarize_run(loop: TrainingLoop, folder: Path, seconds: float) -> dict[str, Any]:
@@ -24,6 +25,8 @@ def summarize_run(loop: TrainingLoop, folder: Path, seconds: float) -> dict[str,
         "unused_tokens": loop.unused_tokens,
         "stopped_by": loop.reached_limit() or "time_limit",
         "seconds": seconds,
+        **loop.log.time_report.whole.figures(),
+        "advice": loop.log.time_report.advice(),
         "eval_before": state.validations[0] if best else None,
         "eval_after": next(
             (row for row in reversed(state.validations) if row["step"] <= kept), None
@@ -47,6 +50,10 @@ def show_outcome(
         title = f"step {before['step']}" if before["step"] else "before"
         console.say(f"\n{title:7} {headline(before)}")
         console.say(f"after   {headline(summary['eval_after'])}")
+    if summary["steps"]:
+        console.say(f"time    {time_line(summary['seconds_by'])}")
+    if summary["advice"] and summary["seconds"] >= WORTH_ADVICE_SECONDS:
+        console.say(summary["advice"])
     if state.skipped:
         console.say(
             f"{state.skipped} demonstrations were left out, and {summary['demonstrations']} used."

@@ -5,6 +5,7 @@ Groups are used in the order in which they began, so a slow task is waited for a
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.tree import Tree
 from forkgym.harness.rollout.token_budget import TokenUsage
+from forkgym.harness.training.step_clock import STRAGGLERS, Wait
 
 Grow = Callable[[int, TokenUsage], Coroutine[Any, Any, list[Tree]]]
 
@@ -27,10 +29,11 @@ class _TaskGroup:
 
 
 class Finished(NamedTuple):
-    """The trees for one step, and in an asynchronous run how stale they are."""
+    """The trees for one step, in an asynchronous run how stale they are, and the wait for them."""
 
     trees: list[Tree]
     metrics: dict[str, int]
+    wait: Wait
 
 
 class RolloutQueue:
@@ -51,6 +54,7 @@ class RolloutQueue:
         self._waiting = deque(carried)
         self._groups: list[_TaskGroup] = []
         self._versions: deque[int] = deque(maxlen=staleness + 1)
+        self._asked_at: float | None = None
 
     @property
     def carried(self) -> list[int]:
@@ -61,6 +65,12 @@ class RolloutQueue:
     def unused_tokens(self) -> int:
         return sum(group.usage.tokens for group in self._groups)
 
+    def start(self) -> None:
+        """Start the groups that have room. The wait for the next batch counts from here."""
+        if self._asked_at is None:
+            self._asked_at = time.monotonic()
+        self._admit()
+
     async def take(self, version: int) -> Finished:
         """Wait for the oldest groups, as many as a step takes, and return their trees.
 
@@ -69,14 +79,15 @@ class RolloutQueue:
         group may not go first, since an older one would then be left without a step in that time.
         """
         self._versions.append(version)
-        self._admit()
+        self.start()
         due = self._groups[: self._per_step]
         await self._wait_for(due)
         del self._groups[: self._per_step]
         trees = [tree for group in due for tree in group.growing.result()]
+        wait = self._end_wait(due)
         is_synchronous = self._versions.maxlen == 1
         if is_synchronous:
-            return Finished(trees, {})
+            return Finished(trees, {}, wait)
         oldest = min(group.usage.oldest for group in due)
         too_old = [group for group in due if group.usage.oldest < self._versions[0]]
         metrics = {
@@ -84,7 +95,7 @@ class RolloutQueue:
             "carried_tasks": self._size * len(self._groups),
             "stale_tasks": self._size * len(too_old),
         }
-        return Finished(trees, metrics)
+        return Finished(trees, metrics, wait)
 
     async def close(self) -> None:
         """Cancel the groups that are still growing, and drop all unused ones."""
@@ -97,6 +108,15 @@ class RolloutQueue:
             group.growing.cancel()
         if groups:
             await uninterrupted(ended())
+
+    def _end_wait(self, due: list[_TaskGroup]) -> Wait:
+        assert self._asked_at is not None
+        began, self._asked_at = self._asked_at, None
+        episodes = [episode for group in due for episode in group.usage.times]
+        later = [episode for group in self._groups for episode in group.usage.times]
+        growing = sum(not group.growing.done() for group in self._groups)
+        is_still_busy = growing > STRAGGLERS * self._room
+        return Wait(began, time.monotonic(), episodes, None if is_still_busy else later)
 
     def _admit(self) -> None:
         while len(self._groups) < self._room:

@@ -1,5 +1,7 @@
 """What a run records and shows about its steps and validations."""
 
+import asyncio
+import copy
 import json
 import logging
 import time
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.core import tree_format
+from forkgym.core.concurrency import taking_turns
 from forkgym.core.tree import Tree
 from forkgym.harness.console import Console, headline
 from forkgym.harness.metrics import stats
@@ -19,12 +22,15 @@ from forkgym.harness.training.diagnostics import Diagnostics
 from forkgym.harness.training.loggers import Track
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
+from forkgym.harness.training.step_clock import StepClock
+from forkgym.harness.training.time_report import TimeReport
 
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 """A line of `metrics.jsonl` or of `validation.jsonl`. docs/formats.md describes its keys."""
 _SCORES = ("mean_reward", "success_rate", "mean_reward_with_errors", "success_rate_with_errors")
+_BYTES_A_WRITE = 2**26
 
 
 class StepLog:
@@ -38,6 +44,7 @@ class StepLog:
         folder: Path,
         console: Console,
         track: Track,
+        clock: StepClock,
     ) -> None:
         self._config, self._algorithm = plan.config, plan.algorithm
         self._model, self._state, self._folder = model, state, folder
@@ -45,18 +52,21 @@ class StepLog:
         self._diagnostics = Diagnostics(str(model.network.dtype).removeprefix("torch."))
         self._step_began = self._cpu_began = 0.0
         self._remark: str | None = None
+        self._unwritten: tuple[list[Tree], Row] | None = None
+        self._clock = clock
+        self.time_report = TimeReport(plan.config, is_on_gpu=model.network.device.type != "cpu")
 
     def begin_step(self) -> None:
         self._step_began, self._cpu_began = time.monotonic(), time.process_time()
 
-    def record_step(self, batch: Batch, metrics: Row) -> Row:
-        """Store a step's trees and metrics, and count the step as done. Returns its row."""
-        row = self._row(batch, metrics)
+    async def record_step(self, batch: Batch, metrics: Row) -> Row:
+        """Count a step as done, and return its row. `write_step` must come before a checkpoint."""
+        row = await self._row(batch, metrics)
         if batch.demonstrations and batch.trees:
             imitated = [tree.task.fingerprint for tree in batch.demonstrations]
             batch.trees[0].meta["imitated"] = imitated
         _drop_candidates(batch.trees, keep=self._config.sampling.top_logprobs)
-        self._append("trees.jsonl", batch.trees, "metrics.jsonl", row)
+        self._unwritten = (batch.trees, row)
         state = self._state
         state.step, state.version = batch.step, self._model.network.version
         state.sampled_tokens += row["sampled_tokens"]
@@ -66,8 +76,26 @@ class StepLog:
         state.ends_on = None
         observe = self._algorithm.growth_contract.observe
         self._remark = observe(batch.trees) if observe else None
-        state.parts = self._algorithm.state_dict()
+        # A copy, since the next batch may begin to change the parts before the state is saved.
+        state.parts = copy.deepcopy(self._algorithm.state_dict())
+        times = self._clock.lap(batch.wait)
+        self.time_report.add_step(times)
+        row |= times.figures()
         return row
+
+    @property
+    def has_unwritten_step(self) -> bool:
+        return self._unwritten is not None
+
+    async def write_step(self) -> None:
+        """Append the last recorded step's trees and row to the run's files, unless that is done."""
+        if self._unwritten:
+            (trees, row), self._unwritten = self._unwritten, None
+            await self._append("trees.jsonl", trees, "metrics.jsonl", row)
+
+    def end_run(self) -> None:
+        """Count the time since the last step, such as that of the last validation."""
+        self.time_report.add_rest(self._clock.lap())
 
     def show_step(self, batch: Batch, row: Row) -> None:
         """Print a step's line and any warnings, and pass its row to the loggers."""
@@ -82,6 +110,8 @@ class StepLog:
         figures.append(f"{time.monotonic() - self._step_began:.1f} s")
         self._console.say("  ".join(figures))
         self._console.members(row)
+        for line in self.time_report.lines_if_due():
+            self._console.say(f"  {line}")
         if self._remark:
             self._console.say(self._remark)
         if row["errors"]:
@@ -92,8 +122,8 @@ class StepLog:
             log.warning("Warning: %s", warning)
         self._track("train", row)
 
-    def record_validation(self, trees: Sequence[Tree], row: Row) -> None:
-        self._append("validation_trees.jsonl", trees, "validation.jsonl", row)
+    async def record_validation(self, trees: Sequence[Tree], row: Row) -> None:
+        await self._append("validation_trees.jsonl", trees, "validation.jsonl", row)
         self._state.validations.append(row)
 
     def show_validation(self, row: Row) -> None:
@@ -101,8 +131,10 @@ class StepLog:
         self._console.members(row)
         self._track("validation", row)
 
-    def _row(self, batch: Batch, metrics: Row) -> Row:
-        summary = stats.summarize(batch.trees)
+    async def _row(self, batch: Batch, metrics: Row) -> Row:
+        summary = stats.Summary()
+        async for tree in taking_turns(batch.trees):
+            summary.add(tree)
         row = {"step": batch.step, **summary.figures(), **summary.whole.growth_figures(), **metrics}
         # These were sampled too, although they are in no tree.
         row["sampled_tokens"] += row.get("proposed_tokens", 0)
@@ -115,9 +147,21 @@ class StepLog:
         row["cpu_seconds"] = time.process_time() - self._cpu_began
         return row
 
-    def _append(self, tree_file: str, trees: Sequence[Tree], row_file: str, row: Row) -> None:
-        atomic.append(self._folder / tree_file, map(tree_format.encode, trees))
-        atomic.append(self._folder / row_file, [json.dumps(row).encode()])
+    async def _append(self, tree_file: str, trees: Sequence[Tree], row_file: str, row: Row) -> None:
+        """Append trees and then their row, without holding up the episodes that are running.
+
+        The trees are encoded on the event loop, a few at a time. On a thread, that would keep the
+        loop waiting for Python's interpreter lock after each of its system calls.
+        """
+        lines, size = [], 0
+        async for tree in taking_turns(trees):
+            lines.append(tree_format.encode(tree))
+            size += len(lines[-1])
+            if size >= _BYTES_A_WRITE:
+                await asyncio.to_thread(atomic.append, self._folder / tree_file, lines)
+                lines, size = [], 0
+        await asyncio.to_thread(atomic.append, self._folder / tree_file, lines)
+        await asyncio.to_thread(atomic.append, self._folder / row_file, [json.dumps(row).encode()])
 
 
 def _drop_candidates(trees: Sequence[Tree], keep: int) -> None:

@@ -18,6 +18,7 @@ from forkgym.harness.training.episode_store import EpisodeStore
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
 from forkgym.harness.training.shaping import shaped_rewards, with_verdicts
+from forkgym.harness.training.step_clock import StepClock
 from forkgym.harness.training.stored_advantages import note_advantages
 
 
@@ -33,8 +34,10 @@ class Credited:
 class Updater:
     """Runs an algorithm's credit rule, shapers, schedule and loss on the model."""
 
-    def __init__(self, plan: Plan, model: TrainedModel, store: EpisodeStore | None) -> None:
-        self._store = store
+    def __init__(
+        self, plan: Plan, model: TrainedModel, store: EpisodeStore | None, clock: StepClock
+    ) -> None:
+        self._store, self._clock = store, clock
         self._plan, self._algorithm, self._model = plan, plan.algorithm, model
         self._on_model_thread = model.backend.run
 
@@ -44,14 +47,16 @@ class Updater:
         if algorithm.curriculum:
             algorithm.curriculum.observe(batch.trees)
         if config.staleness or config.replay.trees:
-            await self._on_model_thread(self._model.learner.begin_step)
+            with self._clock.part("update"):
+                await self._on_model_thread(self._model.learner.begin_step)
         trees = batch.trees + batch.replayed
         with (
             shaped_rewards(trees, algorithm.shaper_contracts, config.episode_tokens),
             crashes_charged(trees),
         ):
             if algorithm.credit_contract.critic:
-                return await self._assign_with_critic(batch)
+                with self._clock.part("update"):
+                    return await self._assign_with_critic(batch)
             paths = await self._on_model_thread(self._assign, trees)
         return Credited(paths, {})
 
@@ -92,7 +97,8 @@ class Updater:
             loss = Shaped(loss, [*algorithm.shaping.values()])
             paths = with_verdicts(trees, paths)
             paths += _paths_to_imitate(demonstrations, beside=paths)
-        return dict(algorithm.schedule(paths, loss, self._model.learner))
+        with self._clock.part("update"):
+            return dict(algorithm.schedule(paths, loss, self._model.learner))
 
 
 def _paths_to_imitate(demonstrations: Sequence[Tree], beside: Sequence[Path]) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from forkgym.core.concurrency import uninterrupted
 from forkgym.core.task import Task
 from forkgym.core.tree import Tree
 from forkgym.harness.config.schema import Attempts, TrainConfig
@@ -12,7 +13,7 @@ from forkgym.harness.runs.checkpoints import TrainState
 from forkgym.harness.training.checkpointer import Checkpointer
 from forkgym.harness.training.collector import RolloutCollector
 from forkgym.harness.training.model import TrainedModel
-from forkgym.harness.training.step_log import StepLog
+from forkgym.harness.training.step_log import Row, StepLog
 
 
 @dataclass
@@ -28,11 +29,13 @@ class Validator:
     log: StepLog
     checkpointer: Checkpointer
 
-    async def validate_if_due(self) -> None:
-        """Validate if no validation counts yet, and after every `validation.every` steps."""
+    @property
+    def is_due(self) -> bool:
+        """A validation is due if none counts yet, and after every `validation.every` steps."""
+        if not self.tasks:
+            return False
         step, every = self.state.step, self.config.validation.every
-        if not self.state.validations or (every and step % every == 0):
-            await self.validate()
+        return not self.state.validations or (every > 0 and step % every == 0)
 
     async def validate(self) -> None:
         """Score the current weights and save them, unless this step has been validated already."""
@@ -45,10 +48,13 @@ class Validator:
         summary.check()
         row = {"step": step, **summary.figures()}
         self._keep_example(trees)
-        with self.checkpointer.changing():
-            self.log.record_validation(trees, row)
+        await uninterrupted(self._record(trees, row))
         self.log.show_validation(row)
         await self.checkpointer.save()
+
+    async def _record(self, trees: list[Tree], row: Row) -> None:
+        with self.checkpointer.changing():
+            await self.log.record_validation(trees, row)
 
     async def _play(self) -> list[Tree]:
         config, validation = self.config, self.config.validation

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from forkgym.core import protocols
 from forkgym.core.concurrency import uninterrupted
+from forkgym.core.episode_clock import doing
 from forkgym.core.errors import CrashError, EnvError, PolicyError, UsageError
 from forkgym.core.rewards import read_score
 from forkgym.core.sampling import Request
@@ -53,7 +54,8 @@ class CapturedBranch(Branch):
         endpoint = Endpoint(recording, self.agent.model)
         rewards, success, failure = dict[str, float](), None, None
         try:
-            rewards, success = _read(await self._play(endpoint))
+            with doing("tools"):
+                rewards, success = _read(await self._play(endpoint))
         except (EnvError, PolicyError) as error:
             failure = error
         turns = recording.turns()

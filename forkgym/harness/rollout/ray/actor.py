@@ -24,6 +24,7 @@ from forkgym.harness.config.schema import RunConfig, TrainConfig
 from forkgym.harness.rollout.guides import open_guide
 from forkgym.harness.rollout.rollouts import Rollouts
 from forkgym.harness.rollout.setup import agent_of, taskset_of
+from forkgym.harness.rollout.token_budget import TokenUsage
 
 Work = Callable[[Rollouts], Awaitable[list[Tree]]]
 _job: ContextVar[int] = ContextVar("job")
@@ -110,8 +111,10 @@ class Actor:
             opening = open_policy(config, objects.model, taskset.kind)
             self._policy = await self._stack.enter_async_context(opening)
 
-    async def play(self, job: int, work: Work, settings: dict[str, Any]) -> list[str]:
-        """Do one job with a `Rollouts` made from `settings`, and return its trees serialised."""
+    async def play(
+        self, job: int, work: Work, settings: dict[str, Any]
+    ) -> tuple[list[str], TokenUsage]:
+        """Do one job with a `Rollouts` made from `settings`. Returns its trees and its usage."""
         if self._jobs.setdefault(job, asyncio.current_task()) is None:  # cancelled on its way
             del self._jobs[job]
             raise ForkgymError("A worker's job was cancelled.")
@@ -120,7 +123,7 @@ class Actor:
         settings = settings | own | {"guide": self._guide}
         try:
             async with Rollouts(self._taskset.begin, self._policy, **settings) as rollouts:
-                return [tree_format.dumps(tree) for tree in await work(rollouts)]
+                return [tree_format.dumps(tree) for tree in await work(rollouts)], rollouts.usage
         except asyncio.CancelledError:
             raise ForkgymError("A worker's job was cancelled.") from None
         finally:

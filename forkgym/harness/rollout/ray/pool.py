@@ -104,13 +104,14 @@ class Workers:
                 self._jobs[job] = (rollouts.usage, set())
                 try:
                     await asyncio.shield(member.opening)
-                    lines = await member.call("play", job, work, rollouts.settings)
+                    lines, usage = await member.call("play", job, work, rollouts.settings)
                 except _LOST:
                     self._replace(member)
                 except asyncio.CancelledError:
                     member.actor.call.remote("cancel", job)
                     raise
                 else:
+                    rollouts.usage.times += usage.times
                     return [tree_format.loads(line) for line in lines]
                 finally:
                     member.jobs -= 1
