@@ -58,7 +58,9 @@ class Descent:
         self._ranks: Ranks | None = None
         if orders:
             parameters = [*self.parameters.values()]
-            self._ranks = Ranks(name, orders, self.team, parameters, self._local_work)
+            self._ranks = Ranks(
+                name, orders, self.team, parameters, self._local_work, self._packer.retrying
+            )
         self._handlers: dict[str, Callable[..., Any]] = {}
         self._register("choose_budget", self._packer.choose_budget)
         self._register("step", self._step_here)

@@ -45,7 +45,7 @@ class Packer:
             network.recompute_activations()
 
     def choose_budget(self, longest: int, shared: bool) -> None:
-        """Set the budget for a batch, given its `longest` sequence. All ranks choose the same.
+        """Set the budget for a batch, given its `longest` sequence. All ranks call this.
 
         With `shared`, packs will hold each shared prefix once, and without it plain sequences.
         """
@@ -89,22 +89,34 @@ class Packer:
         return self.team.least(memory.free_bytes(self.network.device) - to_come)
 
     def within_memory(self, work: Callable[[], T]) -> T:
-        """Call `work` and return its result, retrying with less memory each time memory runs out.
+        """Call `work`, which computes a whole batch, and retry it if memory runs out.
 
-        A retry first clears the gradients. With several ranks there is no retry, and the error is
-        passed on.
-
-        Raises:
-            ForkgymError: If memory runs out and no more can be saved.
+        Several ranks cannot start a batch over, so each retries its own share by `retrying`.
         """
         self.network.free_sampler_memory()
+        return work() if self.team.size > 1 else self.retrying(work)
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Call `work` and return its result, retrying with less memory each time memory runs out.
+
+        A retry first clears the gradients.
+
+        Raises:
+            ForkgymError: If memory runs out and no more can be saved, or the model is sharded.
+        """
         while True:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
                 is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
-                if self.team.size > 1 or not (is_full or "allocate memory" in str(error)):
-                    raise  # other ranks are in the middle of a pass, and cannot start over
+                if not (is_full or "allocate memory" in str(error)):
+                    raise
+                if self.team.is_sharded:  # the other ranks are in the middle of the same pass
+                    raise ForkgymError(
+                        f"Memory ran out on rank {self.team.rank}, in passes of {self.budget} "
+                        f"tokens. Resume with learner.pack_tokens={self.budget // 2} and "
+                        "learner.recompute=true, or on more ranks."
+                    ) from error
             finally:
                 packing, self._packing = self._packing, None
             self.optimizer.zero_grad()
@@ -123,7 +135,7 @@ class Packer:
             self.network.recompute_activations()
             log.warning("Memory ran out. Going on with learner.recompute=true.")
         elif fullest >= 2 * _FEWEST_TOKENS:
-            self._most_tokens = fullest // 2
+            self._most_tokens = self.budget = fullest // 2
             log.warning("Memory ran out. Going on with learner.pack_tokens=%d.", self._most_tokens)
         else:
             raise ForkgymError(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from forkgym.engine import slope_service
-from forkgym.engine.arrays import Ints, ranges
+from forkgym.engine.arrays import ranges
 from forkgym.engine.link import Link
 from forkgym.engine.orders import Orders
 from forkgym.engine.shares import Assignment, Share
@@ -31,20 +31,24 @@ Prepare = Callable[[RunTrie, Any], LocalWork]
 class _OwnShare:
     """The share that a rank is working on."""
 
-    rounds: list[LocalWork]
-    action_lengths: Ints
+    share: Share
+    prepare: Callable[[RunTrie], LocalWork]
     device: torch.device
+
+    def rounds(self) -> list[LocalWork]:
+        """Cut the share into packs. Each use does so anew, since the budget may have fallen."""
+        return [self.prepare(trie) for trie in self.share.tries()]
 
     def table(self, outputs: int) -> Tensor:
         """Make a table for the share's scores."""
-        return torch.zeros(outputs, int(self.action_lengths.sum()), device=self.device)
+        return torch.zeros(outputs, int(self.share.action_lengths.sum()), device=self.device)
 
     def question(self, table: Tensor, columns: Tensor) -> Question:
         """Make the request for some columns' slopes."""
         asked = columns.cpu()
-        ends = self.action_lengths.cumsum()
+        ends = self.share.action_lengths.cumsum()
         turns = np.unique(ends.searchsorted(asked.numpy(), side="right"))
-        lengths = self.action_lengths[turns]
+        lengths = self.share.action_lengths[turns]
         known = torch.from_numpy(ranges(ends[turns] - lengths, lengths))
         return Question(asked, known, table[:, known.to(self.device)].cpu())
 
@@ -62,8 +66,13 @@ class Ranks:
         team: Team,
         parameters: Sequence[Tensor],
         prepare: Prepare,
+        retrying: Callable[[Callable[[], None]], None],
     ) -> None:
-        """`name` tells this learner's orders from another's."""
+        """`name` tells this learner's orders from another's.
+
+        `retrying` calls a function again, with a lower budget, if memory runs out.
+        """
+        self._retrying = retrying
         self._name, self._orders, self._team = name, orders, team
         self._parameters, self._prepare = parameters, prepare
         peers = [0] if team.rank else range(1, team.size)
@@ -109,17 +118,23 @@ class Ranks:
             (share, *others), self._shares = self._shares, []
             for link, other in zip(self._links, others, strict=True):
                 link.send(*map(torch.from_numpy, other))
-        rounds = [self._prepare(trie, reading) for trie in share.tries()]
-        self._own = _OwnShare(rounds, share.action_lengths, self._parameters[0].device)
+        device = self._parameters[0].device
+        self._own = _OwnShare(share, lambda trie: self._prepare(trie, reading), device)
+        rounds = self._own.rounds()
         self.packs = self._team.total(sum(work.packs for work in rounds))
         self.packed_tokens = self._team.total(sum(work.packed_tokens for work in rounds))
         self.prefix_tokens = self._team.total(sum(work.prefix_tokens for work in rounds))
 
     def _forward(self, outputs: int) -> list[Tensor]:
-        assert self._own is not None
-        table = self._own.table(outputs)
-        for work in self._own.rounds:
-            work.forward(table)
+        own = self._own
+        assert own is not None
+        table = own.table(outputs)
+
+        def make_passes() -> None:
+            for work in own.rounds():
+                work.forward(table)
+
+        self._retrying(make_passes)
         return self._gathered(table)
 
     def _backward(self, outputs: int) -> list[Tensor]:
@@ -149,8 +164,15 @@ class Ranks:
     def _make_passes(self, table: Tensor, ask: Callable[[Question], Tensor]) -> None:
         own = self._own
         assert own is not None
-        for work in own.rounds:
-            work.backward(table, lambda columns: ask(own.question(table, columns)).to(own.device))
+
+        def slopes(columns: Tensor) -> Tensor:
+            return ask(own.question(table, columns)).to(own.device)
+
+        def make_passes() -> None:
+            for work in own.rounds():
+                work.backward(table, slopes)
+
+        self._retrying(make_passes)
 
     def _gathered(self, table: Tensor) -> list[Tensor]:
         """Bring all ranks' tables to the first rank. The others get an empty list."""

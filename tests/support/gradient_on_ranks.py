@@ -3,6 +3,7 @@
 Prints, for each kind of team, the bytes that each rank received in one large update.
 """
 
+import itertools
 import json
 
 import pytest
@@ -51,6 +52,18 @@ def check_failing_loss(learner):
     assert learner.network.version == 0
 
 
+def run_out_of_memory_once(network):
+    """Fail this rank's third pass with a gradient, when earlier ones have left theirs."""
+    passes, score = itertools.count(), network.score
+
+    def failing(*arguments, **options):
+        if torch.is_grad_enabled() and next(passes) == 2:
+            raise torch.OutOfMemoryError
+        return score(*arguments, **options)
+
+    network.score = failing
+
+
 def long_episodes():
     for number in range(EPISODES):
         turns = [Turn(context_ids=[number] * PROMPT, action_ids=[1] * ACTION)]
@@ -68,6 +81,8 @@ def main(kind, budget, received):
     learner = PackedLearner(network, Learning(pack_tokens=budget), team=members, orders=orders)
     parameters = learner.parameters.values()
     orders.register("gradients", lambda: [members.whole(each.grad) for each in parameters])
+    orders.register("run out", lambda: run_out_of_memory_once(network))
+    orders.register("recomputes", lambda: members.total(network.recomputes))
     orders.register("forget", received.clear)
     orders.register(
         "budget", lambda n: setattr(learner._packer, "settings", Learning(pack_tokens=n))
@@ -78,6 +93,10 @@ def main(kind, budget, received):
         check_failing_loss(learner)
         for seed in range(4):
             check_gradient(learner, orders, seed)
+        if not members.is_sharded:
+            orders.give("run out")
+            check_gradient(learner, orders, 1)
+            assert orders.give("recomputes")
         orders.give("budget", 512)
         orders.give("forget")
         learner.backward([*long_episodes()], Clipped())
