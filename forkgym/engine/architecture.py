@@ -12,6 +12,7 @@ from transformers import (
     AutoModelForImageTextToText,
     PreTrainedConfig,
 )
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from forkgym.core.errors import UsageError
 
@@ -75,6 +76,19 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
         return modules
     used = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
     return {name: module for name, module in modules.items() if module in used}
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """Return a model's transformer layers, a vision tower's included, but none inside another."""
+    if isinstance(module, GradientCheckpointingLayer):
+        return [module]
+    return [*dict.fromkeys(layer for child in module.children() for layer in layers_of(child))]
+
+
+def modules_outside_layers(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that are in no layer, such as the embeddings and the output layer."""
+    inside = {module for layer in layers_of(model) for module in layer.modules()}
+    return [module for module in model.modules() if module not in inside]
 
 
 def train_all_text_weights(model: Any) -> None:

@@ -54,7 +54,6 @@ class Descent:
         self._packer = Packer(network, settings, self.team, self.optimizer)
         self._costs = Costs.of(network)
         self._orders, self._name = orders, name
-        self.after_update: Callable[[], None] = lambda: None
         self._ranks: Ranks | None = None
         if orders:
             parameters = [*self.parameters.values()]
@@ -79,13 +78,12 @@ class Descent:
         }
 
     def load_moments(self, moments: Iterable[tuple[str, Tensor]]) -> None:
-        """Restore Adam's state from pairs of a key, as in `moments`, and a whole tensor."""
+        """Restore Adam's state from pairs of a key, as in `moments`, and its tensor."""
         numbers = {name: number for number, name in enumerate(self.parameters)}
         state: dict[str, Any] = self.optimizer.state_dict() | {"state": {}}
         for label, value in moments:
             name, key = label.rsplit(":", 1)
-            own = self.team.like(self.parameters[name], value) if value.dim() else value
-            state["state"].setdefault(numbers[name], {})[key] = own
+            state["state"].setdefault(numbers[name], {})[key] = value
         self.optimizer.load_state_dict(state)
 
     def _register(self, order: str, handler: Callable[..., Any]) -> None:
@@ -134,7 +132,6 @@ class Descent:
         norm: float = self._on_all_ranks("step")
         if not math.isfinite(norm):
             raise ForkgymError("The gradient is not finite, so the update was not applied.")
-        self.after_update()
         return norm
 
     def _step_here(self) -> float:

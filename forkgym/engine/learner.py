@@ -232,9 +232,8 @@ class PackedLearner(Descent):
             reductions=reading.reductions,
             teacher=teacher,
         )
-        # Every rank has a whole teacher, so they need not keep in step to run it.
-        team = self.team if network is self.network else None
-        traversal = Traversal(packing, [network, teacher] if teacher else [network], score, team)
+        networks = [network, teacher] if teacher else [network]
+        traversal = Traversal(packing, networks, score, self.team)
         if reading.model == "reference":
             return LocalWork(packing, traversal, partial(self._using, self._initial))
         return LocalWork(packing, traversal)

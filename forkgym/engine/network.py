@@ -30,6 +30,9 @@ class Network(ModelRunner):
     `packs` is true in the first case.
     """
 
+    holds_weights = True
+    """False if the model has stand-ins, and fetches each layer's weights as the layer runs."""
+
     def __init__(
         self,
         model: Any,

@@ -40,7 +40,8 @@ class Prepacked:
         is_small = sum(weight.nbytes for weight in model.parameters()) <= MAX_BYTES
         is_native = network.dtype == torch.float32 or cpu_multiplies_bfloat16()
         on_cpu = HAS_ONEDNN and network.device.type == "cpu" and is_native
-        self._layers = list(linear_layers(model)) if self._is_mixed or (on_cpu and is_small) else []
+        is_useful = self._is_mixed or (on_cpu and is_small)
+        self._layers = list(linear_layers(model)) if is_useful and network.holds_weights else []
         pack = _halved if network.dtype == torch.float32 else _rearranged
         self._halves = {layer: pack(layer) for layer in self._layers if not self._is_mixed}
         self._forwards: dict[nn.Module, _Forward] = {}

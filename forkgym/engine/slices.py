@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 _BUNDLE_BYTES = 2**24
 """Small weights are gathered together, up to this size, since each transfer has a fixed cost."""
@@ -19,6 +20,24 @@ def own_rows(count: int) -> slice:
     """Return which of a weight's `count` rows this rank has."""
     start = min(count, dist.get_rank() * _rows_per_rank(count))
     return slice(start, min(count, start + _rows_per_rank(count)))
+
+
+def sharded_like(parameter: DTensor, rows: Tensor) -> DTensor:
+    """Make a tensor that is sharded as `parameter` is, from this rank's `rows` of it.
+
+    Raises:
+        ValueError: If the rows have another shape than the parameter's slice.
+    """
+    own = parameter.detach().to_local()
+    if rows.shape != own.shape:
+        raise ValueError(f"a slice has the shape {[*rows.shape]} in place of {[*own.shape]}")
+    return DTensor.from_local(
+        rows.to(own.device),
+        parameter.device_mesh,
+        parameter.placements,
+        shape=parameter.shape,
+        stride=parameter.stride(),
+    )
 
 
 def gathered(slices: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:

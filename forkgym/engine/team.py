@@ -1,7 +1,7 @@
 """How a learner's packs and weights are spread over processes."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from forkgym.engine import process_group
+from forkgym.engine.architecture import layers_of, modules_outside_layers
 from forkgym.engine.packing import Pass
 
 
@@ -20,6 +21,8 @@ class Team:
 
     rank, size = 0, 1
     is_sharded = False
+    gathered_bytes = 0
+    """An estimate of the memory that a pass needs for gathered weights and their gradients."""
 
     def in_step(self, passes: Sequence[Pass]) -> Sequence[Pass]:
         """Return this rank's passes, with any idle ones that the other ranks need it to make."""
@@ -43,10 +46,6 @@ class Team:
     def whole(self, tensor: Tensor) -> Tensor:
         """Return all of a tensor that may be sharded over the ranks."""
         return tensor
-
-    def like(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        """Return this rank's part of `whole`, which is sharded in the same way as `parameter`."""
-        return whole
 
 
 class _Caller(nn.Module):
@@ -112,16 +111,50 @@ class Sharded(_Ranks):
 
     is_sharded = True
 
-    def __init__(self, model: Any) -> None:
-        from torch.distributed.fsdp import fully_shard
-        from transformers.modeling_layers import GradientCheckpointingLayer
+    def __init__(
+        self, model: Any, dtype: torch.dtype, before_sharding: Callable[[Iterable[Tensor]], object]
+    ) -> None:
+        """Shard a model whose arithmetic is in `dtype`, one layer at a time.
+
+        `before_sharding` is given each layer's parameters, and must make this rank's rows right.
+        """
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.tensor import DTensor
 
         super().__init__()
         mesh = process_group.mesh(model.device)
-        for layer in model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                fully_shard(layer, mesh=mesh)
-        self._root: Any = fully_shard(_Caller(model), mesh=mesh)
+        is_mixed = dtype != model.dtype
+        layers = layers_of(model)
+        others = {p for each in modules_outside_layers(model) for p in each.parameters(False)}
+        largest = max((_bytes_in_a_pass(layer.parameters()) for layer in layers), default=0)
+        self.gathered_bytes = _bytes_in_a_pass(others) + 2 * largest  # FSDP fetches one ahead
+
+        def shard(module: nn.Module, policy: MixedPrecisionPolicy) -> Any:
+            replaced = [each for each in module.parameters() if not isinstance(each, DTensor)]
+            before_sharding(replaced)
+            sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
+            for weight in replaced:  # or it would stay whole for as long as anything refers to it
+                weight.data = weight.new_empty(0)
+            return sharded
+
+        for layer in layers:
+            policy = MixedPrecisionPolicy()
+            if is_mixed:
+                # Left to autocast, the casts of all layers would be kept for the backward pass. The
+                # sum between layers stays in float32, as in one process, unless a norm refuses it.
+                needs_one_type = any(isinstance(each, nn.LayerNorm) for each in layer.modules())
+                policy = MixedPrecisionPolicy(
+                    param_dtype=dtype,
+                    reduce_dtype=torch.float32,
+                    cast_forward_inputs=needs_one_type,
+                )
+            shard(layer, policy)
+        # These are gathered in their own type, since their gradients are sums over many tokens or
+        # chunks. Embeddings that are not also the output layer can be let go of during the pass.
+        embeddings = model.get_input_embeddings()
+        if embeddings.weight is not model.get_output_embeddings().weight:
+            shard(embeddings, MixedPrecisionPolicy())
+        self._root = shard(_Caller(model), MixedPrecisionPolicy())
 
     def in_step(self, passes: Sequence[Pass]) -> Sequence[Pass]:
         """Add idle passes, so that all ranks make the same kind of pass at the same time."""
@@ -138,12 +171,10 @@ class Sharded(_Ranks):
         """Gather a sharded tensor from all ranks. Any other tensor is returned as it is."""
         return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # type: ignore[no-any-return]
 
-    def like(self, parameter: Any, whole: Tensor) -> Tensor:
-        """Cut this rank's slice out of `whole`, as `parameter` is sliced."""
-        from torch.distributed.tensor import distribute_tensor
 
-        mesh, placements = parameter.device_mesh, parameter.placements
-        return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+def _bytes_in_a_pass(weights: Iterable[Tensor]) -> int:
+    """Count each weight, the buffer that it is sent in, and its gradient if it is trained."""
+    return sum(weight.nbytes * (3 if weight.requires_grad else 2) for weight in weights)
 
 
 def aligned(passes: Sequence[Pass], by_rank: Sequence[Sequence[bool]]) -> list[Pass]:

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
+
+from forkgym.engine import slices
 
 _SHARE = 0.3
 """Roughly how much the noise changes each layer's output, relative to the layer's input."""
@@ -18,7 +21,10 @@ def exaggerate_adapter(model: Any) -> Callable[[], None]:
     originals = [weight.clone() for weight in weights]
     generator = torch.Generator().manual_seed(0)
     for weight in weights:
-        weight += deviation * torch.randn(weight.shape, generator=generator).to(weight.device)
+        noise = deviation * torch.randn(weight.shape, generator=generator)
+        if isinstance(weight, DTensor):
+            noise = slices.sharded_like(weight, noise[slices.own_rows(len(noise))])
+        weight += noise.to(weight.device)
 
     def restore() -> None:
         for weight, original in zip(weights, originals, strict=True):

@@ -1,9 +1,10 @@
 """Load and save weights, in the folders that plain transformers and peft read."""
 
 import copy
+import logging
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ import peft
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor
 from transformers.utils import logging as hf_logging
 
 from forkgym.core.errors import UsageError
 from forkgym.core.garbage import watch_model
 from forkgym.core.model_folders import adapter_config, base_of, loading
+from forkgym.engine import slices
 from forkgym.engine.adapters import TextPartAdapter, add_lora, is_text_part, load_lora, read_adapter
 from forkgym.engine.architecture import (
     NO_FOREIGN_CODE,
@@ -29,7 +32,10 @@ from forkgym.engine.learner import PackedLearner
 from forkgym.engine.linear import fuse_lora
 from forkgym.engine.precision import compute_dtype
 from forkgym.engine.settings import Compute, Learning
+from forkgym.engine.sliced_loading import SliceStore, is_plain_adapter
 from forkgym.engine.whole_weights import WholeWeights
+
+log = logging.getLogger(__name__)
 
 _OPTIMIZER = "optimizer.safetensors"
 _SHARD = "optimizer-{}-of-{}.safetensors"
@@ -43,6 +49,7 @@ def load_model(
     learning: Learning | None = None,
     seed: int = 0,
     resumed: Path | None = None,
+    store: SliceStore | None = None,
 ) -> Any:
     """Load a model, or an adapter on its base model, onto the device that `compute` names.
 
@@ -51,21 +58,29 @@ def load_model(
 
     `resumed` is a checkpoint that will be restored into the model. If it has trained layers that a
     new adapter leaves out, the adapter is the checkpoint's own.
+
+    With a `store`, this rank keeps only its slices, there, and the model has stand-ins.
     """
     device = device_of(compute.device)
     full = learning is not None and not learning.lora_rank
     base = base_of(name)
+    early_store = store
+    if store and base != name:
+        with loading(name):
+            if not is_plain_adapter(name):
+                log.warning("For the adapter %s, each rank must first load the whole model.", name)
+                early_store = None
     with loading(base):
         config = read_config(base)
         dtype = torch.float32  # for trained weights, since bfloat16 rounds small updates away
         if not full:
             dtype = compute_dtype(compute.dtype, device, config)
-        model = _pretrained(base, dtype)
+        model = _pretrained(base, dtype, early_store)
     if base != name:
         with loading(name):
             model = load_lora(model, name, config, is_trainable=learning is not None)
         if full:
-            model = model.merge_and_unload()
+            model = early_store.merge_adapter(model) if early_store else model.merge_and_unload()
     elif learning and not full:
         model = add_lora(model, learning, seed)
         if resumed:
@@ -74,6 +89,8 @@ def load_model(
         train_all_text_weights(model)
     if isinstance(model, peft.PeftModel) and is_text_part(model, config):
         model.__class__ = TextPartAdapter
+    if store:
+        store.finish(model)
     fuse_lora(model.to(device))
     watch_model(model, sum(weight.nbytes for weight in model.parameters()))
     return model
@@ -89,10 +106,10 @@ def _with_layers_of(checkpoint: Path, model: Any, config: Any) -> Any:
         return load_lora(model.unload(), str(checkpoint), config, is_trainable=True)
 
 
-def _pretrained(name: str | Path, dtype: torch.dtype) -> Any:
+def _pretrained(name: str | Path, dtype: torch.dtype, store: SliceStore | None = None) -> Any:
     """Load a transformers model without running any of its folder's code."""
     config = read_config(name)
-    with _no_bars_in_logs():
+    with _no_bars_in_logs(), store.loading() if store else nullcontext():
         loaded: Any = auto_class(config).from_pretrained(
             name, config=config, dtype=dtype, output_loading_info=True, **NO_FOREIGN_CODE
         )
@@ -164,9 +181,27 @@ def restore_weights(model: Any, folder: Path) -> None:
                 raise KeyError(f"it has trained {trained[0]}, which the model does not adapt")
             if missing := own.keys() - saved.keys():  # peft would leave them as they are
                 raise KeyError(f"it lacks the weight {min(missing)}")
-            peft.set_peft_model_state_dict(model, saved)
+            peft.set_peft_model_state_dict(model, _sharded_as(own, saved, {}))
         else:
-            model.load_state_dict(_pretrained(folder, torch.float32).state_dict())
+            own = model.state_dict()
+            is_sharded = any(isinstance(weight, DTensor) for weight in own.values())
+            store = SliceStore(model.device) if is_sharded else None
+            saved = _pretrained(folder, torch.float32, store).state_dict(keep_vars=True)
+            model.load_state_dict(_sharded_as(own, saved, store.rows if store else {}))
+
+
+def _sharded_as(
+    own: dict[str, torch.Tensor],
+    saved: dict[str, torch.Tensor],
+    sliced: dict[torch.Tensor, torch.Tensor],
+) -> dict[str, torch.Tensor]:
+    """Shard the saved weights whose namesakes in `own` are. `sliced` has the stand-ins' rows."""
+    found = dict(saved)
+    for name, weight in saved.items():
+        if isinstance(parameter := own.get(name), DTensor):
+            rows = sliced.get(weight, weight.detach()[slices.own_rows(len(weight))])
+            found[name] = slices.sharded_like(parameter, rows)
+    return found
 
 
 def _trained_elsewhere(model: Any, saved: dict[str, torch.Tensor]) -> list[str]:
@@ -188,17 +223,40 @@ def save_moments(learner: PackedLearner, folder: Path) -> None:
 
 
 def restore_moments(learner: PackedLearner, folder: Path) -> None:
-    """Load the optimiser's state, however many ranks saved it, joining one tensor at a time."""
+    """Load this rank's part of the optimiser's state, however many ranks saved it."""
 
-    def whole(label: str) -> torch.Tensor:
-        parts = [file.get_tensor(label) for file in files]
-        return torch.cat(parts) if parts[0].dim() else parts[0]
+    def read(label: str) -> torch.Tensor:
+        parts = [file.get_slice(label) for file in files]
+        if not parts[0].get_shape():  # the number of steps
+            steps: torch.Tensor = files[0].get_tensor(label)
+            return steps
+        parameter = learner.parameters[label.rsplit(":", 1)[0]]
+        if isinstance(parameter, DTensor):
+            return slices.sharded_like(parameter, _rows(parts, slices.own_rows(len(parameter))))
+        return _rows(parts, slice(0, len(parameter)))
 
     with _reading(folder), ExitStack() as stack:
         count = len([*folder.glob(_SHARD.format("*", "*"))])
         names = [_SHARD.format(rank, count) for rank in range(count)] or [_OPTIMIZER]
-        files: list[Any] = [stack.enter_context(safe_open(folder / n, "pt")) for n in names]
-        learner.load_moments((label, whole(label)) for label in files[0].keys())  # noqa: SIM118
+        # A mapped file would count as this process's memory until it is closed.
+        files: list[Any] = [
+            stack.enter_context(safe_open(folder / name, "pt", backend="pread")) for name in names
+        ]
+        learner.load_moments((label, read(label)) for label in files[0].keys())  # noqa: SIM118
+
+
+def _rows(parts: Sequence[Any], wanted: slice) -> torch.Tensor:
+    """Read some rows of a tensor whose rows are spread over safetensors' `parts`, in order."""
+    found, offset = [torch.empty(0, *parts[0].get_shape()[1:])], 0
+    for part in parts:
+        count = part.get_shape()[0]
+        start, stop = max(0, wanted.start - offset), min(count, wanted.stop - offset)
+        if start < stop:
+            found.append(part[start:stop])
+        offset += count
+    if offset < wanted.stop:
+        raise ValueError("the optimiser's state lacks some rows")
+    return torch.cat(found)
 
 
 def save_critic(critic: Descent, folder: Path) -> None:

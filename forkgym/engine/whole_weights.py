@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from forkgym.engine import slices
 from forkgym.engine.adapters import as_saved
 from forkgym.engine.orders import Orders
+from forkgym.engine.trial_adapter import exaggerate_adapter
 
 _FILES = 16
 _FILE_BYTES = (2**26, 2**30)
@@ -56,8 +57,11 @@ class WholeWeights:
         self._model, self._orders = model, orders
         self.is_adapter = isinstance(model, peft.PeftModel)
         self._state: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        self._end_trial: Callable[[], None] = lambda: None
         if orders:
             orders.register("gather", self._gather)
+            orders.register("begin_trial", self._begin_trial)
+            orders.register("end_trial", lambda: self._end_trial())
 
     def specs(self, dtype: torch.dtype | None = None) -> list[Spec]:
         """Describe what `tensors` yields, in the same order. No other rank takes part."""
@@ -94,6 +98,20 @@ class WholeWeights:
             found: dict[str, Tensor] = self._orders.give("gather", names, dtype)
             return found
         return self._gather(names, dtype)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return all weights at once in host memory, by the names that the model has for them."""
+        return {name: self.gather([name])[name].cpu() for name in self._state}
+
+    def exaggerate_adapter(self) -> Callable[[], None]:
+        """Turn the adapter into the trial adapter. Returns a function that restores it."""
+        if not (orders := self._orders):
+            return exaggerate_adapter(self._model)
+        orders.give("begin_trial")
+        return lambda: orders.give("end_trial")
+
+    def _begin_trial(self) -> None:
+        self._end_trial = exaggerate_adapter(self._model)
 
     @torch.no_grad()
     def _gather(self, names: Sequence[str], dtype: torch.dtype | None) -> dict[str, Tensor]:

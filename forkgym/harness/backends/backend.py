@@ -75,7 +75,7 @@ class Backend(AsyncExitStack):
         return renderer
 
     async def network(
-        self, learning: Learning | None = None, device: str = "", resumed: Path | None = None
+        self, learning: Learning | None = None, resumed: Path | None = None
     ) -> "Network":
         """Load the model into this process. With `learning`, it is set up for training.
 
@@ -87,7 +87,7 @@ class Backend(AsyncExitStack):
             from forkgym.engine.precision import compute_dtype
             from forkgym.engine.weights import load_model
 
-            compute = self.config.compute.model_copy(update={"device": device} if device else {})
+            compute = self.config.compute
             model = load_model(self.config.model, compute, learning, self.config.seed, resumed)
             dtype = compute_dtype(compute.dtype, model.device, model.config)
             return Network(model, packing=compute.packing, attention=compute.attention, dtype=dtype)

@@ -12,7 +12,6 @@ from forkgym.agents.vllm.weight_sync import Weights, WeightSource
 from forkgym.core.errors import ForkgymError
 from forkgym.engine.network import Network
 from forkgym.engine.shared_card import SharedCard
-from forkgym.engine.trial_adapter import exaggerate_adapter
 from forkgym.engine.whole_weights import WholeWeights
 from forkgym.harness.backends import trial_weights
 from forkgym.harness.backends.backend import Backend
@@ -94,7 +93,7 @@ class ServedWeights:
 
         In bfloat16, real updates take several steps to show.
         """
-        restore = await self._backend.run(exaggerate_adapter, self._network.model)
+        restore = await self._backend.run(self._whole.exaggerate_adapter)
         try:
             # Exaggeration magnifies rounding too, so a large gap alone does not fail a server. It
             # fails only if a known fault explains its log-probabilities better.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from forkgym.agents.rendering.renderer import Renderer, load_tokenizer
 from forkgym.agents.rendering.vocabulary import ModelVocabulary
@@ -14,11 +15,13 @@ from forkgym.core.tree import Tree
 from forkgym.engine import process_group, team, weights
 from forkgym.engine.critic import ValueLearner
 from forkgym.engine.descent import Descent
+from forkgym.engine.devices import device_of
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.orders import Orders
 from forkgym.engine.rank_weights import RankWeights
 from forkgym.engine.settings import place
+from forkgym.engine.sharded_model import ShardedModel, sharded_teacher
 from forkgym.engine.shared_card import SharedCard
 from forkgym.engine.whole_weights import WholeWeights
 from forkgym.harness.backends.backend import Backend
@@ -27,6 +30,7 @@ from forkgym.harness.backends.sync_choice import choose_sync, own_weight_sync
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.runs import checkpoints
 from forkgym.harness.training.algorithm import Algorithm
+from forkgym.harness.training.embedding_table import EmbeddingTable
 
 
 @dataclass
@@ -36,7 +40,7 @@ class TrainedModel:
     backend: Backend
     policy: TokenPolicy
     network: Network
-    """The whole model, with the learner's current weights."""
+    """The model with the learner's current weights, which this process can run by itself."""
     weights: WholeWeights
     learner: PackedLearner
     critic: Descent | None = None
@@ -44,6 +48,8 @@ class TrainedModel:
     """None where the built-in sampler is used."""
     rank_weights: RankWeights | None = None
     """None where there is only one process."""
+    embeddings: EmbeddingTable | None = None
+    """None unless the model is sharded."""
     _probe: list[int] = field(default_factory=list)
 
     @classmethod
@@ -56,28 +62,24 @@ class TrainedModel:
         if remote and config.vllm.sleep:
             await remote.sleep()  # a restored optimiser may not fit beside a server that is awake
         renderer = await backend.renderer()
-        own, teacher, orders = await _learner(backend, config, algorithm, renderer)
-        network = own.network
-        if own.team.is_sharded:
-            # This is a whole copy of the sharded model. If a server samples and there is no
-            # critic, the copy is only saved and probed, for which the CPU will do.
-            device = "cpu" if remote and not algorithm.credit_contract.critic else ""
-            network = await backend.network(config.learner, device)
+        own, whole, teacher, orders, sharded = await _load(backend, config, algorithm, renderer)
         rank_weights = None
         if orders:
-            rank_weights = RankWeights(own, orders, network)
-            own.after_update = rank_weights.refresh
+            rank_weights = RankWeights(own, whole, orders)
             backend.push_async_callback(backend.run, orders.dismiss)
+        network, embeddings = own.network, None
+        if sharded:
+            network = await backend.run(sharded.for_first_rank)
+            embeddings = EmbeddingTable(backend, network, len(renderer.tokenizer))
         limits = (network, teacher, remote)
         limit = min(
             (each.max_context for each in limits if each and each.max_context), default=None
         )
         critic = None
-        if algorithm.credit_contract.critic:
-            critic = await backend.run(_critic, network, config, algorithm.credit_contract.critic)
+        if spec := algorithm.credit_contract.critic:
+            critic = await backend.run(_critic, network, sharded, config, spec)
         sampler = remote or await backend.local(network, renderer)
         sampler.max_context = limit
-        whole = await backend.run(WholeWeights, network.model)
         served_weights = None
         if remote:
             choice = await choose_sync(backend, config, remote.members, network, own_sync)
@@ -86,13 +88,17 @@ class TrainedModel:
                 backend, remote, network, whole, config, choice, card, folder / "adapters"
             )
         policy = TokenPolicy(renderer, sampler)
-        return cls(backend, policy, network, whole, own, critic, served_weights, rank_weights)
+        return cls(
+            backend, policy, network, whole, own, critic, served_weights, rank_weights, embeddings
+        )
 
     async def sync_weights(self) -> None:
         """Make the policy sample from the learner's current weights.
 
         The built-in sampler reads those very tensors, so only servers need anything sent.
         """
+        if self.embeddings:
+            await self.embeddings.refresh()
         if self.served_weights:
             await self.served_weights.publish(self._probe or self.policy.renderer.template.probe())
 
@@ -108,7 +114,7 @@ class TrainedModel:
 
     @property
     def vocabulary(self) -> ModelVocabulary:
-        return ModelVocabulary(self.policy.renderer, self.network.embed)
+        return ModelVocabulary(self.policy.renderer, (self.embeddings or self.network).embed)
 
     def save(self, folder: Path) -> None:
         """Write the learner, any critic and the tokenizer to a checkpoint's folder."""
@@ -133,28 +139,47 @@ class TrainedModel:
 async def follow(config: TrainConfig, algorithm: Algorithm) -> None:
     """Run a rank other than the first: load a learner, and carry out the first rank's orders."""
     async with Backend(config) as backend:
-        learner, _, orders = await _learner(backend, config, algorithm, await backend.renderer())
+        renderer = await backend.renderer()
+        learner, whole, _, orders, _ = await _load(backend, config, algorithm, renderer)
         assert orders is not None
-        RankWeights(learner, orders, None)
         SharedCard(learner, orders)
+        RankWeights(learner, whole, orders)
         await backend.run(orders.follow)
 
 
-async def _learner(
+class _Loaded(NamedTuple):
+    """What every rank has."""
+
+    learner: PackedLearner
+    weights: WholeWeights
+    teacher: Network | None
+    orders: Orders | None
+    """None where there is only one process."""
+    sharded: ShardedModel | None
+    """None except under FSDP."""
+
+
+async def _load(
     backend: Backend, config: TrainConfig, algorithm: Algorithm, renderer: Renderer
-) -> tuple[PackedLearner, Network | None, Orders | None]:
-    """This process's learner, any teacher, and the channel for orders if there are ranks."""
+) -> _Loaded:
+    """Join any other ranks, and load this process's learner."""
+    _, world_size = place()
+    orders, sharded, members = None, None, None
+    if world_size > 1:
+        orders = Orders(await backend.run(process_group.join, device_of(config.compute.device)))
     resumed = checkpoints.latest(Path(config.out)) if config.out else None
-    network = await backend.network(config.learner, resumed=resumed)
+    if orders and config.compute.parallel == "fsdp":
+        settings = (config.compute, config.learner, config.seed)
+        sharded = await backend.run(ShardedModel, config.model, *settings, resumed, orders)
+        network, members, whole = sharded.network, sharded.team, sharded.weights
+    else:
+        network = await backend.network(config.learner, resumed=resumed)
+        whole = WholeWeights(network.model)
+        if orders:
+            members = await backend.run(team.Replicated, network.model)
     if network.flex and network.device.type == "cpu":
         raise UsageError("FlexAttention has no backward pass on a CPU. Unset compute.attention.")
-    teacher = await backend.run(_teacher, config, renderer) if config.teacher else None
-    orders, members = None, None
-    _, world_size = place()
-    if world_size > 1:
-        orders = Orders(await backend.run(process_group.join, network.device))
-        kind = team.Sharded if config.compute.parallel == "fsdp" else team.Replicated
-        members = await backend.run(kind, network.model)
+    teacher = await backend.run(_teacher, config, renderer, sharded) if config.teacher else None
     learner = PackedLearner(
         network,
         config.learner,
@@ -166,16 +191,22 @@ async def _learner(
         team=members,
         orders=orders,
     )
-    return learner, teacher, orders
+    return _Loaded(learner, whole, teacher, orders, sharded)
 
 
-def _critic(policy: Network, config: TrainConfig, spec: CriticSpec) -> Descent:
+def _critic(
+    policy: Network, sharded: ShardedModel | None, config: TrainConfig, spec: CriticSpec
+) -> Descent:
     seed = derive_seed(config.seed, "critic")
-    model = weights.twin(policy.model, seed, frozen_attention=spec.frozen_attention)
+    original = sharded.skeleton if sharded else policy.model
+    model = weights.twin(original, seed, frozen_attention=spec.frozen_attention)
+    if sharded:
+        sharded.lend_to(model)
     if not any(weight.requires_grad for weight in model.parameters()) and not spec.heads:
         raise UsageError("With its attention frozen, the judge has no weights to train.")
     attention = "flex" if policy.flex else "blocks"
     network = Network(model, packing=policy.packs, attention=attention, dtype=policy.dtype)
+    network.recomputes = sharded is not None  # a model that borrows its weights always does
     # Looked up at each call, since the sampler sets it only later.
     network.free_sampler_memory = lambda: policy.free_sampler_memory()
     settings = config.learner.model_copy(update={"lr": spec.lr, "lr_schedule": ()})
@@ -184,7 +215,7 @@ def _critic(policy: Network, config: TrainConfig, spec: CriticSpec) -> Descent:
     return PackedLearner(network, settings, reference=True)
 
 
-def _teacher(config: TrainConfig, renderer: Renderer) -> Network:
+def _teacher(config: TrainConfig, renderer: Renderer, sharded: ShardedModel | None) -> Network:
     """Load the teacher. It reads the student's token ids, so each id must mean the same to both."""
     assert config.teacher is not None
     theirs = load_tokenizer(config.teacher).get_vocab()
@@ -195,5 +226,7 @@ def _teacher(config: TrainConfig, renderer: Renderer) -> Network:
                 f"and {theirs.get(token, 'unknown')} for the teacher. To learn from its text, "
                 "evaluate it on training tasks and give that run to forkgym sft."
             )
+    if sharded:
+        return sharded_teacher(config.teacher, config.compute, sharded.team)
     model = weights.load_model(config.teacher, config.compute).requires_grad_(False)
     return Network(model, packing=config.compute.packing, attention=config.compute.attention)
