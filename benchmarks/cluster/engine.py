@@ -93,7 +93,12 @@ class Engine:
         self.clear_cache()
 
     def resume(self) -> None:
-        self.is_paused = self.is_hung = False
+        self.is_paused = False
+        self._has_work.set()
+
+    def hang(self, is_hung: bool) -> None:
+        """Stop making steps, as a broken engine does, or go on."""
+        self.is_hung = is_hung
         self._has_work.set()
 
     async def run(self) -> None:

@@ -194,10 +194,7 @@ class Server:
         if fault.get("forget"):
             self.label, self.engine.weights = "default", 0
             self.adapters.clear()
-        if fault.get("hang"):
-            self.engine.is_hung = True
-        elif "hang" in fault:
-            self.engine.resume()
+        self.engine.hang(fault.get("hang", self.engine.is_hung))
 
     def _page(self, path: str) -> web.Response:
         engine, model = self.engine, self.options.model

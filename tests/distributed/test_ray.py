@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import forkgym
 from forkgym.envs import Directory
 from tests.support import kit
@@ -52,22 +50,6 @@ def test_the_cluster_that_a_run_starts_asks_for_a_token():
     )
     variables = os.environ | {"PYTHONPATH": str(kit.ROOT)}
     subprocess.run([sys.executable, "run.py"], env=variables, check=True)
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps it to loopback
-        patch.setenv("PYTHONPATH", str(kit.ROOT))
-        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-        from ray.cluster_utils import Cluster
-
-        node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
-        made = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-        made.add_node(**node)
-        yield {"workers": 2, "address": made.address}
-        made.shutdown()
 
 
 def test_two_nodes_give_the_trees_of_one_process_although_a_worker_is_killed(cluster, caplog):

@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
+from forkgym.agents.vllm.generator import Abandoned
 from forkgym.agents.vllm.sampler import VllmSampler
+from forkgym.agents.vllm.watchdog import Silent, Stalled
 from forkgym.agents.vllm.weight_sync import OutdatedWeightsError, ServerLostError
 from forkgym.core.concurrency import gather
 from forkgym.core.errors import ForkgymError, PolicyError, UsageError
@@ -30,7 +33,10 @@ class Replicas:
         self._patience, self._restart = patience, restart
         self._lost: dict[VllmSampler, asyncio.Task[None]] = {}
         self._homes: dict[int, VllmSampler] = {}
-        self._round_robin = itertools.count()
+        self._visits = {member: Counter[int]() for member in members}
+        """For each server, the trees that are using it."""
+        self._chosen_at = dict.fromkeys(members, -1)
+        self._choices = itertools.count()
         self._load: Act | None = None
         self._changing = asyncio.Lock()
         self._is_asleep = False
@@ -43,15 +49,28 @@ class Replicas:
     async def complete(
         self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
-        await self.wake()
         for retries_left in reversed(range(len(self.members) + 2)):
-            member = await self._home(affinity.get())
-            try:
-                return await member.complete(ids, sampling, seed=seed, stop_ids=stop_ids)
-            except (PolicyError, UsageError):
-                if not retries_left or not await self._has_failed(member):
-                    raise
+            async with self.visit(affinity.get()) as member:
+                try:
+                    return await member.complete(ids, sampling, seed=seed, stop_ids=stop_ids)
+                except (PolicyError, UsageError) as error:
+                    if not retries_left or not await self.has_failed(member, error):
+                        raise
         raise AssertionError("unreachable")
+
+    @contextlib.asynccontextmanager
+    async def visit(self, tree: int) -> AsyncIterator[VllmSampler]:
+        """Yield a tree's server, awake. Meanwhile the tree counts towards that server's load."""
+        await self.wake()
+        member = await self._home(tree)
+        visits = self._visits[member]
+        visits[tree] += 1
+        try:
+            yield member
+        finally:
+            visits[tree] -= 1
+            if not visits[tree]:
+                del visits[tree]
 
     async def load(self, load: Act, check: Act | None = None) -> None:
         """Run `load` and then `check` on each live server. A lost one is loaded on its return."""
@@ -105,14 +124,15 @@ class Replicas:
             try:
                 await act(member)
             except ForkgymError as error:
-                is_usable = not isinstance(error, ServerLostError) and await member.is_up()
-                if is_usable or not await self._has_failed(member):
+                is_gone = isinstance(error, ServerLostError | Silent | Abandoned)
+                is_usable = not is_gone and await member.is_up()
+                if is_usable or not await self.has_failed(member, error):
                     raise
 
         await gather(map(one, self.live))
 
     async def _home(self, tree: int) -> VllmSampler:
-        """Choose a tree's server. A tree stays with one, whose cache holds its prefixes."""
+        """A tree's server: at first the least loaded, whose cache then holds its prefixes."""
         while not (live := self.live):
             returning = [task for task in self._lost.values() if not task.done()]
             done: set[asyncio.Task[None]] = set()
@@ -123,29 +143,36 @@ class Replicas:
             if not done:
                 raise ForkgymError("No vLLM server answers any more. Restart one, and resume.")
         if self._homes.get(tree) not in live:
-            self._homes[tree] = live[next(self._round_robin) % len(live)]
+            chosen = min(live, key=lambda each: (len(self._visits[each]), self._chosen_at[each]))
+            self._chosen_at[chosen] = next(self._choices)
+            self._homes[tree] = chosen
             if len(self._homes) > _REMEMBERED_TREES:
                 del self._homes[next(iter(self._homes))]
         return self._homes[tree]
 
-    async def _has_failed(self, member: VllmSampler) -> bool:
+    async def has_failed(self, member: VllmSampler, error: ForkgymError) -> bool:
         """Whether a server is to blame for an error, so that a retry may do better.
 
         If so, the server is marked as lost, and a task starts waiting for its return.
         """
-        if member not in self._lost:
-            if await member.is_up():
-                if await member.has_its_weights():
-                    return False
-            elif len(self.members) == 1 and not self._restart:
-                return False
-        if member not in self._lost:
+        if isinstance(error, Abandoned) or member in self._lost:
+            return True
+        losses = member.serving.losses
+        if not isinstance(error, Silent) and await member.is_up():
+            if await member.has_its_weights():
+                return losses != member.serving.losses
+        elif len(self.members) == 1 and not self._restart:
+            return False
+        if losses == member.serving.losses:  # no other request has found it out meanwhile
             log.warning("Warning: %s is lost. Its work moves on.", member.client.url)
-            self._lost[member] = asyncio.create_task(self._welcome(member))
+            member.abandon()
+            welcome = self._welcome(member, has_stalled=isinstance(error, Stalled))
+            self._lost[member] = asyncio.create_task(welcome)
         return True
 
-    async def _welcome(self, member: VllmSampler) -> None:
+    async def _welcome(self, member: VllmSampler, has_stalled: bool) -> None:
         """Wait for a lost server to return, restarting it if possible, and load its weights."""
+        await member.announce()
         try:
             while True:
                 if self._restart:
@@ -153,6 +180,8 @@ class Replicas:
                 while not await member.is_up():
                     await asyncio.sleep(1)
                 with contextlib.suppress(PolicyError):
+                    if has_stalled and not self._restart:
+                        await member.check_engine()
                     while not await self._readmit(member):
                         await asyncio.sleep(1)
                     return log.warning("%s is back, with the current weights.", member.client.url)

@@ -1,46 +1,59 @@
-"""Sample token ids from a vLLM server, and load new weights into it."""
+"""Control one vLLM server: connect to it, and load new weights into it."""
 
 import asyncio
 import contextlib
-import math
+import time
 import uuid
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from forkgym.agents.vllm.generator import Abandoned, Generator, Serving
+from forkgym.agents.vllm.shared_call import SharedCall
+from forkgym.agents.vllm.watchdog import Silent, Watchdog
 from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import ForkgymError, MismatchError, PolicyError, UsageError
 from forkgym.core.llm_client.client import Client
 from forkgym.core.model_folders import adapter_config
 from forkgym.core.sampling import Completion, Sampling
-from forkgym.core.task import derive_seed
+
+InUse = set[tuple[str, str | None]]
+"""The server's URL and the adapter, if any, of each request in flight."""
 
 _OURS = "forkgym-"
-_INTERRUPTIONS = 100
-_NO_LOGPROB = -9999.0  # what vLLM writes for minus infinity
+_DRAIN_SECONDS = 10.0
+_PAUSE_AGAIN_SECONDS = 0.5
 
 
 class VllmSampler:
-    """A `Sampler` over one vLLM server, which also keeps track of the weights that it serves."""
+    """A `Sampler` over one vLLM server, which also decides what weights the server has."""
 
     def __init__(
         self, client: Client, base: str, source: str | None, max_context: int | None
     ) -> None:
         self.client = client
         self.max_context = max_context
-        self.version = 0
+        self.tell_workers: Callable[[], Awaitable[InUse]] | None = None
+        """Sends `serving` to the workers that sample for themselves, if there are any."""
         self._base, self._source = base, source
         self._root = client.url.removesuffix("/v1")
-        self._adapter: str | None = None
-        self._label: str | None = None
-        """What the server calls the full weights that it was last given."""
-        self._busy: Counter[str | None] = Counter()
-        """Requests in flight, by their adapter."""
-        self._reloads = 0
-        self._is_open = asyncio.Event()
-        self._is_open.set()
+        self._generator = Generator(client, Serving(base))
+        self._adapters: set[str] = set()
+        """Those that have been loaded and not yet unloaded."""
+        self._watchdog = Watchdog(client, needs_tokens=False)
+        # When a server dies, thousands of requests ask at once what has become of it.
+        self.is_up = SharedCall(self._is_up)
+        self.has_its_weights = SharedCall(self._has_its_weights)
+
+    @property
+    def serving(self) -> Serving:
+        return self._generator.serving
+
+    @property
+    def version(self) -> int:
+        return self.serving.version
 
     @classmethod
     async def connect(cls, client: Client, model: str) -> "VllmSampler":
@@ -65,79 +78,21 @@ class VllmSampler:
         self, ids: Sequence[int], sampling: Sampling, *, seed: int, stop_ids: Sequence[int]
     ) -> Completion:
         """Sample a reply. If new weights interrupt it, it goes on from its tokens so far."""
-        whole = Completion()
-        for attempt in range(_INTERRUPTIONS):
-            await self._is_open.wait()
-            adapter, label, reloads = self._adapter, self._label, self._reloads
-            rest = sampling.model_copy(update={"max_tokens": sampling.max_tokens - len(whole.ids)})
-            own_seed = derive_seed(seed, attempt) if attempt else seed
-            self._busy[adapter] += 1
-            try:
-                part, is_cut = await self._request([*ids, *whole.ids], rest, own_seed, stop_ids)
-                # A restarted server answers normally, but from the base model.
-                served = await self._served_label() if label else label
-            except (PolicyError, UsageError):
-                # It may only have met a reload, or named an adapter that has been replaced.
-                if (adapter, reloads) == (self._adapter, self._reloads) and self._is_open.is_set():
-                    raise
-                continue
-            finally:
-                self._busy[adapter] -= 1
-            if reloads != self._reloads:  # it crossed a reload, so its weights are not known
-                continue
-            if served != label:
-                raise PolicyError(f"{self.client.url} has lost the weights that it was given.")
-            whole.ids += part.ids
-            whole.logprobs += part.logprobs
-            whole.versions += part.versions
-            whole.top_logprobs += part.top_logprobs
-            whole.stopped = part.stopped
-            if not is_cut or part.stopped or len(whole.ids) >= sampling.max_tokens:
-                return whole
-        raise PolicyError(f"{self.client.url} keeps aborting a generation.")
+        return await self._generator.complete(ids, sampling, seed=seed, stop_ids=stop_ids)
 
-    async def _request(
-        self, ids: list[int], sampling: Sampling, seed: int, stop_ids: Sequence[int]
-    ) -> tuple[Completion, bool]:
-        """Send one request, and return its completion and whether it was aborted."""
-        version = self.version
-        body = sampling.model_dump(exclude={"top_logprobs"}) | {
-            "model": self._adapter or self._base,
-            "prompt": ids,
-            "seed": seed,
-            "logprobs": sampling.top_logprobs,
-            "presence_penalty": 0,
-            "frequency_penalty": 0,
-            "stop_token_ids": list(stop_ids),
-            "ignore_eos": True,  # `stop_ids` alone end a turn, as in the built-in sampler
-            "skip_special_tokens": False,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        }
-        choice, _ = await self.client.choice("/completions", body, partial=bool(self._label))
-        finish = choice.get("finish_reason")
-        if finish not in ("stop", "length", "abort"):  # or it would be scored as an overlong reply
-            raise PolicyError(f"{self.client.url} ended a reply with {finish!r:.80}.")
-        is_cut = finish == "abort"
-        if is_cut and not choice.get("token_ids"):
-            return Completion(), True
-        if choice.get("token_ids") is None:
-            raise UsageError(f"{self.client.url} returns no token ids. Upgrade vLLM.")
-        with self.client.reading():
-            tokens = [int(token) for token in choice["token_ids"]]
-            scores = choice.get("logprobs") or {}
-            logprobs = list(map(_logprob, scores.get("token_logprobs") or [None] * len(tokens)))
-            if not tokens or len(logprobs) != len(tokens):
-                raise ValueError(f"{len(tokens)} tokens with {len(logprobs)} log-probabilities")
-            candidates = scores["top_logprobs"] if sampling.top_logprobs else []
-            completion = Completion(
-                tokens,
-                logprobs,
-                [version] * len(tokens),
-                [_likeliest(each, sampling.top_logprobs) for each in candidates],
-                stopped=finish == "stop" or tokens[-1] in stop_ids,
-            )
-        return completion, is_cut
+    def abandon(self) -> None:
+        """Give up the requests that wait for this server, which is lost."""
+        self._change(losses=self.serving.losses + 1)
+        self._watchdog.give_up(Abandoned(f"{self.client.url} is lost."))
+
+    async def announce(self) -> set[str | None]:
+        """Tell the workers the server's state, and return the adapters of all requests to it."""
+        theirs = await self.tell_workers() if self.tell_workers else set()
+        own = self._generator.in_use
+        return own | {adapter for url, adapter in theirs if url == self.client.url}
+
+    def _change(self, **fields: Any) -> None:
+        self._generator.follow(replace(self.serving, **fields))
 
     async def check_model(self) -> None:
         """Raise `UsageError` if the server now serves another model, as it may after a restart."""
@@ -145,19 +100,34 @@ class VllmSampler:
         if served.get(self._base) != self._source:
             raise UsageError(f"It no longer serves {self._base!r}.")
 
-    async def is_up(self) -> bool:
+    async def check_engine(self) -> None:
+        """Raise `PolicyError` unless the server computes a token, with whatever weights."""
+        with contextlib.suppress(UsageError):  # a reload may have broken off, and left it paused
+            await self.control("/resume")
+        plain = Generator(self.client, Serving(self._base))
+        await plain.complete([0], Sampling(max_tokens=1), seed=0, stop_ids=())
+
+    async def _is_up(self) -> bool:
         with contextlib.suppress(ForkgymError):
             await self.client.page(f"{self._root}/health")
             return True
         return False
 
-    async def has_its_weights(self) -> bool:
+    async def _has_its_weights(self) -> bool:
         """Whether the server still has the adapter or the weights that it was last given."""
-        await self._is_open.wait()
+        while True:
+            serving = await self._generator.opened()
+            has_them = await self._serves(serving)
+            if serving == self.serving:  # otherwise the answer is about weights that were replaced
+                return has_them
+
+    async def _serves(self, serving: Serving) -> bool:
         with contextlib.suppress(ForkgymError):
-            if self._adapter:
-                return self._adapter in [entry["id"] for entry in await self.client.models()]
-            return not self._label or self._label == await self._served_label()
+            if serving.adapter:
+                listing = await self.client.page(f"{self.client.url}/models")
+                with self.client.reading():
+                    return serving.adapter in [entry["id"] for entry in listing["data"]]
+            return not serving.label or serving.label == await self._generator.served_label()
         return False
 
     async def use_weights(self, folder: Path, version: int) -> None:
@@ -179,7 +149,7 @@ class VllmSampler:
     async def check_is_base(self) -> None:
         """Raise `MismatchError` if the server still holds the full weights of a training run."""
         with contextlib.suppress(PolicyError, UsageError):  # most servers have no such page
-            if (await self._served_label()).startswith(_OURS):
+            if (await self._generator.served_label()).startswith(_OURS):
                 raise MismatchError(
                     f"{self.client.url} holds the weights of a training run, and not the model "
                     "that it names. Restart it."
@@ -187,32 +157,32 @@ class VllmSampler:
 
     async def tidy(self) -> None:
         """Leave the server as it was found, as far as it still answers."""
-        self._adapter = None
-        await self._unload([*self._busy])
-        if self._label and self._source:
+        self._change(adapter=None)
+        await self._unload(self._adapters)
+        if self.serving.label and self._source:
             with contextlib.suppress(ForkgymError):
                 await self._reload(partial(self._read_weights, self._source), "default", 0)
 
     async def control(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """Post to one of the control endpoints that vLLM offers in its development mode."""
         try:
-            return await self.client.post(self._root + path, body or {})
+            return await self._post(self._root + path, body or {})
         except UsageError as error:
             raise UsageError(f"{error} Start it with VLLM_SERVER_DEV_MODE=1.") from None
+
+    async def _post(self, path: str, body: dict[str, Any]) -> Any:
+        async with self._watchdog.guard():
+            return await self.client.post(path, body)
 
     async def _reload(
         self, transfer: Callable[[], Awaitable[None]], label: str, version: int
     ) -> None:
-        self._is_open.clear()
+        self._change(is_open=False)
         try:
-            await self.control("/pause?mode=abort")
-            for _ in range(200):  # wait for the aborted requests to return their tokens
-                if self._busy.total():
-                    await asyncio.sleep(0.01)
-            self._reloads += 1
+            await self._pause()
             # Marked first, so that a reload which breaks off is never taken for the base model.
             await self.control("/update_weight_version", {"new_version": f"{_OURS}loading"})
-            self._label, self.version = label, version
+            self._change(label=label, version=version)
             await transfer()
             if not (await self.control("/reset_prefix_cache"))["success"]:
                 raise MismatchError(
@@ -221,11 +191,24 @@ class VllmSampler:
             await self.control("/update_weight_version", {"new_version": label})
             await self.control("/resume")
         finally:
-            self._is_open.set()
+            self._change(is_open=True)
+            await self.announce()
 
-    async def _served_label(self) -> str:
-        about = await self.client.page(f"{self._root}/weight_info")
-        return str(about.get("weight_version") if isinstance(about, dict) else "")
+    async def _pause(self) -> None:
+        """Abort the requests in flight, and give them time to confirm the label of their tokens.
+
+        A request that is later than that finds another label, and is sampled again.
+        """
+        await self.announce()
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        # A request that was on its way during a pause is queued, so it takes another to abort it.
+        while time.monotonic() < deadline:
+            await self.control("/pause?mode=abort")
+            again = time.monotonic() + _PAUSE_AGAIN_SECONDS
+            while time.monotonic() < again:
+                if not await self.announce():
+                    return
+                await asyncio.sleep(0.02)
 
     async def use_adapter(self, folder: Path, version: int) -> None:
         """Sample from this adapter from now on. The server must see the same folder."""
@@ -237,22 +220,24 @@ class VllmSampler:
         # vLLM keys its prefix cache by the adapter's name, so a name is never used twice.
         name = f"{_OURS}{uuid.uuid4().hex[:12]}-v{version}"
         try:
-            await self.client.post(
+            await self._post(
                 "/load_lora_adapter", {"lora_name": name, "lora_path": str(folder.resolve())}
             )
+        except (Silent, Abandoned):
+            raise
         except ForkgymError as error:
             # If even the first adapter fails, the server was probably started wrongly.
-            error_type = ForkgymError if self._adapter else UsageError
+            error_type = ForkgymError if self.serving.adapter else UsageError
             raise error_type(
                 f"The server did not load the adapter. {error} It needs --enable-lora, a "
                 "--max-lora-rank of at least the adapter's, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
                 f"and to be able to read {folder}."
             ) from None
-        self._adapter = name
-        self.version = version
-        self._busy[name] = 0
+        self._change(adapter=name, version=version)
+        self._adapters.add(name)
         # A request in flight ends with the adapter that it began with.
-        await self._unload([old for old, count in self._busy.items() if old != name and not count])
+        in_use = await self.announce()
+        await self._unload(self._adapters - in_use - {name})
 
     async def use_trained_adapter(self, folder: Path, probe: list[int]) -> None:
         """Load an adapter for evaluation, and confirm that it changes what the server samples.
@@ -272,11 +257,11 @@ class VllmSampler:
                 "its weights' names: serve a merged model from forkgym export."
             )
 
-    async def _unload(self, names: list[str | None]) -> None:
-        for name in filter(None, names):
-            del self._busy[name]
+    async def _unload(self, names: set[str]) -> None:
+        for name in sorted(names):
+            self._adapters.discard(name)
             with contextlib.suppress(ForkgymError):  # an adapter left behind changes no result
-                await self.client.post("/unload_lora_adapter", {"lora_name": name})
+                await self._post("/unload_lora_adapter", {"lora_name": name})
 
 
 def _is_unchanged(before: Completion, after: Completion) -> bool:
@@ -298,16 +283,3 @@ def _same_model(wanted: str, id: str, root: str) -> bool:
     cached = "models--" + wanted.replace("/", "--") in Path(root).parts
     downloaded = Path(root).is_absolute() and Path(root).name == Path(wanted).name
     return wanted in (id, root) or cached or downloaded
-
-
-def _logprob(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) and value > _NO_LOGPROB else None
-
-
-def _likeliest(candidates: dict[str, Any], count: int) -> list[tuple[int, float]]:
-    pairs = [
-        (int(k.removeprefix("token_id:")), v)
-        for k, v in candidates.items()
-        if _logprob(v) is not None
-    ]
-    return sorted(pairs, key=lambda pair: -pair[1])[:count]

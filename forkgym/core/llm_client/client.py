@@ -1,10 +1,12 @@
 """The client of a model's server, which turns its failures into forkgym's errors."""
 
 import asyncio
+import os
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from forkgym.core.errors import PolicyError, UsageError, describe
@@ -19,6 +21,9 @@ from forkgym.core.llm_client.prices import Usage
 from forkgym.core.llm_client.rejected_fields import Quirks, refused_reasoning, without_in_messages
 from forkgym.core.llm_client.retries import Transient, asked_wait, paced, retried
 from forkgym.core.llm_client.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from forkgym.core.llm_client.connection import Connection, Reply
 
 _APIS: dict[ChatBackend, type[Api]] = {
     "openai": ChatCompletions,
@@ -45,6 +50,10 @@ class InternalError(Transient):
     """The server answered 500, which may be an outage, or its failure on this one request."""
 
 
+class NoConnection(Transient):
+    """The server's host refused a connection, or did not accept it in time."""
+
+
 class UnreadableCall(PolicyError):
     """The server could not parse the model's tool call, and says so instead of passing it on."""
 
@@ -57,14 +66,23 @@ class Client:
     """Sends requests to one server, with deadlines, retries, a rate limit and cost accounting."""
 
     def __init__(
-        self, base_url: str | None, settings: ServerSettings, backend: ChatBackend = "openai"
+        self,
+        base_url: str | None,
+        settings: ServerSettings,
+        backend: ChatBackend = "openai",
+        variables: Mapping[str, str] = os.environ,
     ) -> None:
-        """`backend` names the chat API. Without `base_url`, the SDK chooses the server."""
+        """`backend` names the chat API. Without `base_url`, the SDK chooses the server.
+
+        Keys are read from `variables`.
+        """
         self.settings = settings
         self.backend = backend
         maker = CHAT_BACKENDS[backend]
         self._sdk = load_sdk(maker)
-        self._credentials = Credentials(base_url and _for_sdk(base_url, maker), settings, maker)
+        address = base_url and _for_sdk(base_url, maker)
+        self._credentials = Credentials(address, settings, maker, variables)
+        self.variables = self._credentials.variables
         self._api = self._credentials.connect()
         self.url = str(self._api.base_url).rstrip("/")
         self.api = _APIS[backend](settings, is_makers_host=maker.runs(self.url))
@@ -92,56 +110,80 @@ class Client:
         """Send a POST request, retrying after transient failures, and return the parsed reply."""
         return await retried(lambda: self._send(path, body), self.settings.retries if retry else 0)
 
-    async def page(self, url: str) -> Any:
-        """Send a GET request once, with a short deadline, and return the parsed reply."""
-        try:
-            return await self._api.with_options(timeout=20).get(url, cast_to=object)
-        except (self._sdk.APIError, ValueError) as error:
-            raise self._classified(error) from None
+    async def page(
+        self, url: str, seconds: float | None = None, *, connect_seconds: float = 60
+    ) -> Any:
+        """Send a GET request once, which waits behind no other, and return the parsed reply.
 
-    async def choice(self, path: str, body: Body, *, partial: bool = False) -> tuple[Any, Any]:
-        """Request a generation exactly as `body` says, and return its first choice and its usage.
-
-        Its cost is charged. An aborted generation is retried, unless `partial` says to return it.
+        It may take `seconds`, by default the `timeout`, since a busy server is slow on every route.
         """
-        return await self._first_choice(lambda: self._send(path, body), partial=partial)
+        seconds = seconds or max(self.settings.timeout, 20)
+        return await self._parsed(self.connection.page(url, seconds, connect_seconds))
+
+    async def generate(self, body: Body, *, partial: bool) -> tuple[Any, Any]:
+        """Request a completion of token ids once, with no deadline, and charge its cost.
+
+        Returns its first choice and the model that the reply names. An aborted generation raises
+        `Transient`, unless `partial` says to return it.
+        """
+        await paced((self.url, body["model"]), self.settings.requests_per_minute)
+        self._afford(body["model"])
+        reply = await self._parsed(self.connection.post(f"{self.url}/completions", body))
+        if isinstance(reply, str):
+            raise Transient(f"{self.url} answered with no JSON: {self._safe(reply)!r:.200}")
+        choice, _ = self._first_choice(reply, partial=partial)
+        return choice, reply.get("model")
+
+    @cached_property
+    def connection(self) -> "Connection":
+        """The way to the server for `page` and `generate`, which do without the SDK."""
+        from forkgym.core.llm_client.connection import Connection
+
+        return Connection(self.url, self._credentials.headers)
+
+    async def _parsed(self, request: Awaitable["Reply"]) -> Any:
+        import aiohttp
+
+        try:
+            status, body, headers = await request
+        except (aiohttp.ClientError, TimeoutError) as error:
+            unconnected = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+            kind = NoConnection if isinstance(error, unconnected) else Transient
+            raise kind(f"The call to {self.url} failed: {self._safe(describe(error))}") from None
+        if 300 <= status < 400:
+            target = self._safe(headers.get("Location"))
+            raise UsageError(f"{self.url} redirects to {target:.200}. Give that server's address.")
+        if status >= 400:
+            said = body.get("error", body) if isinstance(body, dict) else body
+            raise self._by_status(status, said, asked_wait(headers))
+        return body
 
     async def chat(self, body: Body, *, final: tuple[type[Transient], ...] = ()) -> tuple[Any, Any]:
-        """Like `choice`, for a chat completion, whichever API the server speaks.
+        """Request a chat completion, whichever API the server speaks, and charge its cost.
 
-        The failures in `final` are not retried.
+        Returns its first choice and its usage. The failures in `final` are not retried.
         """
         request = self.api.request(body)
 
-        async def complete() -> Body:
+        async def attempt() -> tuple[Any, Any]:
             reply = await self._send_fitted(request)
             with self.reading():
-                return self.api.completion(reply)
-
-        return await self._first_choice(complete, final=final)
-
-    async def _first_choice(
-        self,
-        generate: Callable[[], Awaitable[Any]],
-        *,
-        partial: bool = False,
-        final: tuple[type[Transient], ...] = (),
-    ) -> tuple[Any, Any]:
-        async def attempt() -> tuple[Any, Any]:
-            reply = await generate()
-            with self.reading():
-                if not reply.get("choices") and reply.get("error"):  # as gateways pass one on
-                    code = reply["error"].get("code") if isinstance(reply["error"], dict) else None
-                    raise self._by_status(code if isinstance(code, int) else 500, reply["error"])
-                usage = reply.get("usage") or {}
-                self._charge(usage)
-                choice = reply["choices"][0]
-                finish = choice.get("finish_reason")
-                if finish == "error" or (finish == "abort" and not partial):  # both have status 200
-                    raise Transient(f"{self.url} ended the generation with {finish!r}.")
-                return choice, usage
+                return self._first_choice(self.api.completion(reply), partial=False)
 
         return await retried(attempt, self.settings.retries, final)
+
+    def _first_choice(self, reply: Any, *, partial: bool) -> tuple[Any, Any]:
+        with self.reading():
+            if not reply.get("choices") and reply.get("error"):  # as gateways pass one on
+                code = reply["error"].get("code") if isinstance(reply["error"], dict) else None
+                raise self._by_status(code if isinstance(code, int) else 500, reply["error"])
+            usage = reply.get("usage") or {}
+            self._charge(usage)
+            choice = reply["choices"][0]
+            finish = choice.get("finish_reason")
+            if finish == "error" or (finish == "abort" and not partial):  # both have status 200
+                raise Transient(f"{self.url} ended the generation with {finish!r}.")
+            return choice, usage
 
     async def _send_fitted(self, request: Body) -> Any:
         """Send a chat request without the fields that this server has turned out to reject."""
@@ -171,7 +213,7 @@ class Client:
             ) from None
         except (self._sdk.APIError, ValueError) as error:
             raise self._classified(error) from None
-        if isinstance(reply, str) and path in (self.api.path, "/completions"):
+        if isinstance(reply, str) and path == self.api.path:
             raise Transient(f"{self.url} answered with no JSON: {self._safe(reply)!r:.200}")
         return reply
 
@@ -207,6 +249,8 @@ class Client:
 
     async def close(self) -> None:
         await self._api.close()
+        if "connection" in vars(self):
+            await self.connection.close()
 
     def _safe(self, said: object) -> str:
         """Convert a server's words to text, with the key and any secret header masked."""

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +44,11 @@ class Credentials:
     """
 
     def __init__(
-        self, base_url: str | None, settings: ServerSettings, maker: Maker = OPENAI
+        self,
+        base_url: str | None,
+        settings: ServerSettings,
+        maker: Maker = OPENAI,
+        variables: Mapping[str, str] = os.environ,
     ) -> None:
         self._base_url = base_url
         self._maker = maker
@@ -51,15 +56,25 @@ class Credentials:
         self._variable = settings.api_key_env
         if self._variable is None and self._gets_makers_variables:
             self._variable = maker.key_variable
-        self.key = _read(self._variable) if self._variable else ""
+        self.key = _read(self._variable, variables) if self._variable else ""
+        names = [self._variable, *settings.headers_env.values()]
+        self.variables = {name: _read(name, variables) for name in names if name}
+        """The variables that were read, from which another process can make equal credentials."""
         self.secrets = [self.key]
         """The values that no message may repeat."""
         self._headers = dict(settings.headers)
         for header, variable in settings.headers_env.items():
-            if not (value := _read(variable)):
+            if not (value := _read(variable, variables)):
                 raise UsageError(f"${variable} must hold the value of the header {header}.")
             self._headers[header] = value
             self.secrets += [value, value.split()[-1]]  # also without a scheme, such as `Bearer`
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The headers for a request to the server that is made without an SDK."""
+        if "authorization" in map(str.lower, self._headers):
+            return dict(self._headers)
+        return {"Authorization": f"Bearer {self.key or 'none'}", **self._headers}
 
     @property
     def advice(self) -> str:
@@ -102,9 +117,9 @@ class Credentials:
         return api
 
 
-def _read(variable: str) -> str:
+def _read(variable: str, variables: Mapping[str, str]) -> str:
     """The value of a variable that goes into a header, or an empty string if it is not set."""
-    value = os.environ.get(variable, "").strip()
+    value = variables.get(variable, "").strip()
     if not (value.isascii() and value.isprintable()):
         raise UsageError(f"${variable} holds signs that no key has.")
     return value

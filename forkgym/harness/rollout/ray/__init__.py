@@ -1,1 +1,1 @@
-"""Episodes on Ray actors, which send their calls for tokens to the run's own process."""
+"""Episodes on Ray actors. They call vLLM themselves, and the run's own process directs them."""

@@ -7,66 +7,80 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import os
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
 from forkgym.agents.token_policy import TokenPolicy
-from forkgym.core import tree_format
+from forkgym.agents.vllm.replicas import Replicas
+from forkgym.agents.vllm.sampler import InUse
 from forkgym.core.concurrency import gather, uninterrupted
-from forkgym.core.errors import ForkgymError, UsageError, describe
+from forkgym.core.errors import ForkgymError, describe
 from forkgym.core.llm_client import spending
 from forkgym.core.protocols import Growth, Policy
-from forkgym.core.sampling import affinity
-from forkgym.core.task import Task
+from forkgym.core.sampling import Completion, Sampling, affinity
+from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import Tree
 from forkgym.harness.config.objects import LiveObjects
 from forkgym.harness.config.schema import Attempts, RunConfig
 from forkgym.harness.rollout.attempts import play_sample
 from forkgym.harness.rollout.branch import Node
-from forkgym.harness.rollout.ray.actor import Actor, Call, Work
+from forkgym.harness.rollout.ray import transport
+from forkgym.harness.rollout.ray.actor import Tokens, Work
+from forkgym.harness.rollout.ray.cluster import Cluster, joined
+from forkgym.harness.rollout.ray.line import Question
+from forkgym.harness.rollout.ray.member import LOST, Member
+from forkgym.harness.rollout.ray.samplers import ServersState
+from forkgym.harness.rollout.ray.servers import SharedServers
+from forkgym.harness.rollout.ray.slots import SlotLender
 from forkgym.harness.rollout.rollouts import Rollouts
 from forkgym.harness.rollout.token_budget import TokenUsage
 from forkgym.harness.tasksets.taskset import TaskSet
 
 log = logging.getLogger(__name__)
 
-_TRIES = 4
+_DEATHS = 4
 _CLOSING_SECONDS = 30
-_LOST = (
-    ray.exceptions.RayActorError,
-    ray.exceptions.ActorUnavailableError,
-    ray.exceptions.ActorUnschedulableError,  # its node has gone since it was chosen
-)
+_TELLING_SECONDS = 1.0
 
 
 @dataclass(eq=False)
-class _Member:
-    actor: Any
-    opening: asyncio.Task[Any] = field(init=False)
-    relaying: asyncio.Task[None] = field(init=False)
-    jobs: int = 0
+class _Job:
+    """One try at a piece of work, on one worker."""
 
-    async def call(self, *arguments: Any) -> Any:
-        if isinstance(result := await self.actor.call.remote(*arguments), ForkgymError):
-            raise result
-        return result
+    number: int
+    tree: int
+    """A key that is equal for the jobs of one tree, which share a server."""
+    usage: TokenUsage
+    counted_tokens: int = 0
+    has_begun: bool = False
+    answering: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+    """By the number of the question."""
+    held: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
+
+    def count(self, tokens: int) -> None:
+        """Note how many tokens the job has sampled so far."""
+        self.usage.tokens += tokens - self.counted_tokens
+        self.counted_tokens = tokens
 
 
 class Workers:
-    """A pool of Ray actors. It hands out jobs, answers model calls, and replaces dead actors."""
+    """A pool of Ray actors. It hands out jobs, answers their questions, and replaces the dead."""
 
-    def __init__(self, config: RunConfig, objects: LiveObjects, policy: Policy) -> None:
-        self._config, self._objects = config, objects
+    def __init__(
+        self, cluster: Cluster, config: RunConfig, objects: LiveObjects, policy: Policy
+    ) -> None:
+        self._cluster, self._config, self._objects = cluster, config, objects
         self._sampler = policy.sampler if isinstance(policy, TokenPolicy) else None
-        self._jobs: dict[int, tuple[TokenUsage, set[asyncio.Task[None]]]] = {}
-        self._numbers, self._started = itertools.count(), itertools.count()
+        self._servers = None
+        if isinstance(self._sampler, Replicas):
+            self._servers = SharedServers(self._sampler, self._tell)
+        self._has_relayed = False
+        self._jobs: dict[int, _Job] = {}
+        self._numbers = itertools.count()
+        self._slots = SlotLender(config.concurrency)
         # An actor takes only so many calls at once, and some must stay free for answers.
         self._room = asyncio.Semaphore(config.concurrency)
         self._members = [self._start_worker() for _ in range(config.ray.workers)]
@@ -74,15 +88,16 @@ class Workers:
     async def grow(self, growth: Growth, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         """Run the growth rule on the workers, one task a job, and return the trees in order."""
         jobs, seen = [], Counter[str]()
-        for task in tasks:
-            jobs.append(self._run(partial(_grow, growth, task, seen[task.key]), rollouts))
+        for number, task in enumerate(tasks):
+            tree = derive_seed(rollouts.settings["seed"], number)
+            jobs.append(self._run(partial(_grow, growth, task, seen[task.key]), tree, rollouts))
             seen[task.key] += 1
         return [tree for trees in await gather(jobs) for tree in trees]
 
     async def play(self, rollouts: Rollouts, root: Node, sample: int, plan: Attempts) -> None:
         """Play one sample on a worker and add it to the root's tree, as `play_sample` does here."""
         work = partial(_play, root.tree.task, root.seed, sample, plan)
-        (played,) = await self._run(work, rollouts)
+        (played,) = await self._run(work, root.seed, rollouts)
         for turn in played.roots:
             root.tree.add(turn)
         spending.Meter(rollouts.account).charge(sum(turn.cost for turn in played.turns()))
@@ -91,87 +106,140 @@ class Workers:
 
     async def close(self) -> None:
         """Let each worker close what it has opened, and then kill it."""
-        for member in self._members:
-            with contextlib.suppress(ray.exceptions.RayError, ForkgymError, TimeoutError):
-                await asyncio.wait_for(member.call("close"), _CLOSING_SECONDS)
-            self._stop_worker(member)
+        if self._servers:
+            self._servers.close()
+        members, self._members = self._members, []
+        await gather(member.close(_CLOSING_SECONDS) for member in members)
 
-    async def _run(self, work: Work, rollouts: Rollouts) -> list[Tree]:
+    async def _run(self, work: Work, tree: int, rollouts: Rollouts) -> list[Tree]:
+        """Do a piece of work, and again if its worker is lost."""
+        deaths = 0
         async with self._room:
-            for _ in range(_TRIES):
-                member, job = min(self._members, key=lambda m: m.jobs), next(self._numbers)
-                member.jobs += 1
-                self._jobs[job] = (rollouts.usage, set())
+            # After a node's loss, each of its workers may be tried before that is known.
+            for _ in range(_DEATHS * (1 + len(self._members))):
+                member = min(self._members, key=lambda each: each.jobs)
+                job = _Job(next(self._numbers), tree, rollouts.usage)
                 try:
-                    await asyncio.shield(member.opening)
-                    lines, usage = await member.call("play", job, work, rollouts.settings)
-                except _LOST:
+                    return await self._try(job, member, work, rollouts)
+                except LOST:
                     self._replace(member)
-                except asyncio.CancelledError:
-                    member.actor.call.remote("cancel", job)
-                    raise
-                else:
-                    rollouts.usage.times += usage.times
-                    return [tree_format.loads(line) for line in lines]
-                finally:
-                    member.jobs -= 1
-                    _, calls = self._jobs.pop(job)
-                    for call in calls:
-                        call.cancel()
-        raise ForkgymError(
-            f"A task's worker has died {_TRIES} times. Its environment may crash it."
-        )
+                if job.has_begun:  # otherwise it cannot have killed the worker
+                    deaths += 1
+                if deaths == _DEATHS:
+                    raise ForkgymError(
+                        f"A task's worker has died {deaths} times. Its environment may crash it."
+                    )
+        raise ForkgymError("Ray's workers keep dying before they play an episode. See Ray's logs.")
 
-    def _start_worker(self) -> _Member:
-        nodes = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]  # type: ignore[no-untyped-call]
-        if not nodes:
-            raise UsageError("No node of the Ray cluster has a CPU for a worker.")
-        # Nodes are taken in turn. Left to itself, Ray places an actor that reserves nothing at
-        # random, even under a soft affinity.
-        node = NodeAffinitySchedulingStrategy(nodes[next(self._started) % len(nodes)], soft=False)
-        options = {"num_cpus": 0, "scheduling_strategy": node}
+    async def _try(self, job: _Job, member: Member, work: Work, rollouts: Rollouts) -> list[Tree]:
+        member.jobs += 1
+        self._jobs[job.number] = job
+        try:
+            job.held.enter_context(self._slots.expecting(job.number))
+            await member.opened()
+            home = await self._home(job) if self._servers else None
+            packed, usage = await member.call("play", job.number, work, rollouts.settings, home)
+        except asyncio.CancelledError:
+            member.send("cancel", job.number)
+            raise
+        finally:
+            member.jobs -= 1
+            del self._jobs[job.number]
+            for answering in job.answering.values():
+                answering.cancel()
+            await job.held.aclose()
+        job.count(usage.tokens)
+        rollouts.usage.oldest = min(rollouts.usage.oldest, usage.oldest)
+        rollouts.usage.times += usage.times
+        return transport.unpack(packed)
+
+    def _start_worker(self) -> Member:
+        tokens = None
+        if self._sampler:
+            access = self._servers.access() if self._servers else None
+            tokens = Tokens(self._sampler.max_context, access)
+        opening = (self._config, self._objects, tokens)
         calls = self._config.concurrency + 1000
-        member = _Member(ray.remote(Actor).options(**options, max_concurrency=calls).remote())
-        limit = self._sampler.max_context if self._sampler else None
-        opening = member.call("open", self._config, self._objects, bool(self._sampler), limit)
-        member.opening = asyncio.create_task(opening)
-        member.relaying = asyncio.create_task(self._relay(member))
-        return member
+        return Member(self._cluster, calls, opening, self._hear)
 
-    def _replace(self, member: _Member) -> None:
+    def _replace(self, member: Member) -> None:
         if member in self._members:
             log.warning("Warning: a worker has died. Its tasks are played again.")
-            self._stop_worker(member)
+            member.stop()
             self._members[self._members.index(member)] = self._start_worker()
 
-    def _stop_worker(self, member: _Member) -> None:
-        member.relaying.cancel()
-        ray.kill(member.actor)
+    async def _tell(self, state: ServersState) -> InUse:
+        """Send all workers the servers' state, and return what their requests are using.
 
-    async def _relay(self, member: _Member) -> None:
-        try:
-            while self._sampler:
-                for call in await member.call("fetch"):
-                    if call.job in self._jobs:
-                        _, calls = self._jobs[call.job]
-                        task = asyncio.create_task(self._answer(member, call))
-                        calls.add(task)
-                        task.add_done_callback(calls.discard)
-        except ray.exceptions.RayError:
-            ray.kill(member.actor)  # so its jobs fail and replace it, and do not wait for ever
+        One that is slow to answer is not waited for. It hears later, and at worst samples again.
+        """
 
-    async def _answer(self, member: _Member, call: Call) -> None:
-        assert self._sampler is not None
-        usage, _ = self._jobs[call.job]
-        affinity.set(call.tree)
-        answer: Any
+        async def tell(member: Member) -> InUse:
+            with contextlib.suppress(*LOST, TimeoutError):
+                in_use: InUse = await asyncio.wait_for(
+                    member.call("follow", state), _TELLING_SECONDS
+                )
+                return in_use
+            return set()
+
+        listening = [member for member in self._members if member.is_open]
+        return set().union(*await gather(map(tell, listening)))
+
+    def _hear(self, member: Member, questions: list[Question], tokens: dict[int, int]) -> None:
+        """Take in what a worker has sent."""
+        for number in tokens.keys() & self._jobs.keys():
+            self._jobs[number].count(tokens[number])
+        for question in questions:
+            if (job := self._jobs.get(question.job)) is None:
+                continue
+            job.has_begun = True
+            if question.topic != "withdraw":
+                answering = self._answer(member, job, question)
+                job.answering[question.number] = asyncio.create_task(answering)
+            elif withdrawn := job.answering.pop(question.number, None):
+                withdrawn.cancel()
+
+    async def _answer(self, member: Member, job: _Job, question: Question) -> None:
+        if question.topic == "slot":
+            async with self._slots.slot(member, job.number):
+                member.answer(question.number, question.number)
+                await asyncio.Future()  # until the question is withdrawn, or the job ends
         try:
-            own: dict[str, Any] = {"seed": call.seed, "stop_ids": call.stop_ids}
-            answer = await self._sampler.complete(call.ids, call.sampling, **own)
-            usage.add(len(answer.ids), answer.versions)
+            answer = await self._find_answer(job, question)
         except Exception as error:
             answer = error if isinstance(error, ForkgymError) else ForkgymError(describe(error))
-        member.actor.call.remote("answer", call.number, answer)
+        member.answer(question.number, answer)
+        job.answering.pop(question.number, None)
+
+    async def _find_answer(self, job: _Job, question: Question) -> Any:
+        if question.topic == "complete":
+            return await self._relay(job, *question.arguments)
+        assert self._servers is not None
+        if question.topic == "home":
+            return await self._home(job)
+        if question.topic == "has_failed":
+            has_failed = await self._servers.has_failed(*question.arguments)
+            return has_failed, self._servers.state()
+        return self._servers.state()
+
+    async def _home(self, job: _Job) -> tuple[str, ServersState]:
+        """Choose a job's server, to whose load it then counts until it ends."""
+        assert self._servers is not None
+        server = await job.held.enter_async_context(self._servers.replicas.visit(job.tree))
+        return server.client.url, self._servers.state()
+
+    async def _relay(
+        self, job: _Job, ids: Sequence[int], sampling: Sampling, seed: int, stop_ids: Sequence[int]
+    ) -> Completion:
+        assert self._sampler is not None
+        if self._servers and not self._has_relayed:
+            self._has_relayed = True
+            log.warning(
+                "Warning: a worker cannot reach a vLLM server, so its requests go through this "
+                "process, which is slower. Servers that forkgym starts serve only their own node."
+            )
+        affinity.set(job.tree)
+        return await self._sampler.complete(ids, sampling, seed=seed, stop_ids=stop_ids)
 
 
 @contextlib.asynccontextmanager
@@ -179,9 +247,6 @@ async def started_workers(
     config: RunConfig, objects: LiveObjects, taskset: TaskSet, policy: Policy
 ) -> AsyncIterator[Workers]:
     """Start the run's workers, connecting to Ray first if need be, and stop them at the end."""
-    is_own = not ray.is_initialized()
-    if is_own:
-        await uninterrupted(asyncio.to_thread(_connect, config.ray.address))
     # A worker is sent the growth rule with each job, and needs no other part.
     sent = replace(objects, eval_data=None, parts={})
     # A name that the user's script has registered means nothing in another process.
@@ -189,23 +254,12 @@ async def started_workers(
         sent.agent = taskset.source
     elif taskset.source:
         sent.env = taskset.source
-    workers = Workers(config, sent, policy)
-    try:
-        yield workers
-    finally:
-        await uninterrupted(workers.close())
-        if is_own:
-            ray.shutdown()
-
-
-def _connect(address: str | None) -> None:
-    """Join a cluster, or start one on the loopback address, which Ray guards with its own token."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    local: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    try:
-        ray.init(address or "local", logging_level=logging.WARNING, **({} if address else local))
-    except (ConnectionError, ValueError) as error:
-        raise UsageError(f"Cannot reach Ray at {address}: {error}") from None
+    async with joined(config.ray.address) as cluster:
+        workers = Workers(cluster, config, sent, policy)
+        try:
+            yield workers
+        finally:
+            await uninterrupted(workers.close())
 
 
 async def _grow(growth: Growth, task: Task, copies: int, rollouts: Rollouts) -> list[Tree]:
