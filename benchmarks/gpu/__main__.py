@@ -22,6 +22,7 @@ CHECKS = [
     Check("benchmarks.gpu.step", seconds=115),
     Check("benchmarks.gpu.memory", seconds=40),
     Check("benchmarks.gpu.ranks", seconds=600, cards=2),
+    Check("benchmarks.gpu.launch", seconds=1200, cards=2),
 ]
 MINUTES = sum(check.seconds for check in CHECKS if check.shares_the_limit) / 60
 

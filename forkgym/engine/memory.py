@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from forkgym.engine.model_runner import ModelRunner
 from forkgym.engine.network import Network
 
 MOST_PACK_TOKENS = 32768
@@ -92,7 +93,7 @@ def _best_on_a_cpu(token_bytes: int, longest: int) -> int:
     return max(usual, 2 * longest * token_bytes)  # more is taken only to keep sequences whole
 
 
-def key_value_bytes(network: Network) -> int:
+def key_value_bytes(network: ModelRunner) -> int:
     """Return the bytes that one token's keys and values take, over all layers."""
     layers = _layer_configs(network.config)
     mean_width = statistics.fmean(_attention_widths(layer)[1] for layer in layers)
@@ -112,9 +113,14 @@ def activation_bytes(network: Network, *, recompute: bool) -> int:
     return int(kept + one_layer)  # the backward pass's own buffers
 
 
+def attention_heads(config: Any) -> int:
+    """Return the number of a layer's query heads. It is 1 for a model without attention."""
+    return _largest(config, "num_attention_heads") or 1
+
+
 def _attention_widths(config: Any) -> tuple[int, int]:
     """Return the widths of a token's queries and of its keys, over all heads."""
-    heads = _largest(config, "num_attention_heads") or 1
+    heads = attention_heads(config)
     width = _largest(config, "head_dim") or config.hidden_size // heads
     return heads * width, (_largest(config, "num_key_value_heads") or heads) * width
 

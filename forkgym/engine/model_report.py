@@ -9,6 +9,7 @@ from transformers.quantizers.auto import get_hf_quantizer
 
 from forkgym.core.errors import UsageError
 from forkgym.core.model_folders import adapter_config, base_of, loading
+from forkgym.engine import memory
 from forkgym.engine.adapters import add_lora
 from forkgym.engine.architecture import (
     NO_FOREIGN_CODE,
@@ -38,6 +39,9 @@ class ModelReport:
     trained_parameters: int = 0
     adapted_layers: tuple[str, ...] = ()
     """The last part of the name of each kind of layer with an adapter. Empty for full weights."""
+    attention_heads: int = 0
+    key_value_bytes: int = 0
+    """What one token's keys and values take in 16 bits, if every layer keeps them."""
     max_context: int | None = None
     packs: bool | None = None
     """Whether shared prefixes can be computed once, or None if only the weights can tell. Training
@@ -86,6 +90,8 @@ def report_on(name: str, learning: Learning | None = None) -> ModelReport:
         parameters=parameters,
         trained_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad),
         adapted_layers=tuple(sorted({path.rpartition(".")[2] for path in adapted})),
+        attention_heads=memory.attention_heads(runner.config),
+        key_value_bytes=memory.key_value_bytes(runner),
         max_context=runner.max_context,
         packs=packs,
         packing_obstacle=obstacle,

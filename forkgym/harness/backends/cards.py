@@ -24,8 +24,6 @@ class Card:
     total: int
     free: int
     """Its memory in bytes. Both are 0 where the driver does not tell, as for a MIG instance."""
-    node: int = 0
-    """Which of the run's machines it is in."""
 
 
 def visible_cards() -> list[Card]:

@@ -67,7 +67,11 @@ class Launcher:
         self.url = f"http://{host}:{self._port}/{self._secret}/v1"
         remember_secrets({"base_url": self.url, "args": config.vllm.args})
         self._config, self._number, self._devices = config, number, devices
-        self._transfer = transfer_backend(config, devices) if host == _LOOPBACK else None
+        self._transfer = transfer_backend(config, devices)
+        # On a cluster, only the first server can be on the first rank's card, and only to sleep.
+        is_apart = host != _LOOPBACK and not (config.vllm.sleep and number == 0)
+        if self._transfer and is_apart:
+            self._transfer = "nccl"
         self._log = ServerLog(run, f"vllm-{number}")
         self._process: asyncio.subprocess.Process | None = None
         self._up_since = 0.0

@@ -5,12 +5,12 @@ import os
 import shlex
 import sys
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from forkgym.core.errors import ForkgymError, UsageError
-from forkgym.harness.cli.exiting import exit_promptly
+from forkgym.core.exiting import exit_promptly
 from forkgym.harness.cli.options import (
     Agent,
     Backend,
@@ -22,8 +22,10 @@ from forkgym.harness.cli.options import (
     Demonstrations,
     Env,
     EnvSet,
+    Gpus,
     MaxTurns,
     Model,
+    Nodes,
     Out,
     Seed,
     Set,
@@ -77,6 +79,8 @@ def train(
     concurrency: Concurrency = None,
     seed: Seed = None,
     out: Out = None,
+    gpus: Gpus = None,
+    nodes: Nodes = None,
     assignments: Set = None,
 ) -> None:
     """Train a model with reinforcement learning.
@@ -84,6 +88,9 @@ def train(
     It needs an environment and a model, from the config file or from flags, which override it.
     """
     settings = run_settings(locals())
+    if gpus or nodes:
+        _launch("train", config, settings, gpus, nodes)
+        return
     from forkgym.harness import api
 
     api.train(config, **settings)
@@ -113,6 +120,8 @@ def sft(
     concurrency: Concurrency = None,
     seed: Seed = None,
     out: Out = None,
+    gpus: Gpus = None,
+    nodes: Nodes = None,
     assignments: Set = None,
 ) -> None:
     """Train a model to imitate demonstrations.
@@ -121,9 +130,28 @@ def sft(
     override the config file.
     """
     settings = run_settings(locals())
+    if gpus or nodes:
+        _launch("sft", config, settings, gpus, nodes)
+        return
     from forkgym.harness import api
 
     api.sft(config, **settings)
+
+
+def _launch(
+    command: Literal["train", "sft"],
+    config: str | None,
+    settings: dict[str, Any],
+    gpus: int | None,
+    nodes: int | None,
+) -> None:
+    from forkgym.harness.launch.job import Job
+    from forkgym.harness.launch.run import train_on_gpus
+
+    if gpus is None:
+        raise UsageError("--nodes needs --gpus, the number of GPUs to use on each node.")
+    dry_run = bool(settings.pop("dry_run", False))
+    train_on_gpus(Job(command, config, settings, dry_run), gpus, nodes or 1)
 
 
 @app.command("eval")
@@ -163,6 +191,7 @@ def evaluate(
     concurrency: Concurrency = None,
     seed: Seed = None,
     out: Out = None,
+    gpus: Gpus = None,
     assignments: Set = None,
 ) -> None:
     """Evaluate a model, or a suite of models and environments.
@@ -173,6 +202,11 @@ def evaluate(
     settings = run_settings(locals())
     from forkgym.harness import api
 
+    if gpus:
+        from forkgym.harness.launch.job import Job
+        from forkgym.harness.launch.run import evaluation_settings
+
+        settings = evaluation_settings(Job("eval", config, settings), gpus)
     summary = api.evaluate(config, **settings)
     if not summary["complete"]:
         raise typer.Exit(1)

@@ -40,6 +40,14 @@ MaxTurns = Annotated[
 Concurrency = Annotated[int | None, option("N", "Episodes in progress at once.")]
 Seed = Annotated[int | None, option("N", "Seeds every random draw.")]
 Out = Annotated[str | None, option("DIR", "The run folder. The same one again resumes the run.")]
+Gpus = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Use this many GPUs, and choose the settings for them."),
+]
+Nodes = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Machines of a Ray cluster, with --gpus on each."),
+]
 Set = Annotated[
     list[str] | None, option("KEY=VALUE", "Any setting, as in learner.lr=1e-4.", "--set")
 ]
@@ -72,7 +80,8 @@ def env_settings(
 def run_settings(flags: dict[str, Any]) -> dict[str, Any]:
     from forkgym.harness.config.values import NONE, parse_assignments
 
-    given = {k: v for k, v in flags.items() if v is not None and k not in ("config", "assignments")}
+    no_settings = ("config", "assignments", "gpus", "nodes")
+    given = {k: v for k, v in flags.items() if v is not None and k not in no_settings}
     assigned = parse_assignments(flags["assignments"] or ())
     if refused := sorted(given.keys() & assigned.keys()):
         key = refused[0]

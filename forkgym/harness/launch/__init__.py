@@ -1,0 +1,1 @@
+"""`--gpus`: divide the cards between vLLM servers and learners, and run both."""

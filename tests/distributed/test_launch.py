@@ -1,0 +1,106 @@
+"""`--gpus` with the real torchrun. The cards are only listed, and the learners use the CPU."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from forkgym.envs import read_tasks
+from tests.distributed.test_vllm_servers import SIZES, VLLM
+from tests.support import kit, launching
+from tests.support.cards import list_cards
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(autouse=True)
+def _a_node(monkeypatch, tmp_path):
+    list_cards(monkeypatch, tmp_path, 80, 80, 80)
+    settings = {"env": f"{launching.__file__}:Mishaps", "model": kit.save_model("model", **SIZES)}
+    settings |= {"tasks_per_step": 2, "sampling": {"max_tokens": 8}, "max_context": 256}
+    settings |= {"algo": "grpo", "validation": {"tasks": 0}, "compute": {"device": "cpu"}}
+    Path("run.toml").write_text(tomli_w.dumps(settings))
+    yield
+    assert not launching.processes_in(Path.cwd())
+
+
+def train(*flags):
+    return kit.cli("train", "run.toml", *flags)
+
+
+def steps_of(run):
+    return [row["step"] for row in read_tasks(run / "metrics.jsonl")]
+
+
+@pytest.mark.long
+def test_a_lost_rank_is_followed_by_a_restart_in_the_same_folder():
+    Path("kill_a_rank").touch()
+    done = train("--gpus", 2, "--backend", "local", "--steps", 3)
+    assert done.returncode == 0, done.stderr
+    assert "2 learners on the CPU" in done.stdout and "Resuming after step 1" in done.stdout
+    assert "Rank 1 was ended by SIGKILL" in done.stderr and "Traceback" not in done.stderr
+    (run,) = Path("runs").iterdir()
+    assert steps_of(run) == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_sigterm_saves_and_the_run_resumes_on_other_cards():
+    Path("terminate_the_launcher").touch()
+    flags = ("--out", "run", "--set", "checkpoint_every=2")
+    done = train("--gpus", 2, "--backend", "local", "--steps", 1000, *flags)
+    assert done.returncode == 1 and done.stderr.endswith("Interrupted.\n"), done.stderr
+    saved = steps_of(Path("run"))[-1]
+    assert f"Step {saved} is saved" in done.stdout and "Traceback" not in done.stderr
+    done = train("--gpus", 1, "--steps", saved + 1, *flags)
+    assert f"Resuming after step {saved}" in done.stdout and not done.returncode, done.stderr
+
+
+@pytest.mark.slow
+def test_a_usage_error_of_all_ranks_is_shown_once_and_not_restarted():
+    Path("model/model.safetensors").unlink()
+    done = train("--gpus", 2, "--backend", "local")
+    assert done.returncode == 2
+    assert done.stderr.startswith("Error: Cannot load the model") and done.stderr.count("\n") == 1
+    assert not any(Path("runs").iterdir())
+
+
+@pytest.mark.slow
+def test_a_supervised_run_and_a_dry_run():
+    chat = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "Gone"}]
+    Path("chats.jsonl").write_text(json.dumps({"messages": chat}) + "\n")
+    done = kit.cli("sft", "run.toml", "--gpus", 2, "--demonstrations", "chats.jsonl")
+    assert "supervised run needs no servers" in done.stdout and not done.returncode, done.stderr
+    before = set(Path().rglob("*"))
+    done = train("--gpus", 2, "--backend", "local", "--dry-run")
+    assert "Nothing was saved" in done.stdout and not done.returncode, done.stderr
+    assert set(Path().rglob("*")) == before
+
+
+def test_too_few_cards_and_nodes_without_cards_are_usage_errors():
+    for flags, message in (
+        (("--gpus", 4), "has 3, by nvidia-smi"),
+        (("--nodes", 2), "needs --gpus"),
+    ):
+        done = train(*flags)
+        assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.vllm
+def test_real_servers_are_started_divided_and_then_shared(monkeypatch):
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    flags = ["--out", "run", "--set", f"vllm.python={VLLM['python']}"]
+    flags += ["--set", f"vllm.args={json.dumps(VLLM['args'])}"]
+    done = train("--gpus", 3, "--steps", 2, "--set", "vllm.devices=['2']", *flags)
+    assert not done.returncode, done.stderr
+    assert "2 learners" in done.stdout and "1 vLLM server on GPU 2" in done.stdout
+    done = train("--gpus", 1, "--steps", 3, *flags)
+    assert not done.returncode and "Resuming after step 2" in done.stdout, done.stderr
+    assert tomllib.loads(Path("run/config.toml").read_text())["vllm"]["sleep"]
+    rows = read_tasks("run/metrics.jsonl")
+    assert [row["errors"] for row in rows] == [0] * 3
+    assert max(row.get("logprob_gap_max", 0) for row in rows) < 1e-3
+    log = Path("run/logs/vllm-0.log").read_text()
+    assert "Starting vLLM server" in log and "fgkey" not in log and "POST /" not in log
