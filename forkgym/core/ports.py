@@ -7,10 +7,17 @@ page in a browser there. A server therefore answers only below a secret path.
 import secrets
 import sys
 
+_PREFIX = "fgkey_"
+
 
 def new_secret() -> str:
     """A secret for a server's path. Its prefix lets `secret_patterns` find it in a setting."""
-    return f"fgkey_{secrets.token_hex(16)}"
+    return f"{_PREFIX}{secrets.token_hex(16)}"
+
+
+def has_secret_path(url: str) -> bool:
+    """Whether an address is that of a server which forkgym has started."""
+    return f"/{_PREFIX}" in url
 
 
 def is_below_secret(path: str, secret: str) -> bool:

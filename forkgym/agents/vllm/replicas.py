@@ -13,6 +13,7 @@ from forkgym.agents.vllm.watchdog import Silent, Stalled
 from forkgym.agents.vllm.weight_sync import OutdatedWeightsError, ServerLostError
 from forkgym.core.concurrency import gather
 from forkgym.core.errors import ForkgymError, PolicyError, UsageError
+from forkgym.core.ports import has_secret_path
 from forkgym.core.sampling import Completion, Sampling, affinity
 
 log = logging.getLogger(__name__)
@@ -161,7 +162,7 @@ class Replicas:
         if not isinstance(error, Silent) and await member.is_up():
             if await member.has_its_weights():
                 return losses != member.serving.losses
-        elif len(self.members) == 1 and not self._restart:
+        elif len(self.members) == 1 and not self._is_restarted(member):
             return False
         if losses == member.serving.losses:  # no other request has found it out meanwhile
             log.warning("Warning: %s is lost. Its work moves on.", member.client.url)
@@ -169,6 +170,10 @@ class Replicas:
             welcome = self._welcome(member, has_stalled=isinstance(error, Stalled))
             self._lost[member] = asyncio.create_task(welcome)
         return True
+
+    def _is_restarted(self, member: VllmSampler) -> bool:
+        """Whether forkgym brings a server back: from here or, on a cluster, from its own node."""
+        return self._restart is not None or has_secret_path(member.client.url)
 
     async def _welcome(self, member: VllmSampler, has_stalled: bool) -> None:
         """Wait for a lost server to return, restarting it if possible, and load its weights."""

@@ -13,10 +13,11 @@ from forkgym.core.redaction import masked_error
 
 LOGS = "logs"
 """The folder for the logs, inside a run's folder."""
-_SHOWN_LINES = 15
+_SHOWN_LINES = 12
 _SHOWN_WIDTH = 400
 _SECONDS_TO_DRAIN = 2
 _EXCEPTION = re.compile(r"\b\w+(Error|Exception): ")
+_HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING) \d")
 
 
 class ServerLog:
@@ -74,7 +75,8 @@ class ServerLog:
                 if not line:
                     continue
                 self._last.append(line)
-                if self._first_exception is None and _EXCEPTION.search(line):
+                is_exception = _EXCEPTION.search(line) and not _HARMLESS.search(line)
+                if is_exception and self._first_exception is None:
                     self._first_exception = line
                 try:
                     file.write(line + "\n")

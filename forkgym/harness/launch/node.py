@@ -52,6 +52,7 @@ class Node:
         self._cards: list[Card] = []
         self._servers: list[Launcher] = []
         self._learners: asyncio.subprocess.Process | None = None
+        self._keeping: asyncio.Task[list[None]] | None = None
         self._is_interrupted = False
 
     async def describe(self) -> Machine:
@@ -85,8 +86,9 @@ class Node:
 
     async def keep_servers(self) -> list[Failure]:
         """Replace the servers that are lost. It returns only once one cannot be replaced."""
+        self._keeping = asyncio.create_task(gather(each.keep_running() for each in self._servers))
         try:
-            await gather(server.keep_running() for server in self._servers)
+            await self._keeping
         except ForkgymError as error:
             return [Failure("lost", str(error), time.time())]
         return []
@@ -127,6 +129,9 @@ class Node:
 
     async def close(self) -> None:
         """End this node's learners and servers, without saving."""
+        if self._keeping:  # or it would start the servers again
+            self._keeping.cancel()
+            await asyncio.gather(self._keeping, return_exceptions=True)
         await self._end_learners()
         await gather(server.close() for server in self._servers)
 

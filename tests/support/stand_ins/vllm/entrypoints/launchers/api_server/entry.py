@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 
 print("flags:", sys.argv[1:], "secret path:", os.environ["FORKGYM_VLLM_SECRET"], flush=True)
 if os.path.exists("broken"):
+    print("WARNING 01-01 00:00:00 A low limit can cause OSError: Too many open files")
     print("ValueError: the engine has no memory", *["a frame"] * 40, sep="\n", flush=True)
     sys.exit("RuntimeError: see the root cause above")
 
