@@ -85,9 +85,8 @@ class GpuSync:
                 await links.release(server)
 
         self._is_closed = True
-        servers = [server for link in self._links for server in link.servers]
         # NCCL may wait for all members to leave together.
-        await gather([self._unlink(servers), *map(release, servers)])
+        await gather([self._unlink(self._receivers), *map(release, self._receivers)])
 
     def stage(self, weights: Weights) -> None:
         """Do nothing, since `load` reads the model itself."""
