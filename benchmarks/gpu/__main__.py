@@ -23,6 +23,8 @@ CHECKS = [
     Check("benchmarks.gpu.memory", seconds=40),
     Check("benchmarks.gpu.ranks", seconds=600, cards=2),
     Check("benchmarks.gpu.launch", seconds=1200, cards=2),
+    Check("benchmarks.gpu.nccl", seconds=600, cards=2),
+    Check("benchmarks.gpu.ipc", seconds=400, is_extra=True),
 ]
 MINUTES = sum(check.seconds for check in CHECKS if check.shares_the_limit) / 60
 

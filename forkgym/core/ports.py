@@ -4,6 +4,7 @@ The loopback address is not enough, since every user of the machine can reach it
 page in a browser there. A server therefore answers only below a secret path.
 """
 
+import os
 import secrets
 import sys
 
@@ -31,3 +32,9 @@ def loopback_variables() -> dict[str, str]:
     if sys.platform != "linux":
         return {}
     return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def keep_to_loopback() -> None:
+    """Set those variables in this process, unless the user has chosen an interface."""
+    for name, value in loopback_variables().items():
+        os.environ.setdefault(name, value)

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from forkgym.core.errors import UsageError
-from forkgym.core.ports import loopback_variables
+from forkgym.core.ports import keep_to_loopback
 from forkgym.engine.lifelines import lifelines
 from forkgym.engine.rendezvous import is_one_host, job_store
 from forkgym.engine.settings import place
@@ -76,8 +76,7 @@ def _enter(device_type: str) -> Any:
 def _choose_interface() -> None:
     """Have the ranks listen where all ranks can reach them and, on one host, nobody else can."""
     if is_one_host():
-        for name, value in loopback_variables().items():
-            os.environ.setdefault(name, value)
+        keep_to_loopback()
         return
     # gloo listens at the address of the host's name, which Debian and Ubuntu map to 127.0.1.1. The
     # lifelines show an address that works. Ranks beside the first need to be told theirs.

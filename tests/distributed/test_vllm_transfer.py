@@ -4,17 +4,15 @@ Only NCCL and CUDA's shared memory are stood in for, by `tests/support/no_gpu`.
 """
 
 import asyncio
-import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 import forkgym
+from benchmarks.gpu import served
 from forkgym.agents import Weights
 from forkgym.core.errors import MismatchError
 from forkgym.envs import read_tasks
@@ -24,7 +22,11 @@ from forkgym.harness.backends.backend import Backend
 from forkgym.harness.backends.gpu_sync.links import NcclLink
 from tests.support import kit, no_gpu
 from tests.support.families import save_family
-from tests.support.full_weights import assert_sampled_from_the_learners_weights, imitate
+from tests.support.full_weights import (
+    assert_sampled_from_the_learners_weights,
+    imitate,
+    train_on_two_sharded_ranks,
+)
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 SIZES = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "initializer_range": 0.05}
@@ -48,7 +50,9 @@ def _as_on_a_gpu(monkeypatch, tmp_path):
 def settings(model, **more):
     usual = {"env": f"{kit.ENVS}:Letters", "model": model, "algo": "dr_grpo", "max_context": 256}
     usual |= {"steps": 3, "tasks_per_step": 2, "growth": {"episodes": 2}, "out": "run"}
-    usual |= {"learner": {"lr": 0.001, "lora_rank": 0}, "validation": {"tasks": 0}}
+    # The low limit makes the weights check strict, which also covers asynchronous steps.
+    learner = {"lr": 0.001, "lora_rank": 0, "max_logprob_gap": 1e-3}
+    usual |= {"learner": learner, "validation": {"tasks": 0}}
     usual |= {"compute": {"dtype": "float32"}, "sampling": {"max_tokens": 32}}
     return usual | more
 
@@ -93,14 +97,7 @@ def test_runs_sample_from_the_learners_weights_and_hand_the_server_back(way, mon
 
         # Two sharded ranks, beside a server that sleeps.
         given = settings(model, base_url=url, vllm=vllm | {"sleep": True}, out="sharded")
-        given["compute"]["parallel"] = "fsdp"
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        command += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-        command += [kit.ROOT / "tests/support/no_gpu/on_ranks.py", json.dumps(given)]
-        variables = os.environ | {"PYTHONPATH": str(kit.ROOT)}
-        done = subprocess.run(command, env=variables, capture_output=True, text=True)
-        assert not done.returncode, done.stderr[-6000:]
-        assert_sampled_from_the_learners_weights(read_tasks("sharded/metrics.jsonl"))
+        assert_sampled_from_the_learners_weights(train_on_two_sharded_ranks(given))
         assert not list(Path().glob("*.ipc"))
 
         monkeypatch.setattr(Weights, "tensors", without_one_norm)
@@ -126,6 +123,13 @@ def test_a_server_that_is_killed_in_mid_transfer_is_replaced(monkeypatch, caplog
     assert kills and "is back" in caplog.text
 
 
+def test_the_gpu_checks_run_against_the_cpu_server(monkeypatch):
+    monkeypatch.setenv(served.PYTHON_VARIABLE, started("ipc")["python"])
+    vllm = {"weight_sync": "ipc", "args": [*ARGS, *served.SERVER_ARGS]}
+    served.train("cpu", row := {}, vllm)
+    assert 0 < row["mean_gap"] < served.MEAN_GAP
+
+
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "qwen3_moe"])
 def test_the_trial_passes_where_vllm_and_transformers_hold_weights_differently(family, monkeypatch):
     """They have shared keys, a vision tower that the learner lacks, and stacked experts."""
@@ -134,5 +138,6 @@ def test_the_trial_passes_where_vllm_and_transformers_hold_weights_differently(f
     monkeypatch.setattr(sync_choice, "SyncChoice", lambda *a: chosen.append(a[2]) or choose(*a))
     model = save_family(Path("model").resolve(), family)
     more = {"steps": 2, "sampling": {"max_tokens": 8, "stop": []}, "compute": {"dtype": dtype}}
+    more["learner"] = {"lora_rank": 0}
     forkgym.train(**settings(model, vllm=started("nccl", "--dtype", dtype), **more), quiet=True)
     assert chosen == [f"Full weights go to vLLM in {dtype}, over NCCL."]

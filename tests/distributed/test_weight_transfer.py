@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import forkgym
+from benchmarks.gpu import nccl as nccl_check
 from forkgym import ForkgymError, UsageError
 from forkgym.core.errors import MismatchError
 from forkgym.engine.network import Network
@@ -17,8 +18,12 @@ from forkgym.engine.whole_weights import WholeWeights
 from forkgym.envs import read_tasks
 from forkgym.harness.backends.gpu_sync import links
 from forkgym.harness.backends.served_weights import ServedWeights
-from tests.support import no_gpu
-from tests.support.full_weights import assert_sampled_from_the_learners_weights, imitate
+from tests.support import kit, no_gpu
+from tests.support.full_weights import (
+    assert_sampled_from_the_learners_weights,
+    imitate,
+    train_on_two_sharded_ranks,
+)
 from tests.support.no_gpu.receiver import NoSuchRouteError, Receiver, serving
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="it needs a C compiler")
@@ -219,6 +224,24 @@ def test_a_sleeping_server_drops_its_weights_and_gets_them_before_its_cache(tiny
     turn = ["/wake_up?tags=weights", "/finish_weight_update", "/wake_up?tags=kv_cache"]
     assert shown[5:17] == ["/sleep?level=2", *turn] * 3
     assert_is_as_found(server)
+
+
+def test_sharded_ranks_share_their_cards_with_a_server_each(letters):
+    model = kit.save_model(Path("model").resolve(), tie_word_embeddings=True)
+    with serving(Receiver(model, "ipc")) as first, serving(Receiver(model, "nccl")) as second:
+        settings = letters | {"model": model, "algo": "dr_grpo", "growth": {"episodes": 2}}
+        settings |= {"steps": 3, "tasks_per_step": 2, "validation": {"tasks": 0}, "out": "run"}
+        settings |= {"base_url": first, "vllm": {"replicas": [second], "sleep": True}}
+        settings |= {"sampling": {"max_tokens": 2, "stop": ["."]}}
+        rows = train_on_two_sharded_ranks(settings | {"learner": {"lr": 0.01, "lora_rank": 0}})
+    assert_sampled_from_the_learners_weights(rows)
+
+
+@pytest.mark.slow
+def test_the_gpu_check_of_a_bare_broadcast_passes_on_the_stand_in(monkeypatch):
+    monkeypatch.syspath_prepend(kit.ROOT)  # `tests/support` has a `benchmarks` too
+    nccl_check.broadcast(no_gpu.CPU, no_gpu.CPU, 1000, row := {})
+    assert row["first_gb_per_second"] > 0
 
 
 def test_without_a_working_nccl_the_disk_is_taken_unless_nccl_was_asked_for(

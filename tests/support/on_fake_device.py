@@ -16,6 +16,7 @@ from forkgym.engine import weights
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Learning
+from forkgym.engine.shared_card import SharedCard
 from tests.support import fake_device, kit, toy
 
 DEVICE = f"{fake_device.NAME}:0"
@@ -54,6 +55,23 @@ def train_with_a_mistake_in_the_loss(settings):
 def train_with_a_mistake_in_the_engine(settings):
     with mock.patch.object(Network, "tensor", lambda _, ids: torch.tensor(ids, dtype=torch.long)):
         train(settings)
+
+
+def take_turns(is_shared):
+    """Make two steps of Adam. Return the weights, and where its moments were between the steps."""
+    learner = PackedLearner(Network(kit.model().to(DEVICE)), Learning(lora_rank=0, lr=0.1))
+    card, optimizer, places = SharedCard(learner, None), learner.optimizer, set()
+    for step in range(2):
+        for weight in learner.parameters.values():
+            weight.grad = weight.detach() + step
+        optimizer.step()
+        if is_shared:
+            card.leave()
+        places |= {str(each.device) for each in learner.moments().values() if each.dim()}
+        card.take()
+    return torch.cat(
+        [each.detach().flatten() for each in learner.parameters.values()]
+    ).tolist(), places
 
 
 def reads_in_an_update(recipe, pack_tokens) -> tuple[int, Counter[str]]:

@@ -15,7 +15,7 @@ from forkgym.core.concurrency import gather
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.llm_client.retries import retried
 from forkgym.core.loading import load_object, located
-from forkgym.core.ports import loopback_variables
+from forkgym.core.ports import keep_to_loopback
 from forkgym.engine.network import Network
 from forkgym.engine.settings import place
 from forkgym.harness.backends.backend import Backend
@@ -172,8 +172,7 @@ def _choose_interface(servers: Sequence[VllmSampler]) -> None:
     _, ranks = place()
     if all(_is_loopback(urlsplit(server.client.url).hostname) for server in servers):
         if ranks == 1:
-            for name, value in loopback_variables().items():
-                os.environ.setdefault(name, value)
+            keep_to_loopback()
     elif os.environ.get("NCCL_SOCKET_IFNAME") == "lo":
         raise UsageError(
             "NCCL is kept to this machine's loopback address. To let it reach the servers, set "

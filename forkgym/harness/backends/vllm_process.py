@@ -33,6 +33,8 @@ _STEADY_SECONDS = 900
 """A server that has run for this long has its earlier failures forgiven."""
 _WATCH_SECONDS = 2
 _GRACE_SECONDS = 10
+_SHARE_OF_A_SHARED_CARD = 0.6
+"""Of 80 GB, it leaves 32 for the learner's weights, their transfer and the weights check."""
 # A watchdog that runs the server, and kills it when the watchdog's stdin closes. That happens when
 # forkgym ends, even by a kill. The server would otherwise keep its GPU. Each request holds
 # an open file, and vLLM leaves its limit on those as it is where 65,535 is not allowed.
@@ -162,6 +164,8 @@ class Launcher:
             words += ["--max-model-len", str(config.max_context)]
         if config.vllm.sleep:
             words.append("--enable-sleep-mode")
+        if config.vllm.sleep and self._devices:  # `vllm.args` come later, and so override this
+            words += ["--gpu-memory-utilization", str(_SHARE_OF_A_SHARED_CARD)]
         if self._transfer:
             words += ["--weight-transfer-config", json.dumps({"backend": self._transfer})]
         # The last middleware is the outermost, so it also guards any that `vllm.args` adds.

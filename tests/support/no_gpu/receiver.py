@@ -93,7 +93,7 @@ class Receiver:
 
     def _join(self, info):
         library = nccl.load_library()
-        unique_id = nccl._UniqueId.from_buffer_copy(base64.b64decode(info["nccl_unique_id_b64"]))
+        unique_id = nccl.UniqueId.from_buffer_copy(base64.b64decode(info["nccl_unique_id_b64"]))
         self.groups.append(size := info["world_size"])
         self.members = [ctypes.c_void_p() for _ in range(self.workers)]
         for rank, member in enumerate(self.members, info["rank_offset"]):
@@ -102,7 +102,7 @@ class Receiver:
 
     def _on_all_workers(self, collective, tensor):
         assert self.members, "NCCL weight transfer not initialized."
-        address, kind, statuses = tensor.data_ptr(), nccl._DTYPES[tensor.dtype], []
+        address, kind, statuses = tensor.data_ptr(), nccl.DTYPES[tensor.dtype], []
 
         def work(member):
             statuses.append(collective(address, address, tensor.numel(), kind, 0, member, None))

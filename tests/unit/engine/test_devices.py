@@ -108,3 +108,10 @@ def test_the_sampler_reads_no_more_for_more_sequences(elsewhere, packing, sampli
     many = elsewhere(on_fake_device.reads_in_sampling, packing, sampling, 8)
     assert many.total() >= 4
     assert many == one
+
+
+def test_adams_moments_leave_a_shared_card_between_updates_and_change_nothing(elsewhere):
+    alone, places_alone = elsewhere(on_fake_device.take_turns, False)
+    shared, places_shared = elsewhere(on_fake_device.take_turns, True)
+    assert (places_alone, places_shared) == ({on_fake_device.DEVICE}, {"cpu"})
+    assert shared == alone

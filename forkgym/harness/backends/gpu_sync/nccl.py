@@ -19,7 +19,7 @@ from forkgym.core.errors import ForkgymError
 _SUM = 0
 _SENDER = 0
 _SECONDS_TO_ENQUEUE = 5
-_DTYPES = {
+DTYPES = {
     torch.int8: 0,
     torch.uint8: 1,
     torch.int32: 2,
@@ -35,7 +35,7 @@ class NcclError(ForkgymError):
     """NCCL is missing, or one of its calls failed."""
 
 
-class _UniqueId(ctypes.Structure):
+class UniqueId(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_ubyte * 128),)
 
 
@@ -50,8 +50,8 @@ def load_library() -> ctypes.CDLL:
     collective = [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p]
     library.ncclAllReduce.argtypes = collective
     library.ncclBroadcast.argtypes = collective
-    library.ncclGetUniqueId.argtypes = [POINTER(_UniqueId)]
-    library.ncclCommInitRank.argtypes = [POINTER(c_void_p), c_int, _UniqueId, c_int]
+    library.ncclGetUniqueId.argtypes = [POINTER(UniqueId)]
+    library.ncclCommInitRank.argtypes = [POINTER(c_void_p), c_int, UniqueId, c_int]
     library.ncclCommAbort.argtypes = [c_void_p]
     library.ncclGetErrorString.argtypes = [c_int]
     library.ncclGetErrorString.restype = ctypes.c_char_p
@@ -68,7 +68,7 @@ class Broadcaster:
     def __init__(self, device: torch.device) -> None:
         self._library = load_library()
         self._device = device
-        self._id = _UniqueId()
+        self._id = UniqueId()
         self._check(self._library.ncclGetUniqueId(ctypes.byref(self._id)))
         self._group: c_void_p | None = None
         self._is_aborted = False
@@ -118,7 +118,7 @@ class Broadcaster:
     def _enqueue(self, collective: "ctypes._NamedFuncPointer", tensor: Tensor, number: int) -> None:
         # NCCL reads raw memory, so it would notice neither of these mistakes.
         assert tensor.is_contiguous() and tensor.device == self._device
-        address, kind = tensor.data_ptr(), _DTYPES[tensor.dtype]
+        address, kind = tensor.data_ptr(), DTYPES[tensor.dtype]
         with self._in_library:
             if self._is_aborted:
                 raise NcclError("The NCCL group has been given up.")
