@@ -58,10 +58,17 @@ class WholeWeights:
         self.is_adapter = isinstance(model, peft.PeftModel)
         self._state: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self._end_trial: Callable[[], None] = lambda: None
+        self._repeats_ties = False
         if orders:
             orders.register("gather", self._gather)
             orders.register("begin_trial", self._begin_trial)
             orders.register("end_trial", lambda: self._end_trial())
+
+    def with_ties_repeated(self) -> "WholeWeights":
+        """Return a reader of the same weights that gives a tied one under each of its names."""
+        other = copy.copy(self)
+        other._repeats_ties = True
+        return other
 
     def specs(self, dtype: torch.dtype | None = None) -> list[Spec]:
         """Describe what `tensors` yields, in the same order. No other rank takes part."""
@@ -142,8 +149,10 @@ class WholeWeights:
         saved = {name: marks[id(each)] for name, each in self._state.items() if name not in ignored}
         conversions = getattr(self._model, "_weight_conversions", None) or []
         converters = [c.reverse_transform() for c in conversions if isinstance(c, WeightConverter)]
+        if not self._repeats_ties:
+            saved = remove_tied_weights_from_state_dict(saved, self._model)
         groups = defaultdict(list)
-        for name in remove_tied_weights_from_state_dict(saved, self._model):
+        for name in saved:
             target, _ = apply_converters(name, converters[::-1])
             groups[target].append(name)
         return [*groups.values()]
@@ -187,7 +196,7 @@ class WholeWeights:
         waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in self.tensors(dtype):
             file = split.tensor_to_filename[name]
-            waiting[file][name] = tensor.cpu()
+            waiting[file][name] = tensor.to("cpu", copy=self._repeats_ties)  # a file shares nothing
             if len(waiting[file]) == len(split.filename_to_tensors[file]):
                 save_file(waiting.pop(file), folder / file, metadata={"format": "pt"})
         assert not waiting, "some weights were planned and never came"

@@ -15,6 +15,7 @@ import forkgym
 from benchmarks.gpu import served
 from forkgym.agents import Weights
 from forkgym.core.errors import MismatchError
+from forkgym.core.sampling import Sampling
 from forkgym.envs import read_tasks
 from forkgym.harness import resolve
 from forkgym.harness.backends import sync_choice
@@ -74,9 +75,16 @@ def with_own_server(model, way, use):
     async def run():
         async with Backend(config) as backend:
             (server,) = (await backend.vllm()).members
-            before = await server.control("/weight_checker", {"action": "checksum"})
+
+            async def state():  # the checksums leave out a CPU's copy of a tied output layer
+                reply = await server.complete([1, 2], Sampling(max_tokens=4), seed=0, stop_ids=())
+                return reply.logprobs, await server.control(
+                    "/weight_checker", {"action": "checksum"}
+                )
+
+            before = await state()
             await asyncio.to_thread(use, server.client.url)
-            assert await server.control("/weight_checker", {"action": "checksum"}) == before
+            assert await state() == before
             await server.check_is_base()
 
     asyncio.run(run())
@@ -94,6 +102,9 @@ def test_runs_sample_from_the_learners_weights_and_hand_the_server_back(way, mon
         vllm = {"weight_sync": way}
         ahead = train(model, base_url=url, vllm=vllm, staleness=1, out="ahead")
         assert_sampled_from_the_learners_weights(ahead)
+
+        on_disk = train(model, base_url=url, vllm={"weight_sync": "disk"}, out="disk")
+        assert_sampled_from_the_learners_weights(on_disk)
 
         # Two sharded ranks, beside a server that sleeps.
         given = settings(model, base_url=url, vllm=vllm | {"sleep": True}, out="sharded")

@@ -42,6 +42,7 @@ class Replicas:
         self._changing = asyncio.Lock()
         self._is_asleep = False
         self._sleeps_without_weights = False
+        self._has_slept = False
 
     @property
     def live(self) -> list[VllmSampler]:
@@ -87,7 +88,7 @@ class Replicas:
         Weights that are dropped need no copy in the computer's memory, but must be loaded again.
         """
         async with self._changing:
-            self._is_asleep = True
+            self._is_asleep = self._has_slept = True
             self._sleeps_without_weights |= drop_weights
             level = 2 if drop_weights else 1
             await self._each(lambda member: member.control(f"/sleep?level={level}"))
@@ -197,7 +198,11 @@ class Replicas:
     async def _readmit(self, member: VllmSampler) -> bool:
         """Load a server that has returned. False means that there are no weights for it yet."""
         async with self._changing:
+            if self._is_asleep:  # the learner has the cards
+                return False
             await member.check_model()
+            if self._has_slept:  # it may have been lost in its sleep
+                await member.control("/wake_up")
             try:
                 if self._load:
                     await self._load(member)

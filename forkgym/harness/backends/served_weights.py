@@ -1,6 +1,7 @@
 """Send the learner's weights to vLLM, and confirm that it samples from them."""
 
 import contextlib
+import logging
 import math
 import shutil
 from collections import deque
@@ -10,8 +11,11 @@ from forkgym.agents.vllm.replicas import Act, Replicas
 from forkgym.agents.vllm.sampler import VllmSampler
 from forkgym.agents.vllm.weight_sync import Weights, WeightSource
 from forkgym.core.errors import ForkgymError
+from forkgym.core.model_folders import base_of
 from forkgym.engine.network import Network
+from forkgym.engine.settings import Compute
 from forkgym.engine.shared_card import SharedCard
+from forkgym.engine.weights import load_model
 from forkgym.engine.whole_weights import WholeWeights
 from forkgym.harness.backends import trial_weights
 from forkgym.harness.backends.backend import Backend
@@ -19,6 +23,8 @@ from forkgym.harness.backends.gpu_sync.sync import GpuSync
 from forkgym.harness.backends.server_probes import ServerProbes
 from forkgym.harness.backends.sync_choice import SyncChoice
 from forkgym.harness.config.schema import TrainConfig
+
+log = logging.getLogger(__name__)
 
 _PROMPT_TOKENS = 512
 """A probe goes on from the end of its prompt. More tokens would cost time, and prove no more."""
@@ -41,12 +47,16 @@ class ServedWeights:
         """`card` is given if the servers sleep. `folder` is for weights that go through a disk."""
         self.choice = choice
         self._backend, self._sampler, self._network = backend, sampler, network
-        self._whole, self._config, self._card, self._folder = whole, config, card, folder
+        self._config, self._card, self._folder = config, card, folder
+        # On a CPU, vLLM keeps a copy of a tied output layer, and renews it only under its own name.
+        self._whole = whole.with_ties_repeated() if choice.has_cpu_server else whole
         # A request in flight may make the server read an older adapter again.
         versions_in_use = 1 + config.staleness if whole.is_adapter else 1
         self._kept: deque[Path] = deque(maxlen=versions_in_use)
         self._published: int | None = None
         backend.callback(shutil.rmtree, folder, ignore_errors=True)
+        if not config.vllm.start and choice.has_cpu_server and _is_tied(network):
+            backend.push_async_callback(self._restore_output_layers)
         if card and not config.vllm.start:
             backend.push_async_callback(self._leave_card_for_good, card)
 
@@ -87,6 +97,24 @@ class ServedWeights:
         """Make room for the user's own servers, which are woken at the end of the run."""
         with contextlib.suppress(ForkgymError, RuntimeError):  # a rank has failed, as the run says
             await self._backend.run(card.leave)
+
+    async def _restore_output_layers(self) -> None:
+        """Give the user's CPU servers their tied output layer back, which their own files lack."""
+        folder = self._folder / "base"
+
+        def save_base() -> None:
+            model = load_model(base_of(self._config.model), Compute(device="cpu", dtype="float32"))
+            WholeWeights(model).with_ties_repeated().save(folder)
+
+        if changed := [server for server in self._sampler.live if server.serving.label]:
+            await self._backend.run(save_base)
+        for server in changed:
+            try:
+                await server.use_weights(folder, 0)
+            except ForkgymError as error:
+                log.warning(
+                    "Warning: restart %s, to reset its weights. %s", server.client.url, error
+                )
 
     async def _send_trial_adapter(self, prompt: list[int]) -> None:
         """Send an exaggerated adapter, to expose at once a server that ignores adapters.
@@ -133,3 +161,8 @@ class ServedWeights:
     def _probes(self, prompt: list[int], max_gap: float) -> ServerProbes:
         limit = self._sampler.max_context
         return ServerProbes(self._backend, self._network, self._config, prompt, max_gap, limit)
+
+
+def _is_tied(network: Network) -> bool:
+    configs = (network.model.config, network.config)  # a multimodal model may say so in either
+    return any(getattr(config, "tie_word_embeddings", False) for config in configs)

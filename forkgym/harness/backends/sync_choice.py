@@ -38,6 +38,7 @@ class SyncChoice:
     """What full weights are cast to. An adapter is small, and is sent as it is."""
     line: str | None = None
     """What to tell the user. There is nothing to say about an adapter."""
+    has_cpu_server: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class _ServerInfo:
     backend: str | None = None
     """That of its `--weight-transfer-config`."""
     workers: int = 1
+    is_on_cpu: bool = False
 
 
 def own_weight_sync(config: TrainConfig) -> WeightSync | None:
@@ -86,21 +88,30 @@ async def choose_sync(
     infos = dict(zip(servers, await gather(map(_info_of, servers)), strict=True))
     dtypes = {info.dtype for info in infos.values()}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-    start = f"Full weights go to vLLM in {str(dtype).removeprefix('torch.')}"
-    asked = config.vllm.weight_sync
     if own:
-        return SyncChoice(own, dtype, f"{start}, by {type(own).__name__}.")
+        sync, how = own, f"by {type(own).__name__}."
+    else:
+        sync, how = await _built_in(backend, config, infos, network)
+    line = f"Full weights go to vLLM in {str(dtype).removeprefix('torch.')}, {how}"
+    return SyncChoice(sync, dtype, line, any(info.is_on_cpu for info in infos.values()))
+
+
+async def _built_in(
+    backend: Backend, config: TrainConfig, infos: dict[VllmSampler, _ServerInfo], network: Network
+) -> tuple[WeightSync, str]:
+    """The best of forkgym's own ways, and the words for it."""
+    asked = config.vllm.weight_sync
     if asked == "disk":
-        return SyncChoice(DiskSync(), dtype, f"{start}, through the disk.")
+        return DiskSync(), "through the disk."
     try:
         sync = await _connected(backend, config, infos, network)
     except ForkgymError as error:
         if asked:
             raise UsageError(f"vllm.weight_sync={asked} does not work here. {error}") from None
-        return SyncChoice(DiskSync(), dtype, f"{start}, through the disk. {error}")
+        return DiskSync(), f"through the disk. {error}"
     used = {info.backend for info in infos.values()}
     ways = " and ".join(way for name, way in _WAYS.items() if name in used)
-    return SyncChoice(sync, dtype, f"{start}, over {ways}.")
+    return sync, f"over {ways}."
 
 
 async def _info_of(server: VllmSampler) -> _ServerInfo:
@@ -114,6 +125,7 @@ async def _info_of(server: VllmSampler) -> _ServerInfo:
             dtype=_16_BITS.get(settings["model_config"]["dtype"], torch.float32),
             backend=(settings.get("weight_transfer_config") or {}).get("backend"),
             workers=int((await client.page(f"{root}/get_world_size"))["world_size"]),
+            is_on_cpu=settings["device_config"]["device"] == "cpu",
         )
     except (ForkgymError, LookupError, TypeError):
         return _ServerInfo()

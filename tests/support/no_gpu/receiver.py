@@ -54,6 +54,7 @@ class Receiver:
     def page(self, route):
         transfer = self.backend and {"backend": self.backend}
         config = {"model_config": {"dtype": f"torch.{self.dtype}"}}
+        config["device_config"] = {"device": "cuda"}
         return {
             "/health": {},
             "/v1/models": {"data": [{"id": "m", "root": self.base, "max_model_len": 2048}]},

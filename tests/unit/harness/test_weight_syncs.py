@@ -102,6 +102,14 @@ def test_the_trial_changes_the_bytes_of_every_weight_and_leaves_the_model_alone(
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_tied_output_layer_can_be_saved_under_its_own_name_too(tmp_path):
+    whole = WholeWeights(kit.model(tie_word_embeddings=True))
+    whole.with_ties_repeated().save(tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    assert torch.equal(saved.pop("lm_head.weight"), saved["model.embed_tokens.weight"])
+    assert saved.keys() == {spec.name for spec in whole.specs()}
+
+
 @pytest.mark.parametrize(
     ("kept", "is_a_fault"),
     [
