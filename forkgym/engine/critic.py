@@ -14,8 +14,10 @@ from forkgym.engine.arrays import upload
 from forkgym.engine.attention import Plan
 from forkgym.engine.descent import Descent
 from forkgym.engine.network import Network
+from forkgym.engine.orders import Orders
 from forkgym.engine.packing import Pack, numbered
 from forkgym.engine.settings import Learning
+from forkgym.engine.team import Team
 from forkgym.engine.traversal import Traversal
 from forkgym.engine.trie import RunTrie, Trie
 from forkgym.engine.work import LocalWork
@@ -27,7 +29,15 @@ class ValueLearner(Descent):
     """A value function, trained as an adapter and linear heads on the last layer's states."""
 
     def __init__(
-        self, network: Network, settings: Learning, heads: int, *, slow_copy: bool, seed: int
+        self,
+        network: Network,
+        settings: Learning,
+        heads: int,
+        *,
+        slow_copy: bool,
+        seed: int,
+        team: Team | None = None,
+        orders: Orders | None = None,
     ) -> None:
         width = network.model.get_output_embeddings().weight.shape[1]
         # A single head starts at 0, so that advantages start as returns. Several heads start at
@@ -35,7 +45,9 @@ class ValueLearner(Descent):
         noise = torch.randn(heads, width, generator=torch.Generator().manual_seed(seed))
         self._weight = nn.Parameter((noise * (heads > 1) * 0.02 / width**0.5).to(network.device))
         self._bias = nn.Parameter(torch.zeros(heads, device=network.device))
-        super().__init__(network, settings, {"head.weight": self._weight, "head.bias": self._bias})
+        head = {"head.weight": self._weight, "head.bias": self._bias}
+        super().__init__(network, settings, head, team, orders, name="critic")
+        self.register("follow", self._follow)
         self.slow = self._copies() if slow_copy else []
 
     def values(self, turns: Sequence[Turn], slow: bool = False) -> Values:
@@ -61,9 +73,12 @@ class ValueLearner(Descent):
         finally:
             self.optimizer.zero_grad()
         if follow:
-            for slow, parameter in zip(self.slow, self.parameters.values(), strict=True):
-                slow.lerp_(parameter.detach(), follow)
+            self.on_all_ranks("follow", follow)
         return metrics
+
+    def _follow(self, share: float) -> None:
+        for slow, parameter in zip(self.slow, self.parameters.values(), strict=True):
+            slow.lerp_(parameter.detach(), share)
 
     def _need_slow_copy(self, option: str) -> None:
         if not self.slow:

@@ -61,8 +61,8 @@ class Descent:
                 name, orders, self.team, parameters, self._local_work, self._packer.retrying
             )
         self._handlers: dict[str, Callable[..., Any]] = {}
-        self._register("choose_budget", self._packer.choose_budget)
-        self._register("step", self._step_here)
+        self.register("choose_budget", self._packer.choose_budget)
+        self.register("step", self._step_here)
 
     @property
     def pack_tokens(self) -> int:
@@ -86,13 +86,13 @@ class Descent:
             state["state"].setdefault(numbers[name], {})[key] = value
         self.optimizer.load_state_dict(state)
 
-    def _register(self, order: str, handler: Callable[..., Any]) -> None:
-        """Name a method that `_on_all_ranks` can call."""
+    def register(self, order: str, handler: Callable[..., Any]) -> None:
+        """Name a method that `on_all_ranks` can call."""
         self._handlers[order] = handler
         if self._orders:
             self._orders.register(f"{self._name}.{order}", handler)
 
-    def _on_all_ranks(self, order: str, *arguments: Any) -> Any:
+    def on_all_ranks(self, order: str, *arguments: Any) -> Any:
         """Call a registered method here and on any other ranks, and return this rank's result."""
         if self._orders:
             return self._orders.give(f"{self._name}.{order}", *arguments)
@@ -106,7 +106,7 @@ class Descent:
     def _work(self, trie: Trie, reading: Any) -> Work:
         """Cut a batch into packs, here or on all ranks. `reading` is for `_local_work`."""
         shared = self._shares_prefixes
-        self._on_all_ranks("choose_budget", trie.longest, shared)
+        self.on_all_ranks("choose_budget", trie.longest, shared)
         if not self._ranks:
             return self._local_work(trie, reading)
         ranks = self.team.size
@@ -129,7 +129,7 @@ class Descent:
 
         A gradient of zero changes neither the weights nor their version.
         """
-        norm: float = self._on_all_ranks("step")
+        norm: float = self.on_all_ranks("step")
         if not math.isfinite(norm):
             raise ForkgymError("The gradient is not finite, so the update was not applied.")
         return norm

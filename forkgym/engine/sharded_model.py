@@ -1,7 +1,7 @@
 """A model under FSDP, of which no rank ever holds more than its slices and a layer or two.
 
 The learner's passes are FSDP's own. Whatever the first rank computes alone (sampling, the weights
-check, a critic) runs on a copy without weights, which borrows each layer's from all ranks in turn.
+check, a judge) runs on a copy without weights, which borrows each layer's from all ranks in turn.
 The other ranks then only send their slices, when an order tells them to. So they never wait inside
 NCCL, and an error in such a pass leaves them in step.
 """
@@ -64,8 +64,12 @@ class ShardedModel:
         model.state_dict = self.weights.state_dict
         return _Borrower(model, self.network)
 
-    def lend_to(self, model: Any) -> None:
-        """Have a copy of `skeleton` borrow the learner's weights for all that the two share."""
+    def lend_to(self, model: Any, *, on_all_ranks: bool = False) -> None:
+        """Have a copy of `skeleton` borrow the learner's weights for all that the two share.
+
+        The first rank runs that copy alone, unless `on_all_ranks` says that all run theirs in step.
+        """
+        gather = self.weights.gather_in_step if on_all_ranks else self.weights.gather
         names: dict[Tensor, str] = {}
         for weight in model.parameters():
             if name := self._names.get(weight.data_ptr()):
@@ -73,7 +77,7 @@ class ShardedModel:
                 weight.data = blank_like(weight)
 
         def fetch(stand_ins: Sequence[Tensor]) -> list[Tensor]:
-            return [*self.weights.gather([names[each] for each in stand_ins]).values()]
+            return [*gather([names[each] for each in stand_ins]).values()]
 
         borrow(model, names, fetch)
 

@@ -106,6 +106,20 @@ class Replicated(_Ranks):
             transfer.wait()
 
 
+class Borrowing(Replicated):
+    """Every rank has all the trained weights, and fetches the frozen ones from a sharded model."""
+
+    is_sharded = True
+
+    def __init__(self, model: Any, lender: Team) -> None:
+        super().__init__(model)
+        self._lender, self.gathered_bytes = lender, lender.gathered_bytes
+
+    def in_step(self, passes: Sequence[Pass]) -> Sequence[Pass]:
+        """Add idle passes, as the ranks of the sharded model do."""
+        return self._lender.in_step(passes)
+
+
 class Sharded(_Ranks):
     """FSDP2: every rank has a slice of each weight, so all must make equally many passes."""
 

@@ -60,7 +60,7 @@ class WholeWeights:
         self._end_trial: Callable[[], None] = lambda: None
         self._repeats_ties = False
         if orders:
-            orders.register("gather", self._gather)
+            orders.register("gather", self.gather_in_step)
             orders.register("begin_trial", self._begin_trial)
             orders.register("end_trial", lambda: self._end_trial())
 
@@ -104,7 +104,7 @@ class WholeWeights:
         if self._orders and any(isinstance(self._state[name], DTensor) for name in names):
             found: dict[str, Tensor] = self._orders.give("gather", names, dtype)
             return found
-        return self._gather(names, dtype)
+        return self.gather_in_step(names, dtype)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return all weights at once in host memory, by the names that the model has for them."""
@@ -121,7 +121,10 @@ class WholeWeights:
         self._end_trial = exaggerate_adapter(self._model)
 
     @torch.no_grad()
-    def _gather(self, names: Sequence[str], dtype: torch.dtype | None) -> dict[str, Tensor]:
+    def gather_in_step(
+        self, names: Sequence[str], dtype: torch.dtype | None = None
+    ) -> dict[str, Tensor]:
+        """Like `gather`, but every rank calls it at the same time, and gets the weights."""
         found, counts = {}, {}
         for name in names:
             tensor = self._state[name]

@@ -9,7 +9,7 @@ from forkgym.engine.packing import Pass
 from forkgym.engine.team import aligned
 from tests.support import gradient_on_ranks as long
 from tests.support import kit
-from tests.support.ranks import CASES, assert_same, launch, torchrun
+from tests.support.ranks import CASES, LORA, assert_same, launch, torchrun
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +39,29 @@ def test_two_ranks_give_the_update_of_one_and_a_checkpoint_resumes_on_any_number
     assert_same(runs / "still", runs / "moving")
     shards = Path(runs, "fsdp-coupled/checkpoints/last").glob("optimizer*")
     assert sorted(path.stem for path in shards) == ["optimizer-0-of-2", "optimizer-1-of-2"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_critics_learn_and_resume_on_all_ranks(babbler, tmp_path):
+    few = {"warmup_steps": 0, "critic_steps": 2, "critic_batch": 8, "actor_batch": 6}
+    cases = {
+        "archer-critic": {"credit": few, "tasks_per_step": 8},  # it has a target network
+        "sweet_rl": {"credit": {"warmup_steps": 0}, "tasks_per_step": 6},
+    }
+    for ranks, kinds in ((1, ["ddp"]), (2, ["ddp", "fsdp"])):
+        plan = [
+            case
+            | {"algo": algo, "learner": LORA, "steps": steps, "out": f"{ranks}-{kind}-{algo}"}
+            | {"compute": {"parallel": kind}}
+            for algo, case in cases.items()
+            for kind in kinds
+            for steps in (1, 2)
+        ]
+        launch(tmp_path, babbler, ranks, plan)
+    for algo in cases:
+        for kind in ("ddp", "fsdp"):
+            assert_same(tmp_path / f"1-ddp-{algo}", tmp_path / f"2-{kind}-{algo}")
 
 
 def test_three_ranks_give_the_plain_gradient_and_each_is_sent_only_its_share():

@@ -57,7 +57,7 @@ def assert_same(first, second):
     rows = [read_tasks(run / "metrics.jsonl") for run in (first, second)]
     assert any(row.get("grad_norm") for row in rows[0])
     for one, other in zip(*rows, strict=True):
-        for key in ("mean_reward", "trained_tokens", "loss", "grad_norm"):
+        for key in ("mean_reward", "trained_tokens", "loss", "grad_norm", "critic_grad_norm"):
             assert (other.get(key) or 0) == pytest.approx(one.get(key) or 0, rel=1e-3, abs=1e-5), (
                 key
             )

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from forkgym.agents.rendering.renderer import Renderer, load_tokenizer
 from forkgym.agents.rendering.vocabulary import ModelVocabulary
 from forkgym.agents.token_policy import TokenPolicy
-from forkgym.core.critics import CriticSpec
 from forkgym.core.errors import UsageError
-from forkgym.core.task import derive_seed
 from forkgym.core.tree import Tree
 from forkgym.engine import process_group, team, weights
-from forkgym.engine.critic import ValueLearner
 from forkgym.engine.descent import Descent
 from forkgym.engine.devices import device_of
 from forkgym.engine.learner import PackedLearner
@@ -29,6 +27,7 @@ from forkgym.harness.backends.served_weights import ServedWeights
 from forkgym.harness.backends.sync_choice import choose_sync, own_weight_sync
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.runs import checkpoints
+from forkgym.harness.training import critic_model
 from forkgym.harness.training.algorithm import Algorithm
 from forkgym.harness.training.embedding_table import EmbeddingTable
 
@@ -77,7 +76,12 @@ class TrainedModel:
         )
         critic = None
         if spec := algorithm.credit_contract.critic:
-            critic = await backend.run(_critic, network, sharded, config, spec)
+            make = partial(critic_model.make_critic, network, sharded, config, spec)
+            if orders and critic_model.spans_ranks(spec, sharded):
+                orders.register("make_critic", partial(make, orders))
+                critic = await backend.run(orders.give, "make_critic")
+            else:
+                critic = await backend.run(make, None)
         sampler = remote or await backend.local(network, renderer)
         sampler.max_context = limit
         served_weights = None
@@ -133,17 +137,21 @@ class TrainedModel:
         else:
             await self.backend.run(weights.restore_learner, self.learner, folder, version)
         if self.critic:
-            await self.backend.run(weights.restore_critic, self.critic, folder)
+            await self.backend.run(critic_model.restore, self.critic, folder)
 
 
 async def follow(config: TrainConfig, algorithm: Algorithm) -> None:
     """Run a rank other than the first: load a learner, and carry out the first rank's orders."""
     async with Backend(config) as backend:
         renderer = await backend.renderer()
-        learner, whole, _, orders, _ = await _load(backend, config, algorithm, renderer)
+        learner, whole, _, orders, sharded = await _load(backend, config, algorithm, renderer)
         assert orders is not None
         SharedCard(learner, orders)
         RankWeights(learner, whole, orders)
+        spec = algorithm.credit_contract.critic
+        if spec and critic_model.spans_ranks(spec, sharded):
+            arguments = (learner.network, sharded, config, spec, orders)
+            orders.register("make_critic", partial(critic_model.make_critic, *arguments))
         await backend.run(orders.follow)
 
 
@@ -192,27 +200,6 @@ async def _load(
         orders=orders,
     )
     return _Loaded(learner, whole, teacher, orders, sharded)
-
-
-def _critic(
-    policy: Network, sharded: ShardedModel | None, config: TrainConfig, spec: CriticSpec
-) -> Descent:
-    seed = derive_seed(config.seed, "critic")
-    original = sharded.skeleton if sharded else policy.model
-    model = weights.twin(original, seed, frozen_attention=spec.frozen_attention)
-    if sharded:
-        sharded.lend_to(model)
-    if not any(weight.requires_grad for weight in model.parameters()) and not spec.heads:
-        raise UsageError("With its attention frozen, the judge has no weights to train.")
-    attention = "flex" if policy.flex else "blocks"
-    network = Network(model, packing=policy.packs, attention=attention, dtype=policy.dtype)
-    network.recomputes = sharded is not None  # a model that borrows its weights always does
-    # Looked up at each call, since the sampler sets it only later.
-    network.free_sampler_memory = lambda: policy.free_sampler_memory()
-    settings = config.learner.model_copy(update={"lr": spec.lr, "lr_schedule": ()})
-    if spec.heads:
-        return ValueLearner(network, settings, spec.heads, slow_copy=spec.slow_copy, seed=seed)
-    return PackedLearner(network, settings, reference=True)
 
 
 def _teacher(config: TrainConfig, renderer: Renderer, sharded: ShardedModel | None) -> Network:
