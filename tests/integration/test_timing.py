@@ -1,6 +1,7 @@
 """Delays that are put into each part of a run show up there. Only lower bounds are asserted."""
 
 import asyncio
+import itertools
 import json
 import time
 from pathlib import Path
@@ -10,16 +11,18 @@ import pytest
 
 import forkgym
 from forkgym import Message, Task
-from forkgym.algos import Clipped, Flat, Graph
+from forkgym.algos import Clipped, Flat, Graph, Passes
 from forkgym.core import Turn
 from forkgym.envs import read_tasks
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.rollout.rollouts import Rollouts
 from forkgym.harness.runs import atomic, checkpoints
+from forkgym.harness.training import step_files
 from forkgym.harness.training.model import TrainedModel
 from tests.integration.test_server_faults import FakeVllm
 from tests.integration.test_server_faults import train as train_with_server
 from tests.support import captured
+from tests.support.serving import eventually
 from tests.support.toy import one_step
 
 DELAY = 0.2
@@ -105,6 +108,10 @@ def test_an_evaluation_keeps_no_times():
     assert times_of(Plain) == []
 
 
+def lines_of(path):
+    return Path(path).read_text().count("\n") if Path(path).exists() else 0
+
+
 def delayed(function):
     def slower(*arguments):
         time.sleep(DELAY)
@@ -159,10 +166,7 @@ def test_servers_sample_while_a_step_is_saved_and_the_checkpoint_agrees(tiny, le
         return any(body.get("stop") and body["model"].endswith("v1") for body in server.bodies)
 
     def save_once_sampling(run, state, *others):
-        deadline = time.monotonic() + 60
-        while state.step == 1 and not sampled_by_first_update():
-            assert time.monotonic() < deadline, "the next batch waited for the checkpoint"
-            time.sleep(0.01)
+        assert eventually(sampled_by_first_update)
         rows = read_tasks(run / "metrics.jsonl")
         states.append((state.step, state.started, len(rows), len([*forkgym.read_trees(run)])))
         assert state.sizes["trees.jsonl"] == atomic.size(run / "trees.jsonl")
@@ -172,6 +176,32 @@ def test_servers_sample_while_a_step_is_saved_and_the_checkpoint_agrees(tiny, le
     monkeypatch.setattr(checkpoints, "save", save_once_sampling)
     train_with_server(server, letters)
     assert states[:2] == [(1, 1, 1, 2), (2, 2, 2, 4)]
+
+
+def test_an_asynchronous_run_writes_trees_during_the_update_and_resumes_past_a_failed_one(
+    toy, monkeypatch
+):
+    update, updates = Passes.__call__, itertools.count(1)
+
+    def update_once_written(*arguments):
+        number = next(updates)
+        if number <= 2:
+            assert eventually(lambda: lines_of("run/trees.jsonl") == 2 * number)
+        if number == 2:
+            raise RuntimeError("The update failed.")
+        return update(*arguments)
+
+    monkeypatch.setattr(step_files, "_FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(Passes, "__call__", update_once_written)
+    settings = {"algo": "graph", "growth": {"episodes": 2}, "staleness": 1, "checkpoint_every": 1}
+    with pytest.raises(RuntimeError, match="The update failed"):
+        one_step(toy, "run", steps=2, **settings)
+    assert checkpoints.steps(Path("run")) == [1]
+
+    trees, rows = one_step(toy, "run", steps=2, **settings)
+    assert [tree.meta["step"] for tree in trees] == [1, 1, 2, 2]
+    assert all(tree.roots[0].advantages for tree in trees)
+    assert [row["step"] for row in rows] == [1, 2]
 
 
 def test_a_step_whose_trees_cannot_be_written_gets_no_checkpoint(tiny, letters, monkeypatch):

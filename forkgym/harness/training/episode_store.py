@@ -34,8 +34,16 @@ class EpisodeStore:
 
     def add(self, trees: Sequence[Tree]) -> None:
         """Store a step's trees once they have their advantages, and drop the oldest."""
-        self._entries.extend(_entry(tree, tree_format.encode(tree)) for tree in trees)
-        excess = sum(len(entry.line) for entry in self._entries) - self._settings.megabytes * 1e6
+        most_bytes = self._settings.megabytes * 1e6
+        latest: deque[_Entry] = deque()
+        size = 0
+        for tree in reversed(trees):  # a large step is not encoded only to be dropped
+            if size > most_bytes or len(latest) == self._settings.size:
+                break
+            latest.appendleft(_entry(tree, tree_format.encode(tree)))
+            size += len(latest[0].line)
+        self._entries.extend(latest)
+        excess = sum(len(entry.line) for entry in self._entries) - most_bytes
         while excess > 0:
             excess -= len(self._entries.popleft().line)
 

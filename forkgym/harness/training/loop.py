@@ -56,7 +56,8 @@ class TrainingLoop:
             await self.model.make_room_to_learn()
         with self.checkpointer.changing(), full_collections_postponed():
             credited = await self.updater.assign_credit(batch)
-            metrics = await self.updater.update(batch, credited)
+            async with self.log.storing(batch):
+                metrics = await self.updater.update(batch, credited)
             row = await self.log.record_step(batch, metrics | self.collector.end_step(batch))
         self.log.show_step(batch, row)
 

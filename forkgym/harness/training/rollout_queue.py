@@ -55,6 +55,7 @@ class RolloutQueue:
         self._groups: list[_TaskGroup] = []
         self._versions: deque[int] = deque(maxlen=staleness + 1)
         self._asked_at: float | None = None
+        self._has_news = asyncio.Event()
 
     @property
     def carried(self) -> list[int]:
@@ -124,17 +125,17 @@ class RolloutQueue:
                 self._waiting.append(self.started)
                 self.started += 1
             number, usage = self._waiting.popleft(), TokenUsage()
-            self._groups.append(
-                _TaskGroup(number, usage, asyncio.create_task(self._grow(number, usage)))
-            )
+            growing = asyncio.create_task(self._grow(number, usage))
+            growing.add_done_callback(lambda _: self._has_news.set())
+            self._groups.append(_TaskGroup(number, usage, growing))
 
     async def _wait_for(self, due: list[_TaskGroup]) -> None:
         """Wait until these groups have finished. A failure of any group is raised at once."""
         while True:
+            self._has_news.clear()
             for group in self._groups:
                 if group.growing.done():
                     group.growing.result()  # raises the error of a group that has failed
             if all(group.growing.done() for group in due):
                 return
-            running = [group.growing for group in self._groups if not group.growing.done()]
-            await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            await self._has_news.wait()

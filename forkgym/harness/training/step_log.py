@@ -1,20 +1,17 @@
 """What a run records and shows about its steps and validations."""
 
-import asyncio
+import contextlib
 import copy
-import json
 import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from forkgym.core import tree_format
 from forkgym.core.concurrency import taking_turns
 from forkgym.core.tree import Tree
 from forkgym.harness.console import Console, headline
 from forkgym.harness.metrics import stats
-from forkgym.harness.runs import atomic
 from forkgym.harness.runs.checkpoints import TrainState
 from forkgym.harness.training import stopping
 from forkgym.harness.training.batch import Batch
@@ -23,6 +20,7 @@ from forkgym.harness.training.loggers import Track
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
 from forkgym.harness.training.step_clock import StepClock
+from forkgym.harness.training.step_files import Unwritten, append_row
 from forkgym.harness.training.time_report import TimeReport
 
 log = logging.getLogger(__name__)
@@ -30,7 +28,6 @@ log = logging.getLogger(__name__)
 Row = dict[str, Any]
 """A line of `metrics.jsonl` or of `validation.jsonl`. docs/formats.md describes its keys."""
 _SCORES = ("mean_reward", "success_rate", "mean_reward_with_errors", "success_rate_with_errors")
-_BYTES_A_WRITE = 2**26
 
 
 class StepLog:
@@ -52,21 +49,35 @@ class StepLog:
         self._diagnostics = Diagnostics(str(model.network.dtype).removeprefix("torch."))
         self._step_began = self._cpu_began = 0.0
         self._remark: str | None = None
-        self._unwritten: tuple[list[Tree], Row] | None = None
+        self._unwritten_trees = Unwritten(folder / "trees.jsonl", [])
+        self._unwritten_row: Row | None = None
         self._clock = clock
         self.time_report = TimeReport(plan.config, is_on_gpu=model.network.device.type != "cpu")
 
     def begin_step(self) -> None:
         self._step_began, self._cpu_began = time.monotonic(), time.process_time()
 
-    async def record_step(self, batch: Batch, metrics: Row) -> Row:
-        """Count a step as done, and return its row. `write_step` must come before a checkpoint."""
-        row = await self._row(batch, metrics)
+    def storing(self, batch: Batch) -> contextlib.AbstractAsyncContextManager[None]:
+        """Hold this around the update on a batch, whose trees must have their advantages.
+
+        An asynchronous learner may never wait for a batch, and so has no better time for writing
+        the trees than its update. If that fails, resuming cuts them off again.
+        """
         if batch.demonstrations and batch.trees:
             imitated = [tree.task.fingerprint for tree in batch.demonstrations]
             batch.trees[0].meta["imitated"] = imitated
+        self._unwritten_trees = Unwritten(self._folder / "trees.jsonl", batch.trees)
+        keep = self._config.sampling.top_logprobs
+        has_candidates = self._algorithm.budgets(self._config).sampling.top_logprobs > keep
+        if has_candidates or not self._config.staleness:
+            return contextlib.nullcontext()
+        return self._unwritten_trees.written_meanwhile()
+
+    async def record_step(self, batch: Batch, metrics: Row) -> Row:
+        """Count a step as done, and return its row. `write_step` must come before a checkpoint."""
+        row = await self._row(batch, metrics)
         _drop_candidates(batch.trees, keep=self._config.sampling.top_logprobs)
-        self._unwritten = (batch.trees, row)
+        self._unwritten_row = row
         state = self._state
         state.step, state.version = batch.step, self._model.network.version
         state.sampled_tokens += row["sampled_tokens"]
@@ -85,13 +96,14 @@ class StepLog:
 
     @property
     def has_unwritten_step(self) -> bool:
-        return self._unwritten is not None
+        return self._unwritten_row is not None
 
     async def write_step(self) -> None:
         """Append the last recorded step's trees and row to the run's files, unless that is done."""
-        if self._unwritten:
-            (trees, row), self._unwritten = self._unwritten, None
-            await self._append("trees.jsonl", trees, "metrics.jsonl", row)
+        row, self._unwritten_row = self._unwritten_row, None
+        if row is not None:
+            await self._unwritten_trees.write()
+            await append_row(self._folder / "metrics.jsonl", row)
 
     def end_run(self) -> None:
         """Count the time since the last step, such as that of the last validation."""
@@ -123,7 +135,8 @@ class StepLog:
         self._track("train", row)
 
     async def record_validation(self, trees: Sequence[Tree], row: Row) -> None:
-        await self._append("validation_trees.jsonl", trees, "validation.jsonl", row)
+        await Unwritten(self._folder / "validation_trees.jsonl", trees).write()
+        await append_row(self._folder / "validation.jsonl", row)
         self._state.validations.append(row)
 
     def show_validation(self, row: Row) -> None:
@@ -146,22 +159,6 @@ class StepLog:
         row["update_seconds"] = time.monotonic() - batch.ready_at
         row["cpu_seconds"] = time.process_time() - self._cpu_began
         return row
-
-    async def _append(self, tree_file: str, trees: Sequence[Tree], row_file: str, row: Row) -> None:
-        """Append trees and then their row, without holding up the episodes that are running.
-
-        The trees are encoded on the event loop, a few at a time. On a thread, that would keep the
-        loop waiting for Python's interpreter lock after each of its system calls.
-        """
-        lines, size = [], 0
-        async for tree in taking_turns(trees):
-            lines.append(tree_format.encode(tree))
-            size += len(lines[-1])
-            if size >= _BYTES_A_WRITE:
-                await asyncio.to_thread(atomic.append, self._folder / tree_file, lines)
-                lines, size = [], 0
-        await asyncio.to_thread(atomic.append, self._folder / tree_file, lines)
-        await asyncio.to_thread(atomic.append, self._folder / row_file, [json.dumps(row).encode()])
 
 
 def _drop_candidates(trees: Sequence[Tree], keep: int) -> None:

@@ -56,9 +56,11 @@ class Updater:
         ):
             if algorithm.credit_contract.critic:
                 with self._clock.part("update"):
-                    return await self._assign_with_critic(batch)
-            paths = await self._on_model_thread(self._assign, trees)
-        return Credited(paths, {})
+                    credited = await self._assign_with_critic(batch)
+            else:
+                credited = Credited(await self._on_model_thread(self._assign, trees), {})
+        await self._on_model_thread(note_advantages, credited.paths)
+        return credited
 
     async def update(self, batch: Batch, credited: Credited) -> dict[str, float]:
         """Make the step's optimiser updates, and return their metrics."""
@@ -91,7 +93,6 @@ class Updater:
     ) -> dict[str, float]:
         """The schedule cuts the paths into minibatches, and calls `learner.update` on each."""
         algorithm = self._algorithm
-        note_advantages(paths)
         loss = algorithm.loss
         if algorithm.shaping:
             loss = Shaped(loss, [*algorithm.shaping.values()])
