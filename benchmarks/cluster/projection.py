@@ -1,0 +1,137 @@
+"""Project for how long 64 H100s would wait on forkgym in a step of an 8B model's full weights.
+
+The step's length with forkgym's costs is compared with its length if they were nothing. All CPU
+time of the run's own process counts as holding up the GPUs, but for most of the files'. `ranks.py`
+and `engine.py` have the assumptions about the GPUs' speed, and the others are here.
+"""
+
+from dataclasses import dataclass
+
+from benchmarks.cluster.engine import Delays
+from benchmarks.cluster.ranks import WEIGHTS
+from benchmarks.cluster.step import FILES, Costs, Size
+from forkgym.harness.backends.weights_check import PROBE_TOKENS
+
+GPUS = 64
+ASYNCHRONOUS_LEARNERS = 40
+"""Of the divisions into whole nodes of 8, this one has the shortest step."""
+WORKERS = 64
+WEIGHTS_BYTES_A_SECOND = 25e9
+"""Half of one link of 400 Gbit/s. The weights are gathered in bfloat16, and then broadcast."""
+SCORED_PROBES = 4
+"""The different probes in one weights check. For each, the ranks gather the weights once."""
+SLEEP_AND_WAKE_SECONDS = 2.0
+CHECKPOINT_BYTES = 12 * WEIGHTS
+"""The weights and Adam's two moments, in float32."""
+DISK_BYTES_A_SECOND = 2e9
+STEPS_A_CHECKPOINT = 10
+SERIAL_SHARE_OF_FILES = 0.1
+"""A synchronous run writes trees while the servers sample, but for the step of a checkpoint. An
+asynchronous one writes them during the update, in a tenth of the time."""
+_ASSUMED = "(assumed)"
+
+
+@dataclass(frozen=True)
+class Projection:
+    name: str
+    gpu_seconds: float
+    """The step's length if forkgym cost nothing."""
+    waits: dict[str, float]
+    """The seconds that forkgym adds, by cause."""
+
+    @property
+    def step_seconds(self):
+        return self.gpu_seconds + sum(self.waits.values())
+
+    @property
+    def waiting_share(self):
+        return 1 - self.gpu_seconds / self.step_seconds
+
+    def share_if_assumed_waits_took(self, factor):
+        """The waiting share, if the assumed waits were so many times as long."""
+        assumed = sum(seconds for name, seconds in self.waits.items() if name.endswith(_ASSUMED))
+        return 1 - self.gpu_seconds / (self.step_seconds + (factor - 1) * assumed)
+
+
+def synchronous(costs: Costs, size: Size) -> Projection:
+    """All cards sample, and then all learn, as with `vllm.sleep`. Every wait is then all GPUs'."""
+    sampling = _sampling_seconds(costs, size, servers=GPUS)
+    waits = _learners_waits(costs, GPUS) | {
+        "workers, between an episode's requests": _workers_delay(costs, size, sampling),
+        "servers' sleep and waking (assumed)": SLEEP_AND_WAKE_SECONDS,
+    }
+    name = f"synchronous, {GPUS} cards shared"
+    return Projection(name, sampling + costs.updates[GPUS].model_seconds, waits)
+
+
+def asynchronous(costs: Costs, size: Size) -> Projection:
+    """Servers and learners have cards of their own, and the slower side sets the pace."""
+    servers = GPUS - ASYNCHRONOUS_LEARNERS
+    sampling = _sampling_seconds(costs, size, servers) + _refill_seconds(costs, servers)
+    learning = costs.updates[ASYNCHRONOUS_LEARNERS].model_seconds
+    learners_waits = _learners_waits(costs, ASYNCHRONOUS_LEARNERS)
+    servers_waits = _weights_waits() | {
+        "workers, between an episode's requests": _workers_delay(costs, size, sampling),
+    }
+    sides = [
+        Projection("learners", learning, learners_waits),
+        Projection("servers", sampling, servers_waits),
+    ]
+    slower = max(sides, key=lambda side: side.step_seconds)
+    ideal = max(sampling, learning)
+    waits = dict(slower.waits)
+    if slower.gpu_seconds < ideal:
+        waits["less the time that this side has to spare"] = slower.gpu_seconds - ideal
+    name = f"asynchronous, {servers} servers and {ASYNCHRONOUS_LEARNERS} learners"
+    return Projection(f"{name}, paced by the {slower.name}", ideal, waits)
+
+
+def _sampling_seconds(costs, size, servers):
+    """The time in which the servers decode all episodes side by side, and prefill their prompts."""
+    delays, served = Delays(), costs.served
+    steps = served["generated_tokens"] / (size.tasks * size.episodes)
+    shared_out = (
+        delays.sequence_ms * served["generated_tokens"]
+        + delays.prefill_ms * served["prefilled_tokens"]
+    )
+    return (delays.step_ms * steps + shared_out / servers) / 1000
+
+
+def _refill_seconds(costs, servers):
+    """New weights find one step's episodes under way, whose prompts are then computed again."""
+    row = costs.row
+    tokens = row["episodes"] * row["prompt_tokens"] / costs.served["requests"]
+    return Delays().prefill_ms * tokens / servers / 1000
+
+
+def _workers_delay(costs, size, sampling_seconds):
+    """What the workers add to an episode. A request also queues for its worker, as in M/M/1."""
+    load = min(0.99, costs.workers_cpu_seconds / WORKERS / sampling_seconds)
+    return size.turns * costs.workers_cpu_seconds / costs.served["requests"] / (1 - load)
+
+
+def _weights_waits():
+    one_transfer = 2 * WEIGHTS / WEIGHTS_BYTES_A_SECOND
+    sampling_a_probe = PROBE_TOKENS * Delays().step_ms / 1000
+    return {
+        "gathering and sending the weights (assumed)": 2 * one_transfer,
+        "the weights check (assumed)": sampling_a_probe + SCORED_PROBES * one_transfer,
+    }
+
+
+def _learners_waits(costs, learners):
+    update = costs.updates[learners]
+    checkpoint = CHECKPOINT_BYTES / DISK_BYTES_A_SECOND
+    files = costs.cpu_seconds[FILES]
+    return {
+        "the run's own process, but for the update and the files": costs.cpu_seconds.total()
+        - files,
+        "a tenth of the files": SERIAL_SHARE_OF_FILES * files,
+        "the first rank: layout, dividing, loss, metrics": update.serial_cpu_seconds,
+        "sending the shares": update.sending_seconds,
+        "a rank's packing": update.rank_cpu_seconds,
+        "waiting for the slowest rank, and for the loss": update.passes_seconds
+        - update.model_seconds,
+        **_weights_waits(),
+        "a tenth of a checkpoint (assumed)": checkpoint / STEPS_A_CHECKPOINT,
+    }
