@@ -62,7 +62,7 @@ def _with_weights(
     distinct = [*dict.fromkeys(place.stand_in for place in absent)]  # some may be tied
     wholes = dict(zip(distinct, fetch(distinct), strict=True)) if distinct else {}
     for place in absent:
-        place.parameters[place.name] = wholes[place.stand_in]
+        place.parameters[place.name] = nn.Parameter(wholes[place.stand_in], requires_grad=False)
     try:
         return forward(*args, **named)
     finally:

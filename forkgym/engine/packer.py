@@ -86,7 +86,8 @@ class Packer:
         to_come = trained * (1 if self.optimizer.state else 3)  # gradients, and Adam's two moments
         if self.team.is_sharded:
             to_come += self.team.gathered_bytes
-        elif self.network.is_mixed:  # the casts of the weights are kept for the backward pass
+        elif self.network.is_mixed and self.network.holds_weights:
+            # The casts of the weights are kept for the backward pass.
             to_come += sum(weight.nbytes for weight in self.network.model.parameters()) // 2
         return self.team.least(memory.free_bytes(self.network.device) - to_come)
 

@@ -59,7 +59,7 @@ class ShardedModel:
         """Make a network that the first rank can run alone, with the learner's current weights."""
         model = sharing_weights(self.skeleton).requires_grad_(False)
         self.lend_to(model)
-        # A user's weight sync is given this model, and reads it in one of these two ways.
+        # Whoever reads the model out in the usual ways must get the weights, not the stand-ins.
         model.save_pretrained = lambda folder, **_: self.weights.save(Path(folder))
         model.state_dict = self.weights.state_dict
         return _Borrower(model, self.network)

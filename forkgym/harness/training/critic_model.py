@@ -42,7 +42,9 @@ def make_critic(
         sharded.lend_to(model, on_all_ranks=bool(orders))
     attention = "flex" if policy.flex else "blocks"
     network = Network(model, packing=policy.packs, attention=attention, dtype=policy.dtype)
-    network.recomputes = sharded is not None  # a model that borrows its weights always does
+    if sharded:
+        network.holds_weights = False
+        network.recomputes = True  # as every model that borrows its weights does
     # Looked up at each call, since the sampler sets it only later.
     network.free_sampler_memory = lambda: policy.free_sampler_memory()
 
