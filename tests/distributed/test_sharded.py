@@ -12,6 +12,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from forkgym.envs import read_tasks
+from forkgym.harness.runs.folder import WARM_START
 from tests.support import kit
 from tests.support.families import FAMILIES, save_family
 from tests.support.ranks import FULL, LORA, assert_same, launch
@@ -99,7 +101,7 @@ def test_teachers_critics_and_embeddings_work_on_the_slices(babbler, tmp_path):
     cases = {
         "distill": {"learner": LORA | {"pack_tokens": 200}, "teacher": "teacher"},
         "gkd": {"learner": FULL, "teacher": "teacher", "tasks_per_step": 3},
-        "sweet_rl": {"learner": LORA, "tasks_per_step": 8},
+        "sweet_rl": {"learner": LORA, "tasks_per_step": 8, "credit": {"warmup_steps": 0}},
         "steppo": {"learner": FULL, "tasks_per_step": 24},
         "rose": {"learner": FULL, "tasks_per_step": 6},
     }
@@ -111,3 +113,23 @@ def test_teachers_critics_and_embeddings_work_on_the_slices(babbler, tmp_path):
         launch(tmp_path, babbler, ranks, plan)
     for algo in cases:
         assert_same(Path(f"1-{algo}"), Path(f"2-{algo}"))
+    for algo in ("sweet_rl", "steppo"):
+        one, two = (
+            [row["critic_grad_norm"] for row in read_tasks(f"{ranks}-{algo}/metrics.jsonl")]
+            for ranks in (1, 2)
+        )
+        assert all(one)
+        assert two == pytest.approx(one, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_warm_start_and_a_dry_run_work_on_two_ranks(babbler, tmp_path):
+    warm = {"learner": LORA, "warm_start": {"steps": 2, "tasks_per_step": 2, "lr": 0.02}}
+    fsdp = warm | {"compute": {"parallel": "fsdp"}}
+    launch(tmp_path, babbler, 1, [warm | {"out": "one"}])
+    plan = [fsdp | {"out": "fsdp", "steps": 1}, fsdp | {"out": "fsdp"}, warm | {"out": "ddp"}]
+    launch(tmp_path, babbler, 2, [*plan, fsdp | {"dry_run": True}])
+    for run in ("fsdp", "ddp"):
+        assert_same(Path("one", WARM_START), Path(run, WARM_START))
+        assert_same(Path("one"), Path(run))

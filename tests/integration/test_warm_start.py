@@ -1,6 +1,5 @@
 """`[warm_start]`: supervised steps and then RL, in one command."""
 
-import contextlib
 import json
 import shutil
 import signal
@@ -172,13 +171,3 @@ def test_bad_input_is_refused_before_anything_is_written(small, settings, compla
     with pytest.raises(UsageError, match=complaint):
         forkgym.train(**small | {"warm_start": WARM} | settings, out="run")
     assert not Path("run").exists()
-
-
-@pytest.mark.parametrize("rank", ["0", "1"])
-def test_every_rank_refuses_it(small, monkeypatch, rank):
-    monkeypatch.setenv("RANK", rank)
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr("forkgym.harness.api.with_other_ranks", contextlib.nullcontext)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)  # a later rank would ignore Ctrl-C
-    with pytest.raises(UsageError, match="warm_start runs in one process"):
-        forkgym.train(**small, warm_start=WARM)

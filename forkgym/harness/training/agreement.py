@@ -88,6 +88,25 @@ def agreed_config(config: TrainConfig, algorithm: Algorithm) -> TrainConfig:
     return config.model_copy(update=settings)
 
 
+def announce_stage(changes: dict[str, Any] | None) -> None:
+    """On the first rank, begin the warm start or the RL after it, or with None leave it out.
+
+    `changes` are the settings that the other ranks cannot know, such as the model to go on from.
+    """
+    if place()[1] > 1:
+        from forkgym.engine.lifelines import lifelines
+
+        lifelines().share(changes)
+
+
+def next_stage() -> dict[str, Any] | None:
+    """On another rank, wait for `announce_stage`, and return what it was given."""
+    from forkgym.engine.lifelines import lifelines
+
+    changes: dict[str, Any] | None = lifelines().share(None)
+    return changes
+
+
 def _facts(config: TrainConfig, algorithm: Algorithm) -> dict[str, Any]:
     """All that must be equal on the ranks. Files count by their content, and not by their place."""
     from forkgym.engine.rendezvous import is_one_host

@@ -26,7 +26,7 @@ from forkgym.harness.tasksets.division import Division
 from forkgym.harness.tasksets.first_release import first_release_division
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training import agreement, build, loggers, warm_start
-from forkgym.harness.training.algorithm import part_names
+from forkgym.harness.training.algorithm import Algorithm, part_names
 from forkgym.harness.training.auto_defaults import with_auto_defaults
 from forkgym.harness.training.compatibility import check_fit, with_guide_settled
 from forkgym.harness.training.plan import Plan, make_plan
@@ -63,9 +63,7 @@ async def run_training(
     warm_start.check(config, algorithm)
     rank, _ = place()
     if rank != 0:
-        from forkgym.harness.training.model import follow
-
-        await follow(agreement.agreed_config(config, algorithm), algorithm)
+        await _follow(agreement.agreed_config(config, algorithm), algorithm)
         return {}
     agreement.check_ranks(config, algorithm)
     note = None
@@ -108,6 +106,21 @@ async def run_training(
         return await _train(plan, _describe(plan), folder, command)
 
 
+async def _follow(config: TrainConfig, algorithm: Algorithm) -> None:
+    """Be a rank other than the first, through any warm start and the training after it."""
+    from forkgym.harness.training.model import follow
+
+    if not config.warm_start.is_on:
+        await follow(config, algorithm)
+        return
+    if changes := agreement.next_stage():
+        imitation, supervised = build.build(warm_start.supervised_config(config), LiveObjects())
+        await follow(supervised.model_copy(update=changes), imitation)
+        free_models()
+    if changes := agreement.next_stage():
+        await follow(config.model_copy(update=changes), algorithm)
+
+
 def _divide_tasks(config: TrainConfig, taskset: TaskSet) -> Division:
     """The run's tasks. One that was begun under the first release's rules keeps those it had."""
     count, seed = config.validation.tasks, lineage.holdout_seed(config.model, config.seed)
@@ -143,10 +156,13 @@ async def _warm_start_then_train(
     assert warm_plan.demonstrations is not None
     described = _describe(plan, warm_start_hash=warm_plan.demonstrations.hash)
     warm_summary: dict[str, Any] = {}
-    if not checkpoint_to_resume(folder, described):
+    if checkpoint_to_resume(folder, described):
+        agreement.announce_stage(None)
+    else:
         resume.write_config(folder, described)
         inner = warm_plan.config.model_copy(update={"out": str(folder / WARM_START)})
         with claim(inner, "train") as inner_folder:
+            agreement.announce_stage({"out": str(inner_folder), "learner": inner.learner})
             warm_summary = await _train(
                 warm_plan, _describe(warm_plan), inner_folder, command, before_rl=True
             )
@@ -155,11 +171,13 @@ async def _warm_start_then_train(
                 "The time limit ended the warm start. To resume, run the same command with "
                 f"--out {folder}"
             )
+            agreement.announce_stage(None)
             return warm_summary
         free_models()  # before RL loads a model or starts a server
 
     warm_steps = _as_run(warm_plan.config, command).steps
     continued = warm_start.continued_config(plan.config, folder, warm_steps)
+    agreement.announce_stage({"model": continued.model})
     summary = await _train(replace(plan, config=continued), described, folder, command)
     if command.is_dry:
         summary["projected_seconds"] += warm_summary["projected_seconds"]

@@ -6,7 +6,6 @@ from typing import Any
 from forkgym.algos.parts import PARTS
 from forkgym.core.errors import UsageError
 from forkgym.core.model_folders import base_of
-from forkgym.engine.settings import place
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.runs import checkpoints
 from forkgym.harness.runs.folder import WARM_START
@@ -29,12 +28,6 @@ def check(config: TrainConfig, algorithm: Algorithm) -> None:
         raise UsageError(
             f"The recipe {config.algo!r} is supervised itself, so it takes no warm_start. Set "
             "warm_start.steps=0."
-        )
-    _, world_size = place()
-    if world_size > 1:
-        raise UsageError(
-            "warm_start runs in one process. On several ranks, run forkgym sft, and then "
-            "forkgym train with that run as --model and with warm_start.steps=0."
         )
 
 
