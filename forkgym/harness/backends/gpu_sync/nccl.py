@@ -47,7 +47,7 @@ def load_library() -> ctypes.CDLL:
         raise NcclError(f"NCCL cannot be loaded: {error}") from None
     # A collective takes its source, its target, a count, a type, one more number, the group and
     # a stream. That number is the operation of a reduction, or the root of a broadcast.
-    collective = [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p]
+    collective = (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p)
     library.ncclAllReduce.argtypes = collective
     library.ncclBroadcast.argtypes = collective
     library.ncclGetUniqueId.argtypes = [POINTER(UniqueId)]
