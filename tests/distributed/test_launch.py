@@ -1,6 +1,11 @@
 """`--gpus` with the real torchrun. The cards are only listed, and the learners use the CPU."""
 
 import json
+import os
+import socket
+import subprocess
+import sys
+import time
 import tomllib
 from pathlib import Path
 
@@ -23,7 +28,7 @@ def _a_node(monkeypatch, tmp_path):
     settings |= {"algo": "grpo", "validation": {"tasks": 0}, "compute": {"device": "cpu"}}
     Path("run.toml").write_text(tomli_w.dumps(settings))
     yield
-    assert not launching.processes_in(Path.cwd())
+    assert not launching.processes_left_in(Path.cwd())
 
 
 def train(*flags):
@@ -104,3 +109,42 @@ def test_real_servers_are_started_divided_and_then_shared(monkeypatch):
     assert max(row.get("logprob_gap_max", 0) for row in rows) < 1e-3
     log = Path("run/logs/vllm-0.log").read_text()
     assert "Starting vLLM server" in log and "fgkey" not in log and "POST /" not in log
+
+
+@pytest.mark.slow
+def test_a_ray_job_goes_on_after_a_node_is_replaced(monkeypatch):
+    pytest.importorskip("aiohttp_cors", reason="`ray job submit` needs ray[default]")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    from ray.cluster_utils import Cluster
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    node = {"num_cpus": 0, "num_gpus": 1, "object_store_memory": 80 * 2**20}
+    dashboard = {"include_dashboard": True, "dashboard_port": port}
+    cluster = Cluster(initialize_head=True, head_node_args=node | dashboard)
+    try:
+        second = cluster.add_node(**node)
+        command = [
+            kit.ROOT / "examples/scale/ray_job.sh",
+            "run.toml",
+            "--nodes",
+            "2",
+            "--gpus",
+            "1",
+        ]
+        command += ["--backend", "local", "--steps", "4", "--out", "the run's $name"]
+        variables = os.environ | {"RAY_ADDRESS": f"http://127.0.0.1:{port}"}
+        Path("wait").touch()
+        with open("job.log", "w") as log:
+            job = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
+        while job.poll() is None and not Path("waiting").exists():
+            time.sleep(0.5)
+        cluster.remove_node(second, allow_graceful=False)
+        cluster.add_node(**node)
+        job.wait()
+    finally:
+        cluster.shutdown()
+    said = Path("job.log").read_text()
+    assert job.returncode == 0 and "starts again from its last checkpoint" in said, said
+    assert steps_of(Path("the run's $name")) == [1, 2, 3, 4]

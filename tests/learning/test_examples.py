@@ -50,8 +50,6 @@ def test_each_config_trains(file):
         }
     if file.parent.name == "multihop":
         small["warm_start"] = {"steps": 1}
-    if file.parent.name == "scale":
-        small |= dict.fromkeys(("vllm", "ray", "base_url"), "<none>")
     model = kit.save_model("long", max_position_embeddings=2**16)
     summary = forkgym.train(
         file, model=model, steps=1, data=rows if "gsm8k" in str(file) else None, **small

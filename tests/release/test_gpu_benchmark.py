@@ -62,6 +62,15 @@ def test_the_check_of_several_cards_passes_on_two_cpu_ranks(tmp_path):
     assert sum("weights_error" in row for row in result["rows"]) == 5
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_check_of_the_launcher_passes_on_cards_that_are_only_listed(tmp_path):
+    checks = [check for check in CHECKS if check.name == "launch"]
+    run_checks(checks, "cpu", tmp_path / "out.json", seconds=0)
+    result = json.loads((tmp_path / "out.json").read_text())["launch"]
+    assert [row["status"] for row in result["rows"]] == ["passed", "passed"], result
+
+
 @pytest.mark.parametrize(
     ("fault", "statuses", "complaint"),
     [

@@ -1,5 +1,6 @@
 """An environment that does harm at a chosen episode, for runs under `--gpus`."""
 
+import asyncio
 import os
 import signal
 from pathlib import Path
@@ -23,6 +24,9 @@ class Mishaps(forkgym.Env):
                 if Path(mishap.__name__).exists():
                     Path(mishap.__name__).unlink()
                     mishap()
+            if Path("wait").exists():  # for the test itself to do the harm
+                Path("wait").rename("waiting")
+                await asyncio.Event().wait()
         return "Go"
 
     def score(self, answer):
@@ -38,9 +42,8 @@ def terminate_the_launcher():
     psutil.Process().parent().parent().send_signal(signal.SIGTERM)
 
 
-def processes_in(folder):
-    """The command lines of the other processes that work in this folder."""
-    found = psutil.process_iter(["cwd", "cmdline"])
-    return [
-        p.info["cmdline"] for p in found if p.info["cwd"] == str(folder) and p.pid != os.getpid()
-    ]
+def processes_left_in(folder):
+    """The command lines of the other processes that work in this folder, and are not ending."""
+    here = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
+    _, left = psutil.wait_procs([each for each in here if each.pid != os.getpid()], timeout=20)
+    return [each.cmdline() for each in left if each.status() != psutil.STATUS_ZOMBIE]
