@@ -71,6 +71,7 @@ def test_a_replica_is_killed_in_mid_run_and_returns_with_the_current_weights(cap
     assert max(row["logprob_gap_max"] for row in rows) < 1e-3
     assert len({tree.task.id for tree in forkgym.read_trees("run")}) == 8
     assert "is back" in caplog.text and not servers()
+    assert "fgkey" not in caplog.text and "run/logs/vllm-" in caplog.text
 
 
 def test_full_weights_with_the_traps_of_a_reload(tmp_path):

@@ -14,6 +14,7 @@ from forkgym.agents.vllm.weight_sync import OutdatedWeightsError, ServerLostErro
 from forkgym.core.concurrency import gather
 from forkgym.core.errors import ForkgymError, PolicyError, UsageError
 from forkgym.core.ports import has_secret_path
+from forkgym.core.redaction import masked_error
 from forkgym.core.sampling import Completion, Sampling, affinity
 
 log = logging.getLogger(__name__)
@@ -166,7 +167,7 @@ class Replicas:
         elif len(self.members) == 1 and not self._is_restarted(member):
             return False
         if losses == member.serving.losses:  # no other request has found it out meanwhile
-            log.warning("Warning: %s is lost. Its work moves on.", member.client.url)
+            log.warning("Warning: %s is lost. Its work moves on.", _name(member))
             member.abandon()
             welcome = self._welcome(member, has_stalled=isinstance(error, Stalled))
             self._lost[member] = asyncio.create_task(welcome)
@@ -190,10 +191,10 @@ class Replicas:
                         await member.check_engine()
                     while not await self._readmit(member):
                         await asyncio.sleep(1)
-                    return log.warning("%s is back, with the current weights.", member.client.url)
+                    return log.warning("%s is back, with the current weights.", _name(member))
                 await asyncio.sleep(1)
         except ForkgymError as error:
-            log.warning("Warning: %s is given up: %s", member.client.url, error)
+            log.warning("Warning: %s is given up: %s", _name(member), error)
 
     async def _readmit(self, member: VllmSampler) -> bool:
         """Load a server that has returned. False means that there are no weights for it yet."""
@@ -210,3 +211,8 @@ class Replicas:
                 return False
             del self._lost[member]
             return True
+
+
+def _name(member: VllmSampler) -> str:
+    """A server's address without its secret path, since others can often read a job's output."""
+    return masked_error(member.client.url)
