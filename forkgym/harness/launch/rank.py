@@ -88,7 +88,9 @@ def _listen_to_launcher() -> None:
             os.kill(os.getpid(), signal.SIGINT)
         os._exit(1)  # the launcher is gone, even if by a kill, and nothing may outlive it
 
+    # A process inherits that SIGINT is ignored from a shell's `&`, and blocked from a Ray actor.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     threading.Thread(target=listen, daemon=True).start()
 
 
