@@ -51,6 +51,8 @@ class Options(Delays):
     replies: str = ""
     """In place of random ids, a JSON list of whole replies' ids, of which the seed picks one."""
     api_key: str = ""
+    minor_version: int = 32
+    """From 33 on, a reply tells the label of its weights."""
 
 
 def logprob_of(weights: int) -> float:
@@ -138,6 +140,8 @@ class Server:
             choice["finish_reason"] = "length"
         if body.get("return_token_ids"):
             choice["prompt_token_ids"] = orjson.Fragment(b"[" + prompt + b"]")
+        if body.get("return_weight_versions") and self.options.minor_version >= 33:
+            choice["weight_versions"] = [{"version": self.label, "start": 0, "end": given}]
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": given}
         response = _json({"model": model, "choices": [choice], "usage": usage})
         counts["bytes_out"] += response.content_length or 0

@@ -4,11 +4,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import pytest
 
 import forkgym
 from forkgym.envs import Directory
+from tests.distributed.conftest import NODE
 from tests.support import kit
+from tests.support.serving import eventually
 from tests.support.toy import Agree, one_step
 
 
@@ -28,6 +34,20 @@ class Placed(Directory):
             fuse.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
         return f"{super().start(task)} {self.np_random.integers(10**6)}"
+
+
+class Held(Directory):
+    """Look facts up."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = Path(folder)
+
+    def start(self, task):
+        while (self.folder / "hold").exists():
+            (self.folder / f"held-{os.getpid()}").touch()
+            time.sleep(0.1)
+        return super().start(task)
 
 
 class Guarded(forkgym.Env):
@@ -60,6 +80,29 @@ def test_two_nodes_give_the_trees_of_one_process_although_a_worker_is_killed(clu
     forkgym.evaluate(out="there", ray=cluster, **settings)
     assert Path("there/trees.jsonl").read_text() == Path("here/trees.jsonl").read_text()
     assert "a worker has died" in caplog.text and len([*Path().glob("node-*")]) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_run_waits_for_a_node_when_all_its_workers_are_lost_with_theirs(lone_node, caplog):
+    settings = {"env": Held, "env_args": {"folder": os.getcwd()}, "model": "oracle"}
+    settings |= {"limit": 10, "quiet": True}
+    forkgym.evaluate(out="here", **settings)
+    Path("hold").touch()
+    ray = {"workers": 5, "address": lone_node.address}  # more than a task may see die
+    with ThreadPoolExecutor() as threads:
+        run = threads.submit(forkgym.evaluate, out="there", ray=ray, **settings)
+        try:
+            assert eventually(lambda: run.done() or len([*Path().glob("held-*")]) == 5, 600)
+            (node,) = lone_node.worker_nodes
+            node.kill_all_processes(check_alive=False)
+            lone_node.worker_nodes.remove(node)
+            assert eventually(lambda: run.done() or "no node left" in caplog.text, 600)
+        finally:
+            Path("hold").unlink()
+        lone_node.add_node(wait=False, **NODE)
+        run.result()
+    assert Path("there/trees.jsonl").read_text() == Path("here/trees.jsonl").read_text()
 
 
 def test_training_grows_the_same_forked_trees_there(cluster, toy):

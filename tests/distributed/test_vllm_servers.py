@@ -11,8 +11,11 @@ import torch
 
 import forkgym
 from forkgym import ForkgymError, UsageError
+from forkgym.agents.vllm.replicas import Replicas
 from forkgym.agents.vllm.sampler import VllmSampler
 from forkgym.core.errors import MismatchError
+from forkgym.core.llm_client.client import Client
+from forkgym.core.llm_client.settings import ServerSettings
 from forkgym.core.sampling import Sampling
 from forkgym.envs import read_tasks
 from forkgym.harness import resolve
@@ -138,6 +141,41 @@ def test_full_weights_with_the_traps_of_a_reload(tmp_path):
                 assert max(row.get("logprob_gap_max", 0) for row in rows) < 1e-3
                 assert all(row["grad_norm"] and not row["errors"] for row in rows)
                 await stranger.check_is_base()
+
+    asyncio.run(run())
+
+
+def test_ray_workers_train_against_the_server_and_a_long_queue_is_no_error(cluster, monkeypatch):
+    base = kit.save_model("model", **SIZES)
+    vllm = VLLM | {"start": 1, "args": [*VLLM["args"], "--enable-lora"]}
+    config, *_ = resolve.eval_config({}, {"env": "e", "model": base, "vllm": vllm})
+
+    async def run():
+        async with Backend(config) as backend:
+            pool = await backend.vllm()
+            url, sampling = pool.members[0].client.url, Sampling(max_tokens=2)
+            crowd = (pool.complete([1, 2], sampling, seed=n, stop_ids=()) for n in range(2048))
+            assert {len(reply.ids) for reply in await asyncio.gather(*crowd)} == {2}
+
+            # Only the server's counters of tokens can tell that this request is being worked on.
+            hurried = Client(url, ServerSettings(timeout=2, retries=0))
+            backend.push_async_callback(hurried.close)
+            member = await VllmSampler.connect(hurried, base)
+            long = await member.complete([1], Sampling(max_tokens=2000), seed=0, stop_ids=())
+            assert len(long.ids) == 2000
+
+            monkeypatch.delattr(Replicas, "complete")  # so that nothing can be relayed
+            settings = {"env": f"{kit.ENVS}:Letters", "model": base, "base_url": url}
+            settings |= {"steps": 3, "tasks_per_step": 4, "validation": {"tasks": 2}}
+            settings |= {"ray": cluster, "quiet": True}
+            for out, rank, staleness in (("adapter", 8, 0), ("full", 0, 1)):
+                more = {"learner": {"lr": 0.001, "lora_rank": rank}, "staleness": staleness}
+                await asyncio.to_thread(forkgym.train, out=out, **settings, **more)
+                rows = read_tasks(f"{out}/metrics.jsonl")
+                assert max(row.get("logprob_gap_max", 0) for row in rows) < 1e-3
+                assert all(row["grad_norm"] and not row["errors"] for row in rows)
+            assert all("logprob_gap_max" in row for row in read_tasks("adapter/metrics.jsonl"))
+            assert not any(row["stale_tasks"] for row in rows)
 
     asyncio.run(run())
 

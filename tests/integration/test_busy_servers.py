@@ -1,15 +1,18 @@
 """A vLLM server that is busy is waited for, and one that will never answer is not."""
 
 import asyncio
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from benchmarks.cluster.server import started
-from forkgym.agents.vllm.generator import Generator
-from forkgym.agents.vllm.watchdog import Stalled
+from forkgym.agents.vllm.generator import Generator, Serving
+from forkgym.agents.vllm.watchdog import Silent, Stalled
 from forkgym.core.errors import PolicyError, UsageError
+from forkgym.core.llm_client.client import Client
+from forkgym.core.llm_client.settings import ServerSettings
 from forkgym.core.sampling import Sampling, affinity
 from tests.support import kit
 from tests.support.faulty_server import serve
@@ -80,7 +83,7 @@ def test_a_bad_request_to_a_slow_server_does_not_lose_it():
         asyncio.run(run(slow, slow))
 
 
-def test_a_hung_engine_loses_its_work_and_is_taken_back_only_when_it_computes(caplog):
+def test_a_hung_engine_loses_its_work_and_is_taken_back_only_when_it_computes():
     async def run(hung, other):
         async with replicas_of(hung, other, timeout=0.5) as replicas:
             expected = await say(replicas.members[1])
@@ -98,6 +101,23 @@ def test_a_hung_engine_loses_its_work_and_is_taken_back_only_when_it_computes(ca
 
     with started(reply_tokens=3) as hung, started(reply_tokens=3) as other:
         asyncio.run(run(hung, other))
+
+
+def test_a_host_that_accepts_no_connection_is_given_up_long_before_the_timeout(monkeypatch):
+    monkeypatch.setattr("forkgym.agents.vllm.watchdog.UNREACHABLE_SECONDS", 0.3)
+    monkeypatch.setattr("forkgym.agents.vllm.watchdog._LOOK_SECONDS", 0.1)
+
+    async def run(port):
+        client = Client(f"http://127.0.0.1:{port}/v1", ServerSettings(timeout=3600))
+        try:
+            await say(Generator(client, Serving("m")))
+        finally:
+            await client.close()
+
+    # The request fills the backlog. Later connections get no answer, as from a host that is gone.
+    deaf = socket.create_server(("127.0.0.1", 0), backlog=0)
+    with deaf, pytest.raises(Silent, match="cannot be reached"):
+        asyncio.run(run(deaf.getsockname()[1]))
 
 
 def test_a_reply_goes_on_through_a_reload_and_the_prompt_is_not_echoed():
@@ -118,8 +138,8 @@ def test_a_reply_goes_on_through_a_reload_and_the_prompt_is_not_echoed():
     assert stats["routes"]["/weight_info"] < stats["requests"]
 
 
-@pytest.mark.parametrize("is_adapter", [True, False])
-def test_a_sampler_that_has_not_heard_of_new_weights_records_no_wrong_version(is_adapter):
+@pytest.mark.parametrize(("is_adapter", "vllm"), [(True, 32), (False, 32), (False, 33)])
+def test_a_sampler_that_has_not_heard_of_new_weights_records_no_wrong_version(is_adapter, vllm):
     async def run(server):
         async with replicas_of(server) as replicas:
             (member,) = replicas.members
@@ -134,10 +154,14 @@ def test_a_sampler_that_has_not_heard_of_new_weights_records_no_wrong_version(is
             with pytest.raises((PolicyError, UsageError), match=r"lost the weights|does not exist"):
                 await say(deaf)
             assert true_versions(await say(informed)) == {2}
+            looks = server.stats()["routes"].get("/weight_info", 0)
+            await say(informed)
+            has_asked = server.stats()["routes"].get("/weight_info", 0) > looks
+            assert has_asked == (not is_adapter and vllm == 32)
             server.inject(forget=True)
             assert true_versions(await say(replicas)) == {2}
 
-    with started(reply_tokens=3) as server:
+    with started(reply_tokens=3, minor_version=vllm) as server:
         asyncio.run(run(server))
 
 

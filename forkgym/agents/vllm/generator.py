@@ -143,7 +143,7 @@ class Generator:
             async with self._watchdog.guard():
                 choice, model = await self.client.generate(body, partial=bool(serving.label))
                 part = self._read(choice, body, serving.version)
-                if part.completion.ids and not await self._came_from(serving, model):
+                if part.completion.ids and not await self._came_from(serving, model, choice):
                     raise PolicyError(f"{self.client.url} has lost the weights that it was given.")
                 return part
         finally:
@@ -151,13 +151,18 @@ class Generator:
             if not self._in_flight[serving.adapter]:
                 del self._in_flight[serving.adapter]
 
-    async def _came_from(self, serving: Serving, model: object) -> bool:
+    async def _came_from(self, serving: Serving, model: object, choice: dict[str, Any]) -> bool:
         """Whether a reply that has just arrived, from `model`, is that of the expected weights."""
         if serving.adapter and model == serving.base:  # a server can be set to take any name
             return False
         if serving.label is None:
             return self.serving.label is None
-        # A restarted server answers normally, but from the base model.
+        # A restarted server answers normally, but from the base model. From 0.33 on, vLLM says
+        # which labels sampled a reply, which saves asking.
+        with self.client.reading():
+            labels = {span["version"] for span in choice.get("weight_versions") or ()}
+        if labels == {serving.label}:
+            return True
         return await self._shared_label() == serving.label
 
     def _read(self, choice: dict[str, Any], body: dict[str, Any], version: int) -> _Part:
@@ -208,6 +213,7 @@ def _body(
         "skip_special_tokens": False,
         # The ids come with the log-probabilities. `return_token_ids` would echo the prompt too.
         "return_tokens_as_token_ids": True,
+        "return_weight_versions": True,
     }
 
 
