@@ -2,7 +2,7 @@
 
     python -m benchmarks.cluster.server --model MODEL --reply-tokens 250
 
-It listens on the loopback address, and prints its URL. `started` does the same from Python.
+It listens on loopback by default, and prints its URL. `started` does the same from Python.
 
 A reply depends only on its request's seed. Each token's log-probability tells which weights gave
 it: see `logprob_of`. `GET /stats` counts the requests, and `POST /fault` injects a fault.
@@ -40,6 +40,7 @@ class Options(Delays):
     """What the server serves, beside its delays."""
 
     model: str = "m"
+    host: str = "127.0.0.1"
     port: int = 0
     max_model_len: int = 32768
     reply_tokens: int = 250
@@ -256,8 +257,8 @@ async def serve(options: Options) -> None:
         app, handler_cancellation=True, access_log=None, keepalive_timeout=_KEEP_ALIVE_SECONDS
     )
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", options.port, backlog=_BACKLOG).start()
-    print(f"http://127.0.0.1:{runner.addresses[0][1]}/v1", flush=True)
+    await web.TCPSite(runner, options.host, options.port, backlog=_BACKLOG).start()
+    print(f"http://{options.host}:{runner.addresses[0][1]}/v1", flush=True)
     await server.engine.run()
 
 

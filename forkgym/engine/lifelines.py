@@ -152,7 +152,7 @@ class Lifelines:
         except BaseException as error:
             loss = next((line.loss for line in self.lines if line.loss), None)
             # gloo and NCCL report a lost rank in words that name neither the rank nor its host.
-            is_symptom = loss is not None and isinstance(error, RuntimeError)
+            is_symptom = loss is not None and isinstance(error.__cause__ or error, RuntimeError)
             if self._is_first:
                 kind = UsageError if isinstance(error, UsageError) else ForkgymError
                 reason = loss if is_symptom else describe(error)

@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 import torch.distributed as dist
 
-from forkgym.core.errors import ForkgymError, MismatchError
+from forkgym.core.errors import ForkgymError, MismatchError, describe
 
 
 class Orders:
@@ -22,9 +22,9 @@ class Orders:
         """`group` is a gloo process group of all ranks, in which they may wait for days."""
         self.group = group
         self._handlers: dict[str, Callable[..., Any]] = {}
-        self._is_broken = False
-        """Whether an order failed here. The other ranks may then be waiting inside a pass, and
-        would never hear another order."""
+        self._failure: Exception | None = None
+        """Why an order has failed here, if one has. The other ranks may then be waiting inside a
+        pass, and would never hear another order."""
 
     def register(self, name: str, handler: Callable[..., Any]) -> None:
         """Name the function that this rank calls for an order."""
@@ -32,14 +32,18 @@ class Orders:
 
     def give(self, name: str, *arguments: Any) -> Any:
         """Have all ranks call a function with the same arguments, and return this rank's result."""
-        if self._is_broken:
-            raise ForkgymError("The ranks are out of step, so nothing more can be saved.")
+        if self._failure:
+            raise ForkgymError(
+                f"{describe(self._failure)} (The ranks are out of step, so nothing more is saved.)"
+            ) from self._failure
         order = cloudpickle.dumps((name, arguments))
         try:
             self._broadcast(order)
             return self._handlers[name](*arguments)
+        except MismatchError:
+            raise
         except Exception as error:
-            self._is_broken = not isinstance(error, MismatchError)
+            self._failure = error
             raise
 
     def follow(self) -> None:
@@ -54,7 +58,7 @@ class Orders:
     def dismiss(self) -> None:
         """Tell the other ranks to return from `follow`, unless they can no longer hear orders."""
         with contextlib.suppress(RuntimeError):  # a rank has died, which is the error to show
-            if not self._is_broken:
+            if not self._failure:
                 self._broadcast(None)
 
     def _broadcast(self, order: bytes | None) -> bytes | None:

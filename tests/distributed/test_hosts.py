@@ -8,15 +8,23 @@ import time
 import psutil
 import pytest
 
+from forkgym.harness.runs import checkpoints
 from tests.support import kit
 from tests.support.hosts import SHARED, WORK
-from tests.support.project import OUT, STEPS, assert_same_run, equipped_hosts, succeeded
+from tests.support.project import (
+    OUT,
+    STEPS,
+    assert_same_run,
+    equipped_hosts,
+    failed,
+    succeeded,
+    wait_for,
+)
+from tests.support.ranks import assert_same
 from tests.support.serving import eventually
 
 pytestmark = pytest.mark.timeout(1200)
 WITH_FAULTS = kit.ROOT / "tests/support/with_faults.py"
-SECONDS = 600
-"""For any one thing that a test waits for, on a busy machine."""
 
 
 @pytest.fixture
@@ -62,13 +70,6 @@ def plant(hosts, rank, order, steps, action="die", after=False):
     return file.with_suffix(".struck")
 
 
-def failed(*processes):
-    """Wait for the processes to fail, and return their outputs."""
-    for process in processes:
-        assert process.wait(SECONDS), process.output()[-6000:]
-    return [process.output() for process in processes]
-
-
 def assert_idle(*hosts):
     for host in hosts:
         assert eventually(lambda host=host: not host.processes(), 60), host.processes()
@@ -86,8 +87,6 @@ def test_a_run_survives_the_loss_of_each_rank(hosts, undisturbed):
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_hosts_give_the_update_of_one_process(hosts, undisturbed, parallel):
-    from tests.support.ranks import assert_same
-
     succeeded(hosts.alpha.python("-m", "forkgym", "train", "train.toml", "--out", OUT))
     assert_same(hosts.shared / "run", undisturbed(parallel))
 
@@ -122,7 +121,7 @@ def test_a_restart_finds_the_folder_of_a_run_that_was_given_none(hosts, undistur
 def test_an_error_on_the_first_rank_restarts_the_other_host_too(hosts, undisturbed, rendezvous):
     (hosts.alpha.work / "outage").touch()
     jobs = launch(hosts, "ddp", restarts=2, rendezvous=rendezvous)
-    assert eventually(lambda: "Error: " in jobs[0].output(), SECONDS)
+    wait_for(lambda: "Error: " in jobs[0].output(), *jobs)
     (hosts.alpha.work / "outage").unlink()
     succeeded(*jobs)
     assert_same_run(undisturbed("ddp"), hosts.shared / "run")
@@ -134,10 +133,10 @@ def test_a_silent_host_is_noticed_and_a_slow_rank_is_waited_for(hosts, undisturb
     slow = plant(hosts, 0, "backward", steps=0, action="wait")
     midstep = plant(hosts, 1, "backward", steps=2, action="wait")
     jobs = launch(hosts, parallel, restarts=2, SILENT_SECONDS="4")
-    assert eventually(slow.exists, SECONDS)
+    wait_for(slow.exists, *jobs)
     time.sleep(12)
     slow.unlink()
-    assert eventually(midstep.exists, SECONDS)
+    wait_for(midstep.exists, *jobs)
     assert not any("Error" in job.output() for job in jobs)
 
     hosts.beta.unplug()
@@ -156,7 +155,7 @@ def test_a_silent_host_is_noticed_and_a_slow_rank_is_waited_for(hosts, undisturb
 def test_the_same_commands_resume_after_a_whole_host_has_crashed(hosts, undisturbed, lost):
     midstep = plant(hosts, 0, "backward", steps=2, action="wait")
     jobs = launch(hosts, "fsdp")
-    assert eventually(midstep.exists, SECONDS)
+    wait_for(midstep.exists, *jobs)
     getattr(hosts, lost).crash()
     failed(*jobs)
     assert_idle(*(host for host in hosts if host.name != lost))
@@ -171,20 +170,18 @@ def test_the_same_commands_resume_after_a_whole_host_has_crashed(hosts, undistur
 def test_sigterm_in_the_middle_of_a_save_leaves_a_run_that_resumes(hosts, undisturbed):
     saving = plant(hosts, 1, "save", steps=2, action="wait")
     jobs = launch(hosts, "fsdp")
-    assert eventually(saving.exists, SECONDS)
+    wait_for(saving.exists, *jobs)
     (launcher,) = psutil.Process(jobs[0].pid).children()
     launcher.send_signal(signal.SIGTERM)
     assert "forcefully" not in "".join(failed(*jobs))  # which torchrun says of a rank that hangs
     assert_idle(*hosts)
-    assert [path.name for path in hosts.shared.glob("run/checkpoints/step-*")] == ["step-1"]
+    assert checkpoints.latest(hosts.shared / "run").name == "step-1"
     succeeded(*launch(hosts, "fsdp"))
     assert_same_run(undisturbed("fsdp"), hosts.shared / "run")
 
 
 @pytest.mark.slow
 def test_hosts_may_keep_their_files_in_different_folders_and_have_several_ranks(hosts, undisturbed):
-    from tests.support.ranks import assert_same
-
     shutil.move(hosts.beta.work / "model", hosts.beta.work / "copy")
     (hosts.beta.work / "tasks.jsonl").unlink()  # which only the first rank reads
     succeeded(

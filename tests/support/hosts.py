@@ -56,8 +56,9 @@ class Host:
 
     def boot(self):
         command = [*_UNSHARE, sys.executable, "-S", "-c", _INIT]
-        self._machine = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert self._machine.stdout.readline()
+        pipe = subprocess.PIPE
+        self._machine = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
+        assert self._machine.stdout.readline(), self._machine.stderr.read()
         (self.init,) = psutil.Process(self._machine.pid).children()
 
         names = ADDRESSES | {self.name: "127.0.1.1", "localhost": "127.0.0.1"}
@@ -143,6 +144,8 @@ class Hosts:
             for host in self:
                 host.boot()
                 stack.callback(host.crash)
+                # A network goes with its last process, and would take both ends of the cable.
+                stack.enter_context(open(f"/proc/{host.init.pid}/ns/net"))
             self._join()
             self._stack = stack.pop_all()
         return self

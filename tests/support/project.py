@@ -8,9 +8,12 @@ from safetensors.torch import load_file
 
 from forkgym.envs import read_tasks
 from tests.support.hosts import SHARED, Hosts
+from tests.support.serving import eventually
 
 OUT = f"{SHARED}/run"
 STEPS = 3
+SECONDS = 600
+"""For any one thing that a test waits for, on a busy machine."""
 CONFIG = f"""
 env = "agree.py:Agree"
 data = "tasks.jsonl"
@@ -26,12 +29,15 @@ sampling = {{ max_tokens = 4, stop = [")", "."] }}
 learner = {{ lr = 0.01, lora_rank = 0, pack_tokens = 2048 }}
 """
 ENVIRONMENT = '''
+import socket
+import time
 from pathlib import Path
 
 import forkgym
 from forkgym.core.errors import EnvError
 
 HERE = Path(__file__).parent
+SHARED = HERE.parent / "shared"
 
 
 class Agree(forkgym.ToolEnv):
@@ -40,6 +46,11 @@ class Agree(forkgym.ToolEnv):
     def start(self, task):
         if (HERE / "outage").exists():
             raise EnvError("The database is down.")
+        (SHARED / f"played-on-{socket.gethostname()}").touch()
+        metrics = SHARED / "run/metrics.jsonl"
+        while (HERE / "hold").exists() and metrics.exists() and metrics.read_text():
+            (SHARED / "held").touch()  # inside an episode of the second step
+            time.sleep(0.1)
         return f"Go {task['n']}"
 
     @forkgym.tool
@@ -68,6 +79,19 @@ def succeeded(*processes):
     for process in processes:
         assert not process.wait(), "\n\n".join(each.output()[-5000:] for each in processes)
     return [process.output() for process in processes]
+
+
+def failed(*processes):
+    """Wait for the processes to fail, and return their outputs."""
+    for process in processes:
+        assert process.wait(SECONDS), process.output()[-6000:]
+    return [process.output() for process in processes]
+
+
+def wait_for(condition, *processes):
+    """Wait for a condition, which must hold before any of the processes ends."""
+    eventually(lambda: condition() or any(p.poll() is not None for p in processes), SECONDS)
+    assert condition(), "\n\n".join(each.output()[-5000:] for each in processes)
 
 
 def assert_same_run(expected, found):

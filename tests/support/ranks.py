@@ -25,6 +25,8 @@ CASES = {
     "empty": {"learner": LORA, "algo": "sft", "tasks_per_step": 1, "max_turns": 2}
     | {"credit": {"name": f"{__file__}:first_turn"}},
     "unpacked": {"learner": LORA, "tasks_per_step": 1, "compute": {"packing": False}},
+    # Only the first rank works out this recipe's learning rate.
+    "auto": {"learner": {"lora_rank": 4}, "algo": "auto", "steps": 3},
     "critic": {"learner": LORA, "algo": "steppo", "tasks_per_step": 24},
 }
 

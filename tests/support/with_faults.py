@@ -18,8 +18,13 @@ from forkgym.engine.orders import Orders
 from forkgym.harness.cli.main import main
 
 
+def _metrics(folder):
+    return [*folder.glob("run/metrics.jsonl"), *folder.glob("runs/*/metrics.jsonl")]
+
+
 def strike_if_due(folder, order, after):
-    recorded = [file.read_text().count("\n") for file in folder.rglob("metrics.jsonl")]
+    recorded = [file.read_text().count("\n") for file in _metrics(folder)]
+    recorded = recorded or [0]
     for file in sorted(folder.glob("fault-*.json")):
         try:
             fault = json.loads(file.read_text())

@@ -110,6 +110,13 @@ class Code:
             "libraries": {name: libraries[name] for name in libraries if name not in code},
         }
 
+    def file_hashes(self) -> dict[str, str]:
+        """The hashes of the user's own files, and the versions of the defining packages."""
+        hashes: defaultdict[str, set[str]] = defaultdict(set)
+        for file in imports.with_imports([*self.files, *self._own_files(self.modules)]):
+            hashes[_label(file)].add(code_hash(file))
+        return {name: digest(sorted(each)) for name, each in hashes.items()} | self._installed()
+
     @staticmethod
     def _own_files(modules: Iterable[str]) -> Iterator[Path]:
         for name in modules:

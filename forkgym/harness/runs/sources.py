@@ -21,7 +21,7 @@ from forkgym.core.model_folders import base_of
 from forkgym.core.task import digest
 from forkgym.envs.registry import registered
 from forkgym.envs.wrappers.named import WRAPPERS
-from forkgym.harness.config.schema import RunConfig
+from forkgym.harness.config.schema import RunConfig, TrainConfig
 from forkgym.harness.config.values import OBJECT
 from forkgym.harness.runs.code_hashes import Code, forkgym_hash
 from forkgym.harness.runs.hashes import REVISION, content_hash, model_identity
@@ -43,6 +43,30 @@ def describe(config: RunConfig, makers: Sequence[Any], parts: Mapping[str, Any])
     `makers` are the environments or the agent, as they were given and as classes. `parts` are those
     of a training run's algorithm.
     """
+    code, files = _environment(config, makers)
+    tables = code.tables() | {
+        "files": files,
+        "models": _models(config),
+        "algorithm": _algorithm(parts),
+    }
+    return {"forkgym": forkgym_hash(), **{name: table for name, table in tables.items() if table}}
+
+
+def of_episodes(config: RunConfig, makers: Sequence[Any]) -> tuple[dict[str, str], dict[str, str]]:
+    """The hashes of the code and of the other files that episodes are played with.
+
+    Unlike those of `describe`, they leave out live objects, which each process has in its own way.
+    """
+    code, files = _environment(config, makers)
+    code.add_reference(config.chat.syntax)
+    if isinstance(config, TrainConfig) and os.path.isabs(guide := config.guide.source):
+        trees = Path(guide) / "trees.jsonl" if os.path.isdir(guide) else Path(guide)
+        files["guide.source"] = content_hash(trees)
+    return {"forkgym's code": forkgym_hash(), **code.file_hashes()}, files
+
+
+def _environment(config: RunConfig, makers: Sequence[Any]) -> tuple[Code, dict[str, str]]:
+    """The code of the environments or the agent, and the hashes of the files given to them."""
     code = Code()
     files = {}
     for key, value in _arguments(config, makers):
@@ -56,12 +80,7 @@ def describe(config: RunConfig, makers: Sequence[Any], parts: Mapping[str, Any])
         _add_programs(code, words)
     if isinstance(config.agent, tuple):
         code.files.update(Path(w) for w in config.agent[1:] or config.agent if os.path.isfile(w))
-    tables = code.tables() | {
-        "files": files,
-        "models": _models(config),
-        "algorithm": _algorithm(parts),
-    }
-    return {"forkgym": forkgym_hash(), **{name: table for name, table in tables.items() if table}}
+    return code, files
 
 
 def of_learner(config: RunConfig, parts: Mapping[str, Any]) -> dict[str, str]:

@@ -20,6 +20,7 @@ from forkgym.harness.config.schema import RunConfig, TrainConfig
 from forkgym.harness.rollout.guides import open_guide
 from forkgym.harness.rollout.ray import transport
 from forkgym.harness.rollout.ray.line import Line, Question, current_job
+from forkgym.harness.rollout.ray.same_files import Inputs, naming_the_host
 from forkgym.harness.rollout.ray.samplers import Access, DirectSampler, RelaySampler, ServersState
 from forkgym.harness.rollout.ray.slots import BorrowedSlots
 from forkgym.harness.rollout.rollouts import Rollouts
@@ -55,8 +56,15 @@ class Actor:
         except ForkgymError as error:
             return error
 
-    async def open(self, config: RunConfig, objects: LiveObjects, tokens: Tokens | None) -> None:
-        """Load the tasks and make the policy."""
+    async def open(
+        self, config: RunConfig, objects: LiveObjects, tokens: Tokens | None, expected: Inputs
+    ) -> None:
+        """Load the tasks and make the policy, from files that must be the same as the run's."""
+        with naming_the_host():
+            await self._load(config, objects, tokens)
+            Inputs.of(config, self._taskset, self._policy).check_against(expected)
+
+    async def _load(self, config: RunConfig, objects: LiveObjects, tokens: Tokens | None) -> None:
         remember_secrets(config.model_dump())  # this process has not met them yet
         self._taskset = taskset = taskset_of(config, objects)
         await taskset.load()

@@ -32,6 +32,7 @@ from forkgym.harness.rollout.ray.actor import Tokens, Work
 from forkgym.harness.rollout.ray.cluster import Cluster, joined
 from forkgym.harness.rollout.ray.line import Question
 from forkgym.harness.rollout.ray.member import LOST, Member
+from forkgym.harness.rollout.ray.same_files import Inputs
 from forkgym.harness.rollout.ray.samplers import ServersState
 from forkgym.harness.rollout.ray.servers import SharedServers
 from forkgym.harness.rollout.ray.slots import SlotLender
@@ -70,8 +71,14 @@ class Workers:
     """A pool of Ray actors. It hands out jobs, answers their questions, and replaces the dead."""
 
     def __init__(
-        self, cluster: Cluster, config: RunConfig, objects: LiveObjects, policy: Policy
+        self,
+        cluster: Cluster,
+        config: RunConfig,
+        objects: LiveObjects,
+        policy: Policy,
+        inputs: Inputs,
     ) -> None:
+        self._inputs = inputs
         self._cluster, self._config, self._objects = cluster, config, objects
         self._sampler = policy.sampler if isinstance(policy, TokenPolicy) else None
         self._servers = None
@@ -158,7 +165,7 @@ class Workers:
         if self._sampler:
             access = self._servers.access() if self._servers else None
             tokens = Tokens(self._sampler.max_context, access)
-        opening = (self._config, self._objects, tokens)
+        opening = (self._config, self._objects, tokens, self._inputs)
         calls = self._config.concurrency + 1000
         return Member(self._cluster, calls, opening, self._hear)
 
@@ -255,7 +262,7 @@ async def started_workers(
     elif taskset.source:
         sent.env = taskset.source
     async with joined(config.ray.address) as cluster:
-        workers = Workers(cluster, config, sent, policy)
+        workers = Workers(cluster, config, sent, policy, Inputs.of(config, taskset, policy))
         try:
             yield workers
         finally:
