@@ -1,6 +1,6 @@
 """Drive a cluster-sized step against a stand-in server, and project how long 64 GPUs would wait.
 
-The full size takes about 10 minutes of CPU time and 6 GB. `--tasks 16` is a quick look, at which
+The full size takes many minutes of CPU time, and several GB. `--tasks 16` is a quick look, at which
 the aims are not judged. Exits with 1 on an error or, at the full size, on a missed aim.
 """
 
