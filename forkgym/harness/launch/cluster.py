@@ -14,7 +14,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from forkgym.core.concurrency import uninterrupted
-from forkgym.core.errors import ForkgymError, UsageError
+from forkgym.core.errors import ForkgymError, UsageError, describe
 from forkgym.harness.launch.job import LostNodeError
 from forkgym.harness.launch.node import Machine, Node
 
@@ -28,7 +28,8 @@ class _ClusterNode(Node):
     """A node whose learners and servers are reached from other machines."""
 
     def __init__(self, gpus: int, working_folder: str) -> None:
-        super().__init__(gpus, ray.util.get_node_ip_address())
+        address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        super().__init__(gpus, address)
         self._working_folder = working_folder
         logging.basicConfig(format="%(message)s")
         # NCCL would otherwise be kept to loopback in the servers, and in one node's learners.
@@ -61,8 +62,9 @@ class _Handle:
                 if isinstance(error.cause, ForkgymError):
                     raise error.cause from None
                 raise
-            except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
-                raise LostNodeError("A node is lost.") from None
+            except ray.exceptions.RayError as error:  # also if Ray killed it for want of memory
+                reason = describe(error).splitlines()[0]
+                raise LostNodeError(f"A node is lost ({reason})") from None
 
         return call
 

@@ -20,7 +20,7 @@ from forkgym.harness.launch.job import Failure
 def main(folder: Path, arguments: list[str]) -> int:
     logging.disable(logging.ERROR)
     try:
-        torchrun.run(torchrun.parse_args(arguments))  # type: ignore[no-untyped-call]
+        torchrun.run(torchrun.parse_args(arguments))
     except SignalException:
         return 1
     except ChildFailedError as error:
