@@ -28,7 +28,8 @@ def sharded_like(parameter: DTensor, rows: Tensor) -> DTensor:
     Raises:
         ValueError: If the rows have another shape than the parameter's slice.
     """
-    own = parameter.detach().to_local()
+    with torch.no_grad():
+        own = parameter.to_local()
     if rows.shape != own.shape:
         raise ValueError(f"a slice has the shape {[*rows.shape]} in place of {[*own.shape]}")
     return DTensor.from_local(

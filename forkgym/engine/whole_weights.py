@@ -151,12 +151,13 @@ class WholeWeights:
         marks = {id(tensor): torch.empty(1) for tensor in self._state.values()}
         saved = {name: marks[id(each)] for name, each in self._state.items() if name not in ignored}
         conversions = getattr(self._model, "_weight_conversions", None) or []
-        converters = [c.reverse_transform() for c in conversions if isinstance(c, WeightConverter)]
+        undoing = [each.reverse_transform() for each in reversed(conversions)]
+        converters = [each for each in undoing if isinstance(each, WeightConverter)]
         if not self._repeats_ties:
             saved = remove_tied_weights_from_state_dict(saved, self._model)
         groups = defaultdict(list)
         for name in saved:
-            target, _ = apply_converters(name, converters[::-1])
+            target, _ = apply_converters(name, converters)
             groups[target].append(name)
         return [*groups.values()]
 
