@@ -39,6 +39,8 @@ class Placed(Directory):
 class Held(Directory):
     """Look facts up."""
 
+    timeout = 1800  # the first worker is held until the last has started
+
     def __init__(self, folder):
         super().__init__()
         self.folder = Path(folder)
