@@ -39,11 +39,14 @@ _SHARE_OF_A_SHARED_CARD = 0.6
 # forkgym ends, even by a kill. The server would otherwise keep its GPU. Each request holds
 # an open file, and vLLM leaves its limit on those as it is where 65,535 is not allowed.
 _WATCH = """
-import os, resource, signal, subprocess, sys, threading
+import ctypes, os, resource, signal, subprocess, sys, threading
 soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
 if soft < hard < 2**16:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
+def end_with_watchdog():  # which Ray kills when the actor that started it ends
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG
+server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, preexec_fn=end_with_watchdog)
 threading.Thread(target=lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), daemon=True).start()
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 os._exit(server.wait() and 1)

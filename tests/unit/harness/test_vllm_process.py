@@ -5,10 +5,12 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import aiohttp
+import psutil
 import pytest
 
 from forkgym import ForkgymError, UsageError
@@ -74,3 +76,19 @@ def test_a_steady_server_is_always_replaced_and_a_failing_one_given_up(
     asyncio.run(run())
     assert caplog.text.count("vllm-3.log, and ends") == 2
     assert "GET" not in (tmp_path / "logs/vllm-3.log").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux signals a parent's death")
+def test_a_server_ends_even_if_its_watchdog_is_killed(launcher):
+    async def run():
+        await launcher.start()
+        try:
+            server = psutil.Process((await facts(launcher))["pid"])
+            server.parent().kill()
+            async with asyncio.timeout(60):
+                while await launcher._answers():
+                    await asyncio.sleep(0.1)
+        finally:
+            await launcher.close()
+
+    asyncio.run(run())
