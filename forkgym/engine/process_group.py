@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from forkgym.core.errors import UsageError
 from forkgym.core.ports import keep_to_loopback
 from forkgym.engine.lifelines import lifelines
-from forkgym.engine.rendezvous import is_one_host, job_store
+from forkgym.engine.rendezvous import below, is_one_host, job_store
 from forkgym.engine.settings import place
 
 _meshes: dict[str, DeviceMesh] = {}
@@ -63,7 +63,7 @@ def _enter(device_type: str) -> Any:
         _choose_interface()
         rank, size = place()
         # The keys of the attempts before a restart are still in the store.
-        store = dist.PrefixStore(lifelines().share(secrets.token_hex(8)), job_store())
+        store = below(lifelines().share(secrets.token_hex(8)), job_store())
         backend = "nccl" if device_type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT

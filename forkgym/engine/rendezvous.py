@@ -13,6 +13,7 @@ import socket
 import time
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
 import torch.distributed as dist
 
@@ -21,6 +22,9 @@ from forkgym.core.ports import new_secret
 from forkgym.engine.settings import place
 
 log = logging.getLogger(__name__)
+
+Store = Any
+"""torch's `Store`, which it does not export to type checkers."""
 
 _PATIENCE = timedelta(minutes=15)
 """For all ranks to start Python, which can take minutes on a cluster's file system."""
@@ -35,7 +39,7 @@ def is_one_host() -> bool:
 
 
 @cache
-def job_store() -> dist.Store:
+def job_store() -> Store:
     """Connect to the launcher's key-value store."""
     if not {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise UsageError(
@@ -43,10 +47,15 @@ def job_store() -> dist.Store:
             "ranks with torchrun, or unset WORLD_SIZE."
         )
     try:
-        store, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        store, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))  # type: ignore[attr-defined]
     except dist.DistError as error:
         raise _unreachable(error) from None
-    return dist.PrefixStore("forkgym", store)
+    return below("forkgym", store)
+
+
+def below(prefix: str, store: Store) -> Store:
+    """A view of a store in which all keys have this prefix."""
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 
 
 def connect() -> dict[int, socket.socket]:
@@ -59,7 +68,7 @@ def connect() -> dict[int, socket.socket]:
         raise _unreachable(error) from None
 
 
-def _call_first(store: dist.Store, rank: int) -> socket.socket:
+def _call_first(store: Store, rank: int) -> socket.socket:
     name = secrets.token_hex(16)
     store.set(f"rank/{rank}", name)
     port, secret = store.get(f"invitation/{name}").split()
@@ -70,7 +79,7 @@ def _call_first(store: dist.Store, rank: int) -> socket.socket:
     return connection
 
 
-def _accept_others(store: dist.Store, size: int) -> dict[int, socket.socket]:
+def _accept_others(store: Store, size: int) -> dict[int, socket.socket]:
     """Invite each rank with a secret of its own. The port is closed once all have come."""
     secret_of = {rank: new_secret() for rank in range(1, size)}
     connections: dict[int, socket.socket] = {}

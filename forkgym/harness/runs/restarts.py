@@ -32,4 +32,4 @@ class FolderNote:
         return os.fsdecode(self._store.get(self._key))
 
     def write(self, folder: Path) -> None:
-        self._store.set(self._key, os.fsencode(folder))  # type: ignore[arg-type]
+        self._store.set(self._key, os.fsencode(folder))
