@@ -27,8 +27,9 @@ def _a_node(monkeypatch, tmp_path):
     settings |= {"tasks_per_step": 2, "sampling": {"max_tokens": 8}, "max_context": 256}
     settings |= {"algo": "grpo", "validation": {"tasks": 0}, "compute": {"device": "cpu"}}
     Path("run.toml").write_text(tomli_w.dumps(settings))
+    folder = Path.cwd()
     yield
-    assert not launching.processes_left_in(Path.cwd())
+    assert not launching.processes_left_in(folder)
 
 
 def train(*flags):
