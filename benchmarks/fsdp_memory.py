@@ -3,7 +3,8 @@
 A random model of 128M weights is trained in full for one step, through loading, the built-in
 sampler, the update and the checkpoint. New processes then resume it for a second step. A peak is
 the most resident memory, mapped files included, above what the process had after its imports.
-Exits with 1 if a rank's peak is not under 0.7 of one process's. It needs Linux, and 4 GB.
+Exits with 1 unless a rank's whole peak is under 0.7 of one process's, and also of the memory that
+the weights and the optimiser alone take there. It needs Linux, and 4 GB.
 
 Run it with: python -m benchmarks.fsdp_memory
 """
@@ -22,6 +23,8 @@ from forkgym.envs import read_tasks
 from tests.support import kit
 
 TARGET = 0.7
+STATE_BYTES = 20
+"""For each weight: itself, its gradient, Adam's two moments, and the KL penalty's reference."""
 # Qwen3-8B at an eighth of its width, so that a layer and the embeddings have their real shares.
 VOCABULARY = 18992
 SHAPE = {
@@ -122,7 +125,8 @@ def main() -> None:
     found = {}
     with tempfile.TemporaryDirectory() as folder:
         count = save_model(model := Path(folder, "model"))
-        print(f"{count / 1e6:.0f}M weights, which take {16 * count / 2**20:.0f} MiB to train")
+        state = STATE_BYTES * count
+        print(f"{count / 1e6:.0f}M weights, whose training state takes {state / 2**20:.0f} MiB")
         for ranks in (1, 2):
             out = Path(folder, f"on-{ranks}")
             for phase, steps in PHASES.items():
@@ -137,8 +141,9 @@ def main() -> None:
         (alone,) = found[phase, 1]
         print(f"{phase}, one process: {alone / 2**20:.0f} MiB")
         for rank, peak in enumerate(found[phase, 2]):
-            shares.append(peak / alone)
-            print(f"{phase}, rank {rank} of 2: {peak / 2**20:.0f} MiB, or {shares[-1]:.2f}")
+            shares += [peak / alone, peak / state]
+            said = f"{peak / alone:.2f} of that and {peak / state:.2f} of the training state"
+            print(f"{phase}, rank {rank} of 2: {peak / 2**20:.0f} MiB, or {said}")
     sys.exit(max(shares) >= TARGET)
 
 

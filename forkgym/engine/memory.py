@@ -1,6 +1,8 @@
 """Estimate how much memory is free, and how many tokens fit into it."""
 
+import ctypes
 import os
+import platform
 import statistics
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ _SAMPLER_SHARE = {"cuda": 0.5, "cpu": 0.25}
 _CPU_PACK_TOKENS = 2048
 _CPU_PACK_BYTES = (2**27, 5 * 2**30)
 """The least and the most bytes that a pack usually takes on a CPU, whatever a token's size."""
+_M_MMAP_THRESHOLD, _LARGE_TENSOR_BYTES = -3, 2**18
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -55,6 +58,16 @@ def free_in_container(cgroup: Path) -> list[int]:
             if limit != "max":
                 left.append(int(limit) - int(used.get(counter, 0)))
     return left
+
+
+def give_back_freed_tensors() -> None:
+    """Have glibc return a large tensor's memory to the system as soon as it is freed.
+
+    FSDP's short-lived whole layers lie between its long-lived slices. In glibc's heap, the holes
+    that they leave come to as much as a rank's weights and gradient together.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_TENSOR_BYTES)
 
 
 def cache_tokens(network: Network, gigabytes: float | str) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from forkgym.engine import weights
+from forkgym.engine import memory, weights
 from forkgym.engine.architecture import modules_outside_layers
 from forkgym.engine.borrowing import borrow, sharing_weights
 from forkgym.engine.devices import device_of
@@ -37,7 +37,10 @@ class ShardedModel:
         resumed: Path | None,
         orders: Orders,
     ) -> None:
-        store = SliceStore(device_of(compute.device))
+        device = device_of(compute.device)
+        if device.type == "cpu":
+            memory.give_back_freed_tensors()
+        store = SliceStore(device)
         model = weights.load_model(name, compute, learning, seed, resumed, store)
         self.skeleton = sharing_weights(model)
         """The model as it was loaded, with its adapter and with stand-ins. It is only copied."""
@@ -59,9 +62,6 @@ class ShardedModel:
         """Make a network that the first rank can run alone, with the learner's current weights."""
         model = sharing_weights(self.skeleton).requires_grad_(False)
         self.lend_to(model)
-        # Whoever reads the model out in the usual ways must get the weights, not the stand-ins.
-        model.save_pretrained = lambda folder, **_: self.weights.save(Path(folder))
-        model.state_dict = self.weights.state_dict
         return _Borrower(model, self.network)
 
     def lend_to(self, model: Any, *, on_all_ranks: bool = False) -> None:

@@ -106,10 +106,6 @@ class WholeWeights:
             return found
         return self.gather_in_step(names, dtype)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Return all weights at once in host memory, by the names that the model has for them."""
-        return {name: self.gather([name])[name].cpu() for name in self._state}
-
     def exaggerate_adapter(self) -> Callable[[], None]:
         """Turn the adapter into the trial adapter. Returns a function that restores it."""
         if not (orders := self._orders):

@@ -65,7 +65,9 @@ def same_as_one_process(name, lora_rank, dtype="float32"):
     assert sharded.weights.specs(torch.bfloat16) == whole.specs(torch.bfloat16)
     halved = [dict(each.tensors(torch.bfloat16)) for each in (sharded.weights, whole)]
     torch.testing.assert_close(*halved, rtol=0, atol=0)
-    torch.testing.assert_close(sharded.weights.state_dict(), model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        sharded.weights.gather([*model.state_dict()]), model.state_dict(), rtol=0, atol=0
+    )
     torch.testing.assert_close(network.embed([3, 200]), one.network.embed([3, 200]))
     if lora_rank:
         ends = [each.exaggerate_adapter() for each in (sharded.weights, whole)]
@@ -101,7 +103,6 @@ def same_as_one_process(name, lora_rank, dtype="float32"):
     one.update(paths, Clipped())
     weights.save_learner(one, later := out / "later")
     rank_weights.restore(later, 2)
-    network.model.save_pretrained(out / "again")  # as a user's weight sync does
     rank_weights.save(out / "again")
     expected = {key: each.clone() for key, each in (one.moments() | model.state_dict()).items()}
     weights.restore_learner(one, out, 1)
