@@ -15,6 +15,7 @@ from forkgym.engine.architecture import (
     NO_FOREIGN_CODE,
     auto_class,
     is_multimodal,
+    layers_of,
     quantization_of,
     read_config,
     train_all_text_weights,
@@ -37,6 +38,10 @@ class ModelReport:
     parameters: int = 0
     """How many numbers the loaded model has."""
     trained_parameters: int = 0
+    outer_parameters: int = 0
+    """How many are in no layer: mostly the embeddings and the output layer."""
+    layer_parameters: int = 0
+    """How many the largest layer has."""
     adapted_layers: tuple[str, ...] = ()
     """The last part of the name of each kind of layer with an adapter. Empty for full weights."""
     attention_heads: int = 0
@@ -76,6 +81,7 @@ def report_on(name: str, learning: Learning | None = None) -> ModelReport:
     runner = ModelRunner(model, attention="blocks", dtype=None)
     packs, obstacle = _packing(runner)
     parameters = sum(weight.numel() for weight in model.parameters())
+    layers = [sum(weight.numel() for weight in each.parameters()) for each in layers_of(model)]
     refusal = None
     try:
         _prepare_to_train(model, name, learning)
@@ -89,6 +95,8 @@ def report_on(name: str, learning: Learning | None = None) -> ModelReport:
         quantization=quantization,
         parameters=parameters,
         trained_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad),
+        outer_parameters=parameters - sum(layers),
+        layer_parameters=max(layers, default=0),
         adapted_layers=tuple(sorted({path.rpartition(".")[2] for path in adapted})),
         attention_heads=memory.attention_heads(runner.config),
         key_value_bytes=memory.key_value_bytes(runner),

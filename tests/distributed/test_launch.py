@@ -18,6 +18,11 @@ from tests.support import kit, launching
 from tests.support.cards import list_cards
 
 pytestmark = pytest.mark.timeout(900)
+WITHOUT_SLEEP_MODE = """#!/bin/sh
+for word; do shift; [ "$word" = --enable-sleep-mode ] || set -- "$@" "$word"; done
+exec '{}' "$@"
+"""
+"""vLLM's CPU build refuses that flag. Without it, a server sleeps too, but frees no memory."""
 
 
 @pytest.fixture(autouse=True)
@@ -94,23 +99,33 @@ def test_too_few_cards_and_nodes_without_cards_are_usage_errors():
 
 
 @pytest.mark.vllm
-def test_real_servers_are_started_and_the_run_resumes_on_fewer_cards(monkeypatch):
+def test_real_servers_are_started_and_the_run_resumes_on_shared_cards(monkeypatch):
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
-    flags = ["--out", "run", "--set", f"vllm.python={VLLM['python']}"]
+    python = Path("python").resolve()
+    python.write_text(WITHOUT_SLEEP_MODE.format(VLLM["python"]))
+    python.chmod(0o755)
+    flags = ["--out", "run", "--set", f"vllm.python={python}"]
     flags += ["--set", f"vllm.args={json.dumps(VLLM['args'])}"]
     done = train("--gpus", 3, "--steps", 2, "--set", "vllm.devices=['2']", *flags)
     assert not done.returncode, done.stderr
     assert "2 learners" in done.stdout and "1 vLLM server on GPU 2" in done.stdout
-    # vLLM's CPU build refuses --enable-sleep-mode, so the cards cannot be shared here.
-    done = train("--gpus", 2, "--steps", 3, "--set", "vllm.sleep=false", *flags)
+    done = train("--gpus", 2, "--steps", 4, *flags)
     assert not done.returncode and "Resuming after step 2" in done.stdout, done.stderr
-    assert tomllib.loads(Path("run/config.toml").read_text())["vllm"]["devices"] == ["1"]
+    assert tomllib.loads(Path("run/config.toml").read_text())["vllm"]["devices"] == ["0", "1"]
+    assert "take turns" in done.stdout and "2 learners" in done.stdout
     rows = read_tasks("run/metrics.jsonl")
-    assert [row["errors"] for row in rows] == [0] * 3
+    assert [row["errors"] for row in rows] == [0] * 4
     assert max(row.get("logprob_gap_max", 0) for row in rows) < 1e-3
     log = Path("run/logs/vllm-0.log").read_text()
     assert "Starting vLLM server" in log and "fgkey" not in log and "POST /" not in log
+    assert log.count("to fall asleep") >= 3  # at the start, and for each update
+
+    flags[1] = "evaluated"
+    tasks = ("--env", f"{launching.__file__}:Mishaps", "--model", "model", "--limit", 4)
+    done = kit.cli("eval", *tasks, "--gpus", 1, "--set", "sampling.max_tokens=8", *flags)
+    assert not done.returncode and "All sample" in done.stdout, done.stderr
+    assert json.loads(Path("evaluated/summary.json").read_text())["complete"]
 
 
 @pytest.mark.slow

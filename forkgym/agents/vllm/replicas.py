@@ -169,17 +169,19 @@ class Replicas:
         if losses == member.serving.losses:  # no other request has found it out meanwhile
             log.warning("Warning: %s is lost. Its work moves on.", _name(member))
             member.abandon()
-            welcome = self._welcome(member, has_stalled=isinstance(error, Stalled))
-            self._lost[member] = asyncio.create_task(welcome)
+            self._lost[member] = asyncio.create_task(self._welcome(member, error))
         return True
 
     def _is_restarted(self, member: VllmSampler) -> bool:
         """Whether forkgym brings a server back: from here or, on a cluster, from its own node."""
         return self._restart is not None or has_secret_path(member.client.url)
 
-    async def _welcome(self, member: VllmSampler, has_stalled: bool) -> None:
+    async def _welcome(self, member: VllmSampler, cause: ForkgymError) -> None:
         """Wait for a lost server to return, restarting it if possible, and load its weights."""
         await member.announce()
+        is_stuck = isinstance(cause, Stalled | ServerLostError)
+        if is_stuck and not self._restart and has_secret_path(member.client.url):
+            await member.end()  # its node sees only `/health`, which a stuck server answers
         try:
             while True:
                 if self._restart:
@@ -187,7 +189,7 @@ class Replicas:
                 while not await member.is_up():
                     await asyncio.sleep(1)
                 with contextlib.suppress(PolicyError):
-                    if has_stalled and not self._restart:
+                    if isinstance(cause, Stalled) and not self._restart:
                         await member.check_engine()
                     while not await self._readmit(member):
                         await asyncio.sleep(1)

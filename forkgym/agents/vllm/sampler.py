@@ -24,6 +24,7 @@ InUse = set[tuple[str, str | None]]
 
 _OURS = "forkgym-"
 _DRAIN_SECONDS = 10.0
+_SECONDS_TO_END = 60.0
 _PAUSE_AGAIN_SECONDS = 0.5
 
 
@@ -106,6 +107,11 @@ class VllmSampler:
             await self.control("/resume")
         plain = Generator(self.client, Serving(self._base))
         await plain.complete([0], Sampling(max_tokens=1), seed=0, stop_ids=())
+
+    async def end(self) -> None:
+        """Have a server that forkgym has started kill itself, if it still hears requests."""
+        with contextlib.suppress(ForkgymError):  # it does not live to reply
+            await self.client.page(f"{self._root}/forkgym/end", _SECONDS_TO_END)
 
     async def _is_up(self) -> bool:
         with contextlib.suppress(ForkgymError):

@@ -89,8 +89,10 @@ def cards_per_server(args: Sequence[str]) -> int | None:
         flag_value(args, f"--{kind}-parallel-size", f"-{kind[0]}p")
         for kind in ("tensor", "pipeline", "data")
     ]
-    given = [int(size) for size in sizes if size]
-    return math.prod(given) if given else None
+    given = [size for size in sizes if size is not None]
+    if not all(size.is_integer() and size > 0 for size in given):
+        raise UsageError("vllm.args: a parallel size must be a whole number, from 1.")
+    return int(math.prod(given)) if given else None
 
 
 def server_devices(config: RunConfig) -> tuple[str, ...]:

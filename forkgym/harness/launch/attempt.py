@@ -43,7 +43,7 @@ async def attempt(
         for node, meeting in zip(cards, meetings, strict=True)
     ]
 
-    ending = asyncio.create_task(_first_failure(learning, keeping))
+    ending = asyncio.create_task(_first_failure(learning, keeping, nodes[first]))
     try:
         return await asyncio.shield(ending)
     except asyncio.CancelledError:
@@ -74,18 +74,31 @@ async def _start_servers(
     return job, [nodes[node] for node in groups]
 
 
-async def _first_failure(learning: Sequence[_Part], keeping: Sequence[_Part]) -> Failure | None:
+async def _first_failure(
+    learning: Sequence[_Part], keeping: Sequence[_Part], first: Node
+) -> Failure | None:
     """Wait until all learners have ended well or any part has failed, and return the cause."""
+    await _until_over(learning, keeping)
+    if of_servers := _failures(keeping):
+        # The learners may be whole, and can then save the steps since the last checkpoint.
+        with contextlib.suppress(LostNodeError):
+            await first.interrupt()
+        await _until_over(learning)
+    await asyncio.wait(learning, timeout=_SECONDS_FOR_THE_CAUSE)
+    if all(part.done() for part in learning) and not _failures(learning):
+        return None
+    return min(of_servers or _failures([*learning, *keeping]), key=lambda failure: failure.time)
+
+
+async def _until_over(learning: Sequence[_Part], keeping: Sequence[_Part] = ()) -> None:
     parts = [*learning, *keeping]
-
-    def failures() -> list[Failure]:
-        return [failure for part in parts if part.done() for failure in _failures_of(part)]
-
-    while not failures() and not all(part.done() for part in learning):
+    while not _failures(parts) and not all(part.done() for part in learning):
         running = [part for part in parts if not part.done()]
         await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-    await asyncio.wait(learning, timeout=_SECONDS_FOR_THE_CAUSE)
-    return min(failures(), key=lambda failure: failure.time, default=None)
+
+
+def _failures(parts: Sequence[_Part]) -> list[Failure]:
+    return [failure for part in parts if part.done() for failure in _failures_of(part)]
 
 
 def _failures_of(part: _Part) -> list[Failure]:

@@ -168,6 +168,12 @@ def _about_playing(request: Request, division: Division, playing: Playing) -> li
         f"  ray.workers {playing.workers}, {playing.why_workers}",
     ]
     episodes, servers = episodes_at_hand(request.config), len(division.servers)
+    cached = servers * division.cached_episodes
+    if 0 < cached < min(playing.concurrency, episodes or playing.concurrency):
+        lines.append(
+            f"  The caches hold only about {cached} episodes of full length. If most are that "
+            "long, lower concurrency, or their prompts are computed again at each turn."
+        )
     if episodes and episodes < _FEW_EPISODES_PER_SERVER * servers:
         lines.append(
             f"  Only about {episodes} episodes can be in progress, which leaves "

@@ -15,6 +15,8 @@ Parallel = Literal["ddp", "fsdp"]
 
 _OVERHEAD = 3 * GIB
 """What a process needs beside weights, keys and values: CUDA, its buffers and a short pass."""
+_SLEEPING_SERVER = 2 * GIB
+"""What a server keeps while it sleeps: CUDA, and its graphs."""
 _ROOMY_SHARE = 0.4
 """DDP is chosen while a learner's state leaves the rest of a card for long passes or a server."""
 _MOST_SERVER_SHARE = 0.85
@@ -47,11 +49,17 @@ class Needs:
     served_weights: int
     learner_state: int
     """The weights, their gradient and the optimiser's state, all of which FSDP divides."""
+    update_state: int = 0
+    """The part of that which is off the card between two updates, if servers share the card."""
     undivided_state: int = 0
-    """What a learner holds whole under FSDP too: a teacher or a critic."""
+    """What a learner holds whole under FSDP too: a critic, and a teacher's embeddings."""
+    gathered_state: int = 0
+    """The whole weights that FSDP gathers for a pass, with their buffers and their gradient."""
     token_bytes: int
     """One token's keys and values."""
     max_context: int | None = None
+    model_context: int | None = None
+    """The model's own limit. Without `max_context`, vLLM starts only if that many tokens fit."""
     attention_heads: int
     """A server's number of cards must divide them."""
 
@@ -79,6 +87,8 @@ class Division:
     parallel: Parallel = "ddp"
     learner_bytes: int = 0
     """The state that each learner holds."""
+    resting_bytes: int = 0
+    """The most that it holds while a server on its card is awake."""
     servers: tuple[Group, ...] = ()
     sleep: bool = False
     """Whether servers and learners take turns on the same cards."""
@@ -87,7 +97,9 @@ class Division:
     cached_tokens: int = 0
     """How many tokens' keys and values each server has room for."""
     episodes_per_server: int = 0
-    """How many episodes in progress keep a server busy without overrunning its cache."""
+    """How many episodes in progress keep a server busy, if possible within its cache."""
+    cached_episodes: int = 0
+    """How many its cache holds, if they grow to the length that was planned for."""
 
 
 def divide(hardware: Hardware, needs: Needs, wishes: Wishes) -> Division:
@@ -100,11 +112,13 @@ def divide(hardware: Hardware, needs: Needs, wishes: Wishes) -> Division:
         UsageError: If there are too few cards, or the model does not fit.
     """
     if not wishes.serves:
-        return _learning(tuple(hardware.cards), hardware, needs, wishes.parallel)
+        return _learning(tuple(hardware.cards), hardware, needs, wishes.parallel, sleep=False)
     sleep = _take_turns(hardware, wishes)
     possible, refusals = [], []
     for width in _widths(hardware, needs, wishes):
         for servers in _server_choices(hardware, wishes, width, sleep):
+            if wishes.learns and not sleep and len(servers) * width == len(hardware.cards):
+                continue  # no card is left to learn
             try:
                 possible.append(_with_servers(servers, sleep, hardware, needs, wishes))
             except UsageError as refusal:
@@ -173,16 +187,14 @@ def _with_servers(
     if wishes.learns:
         serving = {card for group in servers for card in group}
         learners = tuple(card for card in hardware.cards if sleep or card not in serving)
-        if not learners:
-            raise _too_few_cards(hardware, wishes, sleep)
-        division = _learning(learners, hardware, needs, wishes.parallel)
+        division = _learning(learners, hardware, needs, wishes.parallel, sleep=sleep)
 
     room = float(hardware.free)
     if sleep:
-        room -= division.learner_bytes + max(_OVERHEAD, _SHARED_MARGIN * hardware.total)
+        room -= division.resting_bytes + max(_OVERHEAD, _SHARED_MARGIN * hardware.total)
     most_share = max(0, math.floor(100 * room / hardware.total) / 100)
     share = wishes.server_share or min(most_share, _MOST_SERVER_SHARE)
-    left = hardware.free - (division.learner_bytes if sleep else 0)
+    left = hardware.free - (division.resting_bytes if sleep else 0)
     if share * hardware.total > left:
         raise UsageError(
             f"--gpu-memory-utilization {share:g} asks for {_gib(share * hardware.total)} of a "
@@ -201,6 +213,11 @@ def _with_servers(
             f"{width} of the cards{beside}. Use more GPUs, a smaller model or a lower "
             "max_context. --backend local samples without a second copy of the model."
         )
+    if not needs.max_context and tokens < (needs.model_context or 0):
+        raise UsageError(
+            f"A server would have room for about {tokens} tokens, and vLLM does not start unless "
+            f"the model's limit of {needs.model_context} fits. Set max_context."
+        )
     fewest, most = _EPISODES_PER_SERVER
     episodes = 2 * tokens // _context(needs)  # on average, an episode is half way through
     return replace(
@@ -209,21 +226,25 @@ def _with_servers(
         sleep=sleep,
         server_share=share,
         cached_tokens=tokens,
+        cached_episodes=episodes,
         episodes_per_server=min(most, max(fewest, episodes)),
     )
 
 
 def _learning(
-    learners: Group, hardware: Hardware, needs: Needs, parallel: Parallel | None
+    learners: Group, hardware: Hardware, needs: Needs, parallel: Parallel | None, *, sleep: bool
 ) -> Division:
     """A division with these learners, under DDP if that leaves them room and otherwise FSDP."""
     # A sequence's keys and values are kept together with their gradient in float32.
     working = _OVERHEAD + 3 * _context(needs) * needs.token_bytes
+    working += _SLEEPING_SERVER if sleep else 0
     whole = needs.learner_state + needs.undivided_state
     is_roomy = whole <= min(_ROOMY_SHARE * hardware.free, hardware.free - working)
     chosen = parallel or ("ddp" if is_roomy or len(learners) == 1 else "fsdp")
     slices = len(learners) if chosen == "fsdp" else 1
     held = needs.learner_state // slices + needs.undivided_state
+    gathered = needs.gathered_state if slices > 1 else 0
+    working += gathered
     if held + working > hardware.free:
         advice = "Use more GPUs, LoRA, a smaller model or a lower max_context."
         if parallel == "ddp":
@@ -232,7 +253,9 @@ def _learning(
             f"The model does not fit: a learner, as one of {len(learners)}, needs about "
             f"{_gib(held + working)}, and a card has {_gib(hardware.free)} free. {advice}"
         )
-    return Division(learners=learners, parallel=chosen, learner_bytes=held)
+    # The weights check gathers too, but with no gradient and no layer ahead.
+    resting = held - needs.update_state // slices + gathered // 2
+    return Division(learners=learners, parallel=chosen, learner_bytes=held, resting_bytes=resting)
 
 
 def _too_few_cards(hardware: Hardware, wishes: Wishes, sleep: bool) -> UsageError:

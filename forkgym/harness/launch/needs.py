@@ -10,6 +10,9 @@ from forkgym.harness.training.algorithm import Algorithm
 
 _TRAINED_BYTES = 16
 """A trained number in float32, its gradient and AdamW's two moments."""
+_UPDATE_BYTES = 12
+"""Those of them that only an update needs: the gradient and the moments."""
+_LENGTH_FLAG = "--max-model-len"
 _FIND_VLLM = "import importlib.util, sys; sys.exit(importlib.util.find_spec('vllm') is None)"
 
 
@@ -26,19 +29,29 @@ def needs_of(config: RunConfig, algorithm: Algorithm | None = None) -> Needs:
     # Full weights count here too, as the casts that the backward pass keeps.
     state = number_bytes * model.parameters + _TRAINED_BYTES * model.trained_parameters
     undivided = 0
+    is_full = bool(learning and not learning.lora_rank)
     if isinstance(config, TrainConfig) and algorithm:
         if "reference" in algorithm.needs:
             state += 4 * model.trained_parameters
-        if algorithm.credit_contract.critic:
-            undivided += _TRAINED_BYTES * model.trained_parameters
+        if algorithm.credit_contract.critic:  # an adapter, also beside full weights
+            critic = report_on(config.model) if is_full else model
+            undivided += _TRAINED_BYTES * critic.trained_parameters
         if config.teacher:
-            undivided += number_bytes * report_on(config.teacher).parameters
+            teacher = report_on(config.teacher)
+            state += number_bytes * (teacher.parameters - teacher.outer_parameters)
+            undivided += number_bytes * teacher.outer_parameters
+    # FSDP fetches one layer ahead. A weight comes in a buffer, and a trained one gets a gradient.
+    gathered = model.outer_parameters + 2 * model.layer_parameters
+    sets_length = any(arg.replace("_", "-").startswith(_LENGTH_FLAG) for arg in config.vllm.args)
     return Needs(
         served_weights=2 * model.parameters,
         learner_state=state,
+        update_state=_UPDATE_BYTES * model.trained_parameters,
         undivided_state=undivided,
+        gathered_state=gathered * (3 * 4 if is_full else 2 * number_bytes),
         token_bytes=model.key_value_bytes,
         max_context=config.max_context,
+        model_context=None if sets_length else model.max_context,
         attention_heads=model.attention_heads,
     )
 

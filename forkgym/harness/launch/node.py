@@ -112,7 +112,7 @@ class Node:
                 start_new_session=True,
             )
             if self._is_interrupted:
-                await self.interrupt()
+                self._send_interrupt()
             status = await self._learners.wait()
             await self._end_learners()  # which outlive a torchrun that was killed
             failures = [pickle.loads(file.read_bytes()) for file in folder.glob("*.failure")]
@@ -123,7 +123,11 @@ class Node:
 
     async def interrupt(self) -> None:
         """Have the run save and end, as after Ctrl-C. This node must have the first rank."""
-        self._is_interrupted = True
+        if not self._is_interrupted:  # a second one would keep the run from saving
+            self._is_interrupted = True
+            self._send_interrupt()
+
+    def _send_interrupt(self) -> None:
         if self._learners and self._learners.stdin and self._learners.returncode is None:
             self._learners.stdin.write(b"!")
 

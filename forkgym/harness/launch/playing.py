@@ -49,13 +49,13 @@ def choose_playing(
         config: The run's settings. A `concurrency` that it sets is kept.
         taskset: Its environment, loaded.
         algorithm: Its algorithm, or None for an evaluation.
-        capacity: The number of episodes in progress that the servers have room for.
+        capacity: The number of episodes in progress that keeps the servers busy.
         cores: The CPU cores of one node that the servers and learners leave.
         nodes: The number of nodes.
         workers: The user's `ray.workers`, if that is set.
     """
     is_heavy = bool(config.agent) or _starts_programs(taskset)
-    concurrency, why = capacity, "which the servers have room for"
+    concurrency, why = capacity, "to keep the servers busy"
     if "concurrency" in config.model_fields_set:
         concurrency, why = config.concurrency, "as set"
     elif taskset.exclusive:

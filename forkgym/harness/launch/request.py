@@ -44,6 +44,9 @@ class Request:
         config, vllm = self.config, self.config.vllm
         if vllm.devices and nodes > 1:
             raise UsageError("vllm.devices names the cards of one machine. Unset it for --nodes.")
+        share = flag_value(vllm.args, MEMORY_FLAG)
+        if share is not None and not 0 < share <= 1:
+            raise UsageError(f"vllm.args: {MEMORY_FLAG} must be over 0 and at most 1.")
         return Wishes(
             learns=isinstance(config, TrainConfig),
             serves=self.serves,
@@ -53,7 +56,7 @@ class Request:
             servers=vllm.start if self.given.get("vllm.start") else None,
             server_cards=_positions(vllm.devices, cards),
             cards_per_server=cards_per_server(vllm.args),
-            server_share=flag_value(vllm.args, MEMORY_FLAG),
+            server_share=share,
         )
 
 

@@ -96,6 +96,23 @@ def test_concurrency_and_workers_heed_the_environment_and_the_growth_rule():
     assert playing("runs.py:Plain") == (4 * (96 - 16), 0)
 
 
+def test_a_critic_counts_as_an_adapter_and_a_teacher_is_sharded():
+    def held(**settings):
+        choice = chosen(8, shape=QWEN3_8B, learner={"lora_rank": 0}, **settings)
+        return choice.division.learner_bytes / GIB
+
+    alone = held(algo="dr_grpo")
+    assert 0 < held(algo="ppo") - alone < 1
+    # The embeddings and the output layer whole, and an eighth of the layers.
+    taught = held(algo="distill", teacher="model")
+    assert taught - alone == pytest.approx(2.32 + 12.94 / 8, abs=0.01)
+
+
+def test_it_says_when_long_episodes_would_overrun_the_caches():
+    said = chosen(1, shape=QWEN3_8B, algo="grpo", max_context=32768).explanation
+    assert "The caches hold only about 16 episodes" in said[-1]
+
+
 def test_it_says_when_a_step_is_too_small_for_the_servers():
     assert "Only about 32 episodes" in chosen(8, algo="grpo").explanation[-1]
 
@@ -106,6 +123,9 @@ def test_it_says_when_a_step_is_too_small_for_the_servers():
         ("train", {"vllm": {"python": "/no/such/python"}}, "cannot run /no/such/python"),
         ("train", {"vllm": {"devices": ["0"]}}, "may name each of 10, 11 once"),
         ("train", {"compute": {"device": "cuda:1"}}, "unset compute.device"),
+        ("train", {"vllm": {"args": ["--gpu-memory-utilization=nan"]}}, "must be over 0"),
+        ("train", {"vllm": {"args": ["--gpu-memory-utilization=0"]}}, "must be over 0"),
+        ("train", {"vllm": {"args": ["-tp", "-1"]}}, "must be a whole number"),
         ("eval", {"base_url": "http://127.0.0.1:1/v1"}, "does not go with base_url"),
     ],
 )

@@ -1,6 +1,7 @@
 """How `--gpus` divides cards, for models of real sizes."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -20,6 +21,7 @@ def model(billions, *, full=False, context=32768, token_bytes=147456, heads=32):
     return Needs(
         served_weights=2 * count,
         learner_state=18 * count if full else 2 * count + 16 * count // 200,
+        update_state=12 * count if full else 12 * count // 200,
         token_bytes=token_bytes,
         max_context=context,
         attention_heads=heads,
@@ -34,9 +36,30 @@ def test_a_synchronous_run_shares_every_card():
     assert division.sleep and division.parallel == "ddp"
     assert division.learners == tuple(range(8))
     assert division.servers == tuple((card,) for card in range(8))
-    # 80 GiB, less the learner's 15.5 and a margin of 8.
-    assert division.server_share == 0.70
-    assert division.cached_tokens == int((56 * GIB - 3 * GIB - 16e9) / 147456)
+    # 80 GiB, less the learner's 15.05 and a margin of 8.
+    assert division.server_share == 0.71
+    assert division.cached_tokens == int((0.71 * 80 * GIB - 3 * GIB - 16e9) / 147456)
+
+
+def test_the_gradient_and_the_moments_leave_a_shared_card_to_the_server():
+    division = divide(cards(1), model(3, full=True), Wishes())
+    assert (division.learner_bytes, division.resting_bytes) == (54e9, 18e9)
+    assert division.server_share == 0.69
+
+
+def test_what_fsdp_gathers_needs_room_in_an_update_and_beside_a_server():
+    needs = replace(model(8, full=True), gathered_state=18 * GIB)
+    assert divide(cards(8), needs, Wishes()).resting_bytes == 6e9 + 9 * GIB
+    with pytest.raises(UsageError, match=r"does not fit.* 81 GiB"):
+        divide(cards(3), needs, Wishes())
+
+
+def test_without_max_context_the_models_own_limit_must_fit_into_a_server():
+    needs = replace(model(3, context=None), model_context=131072)
+    assert divide(cards(2, 24), needs, Wishes()).servers == ((0, 1),)
+    with pytest.raises(UsageError, match=r"limit of 131072.*Set max_context"):
+        divide(cards(1, 24), needs, Wishes())
+    assert divide(cards(1, 24), replace(needs, max_context=8192), Wishes()).servers
 
 
 def test_an_asynchronous_run_gives_each_side_half():
@@ -84,7 +107,8 @@ def test_what_the_user_has_set_is_kept():
         (cards(1), model(1), AHEAD, "Too few GPUs.*unset staleness"),
         (cards(2), model(1), Wishes(servers=3), "Too few GPUs.*servers need 3"),
         (cards(2), model(1), Wishes(cards_per_server=4), "Too few GPUs.*servers need 4"),
-        (cards(1), model(8, full=True), Wishes(), "does not fit.* 151 GiB"),
+        (cards(1), model(8, full=True), Wishes(), "does not fit.* 153 GiB"),
+        (cards(8, 24), model(8, full=True), AHEAD, "does not fit.*one of 4"),
         (cards(8), model(8, full=True), Wishes(parallel="ddp"), "Unset compute.parallel"),
         (cards(1, 24), model(8, context=4096), Wishes(), "beside the learners.*--backend local"),
         (cards(1), model(8), Wishes(server_share=0.9), "asks for 72 GiB"),
@@ -114,7 +138,7 @@ def test_no_card_is_idle_or_overfull_or_shared_without_sleep():
         assert {*serving, *division.learners} == set(hardware.cards)
         assert all(group[0] // count == group[-1] // count for group in division.servers)
         assert division.sleep or not {*serving} & {*division.learners}
-        beside = division.learner_bytes if division.sleep else 0
+        beside = division.resting_bytes if division.sleep else 0
         assert division.server_share * hardware.total + beside < hardware.free
     assert divided > 200
 

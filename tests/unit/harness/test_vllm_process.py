@@ -14,6 +14,11 @@ import psutil
 import pytest
 
 from forkgym import ForkgymError, UsageError
+from forkgym.agents.vllm.replicas import Replicas
+from forkgym.agents.vllm.sampler import VllmSampler
+from forkgym.agents.vllm.watchdog import Stalled
+from forkgym.core.llm_client.client import Client
+from forkgym.core.llm_client.settings import ServerSettings
 from forkgym.harness import resolve
 from forkgym.harness.backends import vllm_process
 from tests.support.cards import STAND_INS
@@ -76,6 +81,34 @@ def test_a_steady_server_is_always_replaced_and_a_failing_one_given_up(
     asyncio.run(run())
     assert caplog.text.count("vllm-3.log, and ends") == 2
     assert "GET" not in (tmp_path / "logs/vllm-3.log").read_text()
+
+
+def test_a_stalled_server_is_ended_by_the_run_and_replaced_by_its_node(
+    launcher, monkeypatch, caplog
+):
+    monkeypatch.setattr(vllm_process, "_WATCH_SECONDS", 0.1)
+
+    async def run():
+        await launcher.start()
+        keeping = asyncio.create_task(launcher.keep_running())
+        client = Client(launcher.url, ServerSettings(retries=0))
+        member = VllmSampler(client, "m", None, None)
+        replicas = Replicas([member], patience=60)  # with no `restart`, as on a cluster
+        try:
+            first = (await facts(launcher))["pid"]
+            assert await replicas.has_failed(member, Stalled("It computes nothing."))
+            async with asyncio.timeout(60):
+                while "started again" not in caplog.text or not await launcher._answers():
+                    await asyncio.sleep(0.1)
+            assert (await facts(launcher))["pid"] != first
+        finally:
+            keeping.cancel()
+            await replicas.close()
+            await client.close()
+            await launcher.close()
+
+    asyncio.run(run())
+    assert "has found this server stuck" in caplog.text
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux signals a parent's death")

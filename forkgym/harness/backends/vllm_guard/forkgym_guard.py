@@ -7,12 +7,15 @@ routes, such as `/collective_rpc`, through which anyone could make the server lo
 import contextlib
 import os
 import secrets
+import signal
 import socket
 from typing import Any
 
 VARIABLE = "FORKGYM_VLLM_SECRET"
 """The variable that holds the secret. Other users of the machine could read it in a flag."""
 _BACKLOG = 2**14
+_END = "/forkgym/end"
+"""The route by which a run ends a server that is stuck, so that its node starts it again."""
 
 
 class SecretPath:
@@ -32,6 +35,9 @@ class SecretPath:
             lengthen_backlogs()
         head, path = scope["path"][: len(self._prefix)], scope["path"][len(self._prefix) :]
         if secrets.compare_digest(head.encode("utf-8", "replace"), self._prefix.encode()):
+            if path == _END:  # a kill, since vLLM's own shutdown would wait for its engine
+                print("The run has found this server stuck, and ends it.", flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
             await self._app(scope | {"path": path, "raw_path": path.encode()}, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
