@@ -64,8 +64,12 @@ class Launcher:
         devices: str | None = None,
         run: Path | None = None,
         host: str = _LOOPBACK,
+        is_apart: bool = False,
     ) -> None:
-        """`devices` is its `CUDA_VISIBLE_DEVICES`, and `run` the folder that gets its log."""
+        """`devices` is its `CUDA_VISIBLE_DEVICES`, and `run` the folder that gets its log.
+
+        `is_apart` says that the first rank is on another machine, from which only NCCL reaches it.
+        """
         with socket.create_server((host, 0)) as free:
             self._host, self._port = host, free.getsockname()[1]
         self._secret = new_secret()
@@ -73,8 +77,6 @@ class Launcher:
         remember_secrets({"base_url": self.url, "args": config.vllm.args})
         self._config, self._number, self._devices = config, number, devices
         self._transfer = transfer_backend(config, devices)
-        # On a cluster, only the first server can be on the first rank's card, and only to sleep.
-        is_apart = host != _LOOPBACK and not (config.vllm.sleep and number == 0)
         if self._transfer and is_apart:
             self._transfer = "nccl"
         self._log = ServerLog(run, f"vllm-{number}")

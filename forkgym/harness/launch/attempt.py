@@ -67,7 +67,10 @@ async def _start_servers(
     groups: dict[int, dict[int, list[int]]] = {}
     for number, group in enumerate(choice.division.servers):
         groups.setdefault(group[0] // size, {})[number] = [position % size for position in group]
-    started = await gather(nodes[n].start_servers(choice.config, groups[n], run) for n in groups)
+    learning_node = choice.division.learners[0] // size
+    started = await gather(
+        nodes[n].start_servers(choice.config, groups[n], run, n != learning_node) for n in groups
+    )
     first, *others = [url for urls in started for url in urls]
     vllm = {"start": 0, "python": None, "args": [], "replicas": others}
     job = choice.job.with_settings({"base_url": first, "vllm": vllm})

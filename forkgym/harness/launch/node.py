@@ -73,12 +73,19 @@ class Node:
         return Machine(self._address, self._cards, cores or 1)
 
     async def start_servers(
-        self, config: RunConfig, groups: Mapping[int, Sequence[int]], run: Path | None
+        self,
+        config: RunConfig,
+        groups: Mapping[int, Sequence[int]],
+        run: Path | None,
+        is_apart: bool,
     ) -> list[str]:
-        """Start a server on each numbered group of this node's cards, and return the addresses."""
+        """Start a server on each numbered group of this node's cards, and return the addresses.
+
+        `is_apart` says that the first rank is on another node.
+        """
         remember_secrets(config.model_dump())
         self._servers = [
-            Launcher(config, number, self._names(cards), run, self._address)
+            Launcher(config, number, self._names(cards), run, self._address, is_apart)
             for number, cards in groups.items()
         ]
         await gather(server.start() for server in self._servers)

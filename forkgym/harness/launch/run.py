@@ -21,7 +21,7 @@ from forkgym.harness.launch.job import Failure, Job, LostNodeError
 from forkgym.harness.launch.node import Machine, Node
 from forkgym.harness.launch.request import Request, read_request, without_warnings
 from forkgym.harness.runs import checkpoints
-from forkgym.harness.runs.claim import claim
+from forkgym.harness.runs.claim import claim, wait_until_free
 from forkgym.harness.runs.folder import WARM_START
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,8 @@ async def _supervise(request: Request, reserve: Reserve, ray_address: str | None
                 "Warning: %s\nThe run starts again from its last checkpoint.",
                 harmless(failure.message),
             )
+            assert run is not None  # only a dry run has none
+            await wait_until_free(run)
 
 
 def should_restart(failure: Failure, restarts: int, has_advanced: bool) -> bool:

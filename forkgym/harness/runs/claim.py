@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import logging
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -61,6 +62,16 @@ def _acquire(lock: filelock.BaseFileLock, folder: Path) -> None:
             raise
         log.warning("Waiting for another process to let go of %s.", folder)
         lock.acquire(timeout=_SECONDS_TO_LET_GO, blocking=True)
+
+
+async def wait_until_free(folder: Path) -> None:
+    """Give a lost attempt the time to let go of its folder. `claim` says so if it has not."""
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    deadline = time.monotonic() + _SECONDS_TO_LET_GO
+    while (folder / ".lock").exists() and time.monotonic() < deadline:
+        with contextlib.suppress(filelock.Timeout), lock:
+            return
+        await asyncio.sleep(1)
 
 
 def _new_folder(config: RunConfig, kind: str) -> Path:

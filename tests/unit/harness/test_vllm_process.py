@@ -21,7 +21,7 @@ from forkgym.core.llm_client.client import Client
 from forkgym.core.llm_client.settings import ServerSettings
 from forkgym.harness import resolve
 from forkgym.harness.backends import vllm_process
-from tests.support.cards import STAND_INS
+from tests.support.cards import STAND_INS, list_cards
 
 KEY = "a8Xk29fLq0zPw7Tb"
 
@@ -81,6 +81,15 @@ def test_a_steady_server_is_always_replaced_and_a_failing_one_given_up(
     asyncio.run(run())
     assert caplog.text.count("vllm-3.log, and ends") == 2
     assert "GET" not in (tmp_path / "logs/vllm-3.log").read_text()
+
+
+@pytest.mark.parametrize(("is_apart", "backend"), [(False, "ipc"), (True, "nccl")])
+def test_only_a_server_on_the_first_ranks_node_takes_ipc(monkeypatch, tmp_path, is_apart, backend):
+    list_cards(monkeypatch, tmp_path, 80)
+    given = {"env": "e", "model": "m", "vllm": {"start": 1, "sleep": True}}
+    config, _ = resolve.train_config({}, given | {"learner": {"lora_rank": 0}})
+    command = vllm_process.Launcher(config, 0, "0", is_apart=is_apart).command()
+    assert f'{{"backend": "{backend}"}}' in command
 
 
 def test_a_stalled_server_is_ended_by_the_run_and_replaced_by_its_node(
