@@ -1,5 +1,6 @@
 """Episodes on a real Ray cluster of two nodes, on the loopback address."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 
 import forkgym
 from forkgym.envs import Directory
+from forkgym.envs.node_limits import NodeLimit
 from tests.distributed.conftest import NODE
 from tests.support import kit
 from tests.support.serving import eventually
@@ -52,6 +54,25 @@ class Held(Directory):
         return super().start(task)
 
 
+ONE_AT_A_TIME = NodeLimit("test", 1)
+
+
+class Crowded(Placed):
+    """Look facts up."""
+
+    timeout = 1800  # the first worker waits until the second has started
+
+    async def start(self, task):
+        (self.folder / f"ready-{os.getpid()}").touch()
+        async with ONE_AT_A_TIME.place():
+            (self.folder / "busy").mkdir()  # which fails if another worker is here
+            while len([*self.folder.glob("ready-*")]) < 2:
+                await asyncio.sleep(0.05)
+            await asyncio.sleep(0.2)
+            (self.folder / "busy").rmdir()
+        return Directory.start(self, task)
+
+
 class Guarded(forkgym.Env):
     """Pays if the cluster that it runs on asks for a token."""
 
@@ -82,6 +103,12 @@ def test_two_nodes_give_the_trees_of_one_process_although_a_worker_is_killed(clu
     forkgym.evaluate(out="there", ray=cluster, **settings)
     assert Path("there/trees.jsonl").read_text() == Path("here/trees.jsonl").read_text()
     assert "a worker has died" in caplog.text and len([*Path().glob("node-*")]) >= 2
+
+
+def test_the_workers_on_one_host_share_its_limits(cluster):
+    settings = {"env": Crowded, "env_args": {"folder": os.getcwd()}, "model": "oracle"}
+    run = forkgym.evaluate(ray=cluster, limit=4, quiet=True, **settings)
+    assert (run["errors"], run["mean_reward"]) == (0, 1)
 
 
 @pytest.mark.slow

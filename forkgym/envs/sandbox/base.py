@@ -1,16 +1,15 @@
 """The `Sandbox` base class. Its subclasses differ only in how they start Python."""
 
 import abc
-import asyncio
 import os
 import sys
-import weakref
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self
 
 from forkgym.core.concurrency import run_sync, uninterrupted
 from forkgym.core.errors import EnvError, UsageError
+from forkgym.envs.node_limits import NodeLimit
 from forkgym.envs.sandbox import guest
 from forkgym.envs.sandbox.files import Files, as_folder
 from forkgym.envs.sandbox.process import Clock, Limits, Process, Result
@@ -25,16 +24,15 @@ _VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "2",
 }
-_slots: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]
-_slots = weakref.WeakKeyDictionary()
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+_commands = NodeLimit("commands", 2 * (_CORES or 1))
 _working: set[tuple[str, ...]] = set()
 """The command lines that have passed `Sandbox.check`."""
 
 
-def slot() -> asyncio.Semaphore:
-    """The semaphore that lets two commands per core run at once, which bounds their memory."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(2 * (cores or 1)))
+def slot() -> AbstractAsyncContextManager[None]:
+    """Hold this around a command. Two per core run at once on a node, which bounds their memory."""
+    return _commands.place()
 
 
 class Sandbox(abc.ABC):

@@ -71,17 +71,15 @@ def choose_playing(
     if workers is not None:
         return playing(workers, "as set")
     if is_heavy:
-        # Each process limits its programs by the machine's cores. Several would overload it, and
-        # a test that then runs out of time would count as the model's failure.
-        wanted = min(nodes, concurrency)
+        # The concurrency counts on the cores of all nodes, so each needs equally many workers.
+        wanted = min(math.ceil(wanted / nodes) * nodes, concurrency)
     if wanted < 2:
         return playing(0, "since one process should keep up")
     if not _suits_workers(config, algorithm):
         return playing(0, "since the growth rule or max_cost needs the run's own process")
     if importlib.util.find_spec("ray") is None:
         return playing(0, "since Ray is not installed; the [ray] extra would speed this run up")
-    each = "node" if is_heavy else f"{math.ceil(in_progress / wanted)} episodes"
-    return playing(wanted, f"one for each {each}")
+    return playing(wanted, f"one for each {math.ceil(in_progress / wanted)} episodes")
 
 
 def episodes_at_hand(config: RunConfig) -> int | None:

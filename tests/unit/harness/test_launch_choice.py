@@ -93,7 +93,8 @@ def test_concurrency_and_workers_heed_the_environment_and_the_growth_rule():
     assert playing("envs.py:Plain") == (8 * 512, 256 * 8 // 128)
     assert playing("envs.py:Plain", growth={"name": "dynamic"}) == (8 * 512, 0)
     assert playing("envs.py:Shared") == (1, 0)
-    assert playing("runs.py:Plain") == (4 * (96 - 16), 0)
+    assert playing("runs.py:Plain") == (4 * (96 - 16), 3)
+    assert playing("runs.py:Plain", nodes=4, concurrency=256) == (256, 4)
 
 
 def test_a_critic_counts_as_an_adapter_and_a_teacher_is_sharded():

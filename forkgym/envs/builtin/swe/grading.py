@@ -16,6 +16,7 @@ from forkgym.envs.builtin.swe.official import Verdict
 from forkgym.envs.builtin.swe.repository import FOLDER, Repository
 from forkgym.envs.containers.container import Container
 from forkgym.envs.containers.host import host
+from forkgym.envs.node_limits import NodeLimit
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ _APPLY_AS_SWE_BENCH_DOES = f"""
 """
 _TRIES = 2
 """How often a task's own check may fail before the task counts as broken, since tests can flake."""
-_test_slots = threading.BoundedSemaphore(max(4, os.cpu_count() or 1))
+_test_slots = NodeLimit("test runs", max(4, os.cpu_count() or 1))
 """Bounds the test runs at one time, since the episodes of a batch tend to end together."""
 
 Apply = Callable[[Container], bool]
@@ -170,7 +171,7 @@ class Grader:
         self, container: Container, apply: Apply, test_files: dict[str, bytes] | None = None
     ) -> Verdict:
         """Run the task's script in `container`, and close that. `test_files` replace the tests."""
-        with _test_slots, container:
+        with _test_slots.blocking_place(), container:
             try:
                 if not apply(container):
                     return Verdict("the patch does not apply")

@@ -11,6 +11,7 @@ from typing import Any
 from forkgym.core.errors import EnvError
 from forkgym.envs.containers.container import Container, ContainerLimits
 from forkgym.envs.containers.image import Image
+from forkgym.envs.node_limits import NodeLimit
 
 FOLDER = "/testbed"
 ENTER = (
@@ -29,7 +30,7 @@ _KEPT_REPOSITORIES = 16
 _PREPARE_SCRIPT, _DIFF_SCRIPT = (Path(__file__).with_name(n) for n in ("prepare.sh", "diff.sh"))
 _image_locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 _finding_lock = threading.Lock()
-_images_at_once = threading.Semaphore(4)
+_images_at_once = NodeLimit("images", 4)
 """A step may begin with hundreds of new images, whose pulls would all run out of time together."""
 
 
@@ -91,7 +92,7 @@ def _repository(root: Path, image: str, base_commit: str, limits: ContainerLimit
 
 @functools.cache
 def _image(name: str) -> Image:
-    with _images_at_once:
+    with _images_at_once.blocking_place():
         if not name.startswith("/"):
             image = Image.from_registry(name)
         elif Path(name, "Dockerfile").exists():

@@ -19,6 +19,7 @@ from forkgym.envs.builtin.terminal.task_folder import SOLVE, TEST, TaskFolder, r
 from forkgym.envs.builtin.terminal.verifier import Verdict, Verifier
 from forkgym.envs.containers.container import Container, Output
 from forkgym.envs.containers.image import Image, folder_digest
+from forkgym.envs.node_limits import NodeLimit
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ _outcomes: dict[str, tuple[Trial | str, float]] = {}
 _locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 _finding_lock = threading.Lock()
 # A step may begin with hundreds of new tasks, whose builds would all run out of time together.
-_at_once = threading.Semaphore(max(2, (os.cpu_count() or 1) // 2))
+_at_once = NodeLimit("trials", max(2, (os.cpu_count() or 1) // 2))
 
 
 def trial_of(task: Task, options: Options) -> Trial:
@@ -73,7 +74,7 @@ def trial_of(task: Task, options: Options) -> Trial:
     with lock:  # a task's episodes start together, and one trial serves them all
         outcome, found_at = _outcomes.get(key, ("", -float("inf")))
         if isinstance(outcome, str) and time.monotonic() > found_at + _RETRY_SECONDS:
-            with _at_once:
+            with _at_once.blocking_place():
                 try:
                     outcome = _try(task, options)
                 except EnvError as error:

@@ -19,12 +19,14 @@ from forkgym.core.concurrency import uninterrupted
 from forkgym.core.errors import EnvError, UsageError, describe, require
 from forkgym.core.loading import located
 from forkgym.envs.builtin.web.site import Request, Site
+from forkgym.envs.node_limits import NodeLimit
 
 log = logging.getLogger(__name__)
 
 DOMAIN = "forkgym.test"
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
-_AT_ONCE = 2 * (os.cpu_count() or 1)
+ACTIONS = NodeLimit("browser actions", 2 * (os.cpu_count() or 1))
+"""A limit on concurrent actions, so that a deadline times an action and not the queue."""
 _START_SECONDS = 120
 _CLOSE_SECONDS = 10
 _HEADERS = {
@@ -69,8 +71,6 @@ class Browser:
         self.failure = ""
         self.faults: dict[str, str] = {}
         """The error that each failed site raised, by host name."""
-        self.turns = asyncio.Semaphore(_AT_ONCE)
-        """A limit on concurrent actions, so that a deadline times an action and not the queue."""
         self._program = program
         self._sites: dict[str, Site] = {}
         self._chromium: Any = None

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from forkgym.core.errors import EnvError
 from forkgym.envs import resource_pool
-from forkgym.envs.builtin.web.browser import Browser, first_line
+from forkgym.envs.builtin.web.browser import ACTIONS, Browser, first_line
 from forkgym.envs.builtin.web.page import Direction, Node, Refused
 from forkgym.envs.builtin.web.site import Site
 
@@ -72,7 +72,7 @@ class BrowserTab:
         """Run an action under the deadline, and turn any failure but `Refused` into `EnvError`."""
         await self._browser.wait()
         try:
-            async with self._browser.turns, asyncio.timeout(DEADLINE):
+            async with ACTIONS.place(), asyncio.timeout(DEADLINE):
                 yield
         except Refused:
             raise

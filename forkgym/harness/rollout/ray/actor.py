@@ -13,6 +13,7 @@ from forkgym.core.concurrency import on_own_loop
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.redaction import remember_secrets
 from forkgym.core.tree import Tree
+from forkgym.envs import node_limits
 from forkgym.envs.resource_pool import closing_idle
 from forkgym.harness.backends.backend import open_policy
 from forkgym.harness.config.objects import LiveObjects
@@ -57,10 +58,16 @@ class Actor:
             return error
 
     async def open(
-        self, config: RunConfig, objects: LiveObjects, tokens: Tokens | None, expected: Inputs
+        self,
+        config: RunConfig,
+        objects: LiveObjects,
+        tokens: Tokens | None,
+        expected: Inputs,
+        run_id: str,
     ) -> None:
         """Load the tasks and make the policy, from files that must be the same as the run's."""
         with naming_the_host():
+            self._stack.enter_context(node_limits.shared_by(run_id))
             await self._load(config, objects, tokens)
             Inputs.of(config, self._taskset, self._policy).check_against(expected)
 

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ from forkgym.core.protocols import Growth, Policy
 from forkgym.core.sampling import Completion, Sampling, affinity
 from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import Tree
+from forkgym.envs import node_limits
 from forkgym.harness.config.objects import LiveObjects
 from forkgym.harness.config.schema import Attempts, RunConfig
 from forkgym.harness.rollout.attempts import play_sample
@@ -77,8 +79,10 @@ class Workers:
         objects: LiveObjects,
         policy: Policy,
         inputs: Inputs,
+        run_id: str,
     ) -> None:
-        self._inputs = inputs
+        """Under `run_id`, the workers of a node share its limits on sandboxes and browsers."""
+        self._inputs, self._run_id = inputs, run_id
         self._cluster, self._config, self._objects = cluster, config, objects
         self._sampler = policy.sampler if isinstance(policy, TokenPolicy) else None
         self._servers = None
@@ -165,7 +169,7 @@ class Workers:
         if self._sampler:
             access = self._servers.access() if self._servers else None
             tokens = Tokens(self._sampler.max_context, access)
-        opening = (self._config, self._objects, tokens, self._inputs)
+        opening = (self._config, self._objects, tokens, self._inputs, self._run_id)
         calls = self._config.concurrency + 1000
         return Member(self._cluster, calls, opening, self._hear)
 
@@ -261,12 +265,15 @@ async def started_workers(
         sent.agent = taskset.source
     elif taskset.source:
         sent.env = taskset.source
-    async with joined(config.ray.address) as cluster:
-        workers = Workers(cluster, config, sent, policy, Inputs.of(config, taskset, policy))
-        try:
-            yield workers
-        finally:
-            await uninterrupted(workers.close())
+    run_id = secrets.token_hex(8)
+    with node_limits.shared_by(run_id):  # this process may play episodes beside its workers
+        async with joined(config.ray.address) as cluster:
+            inputs = Inputs.of(config, taskset, policy)
+            workers = Workers(cluster, config, sent, policy, inputs, run_id)
+            try:
+                yield workers
+            finally:
+                await uninterrupted(workers.close())
 
 
 async def _grow(growth: Growth, task: Task, copies: int, rollouts: Rollouts) -> list[Tree]:
