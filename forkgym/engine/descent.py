@@ -61,7 +61,7 @@ class Descent:
                 name, orders, self.team, parameters, self._local_work, self._packer.retrying
             )
         self._handlers: dict[str, Callable[..., Any]] = {}
-        self.register("choose_budget", self._packer.choose_budget)
+        self.register("choose_budget", self._choose_budget)
         self.register("step", self._step_here)
 
     @property
@@ -106,7 +106,7 @@ class Descent:
     def _work(self, trie: Trie, reading: Any) -> Work:
         """Cut a batch into packs, here or on all ranks. `reading` is for `_local_work`."""
         shared = self._shares_prefixes
-        self.on_all_ranks("choose_budget", trie.longest, shared)
+        self.on_all_ranks("choose_budget", trie.longest)
         if not self._ranks:
             return self._local_work(trie, reading)
         ranks = self.team.size
@@ -119,6 +119,10 @@ class Descent:
             division = sequences.in_equal_parts(ranks, answering)
         self._ranks.share_out(assignments(trie, division, ranks), reading)
         return self._ranks
+
+    def _choose_budget(self, longest: int) -> None:
+        # Under DDP each rank follows its own probe, since plain and shared packs give one gradient.
+        self._packer.choose_budget(longest, self._shares_prefixes)
 
     def _local_work(self, trie: RunTrie, reading: Any, /) -> LocalWork:
         """Cut this process's part of a batch into packs. `reading` says what a pass computes."""

@@ -40,22 +40,26 @@ class Network(ModelRunner):
         packing: bool = True,
         attention: str = "auto",
         dtype: torch.dtype | None = None,
+        probe: probes.Probe | None = None,
     ) -> None:
-        """`dtype` is the precision of the arithmetic, by default that of the weights."""
+        """`dtype` is the precision of the arithmetic, by default that of the weights.
+
+        `probe` takes the place of `probes.obstacle`.
+        """
         super().__init__(model, attention=attention, dtype=dtype)
         self.version = 0
         """How many updates the weights have seen."""
         self.free_sampler_memory: Callable[[], None] = lambda: None
         """A hook that the learner calls before it computes, set by a sampler on this device."""
         self.head = Head(self)
-        self.packs = packing and self._can_pack()
+        self.packs = packing and self._can_pack(probe or probes.obstacle)
 
-    def _can_pack(self) -> bool:
+    def _can_pack(self, probe: probes.Probe) -> bool:
         """Probe whether the model can run over a trie. If FlexAttention fails, try without it."""
-        obstacle = probes.obstacle(self, self.score)
+        obstacle = probe(self, self.score)
         if obstacle and self.flex:
             self.flex = False
-            against_flex, obstacle = obstacle, probes.obstacle(self, self.score)
+            against_flex, obstacle = obstacle, probe(self, self.score)
             if not obstacle:
                 log.warning("FlexAttention is not used: %s.", against_flex)
         if obstacle:

@@ -1,5 +1,6 @@
 """Find out whether a model gives the same results over a trie as over plain sequences."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from forkgym.engine.model_runner import ModelRunner
 from forkgym.engine.packing import PlainPacking, SharedPacking, numbered
 from forkgym.engine.traversal import Read, Traversal
 from forkgym.engine.trie import Trie
+
+Probe = Callable[[ModelRunner, Read], str | None]
+"""A function like `obstacle`."""
 
 _ACTIONS = ([6, 7, 8, 9, 10, 11], [6, 12, 13, 14], [15, 16, 17, 18])
 _FORWARD_ONLY = ("cpu",)

@@ -16,9 +16,11 @@ from forkgym.engine import memory, weights
 from forkgym.engine.architecture import modules_outside_layers
 from forkgym.engine.borrowing import borrow, sharing_weights
 from forkgym.engine.devices import device_of
+from forkgym.engine.joint_probe import JointProbe
 from forkgym.engine.network import Network
 from forkgym.engine.orders import Orders
 from forkgym.engine.precision import compute_dtype
+from forkgym.engine.probes import Probe
 from forkgym.engine.settings import Compute, Learning
 from forkgym.engine.sliced_loading import SliceStore, blank_like
 from forkgym.engine.team import Sharded
@@ -47,16 +49,20 @@ class ShardedModel:
         self._names = {each.data_ptr(): key for key, each in self.skeleton.named_parameters()}
 
         # The probes come before FSDP, since it does not recover from a pass that fails.
-        stop_borrowing = borrow(model, store.rows, store.gather)
+        probe = JointProbe(store.gather)
+        stop_borrowing = borrow(model, store.rows, probe.fetch)
         dtype = compute_dtype(compute.dtype, model.device, model.config)
         self.network = Network(
-            model, packing=compute.packing, attention=compute.attention, dtype=dtype
+            model,
+            packing=compute.packing,
+            attention=compute.attention,
+            dtype=dtype,
+            probe=probe.obstacle,
         )
         """The learner's network, which all ranks run together inside `team.run`."""
         stop_borrowing()
         self.team = Sharded(model, dtype, before_sharding=store.widen)
         self.weights = WholeWeights(model, orders)
-        _agree_on_probes(self.network, self.team)
 
     def for_first_rank(self) -> Network:
         """Make a network that the first rank can run alone, with the learner's current weights."""
@@ -64,10 +70,11 @@ class ShardedModel:
         self.lend_to(model)
         return _Borrower(model, self.network)
 
-    def lend_to(self, model: Any, *, on_all_ranks: bool = False) -> None:
+    def lend_to(self, model: Any, *, on_all_ranks: bool = False) -> Probe | None:
         """Have a copy of `skeleton` borrow the learner's weights for all that the two share.
 
         The first rank runs that copy alone, unless `on_all_ranks` says that all run theirs in step.
+        Their networks then need the probe that this returns.
         """
         gather = self.weights.gather_in_step if on_all_ranks else self.weights.gather
         names: dict[Tensor, str] = {}
@@ -79,7 +86,9 @@ class ShardedModel:
         def fetch(stand_ins: Sequence[Tensor]) -> list[Tensor]:
             return [*gather([names[each] for each in stand_ins]).values()]
 
-        borrow(model, names, fetch)
+        probe = JointProbe(fetch)
+        borrow(model, names, probe.fetch)
+        return probe.obstacle if on_all_ranks else None
 
 
 class _Borrower(Network):
@@ -104,7 +113,7 @@ class _Borrower(Network):
         self._owner.version = number
 
 
-def sharded_teacher(name: str, compute: Compute, team: Sharded) -> Network:
+def sharded_teacher(name: str, compute: Compute) -> Network:
     """Load a frozen model whose layers are sharded, so that all ranks must run it in step.
 
     Each rank has the whole output layer, since ranks call that unequally often.
@@ -113,12 +122,8 @@ def sharded_teacher(name: str, compute: Compute, team: Sharded) -> Network:
     model = weights.load_model(name, compute, store=store).requires_grad_(False)
     for module in modules_outside_layers(model):
         store.make_whole(module.parameters(recurse=False))
-    borrow(model, store.rows, store.gather)
-    network = Network(model, packing=compute.packing, attention=compute.attention)
-    _agree_on_probes(network, team)
-    return network
-
-
-def _agree_on_probes(network: Network, team: Sharded) -> None:
-    """Pack only if every rank's probe allowed it, since the ranks must make the same passes."""
-    network.packs = bool(team.least(network.packs))
+    probe = JointProbe(store.gather)
+    borrow(model, store.rows, probe.fetch)
+    return Network(
+        model, packing=compute.packing, attention=compute.attention, probe=probe.obstacle
+    )

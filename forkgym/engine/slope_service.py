@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -88,7 +89,7 @@ class SlopeService:
         if device.type == "cuda":
             # On the usual stream, an answer would queue behind the first rank's own long pass.
             torch.cuda.synchronize(device)
-            self._stream = torch.cuda.Stream(device, priority=-1)
+            self._stream = _side_stream(device)
         # After an error here, nothing waits for these threads, whose ranks may never ask again.
         threads = [threading.Thread(target=self._serve, args=o, daemon=True) for o in self._others]
         for thread in threads:
@@ -115,6 +116,8 @@ class SlopeService:
 
     def _serve(self, link: Link, columns: Tensor) -> None:
         try:
+            if self._stream:  # a new thread starts on GPU 0, and would take memory there
+                torch.cuda.set_device(self._stream.device)
             while len((question := _next_question(link, columns)).asked):
                 link.send(self.answer(question))
         except Exception as error:
@@ -146,6 +149,12 @@ class SlopeService:
             self._scores.index_copy_(1, known, scores)
             asked = torch.cat([question.asked for question in questions]).to(device)
             return self._slopes(asked).cpu()
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same stream, since torch keeps the memory freed on each stream apart."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _next_question(link: Link, columns: Tensor) -> Question:

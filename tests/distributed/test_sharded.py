@@ -60,6 +60,8 @@ def test_no_rank_holds_the_whole_model_and_the_results_are_those_of_one_process(
             ["same_as_one_process", with_both_tied_weights("tied", 0), 0, "bfloat16"],
             ["same_as_one_process", save_family("linear", "qwen3_5"), 4],
             ["never_whole", "big", size, 0],
+            ["probe_fails_on_one_rank", "tied"],
+            ["ranks_pack_differently", "tied"],
         ]
     )
 

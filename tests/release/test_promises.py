@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from forkgym.core import tree_format
 from forkgym.harness.viewer.page import write_report
 from forkgym.harness.viewer.run_data import RunData
 from tests import promised
+from tests.support.ranks import assert_same
 
 
 @pytest.mark.parametrize("describe", promised.DESCRIPTIONS)
@@ -59,6 +62,17 @@ def test_a_stored_training_run_resumes_and_exports(stored):
     assert (before["updates"], after["updates"]) == (2, 3)
     forkgym.export("train", "model", "served", quiet=True)
     assert forkgym.evaluate(env="env.py:Ascii", model="served", limit=1, quiet=True)["errors"] == 0
+
+
+@pytest.mark.slow
+def test_a_stored_training_run_resumes_under_fsdp_as_in_one_process(stored):
+    shutil.copytree("train", "sharded", symlinks=True)
+    script = "import forkgym\nforkgym.train('train/config.toml', steps=5, out=%r, compute=%r)"
+    Path("resume.py").write_text(script % ("sharded", {"parallel": "fsdp"}))
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    subprocess.run([sys.executable, *launcher, "--nproc-per-node=2", "resume.py"], check=True)
+    assert forkgym.train("train/config.toml", steps=5, out="train", quiet=True)["updates"] > 2
+    assert_same(Path("train"), Path("sharded"))
 
 
 @pytest.mark.parametrize("key", ["learner.weight_decay", "growth.keep", "staleness"])

@@ -7,16 +7,18 @@ import json
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
+import torch.distributed as dist
 
 from forkgym.algos import Clipped
 from forkgym.core.concurrency import Worker
 from forkgym.core.tree import Turn
-from forkgym.engine import process_group, slices, weights, whole_weights
+from forkgym.engine import probes, process_group, slices, weights, whole_weights
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.orders import Orders
@@ -24,7 +26,8 @@ from forkgym.engine.precision import compute_dtype
 from forkgym.engine.rank_weights import RankWeights
 from forkgym.engine.sampler import LocalSampler
 from forkgym.engine.settings import Compute, Learning
-from forkgym.engine.sharded_model import ShardedModel
+from forkgym.engine.sharded_model import ShardedModel, sharded_teacher
+from forkgym.engine.team import Replicated
 from forkgym.engine.whole_weights import WholeWeights
 from tests.support.gradients import random_paths
 from tests.unit.engine.test_sampler import PROMPTS, sample
@@ -110,6 +113,35 @@ def same_as_one_process(name, lora_rank, dtype="float32"):
     torch.testing.assert_close(one.moments() | model.state_dict(), expected, rtol=0, atol=0)
     assert_same_scores()
     orders.dismiss()
+
+
+def probe_fails_on_one_rank(name):
+    """The last rank's probe stops in its first layer, as when a kernel does not compile there."""
+    orders, compute = Orders(GROUP), Compute(device="cpu")
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    failing = mock.patch.object(probes._DryPlan, "attend", side_effect=RuntimeError("no compiler"))
+    with failing if is_last else nullcontext():
+        sharded = ShardedModel(name, compute, Learning(lora_rank=4), 3, None, orders)
+        teacher = sharded_teacher(name, compute)
+    assert not sharded.network.packs and not teacher.packs
+    whole = Network(weights.load_model(name, compute))
+    torch.testing.assert_close(teacher.logprobs(PROBE), whole.logprobs(PROBE))
+
+
+def ranks_pack_differently(name):
+    """Under DDP, only the first rank shares prefixes."""
+    orders, learning = Orders(GROUP), Learning(lora_rank=0, pack_tokens=60)
+    models = [weights.load_model(name, Compute(device="cpu"), learning) for _ in range(2)]
+    network, team = Network(models[0], packing=not dist.get_rank()), Replicated(models[0])
+    learner = PackedLearner(network, learning, team=team, orders=orders)
+    if team.rank:
+        orders.follow()
+        return
+    learners = learner, PackedLearner(Network(models[1]), learning)
+    for each in learners:
+        each.backward(random_paths(2)[:6], Clipped())
+    orders.dismiss()
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in models))
 
 
 @contextmanager

@@ -38,10 +38,10 @@ def make_critic(
     model = weights.twin(original, seed, frozen_attention=spec.frozen_attention)
     if not any(weight.requires_grad for weight in model.parameters()) and not spec.heads:
         raise UsageError("With its attention frozen, the judge has no weights to train.")
-    if sharded:
-        sharded.lend_to(model, on_all_ranks=bool(orders))
-    attention = "flex" if policy.flex else "blocks"
-    network = Network(model, packing=policy.packs, attention=attention, dtype=policy.dtype)
+    probe = sharded.lend_to(model, on_all_ranks=bool(orders)) if sharded else None
+    like = sharded.network if sharded else policy  # the first rank's own network may differ
+    attention = "flex" if like.flex else "blocks"
+    network = Network(model, packing=like.packs, attention=attention, dtype=like.dtype, probe=probe)
     if sharded:
         network.holds_weights = False
         network.recomputes = True  # as every model that borrows its weights does
@@ -51,7 +51,6 @@ def make_critic(
     team = Team()
     if orders:
         team = Borrowing(model, sharded.team) if sharded else Replicated(model)
-        network.packs = bool(team.least(network.packs))  # the ranks must agree on their probes
     settings = config.learner.model_copy(update={"lr": spec.lr, "lr_schedule": ()})
     critic: Descent
     if spec.heads:

@@ -214,6 +214,6 @@ def _teacher(config: TrainConfig, renderer: Renderer, sharded: ShardedModel | No
                 "evaluate it on training tasks and give that run to forkgym sft."
             )
     if sharded:
-        return sharded_teacher(config.teacher, config.compute, sharded.team)
+        return sharded_teacher(config.teacher, config.compute)
     model = weights.load_model(config.teacher, config.compute).requires_grad_(False)
     return Network(model, packing=config.compute.packing, attention=config.compute.attention)
