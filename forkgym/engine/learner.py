@@ -180,10 +180,12 @@ class PackedLearner(Descent):
 
         Otherwise the loss is evaluated after each pack, with stand-ins for the scores yet to come.
         """
+        if not contract.separable:
+            # A token's gradient may depend on any other pack. If a rank runs out of memory, it cuts
+            # even a single pack into several without coming back here.
+            return work.packs > 1 or self.team.size > 1
         if work.packs == 1:
             return False
-        if not contract.separable:
-            return True  # a token's gradient may depend on any other pack
         # Each evaluation of the loss reads the whole batch, so their total cost grows with the
         # square of the batch's size.
         forward_cost = self._costs.forward(min(self.pack_tokens, work.packed_tokens))

@@ -64,6 +64,33 @@ def run_out_of_memory_once(network):
     network.score = failing
 
 
+def run_out_of_memory_in_long_packs(network):
+    score = network.score
+    network.recompute_activations()  # so that only shorter packs are left to try
+
+    def failing(pack, *arguments, **options):
+        if torch.is_grad_enabled() and len(pack.ids) > 2 * ACTION:
+            raise torch.OutOfMemoryError
+        return score(pack, *arguments, **options)
+
+    network.score = failing
+
+
+def check_single_pack_that_is_cut_up(learner, orders):
+    """A loss that couples turns must not see stand-ins for the scores of a later pack."""
+
+    def loss(batch):
+        return batch.logprobs.mean() ** 2
+
+    path, model = next(long_episodes()), kit.model()
+    old = {turn: torch.zeros(ACTION) for turn in path.turns}
+    plain = [kit.plain_logprobs(model, t.full_context(), t.action_ids, 1) for t in path.turns]
+    (torch.cat(plain).mean() ** 2).backward()
+    learner.backward([path], loss, old)
+    for gradient, parameter in zip(orders.give("gradients"), model.parameters(), strict=True):
+        assert (gradient - parameter.grad).norm() <= 1e-3 * parameter.grad.norm() + 1e-6
+
+
 def long_episodes():
     for number in range(EPISODES):
         turns = [Turn(context_ids=[number] * PROMPT, action_ids=[1] * ACTION)]
@@ -82,8 +109,11 @@ def main(kind, budget, received):
     parameters = learner.parameters.values()
     orders.register("gradients", lambda: [members.whole(each.grad) for each in parameters])
     orders.register("run out", lambda: run_out_of_memory_once(network))
+    orders.register("run out in long packs", lambda: run_out_of_memory_in_long_packs(network))
     orders.register("recomputes", lambda: members.total(network.recomputes))
     orders.register("forget", received.clear)
+    by_rank = [None] * members.size
+    orders.register("note bytes", lambda: dist.all_gather_object(by_rank, sum(received)))
     orders.register(
         "budget", lambda n: setattr(learner._packer, "settings", Learning(pack_tokens=n))
     )
@@ -100,9 +130,11 @@ def main(kind, budget, received):
         orders.give("budget", 512)
         orders.give("forget")
         learner.backward([*long_episodes()], Clipped())
+        orders.give("note bytes")
+        if not members.is_sharded:
+            orders.give("run out in long packs")
+            check_single_pack_that_is_cut_up(learner, orders)
         orders.dismiss()
-    by_rank = [None] * members.size
-    dist.all_gather_object(by_rank, sum(received))
     return by_rank
 
 
