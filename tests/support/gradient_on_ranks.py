@@ -104,7 +104,8 @@ def long_episodes():
 def main(kind, budget, received):
     orders = Orders(process_group.join(torch.device("cpu")))
     network = Network(kit.model())
-    members = kind(network.model)
+    sharding = (network.dtype, lambda weights: None) if kind is team.Sharded else ()
+    members = kind(network.model, *sharding)
     learner = PackedLearner(network, Learning(pack_tokens=budget), team=members, orders=orders)
     parameters = learner.parameters.values()
     orders.register("gradients", lambda: [members.whole(each.grad) for each in parameters])
