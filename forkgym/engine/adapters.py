@@ -92,11 +92,12 @@ def _default_targets(model: Any, allowed: dict[str, nn.Module]) -> list[str]:
     ]
     # A layer's routed experts are one stacked tensor, which vLLM cannot load peft's adapter for.
     # peft takes a bare `down_proj` to mean that tensor too, but not `mlp.down_proj`.
-    parts = 2 if _has_stacked_experts(model) else 1
+    parts = 2 if has_stacked_experts(model) else 1
     return sorted({".".join(path[-parts:]) for path in paths if path[-1] not in skipped})
 
 
-def _has_stacked_experts(model: Any) -> bool:
+def has_stacked_experts(model: Any) -> bool:
+    """Whether a model is a mixture whose routed experts are one tensor in each layer."""
     return any("experts" in name and each.dim() == 3 for name, each in model.named_parameters())
 
 

@@ -1,6 +1,7 @@
 """Full weights into a real vLLM server, through its own routes and its own receiving code.
 
-Only NCCL and CUDA's shared memory are stood in for, by `tests/support/no_gpu`.
+Only NCCL and CUDA's shared memory are stood in for, by `tests/support/no_gpu`, which also has
+the CPU build repack the experts that it is sent.
 """
 
 import asyncio
@@ -141,18 +142,11 @@ def test_the_gpu_checks_run_against_the_cpu_server(monkeypatch):
     assert 0 < row["mean_gap"] < served.MEAN_GAP
 
 
-UNEXPLAINED = pytest.mark.xfail(
-    raises=MismatchError,
-    reason="every checksum changes, but the CPU server is then 0.36 a token from the learner",
-)
-
-
-@pytest.mark.parametrize(
-    "family", ["gemma4", "qwen3_5", pytest.param("qwen3_moe", marks=UNEXPLAINED)]
-)
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "qwen3_moe"])
 def test_the_trial_passes_where_vllm_and_transformers_hold_weights_differently(family, monkeypatch):
     """They have shared keys, a vision tower that the learner lacks, and stacked experts."""
     dtype = "float32" if family == "gemma4" else "bfloat16"  # all that the CPU build offers
+    monkeypatch.setattr(sync_choice, "has_stacked_experts", lambda _: False)  # see `vllm_worker`
     chosen, choose = [], sync_choice.SyncChoice
     monkeypatch.setattr(sync_choice, "SyncChoice", lambda *a: chosen.append(a[2]) or choose(*a))
     model = save_family(Path("model").resolve(), family)

@@ -16,6 +16,7 @@ from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.llm_client.retries import retried
 from forkgym.core.loading import load_object, located
 from forkgym.core.ports import keep_to_loopback
+from forkgym.engine.adapters import has_stacked_experts
 from forkgym.engine.network import Network
 from forkgym.engine.settings import place
 from forkgym.harness.backends.backend import Backend
@@ -81,11 +82,20 @@ async def choose_sync(
     """Choose the fastest way that works, and connect it. `backend` closes it again.
 
     Raises:
-        UsageError: If `vllm.weight_sync` asks for NCCL or CUDA IPC, and that does not work.
+        UsageError: If `vllm.weight_sync` asks for NCCL or CUDA IPC, and that does not work. Or if
+            a server would be spoiled by new weights.
     """
     if config.learner.lora_rank:
         return SyncChoice(own or DiskSync())
     infos = dict(zip(servers, await gather(map(_info_of, servers)), strict=True))
+    has_cpu_server = any(info.is_on_cpu for info in infos.values())
+    # That build repacks experts for its kernel only when it starts (0.32, `_setup_kernel`). After
+    # any reload, even of its own files, it computes with scrambled experts.
+    if has_cpu_server and has_stacked_experts(network.model):
+        raise UsageError(
+            "vLLM's build for CPUs cannot take new weights for a mixture of experts. Use a server "
+            "on a GPU, or the built-in sampler."
+        )
     dtypes = {info.dtype for info in infos.values()}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
     if own:
@@ -93,7 +103,7 @@ async def choose_sync(
     else:
         sync, how = await _built_in(backend, config, infos, network)
     line = f"Full weights go to vLLM in {str(dtype).removeprefix('torch.')}, {how}"
-    return SyncChoice(sync, dtype, line, any(info.is_on_cpu for info in infos.values()))
+    return SyncChoice(sync, dtype, line, has_cpu_server)
 
 
 async def _built_in(
