@@ -88,6 +88,9 @@ class Replicas:
 
         Weights that are dropped need no copy in the computer's memory, but must be loaded again.
         """
+        if self._restart and self._lost and not self._is_asleep:
+            # One that is starting would take its share of the card in the middle of the update.
+            await asyncio.wait(self._lost.values(), timeout=self._patience)
         async with self._changing:
             self._is_asleep = self._has_slept = True
             self._sleeps_without_weights |= drop_weights
@@ -185,6 +188,8 @@ class Replicas:
         try:
             while True:
                 if self._restart:
+                    while self._is_asleep:  # the learner has the cards
+                        await asyncio.sleep(0.1)
                     await self._restart(member)
                 while not await member.is_up():
                     await asyncio.sleep(1)
