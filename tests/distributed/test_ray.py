@@ -92,7 +92,8 @@ def test_the_cluster_that_a_run_starts_asks_for_a_token():
         "assert run['mean_reward'] == 1"
     )
     variables = os.environ | {"PYTHONPATH": str(kit.ROOT)}
-    subprocess.run([sys.executable, "run.py"], env=variables, check=True)
+    done = subprocess.run([sys.executable, "run.py"], env=variables, capture_output=True, text=True)
+    assert not done.returncode and "SIGTERM" not in done.stderr, done.stderr
 
 
 def test_two_nodes_give_the_trees_of_one_process_although_a_worker_is_killed(cluster, caplog):

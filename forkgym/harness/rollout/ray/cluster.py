@@ -94,10 +94,16 @@ def _connect(address: str | None) -> None:
     """Join a cluster, or start one on the loopback address, which Ray guards with its own token."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     local: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    logging.getLogger("ray._private.worker").addFilter(_is_not_about_sigterm)
     try:
         ray.init(address or "local", logging_level=logging.WARNING, **({} if address else local))
     except (ConnectionError, ValueError) as error:
         raise UsageError(f"Cannot reach Ray at {address}: {error}") from None
+
+
+def _is_not_about_sigterm(record: logging.LogRecord) -> bool:
+    """Off the main thread, Ray warns that it leaves SIGTERM alone, which is what a run wants."""
+    return "SIGTERM handler is not set" not in str(record.msg)
 
 
 def _nodes_with_cpus() -> list[str]:
