@@ -5,7 +5,7 @@ import ctypes
 import multiprocessing
 import threading
 import time
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 
 import torch
 
@@ -36,6 +36,10 @@ def broadcast(own: torch.device, other: torch.device, numbers: int, row: Row) ->
     arguments = (sender.unique_id, other, numbers, answering)
     receiver = processes.Process(target=_receive, args=arguments, daemon=True)
     receiver.start()
+    # Joining waits for ever, so the receiver must first say that it has got that far.
+    wait([answers, receiver.sentinel])
+    require(answers.poll() and answers.recv(), "The receiver ended before it could join.")
+    answering.close()  # so that `recv` fails if the receiver dies
     sender.join(2)
     tensor = _pattern(numbers).to(own)
     began = time.monotonic()
@@ -68,6 +72,7 @@ def _receive(unique_id: bytes, device: torch.device, numbers: int, answering: Co
     if device.type == "cuda":
         torch.cuda.set_device(device)
     library, group = nccl.load_library(), ctypes.c_void_p()
+    answering.send(True)
     library.ncclCommInitRank(ctypes.byref(group), 2, nccl.UniqueId.from_buffer_copy(unique_id), 1)
     number = torch.zeros(1, device=device)
     tensor = torch.zeros(numbers, dtype=torch.bfloat16, device=device)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import shutil
+import sys
 import threading
 from pathlib import Path
 
@@ -11,14 +12,17 @@ import torch
 
 import forkgym
 from benchmarks.gpu import nccl as nccl_check
+from benchmarks.gpu.report import CheckError
 from forkgym import ForkgymError, UsageError
 from forkgym.core.errors import MismatchError
+from forkgym.core.ports import new_secret
 from forkgym.engine.network import Network
 from forkgym.engine.whole_weights import WholeWeights
 from forkgym.envs import read_tasks
 from forkgym.harness.backends.gpu_sync import links
 from forkgym.harness.backends.served_weights import ServedWeights
 from tests.support import kit, no_gpu
+from tests.support.families import save_family
 from tests.support.full_weights import (
     assert_sampled_from_the_learners_weights,
     imitate,
@@ -113,6 +117,24 @@ def test_one_skipped_weight_is_found_however_small_the_updates(tiny, letters, ba
         train(letters, server, lr=1e-9)
     assert not Path("run/metrics.jsonl").exists()
     assert_is_as_found(server)
+
+
+def test_a_cpu_server_of_a_mixture_of_experts_is_refused_before_a_reload_spoils_it(letters):
+    server = Receiver(model := save_family(Path("model").resolve(), "qwen3_moe"))
+    server.device = "cpu"
+    with pytest.raises(UsageError, match="for CPUs cannot take new weights for a mixture"):
+        train(letters, server, model=model)
+    assert not server.calls
+
+
+def test_a_server_that_keeps_trained_weights_is_named_without_its_secret_path(letters, caplog):
+    def before(route):
+        assert not (route == "/collective_rpc" and Path("run/adapters/base").exists())
+
+    server = Receiver(model := kit.save_model(Path("model").resolve(), tie_word_embeddings=True))
+    server.device, server.root, server.before = "cpu", f"/{new_secret()}", before
+    train(letters, server, model=model, steps=1)
+    assert "to reset its weights" in caplog.text and server.root not in caplog.text
 
 
 def test_a_transfer_that_does_nothing_is_found_without_checksums(tiny, letters):
@@ -239,9 +261,19 @@ def test_sharded_ranks_share_their_cards_with_a_server_each(letters):
 
 @pytest.mark.slow
 def test_the_gpu_check_of_a_bare_broadcast_passes_on_the_stand_in(monkeypatch):
-    monkeypatch.syspath_prepend(kit.ROOT)  # `tests/support` has a `benchmarks` too
+    # Earlier runs have put `tests/support` on the path. Wherever it stands, its `benchmarks.py`
+    # hides the folder of that name from the receiver, since a module outranks a namespace package.
+    others = [folder for folder in sys.path if not Path(folder, "benchmarks.py").exists()]
+    monkeypatch.setattr(sys, "path", [str(kit.ROOT), *others])
     nccl_check.broadcast(no_gpu.CPU, no_gpu.CPU, 1000, row := {})
     assert row["first_gb_per_second"] > 0
+
+
+@pytest.mark.slow
+def test_that_check_fails_and_does_not_hang_if_its_receiver_cannot_start(monkeypatch):
+    monkeypatch.syspath_prepend(kit.ROOT / "tests/support")  # which hides the real `benchmarks`
+    with pytest.raises(CheckError, match="ended before it could join"):
+        nccl_check.broadcast(no_gpu.CPU, no_gpu.CPU, 1000, {})
 
 
 def test_without_a_working_nccl_the_disk_is_taken_unless_nccl_was_asked_for(

@@ -12,6 +12,7 @@ from forkgym.agents.vllm.sampler import VllmSampler
 from forkgym.agents.vllm.weight_sync import Weights, WeightSource
 from forkgym.core.errors import ForkgymError
 from forkgym.core.model_folders import base_of
+from forkgym.core.redaction import masked_error
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Compute
 from forkgym.engine.shared_card import SharedCard
@@ -112,9 +113,8 @@ class ServedWeights:
             try:
                 await server.use_weights(folder, 0)
             except ForkgymError as error:
-                log.warning(
-                    "Warning: restart %s, to reset its weights. %s", server.client.url, error
-                )
+                name = masked_error(server.client.url)  # it may have a secret path
+                log.warning("Warning: restart %s, to reset its weights. %s", name, error)
 
     async def _send_trial_adapter(self, prompt: list[int]) -> None:
         """Send an exaggerated adapter, to expose at once a server that ignores adapters.

@@ -26,6 +26,9 @@ class Receiver:
     def __init__(self, base, backend=None, *, dtype="float32", workers=1, host="127.0.0.1"):
         self.base, self.backend, self.dtype, self.workers = base, backend, dtype, workers
         self.host = host
+        self.device = "cuda"
+        self.root = ""
+        """The path that all its routes are below."""
         self.calls = []
         """Each route that was posted to, with its query."""
         self.received_dtypes = set()
@@ -54,7 +57,7 @@ class Receiver:
     def page(self, route):
         transfer = self.backend and {"backend": self.backend}
         config = {"model_config": {"dtype": f"torch.{self.dtype}"}}
-        config["device_config"] = {"device": "cuda"}
+        config["device_config"] = {"device": self.device}
         return {
             "/health": {},
             "/v1/models": {"data": [{"id": "m", "root": self.base, "max_model_len": 2048}]},
@@ -155,12 +158,12 @@ def serving(receiver):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            page = receiver.page(urlsplit(self.path).path)
+            page = receiver.page(urlsplit(self.path).path.removeprefix(receiver.root))
             self._answer(404 if page is None else 200, page)
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["content-length"] or 0)) or "{}")
-            url = urlsplit(self.path)
+            url = urlsplit(self.path.removeprefix(receiver.root))
             receiver.calls.append(self.path)
             try:
                 receiver.before(url.path)
@@ -187,7 +190,7 @@ def serving(receiver):
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://{receiver.host}:{server.server_port}/v1"
+            yield f"http://{receiver.host}:{server.server_port}{receiver.root}/v1"
         finally:
             server.shutdown()
             receiver.die()
