@@ -4,9 +4,11 @@ The loopback address is not enough, since every user of the machine can reach it
 page in a browser there. A server therefore answers only below a secret path.
 """
 
+import ipaddress
 import os
 import secrets
 import sys
+from urllib.parse import urlsplit
 
 _PREFIX = "fgkey_"
 
@@ -19,6 +21,23 @@ def new_secret() -> str:
 def has_secret_path(url: str) -> bool:
     """Whether an address is that of a server which forkgym has started."""
     return f"/{_PREFIX}" in url
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a connection to this address or name stays on this machine. Nothing is looked up."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def skips_proxy(url: str) -> bool:
+    """Whether a server is called directly, whatever `http_proxy` says.
+
+    A proxy cannot reach this machine's loopback address, and it would log a secret path.
+    """
+    return has_secret_path(url) or is_loopback(urlsplit(url).hostname or "")
 
 
 def is_below_secret(path: str, secret: str) -> bool:

@@ -1,15 +1,19 @@
 """A vLLM server that is busy is waited for, and one that will never answer is not."""
 
 import asyncio
+import contextlib
 import socket
 import subprocess
 import sys
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from benchmarks.cluster.server import started
 from forkgym.agents.vllm.generator import Generator, Serving
 from forkgym.agents.vllm.watchdog import Silent, Stalled
+from forkgym.core import ports
 from forkgym.core.errors import PolicyError, UsageError
 from forkgym.core.llm_client.client import Client
 from forkgym.core.llm_client.settings import ServerSettings
@@ -176,3 +180,41 @@ def test_a_server_that_takes_any_name_for_its_base_model_is_found_out():
         server = type("Server", (), {"url": url})
         with pytest.raises(PolicyError, match="lost the weights"):
             asyncio.run(run(server))
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_no_proxy_is_sent_a_local_servers_calls_or_a_secret_path(is_local, monkeypatch):
+    async def call(url):
+        client = Client(url, ServerSettings(retries=0))
+        try:
+            assert await client.post("/sleep", {}) == {"from": "server"}
+            assert await client.page(f"{url}/health") == {"from": "server"}
+        finally:
+            await client.close()
+
+    async def run():
+        async with answering("proxy") as proxy, answering("server") as server:
+            monkeypatch.setenv("http_proxy", proxy)
+            for name in ("no_proxy", "NO_PROXY"):
+                monkeypatch.delenv(name, raising=False)
+            if is_local:
+                await call(f"{server}/v1")
+                return
+            monkeypatch.setattr(ports, "is_loopback", lambda _: False)  # as on another node
+            await call(f"{server}/{ports.new_secret()}/v1")
+            ordinary = Client(f"{server}/v1", ServerSettings(retries=0))
+            assert await ordinary.post("/sleep", {}) == {"from": "proxy"}
+            await ordinary.close()
+
+    asyncio.run(run())
+
+
+@contextlib.asynccontextmanager
+async def answering(name):
+    """Yield the address of a server that gives its name on every route."""
+
+    async def answer(_):
+        return web.json_response({"from": name})
+
+    async with RawTestServer(answer) as server:
+        yield f"http://127.0.0.1:{server.port}"

@@ -6,7 +6,6 @@ An SDK takes milliseconds to send a prompt of 30,000 ids, and makes all requests
 
 import asyncio
 import contextlib
-import ipaddress
 import sys
 import urllib.request
 import weakref
@@ -16,6 +15,8 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
+
+from forkgym.core.ports import is_loopback, skips_proxy
 
 _WANTED_FILES = 65535
 _IDLE_SECONDS = 3  # vLLM closes an idle connection after 5
@@ -90,21 +91,13 @@ async def is_on_loopback(url: str) -> bool:
         found = await asyncio.get_running_loop().getaddrinfo(urlsplit(url).hostname, None)
     except OSError:
         return False
-    return any(_is_loopback(str(address[0])) for *_, address in found)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
+    return any(is_loopback(str(address[0])) for *_, address in found)
 
 
 def _proxy_for(url: str) -> str | None:
     """The proxy that the environment's variables name. aiohttp would look for each request."""
     parts = urlsplit(url)
-    if _is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
+    if skips_proxy(url) or urllib.request.proxy_bypass(parts.netloc):
         return None
     proxies = urllib.request.getproxies()
     return proxies.get(parts.scheme) or proxies.get("all")

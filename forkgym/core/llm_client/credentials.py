@@ -5,10 +5,12 @@ import os
 from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from forkgym.core.errors import UsageError, require
 from forkgym.core.llm_client.makers import ANTHROPIC, OPENAI, Maker
 from forkgym.core.llm_client.settings import ServerSettings
+from forkgym.core.ports import skips_proxy
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
@@ -112,9 +114,18 @@ class Credentials:
             default_headers=headers,
             timeout=None,
             max_retries=0,
-            http_client=sdk.DefaultAsyncHttpxClient(event_hooks={"request": [set_headers]}),
+            http_client=sdk.DefaultAsyncHttpxClient(
+                event_hooks={"request": [set_headers]}, mounts=self._direct_mounts()
+            ),
         )
         return api
+
+    def _direct_mounts(self) -> dict[str, None]:
+        """What tells httpx to use no proxy for this server, if it must not."""
+        if not (self._base_url and skips_proxy(self._base_url)):
+            return {}
+        _, _, host_and_port = urlsplit(self._base_url).netloc.rpartition("@")
+        return {f"all://{host_and_port}": None}
 
 
 def _read(variable: str, variables: Mapping[str, str]) -> str:

@@ -1,6 +1,5 @@
 """Choose how a run's weights go to its servers, from what each server says of itself."""
 
-import ipaddress
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from forkgym.core.concurrency import gather
 from forkgym.core.errors import ForkgymError, UsageError
 from forkgym.core.llm_client.retries import retried
 from forkgym.core.loading import load_object, located
-from forkgym.core.ports import keep_to_loopback
+from forkgym.core.ports import is_loopback, keep_to_loopback
 from forkgym.engine.adapters import has_stacked_experts
 from forkgym.engine.network import Network
 from forkgym.engine.settings import place
@@ -192,7 +191,7 @@ def _choose_interface(servers: Sequence[VllmSampler]) -> None:
     NCCL reads its variable once in a process, and several ranks have used NCCL by now.
     """
     _, ranks = place()
-    if all(_is_loopback(urlsplit(server.client.url).hostname) for server in servers):
+    if all(is_loopback(urlsplit(server.client.url).hostname or "") for server in servers):
         if ranks == 1:
             keep_to_loopback()
     elif os.environ.get("NCCL_SOCKET_IFNAME") == "lo":
@@ -200,10 +199,3 @@ def _choose_interface(servers: Sequence[VllmSampler]) -> None:
             "NCCL is kept to this machine's loopback address. To let it reach the servers, set "
             "NCCL_SOCKET_IFNAME to the interface of your private network."
         )
-
-
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return host == "localhost"
