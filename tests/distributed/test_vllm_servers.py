@@ -21,6 +21,7 @@ from forkgym.envs import read_tasks
 from forkgym.harness import resolve
 from forkgym.harness.backends.backend import Backend
 from tests.support import kit
+from tests.support.full_weights import imitate
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 SIZES = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "initializer_range": 0.05}
@@ -167,9 +168,12 @@ def test_ray_workers_train_against_the_server_and_a_long_queue_is_no_error(clust
             monkeypatch.delattr(Replicas, "complete")  # so that nothing can be relayed
             settings = {"env": f"{kit.ENVS}:Letters", "model": base, "base_url": url}
             settings |= {"steps": 3, "tasks_per_step": 4, "validation": {"tasks": 2}}
+            # The default method replays old trees, whose gaps say nothing about the server.
+            settings |= {"algo": "dr_grpo", "credit": imitate, "growth": {"episodes": 4}}
             settings |= {"ray": cluster, "quiet": True}
             for out, rank, staleness in (("adapter", 8, 0), ("full", 0, 1)):
-                more = {"learner": {"lr": 0.001, "lora_rank": rank}, "staleness": staleness}
+                learner = {"lr": 0.001, "lora_rank": rank, "max_logprob_gap": 1e-3}
+                more = {"learner": learner, "staleness": staleness}
                 await asyncio.to_thread(forkgym.train, out=out, **settings, **more)
                 rows = read_tasks(f"{out}/metrics.jsonl")
                 assert max(row.get("logprob_gap_max", 0) for row in rows) < 1e-3
