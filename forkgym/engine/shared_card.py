@@ -4,7 +4,11 @@ import torch
 import torch.distributed as dist
 
 from forkgym.engine.descent import Descent
+from forkgym.engine.memory import free_bytes
 from forkgym.engine.orders import Orders
+
+_COPIES_IN_SAVING = 3
+"""A weight is gathered and may be converted, while the one before it is still held."""
 
 
 class SharedCard:
@@ -34,6 +38,11 @@ class SharedCard:
             self._orders.give("take_card")
         else:
             self._take()
+
+    def has_room_to_save(self) -> bool:
+        """Whether this rank's card has room, as it is now, to gather the weights one at a time."""
+        largest = max(each.nbytes for g in self._optimizer.param_groups for each in g["params"])
+        return free_bytes(self._device) > _COPIES_IN_SAVING * largest
 
     def _leave(self) -> None:
         self._move_moments(torch.device("cpu"))

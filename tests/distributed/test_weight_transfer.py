@@ -16,11 +16,13 @@ from benchmarks.gpu.report import CheckError
 from forkgym import ForkgymError, UsageError
 from forkgym.core.errors import MismatchError
 from forkgym.core.ports import new_secret
+from forkgym.engine import shared_card
 from forkgym.engine.network import Network
 from forkgym.engine.whole_weights import WholeWeights
 from forkgym.envs import read_tasks
 from forkgym.harness.backends.gpu_sync import links
 from forkgym.harness.backends.served_weights import ServedWeights
+from forkgym.harness.runs import checkpoints
 from tests.support import kit, no_gpu
 from tests.support.families import save_family
 from tests.support.full_weights import (
@@ -246,6 +248,24 @@ def test_a_sleeping_server_drops_its_weights_and_gets_them_before_its_cache(tiny
     turn = ["/wake_up?tags=weights", "/finish_weight_update", "/wake_up?tags=kv_cache"]
     assert shown[5:17] == ["/sleep?level=2", *turn] * 3
     assert_is_as_found(server)
+
+
+@pytest.mark.parametrize(("free", "is_awake"), [(2**30, True), (2**10, False)])
+def test_a_shared_card_saves_while_it_samples_if_it_has_room(
+    tiny, letters, monkeypatch, free, is_awake
+):
+    server, save, awake = Receiver(tiny, "ipc"), checkpoints.save, []
+
+    def noting(*arguments):
+        turns = [call for call in server.calls if call.startswith(("/sleep", "/wake"))]
+        awake.append(turns[-1].startswith("/wake"))
+        save(*arguments)
+
+    monkeypatch.setattr(shared_card, "free_bytes", lambda device: free)
+    monkeypatch.setattr(checkpoints, "save", noting)
+    rows = train(letters, server, vllm={"sleep": True}, checkpoint_every=1, steps=3)
+    assert_sampled_from_the_learners_weights(rows, steps=3)
+    assert awake[:2] == [is_awake] * 2
 
 
 def test_sharded_ranks_share_their_cards_with_a_server_each(letters):

@@ -99,7 +99,8 @@ def server_devices(config: RunConfig) -> tuple[str, ...]:
     """Each started server's `CUDA_VISIBLE_DEVICES`, or nothing where they compute on the CPU.
 
     Unless `vllm.devices` says otherwise, each server gets cards of its own. They are the first if
-    the servers sleep, and otherwise the first that no learner takes.
+    the servers sleep, and otherwise the first that no learner takes. If learners take all, a
+    server that `vllm.args` limits to a share of its card may sit beside one.
 
     Raises:
         UsageError: If there are too few cards for that.
@@ -111,6 +112,9 @@ def server_devices(config: RunConfig) -> tuple[str, ...]:
     if not names:
         return ()
     taken = [] if vllm.sleep else _positions_of_learners(config)
+    is_room_left = flag_value(vllm.args, "--gpu-memory-utilization") is not None
+    if is_room_left and len(taken) == len(names):  # the user has planned for a shared card
+        taken = []
     left = [name for position, name in enumerate(names) if position not in taken]
     width = cards_per_server(vllm.args) or 1
     if vllm.start * width > len(left):

@@ -55,6 +55,8 @@ class ServedWeights:
         versions_in_use = 1 + config.staleness if whole.is_adapter else 1
         self._kept: deque[Path] = deque(maxlen=versions_in_use)
         self._published: int | None = None
+        self.leave_room_to_save = card is None
+        """Whether the learner can save while the servers are awake."""
         backend.callback(shutil.rmtree, folder, ignore_errors=True)
         if not config.vllm.start and choice.has_cpu_server and _is_tied(network):
             backend.push_async_callback(self._restore_output_layers)
@@ -86,6 +88,8 @@ class ServedWeights:
         self._kept.append(folder)
         for older in set(self._folder.glob("*")) - {*self._kept}:
             shutil.rmtree(older)
+        if self._card:
+            self.leave_room_to_save = await self._backend.run(self._card.has_room_to_save)
 
     async def make_room(self) -> None:
         """Have the servers free their memory, where they share a card with the learner."""

@@ -98,7 +98,7 @@ class TrainingLoop:
         if self.model.served_weights is None:  # the built-in sampler would have to wait for them
             return False
         # Saving may need the memory that the servers on a shared card take back when they wake.
-        return not (self.config.vllm.sleep and self.checkpointer.is_due)
+        return self.model.served_weights.leave_room_to_save or not self.checkpointer.is_due
 
     async def _store_last_step(self) -> None:
         """Write the last step's files, and its checkpoint if one is due, unless that is done."""

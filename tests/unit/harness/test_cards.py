@@ -54,6 +54,8 @@ def test_started_servers_keep_off_each_other_and_off_the_learners(monkeypatch, t
     assert devices(start=1, devices=["4"]) == ("4",)
     with pytest.raises(UsageError, match=r"needs 3 .* has 4, of which the learners take 2"):
         devices(start=3)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert devices(start=1, args=["--gpu-memory-utilization", "0.4"]) == ("4",)
 
 
 TORCHRUN = {"WORLD_SIZE": 8, "LOCAL_WORLD_SIZE": 4, "LOCAL_RANK": 2, "TORCHELASTIC_RUN_ID": "a"}
