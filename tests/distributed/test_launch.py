@@ -132,6 +132,9 @@ def test_real_servers_are_started_and_the_run_resumes_on_shared_cards(monkeypatc
 def test_a_ray_job_goes_on_after_a_node_is_replaced(monkeypatch):
     pytest.importorskip("aiohttp_cors", reason="`ray job submit` needs ray[default]")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_raylet_start_wait_time_s", "180")  # a dashboard is slow to start
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     from ray.cluster_utils import Cluster
 
