@@ -6,10 +6,12 @@ the aims are not judged. Exits with 1 on an error or, at the full size, on a mis
 
 import argparse
 import dataclasses
+import functools
 import sys
+from collections.abc import Callable
 
 from benchmarks.cluster import projection, step
-from benchmarks.cluster.projection import ASYNCHRONOUS_LEARNERS, GPUS, Projection
+from benchmarks.cluster.projection import ASYNCHRONOUS_LEARNERS, FASTEST_LEARNERS, GPUS, Projection
 from benchmarks.cluster.step import Costs, Size
 
 MOST_MS_A_REQUEST, MOST_BYTES_RATIO, MOST_WAITING = 1.0, 1.2, 0.05
@@ -52,12 +54,13 @@ def show_shares(costs: Costs) -> bool:
     return ratio <= MOST_BYTES_RATIO
 
 
-def show_projection(projected: Projection) -> bool:
+def show_projection(project: Callable[..., Projection], costs: Costs, size: Size) -> bool:
+    projected = project(costs, size)
     print(f"A projection, {projected.name}:")
     _show_seconds({"the GPUs' own work": projected.gpu_seconds} | projected.waits)
     share = projected.waiting_share
     print(f"  {share:.1%} of the step waits on forkgym; the aim is under {MOST_WAITING:.0%}")
-    without, doubled = map(projected.share_if_assumed_waits_took, (0, 2))
+    without, doubled = (project(costs, size, assumed).waiting_share for assumed in (0, 2))
     print(f"  {without:.1%} without the assumed waits, and {doubled:.1%} with twice as much")
     return share < MOST_WAITING
 
@@ -75,15 +78,19 @@ def main() -> int:
     options = vars(parser.parse_args())
     sharded = options.pop("parallel") == "fsdp"
     size = Size(**options)
-    costs = step.measure(size, [GPUS, ASYNCHRONOUS_LEARNERS], sharded=sharded)
+    costs = step.measure(size, [GPUS, ASYNCHRONOUS_LEARNERS, FASTEST_LEARNERS], sharded=sharded)
 
     is_right = show_requests(costs, size)
     aims = [
         show_own_process(costs),
         show_shares(costs),
-        show_projection(projection.synchronous(costs, size)),
-        show_projection(projection.asynchronous(costs, size)),
+        show_projection(projection.synchronous, costs, size),
+        show_projection(projection.asynchronous, costs, size),
     ]
+    print("The aim is for the divisions that --gpus chooses. This one has a shorter step:")
+    show_projection(
+        functools.partial(projection.asynchronous, learners=FASTEST_LEARNERS), costs, size
+    )
     if size != Size(workers=size.workers):
         print("The aims are for the full size.")
         return int(not is_right)

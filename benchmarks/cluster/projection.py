@@ -1,19 +1,22 @@
 """Project for how long 64 H100s would wait on forkgym in a step of an 8B model's full weights.
 
 The step's length with forkgym's costs is compared with its length if they were nothing. All CPU
-time of the run's own process counts as holding up the GPUs, but for most of the files'. `ranks.py`
-and `engine.py` have the assumptions about the GPUs' speed, and the others are here.
+time of the run's own process counts as holding up the GPUs, but for what it does while they work:
+listening to the workers, and most of the files. `ranks.py` and
+ `engine.py` have the assumptions about the GPUs' speed, and the others are here.
 """
 
 from dataclasses import dataclass
 
 from benchmarks.cluster.engine import Delays
 from benchmarks.cluster.ranks import WEIGHTS
-from benchmarks.cluster.step import FILES, Costs, Size
+from benchmarks.cluster.step import FILES, LISTENING, Costs, Size
 from forkgym.harness.backends.weights_check import PROBE_TOKENS
 
 GPUS = 64
-ASYNCHRONOUS_LEARNERS = 40
+ASYNCHRONOUS_LEARNERS = 32
+"""As `--gpus` divides the cards."""
+FASTEST_LEARNERS = 40
 """Of the divisions into whole nodes of 8, this one has the shortest step."""
 WORKERS = 64
 WEIGHTS_BYTES_A_SECOND = 25e9
@@ -26,8 +29,9 @@ CHECKPOINT_BYTES = 12 * WEIGHTS
 DISK_BYTES_A_SECOND = 2e9
 STEPS_A_CHECKPOINT = 10
 SERIAL_SHARE_OF_FILES = 0.1
-"""A synchronous run writes trees while the servers sample, but for the step of a checkpoint. An
-asynchronous one writes them during the update, in a tenth of the time."""
+"""An asynchronous run writes trees during the update, in a tenth of the time."""
+_CHECKPOINT_SECONDS = CHECKPOINT_BYTES / DISK_BYTES_A_SECOND
+_TRANSFER_SECONDS = 2 * WEIGHTS / WEIGHTS_BYTES_A_SECOND
 _ASSUMED = "(assumed)"
 
 
@@ -47,43 +51,58 @@ class Projection:
     def waiting_share(self):
         return 1 - self.gpu_seconds / self.step_seconds
 
-    def share_if_assumed_waits_took(self, factor):
-        """The waiting share, if the assumed waits were so many times as long."""
-        assumed = sum(seconds for name, seconds in self.waits.items() if name.endswith(_ASSUMED))
-        return 1 - self.gpu_seconds / (self.step_seconds + (factor - 1) * assumed)
 
+def synchronous(costs: Costs, size: Size, assumed: float = 1) -> Projection:
+    """All cards sample, and then all learn, as with `vllm.sleep`. Every wait is then all GPUs'.
 
-def synchronous(costs: Costs, size: Size) -> Projection:
-    """All cards sample, and then all learn, as with `vllm.sleep`. Every wait is then all GPUs'."""
+    The waits that are assumed, and not measured, are multiplied by `assumed`.
+    """
     sampling = _sampling_seconds(costs, size, servers=GPUS)
+    # The servers are sampling again during the weights check, the files and a checkpoint.
+    beside_sampling = _check_seconds() + costs.cpu_seconds[FILES] + _CHECKPOINT_SECONDS
+    outlasting = max(0, beside_sampling - sampling) / STEPS_A_CHECKPOINT
     waits = _learners_waits(costs, GPUS) | {
+        "a tenth of a checkpoint, where it outlasts the sampling (assumed)": outlasting,
         "workers, between an episode's requests": _workers_delay(costs, size, sampling),
         "servers' sleep and waking (assumed)": SLEEP_AND_WAKE_SECONDS,
     }
     name = f"synchronous, {GPUS} cards shared"
-    return Projection(name, sampling + costs.updates[GPUS].model_seconds, waits)
+    return Projection(name, sampling + costs.updates[GPUS].model_seconds, _scaled(waits, assumed))
 
 
-def asynchronous(costs: Costs, size: Size) -> Projection:
+def asynchronous(
+    costs: Costs, size: Size, assumed: float = 1, learners: int = ASYNCHRONOUS_LEARNERS
+) -> Projection:
     """Servers and learners have cards of their own, and the slower side sets the pace."""
-    servers = GPUS - ASYNCHRONOUS_LEARNERS
+    servers = GPUS - learners
     sampling = _sampling_seconds(costs, size, servers) + _refill_seconds(costs, servers)
-    learning = costs.updates[ASYNCHRONOUS_LEARNERS].model_seconds
-    learners_waits = _learners_waits(costs, ASYNCHRONOUS_LEARNERS)
+    learning = costs.updates[learners].model_seconds
+    learners_waits = _learners_waits(costs, learners) | {
+        "a tenth of the files": SERIAL_SHARE_OF_FILES * costs.cpu_seconds[FILES],
+        "the weights check (assumed)": _check_seconds(),
+        "a tenth of a checkpoint (assumed)": _CHECKPOINT_SECONDS / STEPS_A_CHECKPOINT,
+    }
     servers_waits = _weights_waits() | {
         "workers, between an episode's requests": _workers_delay(costs, size, sampling),
     }
     sides = [
-        Projection("learners", learning, learners_waits),
-        Projection("servers", sampling, servers_waits),
+        Projection("learners", learning, _scaled(learners_waits, assumed)),
+        Projection("servers", sampling, _scaled(servers_waits, assumed)),
     ]
     slower = max(sides, key=lambda side: side.step_seconds)
     ideal = max(sampling, learning)
     waits = dict(slower.waits)
     if slower.gpu_seconds < ideal:
         waits["less the time that this side has to spare"] = slower.gpu_seconds - ideal
-    name = f"asynchronous, {servers} servers and {ASYNCHRONOUS_LEARNERS} learners"
+    name = f"asynchronous, {servers} servers and {learners} learners"
     return Projection(f"{name}, paced by the {slower.name}", ideal, waits)
+
+
+def _scaled(waits, assumed):
+    return {
+        name: seconds * assumed if name.endswith(_ASSUMED) else seconds
+        for name, seconds in waits.items()
+    }
 
 
 def _sampling_seconds(costs, size, servers):
@@ -111,27 +130,21 @@ def _workers_delay(costs, size, sampling_seconds):
 
 
 def _weights_waits():
-    one_transfer = 2 * WEIGHTS / WEIGHTS_BYTES_A_SECOND
-    sampling_a_probe = PROBE_TOKENS * Delays().step_ms / 1000
-    return {
-        "gathering and sending the weights (assumed)": 2 * one_transfer,
-        "the weights check (assumed)": sampling_a_probe + SCORED_PROBES * one_transfer,
-    }
+    return {"gathering and sending the weights (assumed)": 2 * _TRANSFER_SECONDS}
+
+
+def _check_seconds():
+    return PROBE_TOKENS * Delays().step_ms / 1000 + SCORED_PROBES * _TRANSFER_SECONDS
 
 
 def _learners_waits(costs, learners):
-    update = costs.updates[learners]
-    checkpoint = CHECKPOINT_BYTES / DISK_BYTES_A_SECOND
-    files = costs.cpu_seconds[FILES]
+    update, phases = costs.updates[learners], costs.cpu_seconds
+    slowest = update.passes_seconds - update.model_seconds
     return {
-        "the run's own process, but for the update and the files": costs.cpu_seconds.total()
-        - files,
-        "a tenth of the files": SERIAL_SHARE_OF_FILES * files,
-        "the first rank: layout, dividing, loss, metrics": update.serial_cpu_seconds,
+        **{name: seconds for name, seconds in phases.items() if name not in (FILES, LISTENING)},
+        "the first rank: layout, dividing, loss, metrics": update.serial_seconds,
         "sending the shares": update.sending_seconds,
         "a rank's packing": update.rank_cpu_seconds,
-        "waiting for the slowest rank, and for the loss": update.passes_seconds
-        - update.model_seconds,
+        "waiting for the slowest rank, and for the loss": slowest,
         **_weights_waits(),
-        "a tenth of a checkpoint (assumed)": checkpoint / STEPS_A_CHECKPOINT,
     }

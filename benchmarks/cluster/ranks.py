@@ -26,6 +26,8 @@ WEIGHTS, LAYERS, WIDTH = 8.2e9, 36, 4096
 OPERATIONS_A_SECOND = 400e12
 MEMORY_BYTES_A_SECOND, SECONDS_A_KERNEL = 2e12, 10e-6
 NETWORK_BYTES_A_SECOND = 1.25e9  # 10 Gbit/s, since shares travel over TCP
+BUS_BYTES_A_SECOND = 5e9
+UPLOADED_BYTES_A_TOKEN = 24  # its advantage, log-probability, version, column and score
 PACK_TOKENS = 32768
 FORWARDS_IN_A_GRADIENT = 3
 
@@ -60,8 +62,9 @@ class Measured:
 
     ranks: list[Rank]
     serial_cpu_seconds: float
-    """The first rank's time before and after the passes. It includes the loss and the metrics,
-    which a GPU would compute faster."""
+    """The first rank's time before and after the passes, with all its tensor operations."""
+    serial_seconds: float
+    """The same, with the time that a GPU would take for the operations that would run there."""
     sending_seconds: float
     """The first rank's time to send all shares and receive all scores."""
     loss_seconds: float
@@ -81,20 +84,16 @@ class Measured:
     def idle_share(self):
         return 1 - self.model_seconds / self.passes_seconds
 
-    @property
-    def waiting_seconds(self):
-        """For how long a learner's GPU waits in this update, on average."""
-        around = self.serial_cpu_seconds + self.sending_seconds + self.rank_cpu_seconds
-        return around + self.passes_seconds - self.model_seconds
-
 
 class _GpuTime(TorchDispatchMode):
     """Adds up the time that torch's operations would take on a GPU, where memory bounds them."""
 
-    seconds = 0.0
+    seconds = cpu_seconds = 0.0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        began = time.thread_time()
         result = operation(*args, **kwargs or {})
+        self.cpu_seconds += time.thread_time() - began
         if not operation.is_view:
             tensors = [t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)]
             moved = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
@@ -106,6 +105,7 @@ class _PlayedRanks:
     """Stands in for `forkgym.engine.ranks.Ranks`."""
 
     def __init__(self):
+        self.gpu = _GpuTime()
         self.ranks, self.packs, self.packed_tokens, self.prefix_tokens = [], 0, 0, 0
         self.played_seconds = self.one_loss_seconds = 0.0
         """CPU time that the first rank would not spend, and the GPU time of one evaluation."""
@@ -123,10 +123,11 @@ class _PlayedRanks:
 
     def backward(self, scores, slopes):
         began = time.thread_time()
-        with _GpuTime() as gpu:
-            slopes(self._columns[0][:PACK_TOKENS])
-        self.one_loss_seconds = gpu.seconds
+        before = (self.gpu.seconds, self.gpu.cpu_seconds)
+        slopes(self._columns[0][:PACK_TOKENS])
+        self.one_loss_seconds = self.gpu.seconds - before[0]
         tables = [scores[:, columns] for columns in self._columns]
+        self.gpu.seconds, self.gpu.cpu_seconds = before
         self.played_seconds += time.thread_time() - began
         for rank, columns, table in zip(self.ranks, self._columns, tables, strict=True):
             rank.sent_bytes += table.nbytes  # the slopes have the shape of the scores
@@ -184,7 +185,8 @@ def measure(paths, loss, ranks, *, sharded=False):
     learner = _FirstRank(ranks, sharded)
     played = learner.played
     began = time.thread_time()
-    learner.backward(paths, loss)
+    with played.gpu:
+        learner.backward(paths, loss)
     serial = time.thread_time() - began - played.played_seconds
 
     if sharded:
@@ -197,10 +199,14 @@ def measure(paths, loss, ranks, *, sharded=False):
         own = np.array([rank.model_seconds for rank in played.ranks])
         passes_seconds = float((own + np.array(counts) * played.one_loss_seconds).max())
     model_seconds = sum(rank.model_seconds for rank in played.ranks) / ranks
+    uploading = (
+        UPLOADED_BYTES_A_TOKEN * sum(r.sampled_tokens for r in played.ranks) / BUS_BYTES_A_SECOND
+    )
     extra_pass = 1 + played.scores_first / FORWARDS_IN_A_GRADIENT
     return Measured(
         ranks=played.ranks,
         serial_cpu_seconds=serial,
+        serial_seconds=serial - played.gpu.cpu_seconds + played.gpu.seconds + uploading,
         sending_seconds=sum(r.sent_bytes for r in played.ranks[1:]) / NETWORK_BYTES_A_SECOND,
         loss_seconds=evaluations * played.one_loss_seconds,
         model_seconds=model_seconds * extra_pass,

@@ -26,6 +26,7 @@ from benchmarks.cluster import ranks, server
 from benchmarks.cluster.engine import Delays
 from benchmarks.cluster.episodes import REPLY, LongTalk
 from forkgym.envs import read_tasks
+from forkgym.harness.rollout.ray import transport
 from forkgym.harness.training.collector import RolloutCollector
 from forkgym.harness.training.loop import TrainingLoop
 from forkgym.harness.training.model import TrainedModel
@@ -37,8 +38,10 @@ SERVERS_IN_ONE = 32
 """The one stand-in has the throughput of so many GPUs, or a step would take an hour."""
 _LONGEST_HOLD_SECONDS = 300
 FILES = "files"
+LISTENING = "listening to the workers while they play"
+_HANDING_OUT, _RECEIVING = "handing out tasks and slots", "receiving trees"
 _PHASES = {
-    "handing out tasks, receiving trees": (RolloutCollector, "next_batch"),
+    LISTENING: (RolloutCollector, "next_batch"),
     "credit": (Updater, "assign_credit"),
     "statistics": (StepLog, "record_step"),
     FILES: (StepLog, "write_step"),
@@ -80,6 +83,7 @@ class _Meter:
         self._rank_counts, self._sharded = rank_counts, sharded
         self._left_out = 0.0
         self._began = None
+        self._is_in_step = False
 
     def clock(self):
         """The process's CPU seconds, less those of the benchmark's own work."""
@@ -110,13 +114,27 @@ class _Meter:
 
             for phase, (owner, name) in _PHASES.items():
                 wrap(owner, name, functools.partial(self._timed, phase))
+            receive = functools.partial(self._receive, transport.unpack)
+            patches.enter_context(mock.patch.object(transport, "unpack", receive))
             wrap(TrainingLoop, "step", functools.partial(self._step))
             wrap(TrainingLoop, "train", functools.partial(self._train))
             yield
 
-    async def _timed(self, phase, instance, method, *arguments):
+    def _receive(self, unpack, packed):
+        began = time.thread_time()
+        trees = unpack(packed)
+        if self._is_in_step:
+            self._within_batch(_RECEIVING, time.thread_time() - began)
+        return trees
+
+    def _within_batch(self, phase, seconds):
+        """Move some of the time in which the batch grows to a phase of its own."""
+        self.costs.cpu_seconds[phase] += seconds
+        self.costs.cpu_seconds[LISTENING] -= seconds
+
+    async def _timed(self, phase, instance, method, *arguments, **options):
         began = self.clock()
-        result = await method(instance, *arguments)
+        result = await method(instance, *arguments, **options)
         if self._began is not None:
             self.costs.cpu_seconds[phase] += self.clock() - began
         return result
@@ -130,9 +148,10 @@ class _Meter:
     async def _step(self, loop, step):
         before, workers_before = self._served(), _workers_cpu_seconds()
         self._server.inject(hang=True)
+        self._began, self._is_in_step = self.clock(), True
         threading.Thread(target=self._release_when_all_wait, daemon=True).start()
-        self._began = self.clock()
         await step(loop)
+        self._is_in_step = False
         with self._leaving_out():
             self.costs.workers_cpu_seconds = _workers_cpu_seconds() - workers_before
             self.costs.served = self._served() - before
@@ -149,7 +168,8 @@ class _Meter:
         with self._leaving_out():
             while self._server.stats()["in_flight"] < episodes and time.monotonic() < deadline:
                 time.sleep(0.2)
-            self._server.inject(hang=False)
+        self._within_batch(_HANDING_OUT, self.clock() - self._began)
+        self._server.inject(hang=False)
         print("The server has begun to answer.", flush=True)
 
 

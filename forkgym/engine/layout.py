@@ -161,15 +161,19 @@ def _path_fields(
     For each such turn, `owners` gives the index of its path and `sizes` its counted tokens.
     """
 
+    total = int(sizes.sum())
+    # It is spread on the device, which saves the host making and sending three long arrays.
+    turn_ids = torch.repeat_interleave(upload(sizes, device), output_size=total)
+
     def for_each_token(by_path: Any, dtype: type[Any]) -> Tensor:
         values = np.asarray(by_path, dtype=dtype)
         if len(np.unique(values)) == 1:  # the usual case, in which a view saves the memory
-            return upload(values[:1], device).expand(int(sizes.sum()))
-        return upload(np.repeat(values[owners], sizes), device)
+            return upload(values[:1], device).expand(total)
+        return upload(values[owners], device).index_select(0, turn_ids)
 
     groups = np.unique([path.group for path in paths], return_inverse=True)[1]
     return {
-        "turn_ids": upload(np.repeat(np.arange(len(sizes)), sizes), device),
+        "turn_ids": turn_ids,
         "path_ids": for_each_token(range(len(paths)), np.int64),
         "group_ids": for_each_token(groups, np.int64),
         "weights": for_each_token([path.weight for path in paths], np.float32),

@@ -14,6 +14,7 @@ from forkgym import Message, Task
 from forkgym.algos import Clipped, Flat, Graph, Passes
 from forkgym.core import Turn
 from forkgym.envs import read_tasks
+from forkgym.harness.backends.server_probes import ServerProbes
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.rollout.rollouts import Rollouts
 from forkgym.harness.runs import atomic, checkpoints
@@ -157,6 +158,22 @@ def test_an_agents_own_time_counts_as_tools(toy):
     _, _, (row,) = captured.train(toy, agent, algo="graph", growth={"episodes": 2})
     assert row["seconds_by"]["tools"] > MOST_OF_IT
     assert row["seconds_by"]["sampling"] > 0
+
+
+def test_servers_sample_while_their_new_weights_are_checked(tiny, letters, monkeypatch):
+    server, check, overlaps = FakeVllm(tiny), ServerProbes.check, []
+
+    def is_playing_with_first_update():
+        return any(body.get("stop") and body["model"].endswith("v1") for body in server.bodies)
+
+    async def check_once_sampling(self, member):
+        if member.version == 1:
+            overlaps.append(await asyncio.to_thread(eventually, is_playing_with_first_update))
+        await check(self, member)
+
+    monkeypatch.setattr(ServerProbes, "check", check_once_sampling)
+    train_with_server(server, letters | {"validation": {"tasks": 0}})
+    assert overlaps == [True]
 
 
 def test_servers_sample_while_a_step_is_saved_and_the_checkpoint_agrees(tiny, letters, monkeypatch):

@@ -22,11 +22,11 @@ def test_every_request_of_a_tiny_step_is_in_flight_and_answered():
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert "16 episodes, 32 requests, 0 episodes failed" in ended.stdout
     assert "16 requests in flight" in ended.stdout
-    assert ended.stdout.count("of the step waits on forkgym") == 2
+    assert ended.stdout.count("of the step waits on forkgym") == 3
 
 
 def costs_of(model_seconds, credit):
-    others = dict.fromkeys(["serial_cpu_seconds", "sending_seconds", "rank_cpu_seconds"], 0)
+    others = dict.fromkeys(["serial_seconds", "sending_seconds", "rank_cpu_seconds"], 0)
     update = SimpleNamespace(model_seconds=model_seconds, passes_seconds=model_seconds, **others)
     return Costs(
         cpu_seconds=Counter({"credit": credit, FILES: 0}),
@@ -45,3 +45,4 @@ def test_serial_work_lengthens_a_projected_step_unless_the_servers_set_the_pace(
     assert added(projection.synchronous, model_seconds=10) == pytest.approx(20)
     assert added(projection.asynchronous, model_seconds=300) == pytest.approx(20)
     assert added(projection.asynchronous, model_seconds=10) == 0
+    assert projection.asynchronous(costs_of(10, credit=0), Size(), assumed=0).waiting_share == 0

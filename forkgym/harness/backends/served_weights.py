@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 from forkgym.agents.vllm.replicas import Act, Replicas
@@ -63,11 +64,12 @@ class ServedWeights:
         if card and not config.vllm.start:
             backend.push_async_callback(self._leave_card_for_good, card)
 
-    async def publish(self, context: list[int]) -> None:
+    async def publish(self, context: list[int], on_loaded: Callable[[], None] | None) -> None:
         """Send the learner's weights to the servers if they have changed, and check the servers.
 
         `context` is the prompt for that check. The model has changed most on one that it trained
-        on.
+        on. `on_loaded` is called before the check, if the servers have passed an earlier one, so
+        that they can begin to sample meanwhile.
         """
         if self._card:
             await self._backend.run(self._card.leave)
@@ -77,8 +79,14 @@ class ServedWeights:
         prompt = context[-_PROMPT_TOKENS:]
         folder = self._folder / f"v{version}"
         check = self._probes(prompt, self._config.learner.max_logprob_gap).check
+
+        async def check_meanwhile(server: VllmSampler) -> None:
+            if on_loaded:
+                on_loaded()
+            await check(server)
+
         if self._published is not None:
-            await self._send(self._whole, folder, check)
+            await self._send(self._whole, folder, check_meanwhile)
         elif self._whole.is_adapter:
             await self._send_trial_adapter(prompt)
             await self._send(self._whole, folder, check)

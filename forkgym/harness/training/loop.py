@@ -44,7 +44,8 @@ class TrainingLoop:
         """Sample a batch of trees with the current weights, and learn from it."""
         self.log.begin_step()
         with self.clock.part("weights"):
-            await self.model.sync_weights()
+            # If the servers then fail their check, the run stops before the batch is used.
+            await self.model.sync_weights(on_loaded=self.collector.start_batch)
         self.collector.start_batch()
         await self._store_last_step()  # if it was left until the servers had work again
         batch = await self.collector.next_batch()

@@ -1,6 +1,6 @@
 """The model under training: the policy that samples from it, and the learner that changes it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -96,15 +96,17 @@ class TrainedModel:
             backend, policy, network, whole, own, critic, served_weights, rank_weights, embeddings
         )
 
-    async def sync_weights(self) -> None:
+    async def sync_weights(self, on_loaded: Callable[[], None] | None = None) -> None:
         """Make the policy sample from the learner's current weights.
 
         The built-in sampler reads those very tensors, so only servers need anything sent.
+        `on_loaded` may be called, even several times, once they have it and before their check.
         """
         if self.embeddings:
             await self.embeddings.refresh()
         if self.served_weights:
-            await self.served_weights.publish(self._probe or self.policy.renderer.template.probe())
+            prompt = self._probe or self.policy.renderer.template.probe()
+            await self.served_weights.publish(prompt, on_loaded)
 
     def probe_with(self, trees: Sequence[Tree]) -> None:
         """Check the servers' next weights on a prompt of these trees, where a change shows most."""
