@@ -46,7 +46,10 @@ class TimeReport:
         """What would shorten the steps most, or None before the second step."""
         if self._warm is None or not self._warm.total:
             return None
-        return self._advisor.advice(self._warm)
+        advice = self._advisor.advice(self._warm)
+        if _largest_part(self._warm) != _largest_part(self.whole):  # or it would seem mistaken
+            return f"After the first step: {advice}"
+        return advice
 
     def lines_if_due(self) -> list[str]:
         """Once a minute at most, where the time since has gone, and any advice that is new."""
@@ -59,3 +62,7 @@ class TimeReport:
             lines.append(advice)
             self._last_advice = advice
         return lines
+
+
+def _largest_part(times: Times) -> str:
+    return max(times.seconds, key=times.seconds.__getitem__)

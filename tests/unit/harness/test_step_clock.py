@@ -136,4 +136,4 @@ def test_short_steps_share_a_line_and_advice_is_not_repeated():
         lines.append(report.lines_if_due())
     line = "time: update 75%  tools 25%"
     assert lines == [["time: validation 100%"], [], [], [line, report.advice()], [], [], [line]]
-    assert "The update takes longest" in report.advice()
+    assert report.advice().startswith("After the first step: The update takes longest")
