@@ -17,7 +17,7 @@ from forkgym.envs.benchmarks.catalogue import find_benchmark
 from forkgym.envs.builtin.search.search_r1 import WIKIPEDIA
 from forkgym.envs.env import prepare
 from tests.support import faulty_server, kit
-from tests.support.benchmarks import as_downloaded
+from tests.support.downloads import as_downloaded
 
 pytestmark = kit.SANDBOX
 SEARCH_SETS = "nq triviaqa popqa hotpotqa 2wikimultihopqa musique bamboogle".split()

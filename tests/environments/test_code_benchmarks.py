@@ -22,8 +22,8 @@ from tests.environments.test_benchmarks import evaluate, first_prompt, of_this_r
 from tests.environments.test_code import HUMANEVAL, SPY
 from tests.support import code_cases as cases
 from tests.support import faulty_server, kit
-from tests.support.benchmarks import as_downloaded
 from tests.support.code_cases import CLAMP, SUM, TOTAL, block, contest, method, plus, returning
+from tests.support.downloads import as_downloaded
 
 pytestmark = kit.SANDBOX
 VERDICTS = cases.EVALPLUS | cases.LIVECODEBENCH | cases.OURS_ALONE
