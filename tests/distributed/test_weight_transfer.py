@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import shutil
-import sys
 import threading
 from pathlib import Path
 
@@ -281,17 +280,15 @@ def test_sharded_ranks_share_their_cards_with_a_server_each(letters):
 
 @pytest.mark.slow
 def test_the_gpu_check_of_a_bare_broadcast_passes_on_the_stand_in(monkeypatch):
-    # Earlier runs have put `tests/support` on the path. Wherever it stands, its `benchmarks.py`
-    # hides the folder of that name from the receiver, since a module outranks a namespace package.
-    others = [folder for folder in sys.path if not Path(folder, "benchmarks.py").exists()]
-    monkeypatch.setattr(sys, "path", [str(kit.ROOT), *others])
+    monkeypatch.syspath_prepend(kit.ROOT)
     nccl_check.broadcast(no_gpu.CPU, no_gpu.CPU, 1000, row := {})
     assert row["first_gb_per_second"] > 0
 
 
 @pytest.mark.slow
-def test_that_check_fails_and_does_not_hang_if_its_receiver_cannot_start(monkeypatch):
-    monkeypatch.syspath_prepend(kit.ROOT / "tests/support")  # which hides the real `benchmarks`
+def test_that_check_fails_and_does_not_hang_if_its_receiver_cannot_start(monkeypatch, tmp_path):
+    (tmp_path / "benchmarks.py").touch()  # which hides the real folder from the receiver
+    monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(CheckError, match="ended before it could join"):
         nccl_check.broadcast(no_gpu.CPU, no_gpu.CPU, 1000, {})
 
