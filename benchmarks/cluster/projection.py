@@ -2,15 +2,15 @@
 
 The step's length with forkgym's costs is compared with its length if they were nothing. All CPU
 time of the run's own process counts as holding up the GPUs, but for what it does while they work:
-listening to the workers, and most of the files. `ranks.py` and
- `engine.py` have the assumptions about the GPUs' speed, and the others are here.
+listening to the workers, writing files and, by the kind of run, receiving or freeing trees.
+`ranks.py` and `engine.py` have the assumptions about the GPUs' speed, and the others are here.
 """
 
 from dataclasses import dataclass
 
 from benchmarks.cluster.engine import Delays
 from benchmarks.cluster.ranks import WEIGHTS
-from benchmarks.cluster.step import FILES, LISTENING, Costs, Size
+from benchmarks.cluster.step import FILES, FREEING, LISTENING, RECEIVING, Costs, Size
 from forkgym.harness.backends.weights_check import PROBE_TOKENS
 
 GPUS = 64
@@ -28,10 +28,12 @@ CHECKPOINT_BYTES = 12 * WEIGHTS
 """The weights and Adam's two moments, in float32."""
 DISK_BYTES_A_SECOND = 2e9
 STEPS_A_CHECKPOINT = 10
-SERIAL_SHARE_OF_FILES = 0.1
-"""An asynchronous run writes trees during the update, in a tenth of the time."""
+SERIAL_SHARE_IN_UPDATE = 0.1
+"""An asynchronous run receives and writes trees during the update, a little at a time. This share
+of that is counted, for holding the interpreter's lock when the model's thread wants it."""
 _CHECKPOINT_SECONDS = CHECKPOINT_BYTES / DISK_BYTES_A_SECOND
 _TRANSFER_SECONDS = 2 * WEIGHTS / WEIGHTS_BYTES_A_SECOND
+_SOMETIMES_BESIDE = (LISTENING, FILES, RECEIVING, FREEING)
 _ASSUMED = "(assumed)"
 
 
@@ -58,10 +60,12 @@ def synchronous(costs: Costs, size: Size, assumed: float = 1) -> Projection:
     The waits that are assumed, and not measured, are multiplied by `assumed`.
     """
     sampling = _sampling_seconds(costs, size, servers=GPUS)
-    # The servers are sampling again during the weights check, the files and a checkpoint.
-    beside_sampling = _check_seconds() + costs.cpu_seconds[FILES] + _CHECKPOINT_SECONDS
+    # The servers are sampling again during the weights check, the files, a checkpoint and freeing.
+    beside_sampling = _check_seconds() + _CHECKPOINT_SECONDS
+    beside_sampling += costs.cpu_seconds[FILES] + costs.cpu_seconds[FREEING]
     outlasting = max(0, beside_sampling - sampling) / STEPS_A_CHECKPOINT
     waits = _learners_waits(costs, GPUS) | {
+        RECEIVING: costs.cpu_seconds[RECEIVING],
         "a tenth of a checkpoint, where it outlasts the sampling (assumed)": outlasting,
         "workers, between an episode's requests": _workers_delay(costs, size, sampling),
         "servers' sleep and waking (assumed)": SLEEP_AND_WAKE_SECONDS,
@@ -77,8 +81,11 @@ def asynchronous(
     servers = GPUS - learners
     sampling = _sampling_seconds(costs, size, servers) + _refill_seconds(costs, servers)
     learning = costs.updates[learners].model_seconds
+    phases = costs.cpu_seconds
+    during_update = phases[RECEIVING] + phases[FILES]
     learners_waits = _learners_waits(costs, learners) | {
-        "a tenth of the files": SERIAL_SHARE_OF_FILES * costs.cpu_seconds[FILES],
+        FREEING: phases[FREEING],
+        "a tenth of receiving and writing trees": SERIAL_SHARE_IN_UPDATE * during_update,
         "the weights check (assumed)": _check_seconds(),
         "a tenth of a checkpoint (assumed)": _CHECKPOINT_SECONDS / STEPS_A_CHECKPOINT,
     }
@@ -141,7 +148,7 @@ def _learners_waits(costs, learners):
     update, phases = costs.updates[learners], costs.cpu_seconds
     slowest = update.passes_seconds - update.model_seconds
     return {
-        **{name: seconds for name, seconds in phases.items() if name not in (FILES, LISTENING)},
+        **{name: seconds for name, seconds in phases.items() if name not in _SOMETIMES_BESIDE},
         "the first rank: layout, dividing, loss, metrics": update.serial_seconds,
         "sending the shares": update.sending_seconds,
         "a rank's packing": update.rank_cpu_seconds,

@@ -25,6 +25,7 @@ from benchmarks import random_models
 from benchmarks.cluster import ranks, server
 from benchmarks.cluster.engine import Delays
 from benchmarks.cluster.episodes import REPLY, LongTalk
+from forkgym.core.garbage import full_collections_postponed
 from forkgym.envs import read_tasks
 from forkgym.harness.rollout.ray import transport
 from forkgym.harness.training.collector import RolloutCollector
@@ -39,7 +40,8 @@ SERVERS_IN_ONE = 32
 _LONGEST_HOLD_SECONDS = 300
 FILES = "files"
 LISTENING = "listening to the workers while they play"
-_HANDING_OUT, _RECEIVING = "handing out tasks and slots", "receiving trees"
+RECEIVING, FREEING = "receiving trees", "freeing the trees"
+_HANDING_OUT = "handing out tasks and slots"
 _PHASES = {
     LISTENING: (RolloutCollector, "next_batch"),
     "credit": (Updater, "assign_credit"),
@@ -124,7 +126,7 @@ class _Meter:
         began = time.thread_time()
         trees = unpack(packed)
         if self._is_in_step:
-            self._within_batch(_RECEIVING, time.thread_time() - began)
+            self._within_batch(RECEIVING, time.thread_time() - began)
         return trees
 
     def _within_batch(self, phase, seconds):
@@ -140,10 +142,13 @@ class _Meter:
         return result
 
     async def _train(self, loop, train, **options):
-        await train(loop, **options)
-        gc.collect()  # which frees the step's trees, as the next step would
+        with full_collections_postponed():  # as they would still be before a second step
+            await train(loop, **options)
         phases = self.costs.cpu_seconds
-        phases["the rest, with freeing the trees"] = self.clock() - self._began - phases.total()
+        began = self.clock()
+        gc.collect()  # which frees the step's trees, as the next step would
+        phases[FREEING] = self.clock() - began
+        phases["the rest"] = self.clock() - self._began - phases.total()
 
     async def _step(self, loop, step):
         before, workers_before = self._served(), _workers_cpu_seconds()

@@ -1,7 +1,9 @@
 """The training loop. `TrainingLoop.step` is one whole step."""
 
 import asyncio
+import gc
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +50,8 @@ class TrainingLoop:
             await self.model.sync_weights(on_loaded=self.collector.start_batch)
         self.collector.start_batch()
         await self._store_last_step()  # if it was left until the servers had work again
+        if self.collector.workers:
+            gc.collect()  # frees the last step's trees, at a time when no server waits for that
         batch = await self.collector.next_batch()
         # Ctrl-C waits for the update, so that there is a whole step to save.
         await uninterrupted(self._learn_from(batch))
@@ -70,7 +74,10 @@ class TrainingLoop:
         try:
             if self.validator.is_due:
                 await self._validate()
-            with self.console.bar("steps", self.config.steps, self.state.step) as advance:
+            bar = self.console.bar("steps", self.config.steps, self.state.step)
+            # If workers play the episodes, one collection in each step is all that is needed here.
+            quiet = full_collections_postponed() if self.collector.workers else nullcontext()
+            with bar as advance, quiet:
                 while not self.reached_limit() and time.monotonic() < deadline:
                     await self.step()
                     advance()
