@@ -197,13 +197,13 @@ def test_a_server_that_returns_after_an_update_waits_for_the_next_version(
     in_second_bucket_of_version_1(mortal, mortal.die)
     publish, calls_while_outdated = ServedWeights.publish, []
 
-    async def publish_late(self, context):
+    async def publish_late(self, *arguments):
         if mortal.is_dead:
             mortal.restart()
             before = len(mortal.calls)
             await asyncio.sleep(2.5)
             calls_while_outdated.append(mortal.calls[before:])
-        await publish(self, context)
+        await publish(self, *arguments)
         while calls_while_outdated and "is back" not in caplog.text:
             await asyncio.sleep(0.05)
 
