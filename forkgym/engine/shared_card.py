@@ -41,7 +41,9 @@ class SharedCard:
 
     def has_room_to_save(self) -> bool:
         """Whether this rank's card has room, as it is now, to gather the weights one at a time."""
-        largest = max(each.nbytes for g in self._optimizer.param_groups for each in g["params"])
+        largest: int = max(
+            each.nbytes for g in self._optimizer.param_groups for each in g["params"]
+        )
         return free_bytes(self._device) > _COPIES_IN_SAVING * largest
 
     def _leave(self) -> None:
