@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from forkgym.engine.costs import Costs
+from forkgym.engine.costs import FORWARDS_IN_A_GRADIENT, Costs
 from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.packing import SharedPacking
@@ -29,7 +29,6 @@ NETWORK_BYTES_A_SECOND = 1.25e9  # 10 Gbit/s, since shares travel over TCP
 BUS_BYTES_A_SECOND = 5e9
 UPLOADED_BYTES_A_TOKEN = 24  # its advantage, log-probability, version, column and score
 PACK_TOKENS = 32768
-FORWARDS_IN_A_GRADIENT = 3
 
 
 @dataclass
@@ -67,8 +66,6 @@ class Measured:
     """The same, with the time that a GPU would take for the operations that would run there."""
     sending_seconds: float
     """The first rank's time to send all shares and receive all scores."""
-    loss_seconds: float
-    """The GPU time of all evaluations of the loss, from the memory that one reads and writes."""
     model_seconds: float
     """The passes' time, if they were spread perfectly."""
     passes_seconds: float
@@ -79,10 +76,6 @@ class Measured:
     @property
     def rank_cpu_seconds(self):
         return max(rank.cpu_seconds for rank in self.ranks)
-
-    @property
-    def idle_share(self):
-        return 1 - self.model_seconds / self.passes_seconds
 
 
 class _GpuTime(TorchDispatchMode):
@@ -195,7 +188,7 @@ def measure(paths, loss, ranks, *, sharded=False):
     else:
         # The first rank's GPU evaluates the loss for every pass, and any other waits for its own.
         counts = [sum(each.has_gradient for each in rank.rounds[0]) for rank in played.ranks]
-        evaluations = counts[0] = sum(counts)
+        counts[0] = sum(counts)
         own = np.array([rank.model_seconds for rank in played.ranks])
         passes_seconds = float((own + np.array(counts) * played.one_loss_seconds).max())
     model_seconds = sum(rank.model_seconds for rank in played.ranks) / ranks
@@ -208,7 +201,6 @@ def measure(paths, loss, ranks, *, sharded=False):
         serial_cpu_seconds=serial,
         serial_seconds=serial - played.gpu.cpu_seconds + played.gpu.seconds + uploading,
         sending_seconds=sum(r.sent_bytes for r in played.ranks[1:]) / NETWORK_BYTES_A_SECOND,
-        loss_seconds=evaluations * played.one_loss_seconds,
         model_seconds=model_seconds * extra_pass,
         passes_seconds=passes_seconds * extra_pass,
         repeated_tokens=played.packed_tokens / learner.distinct_tokens,

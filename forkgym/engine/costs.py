@@ -9,7 +9,7 @@ from forkgym.engine.network import Network
 
 _LEAST_FORWARD_COST_PER_TOKEN = 1_000_000
 _COST_PER_PASS = 1e9
-_FORWARDS_IN_A_GRADIENT = 3
+FORWARDS_IN_A_GRADIENT = 3
 
 
 @dataclass(frozen=True)
@@ -46,4 +46,4 @@ class Costs:
 
     def loss_per_pass(self, counted_tokens: int, pack_tokens: int) -> float:
         """An evaluation of the loss, as a share of one pass with a gradient."""
-        return self.loss(counted_tokens) / (_FORWARDS_IN_A_GRADIENT * self.forward(pack_tokens))
+        return self.loss(counted_tokens) / (FORWARDS_IN_A_GRADIENT * self.forward(pack_tokens))

@@ -139,8 +139,9 @@ class Descent:
         return norm
 
     def _step_here(self) -> float:
-        clipping = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm)
-        norm = self.team.whole(clipping).item()
+        """Make the optimiser's step on this rank, unless the gradient is zero or not finite."""
+        own_norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm)
+        norm = self.team.whole(own_norm).item()
         if norm and math.isfinite(norm):
             for group in self.optimizer.param_groups:
                 group["lr"] = self.settings.rate(self.network.version)

@@ -75,9 +75,9 @@ class TrainingLoop:
             if self.validator.is_due:
                 await self._validate()
             bar = self.console.bar("steps", self.config.steps, self.state.step)
-            # If workers play the episodes, one collection in each step is all that is needed here.
-            quiet = full_collections_postponed() if self.collector.workers else nullcontext()
-            with bar as advance, quiet:
+            # If workers play the episodes, `step` collects this process's garbage itself.
+            gc_control = full_collections_postponed() if self.collector.workers else nullcontext()
+            with bar as advance, gc_control:
                 while not self.reached_limit() and time.monotonic() < deadline:
                     await self.step()
                     advance()
