@@ -35,7 +35,7 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)  # a handler is not inherited
 
 
-_LONG_FOLDERS = ("distributed", "environments", "learning")
+_LONG_FOLDERS = ("distributed", "environments", "learning", "viewer")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses by the marks

@@ -15,8 +15,7 @@ import pytest
 import forkgym
 from forkgym import ForkgymError, UsageError
 from forkgym.core.messages import Message, ToolCall
-from forkgym.harness.viewer.page import write_report
-from forkgym.harness.viewer.run_data import RunData
+from forkgym.harness.viewer.report import write_report
 from tests import promised
 from tests.support import kit
 from tests.support.faulty_server import chat, serve
@@ -121,7 +120,7 @@ def test_a_mended_file_gives_an_ordinary_evaluation_and_says_what_changed():
     summary = json.loads(Path("new/summary.json").read_text())
     assert summary["rescored"]["source"] == os.path.abspath("old")
 
-    write_report(RunData("new"), "report.html", 10)
+    write_report("new", "report.html", 10)
     forkgym.export("new", "messages", "good.jsonl", quiet=True)
     assert sum("YES" in json.dumps(row) for row in rows("good.jsonl")) >= 2
     (pair,) = forkgym.compare("old", "new", quiet=True)["comparisons"]
@@ -569,7 +568,7 @@ def test_a_run_in_the_first_format_is_rescored():
     home = promised.HOME / "format-1"
     shutil.copytree(home / "eval", "old")
     rescore(env=f"{home}/env.py:Ascii")
-    write_report(RunData("new"), "report.html", 10)
+    write_report("new", "report.html", 10)
     assert turns("new") == turns("old")
     (pair,) = forkgym.compare("old", "new", quiet=True)["comparisons"]
     assert pair["mean_reward"]["difference"] == 0

@@ -13,8 +13,7 @@ import tomli_w
 import forkgym
 from forkgym import ForkgymError, UsageError
 from forkgym.core import redaction
-from forkgym.harness.viewer import page
-from forkgym.harness.viewer.run_data import RunData
+from forkgym.harness.viewer.report import write_report
 from tests.support.envs import Letters
 from tests.support.faulty_server import chat, serve
 
@@ -86,7 +85,7 @@ def test_a_trained_run_holds_no_key_and_asks_for_it(letters):
         service = {"api_key": key, "region": "eu"}
         forkgym.train(**settings, env_args={"service": service}, steps=steps)
     forkgym.export("run", "model", "served", quiet=True)
-    page.write_report(RunData("run"), "report.html", 10)
+    write_report("run", "report.html", 10)
     assert files_with_a_key("run", "served", "report.html") == []
 
     for use in (
@@ -134,7 +133,7 @@ def test_an_earlier_run_is_viewed_exported_and_compared_without_its_key():
         file.write_text(file.read_text().replace("<secret>", KEY))
     Path("earlier/scores.jsonl").unlink()  # its offsets have moved
     redaction._known.clear()
-    page.write_report(RunData("earlier"), "report.html", 10)
+    write_report("earlier", "report.html", 10)
     redaction._known.clear()
     forkgym.export("earlier", "messages", "rows.jsonl", quiet=True)
     shutil.copy("run/scores.jsonl", "earlier")

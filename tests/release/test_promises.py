@@ -11,8 +11,7 @@ import pytest
 
 import forkgym
 from forkgym.core import tree_format
-from forkgym.harness.viewer.page import write_report
-from forkgym.harness.viewer.run_data import RunData
+from forkgym.harness.viewer.report import write_report
 from tests import promised
 from tests.support.ranks import assert_same
 
@@ -37,7 +36,7 @@ def test_stored_trees_open_whole(stored, run):
     lines = Path(run, "trees.jsonl").read_text().splitlines()
     trees = [json.loads(tree_format.dumps(tree)) for tree in forkgym.read_trees(run)]
     assert trees == [*map(json.loads, lines)] != []
-    write_report(RunData(run), "report.html", 10)
+    write_report(run, "report.html", 10)
     assert "Again" in Path("report.html").read_text()
 
 

@@ -249,13 +249,13 @@ def view(
     ] = 200,
 ) -> None:
     """Browse a run folder's scores, curves and trees, also live."""
-    from forkgym.harness.viewer import page, server
-    from forkgym.harness.viewer.run_data import RunData
+    from forkgym.harness.viewer import report, server
+    from forkgym.harness.viewer.workbench import Workbench
 
     if html:
-        print(page.write_report(RunData(run), html, trees))
+        print(report.write_report(run, html, trees))
     else:
-        server.serve(RunData(run), port)
+        server.serve(Workbench(run, in_background=True), port)
 
 
 @app.command()

@@ -294,8 +294,13 @@ def chosen_tags(tasks: Sequence[Task], wanted: Sequence[str] | None) -> list[str
     return tags
 
 
+def cause_of(message: str) -> str:
+    """The start of an error's message, by which errors are counted."""
+    return message.partition("\n")[0][:200]
+
+
 def _count_cause(causes: Counter[str], message: str) -> None:
-    cause = message.partition("\n")[0][:200]
+    cause = cause_of(message)
     has_room = cause in causes or len(causes) < _MOST_CAUSES
     causes[cause if has_room else "other"] += 1
 

@@ -1,1 +1,1 @@
-"""The viewer: one page, served for a run or written as a report."""
+"""The viewer: a page for finding, reading and forking episodes, served or written as a report."""

@@ -1,47 +1,45 @@
-"""`forkgym view`: serve one run to a browser on this machine."""
+"""`forkgym view`: serve runs to a browser on this machine."""
 
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Any
+from collections.abc import AsyncIterator
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from forkgym.core.concurrency import Worker, run_sync
-from forkgym.core.errors import UsageError
+from forkgym.core.concurrency import run_sync
+from forkgym.core.errors import UsageError, describe
 from forkgym.core.ports import is_below_secret, new_secret
+from forkgym.core.redaction import masked_error
 from forkgym.harness.viewer import page
-from forkgym.harness.viewer.run_data import RunData
+from forkgym.harness.viewer.questions import QUESTIONS
+from forkgym.harness.viewer.workbench import Workbench
 
 _HOSTS = ("127.0.0.1", "localhost")
+_NOT_SNIFFED = {"X-Content-Type-Options": "nosniff"}
 
 
-def _application(source: RunData, secret: str) -> web.Application:
-    """The page, and the JSON that it asks for. The run's files are read on a thread."""
-    worker, html = Worker(), page.html()
+def _application(workbench: Workbench, secret: str) -> web.Application:
+    """The page, and the answers to its questions, which are worked out on threads."""
+    html = page.served()
 
     async def show_page(request: web.Request) -> web.Response:
         return web.Response(text=html, content_type="text/html")
 
-    def as_json(read: Callable[[Mapping[str, str]], Any]) -> Handler:
-        async def answer(request: web.Request) -> web.Response:
-            try:
-                text = await worker.call(lambda: json.dumps(read(request.query)))
-            except UsageError as error:
-                return web.Response(status=409, text=str(error))
-            except (KeyError, ValueError):
-                return web.Response(status=404, text="There is no such page.")
-            return web.json_response(text=text, headers={"X-Content-Type-Options": "nosniff"})
-
-        return answer
-
-    def task_rows(query: Mapping[str, str]) -> Any:
-        return source.indexes[query["set"]].rows(int(query["version"]), int(query["since"]))
-
-    def tree(query: Mapping[str, str]) -> Any:
-        return source.tree(query["set"], int(query["offset"]))
+    async def answer(request: web.Request) -> web.Response:
+        question = QUESTIONS.get(request.match_info["name"])
+        if question is None:
+            return web.Response(status=404, text="There is no such question.")
+        try:
+            text = await asyncio.to_thread(lambda: json.dumps(question(workbench, request.query)))
+        except UsageError as error:
+            return web.Response(status=409, text=masked_error(str(error)), headers=_NOT_SNIFFED)
+        except Exception as error:  # a run's files can be damaged in any way
+            return web.Response(
+                status=500, text=masked_error(describe(error)), headers=_NOT_SNIFFED
+            )
+        return web.json_response(text=text, headers=_NOT_SNIFFED)
 
     @web.middleware
     async def only_with_secret(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -54,9 +52,7 @@ def _application(source: RunData, secret: str) -> web.Application:
     application.add_routes(
         [
             web.get("/{secret}/", show_page),
-            web.get("/{secret}/api/run", as_json(lambda query: source.overview())),
-            web.get("/{secret}/api/tasks", as_json(task_rows)),
-            web.get("/{secret}/api/tree", as_json(tree)),
+            web.get("/{secret}/api/{name}", answer),
         ]
     )
     return application
@@ -74,10 +70,10 @@ async def _only_as_localhost(request: web.Request, handler: Handler) -> web.Stre
 
 
 @contextlib.asynccontextmanager
-async def serving(source: RunData, port: int = 0) -> AsyncIterator[str]:
+async def serving(workbench: Workbench, port: int = 0) -> AsyncIterator[str]:
     """Run the viewer's server, and yield the page's address, which holds a new secret."""
     secret = new_secret()
-    runner = web.AppRunner(_application(source, secret), access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(_application(workbench, secret), access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         try:
@@ -89,12 +85,12 @@ async def serving(source: RunData, port: int = 0) -> AsyncIterator[str]:
         await runner.cleanup()
 
 
-def serve(source: RunData, port: int) -> None:
+def serve(workbench: Workbench, port: int) -> None:
     """Serve the viewer until Ctrl-C."""
 
     async def forever() -> None:
-        async with serving(source, port) as address:
-            print(f"Showing {source.run.folder} at {address} until Ctrl-C.", flush=True)
+        async with serving(workbench, port) as address:
+            print(f"Showing {workbench.folder} at {address} until Ctrl-C.", flush=True)
             await asyncio.Event().wait()
 
     with contextlib.suppress(KeyboardInterrupt):

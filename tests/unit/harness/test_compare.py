@@ -6,8 +6,7 @@ import pytest
 
 import forkgym
 from forkgym import UsageError
-from forkgym.harness.viewer.page import write_report
-from forkgym.harness.viewer.run_data import RunData
+from forkgym.harness.viewer.report import write_report
 from tests.support import kit
 from tests.support.envs import Counter, Sums
 
@@ -195,8 +194,8 @@ def test_a_comparison_and_a_report_replace_only_their_own_files():
     with pytest.raises(UsageError, match="did not write it"):
         forkgym.compare("a", "b", out="mine.json", quiet=True)
     with pytest.raises(UsageError, match="did not write it"):
-        write_report(RunData("a"), "mine.html", 1)
+        write_report("a", "mine.html", 1)
     for _ in range(2):
         forkgym.compare("a", "b", out="new.json", quiet=True)
-        write_report(RunData("a"), "new.html", 1)
+        write_report("a", "new.html", 1)
     assert Path("mine.json").read_text() == Path("mine.html").read_text() == "{}"

@@ -1,0 +1,19 @@
+"""What the page may ask. A server answers at `api/NAME`, and a report stores the answers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from forkgym.harness.viewer.workbench import Workbench
+
+Query = Mapping[str, str]
+
+
+def _folder(workbench: Workbench, query: Query) -> dict[str, Any]:
+    """The name of the viewer's folder, and whether that is a run itself."""
+    folder = workbench.folder
+    return {"name": folder.resolve().name, "is_run": (folder / "config.toml").is_file()}
+
+
+QUESTIONS: dict[str, Callable[[Workbench, Query], Any]] = {
+    "folder": _folder,
+}

@@ -1,0 +1,1 @@
+"""What the viewer shows of whole runs: their states, scores, curves and differences."""

@@ -1,0 +1,115 @@
+"""The runs below a folder, with their indexes and trees. Every question starts here."""
+
+import functools
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from forkgym.core import tree_format
+from forkgym.core.errors import UsageError
+from forkgym.core.redaction import remember_secrets
+from forkgym.core.tree import Tree, Turn, values_below
+from forkgym.harness.runs.folder import StoredRun
+from forkgym.harness.viewer import links
+from forkgym.harness.viewer.index.background import Indexer
+from forkgym.harness.viewer.index.run_index import Location, RunIndex
+from forkgym.harness.viewer.runs.discovery import find_runs
+
+_TREES_KEPT = 4
+_SECONDS_FOR_THE_INDEX = 0.5
+
+
+@dataclass(frozen=True)
+class ShownTree:
+    """A tree as the page shows it. It is shared between threads, so nobody may change it."""
+
+    key: str
+    set: str
+    """`trees` or `validation`."""
+    tree: Tree
+    ids: dict[Turn, str]
+    """Each turn's name in links, depth first."""
+    values: dict[Turn, float]
+    """The mean reward of the stored episodes that pass through each turn."""
+    version: str
+    """Text that changes whenever the tree does."""
+    added: frozenset[Turn] = frozenset()
+    """The turns that were made in the viewer, and are not in the run's files."""
+
+    def turn(self, turn_id: str) -> Turn:
+        """The turn with this id. Raises `UsageError` if the tree has none."""
+        for turn, own_id in self.ids.items():
+            if own_id == turn_id:
+                return turn
+        raise UsageError("This tree has no such turn.")
+
+
+class Workbench:
+    """Reads the runs below a folder, even while they are going. Any thread may use it."""
+
+    def __init__(self, folder: str | os.PathLike[str], *, in_background: bool = False) -> None:
+        """Raises `UsageError` if there is no run.
+
+        With `in_background`, indexes fill on a thread, and answers come from what they hold so far.
+        """
+        self.folder = Path(folder).expanduser()
+        self._names = find_runs(self.folder)
+        if not self._names:
+            raise UsageError(f"There is no run in or below {self.folder}: none has a config.toml.")
+        if self._names == ["."]:
+            self.run(".")  # so that the command refuses what its only page could not show
+        self._indexer = Indexer() if in_background else None
+        self._indexes: dict[str, RunIndex] = {}
+        self._opening_index, self._reading_tree = threading.Lock(), threading.Lock()
+        self._stored_tree = functools.lru_cache(_TREES_KEPT)(_read_tree)
+
+    def names(self) -> list[str]:
+        """The runs' paths relative to the folder, looked for afresh."""
+        self._names = find_runs(self.folder)
+        return self._names
+
+    def run(self, name: str) -> StoredRun:
+        """A run's config, read afresh. `name` comes from the page, so it must be one of `names`."""
+        if name not in self._names and name not in self.names():
+            raise UsageError(f"There is no run {name!r} below {self.folder}.")
+        run = StoredRun.open(self.folder / name)
+        remember_secrets(run.config)  # an earlier version stored them
+        return run
+
+    def index(self, name: str, *, text: bool = False) -> RunIndex:
+        """A run's index, which is brought up to date. With `text`, its text becomes searchable."""
+        with self._opening_index:
+            if name not in self._indexes or not self._indexes[name].path.exists():
+                self._indexes[name] = RunIndex(self.run(name))
+            index = self._indexes[name]
+        if self._indexer:
+            self._indexer.request(index, text=text)
+            return index
+        while index.advance() or (text and index.advance_text()):
+            pass
+        return index
+
+    def tree(self, name: str, key: str) -> ShownTree:
+        """The tree of a run that has this key. Raises `UsageError` if there is none."""
+        index = self.index(name)
+        try:
+            return self._indexed_tree(index, key)
+        except UsageError:
+            index.wait(_SECONDS_FOR_THE_INDEX)  # it may be new, or have just moved
+            return self._indexed_tree(index, key)
+
+    def _indexed_tree(self, index: RunIndex, key: str) -> ShownTree:
+        share = index.progress()["rows"]
+        if location := index.locate(key):
+            with self._reading_tree:  # the page asks for many turns of one tree at once
+                return self._stored_tree(index, key, location)
+        if share < 1:
+            raise UsageError(f"Looking for this tree: {share:.0%} of the run has been read.")
+        raise UsageError("The run has no such tree. Resuming drops the steps after a checkpoint.")
+
+
+def _read_tree(index: RunIndex, key: str, location: Location) -> ShownTree:
+    tree = tree_format.loads(index.line_at(location))
+    values = values_below(tree.scored())
+    return ShownTree(key, location.set_name, tree, links.turn_ids(tree), values, location.line_hash)
