@@ -21,8 +21,8 @@ from forkgym.harness.runs.folder import FORMAT, VALIDATION_TASKS, StoredRun
 from forkgym.harness.runs.resume import MAY_CHANGE_ON_RESUME
 
 Row = dict[str, Any]
-_FILES = {"train": "metrics.jsonl", "validation": "validation.jsonl"}
-_AXES = {
+FILES = {"train": "metrics.jsonl", "validation": "validation.jsonl"}
+AXES = {
     "steps": lambda row: 1,
     "tokens": lambda row: row["sampled_tokens"],
     "seconds": lambda row: row["rollout_seconds"] + row["update_seconds"],
@@ -36,8 +36,8 @@ def compare(
     runs: Sequence[StoredRun], metric: str | None, x: str, out: Sequence[Path], console: Console
 ) -> dict[str, Any]:
     """Print the runs' curves of `metric` over `x`, write them to `out`, and return them."""
-    if x not in _AXES:
-        raise UsageError(f"Unknown axis {x!r}. {suggest(x, _AXES)}")
+    if x not in AXES:
+        raise UsageError(f"Unknown axis {x!r}. {suggest(x, AXES)}")
     if refused := [path for path in out if path.suffix not in _WRITERS]:
         path = refused[0]
         raise UsageError(f"Cannot write {path.name}. Choose from: {', '.join(_WRITERS)}.")
@@ -45,13 +45,13 @@ def compare(
     for run in runs[1:]:
         notes += check_same_problem(runs[0], run)
         _check_same_data(runs[0], run)
-    rows = [{name: run.lines(file) for name, file in _FILES.items()} for run in runs]
-    for name in _FILES:
-        _count_errors([row for files in rows for row in files[name]])
+    rows = [{name: run.lines(file) for name, file in FILES.items()} for run in runs]
+    for name in FILES:
+        count_errors([row for files in rows for row in files[name]])
     series = [_series(run, files, x) for run, files in zip(runs, rows, strict=True)]
     known = set.intersection(*map(set, series))
     usual = (
-        f"{file}/{name}" for file in reversed(_FILES) for name in ("success_rate", "mean_reward")
+        f"{file}/{name}" for file in reversed(FILES) for name in ("success_rate", "mean_reward")
     )
     metric = metric or next((name for name in usual if name in known), "train/loss")
     if metric not in known:
@@ -59,7 +59,7 @@ def compare(
     file = metric.partition("/")[0]
     if file == "validation":
         _check_same_validation(runs)
-    if lost := sum(_lost(row) for files in rows for row in files[file]):
+    if lost := sum(lost_episodes(row) for files in rows for row in files[file]):
         notes.append(f"{lost} episodes were errors or crashes, which count as failures")
     groups = [
         {"name": name, "runs": [str(runs[n].folder) for n in members]}
@@ -75,38 +75,55 @@ def compare(
     return found
 
 
+def have_same_data(a: StoredRun, b: StoredRun) -> bool:
+    """Whether two training runs were given the same tasks, whichever of them each held out."""
+    return bool(a.config["record"].get("tasks_hash") == b.config["record"].get("tasks_hash"))
+
+
+def have_same_validation(a: StoredRun, b: StoredRun) -> bool:
+    """False if two runs were validated on different `eval_data`, which `tasks_hash` leaves out."""
+    if not any(key.endswith("eval_data") for run in (a, b) for key, _ in flatten(run.config)):
+        return True
+    return _validation_tasks(a) == _validation_tasks(b)
+
+
+def _validation_tasks(run: StoredRun) -> set[str]:
+    return {Task(row).fingerprint for row in run.lines(VALIDATION_TASKS)}
+
+
 def _check_same_data(a: StoredRun, b: StoredRun) -> None:
-    if len({run.config["record"].get("tasks_hash") for run in (a, b)}) > 1:
+    if not have_same_data(a, b):
         raise UsageError(f"{a.folder} and {b.folder} are on different data: their tasks differ.")
 
 
 def _check_same_validation(runs: Sequence[StoredRun]) -> None:
-    """Refuse runs that were validated on different `eval_data`, which `tasks_hash` leaves out."""
-    if not any(key.endswith("eval_data") for run in runs for key, _ in flatten(run.config)):
-        return
-    tasks = [{Task(row).fingerprint for row in run.lines(VALIDATION_TASKS)} for run in runs]
-    for run, own in zip(runs, tasks, strict=True):
-        if own != tasks[0]:
-            raise UsageError(f"{runs[0].folder} and {run.folder} validated on different tasks.")
+    for a, b in itertools.combinations(runs, 2):
+        if not have_same_validation(a, b):
+            raise UsageError(f"{a.folder} and {b.folder} validated on different tasks.")
 
 
-def _lost(figures: Row) -> int:
+def lost_episodes(figures: Row) -> int:
+    """The number of episodes that were errors or crashes."""
     return int(figures["errors"] + figures.get("crashes", 0))
 
 
-def _count_errors(rows: list[Row]) -> None:
+def lost_share(figures: Row) -> float:
+    """The share of the episodes behind a score that were errors or crashes."""
+    return min(1.0, lost_episodes(figures) / max(1, int(figures["episodes"] - figures["forks"])))
+
+
+def count_errors(rows: list[Row]) -> float:
     """Replace the rows' scores by those that count errors and crashes against the model.
 
     Such an episode earns the lowest reward of all the rows, since a row whose wrong answers were
     all lost has seen no penalty. The first release stored only means, and the lowest of them is
-    taken in its place.
+    taken in its place. Returns that lowest reward.
     """
     rows = [*rows, *(member for row in rows for member in row.get("by_env", {}).values())]
     seen = [row.get("lowest_reward", row["mean_reward"]) for row in rows]
     lowest = min([0.0, *filter(None, seen)])
     for row in rows:
-        if lost := _lost(row):
-            share = min(1.0, lost / max(1, row["episodes"] - row["forks"]))
+        if share := lost_share(row):
             if row.get("mean_reward_with_errors") is None:
                 reward = (1 - share) * (row["mean_reward"] or 0.0) + share * lowest
             else:
@@ -114,6 +131,7 @@ def _count_errors(rows: list[Row]) -> None:
             row.update(row.get("with_errors", {}))
             row.update(mean_reward=reward, success_rate=row["success_rate_with_errors"])
         row["mean_reward_with_errors"] = row["mean_reward"]
+    return float(lowest)
 
 
 def _groups(runs: Sequence[StoredRun]) -> dict[str, list[int]]:
@@ -152,7 +170,7 @@ def _series(
 ) -> dict[str, list[tuple[float, float]]]:
     """The points of each metric, without the steps that an earlier environment graded."""
     edited_after = run.config["record"].get("sources", {}).get(EDITED_AFTER_STEP, 0)
-    spent = itertools.accumulate(map(_AXES[x], rows["train"]))
+    spent = itertools.accumulate(map(AXES[x], rows["train"]))
     places = {0: 0.0} | dict(zip((row["step"] for row in rows["train"]), spent, strict=True))
     series: dict[str, list[tuple[float, float]]] = {}
     for name, lines in rows.items():
