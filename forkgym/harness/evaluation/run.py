@@ -50,7 +50,12 @@ async def run_evaluation(
     tasks = chosen_tasks(config, taskset)
     tags = stats.chosen_tags(tasks, config.by)
     described = resume.describe_run(
-        config, "eval", taskset.files, taskset.makers, data_hash=digest(tasks)
+        config,
+        "eval",
+        taskset.files,
+        taskset.makers,
+        data_hash=digest(tasks),
+        planned_tasks=len(tasks),
     )
     if not config.trust:  # with it, the syntax may be a stranger's, accepted for this run alone
         trust.remember_syntax(config.chat.syntax)

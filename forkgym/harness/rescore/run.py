@@ -151,6 +151,7 @@ def _describe(
         taskset.files,
         taskset.makers,
         data_hash=digest([*tasks.values()]),
+        planned_tasks=len(tasks),
         rescored=rescored.record_of(source.run, options.ignore),
     )
     stored = source.run.config

@@ -14,6 +14,7 @@ import filelock
 from forkgym.core.errors import UsageError
 from forkgym.core.loading import edits_ignored
 from forkgym.harness.config.schema import RunConfig
+from forkgym.harness.runs.heartbeat import LOCK, beating
 from forkgym.harness.runs.restarts import may_restart
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 _SECONDS_TO_LET_GO = 120
 """An NFS server keeps the lock of a lost host for 90 seconds, and a first rank that has been cut
 off from the others ends after 60."""
+_SECONDS_FOR_A_LOOK = 1
+"""The viewer takes the lock for a moment, to see whether a run has it."""
 
 
 @contextlib.contextmanager
@@ -28,7 +31,7 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
     """Yield the run's folder, locked against a second run. A new one left empty is removed."""
     folder = Path(config.out) if config.out else _new_folder(config, kind)
     existed = folder.exists() and bool(config.out)
-    lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
+    lock = filelock.FileLock(folder / LOCK, blocking=False, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _acquire(lock, folder)
@@ -37,7 +40,7 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:
-        with edits_ignored():
+        with beating(folder), edits_ignored():
             yield folder
     except (KeyboardInterrupt, asyncio.CancelledError):
         # Training says so itself, once it has saved a step.
@@ -48,7 +51,7 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
         lock.release()
         if not (folder / "config.toml").exists() and not (folder / "summary.json").exists():
             with contextlib.suppress(OSError):
-                (folder / ".lock").unlink(missing_ok=True)
+                (folder / LOCK).unlink(missing_ok=True)
                 if not existed:
                     folder.rmdir()
 
@@ -56,7 +59,7 @@ def claim(config: RunConfig, kind: str) -> Iterator[Path]:
 def _acquire(lock: filelock.BaseFileLock, folder: Path) -> None:
     """Take the lock. Where torchrun restarts the run, the previous attempt may still hold it."""
     try:
-        lock.acquire()
+        lock.acquire(timeout=_SECONDS_FOR_A_LOOK, blocking=True)
     except filelock.Timeout:
         if not may_restart():
             raise
@@ -66,9 +69,9 @@ def _acquire(lock: filelock.BaseFileLock, folder: Path) -> None:
 
 async def wait_until_free(folder: Path) -> None:
     """Give a lost attempt the time to let go of its folder. `claim` says so if it has not."""
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    lock = filelock.FileLock(folder / LOCK, blocking=False)
     deadline = time.monotonic() + _SECONDS_TO_LET_GO
-    while (folder / ".lock").exists() and time.monotonic() < deadline:
+    while (folder / LOCK).exists() and time.monotonic() < deadline:
         with contextlib.suppress(filelock.Timeout), lock:
             return
         await asyncio.sleep(1)

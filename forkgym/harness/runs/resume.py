@@ -74,7 +74,7 @@ MAY_CHANGE_ON_RESUME = re.compile(
     r"|max_error_rate|trust|split|(vllm|ray|holdout|search)\..*"
     r"|validation\.(every|end_on_best)|compute\.(?!dtype).*"
     r"|server\.(?!model|omit|reasoning_effort|extra_body|headers\.).*"
-    r"|record\.(versions\..*|env_source|tasks_hash|rescored\.source)"
+    r"|record\.(versions\..*|env_source|tasks_hash|planned_tasks|rescored\.source)"
     r"|learner\.(pack_tokens|recompute|max_logprob_gap)|mix\.\d+\.(eval_)?data"
     r"|.*\.(judge|user|endpoint)\.(base_url|api_key_env|timeout|retries|requests_per_minute"
     r"|\w+_price|headers_env\..*|prompt_cache))"
