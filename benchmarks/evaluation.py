@@ -1,11 +1,10 @@
-"""An evaluation's throughput against a slow endpoint, its memory, and the viewer's start.
+"""An evaluation's throughput against a slow endpoint, and its memory.
 
 python benchmarks/evaluation.py
 """
 
 import asyncio
 import multiprocessing
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,6 @@ from pathlib import Path
 
 import psutil
 from aiohttp import web
-from playwright.sync_api import sync_playwright
 
 import forkgym
 
@@ -87,29 +85,10 @@ def throughput(folder, tasks=CONCURRENCY * 30):
     print(f"{tasks} episodes in {seconds:.1f} s: {ideal / seconds:.1%} of the ideal throughput")
 
 
-def opening(run):
-    """Seconds from the command to the table, and to all its rows, in an open browser."""
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        time.sleep(2)  # for its own start to end
-        started = time.perf_counter()
-        command = [sys.executable, "-m", "forkgym", "view", run]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                page.goto(server.stdout.readline().split()[3])
-                page.wait_for_selector("td.task a")
-                first = time.perf_counter() - started
-                page.wait_for_selector(".pager:not(:has-text('so far'))")
-                return first, time.perf_counter() - started
-            finally:
-                server.terminate()
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         throughput(Path(scratch))
         for tasks, samples in ((10_000, 1), (10_000, 10), (100_000, 1)):
             out = Path(scratch, f"{tasks}x{samples}")
             seconds, peak = evaluate(out, tasks, "--model", "oracle", "--samples", samples)
-            shown = "the viewer opens in {:.1f} s, with all rows in {:.1f} s".format(*opening(out))
-            print(f"{tasks} tasks x {samples}: {seconds:.0f} s, {peak:.0f} MB at most; {shown}")
+            print(f"{tasks} tasks x {samples}: {seconds:.0f} s, {peak:.0f} MB at most")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from forkgym.harness.viewer import episodes
 from forkgym.harness.viewer.workbench import Workbench
 
 Query = Mapping[str, str]
@@ -16,4 +17,8 @@ def _folder(workbench: Workbench, query: Query) -> dict[str, Any]:
 
 QUESTIONS: dict[str, Callable[[Workbench, Query], Any]] = {
     "folder": _folder,
+    "episodes": episodes.episodes,
+    "neighbours": episodes.neighbours,
+    "whole_table": episodes.whole_table,
+    "tree_text": episodes.tree_text,
 }

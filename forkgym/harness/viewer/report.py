@@ -24,12 +24,22 @@ def write_report(folder: str | os.PathLike[str], path: str, most_trees: int) -> 
     file = atomic.own_destination(path, b"<title>forkgym</title>")
     workbench = Workbench(folder)
     runs = [name for name in workbench.names() if _can_be_read(workbench, name)]
-    trees = [(run, key) for run in runs for key in _tree_keys(workbench, run)]
-    count = min(most_trees, len(trees))
-    chosen = [trees[number * len(trees) // count] for number in range(count)]
+    keys = {run: _tree_keys(workbench, run) for run in runs}
+    chosen = _spread(keys, most_trees)
     answers = (_answer(workbench, *question) for question in _questions(workbench, runs, chosen))
     atomic.replace(file, page.report(answers))
-    return f"Wrote {path}, with {count} of {len(trees)} trees."
+    return f"Wrote {path}, with {len(chosen)} of {sum(map(len, keys.values()))} trees."
+
+
+def _spread(keys: dict[str, list[str]], most: int) -> list[tuple[str, str]]:
+    """Choose `most` trees: as many from each run as from the others, evenly spaced within it."""
+    chosen: list[tuple[str, str]] = []
+    # The smallest first, since the larger ones share what it cannot use.
+    for done, run in enumerate(sorted(keys, key=lambda run: len(keys[run]))):
+        own = keys[run]
+        count = min(len(own), (most - len(chosen)) // (len(keys) - done))
+        chosen += [(run, own[number * len(own) // count]) for number in range(count)]
+    return chosen
 
 
 def _questions(
@@ -37,6 +47,10 @@ def _questions(
 ) -> Iterator[Question]:
     """All that the page may ask of a report of these runs, and of these trees by run and key."""
     yield "folder", {}
+    for run in runs:
+        yield "whole_table", {"run": run}
+    for run, key in trees:
+        yield "tree_text", {"run": run, "tree": key}
 
 
 def _answer(workbench: Workbench, name: str, query: Query) -> tuple[str, Any]:

@@ -11,6 +11,7 @@ from forkgym.harness.metrics.stats import USUAL_TAGS
 from forkgym.harness.runs import atomic, tree_store
 from forkgym.harness.runs.folder import StoredRun
 from forkgym.harness.viewer.index import database, writer
+from forkgym.harness.viewer.index.table import EpisodeTable
 
 FILES = {"trees": tree_store.TREES, "validation": "validation_trees.jsonl"}
 """A run's files of trees, by the name of their set."""
@@ -47,6 +48,7 @@ class RunIndex:
     def __init__(self, run: StoredRun) -> None:
         self.folder = run.folder
         self.path = database.prepare(run.folder)
+        self.table = EpisodeTable(self.path)
         self.problem: str | None = None
         """Why the last attempt to go on failed, such as a full disk."""
         self._tag_fields = [*dict.fromkeys([*USUAL_TAGS, *run.config.get("by", ())])]
@@ -96,6 +98,11 @@ class RunIndex:
             has_verdict = "SELECT * FROM trees WHERE has_verdict = 1"
             has_none = "SELECT * FROM trees WHERE has_verdict = 0 AND has_terminated = 1"
             return bool(db.execute(has_verdict).fetchone() or not db.execute(has_none).fetchone())
+
+    def has_steps(self) -> bool:
+        """Whether the trees belong to steps, as those of a training run do."""
+        with self.reading() as db:
+            return bool(db.execute("SELECT * FROM trees WHERE step >= 0").fetchone())
 
     def figures(self) -> dict[str, Any]:
         """An evaluation's figures so far, under a summary's keys, with errors as failures."""

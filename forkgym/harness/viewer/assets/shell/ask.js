@@ -21,6 +21,11 @@ async function ask(name, query = {}) {
   return reply.json();
 }
 
+// Whether a report has the answer to a question.
+function reportHolds(name, query) {
+  return storedAnswers.has(reportKey(name, Object.entries(query)));
+}
+
 function storedAnswer(name, given) {
   const script = storedAnswers.get(reportKey(name, given));
   if (!script) {
