@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from forkgym.harness.viewer import episodes
+from forkgym.harness.viewer.reading import questions as reading
 from forkgym.harness.viewer.workbench import Workbench
 
 Query = Mapping[str, str]
@@ -21,4 +22,10 @@ QUESTIONS: dict[str, Callable[[Workbench, Query], Any]] = {
     "neighbours": episodes.neighbours,
     "whole_table": episodes.whole_table,
     "tree_text": episodes.tree_text,
+    "tree": reading.tree,
+    "task_fields": reading.task_fields,
+    "turn": reading.turn,
+    "prompt": reading.prompt,
+    "history": reading.history,
+    "tokens": reading.tokens,
 }

@@ -9,6 +9,7 @@ from forkgym.core.errors import UsageError
 from forkgym.harness.runs import atomic
 from forkgym.harness.viewer import page
 from forkgym.harness.viewer.questions import QUESTIONS, Query
+from forkgym.harness.viewer.reading.questions import tree_questions
 from forkgym.harness.viewer.workbench import Workbench
 
 Question = tuple[str, Query]
@@ -51,6 +52,7 @@ def _questions(
         yield "whole_table", {"run": run}
     for run, key in trees:
         yield "tree_text", {"run": run, "tree": key}
+        yield from tree_questions(workbench, run, key)
 
 
 def _answer(workbench: Workbench, name: str, query: Query) -> tuple[str, Any]:

@@ -1,0 +1,1 @@
+"""What the page `tree` shows: a tree's outline, and its turns made readable."""
