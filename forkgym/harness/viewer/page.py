@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from forkgym.harness.viewer.runs import plotly_script
+
 _ASSETS = Path(__file__).with_name("assets")
 
 
@@ -30,9 +32,12 @@ def report(answers: Iterable[tuple[str, Any]]) -> Iterator[str]:
 
 def _page(connects_to: str) -> str:
     script, style = _joined(".js"), _joined(".css")
-    # Only this script and style are allowed, so even text that was not escaped could run nothing.
+    # Only these scripts and styles are allowed, so even text that was not escaped could run
+    # nothing. The page adds Plotly when it needs it, and Plotly fills an empty style sheet.
+    scripts = f"'{_hash(script)}' '{_hash(plotly_script.source())}'"
+    styles = f"'{_hash(style)}' '{_hash('')}'"
     policy = (
-        f"default-src 'none'; script-src '{_hash(script)}'; style-src '{_hash(style)}'; "
+        f"default-src 'none'; script-src {scripts}; style-src {styles}; "
         f"connect-src {connects_to}; img-src data:; base-uri 'none'; form-action 'none'"
     )
     return f"""<!doctype html>

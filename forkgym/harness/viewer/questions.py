@@ -5,6 +5,7 @@ from typing import Any
 
 from forkgym.harness.viewer import episodes
 from forkgym.harness.viewer.reading import questions as reading
+from forkgym.harness.viewer.runs.questions import RUN_QUESTIONS
 from forkgym.harness.viewer.workbench import Workbench
 
 Query = Mapping[str, str]
@@ -18,6 +19,7 @@ def _folder(workbench: Workbench, query: Query) -> dict[str, Any]:
 
 QUESTIONS: dict[str, Callable[[Workbench, Query], Any]] = {
     "folder": _folder,
+    **RUN_QUESTIONS,
     "episodes": episodes.episodes,
     "neighbours": episodes.neighbours,
     "whole_table": episodes.whole_table,

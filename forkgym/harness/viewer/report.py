@@ -10,6 +10,7 @@ from forkgym.harness.runs import atomic
 from forkgym.harness.viewer import page
 from forkgym.harness.viewer.questions import QUESTIONS, Query
 from forkgym.harness.viewer.reading.questions import tree_questions
+from forkgym.harness.viewer.runs.questions import report_questions
 from forkgym.harness.viewer.workbench import Workbench
 
 Question = tuple[str, Query]
@@ -48,6 +49,7 @@ def _questions(
 ) -> Iterator[Question]:
     """All that the page may ask of a report of these runs, and of these trees by run and key."""
     yield "folder", {}
+    yield from report_questions(workbench)
     for run in runs:
         yield "whole_table", {"run": run}
     for run, key in trees:

@@ -14,6 +14,7 @@ from forkgym.core.ports import is_below_secret, new_secret
 from forkgym.core.redaction import masked_error
 from forkgym.harness.viewer import page
 from forkgym.harness.viewer.questions import QUESTIONS
+from forkgym.harness.viewer.runs import plotly_script
 from forkgym.harness.viewer.workbench import Workbench
 
 _HOSTS = ("127.0.0.1", "localhost")
@@ -52,10 +53,17 @@ def _application(workbench: Workbench, secret: str) -> web.Application:
     application.add_routes(
         [
             web.get("/{secret}/", show_page),
+            web.get("/{secret}/plotly.js", _send_plotly),
             web.get("/{secret}/api/{name}", answer),
         ]
     )
     return application
+
+
+async def _send_plotly(request: web.Request) -> web.Response:
+    """Plotly's script. The browser may keep it, since each server has a new secret in its path."""
+    headers = _NOT_SNIFFED | {"Cache-Control": "private, max-age=604800, immutable"}
+    return web.Response(text=plotly_script.source(), headers=headers)
 
 
 @web.middleware

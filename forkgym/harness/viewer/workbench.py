@@ -69,9 +69,13 @@ class Workbench:
         self._names = find_runs(self.folder)
         return self._names
 
+    def has(self, name: str) -> bool:
+        """Whether there is a run of this name."""
+        return name in self._names or name in self.names()
+
     def run(self, name: str) -> StoredRun:
         """A run's config, read afresh. `name` comes from the page, so it must be one of `names`."""
-        if name not in self._names and name not in self.names():
+        if not self.has(name):
             raise UsageError(f"There is no run {name!r} below {self.folder}.")
         run = StoredRun.open(self.folder / name)
         remember_secrets(run.config)  # an earlier version stored them
