@@ -29,6 +29,12 @@ ADVISED = "advised"
 """The `Turn.dropped` of an advised episode that was replaced by a copy without the advice."""
 GUIDED = "guided"
 """The key in `Turn.marks` of a reply that the policy did not sample. Its value names the source."""
+ADDED = "added"
+"""The key in `Turn.marks` of a turn that was made in the viewer. Its value names who replied."""
+CONTEXT_ONLY = "context_only"
+"""The key in `Turn.marks` of a demonstration's reply that the model is shown but does not learn."""
+APPROVED = "approved"
+"""The key in `Tree.meta` of an episode that a user saved to be imitated, whatever its outcome."""
 INEXACT_FORK = "inexact_fork"
 """The detail by which a fork says that it lacks some of its original's state, such as processes.
 

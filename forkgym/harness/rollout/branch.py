@@ -32,6 +32,7 @@ from forkgym.envs.forking.copying import AnyEnv
 from forkgym.envs.forking.seeds import reseed
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.rollout.guides import Guide
+from forkgym.harness.rollout.seeds import branch_seed, node_seed
 from forkgym.harness.rollout.token_budget import TokenUsage
 
 Begin = Callable[[Task], Awaitable[tuple[AnyEnv, Task | None]]]
@@ -67,6 +68,10 @@ class Node:
     saved: saving.Saved[Any] | EnvError | None = None
     """The environment at this point, or why it could not be kept. A root is reset instead."""
     outcome: StepResult | None = None
+    live: Driver | None = None
+    """In place of `saved`: an environment that stands at this point, for one branch to take."""
+    user_words: Sequence[dict[str, Any]] = ()
+    """What a simulated user said when `live` was reset, if this is a root."""
 
 
 class Branch:
@@ -90,7 +95,7 @@ class Branch:
         self._context = context
         self._start = node
         self._place = (rank, origin, blind)
-        self._seed = derive_seed(node.seed, rank)
+        self._seed = branch_seed(node.seed, rank)
         self._samples = 0
         self._user_words = user_words.UserWords()
         # Kept up turn by turn, so that a turn's cost does not grow with the episode.
@@ -109,7 +114,11 @@ class Branch:
         try:
             if isinstance(node.saved, EnvError):
                 raise node.saved
-            if node.saved:
+            if node.live:
+                self.driver, node.live = node.live, None
+                self._user_words.replies += node.user_words
+                reseed(self.driver.env, self._seed)
+            elif node.saved:
                 self.driver = Driver(await node.saved.open(self._seed), node.outcome)
             else:
                 # A task's episodes start alike, so that they can be compared, and then diverge.
@@ -129,10 +138,12 @@ class Branch:
         forced: str = "",
         cue: str | None = None,
         reply: Message | None = None,
+        like: Turn | None = None,
     ) -> Turn:
+        """See `protocols.Branch.sample`. `like` is a sibling whose prompt and history are kept."""
         _, outcome = self._live()
         parent, budgets, memory = self.last, self._context.budgets, self._context.memory
-        sibling = prefix[0] if prefix else None
+        sibling = prefix[0] if prefix else like
         if sibling is not None and (advice or sibling.parent is not parent):
             raise UsageError(
                 "A prefix must come from a turn of the same node, and takes no advice."
@@ -309,7 +320,7 @@ class Branch:
         if self.last is self._start.turn:
             return self._start
         assert self.last is not None
-        seed = derive_seed(self._seed, "node", len(self.last.lineage()))
+        seed = node_seed(self._seed, len(self.last.lineage()))
         try:
             with doing("tools"):
                 saved = await saving.save(driver.env)

@@ -222,6 +222,8 @@ def write_config(folder: Path, described: dict[str, Any]) -> None:
     # With `trust`, its code may be a stranger's, which is accepted for this run alone.
     if described["record"]["kind"] == "eval" and not described["trust"]:
         trust.remember(described)  # so that it can be rescored
+    if "rescored" not in described["record"]:  # a rescoring only copies its source's server
+        trust.remember_server(described)
 
 
 def _defaults(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -29,6 +29,25 @@ def remember(written: Mapping[str, Any]) -> None:
         path.touch()
 
 
+def remember_server(written: Mapping[str, Any]) -> None:
+    """Note that the user has sent requests, with any keys, to the server that this config names."""
+    remember({"env": _server_of(written)})
+
+
+def is_own_server(written: Mapping[str, Any]) -> bool:
+    """Whether `remember_server` has noted this config's server, with the same keys' variables.
+
+    `is_own` does not tell, since it holds for anyone's run on an environment that the user has run.
+    """
+    return is_own({"env": _server_of(written)})
+
+
+def _server_of(written: Mapping[str, Any]) -> list[object]:
+    server = written.get("server", {})
+    address = [written.get("backend"), written.get("base_url")]
+    return [*address, server.get("api_key_env"), server.get("headers_env")]
+
+
 def remember_syntax(name: str) -> None:
     """Note that the user has named this call syntax. That vouches for nothing else in any run."""
     if is_users_own(name):

@@ -42,11 +42,8 @@ class Mix(TaskSet):
     async def load(self, eval_data: Any = None) -> None:
         if eval_data is not None:
             raise UsageError("In a mix, give eval_data in each member's own table.")
-        for name, part in self._parts.items():
-            try:
-                await part.load(self._members[name].eval_data)
-            except UsageError as error:
-                raise UsageError(f"In {name}: {error}") from None
+        for name in self._parts:
+            await self.load_member(name)
         parts = self._parts
         self.tasks = [task for name in parts for task in tagged(name, parts[name].tasks)]
         # A mix forks only as well as the member that forks worst.
@@ -60,6 +57,13 @@ class Mix(TaskSet):
 
         title = f"The mix of {', '.join(parts)}"
         self.kind = type(title, (), {"oracle": staticmethod(oracle), "__module__": __name__})
+
+    async def load_member(self, name: str) -> None:
+        """Load only the task set that `parts` has under this name."""
+        try:
+            await self._parts[name].load(self._members[name].eval_data)
+        except UsageError as error:
+            raise UsageError(f"In {name}: {error}") from None
 
     @property
     def parts(self) -> dict[str, TaskSet]:

@@ -15,7 +15,7 @@ from forkgym.algos.growth.flat import Flat
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message
 from forkgym.core.task import Task, derive_seed, digest
-from forkgym.core.tree import CUT_OFF, Episode, Tree
+from forkgym.core.tree import APPROVED, CUT_OFF, Episode, Tree
 from forkgym.core.tree_format import read_trees
 from forkgym.envs.data.rows import read_rows
 from forkgym.harness.backends.backend import ORACLE
@@ -176,7 +176,8 @@ class Demonstrations:
                 held_out.add(tree.task.fingerprint)
                 continue
             drop_later_attempts(tree)
-            for episode in tree.own():
+            is_approved = APPROVED in tree.meta
+            for episode in tree.episodes() if is_approved else tree.own():
                 # A reply that was cut off has no ending to learn.
                 turns = episode.turns
                 if turns and turns[-1].reason in CUT_OFF and not turns[-1].observation:
@@ -184,10 +185,11 @@ class Demonstrations:
                 if not turns:
                     continue
                 said = [message.to_dict() for message in turns[-1].conversation()]
-                mark = digest(said)
+                mark = digest(said, tree.meta[APPROVED]) if is_approved else digest(said)
                 if said and mark not in seen:
                     seen.add(mark)
-                    pool = "good" if episode.is_good(self._config.min_reward) else "failed"
+                    is_good = is_approved or episode.is_good(self._config.min_reward)
+                    pool = "good" if is_good else "failed"
                     yield pool, Demonstration(tree.task, Episode(turns, turns[-1])), mark
         if held_out:
             log.warning(

@@ -8,7 +8,7 @@ from forkgym.agents.rendering import encode_reply
 from forkgym.agents.rendering.renderer import Renderer
 from forkgym.core.messages import Message
 from forkgym.core.task import Task
-from forkgym.core.tree import UNFINISHED, Episode, Tree, Turn, acts, offered
+from forkgym.core.tree import CONTEXT_ONLY, UNFINISHED, Episode, Tree, Turn, acts, offered
 from forkgym.harness.rollout.branch import cued
 
 _COPIED = ("kind", "observation", "reward", "rewards", "terminated", "success", "reason")
@@ -48,7 +48,8 @@ def as_sampled(
             turn.follows = copies[given.follows] if given.follows else None
         else:
             memory.recall(turn)
-        _spell(renderer, renderer.rendered(turn), is_whole=UNFINISHED not in given.marks)
+        is_learnt = given.marks.keys().isdisjoint((UNFINISHED, CONTEXT_ONLY))
+        _spell(renderer, renderer.rendered(turn), is_learnt)
         if limit and (length := len(turn.full_context()) + len(turn.action_ids)) > limit:
             raise UnusableError("it does not fit the context", f"{length} tokens, over {limit}")
         last = tree.add(turn)
@@ -57,10 +58,10 @@ def as_sampled(
     return tree
 
 
-def _spell(renderer: Renderer, turn: Turn, is_whole: bool) -> None:
+def _spell(renderer: Renderer, turn: Turn, is_learnt: bool) -> None:
     reply, context = turn.message, turn.full_context()
     assert reply is not None
-    if not is_whole or any(call.error for call in reply.tool_calls):  # shown, but not to be learnt
+    if not is_learnt or any(call.error for call in reply.tool_calls):  # it is only shown
         turn.action_ids = encode_reply.written(renderer, context, reply)
         turn.spans = [("forced", 0, len(turn.action_ids))]
     elif ids := encode_reply.spell(renderer, context, reply, offered(turn)):
