@@ -15,13 +15,17 @@ def chat(content=None, finish="stop", **message):
 
 
 @contextlib.contextmanager
-def serve(answer, models=({"id": "m"},)):
-    """`answer(path, body)` gives a JSON reply, a status with a message, a response, or a fault."""
+def serve(answer, models=({"id": "m"},), with_headers=False):
+    """`answer(path, body)` gives a JSON reply, a status with a message, a response, or a fault.
+
+    With `with_headers`, it also gets the request's headers.
+    """
 
     async def handle(request):
         if request.method == "GET":
             return web.json_response({"data": list(models)})
-        reply = answer(request.path, await request.json())
+        more = [request.headers] if with_headers else []
+        reply = answer(request.path, await request.json(), *more)
         if isinstance(reply, web.Response):
             return reply
         if reply is RESET:
@@ -43,10 +47,11 @@ def serve(answer, models=({"id": "m"},)):
     app.router.add_route("*", "/{path:.*}", handle)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
     loop = asyncio.new_event_loop()
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
+    # On that thread, since a browser's driver may have a loop running on this one.
+    asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
+    asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", 0).start(), loop).result()
     try:
         yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
     finally:

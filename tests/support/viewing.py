@@ -29,16 +29,18 @@ def viewing(folder, *flags):
 
 
 @contextlib.contextmanager
-def served(folder):
+def served(folder, forker=None):
     """Like `viewing`, but on a thread of this process, which saves a second."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
-    serving = server.serving(Workbench(folder, in_background=True))
+    workbench = Workbench(folder, in_background=True)
+    workbench.forker = forker
+    serving = server.serving(workbench)
     try:
         yield asyncio.run_coroutine_threadsafe(serving.__aenter__(), loop).result()
-        asyncio.run_coroutine_threadsafe(serving.__aexit__(None, None, None), loop).result()
     finally:
+        asyncio.run_coroutine_threadsafe(serving.__aexit__(None, None, None), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
 

@@ -36,6 +36,7 @@ from forkgym.harness.cli.options import (
     run_settings,
 )
 from forkgym.harness.cli.rescore import rescore
+from forkgym.harness.cli.view import view
 
 app = typer.Typer(
     help="Train and evaluate tool-using agents in text environments that fork.",
@@ -237,25 +238,7 @@ def compare(
     api.compare(*runs, metric=metric, x=x, out=out or ())
 
 
-@app.command()
-def view(
-    run: Annotated[str, argument("RUN")],
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")
-    ] = 0,
-    html: Annotated[str | None, option("FILE", "Write a report instead of serving.")] = None,
-    trees: Annotated[
-        int, typer.Option(min=0, metavar="N", help="The most trees in a report.")
-    ] = 200,
-) -> None:
-    """Browse a run folder's scores, curves and trees, also live."""
-    from forkgym.harness.viewer import report, server
-    from forkgym.harness.viewer.workbench import Workbench
-
-    if html:
-        print(report.write_report(run, html, trees))
-    else:
-        server.serve(Workbench(run, in_background=True), port)
+app.command()(view)
 
 
 @app.command()

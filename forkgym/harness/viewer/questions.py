@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from forkgym.harness.viewer import episodes
+from forkgym.harness.viewer.forking import panel
 from forkgym.harness.viewer.reading import questions as reading
 from forkgym.harness.viewer.runs.questions import RUN_QUESTIONS
 from forkgym.harness.viewer.workbench import Workbench
@@ -20,6 +21,8 @@ def _folder(workbench: Workbench, query: Query) -> dict[str, Any]:
 QUESTIONS: dict[str, Callable[[Workbench, Query], Any]] = {
     "folder": _folder,
     **RUN_QUESTIONS,
+    "fork_point": panel.fork_point,
+    "branches": panel.branches,
     "episodes": episodes.episodes,
     "neighbours": episodes.neighbours,
     "whole_table": episodes.whole_table,

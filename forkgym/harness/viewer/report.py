@@ -24,7 +24,7 @@ def write_report(folder: str | os.PathLike[str], path: str, most_trees: int) -> 
     if not str(path).endswith((".html", ".htm")):
         raise UsageError(f"A report's name must end in .html, unlike {path}.")
     file = atomic.own_destination(path, b"<title>forkgym</title>")
-    workbench = Workbench(folder)
+    workbench = Workbench(folder, with_branches=False)
     runs = [name for name in workbench.names() if _can_be_read(workbench, name)]
     keys = {run: _tree_keys(workbench, run) for run in runs}
     chosen = _spread(keys, most_trees)

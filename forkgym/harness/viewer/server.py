@@ -13,6 +13,7 @@ from forkgym.core.errors import UsageError, describe
 from forkgym.core.ports import is_below_secret, new_secret
 from forkgym.core.redaction import masked_error
 from forkgym.harness.viewer import page
+from forkgym.harness.viewer.forking.routes import acting
 from forkgym.harness.viewer.questions import QUESTIONS
 from forkgym.harness.viewer.runs import plotly_script
 from forkgym.harness.viewer.workbench import Workbench
@@ -55,6 +56,7 @@ def _application(workbench: Workbench, secret: str) -> web.Application:
             web.get("/{secret}/", show_page),
             web.get("/{secret}/plotly.js", _send_plotly),
             web.get("/{secret}/api/{name}", answer),
+            web.post("/{secret}/do/{name}", acting(workbench)),
         ]
     )
     return application
@@ -91,6 +93,8 @@ async def serving(workbench: Workbench, port: int = 0) -> AsyncIterator[str]:
         yield f"http://{_HOSTS[0]}:{runner.addresses[0][1]}/{secret}/"
     finally:
         await runner.cleanup()
+        if workbench.forker:
+            await asyncio.to_thread(workbench.forker.close)
 
 
 def serve(workbench: Workbench, port: int) -> None:

@@ -5,6 +5,7 @@ import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from forkgym.core import tree_format
 from forkgym.core.errors import UsageError
@@ -12,9 +13,14 @@ from forkgym.core.redaction import remember_secrets
 from forkgym.core.tree import Tree, Turn, values_below
 from forkgym.harness.runs.folder import StoredRun
 from forkgym.harness.viewer import links
+from forkgym.harness.viewer.forking.branches import BranchFolder
+from forkgym.harness.viewer.forking.graft import ShownBranch, grafted
 from forkgym.harness.viewer.index.background import Indexer
 from forkgym.harness.viewer.index.run_index import Location, RunIndex
 from forkgym.harness.viewer.runs.discovery import find_runs
+
+if TYPE_CHECKING:
+    from forkgym.harness.viewer.forking.forker import Forker
 
 _TREES_KEPT = 4
 _SECONDS_FOR_THE_INDEX = 0.5
@@ -36,6 +42,8 @@ class ShownTree:
     """Text that changes whenever the tree does."""
     added: frozenset[Turn] = frozenset()
     """The turns that were made in the viewer, and are not in the run's files."""
+    branches: tuple[ShownBranch, ...] = ()
+    """The branches that those turns make up, oldest first."""
 
     def turn(self, turn_id: str) -> Turn:
         """The turn with this id. Raises `UsageError` if the tree has none."""
@@ -48,10 +56,17 @@ class ShownTree:
 class Workbench:
     """Reads the runs below a folder, even while they are going. Any thread may use it."""
 
-    def __init__(self, folder: str | os.PathLike[str], *, in_background: bool = False) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        in_background: bool = False,
+        with_branches: bool = True,
+    ) -> None:
         """Raises `UsageError` if there is no run.
 
         With `in_background`, indexes fill on a thread, and answers come from what they hold so far.
+        With `with_branches`, trees have the branches that the user has made in the viewer.
         """
         self.folder = Path(folder).expanduser()
         self._names = find_runs(self.folder)
@@ -63,6 +78,10 @@ class Workbench:
         self._indexes: dict[str, RunIndex] = {}
         self._opening_index, self._reading_tree = threading.Lock(), threading.Lock()
         self._stored_tree = functools.lru_cache(_TREES_KEPT)(_read_tree)
+        self._grafted_tree = functools.lru_cache(_TREES_KEPT)(self._graft)
+        self._with_branches = with_branches
+        self.forker: Forker | None = None
+        """Grows new branches. Without it, forking is off."""
 
     def names(self) -> list[str]:
         """The runs' paths relative to the folder, looked for afresh."""
@@ -107,10 +126,17 @@ class Workbench:
         share = index.progress()["rows"]
         if location := index.locate(key):
             with self._reading_tree:  # the page asks for many turns of one tree at once
+                version = self._with_branches and BranchFolder(index.folder, key).version()
+                if version:
+                    return self._grafted_tree(index, key, location, version)
                 return self._stored_tree(index, key, location)
         if share < 1:
             raise UsageError(f"Looking for this tree: {share:.0%} of the run has been read.")
         raise UsageError("The run has no such tree. Resuming drops the steps after a checkpoint.")
+
+    def _graft(self, index: RunIndex, key: str, location: Location, version: str) -> ShownTree:
+        branches = BranchFolder(index.folder, key).read()
+        return grafted(self._stored_tree(index, key, location), branches, version)
 
 
 def _read_tree(index: RunIndex, key: str, location: Location) -> ShownTree:

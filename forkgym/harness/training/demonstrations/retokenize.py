@@ -54,7 +54,8 @@ def as_sampled(
             raise UnusableError("it does not fit the context", f"{length} tokens, over {limit}")
         last = tree.add(turn)
     assert last is not None
-    last.truncated = not last.terminated
+    if not last.terminated:
+        last.truncated, last.reason = True, last.reason or UNFINISHED
     return tree
 
 
