@@ -12,7 +12,6 @@ import json
 import os
 import random
 import shutil
-import signal
 import statistics
 import subprocess
 import sys
@@ -125,7 +124,7 @@ def viewing(run):
         try:
             yield server.stdout.readline().split()[3], server
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()
 
 
 def index(run):
@@ -182,9 +181,8 @@ def measure(browser, folder, name):
     print(f"{name}: {shape.trees * shape.samples:,} episodes of {shape.turns} turns")
     print(f"  trees {stored / 1e6:,.0f} MB, index {indexed / 1e6:,.0f} MB")
     if is_new:
-        print(
-            f"  first visit: rows {rows_seconds:.0f} s, text {text_seconds:.0f} s, {peak / 1e6:.0f} MB"
-        )
+        times = f"rows {rows_seconds:.0f} s, text {text_seconds:.0f} s"
+        print(f"  first visit: {times}, at most {peak / 1e6:.0f} MB")
     print(f"  opens in {opening:.2f} s; the server takes {max(m for _, m in visits) / 1e6:.0f} MB")
     print("  searches: " + ", ".join(f"{text!r} {taken:.2f} s" for text, taken in medians.items()))
     return opening < SECONDS_TO_OPEN and max(medians.values()) < SECONDS_TO_SEARCH
