@@ -35,7 +35,16 @@ SECONDS_TO_OPEN, SECONDS_TO_SEARCH = 2.0, 1.0
 REPEATS = 5
 NEEDLE = "walrus-7f3a"
 """It stands in one episode."""
-SEARCHES = [NEEDLE, "valueerror", "if the file does not exist", "return self", "the", "e", "zqzq"]
+SEARCHES = [
+    NEEDLE,
+    "valueerror",
+    "if the file does not exist",
+    "return self",
+    "the",
+    "th",
+    "e",
+    "qzq",
+]
 TASKS_A_STEP = 125
 
 

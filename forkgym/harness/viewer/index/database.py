@@ -15,7 +15,7 @@ from forkgym.core.cache import cache_folder
 from forkgym.core.errors import UsageError
 from forkgym.core.task import digest
 
-_VERSION = 1
+_VERSION = 2
 """Raise this when the same tree would be indexed differently. A new schema counts by itself."""
 _OLDEST_SQLITE = (3, 34)
 """The first version that can index trigrams."""

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from forkgym.core.errors import UsageError
+from forkgym.harness.viewer.index.text import PADDING
 
 _SECONDS_A_QUESTION = 0.6
 _QUICK_SECONDS = 0.05
@@ -79,9 +80,13 @@ class Searches:
                 stretch *= 2
 
     def _expression(self, text: str) -> str:
-        """The FTS5 query for a text. One that is shorter than a trigram may begin any of many."""
-        texts = [text] if len(text) >= 3 else self._trigrams_from(text)
-        quoted = ('"' + each.replace('"', '""') + '"' for each in texts or [text])
+        """The FTS5 query for a text. See `text.as_searched` for those shorter than a trigram."""
+        texts = [text]
+        if len(text) == 1:
+            texts = [PADDING + text]
+        elif len(text) == 2:
+            texts += self._trigrams_from(text)
+        quoted = ('"' + each.replace('"', '""') + '"' for each in texts)
         return " OR ".join(quoted)
 
     def _trigrams_from(self, start: str) -> list[str]:

@@ -14,6 +14,8 @@ from forkgym.core.tree import Tree, Turn
 
 Line = tuple[str | None, str]
 """A turn's id, and one of its messages as a single line. What opens every episode has no turn."""
+PADDING = "\n\n"
+"""No line holds this, and no text that is searched for."""
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _BEFORE_MATCH, _AFTER_MATCH = 40, 100
 
@@ -116,6 +118,15 @@ def pack(lines: Sequence[Line]) -> bytes:
 def unpack(packed: bytes) -> list[Line]:
     """The inverse of `pack`."""
     return [(turn, text) for turn, text in json.loads(zlib.decompress(packed))]
+
+
+def as_searched(lines: Sequence[Line]) -> str:
+    """The text whose trigrams are indexed. It is padded so that shorter texts are found too.
+
+    Any two characters begin a trigram, even at a line's end, and each single one follows `PADDING`.
+    """
+    folded = "".join(line.casefold() + PADDING for _, line in lines)
+    return folded + PADDING.join(set(folded))
 
 
 def first_match(lines: Sequence[Line], wanted: str) -> dict[str, str | None] | None:

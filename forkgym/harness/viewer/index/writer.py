@@ -163,9 +163,8 @@ def index_text(db: sqlite3.Connection, seconds: float) -> None:
     waiting = "SELECT * FROM texts WHERE passage > (SELECT * FROM searchable) ORDER BY passage"
     last = None
     for last, packed in db.execute(waiting):
-        # The breaks end every line, so that its last two characters begin a trigram as well.
-        folded = "".join(f"{line.casefold()}\n\n" for _, line in text.unpack(packed))
-        db.execute("INSERT INTO trigrams (rowid, text) VALUES (?, ?)", [last, folded])
+        searched = text.as_searched(text.unpack(packed))
+        db.execute("INSERT INTO trigrams (rowid, text) VALUES (?, ?)", [last, searched])
         if time.monotonic() > deadline:
             break
     if last is not None:
