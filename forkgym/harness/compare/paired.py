@@ -93,8 +93,7 @@ def with_lost_episodes(row: Row, samples: int, lowest: float) -> Row:
 
     An episode is lost if it is an error or a crash, or if its run stopped before playing it.
     """
-    reasons = row.get("reasons") or [None] * len(row["rewards"])
-    episodes = zip(row["rewards"], row["successes"], reasons, strict=True)
+    episodes = zip(row["rewards"], row["successes"], _reasons(row), strict=True)
     graded = [(reward, won) for reward, won, reason in episodes if reason not in CRASHES]
     planned = max(samples, len(row["rewards"]) + row["errors"])
     lost = planned - len(graded)
@@ -148,8 +147,19 @@ def _verdict(with_errors: Row, scored: Row) -> str:
 
 
 def has_verdicts(rows: Iterable[Row]) -> bool:
-    """Whether the environment said of any episode that it succeeded or failed."""
-    return any(success is not None for row in rows for success in row["successes"])
+    """Whether the environment said of any episode that it succeeded or failed.
+
+    A crash does not count, since it is stored as a failure in any environment.
+    """
+    endings = (
+        ending for row in rows for ending in zip(row["successes"], _reasons(row), strict=True)
+    )
+    return any(success is not None and reason not in CRASHES for success, reason in endings)
+
+
+def _reasons(row: Row) -> list[str | None]:
+    """Why each scored episode ended. The first release did not store that."""
+    return row.get("reasons") or [None] * len(row["rewards"])
 
 
 def _mean(row: Row, key: str) -> float:

@@ -7,7 +7,7 @@ import pytest
 import forkgym
 from forkgym import UsageError
 from forkgym.harness.viewer.report import write_report
-from tests.support import kit
+from tests.support import kit, scored_runs
 from tests.support.envs import Counter, Sums
 
 
@@ -199,3 +199,10 @@ def test_a_comparison_and_a_report_replace_only_their_own_files():
         forkgym.compare("a", "b", out="new.json", quiet=True)
         write_report("a", "new.html", 1)
     assert Path("mine.json").read_text() == Path("mine.html").read_text() == "{}"
+
+
+def test_crashes_give_no_success_rate_to_an_environment_without_one():
+    for out in ("a", "b"):
+        scored_runs.quiz(out, env=scored_runs.Essay, crashes=[1])
+    (found,) = forkgym.compare("a", "b", quiet=True)["comparisons"]
+    assert [*found["verdicts"]] == ["mean_reward"]

@@ -10,13 +10,15 @@ from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.core.redaction import masked
+from forkgym.core.tree import CRASHES
 from forkgym.harness.compare import curves, evaluations, paired
 from forkgym.harness.compare.paired import Row, TaskScores
 from forkgym.harness.config.schema import AGENT_ENV
 from forkgym.harness.runs import rescored, tree_store
 from forkgym.harness.runs.folder import StoredRun
 from forkgym.harness.viewer.index.run_index import RunIndex
-from forkgym.harness.viewer.runs.results import results_of
+from forkgym.harness.viewer.index.writer import signature
+from forkgym.harness.viewer.runs.results import Results, remembered, results_of
 from forkgym.harness.viewer.workbench import Workbench
 
 _SECONDS_FOR_THE_INDEX = 0.5
@@ -32,33 +34,32 @@ _SAMPLES = """
 def differences(workbench: Workbench, query: Mapping[str, str]) -> dict[str, Any]:
     """How the problem of the `run` differs from that of the `baseline`.
 
-    `reasons` are why their scores do not compare, and `notes` are lesser differences.
+    The phrases in `grading` and `tasks` are why their scores may not compare, and those in `notes`
+    are lesser differences.
     """
-    a, b = (results_of(workbench, query[side]).run for side in ("baseline", "run"))
+    first, second = (results_of(workbench, query[side]) for side in ("baseline", "run"))
+    a, b = first.run, second.run
     reasons, notes = evaluations.differences_in_grading(a, b)
-    if a.kind == b.kind == "train":
-        if not curves.have_same_data(a, b):
-            reasons.append("they were given different tasks")
-        if not curves.have_same_validation(a, b):
-            reasons.append("they validated on different tasks")
-    elif _have_same_replies(a, b):
+    if _have_same_replies(a, b):
         notes = ["both hold the same replies, so this compares their graders", *reasons, *notes]
-        reasons = []
+        return dict(masked({"grading": [], "tasks": [], "notes": notes}))
     if reasons and a.config["env"] == b.config["env"] == AGENT_ENV:
         reasons.append("each agent gives its own rewards, so they compare only if they grade alike")
-    return dict(masked({"reasons": reasons, "notes": notes}))
+    in_tasks = _difference_in_tasks(first, second)
+    if not in_tasks and a.kind == "train" and _task_list(a) != _task_list(b):
+        notes.append("each holds out other tasks for validation")
+    found = {"grading": reasons, "tasks": [in_tasks] if in_tasks else [], "notes": notes}
+    return dict(masked(found))
 
 
 def task_scores(workbench: Workbench, query: Mapping[str, str]) -> dict[str, Any]:
     """Each task of one side, which the page matches with another side's by `problem`.
 
-    `played` is the problem as it was before any rescoring. `lost` episodes are errors, crashes or
+    `played` is the problem as it was before any rescoring. `lost` episodes are errors, `crashes` or
     unplayed. They are among the `episodes`, and add nothing to the sum of the `rewards`.
     """
     name, step = query["run"], _step(query.get("step"))
-    index = workbench.index(name)
-    index.wait(_SECONDS_FOR_THE_INDEX)
-    read = index.progress()["rows"]
+    read, index = _share_read(workbench, name), workbench.index(name)
     side = _side(workbench, name, step, as_played=False)
     results = index.task_results("trees" if step is None else "validation", step)
     keys = paired.by_content({"problem": each.problem, "key": each.key} for each in results)
@@ -74,6 +75,7 @@ def task_scores(workbench: Workbench, query: Mapping[str, str]) -> dict[str, Any
                 "episodes": len(counted["rewards"]),
                 "solved": counted["successes"].count(True),
                 "lost": counted["errors"],
+                "crashes": sum(reason in CRASHES for reason in row.get("reasons", ())),
                 "rewards": sum(counted["rewards"]),
             }
         )
@@ -93,6 +95,7 @@ def paired_figures(workbench: Workbench, query: Mapping[str, str]) -> dict[str, 
     The sides are `baseline` and `run`, for training runs with a `baseline_step` and a `run_step`.
     """
     names = {side: query[side] for side in ("baseline", "run")}
+    read = min(_share_read(workbench, name) for name in names.values())
     same_replies = _have_same_replies(*(results_of(workbench, name).run for name in names.values()))
     first, second = (
         _side(workbench, name, _step(query.get(f"{side}_step")), as_played=same_replies)
@@ -102,7 +105,51 @@ def paired_figures(workbench: Workbench, query: Mapping[str, str]) -> dict[str, 
     if figures:
         figures |= {name: len(figures[name]) for name in ("gained", "lost")}
     reason = paired.difference_in_data(first, second)
-    return {"figures": figures, "reason": masked(reason), "same_replies": same_replies}
+    return {
+        "figures": figures,
+        "reason": masked(reason),
+        "same_replies": same_replies,
+        "read": read,
+    }
+
+
+def _share_read(workbench: Workbench, name: str) -> float:
+    """How much of a run its index holds. Ask this before the index, which may grow in between."""
+    index = workbench.index(name)
+    index.wait(_SECONDS_FOR_THE_INDEX)
+    return float(index.progress()["rows"])
+
+
+def _difference_in_tasks(first: Results, second: Results) -> str | None:
+    a, b = first.run, second.run
+    if a.kind != b.kind:
+        return "one is an evaluation, and the other a training run with tasks of its own"
+    if a.kind == "train":
+        if not curves.have_same_data(a, b):
+            return "they were given different tasks"
+        return None if curves.have_same_validation(a, b) else "they validated on different tasks"
+    if not (first.summary and second.summary):
+        return None if _task_list(a) == _task_list(b) else "their lists of tasks differ"
+    own, other = _problems(a), _problems(b)
+    if own == other:
+        return None
+    return (
+        f"their tasks differ ({len(own & other):,} in common, {len(own - other):,} only in the "
+        f"first, and {len(other - own):,} only in the second)"
+    )
+
+
+def _task_list(run: StoredRun) -> str | None:
+    """A hash of a run's tasks in their order, and of which of them it holds out."""
+    found: str | None = run.config["record"].get("data_hash")
+    return found
+
+
+def _problems(run: StoredRun) -> set[tuple[str, int]]:
+    def read() -> set[tuple[str, int]]:
+        return set(paired.by_content(run.lines(tree_store.SCORES)))
+
+    return remembered(run.folder, "problems", signature(run.folder / tree_store.SCORES), read)
 
 
 def _step(given: str | None) -> int | None:

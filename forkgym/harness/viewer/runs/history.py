@@ -19,6 +19,7 @@ from forkgym.core.redaction import masked
 from forkgym.harness.compare import curves as compared
 from forkgym.harness.config.values import flatten
 from forkgym.harness.viewer.runs.figures import COUNTS, Figures, count_errors_in, has_verdicts
+from forkgym.harness.viewer.runs.results import results_of
 from forkgym.harness.viewer.runs.scores import edited_after_step
 from forkgym.harness.viewer.workbench import Workbench
 
@@ -112,7 +113,7 @@ class Table:
 
 def curves(workbench: Workbench, query: Mapping[str, str]) -> dict[str, Any]:
     """Which metrics a run has, and for each of its two files how far that has got."""
-    run = workbench.run(query["run"])
+    run = results_of(workbench, query["run"]).run
     files, names, judged = {}, [], set[str]()
     for file, table in _tables_read(run.folder):
         judged |= table.judged
@@ -134,7 +135,7 @@ def columns(workbench: Workbench, query: Mapping[str, str]) -> dict[str, Any]:
 
     With the file's current `version`, they begin at the row `since`, and otherwise at the first.
     """
-    table = _table(workbench.run(query["run"]).folder.absolute(), query["file"])
+    table = _table(results_of(workbench, query["run"]).run.folder.absolute(), query["file"])
     with table.lock:
         table.catch_up()
         since = int(query["since"]) if query.get("version") == table.version else 0

@@ -29,7 +29,16 @@ def run_line(workbench: Workbench, query: Mapping[str, str]) -> dict[str, Any]:
 
 
 def line_and_results(workbench: Workbench, name: str) -> tuple[dict[str, Any], Results]:
-    """A run's line of the list, and the results that it was made of."""
+    """A run's line of the list, and its results. Raises `UsageError` if it cannot be read."""
+    try:
+        return _line_and_results(workbench, name)
+    except UsageError:
+        raise
+    except Exception as error:  # files can be damaged in any way, and the other runs must show
+        raise UsageError(f"The run's files cannot be read ({describe(error)}).") from None
+
+
+def _line_and_results(workbench: Workbench, name: str) -> tuple[dict[str, Any], Results]:
     process = state_of_process(workbench.folder / name) if workbench.has(name) else None
     results = results_of(workbench, name)
     run, state = results.run, state_of(results, process)
@@ -67,10 +76,7 @@ def _line_or_problem(workbench: Workbench, name: str) -> dict[str, Any]:
     try:
         return line_and_results(workbench, name)[0]
     except UsageError as error:
-        cause = str(error)
-    except Exception as error:  # files can be damaged in any way, and the other runs must show
-        cause = f"Its files are damaged ({describe(error)})."
-    return {"name": name, "state": "unreadable", "note": masked_error(cause), "scores": {}}
+        return {"name": name, "state": "unreadable", "note": masked_error(str(error)), "scores": {}}
 
 
 def _so_far(index: RunIndex) -> Figures:
@@ -101,7 +107,9 @@ def _progress(results: Results, figures: Figures) -> dict[str, Any]:
     """The steps or tasks that are `done` and `planned`. The first release did not record tasks."""
     config = results.run.config
     if results.run.kind == "train":
-        return {"done": results.steps_done, "planned": config.get("steps")}
+        # Validations that were set aside have no steps beside them.
+        done = max(results.steps_done, figures.get("step", 0))
+        return {"done": done, "planned": config.get("steps")}
     planned = config["record"].get("planned_tasks")
     if results.summary:
         planned = results.summary["planned_episodes"] // config["samples"]

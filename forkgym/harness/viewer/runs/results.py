@@ -75,7 +75,8 @@ def _read(run: StoredRun) -> Results:
             latest_set, before = "validation", _first_row(validations)
             if before and before["step"] >= latest["step"]:
                 before = None
-    rows = [row for row in (latest, before, last_step) if row]
+    first_step = _first_row(run.folder / "metrics.jsonl")
+    rows = [row for row in (latest, before, first_step, last_step) if row]
     is_judged = any(map(has_verdicts, rows))
     members = [member for row in rows for member in row.get("by_env", {}).items()]
     judged_envs = frozenset(name for name, figures in members if has_verdicts(figures))

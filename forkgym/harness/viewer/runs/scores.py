@@ -1,6 +1,7 @@
 """What the pages of one run show: its scores with their breakdowns, and its settings."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,8 +45,8 @@ def scores(workbench: Workbench, query: Mapping[str, str]) -> dict[str, Any]:
         "breakdowns": [*_breakdowns(results)],
         "attempts": [_attempt(row, is_judged) for row in latest.get("by_attempt", ())],
         "searches": [_search(row, is_judged) for row in latest.get("search", ())],
-        "reward_parts": [*latest.get("mean_rewards", {}).items()],
-        "details": [*latest.get("mean_details", {}).items()],
+        "reward_parts": _finite(latest.get("mean_rewards", {})),
+        "details": _finite(latest.get("mean_details", {})),
         "notices": [*_notices(results)],
     }
     inner = [other for other in workbench.names() if other != name and other.startswith(prefix)]
@@ -89,6 +90,11 @@ def _written(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _finite(means: Mapping[str, float]) -> list[tuple[str, float | str]]:
+    """Pairs of a name and a mean. JSON has no NaN or infinity, so those become text."""
+    return [(name, mean if math.isfinite(mean) else str(mean)) for name, mean in means.items()]
+
+
 def _breakdowns(results: Results) -> Iterator[dict[str, Any]]:
     """A table for the members of a mix and one for each tag, with the filter of each row."""
     latest = results.latest or {}
@@ -127,6 +133,8 @@ def _notices(results: Results) -> Iterator[str]:
     latest = results.latest or {}
     if latest and mostly_cut_off(latest):
         yield "A limit on tokens cut most episodes off, so the scores measure that limit."
+    if latest and latest["episodes"] == latest["errors"] + latest["truncated"]:
+        yield "No episode came to a proper end: each was truncated or an error."
     if count := latest.get("tasks_trained_on"):
         yield f"The scores are optimistic: the model trained on {count:,} of these tasks."
     if count := latest.get("tasks_validated_on"):

@@ -11,7 +11,7 @@ from forkgym.harness.runs.folder import WARM_START
 from forkgym.harness.viewer.runs.results import Results
 
 _EARLIER = re.compile(r"earlier-\d+")
-_TO_RESUME = "To go on, run the same command with this folder as --out."
+_TO_RESUME = "To go on, run its command again, with the folder that it wrote to as --out."
 _ENDINGS = {
     "token_limit": "It reached its token_limit.",
     "patience": "It ended early, since its last steps had nothing to learn from (patience).",

@@ -16,7 +16,7 @@ function runBreakdowns(scores, endings) {
       scores.breakdowns.map((breakdown) => groupTable(run, scope, breakdown)),
       endingTables(run, scope, endings.latest),
       attempts.length > 0 && section("By attempt",
-        table(["attempt", ...Object.keys(attempts[0]).map(words)], attempts.map(attemptRow))),
+        wideTable(["attempt", ...Object.keys(attempts[0]).map(words)], attempts.map(attemptRow))),
       searches.length > 0 && searchTable(searches),
       scores.reward_parts.length > 1 && means("Reward parts", "part", scores.reward_parts),
       scores.details.length > 0 && means("Details", "detail", scores.details),
@@ -45,15 +45,16 @@ function groupTable(run, scope, { title, rows }) {
     ...countNames.map((name) => countLink(run, { ...scope, ...row.filter }, row.counts, name)),
   ];
   const header = [title, ...scoreNames.map(words), ...countNames];
-  return section(`By ${title}`, table(header, rows.map(cells)));
+  return section(`By ${title}`, wideTable(header, rows.map(cells)));
 }
 
+// The scores of an evaluation's search, by its number of draws.
 function searchTable(searches) {
   const names = scoreNamesOf(searches);
   const cells = (row) =>
     [row.draws, ...names.map((name) => scoreWithInterval(row.scores[name])), row.mean_tokens];
   const header = ["draws", ...names.map(words), "tokens"];
-  return section(`Search by ${searches[0].choose}`, table(header, searches.map(cells)));
+  return section(`Search by ${searches[0].choose}`, wideTable(header, searches.map(cells)));
 }
 
 // A table of causes for each kind of ending that has occurred.

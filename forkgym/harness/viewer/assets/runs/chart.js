@@ -15,9 +15,9 @@ const MOST_MARKED_POINTS = 60;
 //   draw({title, xTitle, series: [{name, points: [{x, y, low, high}]}], onPoint, note})
 //
 // Points are in the order of `x`. `low` and `high` are an interval, if there is one. A point may
-// also have a `smoothed` value to draw, and a `label` to show in place of its `x`. A series may have
-// a `look`, which is the number of its colour. `onPoint(point, series)` is called on a click or on
-// Enter. The zoom stays until `xTitle` changes.
+// also have a `smoothed` value to draw, and a `label` to show in place of its `x`. A series may
+// have a `look`, which is the number of its colour. `onPoint(point, series)` is called on a click
+// or on Enter. The zoom stays until `xTitle` changes.
 function lineChart() {
   const [caption, footer] = [el("figcaption"), el("div", { class: "chart-foot" })];
   const plot = el("div", { class: "chart-plot" });
@@ -93,6 +93,7 @@ function lineChart() {
   return { node, draw };
 }
 
+// The colour of the series with this number.
 function seriesColour(look) {
   return SERIES_COLOURS[look % SERIES_COLOURS.length];
 }
@@ -112,10 +113,11 @@ function isSameChart(a, b) {
   if (!b || a.series.length !== b.series.length) return false;
   if (["xTitle", "width", "height"].some((name) => a[name] !== b[name])) return false;
   const fields = ["x", "y", "low", "high", "smoothed"];
+  const isSamePoint = (one, other) => fields.every((name) => one[name] === other[name]);
   return a.series.every(({ look, points }, position) => {
     const other = b.series[position];
     if (look !== other.look || points.length !== other.points.length) return false;
-    return points.every((point, n) => fields.every((name) => point[name] === other.points[n][name]));
+    return points.every((point, row) => isSamePoint(point, other.points[row]));
   });
 }
 

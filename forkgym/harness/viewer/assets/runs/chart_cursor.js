@@ -4,6 +4,7 @@ const MOST_TOOLTIP_ROWS = 8;
 // A series that ends further than this from the pointer is not in the tooltip.
 const CURSOR_REACH_PX = 24;
 const CLICK_SLACK_PX = 4;
+const TOOLTIP_ROOM_PX = 90;
 
 // Add a cursor to the `area` around a Plotly `plot`. Call `follow(chart)` after each drawing.
 function chartCursor(area, plot) {
@@ -54,10 +55,10 @@ function chartCursor(area, plot) {
       "--y": `${pixel.y}px`,
       "--colour": seriesColour(series.look),
     });
-    const side = at.x > area.clientWidth / 2 ? "left" : "right";
+    const hasRoomBelow = area.getBoundingClientRect().bottom + TOOLTIP_ROOM_PX < innerHeight;
     patch(layer,
       el("div", { class: "chart-dots" }, rows.map(dot)),
-      el("div", { class: `chart-tip at-${side}`, role: "status" },
+      el("div", { class: hasRoomBelow ? "chart-tip" : "chart-tip above", role: "status" },
         rows.map((row) => tooltipRow(row, chart.xTitle, row === marked)),
         chart.onPoint && el("small", {}, byKeys ? "Enter opens it" : "A click opens it")));
   }

@@ -8,9 +8,11 @@ const USUAL_COMPARED = [
 ];
 
 pages.compare = () => {
-  const parts = [1, 2, 3, 4].map(() => kept(el("div")));
-  const [top, curvePart, taskPart, settingPart] = parts;
-  const node = el("main", { class: "compare-page" }, parts);
+  const [top, curvePart, taskPart, settingPart] = [1, 2, 3, 4].map(() => el("div"));
+  const node = el("main", { class: "compare-page" },
+    top,
+    curvePart,
+    el("div", { class: "side-by-side" }, taskPart, settingPart));
   const [drawCharts, taskSection] = [chartGrid(), taskComparison()];
   const allCurves = new Map();
   // Settings change only when a run is resumed, so these are asked again only then.
@@ -24,7 +26,7 @@ pages.compare = () => {
     const unreadable = all.filter((line) => !lines.includes(line));
     patch(top,
       el("div", { class: "controls" },
-        el("h2", {}, lines.length ? `Comparing ${counted(lines.length, "run")}` : "No run is chosen"),
+        el("h2", {}, `Comparing ${counted(lines.length, "run")}`),
         el("a", { href: linkTo({ page: "runs", runs: place.runs }) }, "Choose runs")),
       noticeList([...unreadable.map(({ name, note }) => `${name}: ${note}`), ...warnings.reasons]),
       lines.length > 0 && comparedScores(lines),
@@ -58,12 +60,14 @@ function answersByVersion() {
 // Sentences on the runs whose problem differs from the first run's, and on lesser differences.
 async function comparisonWarnings([first, ...others], askOnce) {
   const found = { reasons: new Map(), notes: new Map() };
+  const versionOf = (other) => `${first.state} ${other.state}`;
   const differencesOf = async (other) => {
     const query = { baseline: first.name, run: other.name };
     try {
-      return await askOnce(first.state + other.state, "differences", query);
+      const { grading, tasks, notes } = await askOnce(versionOf(other), "differences", query);
+      return { reasons: [...grading, ...tasks], notes };
     } catch (error) {
-      return { reasons: [`whether they grade alike was not checked (${error.message})`], notes: [] };
+      return { reasons: [`this was not checked (${error.message})`], notes: [] };
     }
   };
   (await Promise.all(others.map(differencesOf))).forEach((answer, position) => {
@@ -76,22 +80,24 @@ async function comparisonWarnings([first, ...others], askOnce) {
   const between = (names) => `${runTitle(first.name)} and ${names.join(", ")}`;
   return {
     reasons: [...found.reasons].map(([phrase, names]) =>
-      `The scores of ${between(names)} do not measure the same thing: ${phrase}.`),
+      `The scores of ${between(names)} may not measure the same thing: ${phrase}.`),
     notes: [...found.notes].map(([phrase, names]) => `Between ${between(names)}, ${phrase}.`),
   };
 }
 
+// A table of the runs' latest scores, which is also the legend of their curves.
 function comparedScores(lines) {
   const names = scoreNamesOf(lines);
   const cells = (line, look) => [
     [line.has_steps && seriesSwatch(look), runAnchor(line.name)],
     ...names.map((name) => scoreWithInterval(line.scores[name])),
     scoredSource(line) || "evaluation",
-    ...["tasks", "errors"].map((name) => countLink(line.name, scoredScope(line), line.counts, name)),
+    countLink(line.name, scoredScope(line), line.counts, "tasks"),
+    countLink(line.name, scoredScope(line), line.counts, "errors"),
     [statePill(line), " ", el("small", {}, progressText(line))],
   ];
   const header = ["run", ...names.map(words), "from", "tasks", "errors", "state"];
-  return el("div", { class: "compared-scores" }, table(header, lines.map(cells)));
+  return el("div", { class: "compared-scores" }, wideTable(header, lines.map(cells)));
 }
 
 // A chart for each metric with a line for each run, or with `together` one chart of all.
@@ -107,13 +113,13 @@ async function comparedCurves(runs, drawCharts, place) {
     const renamed = (each, look) => ({ ...each, look, name: `${each.name}: ${each.metric}` });
     charts = [curveChart(shown.join(", "), byMetric.flat().map(renamed), place)];
   }
-  const layouts = { "": "a chart for each metric", 1: "all in one chart" };
+  const layouts = { "": "a chart for each metric", yes: "all in one chart" };
   const edited = runs.filter((run) => run.curves.edited_after).map(({ name, curves }) =>
-    `${runTitle(name)} is drawn from step ${curves.edited_after + 1} on, when its environment was edited.`);
+    `${runTitle(name)} lacks its first ${counted(curves.edited_after, "step")}, which an ` +
+    "earlier version of its environment graded.");
   const hasTraining = runs.length > 1 && shown.some((metric) => metric.startsWith("train/"));
   return section("Curves",
-    curveControls(place, known, shown),
-    shown.length > 1 && el("div", { class: "controls", key: "layout" },
+    curveControls(place, known, shown,
       choice(layouts, place.together ?? "", (together) => go({ together }))),
     drawCharts(charts),
     el("p", { class: "faint" },
@@ -142,7 +148,7 @@ async function differingSettings(lines, askOnce, place) {
     .filter((key) => new Set(settings.map((each) => each.get(key))).size > 1)
     .sort();
   const own = differing.filter((key) => !key.startsWith("record."));
-  const row = (key) => [key, ...settings.map((each) => each.get(key))].map(settingText);
+  const row = (key) => [settingName(key), ...settings.map((each) => settingText(each.get(key)))];
   const shown = place.record ? differing : own;
   const toggle = el("button", {
     "aria-pressed": String(Boolean(place.record)),
@@ -151,6 +157,6 @@ async function differingSettings(lines, askOnce, place) {
   return section("Settings that differ",
     differing.length > own.length && el("div", { class: "controls", key: "record" }, toggle),
     shown.length
-      ? table(["setting", ...lines.map((line) => runTitle(line.name))], shown.map(row))
+      ? wideTable(["setting", ...lines.map((line) => runTitle(line.name))], shown.map(row))
       : el("p", {}, "They have the same settings."));
 }

@@ -49,6 +49,7 @@ function sideVersion(side) {
   return side.curves ? side.curves.files.validation.version : [side.changed, side.counts];
 }
 
+// The lists from which a side's run and step are chosen.
 function sideChooser(letter, side, runs) {
   const label = letter.toUpperCase();
   const option = (value, text, chosen) =>
@@ -73,12 +74,14 @@ async function comparedSides(sides) {
     ask("paired_figures", { ...names, baseline_step: a.step, run_step: b.step }).catch(orMissing),
     a.name === b.name ? {} : ask("differences", names).catch(orMissing),
   ]);
-  const read = Math.min(first.read, second.read);
+  const read = Math.min(first.read, second.read, paired.read ?? 1);
   const isJudged = first.is_judged && second.is_judged;
   const groups = groupedTasks(first, second, paired.same_replies ? "played" : "problem", isJudged);
-  const isUnfinished = (side) => !side.has_steps && ["running", "stopped", "copied"].includes(side.state);
+  const grading = differences.grading?.join("; ");
+  const isUnfinished = (side) =>
+    !side.has_steps && ["running", "stopped", "copied"].includes(side.state);
   const notices = [
-    differences.reasons?.length > 0 && `A and B are not graded alike: ${differences.reasons.join("; ")}.`,
+    grading && `A and B may not be graded alike: ${grading}.`,
     read === 1 && paired.reason && `A and B are on different data: ${paired.reason}.`,
     paired.missing && `The intervals are missing. ${paired.missing}`,
     read < 1 && `Only ${Math.floor(100 * read)}% of the episodes have been read so far.`,
@@ -98,11 +101,11 @@ function groupedTasks(first, second, field, isJudged) {
   const [inFirst, inSecond] = [first, second].map((side) => tasksByContent(side.tasks, field));
   // A run that max_cost stopped has lost the tasks that it did not reach.
   const unplayed = ({ is_complete: isComplete, samples }) =>
-    isComplete ? null : { episodes: samples, solved: 0, lost: samples, rewards: 0, isUnplayed: true };
+    !isComplete && { episodes: samples, solved: 0, lost: samples, rewards: 0, isUnplayed: true };
   const groups = { lost: [], gained: [], same: [], onlyA: [], onlyB: [] };
   for (const key of new Set([...inFirst.keys(), ...inSecond.keys()])) {
     const found = [inFirst.get(key) ?? unplayed(first), inSecond.get(key) ?? unplayed(second)];
-    const [a, b] = found.map((task) => task && { ...task, value: valueOf(task) });
+    const [a, b] = found.map((task) => (task ? { ...task, value: valueOf(task) } : null));
     const change = a && b ? b.value - a.value : 0;
     groups[taskGroupOf(a, b, change)].push({ key, a, b, change });
   }
@@ -112,6 +115,7 @@ function groupedTasks(first, second, field, isJudged) {
   return groups;
 }
 
+// The group of a task, given its result on each side and the change from A to B.
 function taskGroupOf(a, b, change) {
   if (!a) return "onlyB";
   if (!b) return "onlyA";
@@ -130,7 +134,7 @@ function tasksByContent(tasks, field) {
 
 // The table that `forkgym compare` prints.
 function pairedFigures(figures) {
-  const signed = (value) => (value > 0 ? "+" : "") + score(value);
+  const signed = (value) => (value >= 0 ? "+" : "") + score(value);
   const cells = (found) => [
     score(found.baseline),
     score(found.run),
@@ -149,7 +153,7 @@ function pairedFigures(figures) {
   ]);
   const header = [`on ${counted(figures.tasks, "common task")}`, "A", "B", "B − A [95%]", ""];
   return el("div", { class: "paired-figures", key: "figures" },
-    table(header, rows.filter(Boolean)),
+    wideTable(header, rows.filter(Boolean)),
     hasErrors && el("p", { class: "faint" },
       "Episodes in error, crashed or not played count as failures: ",
       `${number(figures.errors.baseline)} in A and ${number(figures.errors.run)} in B.`));
@@ -165,7 +169,8 @@ function taskPairs({ groups, isJudged }, sides, place) {
   const usual = Object.keys(groups).find((name) => groups[name].length) ?? "lost";
   const group = Object.hasOwn(groups, place.tasks) ? place.tasks : usual;
   const pairs = groups[group];
-  const start = Number(place.from) > 0 && Number(place.from) < pairs.length ? Number(place.from) : 0;
+  const asked = Number(place.from);
+  const start = asked > 0 && asked < pairs.length ? asked : 0;
   const shown = pairs.slice(start, start + TASK_PAIRS_A_PAGE);
   const turn = (label, from, disabled) =>
     el("button", { disabled, onclick: () => go({ from }, { replace: true }) }, label);
@@ -185,7 +190,7 @@ function taskPairs({ groups, isJudged }, sides, place) {
         turn("Previous", start - TASK_PAIRS_A_PAGE, !start),
         turn("Next", start + TASK_PAIRS_A_PAGE, start + TASK_PAIRS_A_PAGE >= pairs.length))),
     el("p", { class: "warn" }, byErrors > 0 &&
-      `In ${number(byErrors)} of these, the lower side lost episodes that were never graded.`),
+      `In ${number(byErrors)} of these, the lower side has errors, crashes or unplayed episodes.`),
     shown.length > 0 && table(["task", ...sides.map(heading)], shown.map(cells)));
 }
 
@@ -197,8 +202,9 @@ function taskResult(task, side, isJudged) {
   const parts = isJudged
     ? [task.solved > 0 && `${task.solved} solved`, failed > 0 && `${failed} failed`]
     : [`reward ${score(task.value)}`];
-  const text = [...parts, task.lost > 0 && `${task.lost} lost to errors or crashes`];
-  const shown = text.filter(Boolean).join(", ");
+  const errors = task.lost - task.crashes;
+  parts.push(task.crashes > 0 && `${task.crashes} crashed`, errors > 0 && counted(errors, "error"));
+  const shown = parts.filter(Boolean).join(", ");
   if (!task.tree) return shown;
   const href = linkTo({ page: "tree", run: side.name, tree: task.tree });
   return el("a", { href, class: task.lost > 0 && "warn" }, shown);

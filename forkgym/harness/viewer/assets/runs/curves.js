@@ -1,4 +1,4 @@
-// Training curves: getting their numbers a little at a time, and the controls that all charts share.
+// Training curves: getting their numbers a little at a time, and their controls.
 
 const CURVE_AXES = { steps: "step", tokens: "sampled tokens", seconds: "seconds of training" };
 const SMOOTHING_WINDOWS = { 1: "off", 5: "5", 21: "21", 101: "101" };
@@ -26,9 +26,9 @@ function runCurves(run) {
   async function loadFile(file, names) {
     const known = held[file];
     const { version, rows } = curves.files[file];
-    const isWhole = isReport ? known.version : names.every((name) => known.columns.has(name));
+    if (isReport && known.version) return;  // a report gives all columns at once
+    const isWhole = names.every((name) => known.columns.has(name));
     if (isWhole && known.version === version && known.rows >= rows) return;
-    if (isWhole && isReport) return;
     const query = { run, file };
     if (!isReport) query.names = JSON.stringify(names);
     if (isWhole) Object.assign(query, { version: known.version, since: known.rows });
@@ -103,8 +103,11 @@ function smoothedPoints(points, width) {
   for (const point of points) sums.push(sums.at(-1) + point.y);
   const reach = Math.floor(width / 2);
   return points.map((point, position) => {
-    const [from, to] = [Math.max(0, position - reach), Math.min(points.length, position + reach + 1)];
-    return { ...point, smoothed: (sums[to] - sums[from]) / (to - from) };
+    const from = Math.max(0, position - reach);
+    const to = Math.min(points.length, position + reach + 1);
+    // Rounded, or the axis of a constant metric would zoom in on the sums' rounding errors.
+    const mean = ((sums[to] - sums[from]) / (to - from)).toPrecision(9);
+    return { ...point, smoothed: Number(mean) };
   });
 }
 
@@ -115,7 +118,7 @@ function curveView(place) {
 }
 
 // Choosers of the axis, the smoothing, and which of the `known` metrics are `shown`.
-function curveControls(place, known, shown) {
+function curveControls(place, known, shown, ...further) {
   const { axis, width } = curveView(place);
   const axes = { steps: "steps", tokens: "tokens", seconds: "time" };
   const show = (metrics) => go({ metrics: metrics.join("\n") || "none" });
@@ -135,7 +138,8 @@ function curveControls(place, known, shown) {
   return [
     el("div", { class: "controls", key: "view" },
       labelled("Against", choice(axes, axis, (x) => go({ x }))),
-      labelled("Smooth over", choice(SMOOTHING_WINDOWS, String(width), (smooth) => go({ smooth })))),
+      labelled("Smoothing", choice(SMOOTHING_WINDOWS, String(width), (smooth) => go({ smooth }))),
+      further),
     el("div", { class: "controls metric-chips", key: "metrics" },
       el("input", {
         list: "metrics",
@@ -160,7 +164,8 @@ function chartGrid() {
   return function draw(wanted) {
     charts = new Map(wanted.map(({ title }) => [title, charts.get(title) ?? lineChart()]));
     for (const chart of wanted) charts.get(chart.title).draw(chart);
-    return el("div", { class: "charts", key: "charts" }, [...charts.values()].map(({ node }) => node));
+    const nodes = [...charts.values()].map((chart) => chart.node);
+    return el("div", { class: "charts", key: "charts" }, nodes);
   };
 }
 

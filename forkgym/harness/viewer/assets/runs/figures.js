@@ -15,6 +15,7 @@ function runBadge(run) {
   return node;
 }
 
+// A run's state as one coloured word.
 function statePill({ state, note }) {
   return el("span", { class: `state state-${state}`, title: note || null }, state);
 }
@@ -34,6 +35,7 @@ function intervalText(estimate, format = score) {
   return estimate?.low == null ? "" : `[${format(estimate.low)}, ${format(estimate.high)}]`;
 }
 
+// A score in bold, and its interval after it.
 function scoreWithInterval(estimate) {
   if (estimate?.value == null) return "–";
   const interval = intervalText(estimate);
@@ -72,7 +74,8 @@ function scoredScope({ set, step }) {
 // Where the scores in a run's line come from, unless that is a whole evaluation.
 function scoredSource(line) {
   if (!line.counts) return "";
-  if (line.has_steps) return `${line.set === "trees" ? "training" : "validation"}, step ${line.step}`;
+  const source = line.set === "trees" ? "training" : "validation";
+  if (line.has_steps) return `${source}, step ${line.step}`;
   return line.state === "finished" || line.state === "superseded" ? "" : "so far";
 }
 
@@ -81,6 +84,7 @@ function runTitle(run) {
   return run === "." ? viewedFolder.name : run;
 }
 
+// A run's name as a link to its scores.
 function runAnchor(run) {
   return el("a", { href: linkTo({ page: "run", run }) }, runTitle(run));
 }
@@ -107,6 +111,16 @@ function hasAllWords(filter, texts) {
   return (filter ?? "").toLowerCase().split(/\s+/).every((word) => whole.includes(word));
 }
 
+// A table of many columns. In a narrow window, each row becomes a list of its headings and cells.
+function wideTable(header, rows) {
+  const cell = (value, column) => [
+    column > 0 && el("span", { class: "heading-in-cell" }, header[column]),
+    el("div", {}, typeof value === "number" ? number(value) : value),
+  ];
+  return el("div", { class: "wide-table" }, table(header, rows.map((row) => row.map(cell))));
+}
+
+// Warnings, of which the empty ones are left out.
 function noticeList(sentences) {
   const notice = (text) => el("p", { class: "notice" }, text);
   return el("div", { key: "notices" }, sentences.filter(Boolean).map(notice));

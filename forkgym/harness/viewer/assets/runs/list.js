@@ -1,6 +1,9 @@
 // The page `runs`: the runs below the folder.
 
 const RUN_NAME_ORDER = new Intl.Collator("en", { numeric: true });
+const CHANGE_TIME = new Intl.DateTimeFormat("en", {
+  month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23",
+});
 // Each column's value for sorting, by its heading.
 const RUN_COLUMNS = {
   run: (line) => line.name,
@@ -15,7 +18,7 @@ const RUN_COLUMNS = {
 };
 
 pages.runs = () => {
-  const node = el("main", { class: "runs-page" }, el("p", { class: "faint" }, "Reading the runs…"));
+  const node = el("main", {}, el("p", { class: "faint" }, "Reading the runs…"));
   let listing = null;
   onKey("/", "Filter the runs", () => node.querySelector("input[type=search]").focus());
   onKey("c", "Compare the ticked runs", () => node.querySelector("a.compare")?.click());
@@ -34,6 +37,7 @@ pages.runs = () => {
   return { node, update };
 };
 
+// Whether a run has the state and the words that the address asks for.
 function passesRunFilters(line, place) {
   if (place.state && line.state !== place.state) return false;
   return hasAllWords(place.q, [line.name, line.kind, line.state, line.env, line.model, line.algo]);
@@ -46,6 +50,7 @@ function runOrder(place) {
   return { column, sign: place.sort.startsWith("-") ? -1 : 1 };
 }
 
+// The runs in the order of the address. Those without a value come last in both directions.
 function sortedRuns(lines, place) {
   const { column, sign } = runOrder(place);
   return lines.toSorted((a, b) => {
@@ -56,6 +61,7 @@ function sortedRuns(lines, place) {
   });
 }
 
+// The filters, and the way to the comparison of the ticked runs.
 function runListControls(all, shown, ticked, place) {
   const states = { "": `all ${all.length}` };
   for (const state of [...new Set(all.map((line) => line.state))].sort()) {
@@ -75,6 +81,7 @@ function runListControls(all, shown, ticked, place) {
         : el("span", { class: "faint" }, "Tick runs to compare them")));
 }
 
+// The table, with headings that sort it and boxes to tick.
 function runTable(lines, ticked, place) {
   const { column, sign } = runOrder(place);
   const hasRates = lines.some((line) => line.scores.success_rate);
@@ -107,11 +114,13 @@ function runTable(lines, ticked, place) {
       el("tbody", {}, lines.map(row))));
 }
 
+// A run's cells under these headings, or why it cannot be read.
 function runCells(line, headings) {
   const cell = (name, ...children) => el("td", { "data-column": name, key: name }, children);
   if (line.state === "unreadable") {
     const cause = { class: "bad", colspan: headings.length - 2, "data-column": "cause" };
-    return [cell("run", runTitle(line.name)), cell("state", statePill(line)), el("td", cause, line.note)];
+    const known = [cell("run", runAnchor(line.name)), cell("state", statePill(line))];
+    return [known, el("td", cause, line.note)];
   }
   const below = (text) => text && el("div", {}, el("small", {}, text));
   const { done, planned } = line.progress;
@@ -135,13 +144,13 @@ function runCells(line, headings) {
 // A long path without its beginning, which the tooltip has.
 function pathEnd(text) {
   const parts = text.split("/");
-  const kept = text.includes("/checkpoints/") ? 3 : 1;
-  const isCut = text.startsWith("/") && parts.length > kept + 1;
-  return el("span", { title: text }, isCut ? parts.slice(-kept).join("/") : text);
+  const shown = text.includes("/checkpoints/") ? 3 : 1;
+  const isCut = text.startsWith("/") && parts.length > shown + 1;
+  return el("span", { title: text }, isCut ? parts.slice(-shown).join("/") : text);
 }
 
+// When a run's files last changed, in the reader's time zone.
 function changeTime(seconds) {
   const time = new Date(1000 * seconds);
-  const format = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hour12: false };
-  return el("time", { title: time.toString() }, time.toLocaleString("en", format));
+  return el("time", { title: time.toString() }, CHANGE_TIME.format(time));
 }

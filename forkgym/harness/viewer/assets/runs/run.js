@@ -5,7 +5,7 @@ const USUAL_CURVES = [
 ];
 
 pages.run = () => {
-  const [top, middle, bottom] = [1, 2, 3].map(() => kept(el("div")));
+  const [top, middle, bottom] = [el("div"), el("div"), el("div")];
   const node = el("main", { class: "run-page" }, top, middle, bottom);
   const drawCharts = chartGrid();
   let curves = null;
@@ -27,26 +27,28 @@ pages.run = () => {
   return { node, update };
 };
 
+// What the run is, what a reader must know of it, and its cards.
 function runOverview(scores) {
-  const { name, state, note, counts } = scores;
+  const { name, state, note, counts, best_step: bestStep } = scores;
   const facts = [scores.kind, scores.algo, pathEnd(scores.env), pathEnd(scores.model)];
-  const hasEnded = state === "finished" || state === "running";
+  const isWell = state === "finished" || state === "running";
   const inner = scores.inner_runs.map((run) => [" ", runAnchor(run)]);
   return [
     el("p", { class: "run-facts" },
       facts.filter(Boolean).map((fact) => el("span", {}, fact)),
-      hasEnded && note && el("span", {}, note),
+      isWell && note && el("span", {}, note),
       inner.length > 0 && el("span", {}, "inside it:", inner)),
-    noticeList([!hasEnded && note, ...scores.notices]),
+    noticeList([!isWell && note, ...scores.notices]),
     scores.has_steps && counts && el("div", { class: "controls run-heading", key: "heading" },
       el("h2", {}, `${scores.set === "trees" ? "Training" : "Validation"} at step ${scores.step}`),
-      scores.best_step != null && el("span", { class: "faint" }, `best at step ${scores.best_step}`),
+      bestStep != null && el("span", { class: "faint" }, `best at step ${bestStep}`),
       scores.before &&
         el("a", { href: linkTo({ page: "compare", runs: name }) }, "Which tasks changed?")),
     counts ? scoreCards(scores) : el("p", { class: "faint" }, "No step has ended yet."),
   ];
 }
 
+// One figure in large type, with lines of notes below it.
 function scoreCard(title, value, ...notes) {
   return el("div", { class: "card panel", key: title, "data-card": title },
     el("h3", {}, title),
@@ -54,6 +56,7 @@ function scoreCard(title, value, ...notes) {
     notes.filter(Boolean).map((note) => el("small", {}, note)));
 }
 
+// The cards of a run's latest results.
 function scoreCards(scores) {
   const { name: run, before, benchmark, counts } = scores;
   const scope = scoredScope(scores);
@@ -62,7 +65,8 @@ function scoreCards(scores) {
   const earlier = before?.step ? `at step ${before.step}` : "before training";
   const outcomeLink = (label, outcome) =>
     el("a", { href: rowsLink(run, { ...scope, role: "sample", outcome }) }, label);
-  const outcomes = [outcomeLink("solved", "solved"), " · ", outcomeLink("failed", ["failed", "error"])];
+  const failed = outcomeLink("failed", ["failed", "error"]);
+  const outcomes = [outcomeLink("solved", "solved"), " · ", failed];
   const estimateCard = ([name, estimate]) => scoreCard(words(name), score(estimate.value),
     range(estimate),
     before?.[name] && `${earlier}: ${score(before[name].value)} ${intervalText(before[name])}`,
@@ -70,15 +74,16 @@ function scoreCards(scores) {
   const isPartial = !scores.has_steps && scoredSource(scores);
   return el("div", { key: "cards" },
     el("div", { class: "cards" },
-      benchmark && scoreCard(benchmark.name, score(benchmark.score), range(benchmark), benchmark.metric),
+      benchmark &&
+        scoreCard(benchmark.name, score(benchmark.score), range(benchmark), benchmark.metric),
       Object.entries(scores.scores).map(estimateCard),
       scoreCard("episodes", count("episodes"),
         ["on ", count("tasks"), counts.tasks === 1 ? " task" : " tasks"],
+        scores.mean_turns != null && `${number(scores.mean_turns, 2)} turns on average`,
         counts.forks > 0 && ["with ", count("forks"), " forks, which no score counts"]),
       scoreCard("errors", count("errors"), counts.errors > 0 && "counted as failures"),
       counts.crashes > 0 && scoreCard("crashes", count("crashes"), "counted as failures"),
       scoreCard("truncated", count("truncated"), counts.truncated > 0 && "scored as they stood"),
-      scores.mean_turns != null && scoreCard("turns", number(scores.mean_turns, 2), "per episode"),
       scores.cost > 0 && scoreCard("cost", number(scores.cost), "by your prices")),
     isPartial && el("p", { class: "faint" },
       "These are the scores so far. Short episodes end first, so they are no fair sample."));

@@ -8,16 +8,22 @@ pages.settings = () => {
   async function update(place) {
     if (!settings || isTimedRefresh()) settings = await ask("settings", { run: place.run });
     const shown = settings.filter((pair) => hasAllWords(place.q, pair));
+    const cells = ([name, value]) => [settingName(name), settingText(value)];
     patch(node,
       el("div", { class: "controls" },
         filterBox(place, "q", "Filter the settings"),
-        el("span", { class: "faint" }, `${shown.length} of ${counted(settings.length, "setting")}`)),
-      table(["setting", "value"], shown.map((pair) => pair.map(settingText))));
+        el("span", { class: "faint" }, `${shown.length} of ${settings.length}`)),
+      table(["setting", "value"], shown.map(cells)));
   }
   return { node, update };
 };
 
-// A setting's name or value. A long one, such as a prompt, scrolls.
+// A setting's name, which may wrap after a dot or an underscore.
+function settingName(name) {
+  return el("code", {}, name.split(/(?<=[._])/).map((part) => [part, el("wbr")]));
+}
+
+// A setting's value. A long one, such as a prompt, scrolls.
 function settingText(text) {
   if (text == null) return el("span", { class: "faint" }, "not set");
   return el("pre", { class: "setting", dir: "auto" }, text);
