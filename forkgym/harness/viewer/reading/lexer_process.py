@@ -14,9 +14,10 @@ from typing import Any, NoReturn
 
 from pygments import lexers
 from pygments.token import Token
+from pygments.util import ClassNotFound
 
-_SECONDS = 0.05
-_SECONDS_PER_CHARACTER = 2e-5
+_LEAST_SECONDS, _MOST_SECONDS = 0.05, 1.5
+_SECONDS_PER_CHARACTER = 5e-5
 _KINDS = (
     (Token.Comment, "comment"),
     (Token.Keyword, "keyword"),
@@ -41,10 +42,12 @@ def _give_up(*_: object) -> NoReturn:
 
 @functools.lru_cache(256)
 def _lexer(language: str) -> Any:
-    """The lexer for a language or a file's name. Raises `ValueError` if there is none."""
-    if "." in language:
-        return lexers.get_lexer_for_filename(language)
-    return lexers.get_lexer_by_name(language)
+    """The lexer for a language or a file's name, or None if there is none."""
+    find = lexers.get_lexer_for_filename if "." in language else lexers.get_lexer_by_name
+    try:
+        return find(language)
+    except ClassNotFound:
+        return None
 
 
 @functools.cache
@@ -54,10 +57,12 @@ def _kind(token: Any) -> str:
 
 def _tokens(language: str, code: str) -> list[tuple[str, str]] | None:
     """Each token's kind and text, or None if there is no lexer, or it fails or is too slow."""
+    seconds = min(_MOST_SECONDS, _LEAST_SECONDS + _SECONDS_PER_CHARACTER * len(code))
     try:
-        lexer = _lexer(language)
+        if (lexer := _lexer(language)) is None:
+            return None
         # This timer counts the process's own work, so a busy machine does not set it off.
-        signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS + _SECONDS_PER_CHARACTER * len(code))
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
         try:
             return [(_kind(token), text) for _, token, text in lexer.get_tokens_unprocessed(code)]
         finally:

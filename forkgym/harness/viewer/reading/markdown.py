@@ -22,8 +22,10 @@ from forkgym.harness.viewer.reading.preformatted import (
     preformatted,
 )
 
-_BLOCKS = MarkdownIt("zero").enable(["blockquote", "code", "fence", "heading", "list", "table"])
-_BLOCKS.disable("inline")
+_RULES = ["blockquote", "code", "fence", "heading", "list"]
+_WITH_TABLES = MarkdownIt("zero").enable([*_RULES, "table"]).disable("inline")
+_WITHOUT_TABLES = MarkdownIt("zero").enable(_RULES).disable("inline")
+_MOST_CELLS = 30_000
 _MOST_HIGHLIGHTED_BLOCKS = 50
 _ITEM_MARK = re.compile(r"\s*(?:[-+*]|\d+[.)])[ \t]+|[ \t]*")
 _TABLE_BAR = re.compile(r"((?<!\\)\|)")
@@ -41,8 +43,11 @@ def markdown(text: str) -> list[Node]:
     if len(text.strip().split("\n")) == 1:
         # A single line is mostly an action or an answer, in which each mark can cost the reward.
         return [["text", *inline(text, marks="mark")]]
-    # The parser would count a carriage return as a line of its own.
-    tokens = _BLOCKS.parse(text.replace("\r", " "))
+    # The parser pads each row to its header's length, so a short text can make millions of cells.
+    possible_cells = len(lines) * max(line.count("|") for line in lines)
+    parser = _WITH_TABLES if possible_cells <= _MOST_CELLS else _WITHOUT_TABLES
+    # It would count a carriage return as the end of a line.
+    tokens = parser.parse(text.replace("\r", " "))
     roles = _roles(tokens)
     nodes: list[Node] = []
     done = 0
@@ -141,13 +146,16 @@ def _paragraphs(lines: list[str], numbers: range, roles: dict[int, str]) -> list
 def _is_preformatted(run: list[tuple[str, str]]) -> bool:
     """Whether lines, given with their roles, are code, a stack trace or a grid without a fence."""
     for line, role in run:
-        if role == "code":
+        if role == "code" or line.startswith(">>> "):
             return True
         is_latex = "\\" in line
         if role == "text" and not is_latex and _CODE.match(line.rstrip()):
             return True
         if role == "text" and line.startswith(("  ", "\t")):
             return True
+    words = [line.strip() for line, _ in run if len(line.split()) == 1]
+    if len(words) > 2 and len({*map(len, words)}) == 1:  # rows of letters, as on a game's map
+        return True
     # The spaces after a list's mark align nothing.
     texts = [line[_mark_length(line) :] if role == "item" else line for line, role in run]
     return sum(map(is_drawn, texts)) > 1

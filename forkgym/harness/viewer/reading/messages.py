@@ -12,7 +12,7 @@ from forkgym.core.redaction import masked
 from forkgym.harness.viewer.reading.code import code_block, diff_block, has_diff
 from forkgym.harness.viewer.reading.markdown import markdown
 from forkgym.harness.viewer.reading.nodes import Node, source_of
-from forkgym.harness.viewer.reading.preformatted import json_block, preformatted
+from forkgym.harness.viewer.reading.preformatted import COLOUR_CODE, json_block, plain, preformatted
 
 _LONGEST_RENDERED = 100_000
 _MOST_RENDERED_LINES = 3000
@@ -54,13 +54,16 @@ def output(text: str) -> list[Node]:
 def _rendered(text: str, render: Callable[[str], list[Node]]) -> list[Node]:
     """Mask a text and render it. A huge one stays plain, as does one that rendering would alter."""
     text = masked(text)  # first, since rendering may cut a key into pieces
+    uncoloured = COLOUR_CODE.sub("", text)
+    if masked(uncoloured) != uncoloured:  # colour codes stand within a key, as grep puts them
+        text = masked(uncoloured)
     if not text:
         return []
     if len(text) <= _LONGEST_RENDERED and text.count("\n") <= _MOST_RENDERED_LINES:
         nodes = render(text)
         if source_of(nodes) == text:
             return nodes
-    return [["pre", text]]
+    return [plain(text)]
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
@@ -86,10 +89,10 @@ def _value(value: object, language: str | None = None) -> list[Node]:
     if not isinstance(value, str):
         written = json.dumps(value, ensure_ascii=False, default=repr)
         return _rendered(written, lambda text: [json_block(text)])
-    is_one_word = re.fullmatch(r"\s*[\w-]*\s*", value)  # such as the code of a coupon
+    is_one_word = re.fullmatch(r"[\w-]*", value.strip())  # such as the code of a coupon
     if language is not None and not is_one_word:
         return _rendered(value, lambda text: [code_block(text, language)])
-    if "\n" in value.strip() or len(value) > _LONGEST_RENDERED:
+    if "\n" in value.strip() or "\x1b" in value or len(value) > _LONGEST_RENDERED:
         return output(value)
     return [["quoted", value]]
 

@@ -103,8 +103,8 @@ def _label(turn: Turn) -> str:
     """The start of a turn's calls, or else of its reply, on one line."""
     if turn.message is None:
         return "(no reply)"
-    text = " ".join(map(_written, turn.message.tool_calls)) or masked(turn.message.content)
-    start = COLOUR_CODE.sub("", text.lstrip()[: 10 * _LABEL_LENGTH])
+    text = " ".join(map(_written, turn.message.tool_calls)) or turn.message.content
+    start = masked(COLOUR_CODE.sub("", text)).lstrip()[: 10 * _LABEL_LENGTH]
     return " ".join(start.split())[:_LABEL_LENGTH] or "(empty)"
 
 

@@ -17,6 +17,7 @@ _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|\s+|[{\[]\s*[}\]]|[{}\[\],:]|[^\s{
 _LONGEST_INLINE_JSON = 60
 _DEEPEST_INDENT = 20
 _WIDEST_GRID = 200
+_MOST_COLOUR_CODES = 20_000
 _ALIGNED = re.compile(r"\S(?: {3,}|\t)\S|\S  \S+  \S|[\u2500-\u259f]")
 
 
@@ -29,6 +30,11 @@ def preformatted(text: str) -> Node:
     if has_diff(text):
         return diff_block(text)
     return [_kind_of_block(text), text]
+
+
+def plain(text: str) -> Node:
+    """Render a text that is too long for more. Its colours show, unless there are too many."""
+    return ["pre", *_coloured(text)] if text.count("\x1b") <= _MOST_COLOUR_CODES else ["pre", text]
 
 
 def is_drawn(line: str) -> bool:

@@ -1,17 +1,18 @@
 // The drawing of a tree, with its controls for colour, folds and zoom.
 
 const ZOOM = { least: 0.02, most: 2, step: 1.25, leastWithLabels: 0.45 };
+const SCROLLBAR_ROOM = 20;
+const MOST_BOXES_MADE_AT_ONCE = 300;
+const LETTERS_IN_A_BOX = 22;
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]/;
 
-// Scrolls a pane, and nothing around it, until a node is in sight. Returns at once if it is.
-function scrollPaneTo(pane, node, roomAfter = 0) {
-  const outer = pane.getBoundingClientRect();
-  const inner = node.getBoundingClientRect();
-  if (inner.top < outer.top || inner.bottom > outer.top + pane.clientHeight) {
-    pane.scrollTop += inner.top - outer.top - (pane.clientHeight - inner.height) / 2;
-  }
-  const overhang = inner.right + roomAfter - outer.left - pane.clientWidth;
-  if (inner.left < outer.left) pane.scrollLeft += inner.left - outer.left - roomAfter;
-  else if (overhang > 0) pane.scrollLeft += Math.min(overhang, inner.left - outer.left);
+// A label for a box. The browser cuts text at the box's edge, where a right-to-left phrase inside
+// other text has its beginning. So a label with such a phrase is cut here, at its end.
+function labelInBox(label) {
+  const letters = [...label];
+  if (!RIGHT_TO_LEFT.test(label)) return letters.slice(0, 2 * LETTERS_IN_A_BOX).join("");
+  if (letters.length <= LETTERS_IN_A_BOX) return label;
+  return `${letters.slice(0, LETTERS_IN_A_BOX - 1).join("")}…\u200f`;
 }
 
 class TreeDrawing {
@@ -27,6 +28,7 @@ class TreeDrawing {
     this.controls = el("div", { class: "tree-controls" });
     this.node = el("div", { class: "tree-drawing" }, this.controls, this.canvas);
     this.canvas.onclick = (event) => this.clicked(event.target);
+    this.canvas.onscroll = () => this.addBoxesInSight();
     this.canvas.onkeydown = (event) => this.pressed(event);
     this.canvas.addEventListener("wheel", (event) => this.wheeled(event), { passive: false });
     new ResizeObserver(() => this.resized()).observe(this.canvas);
@@ -48,10 +50,11 @@ class TreeDrawing {
     const focus = JSON.stringify([chosen?.turn.id, only]);
     if (focus !== this.focus) this.showChosen();
     this.focus = focus;
+    this.addBoxesInSight();
     this.drawControls();
   }
 
-  // Makes the boxes and the lines. With `episode`, every turn off it is folded.
+  // Lays the tree out and draws its lines. With `episode`, every turn off it is folded.
   drawTurns(episode) {
     const ids = new Set(foldedIds(this.address));
     const isFolded = (turn) => ids.has(turn.id) || (episode !== null && !episode.has(turn));
@@ -61,12 +64,32 @@ class TreeDrawing {
     const turns = [...spots.keys()];
     const lines = (kind, some) => svg("path", { class: kind, d: linesTo(some, spots) });
     this.episodeLine = lines("on-episode", []);
-    this.boxes = new Map(turns.map((turn) => [turn, this.box(turn, spots.get(turn))]));
+    this.boxes = new Map();
     const drawn = svg("svg", { width, height, "aria-hidden": "true" },
       lines("stored", turns.filter((turn) => !turn.added)),
       lines("added", turns.filter((turn) => turn.added)),
       this.episodeLine);
-    refill(this.sheet, drawn, [...this.boxes.values()]);
+    refill(this.sheet, drawn);
+    if (turns.length <= MOST_BOXES_MADE_AT_ONCE) for (const turn of turns) this.boxOf(turn);
+  }
+
+  // A turn's box, which is made when it is first needed. A turn that is folded away has none.
+  boxOf(turn) {
+    const spot = this.layout.spots.get(turn);
+    if (spot && !this.boxes.has(turn)) {
+      this.boxes.set(turn, this.sheet.appendChild(this.box(turn, spot)));
+    }
+    return this.boxes.get(turn);
+  }
+
+  // Makes the boxes that are on screen or near it. Making all would slow a large tree down.
+  addBoxesInSight() {
+    const { scrollLeft, scrollTop, clientWidth, clientHeight } = this.canvas;
+    const isNear = (at, start, size) => Math.abs(at * this.zoom - start - size / 2) < size + 200;
+    for (const [turn, { x, y }] of this.layout?.spots ?? []) {
+      const isInSight = isNear(x, scrollLeft, clientWidth) && isNear(y, scrollTop, clientHeight);
+      if (isInSight) this.boxOf(turn);
+    }
   }
 
   // A turn's box. After it stands how its episode ended, or what is folded away.
@@ -87,7 +110,7 @@ class TreeDrawing {
       "--tint": this.scale.colourOf(turn),
     };
     return el("div", attributes,
-      el("span", { class: "turn-label", dir: "auto" }, label),
+      el("span", { class: "turn-label", dir: "auto" }, labelInBox(label)),
       turn.below.length > 0 && el("span", { class: "fold", title: folded ? "Unfold" : "Fold" }),
       after && el("span", { class: "after-turn" }, after));
   }
@@ -106,7 +129,7 @@ class TreeDrawing {
       box.classList.remove("chosen", "on-episode");
       box.removeAttribute("aria-selected");
     }
-    const inSight = (turns) => turns.map((turn) => this.boxes.get(turn)).filter(Boolean);
+    const inSight = (turns) => turns.map((turn) => this.boxOf(turn)).filter(Boolean);
     this.marked = inSight(chosen?.episode ?? []);
     for (const box of this.marked) box.classList.add("on-episode");
     this.episodeLine.setAttribute("d", linesTo(chosen?.episode ?? [], this.layout.spots));
@@ -116,8 +139,9 @@ class TreeDrawing {
     this.canvas.setAttribute("aria-activedescendant", this.chosenBox?.id ?? "");
   }
 
-  // Scrolls the chosen turn into sight.
+  // Scrolls the chosen turn into sight. A hidden drawing does so when it is shown.
   showChosen() {
+    this.wasHidden = this.canvas.clientWidth === 0;
     if (this.chosenBox) scrollPaneTo(this.canvas, this.chosenBox, 100 * this.zoom);
   }
 
@@ -130,7 +154,7 @@ class TreeDrawing {
       advantage: "Colour each turn by the advantage that it was trained with",
     };
     const colourButton = (measure) =>
-      toggleButton(measure, measure === this.measure, { colour: measure }, hints[measure]);
+      addressButton(measure, measure === this.measure, { colour: measure }, hints[measure]);
     const zoomButton = (label, title, onclick) =>
       el("button", { title, "aria-label": title, onclick }, label);
     const unfold = () => go({ fold: null, only: null });
@@ -138,8 +162,7 @@ class TreeDrawing {
       el("span", { class: "choice" }, measures.map(colourButton)),
       this.scale.key(),
       el("span", { class: "choice pushed" },
-        toggleButton("one episode", Boolean(address.only), { only: address.only ? null : "1" },
-          "Fold all but this episode (o)"),
+        switchButton("one episode", "only", address, "Fold all but this episode (o)"),
         el("button", { disabled: !address.fold && !address.only, onclick: unfold }, "unfold")),
       el("span", { class: "choice" },
         zoomButton("−", "Zoom out", () => this.zoomBy(1 / ZOOM.step)),
@@ -153,6 +176,7 @@ class TreeDrawing {
   followZoom(zoom) {
     this.zoomInAddress = zoom;
     const { width, height } = this.layout;
+    this.canvas.style.height = `${height * Math.max(1, Number(zoom) || 1) + SCROLLBAR_ROOM}px`;
     const { clientWidth, clientHeight } = this.canvas;
     const fitting = Math.min(1, (clientWidth - 1) / width, (clientHeight - 1) / height);
     const isResized = this.applyZoom(zoom === "fit" ? fitting : Number(zoom) || 1);
@@ -202,6 +226,7 @@ class TreeDrawing {
     const growth = this.zoom / before - 1;
     this.canvas.scrollBy((event.clientX - corner.x) * growth, (event.clientY - corner.y) * growth);
     this.applyZoom(Number(this.writtenZoom()));
+    this.addBoxesInSight();
     clearTimeout(this.wheelTimer);
     const write = () => this.node.isConnected && this.setZoom(this.writtenZoom());
     this.wheelTimer = setTimeout(write, 150);
@@ -211,8 +236,8 @@ class TreeDrawing {
   resized() {
     if (!this.layout) return;
     if (this.zoomInAddress === "fit") this.followZoom("fit");
-    if (this.wasHidden) this.showChosen();
-    this.wasHidden = this.canvas.clientWidth === 0;
+    if (this.wasHidden || this.canvas.clientWidth === 0) this.showChosen();
+    this.addBoxesInSight();
     this.drawControls();
   }
 
@@ -236,9 +261,4 @@ class TreeDrawing {
     event.preventDefault();
     move();
   }
-}
-
-// A button that changes the address, and shows whether its setting is on.
-function toggleButton(label, isOn, changes, title) {
-  return el("button", { "aria-pressed": String(isOn), title, onclick: () => go(changes) }, label);
 }

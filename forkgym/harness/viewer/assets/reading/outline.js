@@ -10,11 +10,15 @@ class EpisodeOutline {
     this.node = el("div", { class: "episode-outline" }, this.heading, this.list);
   }
 
-  // Lists an episode's turns, and keeps the chosen one in sight.
+  // Lists an episode's turns.
   draw({ turn, episode }) {
     patch(this.heading, `This episode: ${counted(episode.length, "turn")} `, endingSign(episode.at(-1)));
     patch(this.list, episode.map((each) => this.line(each, each === turn)));
     this.list.setAttribute("aria-activedescendant", `line-${turn.id}`);
+  }
+
+  // Scrolls to the chosen turn, if it has changed or the list has just come into sight.
+  showChosen({ turn }) {
     const focus = this.list.clientHeight > 0 && turn.id; // a narrow window may hide the list
     if (focus !== this.focus) scrollPaneTo(this.list, this.list.children[turn.depth]);
     this.focus = focus;

@@ -14,7 +14,7 @@ class TurnReader {
     this.panel = panel;
     this.sections = new Map();
     this.readout = kept(el("span", { class: "token-readout", "aria-live": "polite" },
-      "Point at a token. Grey text was given, not sampled, and trained tokens are underlined."));
+      "Point at a token. Grey text was given, and underlined tokens were trained."));
     this.controls = el("div", { class: "tree-controls reader-controls" });
     this.node = el("div", { id: "reader", tabindex: 0, role: "region", "aria-label": "Turns" });
     this.node.addEventListener("loaded", () => this.markSoon());
@@ -34,18 +34,19 @@ class TurnReader {
     const sections = describe(tree, chosen, options).map((described) =>
       this.section(`${tree.about.tree} ${reading} ${isRaw} ${described.key}`, described));
     const index = sections.findIndex((section) => section.turns.includes(chosen.turn));
-    const view = JSON.stringify([sections[index].key, chosen.turn.id, address.q]);
+    const view = JSON.stringify([chosen.turn.id, reading, isRaw, address.shade, address.q]);
     const current = sections[index];
     const isKept = current.node.isConnected;
     const near = sections.slice(Math.max(0, index - LOADED_AHEAD), index + LOADED_AHEAD + 1);
     await Promise.all(near.map((section) => this.load(section)));
     const isNewSearch = this.view == null || address.q !== this.searched;
     this.searched = address.q;
-    const matching = view !== this.view && (await this.firstMatching(current, sections, isNewSearch));
+    const isNewView = view !== this.view;
+    const matching = isNewView && (await this.firstMatching(current, sections, isNewSearch));
 
     const isChanged = this.show(sections, index, reading);
     this.drawControls(chosen, address);
-    if (view !== this.view) this.scrollTo(current, matching, isKept);
+    if (isNewView) this.scrollTo(current, matching, isKept);
     else if (isChanged) this.markSoon();
     this.view = view;
   }
@@ -110,8 +111,19 @@ class TurnReader {
     }
     this.node.className = reading;
     const panelIndex = reading === "siblings" ? nodes.length : index + 1;
+    const focused = this.node.contains(document.activeElement) && document.activeElement;
+    // Else the sections would be moved around the panel, and lose what is selected in them.
+    if (this.panel.previousSibling !== nodes[panelIndex - 1]) this.panel.remove();
     patch(this.node, nodes.toSpliced(panelIndex, 0, this.panel));
+    if (focused && focused !== document.activeElement) this.refocus(focused, nodes[index]);
     return isChanged;
+  }
+
+  // Gives the focus back to a node that was moved, or to its like in the chosen section.
+  refocus(node, chosen) {
+    const buttons = [...chosen.querySelectorAll("header button:enabled")];
+    const alike = buttons.find((button) => button.ariaLabel === node.ariaLabel);
+    (node.isConnected ? node : (alike ?? this.node)).focus({ preventScroll: true });
   }
 
   // Has the observer say again whether a node is near the screen.
@@ -123,23 +135,21 @@ class TurnReader {
   // The buttons above the pane.
   drawControls({ turn, episode }, address) {
     const current = readingAt(address);
-    const button = (reading) => toggleButton(reading, reading === current, { reading });
+    const button = (reading) => addressButton(reading, reading === current, { reading });
     const step = (sign, title, steps) =>
       el("button", { title, "aria-label": title, onclick: () => this.moves.along(steps) }, sign);
     const isTokens = current === "tokens";
     patch(this.controls,
       el("span", { class: "choice" }, ["conversation", "siblings", "tokens"].map(button)),
-      isTokens
-        ? tokenControls(tokenShading(episode, address))
-        : toggleButton("raw", Boolean(address.raw), { raw: address.raw ? null : "1" },
-          "Show the text exactly as it was written (r)"),
+      !isTokens &&
+        switchButton("raw", "raw", address, "Show the text exactly as it was written (r)"),
       el("span", { class: "when-narrow", key: "side" },
-        toggleButton("tree and outline", Boolean(address.side), { side: address.side ? null : "1" })),
+        switchButton("tree", "side", address, "Show the tree and the episode's outline")),
       el("span", { class: "branches pushed", key: "steps" },
         step("↑", "Previous turn", -1),
         `turn ${turn.depth + 1} of ${episode.length}`,
         step("↓", "Next turn", 1)),
-      isTokens && this.readout);
+      isTokens && tokenControls(tokenShading(episode, address), this.readout));
   }
 
   // Scrolls to the chosen section, and on to any match. A section that was in sight stays put.

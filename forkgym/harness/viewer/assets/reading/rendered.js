@@ -71,9 +71,9 @@ function builtNode(node) {
   const [kind, ...children] = node;
   if (!TAG_OF_KIND.has(kind)) return el("span", {}, children.map(builtNode));
   if (kind === "hidden") return el("span", { class: "as-hidden" }, children);
-  // An item takes its direction from its words, which a `dir` of their own would keep from it.
   const built = el(TAG_OF_KIND.get(kind), { class: `as-${kind}` }, children.map(builtNode));
   if (PROSE_KINDS.has(kind)) built.dir = "auto";
+  // An item takes its direction from its words, which a `dir` of their own would keep from it.
   if (kind === "item") built.lastChild.removeAttribute("dir");
   return built;
 }

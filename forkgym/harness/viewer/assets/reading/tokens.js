@@ -10,14 +10,14 @@ function tokenShading(episode, address) {
   return { isTrained, largest, measure };
 }
 
-// The buttons that choose the tokens' colours, and the key to them.
-function tokenControls({ isTrained, largest, measure }) {
+// The buttons that choose the tokens' colours, the key to them, and the readout.
+function tokenControls({ isTrained, largest, measure }, readout) {
   const measures = isTrained ? ["advantage", "probability"] : ["probability"];
-  const button = (shade) => toggleButton(shade, shade === measure, { shade });
-  return [
+  const button = (shade) => addressButton(shade, shade === measure, { shade });
+  return el("div", { class: "token-controls" },
     el("span", { class: "choice" }, measures.map(button)),
     measure === "advantage" ? colourKey(-largest, largest) : colourKey(0, 1, [-1, 0]),
-  ];
+    readout);
 }
 
 // The tokens of the chosen turn's episode. `readout` is the node that describes one token.
@@ -33,7 +33,7 @@ function tokenSections(tree, { episode }, { address, moves, readout }) {
       const answer = await tree.ask("tokens", turn).catch((error) => {
         if (!isReport) throw error;
       });
-      if (!answer) return { body: note("A report holds the tokens of a tree's first episodes only.") };
+      if (!answer) return { body: note("A report has tokens only for a tree's first episodes.") };
       const extended = tree.turns.get(turn.extends);
       const body = [
         turn.above && !extended && note("The context starts afresh."),
@@ -79,7 +79,7 @@ function tokenMark([piece, logprob, advantage], { measure, largest }) {
   if (measure === "probability" && logprob != null) share = Math.exp(logprob) - 1;
   const quoted = withVisibleSigns(JSON.stringify(piece));
   const attributes = {
-    class: `${isTrained ? "trained" : ""}${piece.includes("\n") ? " breaks" : ""}`,
+    class: isTrained && "trained",
     title: `${quoted}: log-probability ${number(logprob)}, ${training}`,
     "--tint": tint(share),
   };

@@ -145,9 +145,11 @@ pages.tree = () => {
     panes.classList.toggle("with-side", Boolean(address.side) || !chosen);
     panes.classList.toggle("nothing-chosen", !chosen);
     fillWindow();
-    if (chosen) outline.draw(chosen); // first, since the drawing fits into the room that it leaves
+    // These two share the height, so neither can scroll until both have their content.
+    if (chosen) outline.draw(chosen);
     drawing.draw(tree, chosen, address);
     if (!chosen) return reader.forgetView();
+    outline.showChosen(chosen);
     await Promise.all([
       reader.draw(tree, chosen, address),
       forking?.update({ place: address, tree: tree.answer, turn: chosen.turn.entry }),
@@ -155,7 +157,7 @@ pages.tree = () => {
   }
 
   async function update(address) {
-    if (typeof matchBar === "function") patch(bar, matchBar(address));
+    patch(bar, matchBar(address));
     if (!tree || tree.about.tree !== address.tree) open(address);
     try {
       await tree.refresh();
