@@ -325,7 +325,7 @@ def test_a_report_holds_every_turn_and_says_which_tokens_it_lacks(page, monkeypa
     for name in ("first", "second"):
         say(tree, None, name, prompt=(Message("user", "Shared prompt."),), **tokens)
     store(tree)
-    monkeypatch.setattr(questions, "REPORTED_TOKENS", 2)
+    monkeypatch.setattr(questions, "REPORTED_TOKEN_BYTES", 1)
     write_report("run", "report.html", 1)
     shutil.rmtree("run")
     page.goto(address(Path("report.html").absolute().as_uri(), tree, turn=tree.roots[1]))

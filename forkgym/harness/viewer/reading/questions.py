@@ -12,8 +12,9 @@ from forkgym.harness.viewer.reading.tokens import spelt
 from forkgym.harness.viewer.workbench import ShownTree, Workbench
 
 Query = Mapping[str, str]
-REPORTED_TOKENS = 20_000
-"""After how many sampled tokens of a tree a report leaves out the tokens of further episodes."""
+REPORTED_TOKEN_BYTES = 300_000
+"""Once a tree's tokens take about this much of a report, those of its later episodes stay out."""
+_BYTES_PER_SAMPLED_TOKEN, _BYTES_PER_GIVEN_TOKEN = 28, 4
 
 
 def tree(workbench: Workbench, query: Query) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def tree_questions(workbench: Workbench, run: str, key: str) -> Iterator[tuple[s
     yield "task_fields", about
     turns = [*shown.tree.turns()]
     prompts = set(first_with_same_prompt(turns).values())
-    token_count = 0
+    token_bytes = 0
     has_room = True
     for each in turns:
         query = about | {"turn": shown.ids[each]}
@@ -91,9 +92,10 @@ def tree_questions(workbench: Workbench, run: str, key: str) -> Iterator[tuple[s
             yield "history", query
         if has_room and each.action_length:
             yield "tokens", query
-            token_count += each.action_length
+            token_bytes += _BYTES_PER_SAMPLED_TOKEN * each.action_length
+            token_bytes += _BYTES_PER_GIVEN_TOKEN * len(each.context_ids)
         if not each.children:  # so that an episode has all of its tokens or none of its own
-            has_room = token_count < REPORTED_TOKENS
+            has_room = token_bytes < REPORTED_TOKEN_BYTES
 
 
 def _tree(workbench: Workbench, query: Query) -> ShownTree:

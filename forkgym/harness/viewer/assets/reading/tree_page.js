@@ -108,10 +108,10 @@ pages.tree = () => {
   let tree = null;
   let taskPart = null;
   const moves = treeMoves(() => tree);
-  const forking = typeof forkPanel === "function" ? forkPanel() : null;
+  const forking = forkPanel();
   const drawing = new TreeDrawing(moves);
   const outline = new EpisodeOutline(moves);
-  const reader = new TurnReader(moves, kept(el("div", { class: "under-turn" }, forking?.node)));
+  const reader = new TurnReader(moves, kept(el("div", { class: "under-turn" }, forking.node)));
   const bar = el("div", {});
   const title = el("div", { class: "tree-title" });
   const problem = el("p", { class: "notice", role: "alert" });
@@ -152,7 +152,7 @@ pages.tree = () => {
     outline.showChosen(chosen);
     await Promise.all([
       reader.draw(tree, chosen, address),
-      forking?.update({ place: address, tree: tree.answer, turn: chosen.turn.entry }),
+      forking.update({ place: address, tree: tree.answer, turn: chosen.turn.entry }),
     ]);
   }
 
