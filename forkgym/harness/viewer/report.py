@@ -14,6 +14,9 @@ from forkgym.harness.viewer.runs.questions import report_questions
 from forkgym.harness.viewer.workbench import Workbench
 
 Question = tuple[str, Query]
+MOST_TREE_BYTES = 200_000_000
+"""About how much of a report its trees may take. A browser loads all of the file at once."""
+_TREES_MEASURED = 3
 
 
 def write_report(folder: str | os.PathLike[str], path: str, most_trees: int) -> str:
@@ -27,10 +30,25 @@ def write_report(folder: str | os.PathLike[str], path: str, most_trees: int) -> 
     workbench = Workbench(folder, with_branches=False)
     runs = [name for name in workbench.names() if _can_be_read(workbench, name)]
     keys = {run: _tree_keys(workbench, run) for run in runs}
-    chosen = _spread(keys, most_trees)
+    wanted = _spread(keys, most_trees)
+    chosen = _spread(keys, _count_that_fits(workbench, wanted))
     answers = (_answer(workbench, *question) for question in _questions(workbench, runs, chosen))
     atomic.replace(file, page.report(answers))
-    return f"Wrote {path}, with {len(chosen)} of {sum(map(len, keys.values()))} trees."
+    line = f"Wrote {path}, with {len(chosen)} of {sum(map(len, keys.values()))} trees."
+    if len(chosen) < len(wanted):
+        line += " More would make it too large for a browser."
+    return line
+
+
+def _count_that_fits(workbench: Workbench, trees: list[tuple[str, str]]) -> int:
+    """How many of these trees a report has room for, judging by the size of a few of them."""
+    if len(trees) <= _TREES_MEASURED:
+        return len(trees)
+    measured = [trees[number * len(trees) // _TREES_MEASURED] for number in range(_TREES_MEASURED)]
+    questions = (each for tree in measured for each in tree_questions(workbench, *tree))
+    size = sum(len(json.dumps(_answer(workbench, *question))) for question in questions)
+    fitting = MOST_TREE_BYTES * _TREES_MEASURED // size
+    return min(len(trees), max(fitting, _TREES_MEASURED))
 
 
 def _spread(keys: dict[str, list[str]], most: int) -> list[tuple[str, str]]:

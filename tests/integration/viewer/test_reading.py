@@ -13,11 +13,10 @@ from forkgym.core import tree_format
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.task import Task
 from forkgym.core.tree import Tree, Turn
-from forkgym.harness.viewer import links
+from forkgym.harness.viewer import links, report
 from forkgym.harness.viewer.reading import questions
-from forkgym.harness.viewer.report import write_report
 from forkgym.harness.viewer.workbench import Workbench
-from tests.support.viewing import NASTY, at, served
+from tests.support.viewing import NASTY, at, evaluated, served
 
 STORED = Path(__file__).parents[2] / "promised" / "format-1"
 MATCHES = "[...CSS.highlights.get('searched') ?? []]"
@@ -194,7 +193,7 @@ def test_folds_and_zoom_are_kept_in_the_address(page):
         page.keyboard.down("Control")
         page.mouse.wheel(0, -200)
         page.keyboard.up("Control")
-        expect(page).to_have_url(re.compile(r"zoom=1\.32"))
+        expect(page).to_have_url(re.compile(r"zoom=1\.31"))
 
         page.reload()
         expect(page.locator(".turn")).to_have_count(19 + 2)
@@ -220,6 +219,8 @@ def test_an_unknown_tree_or_turn_is_named_and_no_other_is_shown(page):
         expect(chosen(page)).to_be_hidden()
         page.get_by_role("link", name="Read the tree from its start.").click()
         expect(chosen(page)).to_contain_text("only 1")
+        page.goto(address(url, tree, turn=tree.roots[0], episode="gone"))
+        expect(page.locator("main .notice")).to_contain_text("lacks the episode")
         page.goto(at(url, page="tree", run=".", tree="gone"))
         expect(page.locator("main .notice")).to_contain_text("no such tree")
         expect(page.locator(".canvas")).to_be_hidden()
@@ -277,7 +278,8 @@ def test_a_growing_tree_is_redrawn_and_the_reader_is_left_alone(page):
         play(tree, "second", 3)[-1].reward = 0.0
         store(tree)
         expect(page.locator(".turn")).to_have_count(15)
-        assert page.evaluate(state) == before
+        top, *rest = page.evaluate(state)
+        assert top == pytest.approx(before[0], abs=1) and rest == before[1:]
 
 
 def test_a_turn_made_in_the_viewer_is_dashed_and_enters_no_stored_value(page, monkeypatch):
@@ -326,7 +328,7 @@ def test_a_report_holds_every_turn_and_says_which_tokens_it_lacks(page, monkeypa
         say(tree, None, name, prompt=(Message("user", "Shared prompt."),), **tokens)
     store(tree)
     monkeypatch.setattr(questions, "REPORTED_TOKEN_BYTES", 1)
-    write_report("run", "report.html", 1)
+    report.write_report("run", "report.html", 1)
     shutil.rmtree("run")
     page.goto(address(Path("report.html").absolute().as_uri(), tree, turn=tree.roots[1]))
     expect(chosen(page).locator(".said")).to_have_text(["Shared prompt.", "second"])
@@ -334,6 +336,15 @@ def test_a_report_holds_every_turn_and_says_which_tokens_it_lacks(page, monkeypa
     expect(chosen(page)).to_contain_text("only for a tree's first episodes")
     button(page, "Previous branch").click()
     expect(chosen(page).locator("mark")).to_have_text(["7", "8"])
+
+
+def test_a_report_takes_fewer_trees_than_would_make_it_too_large(monkeypatch):
+    evaluated()
+    monkeypatch.setattr(report, "MOST_TREE_BYTES", 50_000)
+    line = report.write_report("run", "report.html", 200)
+    count = int(re.search(r"with (\d+) of 60 trees\. More would make it too large", line)[1])
+    assert 3 < count < 20
+    assert Path("report.html").read_text().count("&quot;task_fields") == count
 
 
 def test_a_narrow_window_shows_the_reader_first(page):

@@ -72,13 +72,13 @@ def _entry(turn: Turn) -> dict[str, Any]:
         "tokens": turn.action_length,
         "rewritten": turn.history is not None,
     }
-    entry = masked({name: value for name, value in optional.items() if value})
+    entry: dict[str, Any] = masked({name: value for name, value in optional.items() if value})
     entry |= {
         "kind": turn.kind,
         "label": _label(turn),
         "reward": turn.reward,
         "said": said,  # equal for equal siblings
-        "stamp": digest(said, turn.details, turn.advantages),  # the page keeps a turn by it
+        "stamp": _stamp(turn, said),
     }
     if turn.success is not None:
         entry["success"] = turn.success
@@ -90,6 +90,16 @@ def _entry(turn: Turn) -> dict[str, Any]:
         entry["advantage"] = fmean(advantages, lengths)
         entry["largest_advantage"] = max(map(abs, advantages))
     return entry
+
+
+def _stamp(turn: Turn, said: str) -> str:
+    """A hash by which the page keeps its answers about a turn.
+
+    A turn's id alone would not do: a resumed run plays its last steps again, under the same ids.
+    """
+    given = [*map(_said, (*(turn.history or ()), *turn.prompt))]
+    tokens = [len(turn.context_ids), turn.action_length, sum(filter(None, turn.logprobs))]
+    return digest(said, given, turn.tools, tokens, turn.details, turn.advantages)
 
 
 def _said(message: Message) -> list[Any]:

@@ -1,7 +1,5 @@
 // The drawing of a tree, with its controls for colour, folds and zoom.
 
-const ZOOM = { least: 0.02, most: 2, step: 1.25, leastWithLabels: 0.45 };
-const SCROLLBAR_ROOM = 20;
 const MOST_BOXES_MADE_AT_ONCE = 300;
 const LETTERS_IN_A_BOX = 22;
 const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]/;
@@ -19,7 +17,6 @@ class TreeDrawing {
   // `moves` has the page's functions `choose`, `along`, `across` and `fold`.
   constructor(moves) {
     this.moves = moves;
-    this.zoom = 1;
     this.marked = [];
     this.sheet = el("div", { class: "sheet" });
     this.frame = el("div", { class: "frame" }, this.sheet);
@@ -30,7 +27,7 @@ class TreeDrawing {
     this.canvas.onclick = (event) => this.clicked(event.target);
     this.canvas.onscroll = () => this.addBoxesInSight();
     this.canvas.onkeydown = (event) => this.pressed(event);
-    this.canvas.addEventListener("wheel", (event) => this.wheeled(event), { passive: false });
+    this.zoom = new TreeZoom(this);
     new ResizeObserver(() => this.resized()).observe(this.canvas);
   }
 
@@ -44,7 +41,7 @@ class TreeDrawing {
     const shape = JSON.stringify([tree.answer.version, this.measure, address.fold, only]);
     const isRedrawn = shape !== this.shape;
     if (isRedrawn) this.drawTurns(only ? new Set(chosen.episode) : null);
-    if (isRedrawn || address.zoom !== this.zoomInAddress) this.followZoom(address.zoom);
+    if (isRedrawn || address.zoom !== this.zoom.inAddress) this.zoom.follow(address.zoom);
     this.shape = shape;
     this.mark(chosen);
     const focus = JSON.stringify([chosen?.turn.id, only]);
@@ -85,7 +82,8 @@ class TreeDrawing {
   // Makes the boxes that are on screen or near it. Making all would slow a large tree down.
   addBoxesInSight() {
     const { scrollLeft, scrollTop, clientWidth, clientHeight } = this.canvas;
-    const isNear = (at, start, size) => Math.abs(at * this.zoom - start - size / 2) < size + 200;
+    const { factor } = this.zoom;
+    const isNear = (at, start, size) => Math.abs(at * factor - start - size / 2) < size + 200;
     for (const [turn, { x, y }] of this.layout?.spots ?? []) {
       const isInSight = isNear(x, scrollLeft, clientWidth) && isNear(y, scrollTop, clientHeight);
       if (isInSight) this.boxOf(turn);
@@ -142,7 +140,7 @@ class TreeDrawing {
   // Scrolls the chosen turn into sight. A hidden drawing does so when it is shown.
   showChosen() {
     this.wasHidden = this.canvas.clientWidth === 0;
-    if (this.chosenBox) scrollPaneTo(this.canvas, this.chosenBox, 100 * this.zoom);
+    if (this.chosenBox) scrollPaneTo(this.canvas, this.chosenBox, 100 * this.zoom.factor);
   }
 
   // The buttons above the drawing.
@@ -155,8 +153,6 @@ class TreeDrawing {
     };
     const colourButton = (measure) =>
       addressButton(measure, measure === this.measure, { colour: measure }, hints[measure]);
-    const zoomButton = (label, title, onclick) =>
-      el("button", { title, "aria-label": title, onclick }, label);
     const unfold = () => go({ fold: null, only: null });
     patch(this.controls,
       el("span", { class: "choice" }, measures.map(colourButton)),
@@ -164,78 +160,13 @@ class TreeDrawing {
       el("span", { class: "choice pushed" },
         switchButton("one episode", "only", address, "Fold all but this episode (o)"),
         el("button", { disabled: !address.fold && !address.only, onclick: unfold }, "unfold")),
-      el("span", { class: "choice" },
-        zoomButton("−", "Zoom out", () => this.zoomBy(1 / ZOOM.step)),
-        zoomButton(`${Math.round(100 * this.zoom)}%`, "Reset the zoom", () => this.setZoom(null)),
-        zoomButton("+", "Zoom in", () => this.zoomBy(ZOOM.step)),
-        el("button", { "aria-pressed": String(address.zoom === "fit"), onclick: () => this.fit() },
-          "fit")));
-  }
-
-  // Takes the zoom from the address: a factor, `fit`, or none.
-  followZoom(zoom) {
-    this.zoomInAddress = zoom;
-    const { width, height } = this.layout;
-    this.canvas.style.height = `${height * Math.max(1, Number(zoom) || 1) + SCROLLBAR_ROOM}px`;
-    const { clientWidth, clientHeight } = this.canvas;
-    const fitting = Math.min(1, (clientWidth - 1) / width, (clientHeight - 1) / height);
-    const isResized = this.applyZoom(zoom === "fit" ? fitting : Number(zoom) || 1);
-    if (isResized) this.showChosen();
-  }
-
-  // Scales the drawing, and returns whether its scale has changed.
-  applyZoom(wanted) {
-    const before = this.zoom;
-    this.zoom = Math.min(ZOOM.most, Math.max(ZOOM.least, wanted));
-    this.frame.style.width = `${this.layout.width * this.zoom}px`;
-    this.frame.style.height = `${this.layout.height * this.zoom}px`;
-    this.sheet.style.transform = `scale(${this.zoom})`;
-    this.sheet.classList.toggle("far", this.zoom < ZOOM.leastWithLabels);
-    return this.zoom !== before;
-  }
-
-  // Writes a zoom to the address.
-  setZoom(zoom) {
-    go({ zoom }, { replace: true });
-  }
-
-  // Zooms in or out around the chosen turn.
-  zoomBy(factor) {
-    this.applyZoom(this.zoom * factor);
-    this.showChosen();
-    this.setZoom(this.writtenZoom());
-  }
-
-  // Makes the whole tree fit, or goes back to full size.
-  fit() {
-    this.setZoom(this.address.zoom === "fit" ? null : "fit");
-  }
-
-  // The zoom as the address holds it.
-  writtenZoom() {
-    return String(Number(this.zoom.toPrecision(3)));
-  }
-
-  // With Ctrl, the wheel zooms around the pointer. The address follows when the wheel rests.
-  wheeled(event) {
-    if (!event.ctrlKey && !event.metaKey) return;
-    event.preventDefault();
-    const corner = this.frame.getBoundingClientRect();
-    const before = this.zoom;
-    this.applyZoom(before * Math.exp(-event.deltaY / 400));
-    const growth = this.zoom / before - 1;
-    this.canvas.scrollBy((event.clientX - corner.x) * growth, (event.clientY - corner.y) * growth);
-    this.applyZoom(Number(this.writtenZoom()));
-    this.addBoxesInSight();
-    clearTimeout(this.wheelTimer);
-    const write = () => this.node.isConnected && this.setZoom(this.writtenZoom());
-    this.wheelTimer = setTimeout(write, 150);
+      this.zoom.buttons());
   }
 
   // Keeps a fitted tree fitting, and finds the chosen turn when the drawing comes into sight.
   resized() {
     if (!this.layout) return;
-    if (this.zoomInAddress === "fit") this.followZoom("fit");
+    if (this.zoom.inAddress === "fit") this.zoom.follow("fit");
     if (this.wasHidden || this.canvas.clientWidth === 0) this.showChosen();
     this.addBoxesInSight();
     this.drawControls();

@@ -12,7 +12,8 @@ class EpisodeOutline {
 
   // Lists an episode's turns.
   draw({ turn, episode }) {
-    patch(this.heading, `This episode: ${counted(episode.length, "turn")} `, endingSign(episode.at(-1)));
+    const length = counted(episode.length, "turn");
+    patch(this.heading, `This episode: ${length} `, endingSign(episode.at(-1)));
     patch(this.list, episode.map((each) => this.line(each, each === turn)));
     this.list.setAttribute("aria-activedescendant", `line-${turn.id}`);
   }

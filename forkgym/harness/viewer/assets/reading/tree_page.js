@@ -71,9 +71,9 @@ function bindTreeKeys(moves, drawing) {
   onKey("r", "raw or rendered text", () => toggle("raw"));
   onKey("x", "fold or unfold below this turn", () => moves.fold());
   onKey("o", "fold all but this episode", () => toggle("only"));
-  onKey("+", "zoom in", ifDrawn(() => drawing.zoomBy(ZOOM.step)));
-  onKey("-", "zoom out", ifDrawn(() => drawing.zoomBy(1 / ZOOM.step)));
-  onKey("0", "fit the tree", ifDrawn(() => drawing.fit()));
+  onKey("+", "zoom in", ifDrawn(() => drawing.zoom.by(ZOOM.step)));
+  onKey("-", "zoom out", ifDrawn(() => drawing.zoom.by(1 / ZOOM.step)));
+  onKey("0", "fit the tree", ifDrawn(() => drawing.zoom.fit()));
 }
 
 // The task's name, and what its tree holds.
@@ -102,6 +102,12 @@ function missingTurnNote(tree, address) {
     "If it was made in the viewer, it may not have been kept. ",
     el("a", { href: start }, "Read the tree from its start."),
   ];
+}
+
+// A warning if the address names an episode that is gone, although its turn is there.
+function missingEpisodeNote(tree, address) {
+  if (address.episode == null || tree.turns.has(address.episode)) return null;
+  return "This tree lacks the episode that the link names. This is another through the same turn.";
 }
 
 pages.tree = () => {
@@ -140,7 +146,7 @@ pages.tree = () => {
   async function draw(address) {
     const chosen = tree.chosenAt(address);
     patch(title, treeTitle(tree), taskPart);
-    patch(problem, !chosen && missingTurnNote(tree, address));
+    patch(problem, chosen ? missingEpisodeNote(tree, address) : missingTurnNote(tree, address));
     panes.hidden = tree.turns.size === 0;
     panes.classList.toggle("with-side", Boolean(address.side) || !chosen);
     panes.classList.toggle("nothing-chosen", !chosen);
