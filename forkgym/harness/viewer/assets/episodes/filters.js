@@ -18,7 +18,7 @@ function outcomeWord(outcome, isJudged) {
 
 function filterList(place, answer) {
   const isWide = matchMedia("(min-width: 901px)").matches;
-  const active = Object.keys(LABEL_KINDS).filter((kind) => place[kind]).length;
+  const active = ["task", "of", ...Object.keys(LABEL_KINDS)].filter((name) => place[name]).length;
   const groups = Object.keys(LABEL_KINDS).map((kind) => filterGroup(place, answer, kind));
   return el("details", { class: "filters", open: isWide },
     el("summary", {}, "Filters", active > 0 && ` (${active} on)`),

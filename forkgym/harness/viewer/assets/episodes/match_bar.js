@@ -45,8 +45,8 @@ function goToMatch(direction) {
 // The way of reading stays. What belongs to one tree, such as its folds, does not.
 function neighbourLink(place, row) {
   const target = Object.fromEntries(new URLSearchParams(episodeLink(place, row).slice(1)));
-  const { reading, colour, raw } = place;
-  return linkTo({ ...target, reading, colour, raw });
+  const { reading, raw, colour, shade, only, zoom, side } = place;
+  return linkTo({ ...target, reading, raw, colour, shade, only, zoom, side });
 }
 
 function backToRows(place) {

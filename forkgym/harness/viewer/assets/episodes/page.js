@@ -120,6 +120,7 @@ function rowPager(place, answer) {
     el("button", { disabled: !isPossible, onclick: () => go({ start: to || null }) }, label);
   return el("div", { class: "controls pager" },
     el("span", { role: "status" }, range, totals, isPartial(answer) && " so far"),
-    button("Previous", Math.max(0, Math.min(start - ROWS_A_PAGE, lastStart)), start > 0),
-    button("Next", end, end < total));
+    (start > 0 || end < total) && el("div", { class: "choice" },
+      button("Previous", Math.max(0, Math.min(start - ROWS_A_PAGE, lastStart)), start > 0),
+      button("Next", end, end < total)));
 }

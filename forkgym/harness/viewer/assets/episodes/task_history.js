@@ -19,7 +19,7 @@ function taskHistory() {
       return chart.draw({ title, xTitle: "step", series, onPoint });
     };
     patch(node, kept(charts.reward.node), isJudged && kept(charts.solved.node));
-    draw(charts.reward, "mean reward", (totals) => totals.reward / totals.scored);
+    draw(charts.reward, "mean reward, without errors", (totals) => totals.reward / totals.scored);
     if (isJudged) draw(charts.solved, "share solved", (totals) => totals.solved / totals.samples);
   }
 
