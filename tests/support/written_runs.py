@@ -3,6 +3,8 @@
 import random
 from pathlib import Path
 
+import tomli_w
+
 from forkgym.core import tree_format
 from forkgym.core.messages import Message, ToolCall
 from forkgym.core.task import Task
@@ -24,8 +26,9 @@ _ENDINGS = [
 
 def write(folder, kind, trees, name="trees.jsonl"):
     Path(folder).mkdir(parents=True, exist_ok=True)
-    config = f'env = "Made-v0"\nmodel = "none"\n[record]\nformat = 1\nkind = "{kind}"\n'
-    Path(folder, "config.toml").write_text(config)
+    config = {"env": "Made-v0", "model": "none", "samples": 4, "validation": {"samples": 4}}
+    config["record"] = {"format": 1, "kind": kind}
+    Path(folder, "config.toml").write_text(tomli_w.dumps(config))
     Path(folder, name).write_text("".join(tree_format.dumps(tree) + "\n" for tree in trees))
 
 

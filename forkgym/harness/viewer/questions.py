@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from forkgym.core.errors import UsageError, describe
+from forkgym.core.redaction import masked_error
 from forkgym.harness.viewer import episodes
 from forkgym.harness.viewer.forking import panel
 from forkgym.harness.viewer.reading import questions as reading
@@ -34,3 +36,15 @@ QUESTIONS: dict[str, Callable[[Workbench, Query], Any]] = {
     "history": reading.history,
     "tokens": reading.tokens,
 }
+
+
+def answer(workbench: Workbench, name: str, query: Query) -> Any:
+    """A question's answer as JSON data. Any failure is a `UsageError` that is fit to be shown."""
+    if name not in QUESTIONS:
+        raise UsageError("There is no such question.")
+    try:
+        return QUESTIONS[name](workbench, query)
+    except UsageError as error:
+        raise UsageError(masked_error(str(error))) from None
+    except Exception as error:  # a run's files can be damaged in any way, and others still show
+        raise UsageError(f"This cannot be read: {masked_error(describe(error))}") from error

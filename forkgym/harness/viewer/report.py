@@ -1,17 +1,20 @@
 """`forkgym view --html`: one file that holds the page and the answers to its questions."""
 
 import json
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.harness.runs import atomic
-from forkgym.harness.viewer import page
-from forkgym.harness.viewer.questions import QUESTIONS, Query
+from forkgym.harness.viewer import page, questions
+from forkgym.harness.viewer.questions import Query
 from forkgym.harness.viewer.reading.questions import tree_questions
 from forkgym.harness.viewer.runs.questions import report_questions
 from forkgym.harness.viewer.workbench import Workbench
+
+log = logging.getLogger(__name__)
 
 Question = tuple[str, Query]
 MOST_TREE_BYTES = 200_000_000
@@ -32,7 +35,7 @@ def write_report(folder: str | os.PathLike[str], path: str, most_trees: int) -> 
     keys = {run: _tree_keys(workbench, run) for run in runs}
     wanted = _spread(keys, most_trees)
     chosen = _spread(keys, _count_that_fits(workbench, wanted))
-    answers = (_answer(workbench, *question) for question in _questions(workbench, runs, chosen))
+    answers = _answers(workbench, _questions(workbench, runs, chosen))
     atomic.replace(file, page.report(answers))
     line = f"Wrote {path}, with {len(chosen)} of {sum(map(len, keys.values()))} trees."
     if len(chosen) < len(wanted):
@@ -45,8 +48,8 @@ def _count_that_fits(workbench: Workbench, trees: list[tuple[str, str]]) -> int:
     if len(trees) <= _TREES_MEASURED:
         return len(trees)
     measured = [trees[number * len(trees) // _TREES_MEASURED] for number in range(_TREES_MEASURED)]
-    questions = (each for tree in measured for each in tree_questions(workbench, *tree))
-    size = sum(len(json.dumps(_answer(workbench, *question))) for question in questions)
+    asked = (each for tree in measured for each in _tree_questions(workbench, *tree))
+    size = sum(len(json.dumps(answer)) for answer in _answers(workbench, asked))
     fitting = MOST_TREE_BYTES * _TREES_MEASURED // size
     return min(len(trees), max(fitting, _TREES_MEASURED))
 
@@ -71,17 +74,26 @@ def _questions(
     for run in runs:
         yield "whole_table", {"run": run}
     for run, key in trees:
-        yield "tree_text", {"run": run, "tree": key}
-        yield from tree_questions(workbench, run, key)
+        yield from _tree_questions(workbench, run, key)
 
 
-def _answer(workbench: Workbench, name: str, query: Query) -> tuple[str, Any]:
-    """A question's key, as `reportKey` in shell/ask.js writes it, and its answer."""
-    key = json.dumps([name, sorted(query.items())], separators=(",", ":"), ensure_ascii=False)
-    try:
-        return key, {"answer": QUESTIONS[name](workbench, query)}
-    except UsageError as error:
-        return key, {"error": str(error)}
+def _tree_questions(workbench: Workbench, run: str, key: str) -> Iterator[Question]:
+    yield "tree_text", {"run": run, "tree": key}
+    yield from tree_questions(workbench, run, key)
+
+
+def _answers(workbench: Workbench, asked: Iterable[Question]) -> Iterator[tuple[str, Any]]:
+    """Each question's key, as `reportKey` in shell/ask.js writes it, and its answer or error."""
+    errors: set[str] = set()
+    for name, query in asked:
+        key = json.dumps([name, sorted(query.items())], separators=(",", ":"), ensure_ascii=False)
+        try:
+            yield key, {"answer": questions.answer(workbench, name, query)}
+        except UsageError as error:
+            if str(error) not in errors:
+                log.warning("Warning: the report lacks a part of %s. %s", query.get("run"), error)
+            errors.add(str(error))
+            yield key, {"error": str(error)}
 
 
 def _can_be_read(workbench: Workbench, run: str) -> bool:

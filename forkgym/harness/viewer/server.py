@@ -9,12 +9,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from forkgym.core.concurrency import run_sync
-from forkgym.core.errors import UsageError, describe
+from forkgym.core.errors import UsageError
 from forkgym.core.ports import is_below_secret, new_secret
-from forkgym.core.redaction import masked_error
-from forkgym.harness.viewer import page
+from forkgym.harness.viewer import page, questions
 from forkgym.harness.viewer.forking.routes import acting
-from forkgym.harness.viewer.questions import QUESTIONS
 from forkgym.harness.viewer.runs import plotly_script
 from forkgym.harness.viewer.workbench import Workbench
 
@@ -30,17 +28,11 @@ def _application(workbench: Workbench, secret: str) -> web.Application:
         return web.Response(text=html, content_type="text/html")
 
     async def answer(request: web.Request) -> web.Response:
-        question = QUESTIONS.get(request.match_info["name"])
-        if question is None:
-            return web.Response(status=404, text="There is no such question.")
+        asked = (workbench, request.match_info["name"], request.query)
         try:
-            text = await asyncio.to_thread(lambda: json.dumps(question(workbench, request.query)))
+            text = await asyncio.to_thread(lambda: json.dumps(questions.answer(*asked)))
         except UsageError as error:
-            return web.Response(status=409, text=masked_error(str(error)), headers=_NOT_SNIFFED)
-        except Exception as error:  # a run's files can be damaged in any way
-            return web.Response(
-                status=500, text=masked_error(describe(error)), headers=_NOT_SNIFFED
-            )
+            return web.Response(status=409, text=str(error), headers=_NOT_SNIFFED)
         return web.json_response(text=text, headers=_NOT_SNIFFED)
 
     @web.middleware
