@@ -51,7 +51,7 @@ def test_a_report_filters_sorts_searches_and_counts_as_the_server_does(page):
     places += [
         {"q": "RIVER  lantern", "by": "episodes"},
         {"q": "question 3", "outcome": "failed\nerror"},
-        {"q": "de", "tool_error": "*", "step": "3-2"},
+        {"q": "ow", "tool_error": "*", "step": "3-2"},
         {"set": "validation", "tag": "level: 1", "role": "fork"},
         {"by": "episodes", "start": "150"},
     ]
@@ -59,10 +59,12 @@ def test_a_report_filters_sorts_searches_and_counts_as_the_server_does(page):
     def shown(url, place):
         page.goto("about:blank")
         page.goto(at(url, page="episodes", run=".", **place))
-        page.locator("[data-answers] tbody").wait_for()
+        page.locator("[data-answers]").wait_for()
         hashes = page.locator("main a").evaluate_all("all => all.map((a) => a.hash)")
         return page.locator("main").inner_text(), hashes
 
     with served("run") as url:
         for place in places:
-            assert shown(Path("r.html").absolute().as_uri(), place) == shown(url, place), place
+            text, hashes = shown(url, place)
+            assert "1 to" in text, place
+            assert shown(Path("r.html").absolute().as_uri(), place) == (text, hashes), place
