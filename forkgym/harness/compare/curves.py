@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from forkgym.harness.runs.resume import MAY_CHANGE_ON_RESUME
 
 Row = dict[str, Any]
 FILES = {"train": "metrics.jsonl", "validation": "validation.jsonl"}
-AXES = {
+AXES: dict[str, Callable[[Row], float]] = {
     "steps": lambda row: 1,
     "tokens": lambda row: row["sampled_tokens"],
     "seconds": lambda row: row["rollout_seconds"] + row["update_seconds"],

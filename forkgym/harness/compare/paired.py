@@ -33,7 +33,9 @@ def by_content(rows: Iterable[Row], *, as_played: bool = False) -> Rows:
     copies: Counter[str] = Counter()
     keyed = {}
     for row in rows:
-        problem = row.get(tree_store.ORIGINAL, row["problem"]) if as_played else row["problem"]
+        problem: str = row["problem"]
+        if as_played:
+            problem = row.get(tree_store.ORIGINAL, problem)
         copies[problem] += 1
         keyed[problem, copies[problem]] = row
     return keyed

@@ -1,5 +1,6 @@
 """The viewer's comparison of runs, in Chromium, against what `forkgym compare` reports."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,19 @@ def test_without_a_notion_of_success_rewards_are_compared(page):
         page.goto(comparing(url, "a", "b"))
         assert_agrees(page, reported, ["mean_reward"], "earns more")
         expect(page.locator("main")).not_to_contain_text("success")
+
+
+def test_tasks_that_an_incomplete_run_did_not_reach_count_as_lost(page):
+    quiz("runs/a", solves=range(5), limit=16)  # 5/16 is a tie between two roundings
+    summary = quiz("runs/b", solves=range(9), limit=16)
+    Path("runs/b/summary.json").write_text(json.dumps(summary | {"complete": False}))
+    scores = Path("runs/b/scores.jsonl")
+    scores.write_text("".join(scores.read_text().splitlines(keepends=True)[2:]))
+    (reported,) = forkgym.compare("runs/a", "runs/b", quiet=True)["comparisons"]
+    with served("runs") as url:
+        page.goto(comparing(url, "a", "b"))
+        expect(page.locator(".task-pairs td:last-child")).to_have_text(["not played"] * 2)
+        assert_agrees(page, reported, ["success_rate", "mean_reward"], "solves more")
 
 
 def test_what_the_command_refuses_is_shown_with_the_reason(page):

@@ -151,7 +151,7 @@ def test_errors_count_against_the_model_in_the_release_too():
     assert now["success_rate"]["value"] == 0.5 and now["mean_reward"]["value"] == 0.25
     assert now["mean_reward"]["low"] == counted["mean_reward"]["low"]
     assert release["success_rate"] == now["success_rate"]
-    assert release["mean_reward"] == {"value": pytest.approx(1 / 3), "low": None, "high": None}
+    assert release["mean_reward"] == {"value": pytest.approx(0.25), "low": None, "high": None}
     assert "pass@2" not in release  # it was stored only without the errors
 
 

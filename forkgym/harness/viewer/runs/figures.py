@@ -6,7 +6,7 @@ from typing import Any
 from forkgym.harness.compare.curves import count_errors, lost_episodes
 
 Figures = dict[str, Any]
-COUNTS = ("tasks", "episodes", "forks", "errors", "crashes", "truncated")
+_COUNTS = ("tasks", "episodes", "forks", "errors", "crashes", "truncated")
 
 
 def has_verdicts(figures: Mapping[str, Any]) -> bool:
@@ -53,7 +53,7 @@ def scores_of(figures: Mapping[str, Any], *, is_judged: bool) -> dict[str, Figur
 
 def counts_of(figures: Mapping[str, Any]) -> dict[str, int]:
     """The counts that lead to rows. The first release did not count crashes."""
-    return {name: figures.get(name, 0) for name in COUNTS}
+    return {name: figures.get(name, 0) for name in _COUNTS}
 
 
 def _interval(estimate: Mapping[str, Any]) -> Figures:

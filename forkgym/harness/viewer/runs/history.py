@@ -10,7 +10,7 @@ import math
 import re
 import secrets
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +18,7 @@ from typing import IO, Any
 from forkgym.core.redaction import masked
 from forkgym.harness.compare import curves as compared
 from forkgym.harness.config.values import flatten
-from forkgym.harness.viewer.runs.figures import COUNTS, Figures, count_errors_in, has_verdicts
+from forkgym.harness.viewer.runs.figures import Figures, count_errors_in, counts_of, has_verdicts
 from forkgym.harness.viewer.runs.results import results_of
 from forkgym.harness.viewer.runs.scores import edited_after_step
 from forkgym.harness.viewer.workbench import Workbench
@@ -47,7 +47,7 @@ class Table:
         self.rows = 0
         self.damaged_lines = 0
         self.lowest_reward = 0.0
-        self.totals: Counter[str] = Counter()
+        self.totals: defaultdict[str, float] = defaultdict(int)
         self.judged: set[str] = set()
         """The prefixes of the columns whose environment has given a verdict."""
         self.columns: dict[str, array.array[float]] = {}
@@ -87,7 +87,8 @@ class Table:
                 group.pop(name, None)
         if "rollout_seconds" in row:
             spent = {axis: of(row) for axis, of in compared.AXES.items()}
-            self.totals.update(spent | {name: row.get(name, 0) for name in COUNTS})
+            for name, amount in (spent | counts_of(row)).items():
+                self.totals[name] += amount
             row["spent"] = {axis: self.totals[axis] for axis in spent}
         self.lowest_reward = min(self.lowest_reward, row["lowest_reward"])
         for name, value in flatten(row):

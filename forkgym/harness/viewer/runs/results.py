@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from forkgym.core.errors import UsageError
 from forkgym.harness.runs.folder import StoredRun
+from forkgym.harness.runs.tree_store import SCORES
 from forkgym.harness.viewer.index.writer import signature
 from forkgym.harness.viewer.runs.figures import Figures, count_errors_in, has_verdicts
 from forkgym.harness.viewer.workbench import Workbench
@@ -75,6 +76,10 @@ def _read(run: StoredRun) -> Results:
             latest_set, before = "validation", _first_row(validations)
             if before and before["step"] >= latest["step"]:
                 before = None
+    elif summary and summary["errors"] and "lowest_reward" not in summary:
+        # The first release did not store what an error earns, but its tasks' rewards tell.
+        rewards = [reward for row in run.lines(SCORES) for reward in row["rewards"]]
+        summary["lowest_reward"] = min([0.0, *rewards])
     first_step = _first_row(run.folder / "metrics.jsonl")
     rows = [row for row in (latest, before, first_step, last_step) if row]
     is_judged = any(map(has_verdicts, rows))

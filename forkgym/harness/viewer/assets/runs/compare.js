@@ -19,7 +19,7 @@ pages.compare = () => {
   const askOnce = answersByVersion();
 
   async function update(place) {
-    const names = [...new Set(place.runs?.split("\n") ?? [])];
+    const names = [...new Set(place.runs?.split("\n").filter(Boolean))];
     const all = await Promise.all(names.map((run) => ask("run_line", { run })));
     const lines = all.filter((line) => line.state !== "unreadable");
     const warnings = await comparisonWarnings(lines, askOnce);

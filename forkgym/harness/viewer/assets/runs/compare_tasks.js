@@ -84,7 +84,7 @@ async function comparedSides(sides) {
     grading && `A and B may not be graded alike: ${grading}.`,
     read === 1 && paired.reason && `A and B are on different data: ${paired.reason}.`,
     paired.missing && `The intervals are missing. ${paired.missing}`,
-    read < 1 && `Only ${Math.floor(100 * read)}% of the episodes have been read so far.`,
+    read < 1 && `${Math.floor(100 * read)}% has been read, so tasks or links may be missing.`,
     ...sides.filter(isUnfinished).map(({ name }) =>
       `${runTitle(name)} has not ended, so only the tasks that it has played are compared.`),
   ];

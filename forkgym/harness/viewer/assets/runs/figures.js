@@ -86,7 +86,12 @@ function runTitle(run) {
 
 // A run's name as a link to its scores.
 function runAnchor(run) {
-  return el("a", { href: linkTo({ page: "run", run }) }, runTitle(run));
+  return el("a", { href: linkTo({ page: "run", run }) }, wrappable(runTitle(run)));
+}
+
+// A path or a dotted name, which may wrap after each of its parts.
+function wrappable(name) {
+  return name.split(/(?<=[._/:])/).map((part) => [part, el("wbr")]);
 }
 
 // A control with a word before it.

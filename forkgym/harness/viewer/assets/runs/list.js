@@ -146,7 +146,7 @@ function pathEnd(text) {
   const parts = text.split("/");
   const shown = text.includes("/checkpoints/") ? 3 : 1;
   const isCut = text.startsWith("/") && parts.length > shown + 1;
-  return el("span", { title: text }, isCut ? parts.slice(-shown).join("/") : text);
+  return el("span", { title: text }, wrappable(isCut ? parts.slice(-shown).join("/") : text));
 }
 
 // When a run's files last changed, in the reader's time zone.

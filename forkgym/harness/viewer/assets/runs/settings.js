@@ -18,9 +18,9 @@ pages.settings = () => {
   return { node, update };
 };
 
-// A setting's name, which may wrap after a dot or an underscore.
+// A setting's dotted name.
 function settingName(name) {
-  return el("code", {}, name.split(/(?<=[._])/).map((part) => [part, el("wbr")]));
+  return el("code", {}, wrappable(name));
 }
 
 // A setting's value. A long one, such as a prompt, scrolls.

@@ -10,7 +10,10 @@ function number(value, digits = 3) {
 
 // A score with exactly three decimals, as on the terminal.
 function score(value) {
-  return value == null ? "–" : value.toFixed(3);
+  if (value == null) return "–";
+  // Only an odd number of sixteenths is an exact tie, which Python rounds to the even digit.
+  const isTie = Math.abs(value * 16) % 2 === 1;
+  return (isTie ? (2 * Math.round(value * 500)) / 1000 : value).toFixed(3);
 }
 
 // A count with its noun: "1 task", "1,200 tasks".
