@@ -205,6 +205,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         folder = options.folder or Path(scratch)
+        # An installed package is compiled already, even where a checkout may not keep bytecode.
+        if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+            os.environ["PYTHONPYCACHEPREFIX"] = scratch
         missed = [name for name in options.runs if not measure(browser, folder, name)]
     if missed:
         sys.exit(

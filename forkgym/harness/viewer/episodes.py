@@ -11,6 +11,7 @@ from forkgym.harness.viewer.index.selection import Selection
 from forkgym.harness.viewer.workbench import Workbench
 
 _MOST_ROWS = 5000
+_SMALL_RUN_BYTES = 2 * 10**8
 _SECONDS_FOR_THE_INDEX = 0.3
 
 
@@ -46,7 +47,9 @@ def tree_text(workbench: Workbench, query: Mapping[str, str]) -> Any:
 
 
 def _index_for(workbench: Workbench, run: str, selection: Selection) -> RunIndex:
-    index = workbench.index(run, text=True)
+    # A large run's text takes long to index, and as much disk as the run, so it waits for a search.
+    is_small = workbench.index(run).run_bytes() < _SMALL_RUN_BYTES
+    index = workbench.index(run, text=is_small or bool(selection.text))
     index.wait(_SECONDS_FOR_THE_INDEX, "text" if selection.text else "rows")
     return index
 

@@ -13,7 +13,7 @@ from forkgym.core import tree_format
 from forkgym.core.errors import UsageError
 from forkgym.harness.metrics import stats
 from forkgym.harness.viewer import episodes, links
-from forkgym.harness.viewer.index import rows, run_index, search
+from forkgym.harness.viewer.index import database, rows, run_index, search
 from forkgym.harness.viewer.workbench import Workbench
 from tests.support import written_runs
 from tests.support.viewing import evaluated, tree_keys
@@ -129,7 +129,7 @@ def test_awkward_text_is_found_where_it_stands_and_nowhere_else(said, typed):
 
 def test_a_long_search_says_how_far_it_is_and_goes_on(varied, monkeypatch):
     whole = listed(varied[0], q="river")
-    monkeypatch.setattr(search, "_FIRST_PASSAGES", 20)
+    monkeypatch.setattr(search, "_FIRST_BATCH", 20)
     monkeypatch.setattr(search, "_SECONDS_A_QUESTION", 1.5)
     clock = iter(range(10**6))
     monkeypatch.setattr(search, "time", type("Clock", (), {"monotonic": clock.__next__}))
@@ -221,6 +221,29 @@ def test_the_index_is_private_outside_the_run_and_made_again_if_damaged():
         file.unlink()
     path.write_text("garbage" * 1000)
     assert ask(Workbench("run"))["episodes"] == 1
+
+
+def test_a_large_run_has_its_text_indexed_only_for_a_search(monkeypatch):
+    written_runs.write("run", "train", [written_runs.saying("t", "hello")])
+    monkeypatch.setattr(episodes, "_SMALL_RUN_BYTES", 10)
+    workbench = Workbench("run")
+    assert ask(workbench)["episodes"] == 1
+    assert workbench.index(".").progress()["text"] == 0
+    assert ask(workbench, q="hell")["episodes"] == 1
+
+
+def test_an_index_stops_before_it_fills_the_disk_says_so_and_goes_on_later(monkeypatch):
+    written_runs.write("run", "train", [written_runs.saying("t", "hello")])
+    workbench = Workbench("run", in_background=True)
+    with monkeypatch.context() as patched:
+        patched.setattr(database, "_SMALL_BYTES", 0)
+        patched.setattr(database, "_SPARE_BYTES", 10**18)
+        while not (answer := ask(workbench))["problems"]:
+            assert answer["indexed"] == 0
+        assert "FORKGYM_CACHE" in answer["problems"][0]
+    while (answer := ask(workbench))["problems"] or answer["indexed"] < 1:
+        pass
+    assert answer["episodes"] == 1
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import sqlite3
 import threading
 from collections.abc import Callable
 
-from forkgym.core.errors import describe
+from forkgym.core.errors import UsageError, describe
 from forkgym.harness.viewer.index.run_index import RunIndex
 
 
@@ -42,7 +42,8 @@ def _attempt(index: RunIndex, advance: Callable[[], bool]) -> bool:
     try:
         has_advanced = advance()
     except Exception as error:  # the thread must outlive any one run's trouble
-        index.problem = f"The run cannot be indexed further: {describe(error)}."
+        cause = error if isinstance(error, UsageError) else describe(error)
+        index.problem = f"The run cannot be indexed further: {cause}."
         if isinstance(error, sqlite3.Error):
             index.problem += f" The index is {index.path}, and $FORKGYM_CACHE moves it."
         return False

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import socket
 import sqlite3
 import tempfile
@@ -20,6 +21,7 @@ _VERSION = 2
 _OLDEST_SQLITE = (3, 34)
 """The first version that can index trigrams."""
 _DAYS_KEPT = 14
+_SMALL_BYTES, _SPARE_BYTES = 10**8, 10 * 10**9
 _SECONDS_FOR_ANOTHER_WRITER = 60
 _SCHEMA = resources.files(__package__).joinpath("schema.sql").read_text("utf-8")
 
@@ -62,6 +64,15 @@ def transaction(path: Path, *, writes: bool = False) -> Iterator[sqlite3.Connect
     with contextlib.closing(connect(path)) as db, db:
         db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         yield db
+
+
+def check_room(path: Path) -> None:
+    """Refuse to let a large index fill its disk, which a run may need for its next checkpoint."""
+    if path.stat().st_size > _SMALL_BYTES and shutil.disk_usage(path).free < _SPARE_BYTES:
+        raise UsageError(
+            f"less than {_SPARE_BYTES // 10**9} GB is free at {path.parent}. Make room, or set "
+            "$FORKGYM_CACHE to a folder on a larger disk"
+        )
 
 
 def is_damage(error: sqlite3.Error) -> bool:

@@ -139,14 +139,13 @@ def _tools_that_failed(turn: Turn) -> list[str]:
 
 
 def _totals(tree: Tree) -> Row:
-    """A tree's tokens, and what it tells of whether the run has a notion of success."""
+    """A tree's tokens, and whether its environment said of any episode that it succeeded or not."""
     crashed = {episode.last for episode in tree.episodes() if episode.crash}
     played = [turn for turn in tree.turns() if "copy" not in turn.marks]
     graded = [turn for turn in played if turn not in crashed]
     return {
         "tokens": sum(turn.sampled_tokens for turn in played),
         "has_verdict": any(turn.success is not None for turn in graded),
-        "has_terminated": any(turn.terminated for turn in graded),
     }
 
 

@@ -62,6 +62,7 @@ class RunIndex:
         with self.reading() as db:
             behind = self._sets_behind(db)
         for set_name in behind:
+            database.check_room(self.path)
             with database.transaction(self.path, writes=True) as db:
                 reader = writer.FileReader(db, set_name, self._tag_fields)
                 reader.read(self.folder / FILES[set_name], _SECONDS_A_TRANSACTION)
@@ -72,6 +73,7 @@ class RunIndex:
         with self.reading() as db:
             if _text_share(db) == 1:
                 return False
+        database.check_room(self.path)
         with database.transaction(self.path, writes=True) as db:
             writer.index_text(db, _SECONDS_A_TRANSACTION)
         return True
@@ -92,12 +94,14 @@ class RunIndex:
             problems = _damage(db)
         return shares | {"problems": [self.problem, *problems] if self.problem else problems}
 
+    def run_bytes(self) -> int:
+        """The size of the run's files of trees."""
+        return sum(atomic.size(self.folder / name) for name in FILES.values())
+
     def is_judged(self) -> bool:
         """Whether the run has a notion of success, which it lacks if no episode has a verdict."""
         with self.reading() as db:
-            has_verdict = "SELECT * FROM trees WHERE has_verdict = 1"
-            has_none = "SELECT * FROM trees WHERE has_verdict = 0 AND has_terminated = 1"
-            return bool(db.execute(has_verdict).fetchone() or not db.execute(has_none).fetchone())
+            return bool(db.execute("SELECT * FROM trees WHERE has_verdict = 1").fetchone())
 
     def has_steps(self) -> bool:
         """Whether the trees belong to steps, as those of a training run do."""
@@ -170,8 +174,7 @@ class RunIndex:
         if not self._sets_behind(db):
             return 1.0
         read = db.execute("SELECT total(bytes_read) FROM files").fetchone()[0]
-        size = sum(atomic.size(self.folder / name) for name in FILES.values())
-        return float(min(_ALMOST, read / max(1, size)))
+        return float(min(_ALMOST, read / max(1, self.run_bytes())))
 
 
 def _text_share(db: sqlite3.Connection) -> float:

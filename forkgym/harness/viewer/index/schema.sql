@@ -31,7 +31,6 @@ CREATE TABLE IF NOT EXISTS trees (
     tokens INTEGER,
     forks INTEGER,
     has_verdict INTEGER,
-    has_terminated INTEGER,
     samples INTEGER,
     solved INTEGER,
     errors INTEGER,
@@ -42,7 +41,7 @@ CREATE TABLE IF NOT EXISTS trees (
 CREATE INDEX IF NOT EXISTS trees_by_hash ON trees (line_hash);
 CREATE INDEX IF NOT EXISTS trees_by_problem ON trees (problem);
 CREATE INDEX IF NOT EXISTS trees_by_step ON trees (step);
-CREATE INDEX IF NOT EXISTS trees_by_verdict ON trees (has_verdict, has_terminated);
+CREATE INDEX IF NOT EXISTS trees_by_verdict ON trees (has_verdict);
 
 -- A tree's episodes have consecutive ids, depth first.
 CREATE TABLE IF NOT EXISTS episodes (

@@ -10,7 +10,7 @@ from forkgym.harness.viewer.index.text import PADDING
 
 _SECONDS_A_QUESTION = 0.6
 _QUICK_SECONDS = 0.05
-_FIRST_PASSAGES = 512
+_FIRST_BATCH = 1024
 _SEARCHES_KEPT = 4
 _MOST_TRIGRAMS = 2000
 _AFTER_ALL_TEXT = chr(0x10FFFF)
@@ -62,22 +62,29 @@ class Searches:
         return search
 
     def _run(self, search: _Search, expression: str, end: int) -> None:
-        """Search stretches of passages, which grow for as long as they are quick."""
-        deadline, stretch = time.monotonic() + _SECONDS_A_QUESTION, _FIRST_PASSAGES
+        """Take the matching passages in batches, which grow for as long as they are quick.
+
+        A batch is a number of matches, and not a range of passages, since FTS5 looks beyond the end
+        of a range for its next match.
+        """
+        deadline, size = time.monotonic() + _SECONDS_A_QUESTION, _FIRST_BATCH
         while search.last_passage < end and (began := time.monotonic()) < deadline:
-            last = min(end, search.last_passage + stretch)
+            passages, count, last = self._db.execute(
+                """SELECT json_group_array(rowid), count(*), max(rowid) FROM (
+                    SELECT rowid FROM trigrams WHERE trigrams MATCH ? AND rowid > ?
+                    ORDER BY rowid LIMIT ?)""",
+                [expression, search.last_passage, size],
+            ).fetchone()
             # An episode keeps its first matching passage, which is the nearest to its start.
             self._db.execute(
-                """INSERT OR IGNORE INTO found SELECT ?, e.id, p.id FROM trigrams
-                CROSS JOIN passages p ON p.id = trigrams.rowid
-                CROSS JOIN episodes e ON e.id BETWEEN p.first_episode AND p.last_episode
-                WHERE trigrams MATCH ? AND trigrams.rowid BETWEEN ? AND ?
-                ORDER BY trigrams.rowid""",
-                [search.number, expression, search.last_passage + 1, last],
+                """INSERT OR IGNORE INTO found SELECT ?, e.id, p.id FROM json_each(?) AS matching
+                CROSS JOIN passages p ON p.id = matching.value
+                CROSS JOIN episodes e ON e.id BETWEEN p.first_episode AND p.last_episode""",
+                [search.number, passages],
             )
-            search.last_passage = last
+            search.last_passage = last if count == size else end
             if time.monotonic() - began < _QUICK_SECONDS:
-                stretch *= 2
+                size *= 2
 
     def _expression(self, text: str) -> str:
         """The FTS5 query for a text. See `text.as_searched` for those shorter than a trigram."""

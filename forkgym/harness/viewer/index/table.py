@@ -51,7 +51,7 @@ class EpisodeTable:
                 query = "SELECT episode, 1 FROM chosen ORDER BY position LIMIT ? OFFSET ?"
             listed = self._db.execute(query, [size, start]).fetchall()
             rows = [self._row(row[0], selection) | {"matching": row[1]} for row in listed]
-            return masked(self._totals | {"rows": rows}) | {"searched": searched}
+            return dict(masked(self._totals | {"rows": rows}), searched=searched)
 
     def around(self, selection: Selection, key: str, last_turn: str | None) -> dict[str, Any]:
         """An episode's `position` among the chosen, from 1, and the rows before and after it.

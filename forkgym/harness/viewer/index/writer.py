@@ -123,7 +123,8 @@ class FileReader:
 
     def _add_tree(self, tree: Tree, where: rows.Row) -> None:
         db, indexed = self._db, rows.indexed(self._set, tree, self._tag_fields)
-        row = indexed.row | where | {"place": tree.meta.get("index", where["start"])}
+        row: rows.Row = indexed.row | where
+        row["place"] = tree.meta.get("index", where["start"])
         # An evaluation's later line replaces its task's earlier one. Training replaces none.
         if "index" not in tree.meta:
             row["key"] = self._unused(row["key"])
