@@ -21,7 +21,7 @@ _VERSION = 2
 _OLDEST_SQLITE = (3, 34)
 """The first version that can index trigrams."""
 _DAYS_KEPT = 14
-_SMALL_BYTES, _SPARE_BYTES = 10**8, 10 * 10**9
+_SMALL_BYTES, _SPARE_BYTES = 10**8, 5 * 10**9
 _SECONDS_FOR_ANOTHER_WRITER = 60
 _SCHEMA = resources.files(__package__).joinpath("schema.sql").read_text("utf-8")
 
