@@ -30,6 +30,7 @@ from forkgym.harness.cli.options import (
     Seed,
     Set,
     Split,
+    Trust,
     argument,
     env_settings,
     option,
@@ -182,10 +183,7 @@ def evaluate(
         float | None, option("SHARE", "Exit with 3 if more of the episodes are errors.")
     ] = None,
     model: Model = None,
-    trust: Annotated[
-        bool | None,
-        typer.Option("--trust", help="Run the code that someone else's run folder names."),
-    ] = None,
+    trust: Trust = None,
     backend: Backend = None,
     base_url: BaseUrl = None,
     max_turns: MaxTurns = None,

@@ -54,6 +54,16 @@ Set = Annotated[
 Demonstrations = Annotated[
     list[str] | None, option("oracle|RUN|FILE", "What to imitate; by default the oracle.")
 ]
+Ignore = Annotated[
+    list[str] | None, option("PATTERN", "Text that may differ in a replay, as a regex.")
+]
+RepeatEffects = Annotated[
+    bool | None,
+    typer.Option("--repeat-effects", help="Replay calls that may write outside the episode."),
+]
+Trust = Annotated[
+    bool | None, typer.Option("--trust", help="Run the code that someone else's run folder names.")
+]
 EnvSet = Annotated[
     list[str] | None,
     option("KEY=VALUE", "env_args.KEY=VALUE, columns.FIELD=NAME or encoding=NAME.", "--set"),

@@ -8,7 +8,10 @@ from forkgym.harness.cli.options import (
     Concurrency,
     Data,
     Env,
+    Ignore,
     Out,
+    RepeatEffects,
+    Trust,
     argument,
     option,
     run_settings,
@@ -19,13 +22,8 @@ def rescore(
     run: Annotated[str, argument("RUN")],
     env: Env = None,
     data: Data = None,
-    ignore: Annotated[
-        list[str] | None, option("PATTERN", "Text that may differ in a replay, as a regex.")
-    ] = None,
-    repeat_effects: Annotated[
-        bool | None,
-        typer.Option("--repeat-effects", help="Replay calls that may write outside the episode."),
-    ] = None,
+    ignore: Ignore = None,
+    repeat_effects: RepeatEffects = None,
     by: Annotated[
         list[str] | None, option("FIELD", "Break the scores down by this field of the tasks.")
     ] = None,
@@ -38,10 +36,7 @@ def rescore(
     max_error_rate: Annotated[
         float | None, option("SHARE", "Exit with 3 if more of the episodes are errors.")
     ] = None,
-    trust: Annotated[
-        bool | None,
-        typer.Option("--trust", help="Run the code that someone else's run folder names."),
-    ] = None,
+    trust: Trust = None,
     concurrency: Concurrency = None,
     out: Out = None,
     assignments: Annotated[

@@ -5,11 +5,20 @@ from typing import Annotated
 import typer
 
 from forkgym.core.errors import UsageError
-from forkgym.harness.cli.options import Data, Env, argument, option, run_settings
+from forkgym.harness.cli.options import (
+    Data,
+    Env,
+    Ignore,
+    RepeatEffects,
+    Trust,
+    argument,
+    option,
+    run_settings,
+)
 
 
 def view(
-    folder: Annotated[str, argument("RUN|FOLDER")],
+    run: Annotated[str, argument("RUN|FOLDER")],
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")
     ] = 0,
@@ -20,18 +29,11 @@ def view(
     fork: Annotated[
         bool, typer.Option("--fork", help="Allow forking, which runs environments and models.")
     ] = False,
-    trust: Annotated[
-        bool, typer.Option("--trust", help="Run the code that someone else's run folder names.")
-    ] = False,
+    trust: Trust = None,
     env: Env = None,
     data: Data = None,
-    ignore: Annotated[
-        list[str] | None, option("PATTERN", "Text that may differ in a replay, as a regex.")
-    ] = None,
-    repeat_effects: Annotated[
-        bool,
-        typer.Option("--repeat-effects", help="Replay calls that may write outside the episode."),
-    ] = False,
+    ignore: Ignore = None,
+    repeat_effects: RepeatEffects = None,
     assignments: Annotated[
         list[str] | None, option("KEY=VALUE", "As in env_args.KEY=VALUE.", "--set")
     ] = None,
@@ -52,15 +54,16 @@ def view(
             raise UsageError("A report has no server, and so cannot fork. Drop --fork or --html.")
         from forkgym.harness.viewer.report import write_report
 
-        print(write_report(folder, html, trees))
+        print(write_report(run, html, trees))
         return
     from forkgym.harness.viewer.server import serve
     from forkgym.harness.viewer.workbench import Workbench
 
-    workbench = Workbench(folder, in_background=True)
+    workbench = Workbench(run, in_background=True)
     if fork:
         from forkgym.harness.viewer.forking.forker import Forker
         from forkgym.harness.viewer.forking.settings import ForkOptions
 
-        workbench.forker = Forker(ForkOptions(given, trust, ignore or (), repeat_effects))
+        options = ForkOptions(given, bool(trust), ignore or (), bool(repeat_effects))
+        workbench.forker = Forker(options)
     serve(workbench, port)

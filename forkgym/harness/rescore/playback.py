@@ -9,7 +9,7 @@ import logging
 from collections.abc import Sequence
 
 from forkgym.core.concurrency import uninterrupted
-from forkgym.core.errors import EnvError
+from forkgym.core.errors import EnvError, UsageError
 from forkgym.core.messages import Message
 from forkgym.core.task import Task
 from forkgym.core.tree import ADDED, CUT_OFF, Turn, offered
@@ -21,6 +21,7 @@ from forkgym.envs.wrappers.simulated_user import STOP
 from forkgym.harness.rescore.differences import Noise, described, first_difference, shown
 from forkgym.harness.rollout.branch import cued
 from forkgym.harness.rollout.seeds import branch_seeds
+from forkgym.harness.tasksets.taskset import TaskSet
 
 log = logging.getLogger(__name__)
 
@@ -152,6 +153,16 @@ def reached_environment(turn: Turn) -> bool:
     # The reason `episode_tokens` is also that of a whole reply which used the budget up.
     has_effect = bool(turn.observation) or turn.next_state_key != turn.state_key
     return has_effect or turn.reason not in CUT_OFF
+
+
+def refuse_outside_effects(taskset: TaskSet, remedy: str) -> None:
+    """Raise `UsageError` if a replay may change things outside its episode."""
+    if taskset.exclusive or taskset.fork_mode == "none":
+        raise UsageError(
+            f"{taskset.kind.__name__} does not fork, so its episodes may change things outside "
+            "it. A replay runs every stored call again, writes included. If that is safe, "
+            f"{remedy}."
+        )
 
 
 def _check_user(words: UserWords) -> None:

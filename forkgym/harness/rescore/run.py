@@ -10,7 +10,6 @@ from typing import Any
 
 from forkgym.agents.settings import Chat
 from forkgym.core.concurrency import gather, run_sync
-from forkgym.core.errors import UsageError
 from forkgym.core.llm_client.spending import CostLimit
 from forkgym.core.task import Task, digest
 from forkgym.core.tree import Episode, Tree
@@ -25,6 +24,7 @@ from forkgym.harness.metrics import stats
 from forkgym.harness.metrics.attempts import samples_of
 from forkgym.harness.rescore import changes
 from forkgym.harness.rescore.differences import Noise
+from forkgym.harness.rescore.playback import refuse_outside_effects
 from forkgym.harness.rescore.samples import Regrader
 from forkgym.harness.rescore.source import Source
 from forkgym.harness.rescore.tasks import tasks_now
@@ -130,12 +130,8 @@ async def _loaded_taskset(source: Source, evaluation: Evaluation, options: Optio
         objects.data = [task.clone() for task in source.tasks.values()]
     taskset = taskset_of(config, objects)
     await taskset.load()
-    if (taskset.exclusive or taskset.fork_mode == "none") and not options.repeat_effects:
-        raise UsageError(
-            f"{taskset.kind.__name__} does not fork, so its episodes may change things outside "
-            "it. A replay runs every stored call again, writes included. If that is safe, give "
-            "--repeat-effects."
-        )
+    if not options.repeat_effects:
+        refuse_outside_effects(taskset, "give --repeat-effects")
     return taskset
 
 

@@ -105,10 +105,10 @@ def test_a_model_is_given_stored_token_ids_only_if_they_are_its_own():
 
 
 @pytest.mark.parametrize(
-    ("free", "device"), [([], "auto"), ([80, 80], "auto"), ([30, 79], "cuda:1"), ([30], "cpu")]
+    ("free", "device"), [([], "auto"), ([80, 80], "auto"), ([76, 79], "cuda:1"), ([30], "cpu")]
 )
 def test_a_model_keeps_off_a_gpu_that_is_in_use(monkeypatch, free, device):
-    cards = [Card(str(number), 80, each) for number, each in enumerate(free)]
+    cards = [Card(str(number), 80 * 2**30, each * 2**30) for number, each in enumerate(free)]
     monkeypatch.setattr(models, "visible_cards", lambda: cards)
     assert models._idle_device.__wrapped__() == device
 

@@ -22,12 +22,13 @@ def test_a_branch_is_typed_turn_by_turn_saved_and_deleted(unguarded_page):
         first, second, _ = client.turns()
         page.goto(viewing.at(client.url, page="tree", turn=second, **client.about))
         panel = page.locator(".fork-panel")
+        panel.get_by_role("button", name="Fork from this turn").click()
         panel.get_by_label("note").fill(note)
         panel.get_by_label("times").fill("many")
         panel.get_by_role("button", name="Play this reply").click()
         expect(panel.get_by_role("alert").first).to_contain_text("times must be JSON")
 
-        page.goto(viewing.at(client.url, page="tree", turn=first, **client.about))
+        page.goto(viewing.at(client.url, page="tree", turn=first, fork="open", **client.about))
         expect(panel.get_by_role("button", name="In place of turn 1")).to_be_visible()
         expect(panel.get_by_label("note")).to_have_value("")
         page.go_back()
@@ -67,9 +68,11 @@ def test_a_sampled_branch_is_followed_and_stopped_and_a_divergence_is_shown(ungu
     dice_run()
     call = {"id": "c", "type": "function", "function": {"name": "roll", "arguments": "{}"}}
     replies = [chat(tool_calls=[call]), chat(tool_calls=[call]), faulty_server.HANG]
+    replies.append(faulty_server.HANG)
     with faulty_server.serve(lambda *_: replies.pop(0)) as url, forking() as client:
         page.goto(viewing.at(client.url, page="tree", turn=client.turns()[1], **client.about))
         panel = page.locator(".fork-panel")
+        panel.get_by_role("button", name="Fork from this turn").click()
         panel.get_by_role("button", name="Let a model go on").click()
         panel.get_by_role("combobox", name="Model").select_option("endpoint")
         panel.get_by_label("Address").fill(url)
@@ -78,6 +81,10 @@ def test_a_sampled_branch_is_followed_and_stopped_and_a_divergence_is_shown(ungu
         expect(panel.get_by_role("status")).to_have_text("Sampling turn 4…")
         expect(panel.get_by_role("button", name="In place of turn 3")).to_be_visible()
         panel.get_by_role("button", name="Stop").click()
+        expect(panel.get_by_role("status")).to_have_text("unfinished, reward 0.75")
+        panel.get_by_role("button", name="Sample").click()
+        expect(panel.get_by_role("status")).to_have_text("Sampling turn 4…")
+        page.keyboard.press("Escape")
         expect(panel.get_by_role("status")).to_have_text("unfinished, reward 0.75")
 
         panel.get_by_role("button", name="Save as a demonstration").click()
@@ -94,7 +101,7 @@ def test_a_sampled_branch_is_followed_and_stopped_and_a_divergence_is_shown(ungu
 
 def test_the_panel_says_how_to_switch_forking_on_and_is_absent_from_a_report(page):
     dice_run()
-    place = {"page": "tree", "run": ".", "tree": viewing.tree_keys("run")["a"]}
+    place = {"page": "tree", "run": ".", "tree": viewing.tree_keys("run")["a"], "fork": "open"}
     with viewing.served("run") as url:
         page.goto(viewing.at(url, **place))
         expect(page.locator(".fork-panel")).to_contain_text("--fork")

@@ -5,6 +5,7 @@ so it outlives no viewer, however that ends.
 """
 
 import asyncio
+import atexit
 import contextlib
 import json
 import logging
@@ -18,6 +19,7 @@ from typing import IO, Any
 
 from forkgym.core.concurrency import run_sync
 from forkgym.core.errors import describe
+from forkgym.core.exiting import exit_promptly
 from forkgym.core.redaction import masked, remember_secrets
 from forkgym.envs.resource_pool import closing_idle
 from forkgym.harness.viewer.forking.growth import grow
@@ -33,11 +35,9 @@ def main() -> None:
     # An environment may read its input and print.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    try:
-        run_sync(closing_idle(_serve(orders, reports)))
-    except Exception:
-        logging.exception("The process that grows branches has failed.")
-    _end_with_all_children()
+    atexit.register(_end_with_all_children)  # so it runs after the environments' own handlers
+    run_sync(closing_idle(_serve(orders, reports)))
+    exit_promptly(0)
 
 
 async def _serve(orders: IO[bytes], reports: IO[str]) -> None:
@@ -59,6 +59,7 @@ async def _serve(orders: IO[bytes], reports: IO[str]) -> None:
     for task in tasks.values():
         task.cancel()
     await asyncio.gather(*tasks.values())
+    await models.close()
 
 
 def _listen(orders: IO[bytes], put: Callable[[Job | Stop | None], None]) -> None:

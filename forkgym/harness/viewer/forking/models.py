@@ -13,8 +13,8 @@ from forkgym.harness.backends.cards import visible_cards
 from forkgym.harness.config.schema import RunConfig
 from forkgym.harness.viewer.forking.replay import Tell
 
-_IDLE_SHARE = 0.9
-"""A GPU with this share of its memory free is taken to be nobody's."""
+_IDLE_BYTES = 2 * 2**30
+"""A GPU with less memory in use holds no model. Its driver and a desktop take some."""
 
 
 class Models:
@@ -87,6 +87,6 @@ def _on_an_idle_device(config: RunConfig, tell: Tell) -> RunConfig:
 def _idle_device() -> str:
     cards = visible_cards()
     for number, card in enumerate(cards):
-        if card.total and card.free >= _IDLE_SHARE * card.total:
+        if card.total and card.total - card.free < _IDLE_BYTES:
             return f"cuda:{number}" if number else "auto"
     return "cpu" if cards else "auto"

@@ -11,7 +11,13 @@ from forkgym.envs.driver import Driver, StepResult
 from forkgym.harness.config.objects import LiveObjects
 from forkgym.harness.config.values import OBJECT
 from forkgym.harness.rescore.differences import Noise
-from forkgym.harness.rescore.playback import Diverged, Playback, close, reached_environment
+from forkgym.harness.rescore.playback import (
+    Diverged,
+    Playback,
+    close,
+    reached_environment,
+    refuse_outside_effects,
+)
 from forkgym.harness.rollout.branch import Node
 from forkgym.harness.rollout.seeds import node_seed
 from forkgym.harness.rollout.setup import taskset_of
@@ -43,12 +49,8 @@ async def loaded_environment(job: Job, tell: Tell) -> tuple[TaskSet, Task]:
         taskset = taskset.parts[member]
     else:
         await taskset.load()
-    if (taskset.exclusive or taskset.fork_mode == "none") and not job.repeat_effects:
-        raise UsageError(
-            f"{taskset.kind.__name__} does not fork, so its episodes may change things outside "
-            "it. A replay runs every stored call again, writes included. If that is safe, start "
-            "the viewer with --repeat-effects."
-        )
+    if not job.repeat_effects:
+        refuse_outside_effects(taskset, "start the viewer with --repeat-effects")
     known = [*taskset.tasks, *taskset.eval_data]
     if has_no_data or not known:
         return taskset, known[0] if known else job.task

@@ -37,7 +37,9 @@ class BranchList {
   }
 
   buttons(branch, isOpen, act) {
-    if (branch.doing) return el("button", { onclick: () => act("stop") }, "Stop");
+    if (branch.doing) {
+      return el("button", { onclick: () => act("stop") }, "Stop ", el("kbd", {}, "Esc"));
+    }
     const opener = (what, label) => {
       const onclick = () => {
         this.open = isOpen(what) ? null : { id: branch.id, what };

@@ -58,7 +58,7 @@ class DemonstrationForm {
     try {
       // The form is sent only once its box is ticked.
       const { result, flag } = await postAction("save", { ...body, even_if_unsolved: true });
-      const command = el("code", {}, `forkgym sft --model MODEL ${flag}`);
+      const command = el("code", {}, `forkgym sft --env ENV --model MODEL ${flag}`);
       own.result = [SAVING_RESULTS[result], " To train on it: ", command];
       own.problem = null;
     } catch (error) {

@@ -69,7 +69,6 @@ class ForkForm {
       this.redraw();
     };
     return el("div", { class: "controls" },
-      el("h2", {}, "Fork"),
       choice(places, isAfter ? "after" : "instead", choosePlace),
       choice({ type: "Type a reply", sample: "Let a model go on" }, this.way, chooseWay));
   }

@@ -1,4 +1,5 @@
 // The panel under the chosen turn: a form that starts a branch there, and the tree's branches.
+// It stands between two turns, so it is closed unless the address has `fork`.
 
 // Have the server do one of the actions of forking/actions.py. Throws an error for the user.
 async function postAction(name, body) {
@@ -16,7 +17,7 @@ async function postAction(name, body) {
 }
 
 function forkPanel() {
-  const node = kept(el("section", { class: "fork-panel panel", hidden: isReport }));
+  const node = kept(el("section", { class: "fork-panel", hidden: isReport }));
   if (isReport) return { node, async update() {} };
 
   let at = null;  // the run, the tree and the turn
@@ -25,10 +26,35 @@ function forkPanel() {
   let followed = null;  // the branch whose newest turn is to be chosen, and the turn chosen so far
   const form = new ForkForm(draw, follow);
   const list = new BranchList(draw);
-  onKey("f", "fork from this turn", () => form.focus(node));
+  let isOpen = false;
+  let wantsFocus = false;
+  onKey("f", "fork from this turn", () => setOpen(true));
+  onKey("Escape", "stop this tree's growing branches", stopAll);
+  // The shell leaves keys alone while the user is in a field.
+  node.onkeydown = (event) => {
+    if (event.key === "Escape") stopAll();
+  };
+
+  function setOpen(opens) {
+    wantsFocus = opens;
+    go({ fork: opens ? "open" : null }, { replace: true });
+    refresh();
+  }
+
+  function stopAll() {
+    for (const branch of listed?.branches ?? []) {
+      if (branch.doing) list.act("stop", at, branch);
+    }
+  }
 
   function draw() {
-    patch(node, forkFormOrWhyNot(form, at, point, listed), list.nodes(at, listed));
+    const onclick = () => setOpen(!isOpen);
+    const opener = { class: "opener", onclick, "aria-expanded": String(isOpen) };
+    patch(node,
+      el("button", opener, "Fork from this turn ", el("kbd", {}, "f")),
+      isOpen && el("div", { class: "panel" },
+        forkFormOrWhyNot(form, at, point, listed),
+        list.nodes(at, listed)));
   }
 
   function follow(branch) {
@@ -54,6 +80,10 @@ function forkPanel() {
   }
 
   async function update({ place, turn }) {
+    if (!place.fork) {
+      isOpen = false;
+      return draw();
+    }
     const now = { run: place.run, tree: place.tree, turn: turn.id };
     const hasMoved = JSON.stringify(now) !== JSON.stringify(at);
     const hadFocus = node.contains(document.activeElement);
@@ -62,7 +92,10 @@ function forkPanel() {
       ask("branches", { run: now.run, tree: now.tree }),
     ]);
     at = now;
+    isOpen = true;
     draw();
+    if (wantsFocus) form.focus(node);
+    wantsFocus = false;
     if (hasMoved && hadFocus && followed?.chosen === at.turn) form.focus(node, { quietly: true });
     if (listed.branches.some((branch) => branch.doing)) refreshSoon();
     keepUp();
@@ -72,14 +105,13 @@ function forkPanel() {
 }
 
 function forkFormOrWhyNot(form, at, point, listed) {
-  const title = el("h2", {}, "Fork");
   if (!point.is_on) {
     return el("p", { class: "faint" },
-      "To type another reply here or to sample one, start the viewer with ",
-      el("code", {}, "--fork"), ". Forking runs the environment's code.");
+      "Forking is off. To type another reply or to sample one, start the viewer with ",
+      el("code", {}, "--fork"), ". It then runs the environment's code.");
   }
   if (point.refusal) {
-    return [title, el("p", { class: "warn" }, "This turn cannot be forked. ", point.refusal)];
+    return el("p", { class: "warn" }, "This turn cannot be forked. ", point.refusal);
   }
   return form.nodes(at, point, listed.models);
 }
