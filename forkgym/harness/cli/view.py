@@ -18,7 +18,7 @@ from forkgym.harness.cli.options import (
 
 
 def view(
-    run: Annotated[str, argument("RUN|FOLDER")],
+    run: Annotated[str, argument("RUN")],
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")
     ] = 0,
@@ -38,7 +38,7 @@ def view(
         list[str] | None, option("KEY=VALUE", "As in env_args.KEY=VALUE.", "--set")
     ] = None,
 ) -> None:
-    """Browse a run, or all runs below a folder, also live.
+    """Browse the run folder RUN, or all runs below that folder, also live.
 
     With --fork, a new branch can be typed or sampled from any turn. The flags after it say how the
     environment is replayed, as in `forkgym rescore`.

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -135,8 +135,18 @@ class Workbench:
         raise UsageError("The run has no such tree. Resuming drops the steps after a checkpoint.")
 
     def _graft(self, index: RunIndex, key: str, location: Location, version: str) -> ShownTree:
-        branches = BranchFolder(index.folder, key).read()
-        return grafted(self._stored_tree(index, key, location), branches, version)
+        """A stored tree with the viewer's branches, which its `values` leave out."""
+        stored = self._stored_tree(index, key, location)
+        tree, copies, branches = grafted(stored.tree, BranchFolder(index.folder, key).read())
+        return replace(
+            stored,
+            tree=tree,
+            ids=links.turn_ids(tree),
+            values={copies[turn]: value for turn, value in stored.values.items()},
+            version=f"{stored.version}-{version}",
+            added=frozenset(turn for branch in branches for turn in branch.turns),
+            branches=branches,
+        )
 
 
 def _read_tree(index: RunIndex, key: str, location: Location) -> ShownTree:

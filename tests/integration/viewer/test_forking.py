@@ -249,6 +249,7 @@ def test_a_killed_viewer_leaves_nothing_running():
     assert have_ended(processes)
 
 
+@pytest.mark.long
 def test_a_later_attempt_keeps_its_advice_and_is_no_demonstration():
     dice_run(attempts={"count": 2})
     with forking() as client:
@@ -283,6 +284,7 @@ def test_a_mixs_member_is_forked_and_a_simulated_user_says_only_new_words():
         assert client.type(turn, "0", after=True)["outcome"] == "solved"
 
 
+@pytest.mark.long
 def test_what_cannot_be_forked_says_why_and_what_to_do():
     def refusal(folder):
         with forking(folder, task=None) as client:
@@ -311,6 +313,7 @@ def test_calls_that_may_write_outside_are_replayed_only_if_the_user_says_so():
         assert solve(client, client.turns()[1])["outcome"] == "solved"
 
 
+@pytest.mark.long
 def test_a_branch_of_an_episode_that_was_played_again_is_not_grafted():
     dice_run()
     with forking() as client:

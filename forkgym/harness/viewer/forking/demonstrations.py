@@ -115,15 +115,21 @@ def _lines_of(path: Path) -> list[tuple[dict[str, Any], str]]:
     if not path.exists():
         return []
     lines = []
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for line in filter(str.strip, file):
-                meta = tree_format.loads(line).meta
-                if APPROVED not in meta:
-                    raise ValueError
-                lines.append((meta, line.strip()))
-    except ValueError:
-        raise UsageError(
-            f"{path} holds something other than the viewer's demonstrations. Give another name."
-        ) from None
+    with path.open("rb") as file:
+        for number, written in enumerate(file, 1):
+            try:
+                if line := written.decode("utf-8-sig").strip():
+                    lines.append((_approved_meta(line), line))
+            except ValueError as error:
+                raise UsageError(
+                    f"{path} holds something other than the viewer's demonstrations, in line "
+                    f"{number} ({error}). Mend that, or give another name."
+                ) from None
     return lines
+
+
+def _approved_meta(line: str) -> dict[str, Any]:
+    meta = tree_format.loads(line).meta
+    if APPROVED not in meta:
+        raise ValueError("it is a run's tree")
+    return meta

@@ -1,16 +1,12 @@
 """Hang the viewer's branches onto a copy of a stored tree."""
 
 import copy
-import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from forkgym.core.tree import Tree, Turn
 from forkgym.harness.viewer import links
 from forkgym.harness.viewer.forking.branches import StoredBranch, past_of, unpacked_chain
-
-if TYPE_CHECKING:
-    from forkgym.harness.viewer.workbench import ShownTree
 
 
 class ShownBranch(NamedTuple):
@@ -23,13 +19,23 @@ class ShownBranch(NamedTuple):
     """Whether the episode that it left is gone. Its turns are then not in the tree."""
 
 
-def grafted(stored: "ShownTree", branches: list[StoredBranch], version: str) -> "ShownTree":
-    """A stored tree with branches, which come oldest first. Its `values` leave them out."""
-    tree, copies = _copied(stored.tree)
-    by_id = {stored.ids[turn]: copies[turn] for turn in stored.ids}
+class Grafted(NamedTuple):
+    """A copy of a stored tree, with branches."""
+
+    tree: Tree
+    copies: dict[Turn, Turn]
+    """For each turn of the stored tree, its copy."""
+    branches: tuple[ShownBranch, ...]
+
+
+def grafted(stored: Tree, branches: list[StoredBranch]) -> Grafted:
+    """Hang branches, which come oldest first, onto a copy of a tree."""
+    tree, copies = _copied(stored)
+    by_id: dict[str, Turn] = {}
     shown = []
     for branch in branches:
-        if branch.parent and branch.parent not in by_id:  # it may leave an earlier branch
+        if branch.parent and branch.parent not in by_id:
+            # Anew, since it may leave an earlier branch.
             by_id = {turn_id: turn for turn, turn_id in links.turn_ids(tree).items()}
         parent = by_id.get(branch.parent or "")
         if past_of(tree, parent) != branch.past:
@@ -37,15 +43,7 @@ def grafted(stored: "ShownTree", branches: list[StoredBranch], version: str) -> 
             continue
         turns = [tree.add(turn) for turn in unpacked_chain(branch.turns, parent)]
         shown.append(ShownBranch(branch, parent, turns))
-    return dataclasses.replace(
-        stored,
-        tree=tree,
-        ids=links.turn_ids(tree),
-        values={copies[turn]: value for turn, value in stored.values.items()},
-        version=f"{stored.version}-{version}",
-        added=frozenset(turn for branch in shown for turn in branch.turns),
-        branches=tuple(shown),
-    )
+    return Grafted(tree, copies, tuple(shown))
 
 
 def branches_below(branches: Sequence[ShownBranch], branch: ShownBranch) -> list[ShownBranch]:
