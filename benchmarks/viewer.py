@@ -137,19 +137,20 @@ def viewing(run):
 
 
 def index(run):
-    """The seconds until all rows are listed and until all text is searched, and the peak memory."""
-    began, rows_seconds, peak = time.perf_counter(), None, 0
+    """The CPU seconds until all rows are listed and until all text is searched, and the memory."""
+    rows_seconds, peak = None, 0
     with viewing(run) as (url, server):
         while True:
             with urllib.request.urlopen(f"{url}api/episodes?run=.&q={NEEDLE}") as reply:
                 answer = json.load(reply)
             peak = max(peak, server.memory_info().rss)
+            seconds = sum(server.cpu_times()[:2])
             if answer["indexed"] == 1:
-                rows_seconds = rows_seconds or time.perf_counter() - began
+                rows_seconds = rows_seconds or seconds
                 if answer["searched"] == 1:
                     assert answer["episodes"] == 1
-                    return rows_seconds, time.perf_counter() - began, peak
-            time.sleep(1)
+                    return rows_seconds, seconds, peak
+            time.sleep(2)
 
 
 def visit(browser, run):
@@ -191,7 +192,7 @@ def measure(browser, folder, name):
     print(f"  trees {stored / 1e6:,.0f} MB, index {indexed / 1e6:,.0f} MB")
     if is_new:
         times = f"rows {rows_seconds:.0f} s, text {text_seconds:.0f} s"
-        print(f"  first visit: {times}, at most {peak / 1e6:.0f} MB")
+        print(f"  indexing, in CPU time: {times}, at most {peak / 1e6:.0f} MB")
     print(f"  opens in {opening:.2f} s; the server takes {max(m for _, m in visits) / 1e6:.0f} MB")
     print("  searches: " + ", ".join(f"{text!r} {taken:.2f} s" for text, taken in medians.items()))
     return opening < SECONDS_TO_OPEN and max(medians.values()) < SECONDS_TO_SEARCH
