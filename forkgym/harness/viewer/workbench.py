@@ -13,7 +13,7 @@ from forkgym.core.redaction import remember_secrets
 from forkgym.core.tree import Tree, Turn, values_below
 from forkgym.harness.runs.folder import StoredRun
 from forkgym.harness.viewer import links
-from forkgym.harness.viewer.forking.branches import BranchFolder
+from forkgym.harness.viewer.forking.folder import BranchFolder
 from forkgym.harness.viewer.forking.graft import ShownBranch, grafted
 from forkgym.harness.viewer.index.background import Indexer
 from forkgym.harness.viewer.index.run_index import Location, RunIndex
@@ -126,18 +126,21 @@ class Workbench:
         share = index.progress()["rows"]
         if location := index.locate(key):
             with self._reading_tree:  # the page asks for many turns of one tree at once
-                version = self._with_branches and BranchFolder(index.folder, key).version()
-                if version:
-                    return self._grafted_tree(index, key, location, version)
+                if self._with_branches:
+                    folder = BranchFolder.of(StoredRun.open(index.folder), key)
+                    if version := folder.version():
+                        return self._grafted_tree(index, key, location, folder, version)
                 return self._stored_tree(index, key, location)
         if share < 1:
             raise UsageError(f"Looking for this tree: {share:.0%} of the run has been read.")
         raise UsageError("The run has no such tree. Resuming drops the steps after a checkpoint.")
 
-    def _graft(self, index: RunIndex, key: str, location: Location, version: str) -> ShownTree:
+    def _graft(
+        self, index: RunIndex, key: str, location: Location, folder: BranchFolder, version: str
+    ) -> ShownTree:
         """A stored tree with the viewer's branches, which its `values` leave out."""
         stored = self._stored_tree(index, key, location)
-        tree, copies, branches = grafted(stored.tree, BranchFolder(index.folder, key).read())
+        tree, copies, branches = grafted(stored.tree, folder.read())
         return replace(
             stored,
             tree=tree,

@@ -4,6 +4,12 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 
+@pytest.fixture(autouse=True)
+def _own_branches(tmp_path_factory, monkeypatch):
+    """Equal runs share their branches, and many tests make the same run."""
+    monkeypatch.setenv("FORKGYM_BRANCHES", str(tmp_path_factory.mktemp("branches")))
+
+
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:

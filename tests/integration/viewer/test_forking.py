@@ -1,5 +1,6 @@
 """Forking through the viewer's server, without a model in memory."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -59,6 +60,49 @@ def test_typed_turns_make_a_branch_that_is_kept_outside_the_run():
         assert client.turns() == stored
 
 
+@pytest.mark.long
+def test_branches_follow_their_run_and_outlast_the_cache(monkeypatch, tmp_path):
+    def branches(folder):
+        with forking(folder) as client:
+            return [(row["turns"], row["elsewhere"]) for row in client.ask("branches")["branches"]]
+
+    dice_run()
+    with forking() as client:
+        turns = client.type(client.turns()[0], "done")["turns"]
+    edit("run/config.toml", "concurrency = 32", "concurrency = 3")  # as resuming may
+    assert branches("run") == [(turns, None)]
+    Path("run").rename("renamed")
+    monkeypatch.setenv("FORKGYM_CACHE", str(tmp_path / "emptied"))
+    assert branches("renamed") == [(turns, str(tmp_path / "run"))]
+    dice_run(max_turns=9)
+    assert branches("run") == []
+
+
+@pytest.mark.long
+def test_a_changed_grader_is_noted_and_a_renumbered_task_is_found():
+    Path("grader.py").write_text("def grade(answer):\n    return 0.0\n")
+    Path("quiz.py").write_text(
+        "import forkgym, grader\n"
+        "class Quiz(forkgym.ToolEnv):\n"
+        "    def start(self, task): return 'Guess.'\n"
+        "    def score(self, answer): return grader.grade(answer) + (answer == self.task['a'])\n"
+    )
+    Path("tasks.jsonl").write_text('{"id": "a", "a": "old"}\n')
+    command = kit.command("eval", "--env", "quiz.py:Quiz", "--data", "tasks.jsonl", "--out", "run")
+    with faulty_server.serve(lambda *_: chat("no")) as url:
+        subprocess.run([*command, "--model", "m", "--base-url", url], check=True)
+    Path("tasks.jsonl").write_text('{"id": "a", "a": "new"}\n{"id": "b", "a": "old"}\n')
+    with forking() as client:
+        (turn,) = client.turns()
+        edit("grader.py", "def grade", "# A comment changes nothing.\ndef grade")
+        branch = client.type(turn, "old")
+        assert (branch["reward"], branch["notes"]) == (1, [])
+        edit("grader.py", "0.0", "0.5")
+        branch = client.type(turn, "old")
+        assert branch["reward"] == 1.5
+        assert "has changed since the run (grader.py)" in branch["notes"][0]
+
+
 def test_a_replay_tells_what_differs_and_plays_nothing_after_a_divergence():
     dice_run()
     with forking(ignore=["rolled|threw"]) as client:
@@ -67,8 +111,10 @@ def test_a_replay_tells_what_differs_and_plays_nothing_after_a_divergence():
         edit("run/dice.py", "You rolled", "You threw")
         branch = client.type(second, "done")
         assert branch["outcome"] == "failed"
-        assert "Turn 1 earns 0.5 in the replay, and 0.25 as stored" in branch["notes"][0]
-        assert "may differ" in branch["notes"][1]
+        changed, reward, noise = branch["notes"]
+        assert "has changed since the run (dice.py)" in changed
+        assert "Turn 1 earns 0.5 in the replay, and 0.25 as stored" in reward
+        assert "may differ" in noise
 
         edit("run/dice.py", "self.reward(0.5)", "self.last and self.np_random.integers(9)")
         branch = client.type(last, "done")
@@ -198,7 +244,7 @@ def test_an_endpoint_goes_on_within_the_runs_budgets_and_can_be_stopped():
         assert "It is broken." in client.sample(tip, after=True, **model)["error"]
         branch = client.type(tip, roll_of(client, tip), after=True)
         assert (branch["id"], branch["outcome"], branch["error"]) == (growing, "solved", None)
-        assert branch["by"] == ["m, temperature 0.5", "typed"]
+        assert branch["by"] == [f"m at {url}, temperature 0.5", "typed"]
 
 
 def hang(client, file):
@@ -322,7 +368,12 @@ def test_a_branch_of_an_episode_that_was_played_again_is_not_grafted():
     edit("run/trees.jsonl", "You rolled", "You rolled 1")
     with forking() as client:
         assert client.turns() == stored
-        assert "no longer" in client.branch(branch["id"])["error"]
+        orphan = client.branch(branch["id"])
+        assert "no longer" in orphan["error"]
+        assert orphan["stored_turns"] == 1
+    shutil.copytree("run", "repeat")
+    with forking("repeat") as client:  # which must not offer to delete another run's work
+        assert client.ask("branches")["branches"] == []
 
 
 def test_saving_adds_a_branch_once_and_spares_other_files():

@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load, save
 
 import forkgym
 from forkgym.agents.rendering.renderer import Renderer
@@ -50,7 +52,8 @@ def test_every_turn_of_a_grown_tree_replays_with_the_luck_that_it_had(growth):
     async def reach(turn):
         point = ForkPoint.at(tree, turn, after=False)
         job = Job(
-            **dict.fromkeys(("id", "rank", "reply", "label", "is_runs_model", "repeat_effects")),
+            **dict.fromkeys(("id", "run", "rank", "reply", "label", "is_runs_model")),
+            repeat_effects=False,
             config=config,
             task=tree.task,
             seed=tree.meta["seed"],
@@ -133,6 +136,11 @@ def test_a_run_of_the_first_format_is_forked_from_its_checkpoint_and_its_model(t
         assert trained.marks["added"] == "Checkpoint of step 2, temperature 0.7"
         assert len({tuple(sampled().action_ids) for _ in range(4)}) > 1
         assert sampled(temperature=0).action_ids == sampled(temperature=0).action_ids
+        assert (
+            sampled(source="folder", name="train")
+            .marks["added"]
+            .startswith("train/checkpoints/step-2,")
+        )
         other = sampled(source="folder", name=babbler)
         assert other.message.content
         assert not other.action_ids  # the page would spell them with the run's tokenizer
@@ -143,6 +151,33 @@ def test_a_run_of_the_first_format_is_forked_from_its_checkpoint_and_its_model(t
     with forking("train", task=None, set_name="validation", step=0, trust=True) as client:
         branch = client.type(client.turns()[1], "a")
         assert "held out" in branch["saving"]["refusal"]
+
+
+@pytest.mark.long
+def test_a_model_whose_files_have_changed_is_loaded_anew_and_noted(tiny):
+    shutil.copytree(tiny, "model")
+    dice_run(model="model", limit=1, max_turns=1, sampling={"max_tokens": 2})
+    with forking() as client:
+
+        def sampled():
+            branch = client.sample(client.turns()[0], temperature=0)
+            return client.shown().turn(branch["turns"][0]).action_ids, branch["notes"]
+
+        before, notes = sampled()
+        assert notes == []
+        file = Path("model/model.safetensors")
+        weights = {name: torch.randn_like(each) for name, each in load(file.read_bytes()).items()}
+        file.write_bytes(save(weights, {"format": "pt"}))
+        after, (note,) = sampled()
+        assert after != before
+        assert "model is not the model that the run had" in note
+
+        template = Path("model/chat_template.jinja")
+        template.write_text(f"Hello. {template.read_text()}")
+        assert "in other tokens" in sampled()[1][-1]
+
+        shutil.rmtree("model")
+        assert "model is gone" in client.sample(client.turns()[0])["error"]
 
 
 @pytest.mark.long

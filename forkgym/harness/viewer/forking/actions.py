@@ -8,7 +8,8 @@ from forkgym.core.errors import UsageError
 from forkgym.core.settings import Settings, checked
 from forkgym.core.tree import Episode
 from forkgym.harness.viewer.forking import demonstrations
-from forkgym.harness.viewer.forking.branches import BranchFolder, StoredBranch, packed, past_of
+from forkgym.harness.viewer.forking.branches import StoredBranch, packed, past_of
+from forkgym.harness.viewer.forking.folder import BranchFolder
 from forkgym.harness.viewer.forking.forker import Forker
 from forkgym.harness.viewer.forking.graft import ShownBranch, branches_below
 from forkgym.harness.viewer.forking.job import Job
@@ -55,9 +56,11 @@ def fork(workbench: Workbench, forker: Forker, body: Body) -> dict[str, Any]:
         point = ForkPoint.at(tree, shown.turn(asked.turn), after=asked.after)
         turns = [*point.earlier, *filter(None, [point.like])]
         job_id = forker.new_id()
+        config = branch_config(run, shown.set, tree, asked.model, options)
         job = Job(
             id=job_id,
-            config=branch_config(run, shown.set, tree, asked.model, options),
+            run=run,
+            config=config,
             task=tree.task,
             seed=tree.meta["seed"],
             turns=[packed(turn) for turn in point.for_replay()],
@@ -65,17 +68,18 @@ def fork(workbench: Workbench, forker: Forker, body: Body) -> dict[str, Any]:
             is_advised=bool(turns) and has_advised_opening(tree, turns[0]),
             rank=_rank(point, job_id),
             reply=asked.reply.message() if asked.reply else None,
-            label=model_label(run, asked.model) if asked.model else "typed",
+            label=model_label(run, asked.model, config) if asked.model else "typed",
             is_runs_model=asked.model is not None and asked.model.source == "run",
             ignore=options.ignore,
             repeat_effects=options.repeat_effects,
         )
         branch = _branch_to_extend(shown, point, forker) or StoredBranch(
             id=job_id,
+            run=str(run.folder.resolve()),
             parent=shown.ids[point.parent] if point.parent else None,
             past=past_of(tree, point.parent),
         )
-        forker.start(asked.run, job, branch, BranchFolder(run.folder, asked.tree))
+        forker.start(asked.run, job, branch, BranchFolder.of(run, asked.tree))
     return {"branch": branch.id}
 
 
@@ -105,7 +109,7 @@ def stop(workbench: Workbench, forker: Forker, body: Body) -> dict[str, Any]:
 def delete(workbench: Workbench, forker: Forker, body: Body) -> dict[str, Any]:
     """Delete a branch, with those that leave it."""
     asked = checked(_OfBranch, body)
-    folder = BranchFolder(workbench.run(asked.run).folder, asked.tree)
+    folder = BranchFolder.of(workbench.run(asked.run), asked.tree)
     with forker.lock:
         shown = workbench.tree(asked.run, asked.tree)
         branch = _branch(shown, asked.branch)

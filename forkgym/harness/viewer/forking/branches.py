@@ -1,19 +1,13 @@
-"""The branches that were made in the viewer. Each is a file in the user's cache, not in the run."""
+"""A branch that was made in the viewer, in the form in which it is stored."""
 
-import contextlib
 import dataclasses
-import json
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from pydantic import BaseModel, Field
 
 from forkgym.core import tree_format
-from forkgym.core.cache import cache_folder
 from forkgym.core.task import Task, digest
 from forkgym.core.tree import Tree, Turn
-from forkgym.harness.runs import atomic
 
 
 class Divergence(BaseModel):
@@ -31,6 +25,8 @@ class StoredBranch(BaseModel):
 
     id: int
     """When it was begun, in milliseconds."""
+    run: str
+    """The folder in which its run was then. A copy or a repeat of that run finds the branch too."""
     parent: str | None
     """The id of the turn before its first one. None if it starts an episode."""
     past: str
@@ -74,46 +70,3 @@ def unpacked_chain(lines: Sequence[str], parent: Turn | None = None) -> list[Tur
         parent = unpacked(line, parent)
         turns.append(parent)
     return turns
-
-
-class BranchFolder:
-    """The branches of one tree."""
-
-    def __init__(self, run: Path, tree_key: str) -> None:
-        self.path = cache_folder("branches") / digest(str(run.resolve())) / digest(tree_key)
-
-    def version(self) -> str:
-        """Text that changes whenever a branch does. It is empty if there is none."""
-        stamps = []
-        for file in self._files():
-            with contextlib.suppress(FileNotFoundError):
-                found = file.stat()
-                stamps.append((file.name, found.st_ino, found.st_mtime_ns, found.st_size))
-        return digest(stamps) if stamps else ""
-
-    def read(self) -> list[StoredBranch]:
-        """The branches, oldest first. A damaged file becomes a branch that says so."""
-        branches = []
-        for file in self._files():
-            try:
-                branch = StoredBranch.model_validate(json.loads(file.read_bytes()))
-                unpacked_chain(branch.turns)
-            except FileNotFoundError:
-                continue
-            except ValueError:
-                error = f"Its file {file} is damaged."
-                branch = StoredBranch(id=int(file.stem), parent=None, past="", error=error)
-            branches.append(branch)
-        return branches
-
-    def write(self, branch: StoredBranch) -> None:
-        """Store a branch, in place of any with its id."""
-        with atomic.writing(self.path):
-            os.makedirs(self.path, mode=0o700, exist_ok=True)
-        atomic.replace_json(self.path / f"{branch.id}.json", branch.model_dump())
-
-    def delete(self, branch_id: int) -> None:
-        (self.path / f"{branch_id}.json").unlink(missing_ok=True)
-
-    def _files(self) -> list[Path]:
-        return sorted(file for file in self.path.glob("*.json") if file.stem.isdecimal())

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from forkgym.core.errors import ForkgymError, UsageError
-from forkgym.harness.viewer.forking.branches import BranchFolder, StoredBranch
+from forkgym.harness.viewer.forking.branches import StoredBranch
+from forkgym.harness.viewer.forking.folder import BranchFolder
 from forkgym.harness.viewer.forking.job import Job, Report, Stop
 from forkgym.harness.viewer.forking.process import GRACE_SECONDS, ChildProcess
 from forkgym.harness.viewer.forking.settings import ForkOptions

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from forkgym.core.messages import Message
 from forkgym.core.task import Task
 from forkgym.harness.config.schema import RunConfig
+from forkgym.harness.runs.folder import StoredRun
 from forkgym.harness.viewer.forking.branches import Divergence
 
 
@@ -16,7 +17,9 @@ class Job:
     """Replay an episode up to a point, and then play a typed reply, or a model to the end."""
 
     id: int
+    run: StoredRun
     config: RunConfig
+    """The run's settings, with the chosen model."""
     task: Task
     seed: int
     """The tree's seed."""

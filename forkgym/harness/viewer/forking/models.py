@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
-import os
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 
+from forkgym.core.errors import UsageError
 from forkgym.core.garbage import free_models
+from forkgym.core.model_folders import base_of
 from forkgym.core.protocols import Policy
 from forkgym.harness.backends.backend import ORACLE, open_policy
 from forkgym.harness.backends.cards import visible_cards
@@ -43,7 +45,7 @@ class Models:
             if self._loaded != wanted:
                 tell(doing=f"Loading {config.model}")
                 await self.close()
-                self._policy = await self._stack.enter_async_context(open_policy(config, None, env))
+                self._policy = await self._load(config, env)
                 self._loaded = wanted
             self._users += 1
         try:
@@ -54,6 +56,18 @@ class Models:
             async with self._changed:
                 self._changed.notify_all()
 
+    async def _load(self, config: RunConfig, env: type) -> Policy:
+        try:
+            return await self._stack.enter_async_context(open_policy(config, None, env))
+        except UsageError:
+            folder = Path(config.model)
+            if folder.is_absolute() and not folder.exists():
+                raise UsageError(
+                    f"{folder} is gone. If it is a checkpoint, choose a later one, since training "
+                    "keeps only its latest."
+                ) from None
+            raise
+
     async def close(self) -> None:
         """Free the model that is loaded, if one is."""
         self._policy = self._loaded = None
@@ -62,8 +76,12 @@ class Models:
 
 
 def _identity(config: RunConfig) -> object:
-    """What tells models apart. A resumed run may write a checkpoint again under the same name."""
-    written = os.path.getmtime(config.model) if os.path.isdir(config.model) else None
+    """What tells models apart. Other files may be written under the same name."""
+    folders = {Path(config.model), Path(base_of(config.model))}
+    written = {}
+    for folder in folders:
+        with suppress(OSError):  # it is a hub's id, or training is deleting it
+            written[folder] = {file: file.stat().st_mtime_ns for file in folder.iterdir()}
     return config.model, written, config.chat, config.compute
 
 

@@ -8,7 +8,7 @@ from forkgym.core.errors import UsageError
 from forkgym.core.redaction import masked
 from forkgym.core.tree import ADDED, Episode, offered
 from forkgym.harness.runs.folder import StoredRun
-from forkgym.harness.viewer.forking.branches import BranchFolder
+from forkgym.harness.viewer.forking.folder import BranchFolder
 from forkgym.harness.viewer.forking.graft import ShownBranch, branches_below
 from forkgym.harness.viewer.workbench import ShownTree, Workbench
 
@@ -49,14 +49,20 @@ def branches(workbench: Workbench, query: Mapping[str, str]) -> dict[str, Any]:
     # Before the tree is read, or a branch could seem to have stopped short of its last turns.
     doing = workbench.forker.doing() if workbench.forker else {}
     run, shown = workbench.run(query["run"]), workbench.tree(query["run"], query["tree"])
-    rows = [_row(shown, each) | {"doing": doing.get(each.stored.id)} for each in shown.branches]
-    folder = BranchFolder(run.folder, shown.key).path
-    answer: dict[str, Any] = {"branches": rows[::-1], "folder": str(folder)}
+    here = str(run.folder.resolve())
+    rows = []
+    for branch in reversed(shown.branches):
+        elsewhere = branch.stored.run if branch.stored.run != here else None
+        if branch.is_orphan and elsewhere:  # it belongs to a repeat of this run
+            continue
+        row = _row(shown, branch) | {"doing": doing.get(branch.stored.id), "elsewhere": elsewhere}
+        if workbench.forker:
+            row["saving"] = _saving(run, shown, branch)
+        rows.append(row)
+    answer: dict[str, Any] = {"branches": rows, "folder": str(BranchFolder.of(run, shown.key).path)}
     if workbench.forker:
         from forkgym.harness.viewer.forking.settings import own_models
 
-        for row, branch in zip(rows, shown.branches, strict=True):
-            row["saving"] = _saving(run, shown, branch)
         answer |= {"models": [*own_models(run).items()], "file": _usual_file(workbench)}
     return dict(masked(answer))
 
@@ -72,6 +78,7 @@ def _row(shown: ShownTree, branch: ShownBranch) -> dict[str, Any]:
         "id": stored.id,
         "first": len(earlier) + 1,
         "turns": [shown.ids[turn] for turn in turns],
+        "stored_turns": len(stored.turns),
         "parent": stored.parent,
         "by": [*dict.fromkeys(turn.marks.get(ADDED) for turn in turns)],
         "notes": stored.notes,

@@ -58,9 +58,11 @@ async def loaded_environment(job: Job, tell: Tell) -> tuple[TaskSet, Task]:
 
 
 def _task_now(stored: Task, known: list[Task], tell: Tell) -> Task:
+    """The stored task as its data has it now. Its content counts first, since ids may shift."""
+    fingerprint = stored.fingerprint
     namesakes = [task for task in known if task.id == stored.id]
-    for task in namesakes:
-        if task.fingerprint == stored.fingerprint:
+    for task in itertools.chain(namesakes, known):
+        if task.fingerprint == fingerprint:
             return task
     namesakes = [task for task in namesakes if task.split == stored.split]
     if len(namesakes) == 1:

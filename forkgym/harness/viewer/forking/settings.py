@@ -73,11 +73,16 @@ def own_models(run: StoredRun) -> dict[str, str]:
             models[name] = f"{title} of step {step}"
     model = str(run.config["model"])
     if not model.startswith(OBJECT):
-        label = _short(model)
-        if base_url := run.config.get("base_url"):
-            label += f" at {base_url}" if run.config["backend"] in CHAT_BACKENDS else ""
+        label = _with_address(model, run.config["backend"], run.config.get("base_url"))
         models[_OWN_MODEL] = f"{label}, before training" if run.kind == "train" else label
     return models
+
+
+def _with_address(model: str, backend: str, base_url: str | None) -> str:
+    """A model's short name, with the address of its chat endpoint if it has one."""
+    if base_url and backend in CHAT_BACKENDS:
+        return f"{_short(model)} at {base_url}"
+    return _short(model)
 
 
 def _short(model: str) -> str:
@@ -174,7 +179,10 @@ def _own_endpoint(run: StoredRun, options: ForkOptions) -> Values:
     return values
 
 
-def model_label(run: StoredRun, choice: ModelChoice) -> str:
-    """What a branch's turns say of who sampled them."""
-    name = own_models(run).get(choice.name) if choice.source == "run" else _short(choice.name)
+def model_label(run: StoredRun, choice: ModelChoice, config: RunConfig) -> str:
+    """What a branch's turns say of who sampled them. `config` is the branch's."""
+    # A run's folder or `best` stands for another checkpoint later, so the config's name is taken.
+    name = _with_address(config.model, config.backend, config.base_url)
+    if choice.source == "run":
+        name = own_models(run).get(choice.name, name)
     return f"{name}, temperature {choice.temperature:g}"

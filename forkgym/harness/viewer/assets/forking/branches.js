@@ -31,6 +31,8 @@ class BranchList {
       branch.error && el("p", { class: "bad", key: "error" }, branch.error),
       branch.divergence && divergenceNote(branch),
       branch.notes.map((note) => el("p", { class: "warn", key: note }, note)),
+      branch.elsewhere && el("p", { class: "faint", key: "elsewhere" },
+        "It was made in ", el("code", {}, branch.elsewhere), ", a run with the same settings."),
       isOpen("delete") && this.confirmation(branch, act),
       isOpen("save") && !branch.doing && this.saving.nodes(at, branch, listed.file),
       el("p", { class: "bad", role: "alert" }, this.news?.id === branch.id && this.news.text));
@@ -47,14 +49,15 @@ class BranchList {
       };
       return el("button", { key: what, onclick, "aria-expanded": String(isOpen(what)) }, label);
     };
-    if (branch.turns.length === 0) return el("button", { onclick: () => act("delete") }, "Dismiss");
+    if (branch.stored_turns === 0) return el("button", { onclick: () => act("delete") }, "Dismiss");
+    if (branch.turns.length === 0) return opener("delete", "Delete");
     return [opener("save", "Save as a demonstration"), opener("delete", "Delete")];
   }
 
   confirmation(branch, act) {
     const others = branch.below === 1 ? "the branch that leaves" : "the branches that leave";
     return el("div", { class: "controls", key: "delete" },
-      `Delete its ${counted(branch.turns.length, "turn")}`,
+      `Delete its ${counted(branch.stored_turns, "turn")}`,
       branch.below ? `, and ${others} it?` : "?",
       el("button", { class: "bad", onclick: () => act("delete") }, "Delete for good"));
   }
