@@ -1,5 +1,6 @@
 """Read a run's folder. The run may still be going."""
 
+import codecs
 import json
 import os
 import tomllib
@@ -67,15 +68,23 @@ class StoredRun:
         """The rows of one of the run's JSON Lines files, less a last one still being written."""
         try:
             with (self.folder / name).open("rb") as file:
-                text = file.read(most_bytes).rpartition(b"\n")[0]
+                lines = file.read(most_bytes).removeprefix(codecs.BOM_UTF8).split(b"\n")
+            if not is_whole_row(lines[-1]):
+                lines.pop()
             # As one array, which is parsed several times faster.
-            return list(
-                json.loads(b"[%s]" % b",".join(line for line in text.split(b"\n") if line.strip()))
-            )
+            return list(json.loads(b"[%s]" % b",".join(line for line in lines if line.strip())))
         except FileNotFoundError:
             return []
         except ValueError as error:
             raise UsageError(f"{self.folder / name} is damaged: {error}.") from None
+
+
+def is_whole_row(line: bytes) -> bool:
+    """Whether a line of JSON Lines has been written to its end. An editor may drop the newline."""
+    try:
+        return line.endswith(b"\n") or isinstance(json.loads(line), dict)
+    except ValueError:
+        return False
 
 
 GROWING = ("trees.jsonl", "metrics.jsonl", "validation_trees.jsonl", "validation.jsonl")

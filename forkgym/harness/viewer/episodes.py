@@ -60,6 +60,7 @@ def _about(index: RunIndex) -> dict[str, Any]:
         "indexed": progress["rows"],
         "problems": progress["problems"],
         "is_judged": index.is_judged(),
+        "judged_envs": index.judged_envs(),
         "has_steps": index.has_steps(),
     }
 

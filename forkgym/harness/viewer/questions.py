@@ -1,5 +1,6 @@
 """What the page may ask. A server answers at `api/NAME`, and a report stores the answers."""
 
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,9 +16,9 @@ Query = Mapping[str, str]
 
 
 def _folder(workbench: Workbench, query: Query) -> dict[str, Any]:
-    """The name of the viewer's folder, and whether that is a run itself."""
-    folder = workbench.folder
-    return {"name": folder.resolve().name, "is_run": (folder / "config.toml").is_file()}
+    """The name of the viewer's folder, whether that is a run itself, and the time, for a report."""
+    name = workbench.folder.resolve().name
+    return {"name": name, "is_run": workbench.has("."), "time": time.time()}
 
 
 QUESTIONS: dict[str, Callable[[Workbench, Query], Any]] = {

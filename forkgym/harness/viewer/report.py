@@ -70,7 +70,7 @@ def _questions(
 ) -> Iterator[Question]:
     """All that the page may ask of a report of these runs, and of these trees by run and key."""
     yield "folder", {}
-    yield from report_questions(workbench)
+    yield from report_questions(workbench, runs)
     for run in runs:
         yield "whole_table", {"run": run}
     for run, key in trees:
@@ -97,10 +97,15 @@ def _answers(workbench: Workbench, asked: Iterable[Question]) -> Iterator[tuple[
 
 
 def _can_be_read(workbench: Workbench, run: str) -> bool:
-    """Whether a run's config opens. The list of runs tells of one whose config does not."""
+    """Whether a run's config and trees open. The list of runs tells of a config that does not."""
     try:
         workbench.run(run)
     except UsageError:
+        return False
+    try:
+        workbench.index(run)
+    except PermissionError as error:
+        log.warning("Warning: the report lacks the episodes of %s. %s", run, error)
         return False
     return True
 

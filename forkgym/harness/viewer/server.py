@@ -18,6 +18,10 @@ from forkgym.harness.viewer.workbench import Workbench
 
 _HOSTS = ("127.0.0.1", "localhost")
 _NOT_SNIFFED = {"X-Content-Type-Options": "nosniff"}
+_WRONG_SECRET = (
+    "Open the whole address that `forkgym view` printed. Each start prints a new one. "
+    "For the same view, add the part of the old one from # on."
+)
 
 
 def _application(workbench: Workbench, secret: str) -> web.Application:
@@ -39,7 +43,7 @@ def _application(workbench: Workbench, secret: str) -> web.Application:
     async def only_with_secret(request: web.Request, handler: Handler) -> web.StreamResponse:
         """Refuse a request without the secret, since every user of the machine can reach a port."""
         if not is_below_secret(request.path, secret):
-            return web.Response(status=403, text="Open the whole address that was printed.")
+            return web.Response(status=403, text=_WRONG_SECRET)
         return await handler(request)
 
     application = web.Application(middlewares=[_only_as_localhost, only_with_secret])

@@ -17,6 +17,7 @@ from forkgym.harness.viewer.forking.folder import BranchFolder
 from forkgym.harness.viewer.forking.graft import ShownBranch, grafted
 from forkgym.harness.viewer.index.background import Indexer
 from forkgym.harness.viewer.index.run_index import Location, RunIndex
+from forkgym.harness.viewer.index.writer import signature
 from forkgym.harness.viewer.runs.discovery import find_runs
 
 if TYPE_CHECKING:
@@ -75,7 +76,8 @@ class Workbench:
         if self._names == ["."]:
             self.run(".")  # so that the command refuses what its only page could not show
         self._indexer = Indexer() if in_background else None
-        self._indexes: dict[str, RunIndex] = {}
+        self._indexes: dict[str, tuple[str, RunIndex]] = {}
+        """Each run's index, after the signature of the config for which it was opened."""
         self._opening_index, self._reading_tree = threading.Lock(), threading.Lock()
         self._stored_tree = functools.lru_cache(_TREES_KEPT)(_read_tree)
         self._grafted_tree = functools.lru_cache(_TREES_KEPT)(self._graft)
@@ -90,7 +92,8 @@ class Workbench:
 
     def has(self, name: str) -> bool:
         """Whether there is a run of this name."""
-        return name in self._names or name in self.names()
+        is_still_there = name in self._names and (self.folder / name).is_dir()
+        return is_still_there or name in self.names()
 
     def run(self, name: str) -> StoredRun:
         """A run's config, read afresh. `name` comes from the page, so it must be one of `names`."""
@@ -102,16 +105,23 @@ class Workbench:
 
     def index(self, name: str, *, text: bool = False) -> RunIndex:
         """A run's index, which is brought up to date. With `text`, its text becomes searchable."""
-        with self._opening_index:
-            if name not in self._indexes or not self._indexes[name].path.exists():
-                self._indexes[name] = RunIndex(self.run(name))
-            index = self._indexes[name]
+        index = self._opened_index(name)
         if self._indexer:
             self._indexer.request(index, text=text)
             return index
         while index.advance() or (text and index.advance_text()):
             pass
         return index
+
+    def _opened_index(self, name: str) -> RunIndex:
+        """A run's index, which is opened again if it or the run was deleted or replaced."""
+        with self._opening_index:
+            config = signature(self.folder / name / "config.toml")
+            known_config, index = self._indexes.get(name, (None, None))
+            if index is None or known_config != config or index.was_deleted():
+                index = RunIndex(self.run(name))
+                self._indexes[name] = (config, index)
+            return index
 
     def tree(self, name: str, key: str) -> ShownTree:
         """The tree of a run that has this key. Raises `UsageError` if there is none."""

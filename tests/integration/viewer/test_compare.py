@@ -86,7 +86,7 @@ def test_without_a_notion_of_success_rewards_are_compared(page):
 def test_tasks_that_an_incomplete_run_did_not_reach_count_as_lost(page):
     quiz("runs/a", solves=range(5), limit=16)  # 5/16 is a tie between two roundings
     summary = quiz("runs/b", solves=range(9), limit=16)
-    Path("runs/b/summary.json").write_text(json.dumps(summary | {"complete": False}))
+    Path("runs/b/summary.json").write_text(json.dumps(summary | {"complete": False, "tasks": 14}))
     scores = Path("runs/b/scores.jsonl")
     scores.write_text("".join(scores.read_text().splitlines(keepends=True)[2:]))
     (reported,) = forkgym.compare("runs/a", "runs/b", quiet=True)["comparisons"]
@@ -182,3 +182,24 @@ def test_a_training_run_is_compared_with_its_own_start(page, toy):
                 f"{len(solved[2]) / 12:.3f}"
             )
             assert set(listed_tasks(page, "B solves more")) == solved[2] - solved[0]
+
+
+def test_the_choosers_name_the_compared_runs_after_other_runs_were_compared(page):
+    for name in "abcd":
+        quiz(f"runs/{name}", limit=2)
+    with served("runs") as url:
+        for first, second in ("ab", "cd", "bc"):
+            page.goto(comparing(url, first, second))
+            expect(page.locator(".task-pairs th").nth(1)).to_have_text(f"A: {first}")
+            expect(page.get_by_label("Run A")).to_have_value(first)
+            expect(page.get_by_label("Run B")).to_have_value(second)
+
+
+def test_a_report_links_only_to_the_trees_that_it_holds(page):
+    quiz("runs/a", limit=4)
+    quiz("runs/b", limit=4, solves=[])
+    write_report("runs", "report.html", 2)
+    page.goto(comparing(Path("report.html").absolute().as_uri(), "a", "b"))
+    expect(page.locator(".task-pairs").get_by_text("(left out)")).to_have_count(6)
+    page.locator(".task-pairs td a").last.click()
+    expect(page.locator(".tree-title h2")).to_have_text("Task t0")

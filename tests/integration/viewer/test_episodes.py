@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+import forkgym
 from forkgym.core import tree_format
 from forkgym.core.messages import Message
 from forkgym.core.tree import Turn
-from tests.support import written_runs
+from forkgym.harness.runs import tree_store
+from tests.support import scored_runs, written_runs
 from tests.support.viewing import NASTY, at, evaluated, served, viewing
 
 
@@ -210,3 +212,39 @@ def test_a_narrow_window_cuts_nothing(page):
             expect(page.get_by_role("button", name=f"by {by[:-1]}", pressed=True)).to_be_visible()
             edges = "all => all.map((cell) => cell.getBoundingClientRect().right)"
             assert 0 < max(page.locator("td").evaluate_all(edges)) <= 360
+
+
+def test_enter_and_n_open_the_match_of_what_was_just_typed(page):
+    written_runs.write("run", "train", [written_runs.saying(f"t{n}", f"is {n}") for n in range(9)])
+    with served("run") as url:
+        page.goto(episodes_at(url))
+        expect(pager(page)).to_contain_text("of 9 trees")
+        page.keyboard.type("/is 7\nn")
+        expect(page.locator(".tree-title h2")).to_have_text("Task t7")
+
+
+def test_in_a_mix_only_a_member_with_a_notion_of_success_fails(page):
+    Path("tasks.jsonl").write_text('{"id": "theme"}\n')
+    mix = [
+        {"env": f"{scored_runs.__file__}:Quiz", "name": "quiz"},
+        {"env": f"{scored_runs.__file__}:Essay", "name": "essay", "data": "tasks.jsonl"},
+    ]
+    forkgym.evaluate(mix=mix, model=lambda task, messages: "0", out="run", quiet=True)
+    outcomes = page.get_by_role("region", name="Outcome")
+    with served("run") as url:
+        page.goto(url)
+        expect(page.locator(".notice")).to_contain_text("There is no verdict from essay.")
+        page.goto(episodes_at(url, sort="-task"))
+        expect(outcomes).to_contain_text("failed or ended 30")
+        expect(page.locator("td.solved")).to_contain_text(["\u2013", "0 of 1"])
+        page.goto(episodes_at(url, by="episodes", env="essay"))
+        expect(page.locator("td.outcome")).to_have_text(["■ ended"])
+        expect(outcomes).to_have_text("Outcomeended 1")
+
+
+def test_a_task_is_followed_through_more_trees_than_one_answer_holds(page):
+    trees = [written_runs.saying("only", "hi", step) for step in range(1, 5003)]
+    written_runs.write("run", "train", trees)
+    with served("run") as url:
+        page.goto(episodes_at(url, task=tree_store.problem_of(trees[0])))
+        page.wait_for_function("() => document.querySelector('.chart-plot')?.data?.[0].x[5001]")

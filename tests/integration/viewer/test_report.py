@@ -16,6 +16,7 @@ def test_a_report_needs_no_server_and_says_which_trees_it_leaves_out(page, ungua
     shutil.rmtree("run")
     for each in (page, unguarded_page):
         each.goto(Path("r.html").absolute().as_uri())
+        expect(each.locator("header")).to_contain_text("as of")
         each.get_by_role("link", name="Episodes", exact=True).click()
         expect(each.locator(".notice")).to_contain_text("holds 30 of the run's 60 trees")
         expect(each.locator("td.task a")).to_have_count(25)

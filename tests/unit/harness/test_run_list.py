@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import forkgym
+from forkgym import UsageError
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.runs import heartbeat
 from forkgym.harness.runs.claim import claim
+from forkgym.harness.viewer.report import write_report
 from forkgym.harness.viewer.runs import discovery
 from tests.support import scored_runs
 from tests.support.scored_runs import RELEASE, Essay, Quiz, answer, cut_short, quiz
@@ -202,3 +204,50 @@ def test_only_new_rows_are_sent_until_a_resumed_run_has_replaced_some():
     path.write_text(path.read_text().splitlines(keepends=True)[0])
     scored_runs.add_steps("run", range(2, 6), lambda step: {"loss": -step})
     assert losses(second)["columns"]["loss"] == [1, -2, -3, -4, -5]
+
+
+def test_a_projects_own_config_does_not_make_its_folder_a_run():
+    stored("eval", "runs/a")
+    Path("config.toml").write_text('env = "Mine-v0"\n')
+    assert not answer(".", "folder")["is_run"]
+    assert answer("runs/a", "folder")["is_run"]
+
+
+def test_files_that_an_editor_has_saved_lose_no_row():
+    def shown():
+        validations = answer(".", "columns", run="train", file="validation")["columns"]
+        line = lines()["train"]
+        figures = [line[name] for name in ("step", "scores", "progress")]
+        return validations, figures, answer(".", "task_scores", run="eval")["tasks"]
+
+    stored("eval", "eval")
+    (stored("train", "train") / "summary.json").unlink()
+    expected = shown()
+    for path in map(Path, ("eval/scores.jsonl", "train/validation.jsonl", "train/metrics.jsonl")):
+        path.write_text(path.read_text().rstrip(), encoding="utf-8-sig", newline="\r\n")
+    assert shown() == expected
+
+
+def test_a_copy_that_was_cut_short_says_what_it_lacks():
+    quiz("run", limit=5)
+    assert answer(".", "endings", run="run")["problems"] == []
+    for path in (Path("run/trees.jsonl"), Path("run/scores.jsonl")):
+        path.write_bytes(path.read_bytes()[:-20])
+    assert "only 4 of the 5 tasks" in answer(".", "endings", run="run")["problems"][0]
+    with pytest.raises(UsageError, match="holds 4 of the run's 5 tasks"):
+        answer(".", "task_scores", run="run")
+
+
+def test_a_report_goes_on_past_trees_that_only_another_user_may_read(monkeypatch, caplog):
+    stored("train", "runs/mine")
+    stored("train", "runs/theirs")
+    open_file = Path.open
+
+    def refusing(path, *how, **options):
+        if path.match("theirs/trees.jsonl"):
+            raise PermissionError(f"Permission denied: {path}")
+        return open_file(path, *how, **options)
+
+    monkeypatch.setattr(Path, "open", refusing)
+    assert "with 2 of" in write_report("runs", "report.html", 2)
+    assert "lacks the episodes of theirs" in caplog.text

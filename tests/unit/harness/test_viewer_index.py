@@ -1,5 +1,6 @@
 """The viewer's index, against what the trees themselves say."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -9,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forkgym
-from forkgym.core import tree_format
+from forkgym.core import redaction, tree_format
 from forkgym.core.errors import UsageError
+from forkgym.core.messages import Message, ToolCall
 from forkgym.harness.metrics import stats
 from forkgym.harness.viewer import episodes, links
 from forkgym.harness.viewer.index import database, rows, run_index, search
@@ -260,3 +262,40 @@ def test_only_runs_below_the_folder_are_read():
     assert json.dumps(ask(Workbench("runs"), run="inside"))
     with pytest.raises(UsageError, match="no run"):
         ask(Workbench("runs"), run="../outside")
+
+
+def test_an_index_whose_inner_pages_are_damaged_is_made_again():
+    written_runs.varied("run")
+    whole, path = listed(Workbench("run")), Workbench("run").index(".").path
+    with database.transaction(path) as db:
+        (page,) = db.execute("SELECT rootpage FROM sqlite_schema WHERE name = 'trees'").fetchone()
+        (size,) = db.execute("PRAGMA page_size").fetchone()
+    with contextlib.closing(database.connect(path)) as db:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    with path.open("r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(b"garbage")
+    workbench = Workbench("run")
+    with pytest.raises(UsageError, match="will be made again"):
+        ask(workbench)
+    assert listed(workbench) == whole
+
+
+def test_a_search_for_part_of_a_key_does_not_show_the_rest(monkeypatch):
+    key = "sk-a8Fk2LmQ9zXw41Tb"
+    monkeypatch.setattr(redaction, "_known", set())
+    written_runs.write("run", "train", [written_runs.saying("t", f"mine is {key}")])
+    Workbench("run").index(".", text=True)
+    monkeypatch.setenv("SERVICE_API_KEY", key)  # it was not set when the run was indexed
+    for typed in ("is sk-", "mine"):
+        assert key[3:] not in json.dumps(ask(Workbench("run"), q=typed))
+
+
+def test_a_blank_or_a_star_as_a_tools_name_is_a_filter_like_any_other():
+    trees = [written_runs.saying(f"t{n}", "") for n in range(3)]
+    for tree, name in zip(trees, (" ", "*", "plain"), strict=True):
+        tree.roots[0].message = Message("assistant", tool_calls=(ToolCall(name, {}),))
+    written_runs.write("run", "train", trees)
+    workbench = Workbench("run")
+    counts = ask(workbench)["counts"]["tool"]
+    assert [len(listed(workbench, tool=value)) for value, _ in counts] == [1, 1, 1]

@@ -45,7 +45,7 @@ def indexed(set_name: str, tree: Tree, tag_fields: Sequence[str]) -> IndexedTree
     for episode in tree.episodes():
         row = _episode_row(episode, _role(episode, counted), ids)
         labels = [("set", set_name), *task_labels, *_episode_labels(episode, row)]
-        episodes.append((row, sorted({(kind, one_line(value)) for kind, value in labels})))
+        episodes.append((row, sorted({(kind, _label_text(value)) for kind, value in labels})))
     task = one_line(tree.task.id)
     tags = [one_line(value) for _, value in task_labels]
     row = {
@@ -54,11 +54,18 @@ def indexed(set_name: str, tree: Tree, tag_fields: Sequence[str]) -> IndexedTree
         "problem": tree.meta.get(ORIGINAL) or problem_of(tree),
         "task": task,
         "task_order": re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), task.lower()),
+        "env": one_line(str(tree.task[ENV])) if ENV in tree.task else None,
         "tags": "; ".join(tags),
         **_totals(tree),
         **_scores([row for row, _ in episodes]),
     }
     return IndexedTree(row, episodes, text.passages(tree, ids, [task, *tags]))
+
+
+def _label_text(value: str) -> str:
+    """A label's value. In an address, an empty one would mean no filter, and a star any value."""
+    line = one_line(value)
+    return {"": "(blank)", "*": "(*)"}.get(line, line)
 
 
 def _role(episode: Episode, counted: set[Turn]) -> str:
@@ -119,8 +126,8 @@ def _episode_labels(episode: Episode, row: Row) -> list[Label]:
         labels.append(("truncated", episode.last.reason or "no reason given"))
     lineage = episode.last.lineage()
     for turn in lineage:
-        labels += [("tool", name or "(no name)") for name in _tools_called(turn)]
-        labels += [("tool_error", name or "(no name)") for name in _tools_that_failed(turn)]
+        labels += [("tool", name) for name in _tools_called(turn)]
+        labels += [("tool_error", name) for name in _tools_that_failed(turn)]
         if turn.is_fork:
             labels.append(("origin", turn.origin))
     if reason := next((turn.dropped for turn in lineage if turn.dropped), None):

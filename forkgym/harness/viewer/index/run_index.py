@@ -47,11 +47,16 @@ class RunIndex:
 
     def __init__(self, run: StoredRun) -> None:
         self.folder = run.folder
-        self.path = database.prepare(run.folder)
+        self._tag_fields = [*dict.fromkeys([*USUAL_TAGS, *run.config.get("by", ())])]
+        self.path = database.prepare(run.folder, self._tag_fields)
+        self._inode = database.inode(self.path)
         self.table = EpisodeTable(self.path)
         self.problem: str | None = None
         """Why the last attempt to go on failed, such as a full disk."""
-        self._tag_fields = [*dict.fromkeys([*USUAL_TAGS, *run.config.get("by", ())])]
+
+    def was_deleted(self) -> bool:
+        """Whether its file is gone. Another viewer may have made a new one at the same path."""
+        return database.inode(self.path) != self._inode
 
     def reading(self) -> AbstractContextManager[sqlite3.Connection]:
         """A connection that sees one state of the index."""
@@ -102,6 +107,12 @@ class RunIndex:
         """Whether the run has a notion of success, which it lacks if no episode has a verdict."""
         with self.reading() as db:
             return bool(db.execute("SELECT * FROM trees WHERE has_verdict = 1").fetchone())
+
+    def judged_envs(self) -> list[str | None]:
+        """The members of a mix that have given a verdict. A run that is no mix has one: None."""
+        with self.reading() as db:
+            query = "SELECT DISTINCT env FROM trees WHERE has_verdict = 1"
+            return [env for (env,) in db.execute(query)]
 
     def has_steps(self) -> bool:
         """Whether the trees belong to steps, as those of a training run do."""

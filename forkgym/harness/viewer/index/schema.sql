@@ -27,6 +27,7 @@ CREATE TABLE IF NOT EXISTS trees (
     line_hash TEXT,
     task TEXT,
     task_order TEXT,
+    env TEXT,  -- the member of a mix
     tags TEXT,
     tokens INTEGER,
     forks INTEGER,
@@ -41,7 +42,7 @@ CREATE TABLE IF NOT EXISTS trees (
 CREATE INDEX IF NOT EXISTS trees_by_hash ON trees (line_hash);
 CREATE INDEX IF NOT EXISTS trees_by_problem ON trees (problem);
 CREATE INDEX IF NOT EXISTS trees_by_step ON trees (step);
-CREATE INDEX IF NOT EXISTS trees_by_verdict ON trees (has_verdict);
+CREATE INDEX IF NOT EXISTS trees_by_verdict ON trees (has_verdict, env);
 
 -- A tree's episodes have consecutive ids, depth first.
 CREATE TABLE IF NOT EXISTS episodes (

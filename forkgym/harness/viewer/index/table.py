@@ -16,9 +16,8 @@ from forkgym.harness.viewer.index.selection import Selection
 
 MOST_VALUES = 100
 """How many values of one kind of label are counted. The commonest are."""
-TREE_FIELDS = (
-    "key set_name step problem task tags samples solved errors truncated forks reward turns tokens"
-).split()
+TREE_FIELDS = """key set_name step problem task env tags
+    samples solved errors truncated forks reward turns tokens""".split()
 EPISODE_FIELDS = "last_turn role outcome ending reply reward turns tokens".split()
 
 
@@ -30,6 +29,7 @@ class EpisodeTable:
     """
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._db = db = database.connect(path)
         db.execute("PRAGMA temp_store = FILE")
         db.execute("CREATE TEMP TABLE chosen (position INTEGER PRIMARY KEY, episode, tree)")
@@ -81,7 +81,7 @@ class EpisodeTable:
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
         """See one state of the index. A failure undoes the work, so what tells of it goes too."""
-        with self._lock, self._db:
+        with self._lock, database.removed_if_damaged(self._path), self._db:
             self._db.execute("BEGIN")
             try:
                 yield

@@ -131,7 +131,8 @@ def as_searched(lines: Sequence[Line]) -> str:
 
 def first_match(lines: Sequence[Line], wanted: str) -> dict[str, str | None] | None:
     """The turn in which the casefolded text `wanted` first stands, and the words around it."""
-    for turn, text in lines:
+    for turn, line in lines:
+        text = masked(line)  # a key may have become known since, and would not be found once cut
         folded = text.casefold()
         start = folded.find(wanted)
         if start < 0:

@@ -169,7 +169,12 @@ def _side(workbench: Workbench, name: str, step: int | None, *, as_played: bool)
     results = results_of(workbench, name)
     run = results.run
     if results.summary and run.kind == "eval" and (run.folder / tree_store.SCORES).exists():
-        return evaluations.task_scores(run, as_played=as_played)
+        scores = evaluations.task_scores(run, as_played=as_played)
+        found, tasks = len(scores.rows), results.summary["tasks"]
+        if found < tasks:
+            file = run.folder / tree_store.SCORES
+            raise UsageError(f"{file} is damaged: it holds {found:,} of the run's {tasks:,} tasks.")
+        return scores
     settings = run.config["validation"] if run.kind == "train" else run.config
     rows = _indexed_rows(workbench.index(name), step)
     if run.config.get("mix"):

@@ -18,6 +18,7 @@ from typing import IO, Any
 from forkgym.core.redaction import masked
 from forkgym.harness.compare import curves as compared
 from forkgym.harness.config.values import flatten
+from forkgym.harness.runs.folder import is_whole_row
 from forkgym.harness.viewer.runs.figures import Figures, count_errors_in, counts_of, has_verdicts
 from forkgym.harness.viewer.runs.results import results_of
 from forkgym.harness.viewer.runs.scores import edited_after_step
@@ -68,13 +69,17 @@ class Table:
             self._clear()
             file.seek(0)
         for line in file:
-            if not line.endswith(b"\n"):  # it is still being written
+            if not is_whole_row(line):
                 break
-            self._bytes_read, self._last_line = self._bytes_read + len(line), line
+            self._bytes_read += len(line)
+            if not line.strip():
+                self._last_line += line  # alone, it would not tell this file from another
+                continue
+            self._last_line = line
             try:
                 self._add(json.loads(line))
             except (ValueError, LookupError, TypeError, AttributeError):
-                self.damaged_lines += bool(line.strip())
+                self.damaged_lines += 1
 
     def _add(self, row: Figures) -> None:
         groups = {f"by_env.{name}.": member for name, member in row.get("by_env", {}).items()}

@@ -10,6 +10,7 @@ from forkgym.core.errors import UsageError, describe
 from forkgym.core.redaction import masked, masked_error, without_secrets
 from forkgym.harness.runs.folder import GROWING, WARM_START, StoredRun
 from forkgym.harness.viewer.index.run_index import RunIndex
+from forkgym.harness.viewer.index.writer import signature
 from forkgym.harness.viewer.runs import discovery
 from forkgym.harness.viewer.runs.figures import Figures, counts_of, scores_of
 from forkgym.harness.viewer.runs.results import Results, remembered, results_of
@@ -56,6 +57,7 @@ def _line_and_results(workbench: Workbench, name: str) -> tuple[dict[str, Any], 
         **remembered(run.folder, "description", run.config, lambda: _description(run)),
         "progress": _progress(results, figures) | {"is_reading": is_reading},
         "changed": _last_change(run.folder),
+        "config_version": signature(run.folder / "config.toml"),
         "set": results.latest_set,
         "step": figures.get("step"),
         "is_judged": is_judged,
@@ -81,9 +83,7 @@ def _line_or_problem(workbench: Workbench, name: str) -> dict[str, Any]:
 
 def _so_far(index: RunIndex) -> Figures:
     """An unfinished evaluation's figures. It has a success rate from its first verdict on."""
-    with index.reading() as db:
-        verdict = db.execute("SELECT * FROM trees WHERE has_verdict = 1").fetchone()
-    return index.figures() | {"is_judged": verdict is not None}
+    return index.figures() | {"is_judged": index.is_judged()}
 
 
 def _description(run: StoredRun) -> dict[str, Any]:

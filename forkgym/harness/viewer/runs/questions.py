@@ -1,7 +1,7 @@
 """The questions about whole runs, and those of them whose answers a report holds."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from forkgym.harness.compare.curves import FILES
@@ -27,14 +27,17 @@ _MOST_PAIRED_TASKS = 500_000
 """Pairs grow with the square of the runs. Beyond these bounds, the page says what it lacks."""
 
 
-def report_questions(workbench: Workbench) -> Iterator[Question]:
-    """Yield all that the pages `runs`, `run`, `settings` and `compare` may ask."""
+def report_questions(workbench: Workbench, indexed: Collection[str]) -> Iterator[Question]:
+    """Yield all that the pages `runs`, `run`, `settings` and `compare` may ask.
+
+    A run that is not among the `indexed` ones gets only its scores and settings.
+    """
     yield "runs", {}
     lines = listing.runs(workbench, {})["runs"]
     for line in lines:
         for name in ("run_line", "scores", "settings"):
             yield name, {"run": line["name"]}
-    lines = [line for line in lines if line["state"] != "unreadable"]
+    lines = [line for line in lines if line["state"] != "unreadable" and line["name"] in indexed]
     if any(line["has_steps"] and line["counts"] for line in lines):
         yield "plotly", {}
     for line in lines:

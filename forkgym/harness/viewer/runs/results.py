@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from forkgym.core.errors import UsageError
-from forkgym.harness.runs.folder import StoredRun
+from forkgym.harness.runs.folder import StoredRun, is_whole_row
 from forkgym.harness.runs.tree_store import SCORES
 from forkgym.harness.viewer.index.writer import signature
 from forkgym.harness.viewer.runs.figures import Figures, count_errors_in, has_verdicts
@@ -93,10 +93,10 @@ def _read(run: StoredRun) -> Results:
 def _first_row(path: Path) -> Figures | None:
     try:
         with path.open("rb") as file:
-            line = file.readline()
+            line = next((each for each in file if each.strip()), b"")
     except FileNotFoundError:
         return None
-    return _parsed(line, path) if line.endswith(b"\n") else None
+    return _parsed(line, path) if is_whole_row(line) else None
 
 
 def _last_row(path: Path) -> Figures | None:
@@ -109,8 +109,10 @@ def _last_row(path: Path) -> Figures | None:
         start, length = file.seek(0, os.SEEK_END), _TAIL_BYTES
         while start:
             start = file.seek(max(0, start - length))
-            whole_lines = file.read().rpartition(b"\n")[0].rstrip()
-            _, newline, line = whole_lines.rpartition(b"\n")
+            tail = file.read()
+            ended, _, last = tail.rpartition(b"\n")
+            whole_lines = tail if is_whole_row(last) else ended
+            _, newline, line = whole_lines.rstrip().rpartition(b"\n")
             if line and (newline or not start):
                 return _parsed(line, path)
             length *= 2

@@ -10,7 +10,7 @@ from forkgym.harness.config.values import flatten
 from forkgym.harness.console import mostly_cut_off
 from forkgym.harness.runs.earlier import EDITED_AFTER_STEP
 from forkgym.harness.runs.folder import StoredRun
-from forkgym.harness.viewer.index.run_index import RunIndex
+from forkgym.harness.viewer.index.run_index import FILES, RunIndex
 from forkgym.harness.viewer.index.text import one_line
 from forkgym.harness.viewer.runs.figures import Figures, counts_of, scores_of
 from forkgym.harness.viewer.runs.listing import index_version, line_and_results
@@ -70,7 +70,10 @@ def endings(workbench: Workbench, query: Mapping[str, str]) -> dict[str, Any]:
         return {name: _causes(index, *scope) for name, scope in scopes.items()}
 
     causes = remembered(index.folder, "endings", (scopes, index_version(index)), count)
-    return causes | {"read": progress["rows"], "problems": progress["problems"]}
+    problems = progress["problems"]
+    if progress["rows"] == 1:
+        problems += _missing_trees(results, index)
+    return causes | {"read": progress["rows"], "problems": problems}
 
 
 def settings(workbench: Workbench, query: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -95,11 +98,17 @@ def _finite(means: Mapping[str, float]) -> list[tuple[str, float | str]]:
     return [(name, mean if math.isfinite(mean) else str(mean)) for name, mean in means.items()]
 
 
+def _unjudged_members(results: Results) -> list[str]:
+    """The members of a mix that have no notion of success."""
+    members = (results.latest or {}).get("by_env", {})
+    return [name for name in members if name not in results.judged_envs]
+
+
 def _breakdowns(results: Results) -> Iterator[dict[str, Any]]:
     """A table for the members of a mix and one for each tag, with the filter of each row."""
     latest = results.latest or {}
     members = latest.get("by_env", {})
-    unjudged = [name for name in members if name not in results.judged_envs]
+    unjudged = _unjudged_members(results)
 
     def row(name: str, figures: Figures, kind: str, label: str) -> dict[str, Any]:
         # In a mix, a tag's value begins with its member's name.
@@ -135,6 +144,11 @@ def _notices(results: Results) -> Iterator[str]:
         yield "A limit on tokens cut most episodes off, so the scores measure that limit."
     if latest and latest["episodes"] == latest["errors"] + latest["truncated"]:
         yield "No episode came to a proper end: each was truncated or an error."
+    if results.is_judged and (unjudged := _unjudged_members(results)):
+        yield (
+            f"There is no verdict from {', '.join(unjudged)}. The success rate of the whole mix "
+            "counts those episodes as not solved."
+        )
     if count := latest.get("tasks_trained_on"):
         yield f"The scores are optimistic: the model trained on {count:,} of these tasks."
     if count := latest.get("tasks_validated_on"):
@@ -145,6 +159,18 @@ def _notices(results: Results) -> Iterator[str]:
         kept = latest["step"]
         if kept < results.steps_done:
             yield f"The run ends on the weights of step {kept}, since its score then collapsed."
+
+
+def _missing_trees(results: Results, index: RunIndex) -> Iterator[str]:
+    """A sentence if an ended run lacks trees that its scores count, as a copy that was cut does."""
+    if not (results.summary and results.latest):
+        return
+    query = "SELECT count(*) FROM trees WHERE set_name = ? AND step IS ?"
+    with index.reading() as db:
+        (found,) = db.execute(query, [results.latest_set, results.latest.get("step")]).fetchone()
+    if found < (tasks := results.latest["tasks"]):
+        file = FILES[results.latest_set]
+        yield f"{file} holds only {found:,} of the {tasks:,} tasks behind these scores."
 
 
 def _causes(index: RunIndex, set_name: str, first: int, last: int) -> dict[str, Any]:

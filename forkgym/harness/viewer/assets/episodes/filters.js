@@ -11,9 +11,23 @@ const LABEL_HINTS = {
     "branches are not counted.",
 };
 
-// An outcome as it is shown. Where a run has no notion of success, nothing has failed.
+// Whether a tree's environment has a notion of success. In a mix, only some may.
+function isJudgedTree(tree, answer) {
+  return answer.judged_envs.includes(tree.env);
+}
+
+// An outcome as it is shown. Where an environment has no notion of success, nothing has failed.
 function outcomeWord(outcome, isJudged) {
   return outcome === "failed" && !isJudged ? "ended" : outcome;
+}
+
+// An outcome as a filter, which in a mix may span members with and without that notion.
+function outcomeFilterWord(outcome, place, answer) {
+  const chosen = chosenValues(place, "env");
+  const envs = chosen.length ? chosen : (answer.counts.env ?? []).map(([env]) => env);
+  if (!envs.length) return outcomeWord(outcome, answer.is_judged);
+  const names = new Set(envs.map((env) => outcomeWord(outcome, answer.judged_envs.includes(env))));
+  return [...names].sort().reverse().join(" or ");
 }
 
 function filterList(place, answer) {
@@ -50,7 +64,7 @@ function filterGroup(place, answer, kind) {
   const item = (value) => {
     const isUnknown = value === "*" || isCut;
     const count = counts.get(value) ?? (isUnknown ? null : 0);
-    return filterLink(kind, value, labelWord(kind, value, answer), count, chosen);
+    return filterLink(kind, value, labelWord(kind, value, place, answer), count, chosen);
   };
   return el("section", { key: kind, "aria-label": LABEL_KINDS[kind] },
     el("h3", { title: LABEL_HINTS[kind] }, LABEL_KINDS[kind]),
@@ -61,9 +75,9 @@ function filterGroup(place, answer, kind) {
       isCut && el("small", {}, `These are the ${VALUES_COUNTED} commonest. Search for others.`)));
 }
 
-function labelWord(kind, value, answer) {
+function labelWord(kind, value, place, answer) {
   if (value === "*") return "any";
-  if (kind === "outcome") return outcomeWord(value, answer.is_judged);
+  if (kind === "outcome") return outcomeFilterWord(value, place, answer);
   if (kind === "truncated") return words(value);
   const known = LABEL_WORDS[kind] ?? {};
   return Object.hasOwn(known, value) ? known[value] : value;

@@ -13,11 +13,16 @@ pages.episodes = () => {
   const steps = addressField("step", { "aria-label": "Steps", placeholder: "steps: 7 or 3-9" });
   const history = taskHistory();
   let answer = null;
+  let openingAt = null;  // the address whose first match is to be opened
 
   onKey("/", "Search", () => search.node.select());
-  onKey("n", "Open the first match", () => node.querySelector("td.task a")?.click());
+  onKey("n", "Open the first match", () => {
+    openingAt = location.hash;  // the rows in sight may still be those of the last search
+    refresh();
+  });
 
   async function update(place) {
+    const address = location.hash;
     search.show(place);
     steps.show(place);
     let refusal = null;
@@ -38,7 +43,14 @@ pages.episodes = () => {
       refusal ? el("p", { class: "notice", role: "alert" }, refusal) : results(place));
     if (refusal) return;
     if (isPartial(answer)) refreshSoon();
+    if (address === openingAt && address === location.hash) openFirstMatch();
     if (place.task && answer.has_steps) await history.update(place);
+  }
+
+  function openFirstMatch() {
+    const first = node.querySelector("td.task a");
+    if (first || !isPartial(answer)) openingAt = null;
+    first?.click();
   }
 
   function results(place) {
@@ -60,17 +72,27 @@ pages.episodes = () => {
 function addressField(name, attributes) {
   let timer = null;
   let shown = null;
-  const input = kept(el("input", { ...attributes, name, dir: "auto", oninput: waitForPause }));
+  const handlers = { oninput: waitForPause, onkeydown: leaveOnEnter };
+  const input = kept(el("input", { ...attributes, ...handlers, name, dir: "auto" }));
 
   function waitForPause() {
     clearTimeout(timer);
-    timer = setTimeout(() => {
-      if (!input.isConnected) return;
-      // Only a new search is a step in the history, and not each letter of it.
-      const replace = Boolean(shown);
-      shown = input.value;
-      go({ [name]: shown, start: null }, { replace });
-    }, TYPING_PAUSE_MS);
+    timer = setTimeout(putInAddress, TYPING_PAUSE_MS);
+  }
+
+  // Outside the field, the page's keys work again.
+  function leaveOnEnter(event) {
+    if (event.key !== "Enter" || event.isComposing) return;
+    putInAddress();
+    input.blur();
+  }
+
+  function putInAddress() {
+    if (!input.isConnected || input.value === shown) return;
+    // Only a new search is a step in the history, and not each letter of it.
+    const replace = Boolean(shown);
+    shown = input.value;
+    go({ [name]: shown, start: null }, { replace });
   }
 
   // Follow the address when something else has changed it, such as Back.

@@ -54,8 +54,8 @@ function leadingColumns(place, answer) {
 }
 
 function episodeColumns(answer) {
-  const outcome = ({ episode }) => {
-    const word = outcomeWord(episode.outcome, answer.is_judged);
+  const outcome = ({ tree, episode }) => {
+    const word = outcomeWord(episode.outcome, isJudgedTree(tree, answer));
     const [look, sign] = OUTCOME_LOOKS[word] ?? ["faint", "■"];
     const notes = [episode.role !== "sample" && LABEL_WORDS.role[episode.role], episode.ending];
     const note = notes.filter(Boolean).join(", ");
@@ -78,14 +78,15 @@ function taskColumns(place, answer) {
     name,
     show: ({ tree }) => leading(tree, filters, tree[name]),
   });
+  const solvedOfAll = (tree) => [
+    leading(tree, { role: "sample", outcome: "solved" }, tree.solved),
+    " of ",
+    leading(tree, { role: "sample" }, tree.samples),
+  ];
   const solved = {
     name: "solved",
-    show: ({ tree }) => [
-      leading(tree, { role: "sample", outcome: "solved" }, tree.solved),
-      " of ",
-      leading(tree, { role: "sample" }, tree.samples),
-    ],
-    shade: ({ tree }) => tint(tree.solved / tree.samples - 0.5),
+    show: ({ tree }) => (isJudgedTree(tree, answer) ? solvedOfAll(tree) : "–"),
+    shade: ({ tree }) => tint(isJudgedTree(tree, answer) ? tree.solved / tree.samples - 0.5 : null),
   };
   const matching = {
     name: "matching",
@@ -99,8 +100,9 @@ function taskColumns(place, answer) {
   const occurs = (kind, value) =>
     (answer.counts[kind] ?? []).some(([each]) => value === undefined || each === value);
   const isFiltered = EPISODE_FILTERS.some((name) => place[name]);
+  const title = isFiltered ? "matching" : "episodes";
   return [
-    (isFiltered || !answer.is_judged) && { ...matching, title: isFiltered ? "matching" : "episodes" },
+    (isFiltered || !answer.is_judged) && { ...matching, title },
     answer.is_judged && solved,
     figure("reward"),
     occurs("outcome", "error") && counting("errors", { role: "sample", outcome: "error" }),

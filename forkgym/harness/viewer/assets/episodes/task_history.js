@@ -1,14 +1,15 @@
 // One task through the course of training: its reward and its share of solved samples, by step.
 
-const MOST_HISTORY_TREES = 5000;  // as many rows as the server gives at once
+const HISTORY_TREES_AT_ONCE = 5000;  // as many rows as the server gives
 
 function taskHistory() {
   const node = kept(el("div", { class: "task-history" }));
   const charts = { reward: lineChart(), solved: lineChart() };
 
   async function update({ run, task }) {
-    const query = { run, task, by: "tasks", sort: "step", size: MOST_HISTORY_TREES };
-    const { rows, is_judged: isJudged } = await askOfEpisodes("episodes", query);
+    const answer = await treesOfTask(run, task);
+    const { rows } = answer;
+    const isJudged = rows.some((row) => isJudgedTree(row.tree, answer));
     const steps = totalsByStep(rows.map((row) => row.tree));
     const draw = (chart, title, measure) => {
       const points = steps
@@ -24,6 +25,16 @@ function taskHistory() {
   }
 
   return { node, update };
+}
+
+// The answer that lists a task's trees, with all of its rows.
+async function treesOfTask(run, task) {
+  const query = { run, task, by: "tasks", sort: "step", size: HISTORY_TREES_AT_ONCE };
+  const answer = await askOfEpisodes("episodes", query);
+  for (let start = query.size; start < answer.tasks; start += query.size) {
+    answer.rows.push(...(await askOfEpisodes("episodes", { ...query, start })).rows);
+  }
+  return answer;
 }
 
 // A step may play a task more than once.

@@ -15,7 +15,7 @@ pages.compare = () => {
     el("div", { class: "side-by-side" }, taskPart, settingPart));
   const [drawCharts, taskSection] = [chartGrid(), taskComparison()];
   const allCurves = new Map();
-  // Settings change only when a run is resumed, so these are asked again only then.
+  // These are asked again only when a run has ended, or was resumed or replaced.
   const askOnce = answersByVersion();
 
   async function update(place) {
@@ -45,6 +45,11 @@ pages.compare = () => {
   return { node, update };
 };
 
+// Text that changes when a run's settings or its state do.
+function runVersion(line) {
+  return `${line.state} ${line.config_version}`;
+}
+
 // Like `ask`, but with a `version` first: it asks again only once that has changed.
 function answersByVersion() {
   const known = new Map();
@@ -60,7 +65,7 @@ function answersByVersion() {
 // Sentences on the runs whose problem differs from the first run's, and on lesser differences.
 async function comparisonWarnings([first, ...others], askOnce) {
   const found = { reasons: new Map(), notes: new Map() };
-  const versionOf = (other) => `${first.state} ${other.state}`;
+  const versionOf = (other) => `${runVersion(first)} ${runVersion(other)}`;
   const differencesOf = async (other) => {
     const query = { baseline: first.name, run: other.name };
     try {
@@ -142,7 +147,7 @@ function comparedSeries(runs, metric, axis) {
 // The settings that differ. What forkgym recorded, such as hashes, is shown on request.
 async function differingSettings(lines, askOnce, place) {
   if (lines.length < 2) return null;
-  const asked = lines.map(({ name, state }) => askOnce(state, "settings", { run: name }));
+  const asked = lines.map((line) => askOnce(runVersion(line), "settings", { run: line.name }));
   const settings = (await Promise.all(asked)).map((pairs) => new Map(pairs));
   const differing = [...new Set(settings.flatMap((each) => [...each.keys()]))]
     .filter((key) => new Set(settings.map((each) => each.get(key))).size > 1)

@@ -46,7 +46,8 @@ function chosenSides(runs, place) {
 
 // What changes when a side's tasks may have.
 function sideVersion(side) {
-  return side.curves ? side.curves.files.validation.version : [side.changed, side.counts];
+  const tasks = side.curves ? side.curves.files.validation.version : [side.changed, side.counts];
+  return [runVersion(side), tasks];
 }
 
 // The lists from which a side's run and step are chosen.
@@ -206,6 +207,8 @@ function taskResult(task, side, isJudged) {
   parts.push(task.crashes > 0 && `${task.crashes} crashed`, errors > 0 && counted(errors, "error"));
   const shown = parts.filter(Boolean).join(", ");
   if (!task.tree) return shown;
+  const isLeftOut = isReport && !reportHolds("tree_text", { run: side.name, tree: task.tree });
+  if (isLeftOut) return [shown, " ", el("small", {}, "(left out)")];
   const href = linkTo({ page: "tree", run: side.name, tree: task.tree });
   return el("a", { href, class: task.lost > 0 && "warn" }, shown);
 }

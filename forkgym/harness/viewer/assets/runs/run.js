@@ -79,7 +79,7 @@ function scoreCards(scores) {
       Object.entries(scores.scores).map(estimateCard),
       scoreCard("episodes", count("episodes"),
         ["on ", count("tasks"), counts.tasks === 1 ? " task" : " tasks"],
-        scores.mean_turns != null && `${number(scores.mean_turns, 2)} turns on average`,
+        scores.mean_turns != null && `${counted(scores.mean_turns, "turn", 2)} on average`,
         counts.forks > 0 && ["with ", count("forks"), " forks, which no score counts"]),
       scoreCard("errors", count("errors"), counts.errors > 0 && "counted as failures"),
       counts.crashes > 0 && scoreCard("crashes", count("crashes"), "counted as failures"),

@@ -8,7 +8,7 @@ const storedAnswers = new Map(
 );
 const isReport = storedAnswers.size > 0;
 
-// The answer to one of the questions of questions.py. Throws an error whose message is for the user.
+// The answer to a question of questions.py. Throws an error whose message is for the user.
 async function ask(name, query = {}) {
   const given = Object.entries(query)
     .filter(([, value]) => value != null)

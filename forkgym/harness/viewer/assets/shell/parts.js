@@ -17,8 +17,8 @@ function score(value) {
 }
 
 // A count with its noun: "1 task", "1,200 tasks".
-function counted(count, noun) {
-  return `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+function counted(count, noun, digits = 3) {
+  return `${number(count, digits)} ${noun}${count === 1 ? "" : "s"}`;
 }
 
 // A key such as `mean_reward` as words.
@@ -32,7 +32,8 @@ function section(title, ...children) {
 
 // A table that scrolls sideways where it is too wide. A cell is a text, a number or nodes.
 function table(header, rows) {
-  const cell = (value) => el("td", {}, typeof value === "number" ? number(value) : (value ?? "–"));
+  const cell = (value) =>
+    el("td", {}, typeof value === "number" ? number(value) : (value ?? "–"));
   const head = el("thead", {}, el("tr", {}, header.map((name) => el("th", {}, name))));
   const body = el("tbody", {}, rows.map((row) => el("tr", {}, row.map(cell))));
   return el("div", { class: "scroll" }, el("table", {}, head, body));

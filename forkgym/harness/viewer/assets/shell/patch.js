@@ -59,7 +59,19 @@ function updated(old, fresh) {
     if (name === "value" && old !== document.activeElement) old.value = after.value ?? "";
   }
   old.built = fresh.built;
-  return patch(old, [...fresh.childNodes]);
+  const patchChildren = old instanceof HTMLSelectElement ? patchOptions : patch;
+  return patchChildren(old, [...fresh.childNodes]);
+}
+
+// Moving options from one <select> to another makes the browser choose among them, in both.
+function patchOptions(select, children) {
+  const before = new Set(select.options);
+  patch(select, children);
+  const options = [...select.options];
+  if (options.every((option) => before.has(option))) return select;
+  const chosen = options.find((option) => option.built.attributes.selected);
+  if (chosen) chosen.selected = true;
+  return select;
 }
 
 // Put the nodes in order. One that is in its place already is not touched, which would blur it.

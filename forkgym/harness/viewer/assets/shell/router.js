@@ -102,8 +102,9 @@ function drawHeader(place) {
     el("h1", {},
       el("a", { href: linkTo(homePlace) }, viewedFolder.name),
       runName && [" / ", el("a", { href: linkTo({ page: "run", run }) }, runName)]),
-    run && typeof runBadge === "function" && runBadge(run),
+    run && runBadge(run),
     run && el("nav", {}, Object.entries(RUN_TABS).map(tab)),
+    isReport && el("small", { class: "written" }, "as of ", changeTime(viewedFolder.time)),
     el("button", { class: "help", onclick: showKeys, title: "List the keys (?)" }, "Keys"),
   );
 }
