@@ -173,7 +173,15 @@ def visit(browser, run):
 
 
 def _wait_for_whole_answer(page, text):
-    page.locator(f"[data-answers={json.dumps(text)}]").wait_for(state="attached", timeout=600_000)
+    """Look every 10 ms. Playwright's own waiting backs off to half a second."""
+    page.evaluate(
+        """async (text) => {
+            while (document.querySelector("[data-answers]")?.dataset.answers !== text) {
+                await new Promise((resolve) => setTimeout(resolve, 10));
+            }
+        }""",
+        text,
+    )
 
 
 def measure(browser, folder, name):
