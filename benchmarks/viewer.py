@@ -154,33 +154,38 @@ def index(run):
 
 
 def visit(browser, run):
-    """The seconds of one visit's opening and searches, and the server's memory after them."""
+    """The seconds of one visit's opening and searches, and the server's memory after them.
+
+    Opening lasts from the command until the scores and then the table of all episodes have shown.
+    """
     page, seconds = browser.new_page(), {}
     time.sleep(1)  # for the tab's own start to end
     began = time.perf_counter()
     with viewing(run) as (url, server):
+        page.goto(url)
+        _wait_for(page, ".card")
         page.goto(f"{url}#page=episodes&run=.")
-        _wait_for_whole_answer(page, "")
+        _wait_for(page, '[data-answers=""]')
         seconds["open"] = time.perf_counter() - began
         for text in SEARCHES:
             began = time.perf_counter()
             page.get_by_label("Search").fill(text)
-            _wait_for_whole_answer(page, text)
+            _wait_for(page, f"[data-answers={json.dumps(text)}]")
             seconds[text] = time.perf_counter() - began
         memory = server.memory_info().rss
     page.close()
     return seconds, memory
 
 
-def _wait_for_whole_answer(page, text):
+def _wait_for(page, selector):
     """Look every 10 ms. Playwright's own waiting backs off to half a second."""
     page.evaluate(
-        """async (text) => {
-            while (document.querySelector("[data-answers]")?.dataset.answers !== text) {
+        """async (selector) => {
+            while (!document.querySelector(selector)) {
                 await new Promise((resolve) => setTimeout(resolve, 10));
             }
         }""",
-        text,
+        selector,
     )
 
 

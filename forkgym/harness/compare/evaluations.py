@@ -105,6 +105,11 @@ def task_scores(run: StoredRun, *, as_played: bool) -> TaskScores:
     if summary is None:
         raise UsageError(f"{run.folder} has not ended. Run its command again to finish it.")
     rows = paired.by_content(run.lines(tree_store.SCORES), as_played=as_played)
+    if len(rows) < summary["tasks"]:
+        raise UsageError(
+            f"{run.folder / tree_store.SCORES} has {len(rows)} of the run's {summary['tasks']} "
+            "tasks. Copy it again, or run the evaluation's command again to write it anew."
+        )
     return TaskScores(rows, run.config["samples"], bool(summary["complete"]))
 
 

@@ -149,14 +149,16 @@ def _verdict(with_errors: Row, scored: Row) -> str:
 
 
 def has_verdicts(rows: Iterable[Row]) -> bool:
-    """Whether the environment said of any episode that it succeeded or failed.
+    """Whether the environment, or each member of a mix, has said whether an episode succeeded.
 
     A crash does not count, since it is stored as a failure in any environment.
     """
-    endings = (
-        ending for row in rows for ending in zip(row["successes"], _reasons(row), strict=True)
-    )
-    return any(success is not None and reason not in CRASHES for success, reason in endings)
+    judged: dict[str | None, bool] = {}
+    for row in rows:
+        endings = zip(row["successes"], _reasons(row), strict=True)
+        has_one = any(success is not None and reason not in CRASHES for success, reason in endings)
+        judged[row["env"]] = judged.get(row["env"], False) or has_one
+    return bool(judged) and all(judged.values())
 
 
 def _reasons(row: Row) -> list[str | None]:

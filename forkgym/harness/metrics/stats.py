@@ -127,15 +127,21 @@ class Tally:
             **{name: self._counts[name] for name in ("unplayed", "stragglers", "discarded_tokens")},
         }
 
-    def figures(self, lowest_reward: float = 0.0) -> dict[str, Any]:
+    @property
+    def is_judged(self) -> bool:
+        """False if the environment has ended episodes, and never said whether one succeeded."""
+        return bool(self._counts["judged"] or not self._counts["terminated"])
+
+    def figures(self, lowest_reward: float = 0.0, *, has_rates: bool = True) -> dict[str, Any]:
         """The counts and means so far, under the keys that a summary gives them.
 
         A lost episode earns at most `lowest_reward`, which for a breakdown is the whole run's.
+        Without `has_rates`, the rates of success are None.
         """
         self._with_errors.lowest_reward = min(self._with_errors.lowest_reward, lowest_reward)
         counts, means = self._counts, self._means
         # An environment that never says whether an episode succeeded has no rate, not one of 0.
-        judged = counts["judged"] or not counts["terminated"]
+        judged = has_rates and self.is_judged
         rates = ["success_rate", *(f"pass{sign}{k}" for sign in "@^" for k in self._ks or ())]
         scores = ["mean_reward", *rates] if judged else ["mean_reward"]
         scored = self._scores({name: means[name] for name in scores})
@@ -226,8 +232,8 @@ class Summary:
 
     def figures(self) -> dict[str, Any]:
         """The figures of all trees, with the breakdowns `by_env` and `by_tag` where they exist."""
-
-        whole = self.whole.figures()
+        # A rate over a whole mix would count the episodes of a member without verdicts as failures.
+        whole = self.whole.figures(has_rates=all(m.is_judged for m in self._members.values()))
 
         def each(tallies: dict[str, Tally]) -> dict[str, Any]:
             names = sorted(tallies, key=_natural)

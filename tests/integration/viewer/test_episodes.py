@@ -234,6 +234,8 @@ def test_in_a_mix_only_a_member_with_a_notion_of_success_fails(page):
     with served("run") as url:
         page.goto(url)
         expect(page.locator(".notice")).to_contain_text("There is no verdict from essay.")
+        expect(page.locator("[data-card='mean reward']")).to_be_visible()
+        expect(page.locator("[data-card='success rate']")).to_have_count(0)
         page.goto(episodes_at(url, sort="-task"))
         expect(outcomes).to_contain_text("failed or ended 30")
         expect(page.locator("td.solved")).to_contain_text(["\u2013", "0 of 1"])

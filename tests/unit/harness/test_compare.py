@@ -157,7 +157,9 @@ def test_crashes_and_what_an_incomplete_run_lacks_count_as_failures():
     crashed = {"rewards": [0.0], "successes": [False], "reasons": ["crash"]}
     rewrite("b/scores.jsonl", lambda rows: [*rows[:10], rows[10] | crashed])
     summary = Path("b/summary.json")
-    summary.write_text(json.dumps(json.loads(summary.read_text()) | {"complete": False}))
+    summary.write_text(
+        json.dumps(json.loads(summary.read_text()) | {"complete": False, "tasks": 11})
+    )
     (found,) = forkgym.compare("a", "b", quiet=True)["comparisons"]
     assert found["success_rate_with_errors"]["run"] == 0.25
     assert (found["mean_reward_with_errors"]["run"], found["errors"]["run"]) == (-0.5, 60)
@@ -206,3 +208,12 @@ def test_crashes_give_no_success_rate_to_an_environment_without_one():
         scored_runs.quiz(out, env=scored_runs.Essay, crashes=[1])
     (found,) = forkgym.compare("a", "b", quiet=True)["comparisons"]
     assert [*found["verdicts"]] == ["mean_reward"]
+
+
+def test_a_file_of_scores_that_was_cut_short_is_refused():
+    scored("a", bool)
+    scored("b", bool)
+    lines = Path("b/scores.jsonl").read_text().splitlines(keepends=True)
+    Path("b/scores.jsonl").write_text("".join(lines[:7]))
+    with pytest.raises(UsageError, match="has 7 of the run's 40 tasks"):
+        forkgym.compare("a", "b", quiet=True)

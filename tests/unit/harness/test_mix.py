@@ -10,7 +10,7 @@ from forkgym.core.errors import ForkgymError
 from forkgym.envs import read_tasks
 from forkgym.harness import resolve
 from forkgym.harness.tasksets.mix import Mix
-from tests.support import faulty_server, kit
+from tests.support import faulty_server, kit, scored_runs
 
 DIRECTORY = {"env": "forkgym/Directory-v0", "weight": 3, "env_args": {"test_tasks": 3}}
 LETTERS = {"env": f"{kit.ENVS}:Letters"}
@@ -88,3 +88,17 @@ def test_a_member_with_nothing_but_errors_does_not_pass_unnoticed():
         mix = [DIRECTORY, DIRECTORY | {"name": "judged", "wrappers": [rubric]}]
         with pytest.raises(ForkgymError, match="In judged: All 2 episodes ended in an error"):
             forkgym.evaluate(mix=mix, model="oracle", limit=2, quiet=True)
+
+
+def test_a_member_without_verdicts_does_not_lower_a_rate_of_the_whole():
+    Path("tasks.jsonl").write_text('{"id": "theme"}\n')
+    mix = [
+        {"env": f"{scored_runs.__file__}:Quiz", "name": "quiz"},
+        {"env": f"{scored_runs.__file__}:Essay", "name": "essay", "data": "tasks.jsonl"},
+    ]
+    for out in ("a", "b"):
+        summary = forkgym.evaluate(mix=mix, model=lambda task, messages: "0", out=out, quiet=True)
+    assert summary["by_env"]["quiz"]["success_rate"] > 0
+    assert summary["success_rate"] is summary["success_rate_with_errors"] is None
+    (compared,) = forkgym.compare("a", "b", quiet=True)["comparisons"]
+    assert "mean_reward" in compared and "success_rate" not in compared

@@ -234,7 +234,7 @@ def test_a_copy_that_was_cut_short_says_what_it_lacks():
     for path in (Path("run/trees.jsonl"), Path("run/scores.jsonl")):
         path.write_bytes(path.read_bytes()[:-20])
     assert "only 4 of the 5 tasks" in answer(".", "endings", run="run")["problems"][0]
-    with pytest.raises(UsageError, match="holds 4 of the run's 5 tasks"):
+    with pytest.raises(UsageError, match="has 4 of the run's 5 tasks"):
         answer(".", "task_scores", run="run")
 
 

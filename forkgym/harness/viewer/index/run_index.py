@@ -140,7 +140,7 @@ class RunIndex:
             ).fetchone()
         figures = {"tasks": tasks} | {name: int(count) for name, count in dict(counts).items()}
         figures |= dict(means)
-        if not self.is_judged():
+        if not self.is_judged() or self._has_unjudged_member():
             figures["success_rate"] = None
         return figures
 
@@ -172,6 +172,11 @@ class RunIndex:
         if writer.line_hash(line) != location.line_hash:
             raise UsageError("The run's trees have just been rewritten, and are being read again.")
         return line
+
+    def _has_unjudged_member(self) -> bool:
+        with self.reading() as db:
+            query = "SELECT env FROM trees GROUP BY env HAVING max(has_verdict) = 0"
+            return bool(db.execute(query).fetchone())
 
     def _sets_behind(self, db: sqlite3.Connection) -> list[str]:
         known = dict(db.execute("SELECT set_name, signature FROM files").fetchall())

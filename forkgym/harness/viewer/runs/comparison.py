@@ -24,9 +24,10 @@ from forkgym.harness.viewer.workbench import Workbench
 _SECONDS_FOR_THE_INDEX = 0.5
 # As one row. For each row, Python's SQLite waits its turn behind the indexing thread.
 _SAMPLES = """
-    SELECT json_group_array(json_array(key, problem, task, has_verdict, outcome, reward, is_crash))
+    SELECT json_group_array(json_array(
+        key, problem, task, env, has_verdict, outcome, reward, is_crash))
     FROM (
-        SELECT key, problem, task, has_verdict, outcome, episodes.reward, is_crash
+        SELECT key, problem, task, env, has_verdict, outcome, episodes.reward, is_crash
         FROM trees JOIN episodes ON episodes.tree = trees.id
         WHERE set_name = ? AND step IS ? AND role = 'sample' ORDER BY place, trees.id)"""
 
@@ -169,17 +170,9 @@ def _side(workbench: Workbench, name: str, step: int | None, *, as_played: bool)
     results = results_of(workbench, name)
     run = results.run
     if results.summary and run.kind == "eval" and (run.folder / tree_store.SCORES).exists():
-        scores = evaluations.task_scores(run, as_played=as_played)
-        found, tasks = len(scores.rows), results.summary["tasks"]
-        if found < tasks:
-            file = run.folder / tree_store.SCORES
-            raise UsageError(f"{file} is damaged: it holds {found:,} of the run's {tasks:,} tasks.")
-        return scores
+        return evaluations.task_scores(run, as_played=as_played)
     settings = run.config["validation"] if run.kind == "train" else run.config
     rows = _indexed_rows(workbench.index(name), step)
-    if run.config.get("mix"):
-        for row in rows:  # the rows lack their member, and two members' tasks may share an id
-            row["env"] = row["problem"]
     return TaskScores(paired.by_content(rows), settings["samples"], is_complete=True)
 
 
@@ -188,9 +181,9 @@ def _indexed_rows(index: RunIndex, step: int | None) -> list[Row]:
     with index.reading() as db:
         written = db.execute(_SAMPLES, ["trees" if step is None else "validation", step]).fetchone()
     rows = []
-    by_tree = itertools.groupby(json.loads(written[0]), key=lambda sample: sample[:4])
-    for (_, problem, task, has_verdict), samples in by_tree:
-        row = {"id": task, "env": None, "problem": problem, "errors": 0}
+    by_tree = itertools.groupby(json.loads(written[0]), key=lambda sample: sample[:5])
+    for (_, problem, task, env, has_verdict), samples in by_tree:
+        row = {"id": task, "env": env, "problem": problem, "errors": 0}
         row |= {"rewards": [], "successes": [], "reasons": []}
         for *_, outcome, reward, is_crash in samples:
             if outcome == "error":

@@ -17,8 +17,13 @@ def has_verdicts(figures: Mapping[str, Any]) -> bool:
     rate = figures.get("success_rate")
     if rate is None:
         return False
+    return bool(rate > 0 or has_proper_ends(figures))
+
+
+def has_proper_ends(figures: Mapping[str, Any]) -> bool:
+    """Whether any episode was neither an error, a crash nor truncated."""
     cut_short = sum(figures.get(name, 0) for name in ("errors", "crashes", "truncated"))
-    return bool(rate > 0 or figures["episodes"] > cut_short)
+    return bool(figures["episodes"] > cut_short)
 
 
 def count_errors_in(figures: Figures) -> None:

@@ -11,7 +11,12 @@ from forkgym.core.errors import UsageError
 from forkgym.harness.runs.folder import StoredRun, is_whole_row
 from forkgym.harness.runs.tree_store import SCORES
 from forkgym.harness.viewer.index.writer import signature
-from forkgym.harness.viewer.runs.figures import Figures, count_errors_in, has_verdicts
+from forkgym.harness.viewer.runs.figures import (
+    Figures,
+    count_errors_in,
+    has_proper_ends,
+    has_verdicts,
+)
 from forkgym.harness.viewer.workbench import Workbench
 
 T = TypeVar("T")
@@ -82,9 +87,13 @@ def _read(run: StoredRun) -> Results:
         summary["lowest_reward"] = min([0.0, *rewards])
     first_step = _first_row(run.folder / "metrics.jsonl")
     rows = [row for row in (latest, before, first_step, last_step) if row]
-    is_judged = any(map(has_verdicts, rows))
     members = [member for row in rows for member in row.get("by_env", {}).items()]
     judged_envs = frozenset(name for name, figures in members if has_verdicts(figures))
+    # The first release stored a rate for a whole mix even if a member had no verdicts.
+    has_unjudged_member = any(
+        name not in judged_envs and has_proper_ends(figures) for name, figures in members
+    )
+    is_judged = any(map(has_verdicts, rows)) and not has_unjudged_member
     for figures in filter(None, (latest, before)):
         count_errors_in(figures)
     return Results(run, summary, steps_done, latest, latest_set, before, is_judged, judged_envs)

@@ -109,6 +109,7 @@ def _breakdowns(results: Results) -> Iterator[dict[str, Any]]:
     latest = results.latest or {}
     members = latest.get("by_env", {})
     unjudged = _unjudged_members(results)
+    is_judged = results.is_judged or bool(results.judged_envs)
 
     def row(name: str, figures: Figures, kind: str, label: str) -> dict[str, Any]:
         # In a mix, a tag's value begins with its member's name.
@@ -116,7 +117,7 @@ def _breakdowns(results: Results) -> Iterator[dict[str, Any]]:
         return {
             "name": name,
             "filter": {kind: one_line(label)},
-            "scores": scores_of(figures, is_judged=results.is_judged and not is_unjudged),
+            "scores": scores_of(figures, is_judged=is_judged and not is_unjudged),
             "counts": counts_of(figures),
         }
 
@@ -144,11 +145,9 @@ def _notices(results: Results) -> Iterator[str]:
         yield "A limit on tokens cut most episodes off, so the scores measure that limit."
     if latest and latest["episodes"] == latest["errors"] + latest["truncated"]:
         yield "No episode came to a proper end: each was truncated or an error."
-    if results.is_judged and (unjudged := _unjudged_members(results)):
-        yield (
-            f"There is no verdict from {', '.join(unjudged)}. The success rate of the whole mix "
-            "counts those episodes as not solved."
-        )
+    if results.judged_envs and not results.is_judged:
+        unjudged = ", ".join(_unjudged_members(results))
+        yield f"There is no verdict from {unjudged}. So only the other members have a success rate."
     if count := latest.get("tasks_trained_on"):
         yield f"The scores are optimistic: the model trained on {count:,} of these tasks."
     if count := latest.get("tasks_validated_on"):
