@@ -88,9 +88,12 @@ def write_run(folder, shape):
                 )
                 step = stats.Summary()
     steps = shape.trees // TASKS_A_STEP
-    summary = whole.figures() | {"complete": True} if shape.kind == "eval" else {"steps": steps}
+    summary = {"steps": steps}
+    if shape.kind == "eval":
+        planned = shape.trees * shape.samples
+        summary = whole.figures() | {"complete": True, "planned_episodes": planned}
     (folder / "summary.json").write_text(json.dumps(summary))
-    settings = f'env = "Made-v0"\nmodel = "none"\nsteps = {steps}\n'
+    settings = f'env = "Made-v0"\nmodel = "none"\nsteps = {steps}\nsamples = {shape.samples}\n'
     (folder / "config.toml").write_text(f'{settings}[record]\nformat = 1\nkind = "{shape.kind}"\n')
 
 
@@ -181,7 +184,9 @@ def _wait_for(page, selector):
     """Look every 10 ms. Playwright's own waiting backs off to half a second."""
     page.evaluate(
         """async (selector) => {
+            const deadline = Date.now() + 60_000;
             while (!document.querySelector(selector)) {
+                if (Date.now() > deadline) throw new Error(document.body.innerText);
                 await new Promise((resolve) => setTimeout(resolve, 10));
             }
         }""",
