@@ -3,60 +3,25 @@
 import asyncio
 import dataclasses
 import json
+import shutil
 import tomllib
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import forkgym
 from forkgym import UsageError
 from forkgym.algos.parts import PARTS
 from forkgym.algos.recipes import RECIPES
 from forkgym.core import tree_format
-from tests.support import kit
-from tests.support.toy import Agree, one_step, save_babbler
-
-# So that each recipe plays some 30 episodes a step.
-TASKS = {"reinforce_pp": 32, "rloo": 8, "tree_grpo": 4, "trace": 4, "r3l": 8}
-TASKS |= dict.fromkeys(("graph", "spader", "arpo", "cure", "fr3e", "open", "murphy"), 2)
-TASKS |= {"search": 8, "auto": 8}
-TASKS |= dict.fromkeys(("treerl", "deepsearch"), 1)
-TASKS |= dict.fromkeys(("ppo", "steppo", "sao", "distill", "gkd"), 32)
-TASKS |= {"archer-critic": 32, "expert_iteration": 8}
-CRITIC = {"critic_lr": 0.01}
-CREDITS = {
-    "ppo": CRITIC,
-    "steppo": CRITIC,
-    "sao": CRITIC | {"warmup_steps": 2},
-    "archer-critic": {"critic_lr": 0.002, "warmup_steps": 5, "critic_steps": 16, "tau": 0.5}
-    | {"critic_batch": 64},
-    "sweet_rl": CRITIC | {"warmup_steps": 3, "contexts": 2, "candidates": 8},
-}
+from tests.support import kit, recipes
+from tests.support.toy import Agree, one_step
 
 
 @pytest.fixture
 def recipe(request):
-    """The settings under which a recipe runs on the toy task."""
-
-    def settings(algo):
-        found = {
-            "algo": algo,
-            "tasks_per_step": TASKS.get(algo, 4),
-            "credit": CREDITS.get(algo, {}),
-        }
-        if algo in ("distill", "gkd"):
-            found["teacher"] = request.getfixturevalue("master")
-        if algo == "archer-critic":
-            # Q depends on the action and its state together, which one layer can hardly learn.
-            found |= {"model": save_babbler("deeper", layers=2), "steps": 14}
-            found["learner"] = {"lr": 0.003, "lora_rank": 0}
-        if algo == "rc_sft":
-            found |= {"demonstrations": request.getfixturevalue("master"), "tasks_per_step": 16}
-            # Long, or a random model could not tell the cues apart.
-            found |= {"steps": 30, "growth": {"cue": "+" * 200, "low_cue": "-" * 200}}
-        return found
-
-    return settings
+    return lambda algo: recipes.to_learn(algo, request)
 
 
 def rises(toy, seed, **settings):
@@ -74,7 +39,8 @@ def test_a_recipe_raises_the_reward(toy, recipe, algo, seed):
 
 
 @pytest.mark.parametrize(
-    "algo", kit.routinely(sorted(RECIPES.keys() - {"distill", "gkd"}), "graph", "ppo", "sft")
+    "algo",
+    kit.routinely(sorted(RECIPES.keys() - recipes.WITHOUT_ADVANTAGES), "graph", "ppo", "sft"),
 )
 def test_and_does_not_with_its_advantages_negated(toy, recipe, algo):
     def negating(paths, loss, learner):
@@ -168,19 +134,24 @@ def test_any_credit_rule_takes_any_growth_rules_trees_and_trains_no_error(toy, g
         assert name == "r3l" or not any(turn.dropped for turn in turns), name
 
 
-@pytest.mark.parametrize("algo", ["trace", "spader", "dynamic", "seeupo"])
-def test_a_resumed_run_is_the_same_run(toy, algo):
+@pytest.mark.parametrize("algo", kit.routinely(RECIPES, "trace", "spader", "dynamic", "seeupo"))
+def test_a_resumed_run_is_the_same_run(toy, algo, request):
     # One episode at a time, since batching changes a log-probability's last digits.
-    settings = {"algo": algo, "checkpoint_every": 1, "concurrency": 1}
+    settings = recipes.to_step(algo, request) | {"checkpoint_every": 1, "concurrency": 1}
     whole, _ = one_step(toy, "whole", **settings, steps=3)
-    one_step(toy, "parts", **settings, steps=2)
+    # Some schedules depend on `steps`, so this run has as many, and loses its last checkpoint.
+    one_step(toy, "parts", **settings, steps=3)
+    shutil.rmtree("parts/checkpoints/step-3")
+    Path("parts/summary.json").unlink()
     parts, _ = one_step(toy, "parts", **settings, steps=3)
     assert [*map(tree_format.dumps, parts)] == [*map(tree_format.dumps, whole)]
-    a, b = (
-        json.loads(Path(run, "checkpoints/last/state.json").read_text())
-        for run in ("whole", "parts")
-    )
-    assert a["parts"] == b["parts"] and bool(a["parts"]) == (algo in ("trace", "spader"))
+    a, b = (Path(run, "checkpoints/step-3") for run in ("whole", "parts"))
+    for file in a.glob("*.safetensors"):
+        other = load_file(b / file.name)
+        assert all(tensor.equal(other[key]) for key, tensor in load_file(file).items()), file
+    states = [json.loads((each / "state.json").read_text())["parts"] for each in (a, b)]
+    assert states[0] == states[1]
+    assert states[0] or algo not in ("trace", "spader")
 
 
 @pytest.mark.parametrize(

@@ -9,17 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from forkgym.algos.recipes import RECIPES
-from tests.support import on_fake_device
+from tests.support import on_fake_device, recipes
 
-# Without these, a recipe's first step would not reach all of its code.
-RECIPE_SETTINGS = {
-    "reinforce_pp": {"tasks_per_step": 8},
-    "ppo": {"tasks_per_step": 8},
-    "steppo": {"tasks_per_step": 8},
-    "sao": {"credit": {"warmup_steps": 0}},
-    "archer-critic": {"credit": {"warmup_steps": 0, "critic_steps": 1}, "tasks_per_step": 4},
-    "sweet_rl": {"credit": {"warmup_steps": 0, "contexts": 1, "candidates": 4}},
-}
 ENGINE_SETTINGS = {
     "adapters in bfloat16": {"compute": {"dtype": "bfloat16"}},
     "full weights in bfloat16": {"compute": {"dtype": "bfloat16"}, "learner": {"lora_rank": 0}},
@@ -45,11 +36,7 @@ def step(toy, tmp_path):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_keeps_its_tensors_on_the_device(elsewhere, step, recipe, request):
-    settings = step | {"algo": recipe} | RECIPE_SETTINGS.get(recipe, {})
-    if recipe in ("distill", "gkd"):
-        settings["teacher"] = request.getfixturevalue("master")
-    if recipe == "rc_sft":
-        settings["demonstrations"] = request.getfixturevalue("master")
+    settings = step | recipes.to_step(recipe, request)
     summary, reads = elsewhere(on_fake_device.train, settings)
     assert summary["updates"] > 0
     assert reads > 0, "the model was not on the device"
@@ -62,7 +49,7 @@ def test_so_does_each_path_of_the_engine(elsewhere, step, settings):
 
 
 def test_so_does_a_resumed_run_with_a_critic(elsewhere, step):
-    settings = step | {"algo": "ppo"} | RECIPE_SETTINGS["ppo"]
+    settings = step | {"algo": "ppo"} | recipes.FIRST_STEP["ppo"]
     for steps in (1, 2):
         summary, _ = elsewhere(on_fake_device.train, settings | {"steps": steps})
     assert summary["updates"] == 2

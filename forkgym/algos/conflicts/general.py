@@ -1,22 +1,17 @@
-"""Finds combinations of parts that would run, but train something other than what was meant."""
+"""Conflicts between growth rules, credit rules, losses, schedules and shapers in general."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from forkgym.algos import parts as builtin
+from forkgym.algos.conflicts.chosen import Chosen, is_ours
 from forkgym.algos.losses.clipped import Bounded
 from forkgym.core.contracts import GrowthContract, LossContract, ShaperContract, needs_of
 
 
-def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[str]:
-    """Yield one message for each way in which the chosen parts do not fit together.
-
-    `parts` holds the parts, and `names` what the messages call them. Both are keyed by kind, such
-    as `growth` or `loss`. A shaper's kind starts with `shaping.`.
-    """
+def conflicts(chosen: Chosen) -> Iterator[str]:
+    """Yield a message for each conflict."""
+    parts, the, shapers = chosen.parts, chosen.titles, chosen.shapers
     growth, credit, loss = (parts[kind] for kind in ("growth", "credit", "loss"))
-    the = {kind: f"the {_TITLES.get(kind, 'shaper')} {name!r}" for kind, name in names.items()}
-    shapers = {the[kind]: part for kind, part in parts.items() if kind.startswith("shaping.")}
     of_growth, of_loss = GrowthContract.of(growth), LossContract.of(loss)
     samples_nothing = "demonstrations" in of_growth.needs
     alone = of_growth.has_lone_episodes
@@ -31,41 +26,41 @@ def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[st
         ),
         "{credit} reads the chances that a search marks, and {growth} marks none": (
             "chances" in needs_of(credit)
-            and _is_ours(growth)
+            and is_ours(growth)
             and not isinstance(growth, builtin.SearchGrowth)
         ),
         "{growth} plays no fair sample, so it needs the credit rule 'expectation' or 'best'": (
             isinstance(growth, builtin.SearchGrowth)
-            and _is_ours(credit)
+            and is_ours(credit)
             and not isinstance(credit, builtin.Expectation | builtin.Best)
         ),
         "the growth rule 'auto' and the credit rule 'auto' work only together. To change one part, "
         "start from --algo graph or search": (
-            _is_ours(growth)
+            is_ours(growth)
             and isinstance(growth, builtin.AutoGrowth) != isinstance(credit, builtin.AutoCredit)
         ),
         "{growth} samples nothing, so {credit} has no rewards to compare. Use 'imitate'": (
-            samples_nothing and _is_ours(credit) and not isinstance(credit, builtin.Imitate)
+            samples_nothing and is_ours(credit) and not isinstance(credit, builtin.Imitate)
         ),
         "{credit} would imitate the model's failures too. To keep its successes, use 'best'": (
-            isinstance(credit, builtin.Imitate) and _is_ours(growth) and not samples_nothing
+            isinstance(credit, builtin.Imitate) and is_ours(growth) and not samples_nothing
         ),
         "{growth} plays no tasks, so {curriculum} has none to choose": (
             samples_nothing and "curriculum" in parts
         ),
         "{credit} gives no advantage, and no part learns from a teacher": (
             isinstance(credit, builtin.NoCredit)
-            and _is_ours(loss)
+            and is_ours(loss)
             and not isinstance(loss, builtin.Divergence)
             and all(
-                _is_ours(each) and not isinstance(each, builtin.Distillation)
+                is_ours(each) and not isinstance(each, builtin.Distillation)
                 for each in shapers.values()
             )
         ),
         "{loss} reads no advantages, so {credit} would have no effect. Use credit 'none' or, to "
         "add a teacher to rewards, the shaper 'distill'": (
             isinstance(loss, builtin.Divergence)
-            and _is_ours(credit)
+            and is_ours(credit)
             and not isinstance(credit, builtin.NoCredit | builtin.Imitate | builtin.Best)
         ),
         "{loss} reads no advantages, so they cannot balance its aggregation": (
@@ -73,7 +68,7 @@ def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[st
         ),
         "{loss} needs pairs, which {credit} does not make": (
             isinstance(loss, builtin.Preference)
-            and _is_ours(credit)
+            and is_ours(credit)
             and not isinstance(credit, builtin.SweetRL)
         ),
         "{loss} reads whole episodes, which {schedule} cuts into turns": (
@@ -113,7 +108,7 @@ def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[st
             ),
             "{shaper} changes advantages or tokens, which {loss} does not weigh": (
                 callable(shaper)
-                and _is_ours(shaper)
+                and is_ours(shaper)
                 and isinstance(loss, builtin.Preference | builtin.Divergence)
                 and not isinstance(shaper, builtin.AEnt)
             ),
@@ -129,17 +124,3 @@ def conflicts(parts: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[st
             ),
         }
         yield from (text.format(**the, shaper=title) for text, holds in reasons.items() if holds)
-
-
-_TITLES = {
-    "growth": "growth rule",
-    "credit": "credit rule",
-    "loss": "loss",
-    "schedule": "schedule",
-    "curriculum": "curriculum",
-}
-
-
-def _is_ours(part: object) -> bool:
-    """Whether a part is built in. A user's part is unknown, so it gets the benefit of the doubt."""
-    return type(part).__module__.startswith("forkgym.")

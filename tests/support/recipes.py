@@ -1,0 +1,75 @@
+"""The settings under which each recipe runs on the toy task of toy.py."""
+
+from tests.support.toy import save_babbler
+
+# So that each recipe plays some 30 episodes a step.
+TASKS = {"reinforce_pp": 32, "rloo": 8, "tree_grpo": 4, "trace": 4, "r3l": 8}
+TASKS |= dict.fromkeys(("graph", "spader", "arpo", "cure", "fr3e", "open", "murphy"), 2)
+TASKS |= {"search": 8, "auto": 8}
+TASKS |= dict.fromkeys(("treerl", "deepsearch"), 1)
+TASKS |= dict.fromkeys(("ppo", "steppo", "sao", "distill", "gkd"), 32)
+TASKS |= {"archer-critic": 32, "expert_iteration": 8}
+
+_CRITIC = {"critic_lr": 0.01}
+LEARNING = {
+    "ppo": {"credit": _CRITIC},
+    "steppo": {"credit": _CRITIC},
+    "sao": {"credit": _CRITIC | {"warmup_steps": 2}},
+    "archer-critic": {
+        "credit": {"critic_lr": 0.002, "warmup_steps": 5, "critic_steps": 16, "tau": 0.5}
+        | {"critic_batch": 64},
+        "learner": {"lr": 0.003, "lora_rank": 0},
+        "steps": 14,
+    },
+    "sweet_rl": {"credit": _CRITIC | {"warmup_steps": 3, "contexts": 2, "candidates": 8}},
+    "rc_sft": {
+        # Long, or a random model could not tell the cues apart.
+        "growth": {"cue": "+" * 200, "low_cue": "-" * 200},
+        "tasks_per_step": 16,
+        "steps": 30,
+    },
+}
+"""Further settings with which a recipe learns the task."""
+
+FIRST_STEP = {
+    "reinforce_pp": {"tasks_per_step": 8},
+    "ppo": {"tasks_per_step": 8},
+    "steppo": {"tasks_per_step": 8},
+    "sao": {"credit": {"warmup_steps": 0}},
+    "archer-critic": {"credit": {"warmup_steps": 0, "critic_steps": 1}, "tasks_per_step": 4},
+    "sweet_rl": {"credit": {"warmup_steps": 0, "contexts": 1, "candidates": 4}},
+}
+"""Settings without which a recipe's first step would not reach all of its code."""
+
+FROM_THE_MASTER = {
+    "distill": "teacher",
+    "gkd": "teacher",
+    "rc_sft": "demonstrations",
+}
+"""The setting in which a recipe names the run of the fixture `master`."""
+
+WITHOUT_ADVANTAGES = {
+    "distill",
+    "gkd",
+}
+"""The recipes that learn just the same if the credit rule's advantages are negated."""
+
+
+def to_learn(algo, request):
+    """The settings, beside the toy's own, under which a recipe learns the task."""
+    settings = {"algo": algo, "tasks_per_step": TASKS.get(algo, 4), **_master(algo, request)}
+    if algo == "archer-critic":
+        # Q depends on the action and its state together, which one layer can hardly learn.
+        settings["model"] = save_babbler("deeper", layers=2)
+    return settings | LEARNING.get(algo, {})
+
+
+def to_step(algo, request):
+    """The settings, beside the toy's own, under which a recipe does all its work in each step."""
+    return {"algo": algo, **_master(algo, request), **FIRST_STEP.get(algo, {})}
+
+
+def _master(algo, request):
+    if algo not in FROM_THE_MASTER:
+        return {}
+    return {FROM_THE_MASTER[algo]: request.getfixturevalue("master")}
