@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveFloat
 
 from forkgym.core.concurrency import gather, run_sync
+from forkgym.core.criteria import UNMET_CRITERIA
 from forkgym.core.episode_clock import doing
 from forkgym.core.errors import EnvError, UsageError
 from forkgym.core.messages import Message
@@ -93,6 +94,8 @@ class Rubric(TextWrapper):
             for name, is_met in zip(self.criteria, verdicts, strict=True):
                 share = self.weight / len(self.criteria) if is_met else 0.0
                 step = paid(step, name, share)
+            judged = zip(self.criteria.values(), verdicts, strict=True)
+            step = _with_unmet(step, [text for text, is_met in judged if not is_met])
         return step
 
     async def _meets(self, criterion: str) -> bool:
@@ -117,6 +120,13 @@ class Rubric(TextWrapper):
                 return verdict[1].lower() == "yes"
             asked += [Message("assistant", said), Message("user", "Write only YES or NO.")]
         raise _NoVerdict(f"The judge gave no verdict: {said[-200:]!r}")
+
+
+def _with_unmet(step: Step, unmet: list[str]) -> Step:
+    """A copy of a step that lists these criteria as unmet, after those of any inner rubric."""
+    seen, reward, terminated, truncated, info = step
+    listed = [*info.get(UNMET_CRITERIA, ()), *unmet]
+    return seen, reward, terminated, truncated, info | {UNMET_CRITERIA: listed}
 
 
 def _shown(message: Message) -> dict[str, Any]:

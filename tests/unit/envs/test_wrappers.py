@@ -6,6 +6,7 @@ import pytest
 
 import forkgym
 from forkgym import EnvError, UsageError
+from forkgym.core.criteria import unmet_criteria
 from forkgym.envs import CallCost, ClipObservations, Directory, FormatPenalty, Rubric, TurnLimit
 from tests.support import faulty_server, kit
 from tests.support.envs import Counter
@@ -76,6 +77,21 @@ def test_a_rubric_pays_each_criterion_that_is_met():
     assert judged(answer)[4]["rewards"] == {"score": 0, "kind": 0.5, "brief": 0}
     assert [m["role"] for m in shown[0]] == ["system", "user", "assistant", "tool", "assistant"]
     assert shown[0][-1]["content"] == '"}]\nYES'
+
+
+def test_an_episode_keeps_the_criteria_that_it_did_not_meet():
+    def answer(path, body):
+        return faulty_server.chat("YES" if "Kind?" in body["messages"][0]["content"] else "NO")
+
+    with faulty_server.serve(answer) as url:
+        judge = {"model": "m", "base_url": url, "retries": 0}
+        wrappers = [
+            {"name": "rubric", "judge": judge, "criteria": {"kind": "Kind?", "brief": "Brief?"}},
+            {"name": "rubric", "judge": judge, "criteria": {"true": "True?"}},
+        ]
+        forkgym.evaluate(env=ID, model="oracle", wrappers=wrappers, limit=1, out="run", quiet=True)
+    (tree,) = forkgym.read_trees("run")
+    assert sorted(unmet_criteria(tree.scored()[0])) == ["Brief?", "True?"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,20 @@
+"""Which of a rubric's criteria an episode did not meet."""
+
+from forkgym.core.tree import Episode
+
+UNMET_CRITERIA = "unmet_criteria"
+"""The key in `Turn.details` of a list with the text of each criterion that was judged unmet."""
+
+
+def unmet_criteria(episode: Episode) -> list[str]:
+    """The texts of the criteria that an episode was judged not to meet, each once.
+
+    The wrapper `rubric` records them, and so may an environment, with
+    `self.add_details(unmet_criteria=[...])`. The list is also empty for an episode that was not
+    judged, such as a truncated one.
+    """
+    unmet: list[str] = []
+    for turn in episode.turns:
+        recorded = turn.details.get(UNMET_CRITERIA) or []
+        unmet += map(str, recorded) if isinstance(recorded, list | tuple) else [str(recorded)]
+    return list(dict.fromkeys(unmet))
