@@ -41,6 +41,32 @@ Need = Literal[
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProgressContract:
+    """The optional methods by which a part of any kind follows the run's progress.
+
+    Both are called in the run's own process, and are called again when it resumes. So a part must
+    work out what it needs from the arguments, and not count the calls. It then needs no state.
+    """
+
+    begin_step: Callable[[int, int], None] | None
+    """Takes the number of the step that begins, counted from 1, and the run's `steps`. With
+    `staleness`, the trees that begin to grow in a step are trained on in a later one."""
+    observe_validations: Callable[[Sequence[Mapping[str, Any]]], None] | None
+    """Takes the rows of `validation.jsonl` so far, oldest first, after each validation.
+
+    Only those at multiples of `validation.every` count, so that a pause changes nothing. The run is
+    refused if its validation tasks must serve for the final score too.
+    """
+
+    @classmethod
+    def of(cls, part: object) -> Self:
+        return cls(
+            begin_step=_method(part, "begin_step"),
+            observe_validations=_method(part, "observe_validations"),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class GrowthContract:
     """The optional attributes of a growth rule."""
 

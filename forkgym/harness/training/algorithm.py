@@ -1,6 +1,7 @@
 """An algorithm: its parts, and what they ask of the run."""
 
 import contextlib
+import copy
 import inspect
 import json
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ from forkgym.core.contracts import (
     CreditContract,
     GrowthContract,
     LossContract,
+    ProgressContract,
     ShaperContract,
     needs_of,
 )
@@ -46,6 +48,7 @@ class Algorithm:
         self.loss_contract = LossContract.of(self.loss)
         for shaper in filter(callable, self.shaping.values()):
             LossContract.of(shaper)  # only to refuse a wrong attribute now
+        self.progress_contracts = [ProgressContract.of(part) for part in self.parts.values()]
         self.needs = {need for part in self.parts.values() for need in needs_of(part)}
         """All that any of the parts needs."""
 
@@ -82,6 +85,19 @@ class Algorithm:
         count = max(config.sampling.top_logprobs, GrowthContract.of(self.growth).top_logprobs)
         sampling = config.sampling.model_copy(update={"top_logprobs": count})
         return config.model_copy(update={"sampling": sampling})
+
+    def begin_step(self, step: int, steps: int) -> None:
+        """Tell the parts which step begins, counted from 1, and how many the run has."""
+        for part in self.progress_contracts:
+            if part.begin_step:
+                part.begin_step(step, steps)
+
+    def observe_validations(self, rows: Sequence[dict[str, Any]], every: int) -> None:
+        """Show the parts the validations before training and after every `every` steps."""
+        planned = [row for row in rows if every and row["step"] % every == 0]
+        for part in self.progress_contracts:
+            if part.observe_validations and planned:
+                part.observe_validations(copy.deepcopy(planned))
 
     async def grow(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
         """Have the growth rule play these tasks into trees."""

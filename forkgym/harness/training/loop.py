@@ -13,6 +13,7 @@ from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.console import Console
 from forkgym.harness.runs.checkpoints import TrainState
 from forkgym.harness.training import stopping
+from forkgym.harness.training.algorithm import Algorithm
 from forkgym.harness.training.batch import Batch
 from forkgym.harness.training.checkpointer import Checkpointer
 from forkgym.harness.training.collector import RolloutCollector
@@ -28,6 +29,7 @@ class TrainingLoop:
     """Makes a run's steps. It does not know which method it runs."""
 
     config: TrainConfig
+    algorithm: Algorithm
     state: TrainState
     model: TrainedModel
     collector: RolloutCollector
@@ -45,6 +47,7 @@ class TrainingLoop:
     async def step(self) -> None:
         """Sample a batch of trees with the current weights, and learn from it."""
         self.log.begin_step()
+        self.algorithm.begin_step(self.state.step + 1, self.config.steps)
         with self.clock.part("weights"):
             # If the servers then fail their check, the run stops before the batch is used.
             await self.model.sync_weights(on_loaded=self.collector.start_batch)
@@ -131,6 +134,7 @@ class TrainingLoop:
         await self._store_last_step()
         with self.clock.part("validation"):
             await self.validator.validate()
+        self.algorithm.observe_validations(self.state.validations, self.config.validation.every)
 
     def reached_limit(self) -> str | None:
         """The name of the setting by which the run is complete, or None if it is not."""

@@ -60,6 +60,7 @@ async def open_loop(
             console.say(f"Resuming after step {state.step}.")
             await model.restore(resume_from, state.version)
             plan.algorithm.load_state_dict(state.parts)
+            plan.algorithm.observe_validations(state.validations, config.validation.every)
             if store:
                 store.restore(resume_from)
         # Only now, so that a model which fails to load leaves the folder as it was.
@@ -78,6 +79,7 @@ async def open_loop(
             checkpointer = Checkpointer(config, model, state, folder, store)
             yield TrainingLoop(
                 config=config,
+                algorithm=plan.algorithm,
                 state=state,
                 model=model,
                 collector=collector,

@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 
+from forkgym.core.errors import UsageError
 from forkgym.core.task import Task
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.tasksets.division import Division
@@ -55,6 +56,23 @@ def make_plan(
             "Warning: all %d steps are within credit.warmup_steps, so only the critic learns.",
             config.steps,
         )
+    if any(part.observe_validations for part in algorithm.progress_contracts):
+        _check_validations_may_steer(config, division)
     return Plan(
         config, algorithm, taskset, tasks, held, evaluation_tasks, demonstrations, epoch_size
     )
+
+
+def _check_validations_may_steer(config: TrainConfig, division: Division) -> None:
+    """Tasks that steer training cannot also give its final score, which they would flatter."""
+    every = config.validation.every
+    if every and division.validation and division.evaluation == division.validation:
+        raise UsageError(
+            "A part of the algorithm adapts to validations, so the final score needs other tasks. "
+            "Give the data a test split, or lower validation.tasks to a twentieth of the tasks."
+        )
+    if not (division.validation and 0 < every < config.steps):
+        log.warning(
+            "Warning: a part of the algorithm adapts to validations, and none falls between two "
+            "steps. Set validation.tasks and validation.every."
+        )
