@@ -37,6 +37,8 @@ class Path:
 
     The harness sets it for shapers. It is 0 if the episodes differ, or there is only one.
     """
+    success_rate: float = 0.0
+    """The share of its tree's scored episodes that succeeded. The harness sets it for shapers."""
     demonstration: bool = False
     """Whether the path is a demonstration to imitate, mixed into a batch of sampled paths."""
     supervised: bool = False
@@ -197,6 +199,12 @@ class TokenBatch:
     """Log-probabilities under the teacher, if the loss `needs` them."""
     sentence_ids: "Tensor | None" = None
     """The token's sentence, numbered like `turn_ids`, if the loss `needs` `"sentences"`."""
+    tokens: "Tensor | None" = None
+    """The token's id in the vocabulary, if the loss `needs` `"tokens"`."""
+    spans: "Tensor | None" = None
+    """The token's `forkgym.core.spans.Span`, if the loss `needs` `"spans"`."""
+    success_rates: "Tensor | None" = None
+    """The `success_rate` of the token's path, if a shaper `needs` `"success_rates"`."""
     reduced: Mapping[str, "Tensor"] = field(default_factory=dict)
     """The results of the loss's `reductions` and `old_reductions`, by name."""
     calls: "Tensor | None" = None
@@ -207,6 +215,10 @@ class TokenBatch:
     """Whether the token's path is a `demonstration`."""
     clip: "Tensor | None" = None
     """Per-token clip widths from a shaper, for both sides. NaN keeps the loss's own width."""
+    clip_low: "Tensor | None" = None
+    """Per-token clip widths below a ratio of 1. They replace `clip` there, unless they are NaN."""
+    clip_high: "Tensor | None" = None
+    """Likewise, above a ratio of 1."""
     penalties: "Tensor | None" = None
     """Per-token terms from shapers, which are averaged as the loss's terms are and added to it."""
 

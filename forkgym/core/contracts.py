@@ -30,11 +30,13 @@ Need = Literal[
     # Of a credit rule: a growth rule that forks or searches, and labels on the tokens of calls.
     "forks",
     "chances",
-    "spans",
+    "spans",  # also of a loss or a shaper
     # Of a loss or a shaper: the optional fields of `TokenBatch`, and `Logits.teacher`.
     "reference",
     "entropy",
     "sentences",
+    "tokens",
+    "success_rates",
     "teacher",
     "teacher_logits",
 ]

@@ -87,7 +87,7 @@ class Request:
     reply: Message | None = None
     """A whole reply for the policy to write in its own tokens, in place of sampling one."""
     label_calls: bool = False
-    """Whether to note in `Turn.spans` which tokens belong to tool calls."""
+    """Whether to note in `Turn.spans` which tokens belong to reasoning and to tool calls."""
 
     def messages(self) -> list[Message]:
         """The whole conversation that the model is to see."""

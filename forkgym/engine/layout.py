@@ -1,7 +1,7 @@
 """Turn the scores of a batch's distinct turns into the flat `TokenBatch` that a loss reads."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from forkgym.core.batch import Path, TokenBatch, is_constant
 from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Scores
+from forkgym.core.spans import SPAN_OF_LABEL, Span
 from forkgym.core.tree import stored
 from forkgym.engine.arrays import id_array, ranges, upload
 from forkgym.engine.packing import numbered
@@ -35,11 +36,13 @@ class Layout:
         *,
         only_advantaged: bool = False,
         decode: Callable[[list[int]], str] | None = None,
+        needs: Collection[str] = (),
     ) -> None:
         """Lay out the counted tokens of `paths`.
 
         With `only_advantaged`, turns whose advantages are all 0 are left out of `computed`. With
-        `decode`, which turns ids into text, the batch also gets `sentence_ids`.
+        `decode`, which turns ids into text, the batch also gets `sentence_ids`. It gets `tokens`,
+        `spans` and `success_rates` if they are among the `needs`.
         """
         if any(not turn.action_length for path in paths for turn in path.turns):
             raise UsageError(NO_TOKENS)
@@ -89,6 +92,13 @@ class Layout:
         self._fields["advantages"] = upload(advantages, device)
         if decode and visits:
             self._fields["sentence_ids"] = self._sentences(decode)
+        if "tokens" in needs and visits:
+            self._fields["tokens"] = self._by_token(upload(self._ids().astype(np.int64), device))
+        if "spans" in needs and visits:
+            self._fields["spans"] = self._by_token(upload(self._spans(), device))
+        if "success_rates" in needs and visits:
+            rates = np.array([path.success_rate for path in paths], dtype=np.float32)
+            self._fields["success_rates"] = upload(rates, device)[self._fields["path_ids"]]
 
     def counted(self, *, sampled: bool = False) -> Tensor:
         """Return a mask of the computed columns that count on some path.
@@ -133,10 +143,23 @@ class Layout:
             return by_column.clone()
         return by_column.index_select(0, self._index)
 
+    def _ids(self) -> NDArray[Any]:
+        """The action id of each column."""
+        return np.concatenate([id_array(stored(turn, "action_ids")) for turn in self._starts])
+
+    def _spans(self) -> NDArray[Any]:
+        """The `Span` of each column, from the labels on its turn."""
+        kinds = np.full(len(self.recorded), Span.TEXT, dtype=np.int64)
+        for turn, first in self._starts.items():
+            own = kinds[first : first + turn.action_length]
+            for label, start, end in turn.spans:
+                kind = SPAN_OF_LABEL.get(label.partition(":")[0], Span.TEXT)
+                own[start:end] = np.maximum(own[start:end], kind)
+        return kinds
+
     def _sentences(self, decode: Callable[[list[int]], str]) -> Tensor:
         """Number the sentence of each token of the batch. Each turn starts a new sentence."""
-        ids = np.concatenate([id_array(stored(turn, "action_ids")) for turn in self._starts])
-        distinct, places = np.unique(ids, return_inverse=True)
+        distinct, places = np.unique(self._ids(), return_inverse=True)
         ends = np.array([bool(_SENTENCE_END.search(decode([id]))) for id in distinct.tolist()])
         earlier_ends = self._by_token(upload(ends[places].cumsum() - ends[places], self._device))
         is_first = (earlier_ends.diff() != 0) | (self._fields["turn_ids"].diff() != 0)

@@ -141,6 +141,7 @@ class PackedLearner(Descent):
             self.network.device,
             only_advantaged=contract.needs_advantage,
             decode=self._decode if "sentences" in contract.needs else None,
+            needs=contract.needs,
         )
         if not layout.computed:
             return {"trained_tokens": 0}

@@ -1,7 +1,9 @@
-"""Which of a reply's tokens spell its tool calls and their arguments."""
+"""Which of a reply's tokens spell its reasoning, its tool calls and their arguments."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 from forkgym.agents.rendering.renderer import Renderer
 from forkgym.core.messages import ToolCall, ToolSchema
@@ -15,6 +17,9 @@ def call_spans(
 
     The labels are `call:N` for the message's Nth call, and `argument:N:NAME`. A token that reaches
     into a span belongs to it. An argument written with escapes has no span.
+
+    For `TokenBatch.spans` there are also `reasoning`, `name:N` and `value:N`. The last two may
+    repeat, and `value:N` covers every argument, whatever its type and its spelling.
     """
     assert turn.message is not None
     ids, calls = turn.action_ids, turn.message.tool_calls
@@ -36,11 +41,14 @@ def call_spans(
     if turn.message.reasoning:
         closings = renderer.template.layout.closings.values()
         thought = 1 + max(map(text.find, closings))
+        spans.append(("reasoning", *tokens(0, _end_of_reasoning(text, closings))))
     for call, start, end in _written(renderer, text, thought, tools):
         wanted = calls[number] if number < len(calls) else None
         if not wanted or (call.name, call.arguments) != (wanted.name, wanted.arguments):
             continue  # it stands where calls are not run
         spans.append((f"call:{number}", *tokens(start, end)))
+        for kind, first, last in _choices(call, text, start, end):
+            spans.append((f"{kind}:{number}", *tokens(first, last)))
         for name, value in call.arguments.items():
             if not isinstance(value, str) or not value:
                 continue
@@ -50,6 +58,51 @@ def call_spans(
                 spans.append((f"argument:{number}:{name}", *tokens(at, at + len(value))))
         number += 1
     return spans
+
+
+def _end_of_reasoning(text: str, closings: Iterable[str]) -> int:
+    """Where the marker that closes the reasoning ends. Without one, the reasoning was cut off."""
+    ends = [text.find(closing) + len(closing) for closing in closings if closing in text]
+    return max(ends, default=len(text))
+
+
+def _choices(call: ToolCall, text: str, start: int, end: int) -> Iterator[tuple[str, int, int]]:
+    """Yield the stretches of a call that the model chose, each as a `name` or a `value`.
+
+    If a value cannot be located, the rest of the call counts as one, so that a choice is never
+    taken for fixed syntax. So does all of a malformed call.
+    """
+    if call.error:
+        yield "value", start, end
+        return
+    yield "name", start, start + 1
+    at = start
+    if name := _find_word([call.name], text, at, end):
+        yield "name", *name.span()
+        at = name.end()
+    for key, value in call.arguments.items():
+        keyword = _find_word([key], text, at, end)
+        found = _find_word(_spellings(value), text, keyword.end() if keyword else at, end)
+        if not found:
+            yield "value", at, end
+            return
+        yield "value", *found.span()
+        at = found.end()
+
+
+def _spellings(value: object) -> list[str]:
+    """The usual ways to write a value in JSON and in Python, without the quotes round a text."""
+    quoted = [json.dumps(value, default=str, ensure_ascii=only) for only in (True, False)]
+    quoted.append(repr(value))
+    if isinstance(value, str) and value:
+        return [*(each[1:-1] for each in quoted), value]
+    return quoted
+
+
+def _find_word(words: Sequence[str], text: str, start: int, end: int) -> re.Match[str] | None:
+    """The first place where one of the words stands, other than inside a longer word."""
+    choices = "|".join(map(re.escape, dict.fromkeys(words)))
+    return re.compile(rf"(?<!\w)(?:{choices})(?!\w)").search(text, start, end)
 
 
 def _written(

@@ -17,6 +17,16 @@ Bounds = tuple["Tensor", "Tensor", "Tensor | float | None"]
 for a negative advantage, or None."""
 
 
+def clipped_terms(ratio: "Tensor", advantages: "Tensor", bounds: Bounds) -> "Tensor":
+    """PPO's term for each token: the worse of -advantage * ratio with and without the clip."""
+    low, high, dual = bounds
+    costs = -advantages
+    terms = (costs * ratio).maximum(costs * ratio.clamp(low, high))
+    if dual is None:
+        return terms
+    return terms.minimum(costs * dual).where(advantages < 0, terms)
+
+
 class Bounded(Corrected):
     """The base of losses that clip a probability ratio as PPO does. A subclass writes `bounds`."""
 
@@ -43,15 +53,15 @@ class Bounded(Corrected):
         return self.scope in ("episode", "prefix")
 
     def terms(self, batch: TokenBatch) -> "Tensor":
-        ratio, advantages = self.ratio(batch), batch.advantages
         low, high, dual = self.bounds(batch)
-        if batch.clip is not None:
-            usual = batch.clip.isnan()
-            low, high = low.where(usual, 1 - batch.clip), high.where(usual, 1 + batch.clip)
-        costs = -advantages
-        terms = (costs * ratio).maximum(costs * ratio.clamp(low, high))
-        if dual is not None:
-            terms = terms.minimum(costs * dual).where(advantages < 0, terms)
+        # A shaper's width replaces the loss's, and a width for one side replaces one for both.
+        for width in (batch.clip, batch.clip_low):
+            if width is not None:
+                low = low.where(width.isnan(), 1 - width)
+        for width in (batch.clip, batch.clip_high):
+            if width is not None:
+                high = high.where(width.isnan(), 1 + width)
+        terms = clipped_terms(self.ratio(batch), batch.advantages, (low, high, dual))
         return terms * self.corrections(batch)
 
     def ratio(self, batch: TokenBatch) -> "Tensor":

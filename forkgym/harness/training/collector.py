@@ -128,7 +128,7 @@ class RolloutCollector:
             usage=usage,
             timed=True,
             tokens_per_task=config.tokens_per_task,
-            label_calls="spans" in self._algorithm.credit_contract.needs,
+            label_calls="spans" in self._algorithm.needs,
             vocabulary=self._model.vocabulary,
             spare_tasks=partial(self._tasks.spare, spare_seed),
             demonstrate=self._demonstrations.draw if self._demonstrations else None,

@@ -13,18 +13,26 @@ from forkgym.core.tree import Tree, Turn
 
 
 def with_verdicts(trees: Sequence[Tree], paths: Sequence[Path]) -> list[Path]:
-    """The paths, each with its `verdict`.
+    """The paths, each with its `verdict` and its `success_rate`.
 
-    It is 1 or -1 if its tree has several episodes that all succeeded or all failed with the same
-    reward, and 0 otherwise.
+    The verdict is 1 or -1 if its tree has several episodes that all succeeded or all failed with
+    the same reward, and 0 otherwise.
     """
     verdicts: dict[Turn, int] = {}
+    rates: dict[Turn, float] = {}
     for tree in trees:
+        if successes := [bool(episode.solved) for episode in tree.scored()]:
+            rates |= dict.fromkeys(tree.turns(), sum(successes) / len(successes))
         ends = {(round(episode.reward, 9), episode.solved) for episode in tree.scored()}
         if len(ends) == 1 and len(tree.scored()) > 1:
             _, solved = ends.pop()
             verdicts |= dict.fromkeys(tree.turns(), 1 if solved else -1)
-    return [replace(p, verdict=verdicts.get(p.turns[0], 0)) if p.turns else p for p in paths]
+
+    def judged(path: Path) -> Path:
+        first = path.turns[0]
+        return replace(path, verdict=verdicts.get(first, 0), success_rate=rates.get(first, 0.0))
+
+    return [judged(path) if path.turns else path for path in paths]
 
 
 @contextlib.contextmanager

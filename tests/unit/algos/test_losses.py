@@ -16,6 +16,7 @@ from forkgym.engine.learner import PackedLearner
 from forkgym.engine.network import Network
 from forkgym.engine.settings import Learning
 from tests.support import kit
+from tests.support.batches import batch
 from tests.support.gradients import random_paths, take_gradients
 
 CLIPPED = algos.Clipped()
@@ -183,14 +184,6 @@ def test_tokens_that_tie_are_chosen_alike_however_they_are_packed(shaper):
         learner = PackedLearner(Network(kit.model()), Learning(pack_tokens=budget))
         found.append(learner.backward(paths, Shaped(CLIPPED, [shaper]))["loss"])
     assert found == pytest.approx([found[0]] * 3, abs=1e-6)
-
-
-def batch(advantages, paths, **fields):
-    zeros, ids = torch.zeros(len(paths)), torch.tensor(paths)
-    usual = {"logprobs": zeros, "old": zeros, "sampled": zeros, "weights": zeros + 1}
-    usual |= {"turn_ids": ids, "path_ids": ids, "group_ids": ids * 0}
-    given = {k: torch.tensor(v) for k, v in {"advantages": advantages, **fields}.items()}
-    return TokenBatch(**usual | given)
 
 
 def test_balanced_aggregation():
