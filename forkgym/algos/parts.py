@@ -57,6 +57,11 @@ from forkgym.algos.losses.reinforce import CISPO, VESPO, Reinforce
 from forkgym.algos.schedules.by_turn import LastTurnFirst
 from forkgym.algos.schedules.passes import Passes
 from forkgym.algos.shaping.aent import AEnt
+from forkgym.algos.shaping.bonuses.cde import CDE
+from forkgym.algos.shaping.bonuses.counts import Count, EValues
+from forkgym.algos.shaping.bonuses.diver import DIVER
+from forkgym.algos.shaping.bonuses.frugal import Frugal
+from forkgym.algos.shaping.bonuses.rnd import RND
 from forkgym.algos.shaping.entropy import ArcherClip, EntropyAdvantage, ForkingTokens
 from forkgym.algos.shaping.lp_reg import LpReg
 from forkgym.algos.shaping.rewards import Overlong, StepScores
@@ -149,6 +154,12 @@ SHAPERS: dict[str, type[Settings]] = {
     "aent": AEnt,
     "step_scores": StepScores,
     "overlong": Overlong,
+    "frugal": Frugal,
+    "count": Count,
+    "rnd": RND,
+    "e_values": EValues,
+    "diver": DIVER,
+    "cde": CDE,
     "distill": Distillation,
     "chord": CHORD,
 }

@@ -129,6 +129,13 @@ RECIPES: dict[str, dict[str, Any]] = {
     "miner": _recipe(a.Flat(), a.GRPO(), a.Clipped(eps_high=0.28, dual_clip=3.0), shaping="miner"),
     "rl_zvp": _recipe(a.Flat(), a.GRPO(), _HIGHER_CLIP, shaping="rl_zvp"),
     "aent": _recipe(a.Flat(), a.GRPO(), shaping="aent"),
+    # Rewards from the group. Dividing by the deviation would blow a bonus up.
+    "frugal": _recipe(a.Flat(), a.GRPO(divide_by_std=False), shaping="frugal"),
+    "count": _recipe(a.Flat(), a.GRPO(divide_by_std=False), shaping="count"),
+    "rnd": _recipe(a.Flat(), a.GRPO(divide_by_std=False), shaping="rnd"),
+    "e_values": _recipe(a.Flat(), a.GRPO(divide_by_std=False), shaping="e_values"),
+    "diver": _recipe(a.Flat(), a.GRPO(divide_by_std=False), shaping="diver"),
+    "cde": _recipe(a.Flat(), a.GRPO(divide_by_std=False), shaping="cde"),
     # Supervision.
     "sft": _recipe(a.Demonstrated(), a.Imitate(), a.Reinforce()),
     "expert_iteration": _recipe(a.Flat(), a.Best(), a.Reinforce()),

@@ -41,6 +41,10 @@ FIRST_STEP = {
 }
 """Settings without which a recipe's first step would not reach all of its code."""
 
+# Rewards from the group. The toy task has no state keys of its own.
+for _name in ("count", "e_values"):
+    LEARNING[_name] = FIRST_STEP[_name] = {"shaping": {_name: {"state": "observation"}}}
+
 FROM_THE_MASTER = {
     "distill": "teacher",
     "gkd": "teacher",

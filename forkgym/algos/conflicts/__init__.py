@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from forkgym.algos.conflicts import general
+from forkgym.algos.conflicts import bonuses, general
 from forkgym.algos.conflicts.chosen import Chosen
 
 _CHECKS: list[Callable[[Chosen], Iterator[str]]] = [
     general.conflicts,
+    bonuses.conflicts,
 ]
 """Each knows one family of methods."""
 

@@ -18,11 +18,14 @@ from forkgym.algos.parts import (
     SweetRL,
     T2POGrowth,
 )
+from forkgym.algos.shaping.bonuses.counts import Tabular
 from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Stateful
 from forkgym.core.task import Task
+from forkgym.envs.env import Env
 from forkgym.harness.config.schema import NO_ENV, TrainConfig
 from forkgym.harness.rollout.guides import has_oracle
+from forkgym.harness.tasksets.mix import Mix
 from forkgym.harness.tasksets.privileged import privileged
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training.algorithm import Algorithm, part_names
@@ -51,6 +54,7 @@ def check_fit(
                 f"The {kind} {part_names(config)[kind]!r} remembers tasks, and an environment "
                 "without tasks poses a new problem each time."
             )
+    _check_state_keys(algorithm, config, taskset)
     if isinstance(algorithm.credit, SweetRL):
         for task in tasks:
             algorithm.credit.note(task, partial(privileged, taskset))
@@ -67,6 +71,30 @@ def check_fit(
             raise UsageError(
                 f"The shaper 'overlong' would start at {free:g} tokens, and the budgets allow an "
                 f"episode {most}. Change its limit or its buffer."
+            )
+
+
+def _check_state_keys(algorithm: Algorithm, config: TrainConfig, taskset: TaskSet) -> None:
+    """Refuse to count state keys that hash the history, by which any new wording is a new state."""
+    members = taskset.parts.values() if isinstance(taskset, Mix) else [taskset]
+    wrappers = [*config.wrappers, *(each for member in config.mix for each in member.wrappers)]
+    causes = [
+        f"{member.kind.__name__} has no `state_key`"
+        for member in members
+        if getattr(member.kind, "state_key", None) is Env.state_key
+    ]
+    causes += [
+        f"the wrapper {wrapper['name']} puts the conversation into the key"
+        for wrapper in wrappers
+        if wrapper.get("name") in ("rubric", "simulated_user")
+    ]
+    if config.agent:
+        causes.append("an agent's calls have no state keys")
+    for label, shaper in algorithm.shaping.items():
+        if causes and isinstance(shaper, Tabular) and shaper.state == "key":
+            raise UsageError(
+                f"The shaper {label!r} counts states, and {causes[0]}, so every new wording would "
+                f"be paid. To count what the calls return, set shaping.{label}.state=observation."
             )
 
 

@@ -1,0 +1,1 @@
+"""Shapers that pay a small further reward, for trying something new or for making fewer calls."""
