@@ -3,6 +3,7 @@
 from forkgym.core.batch import Logits, Path, TokenBatch
 from forkgym.core.critics import Critic, CriticSpec, Judge, Target
 from forkgym.core.errors import ContextError, ForkError, MismatchError, PolicyError
+from forkgym.core.probes import Chances, Probe, Prober
 from forkgym.core.protocols import (
     Branch,
     Credit,
@@ -25,6 +26,7 @@ from forkgym.core.tree import Episode, Tree, Turn
 __all__ = [
     "Branch",
     "CallSyntax",
+    "Chances",
     "ContextError",
     "Credit",
     "Critic",
@@ -43,6 +45,8 @@ __all__ = [
     "Path",
     "Policy",
     "PolicyError",
+    "Probe",
+    "Prober",
     "Request",
     "Rollouts",
     "Sampling",

@@ -6,6 +6,7 @@ kind of part, with their types and defaults. Its `of` reads and checks them, and
 them from a part.
 """
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -31,6 +32,10 @@ Need = Literal[
     "forks",
     "chances",
     "spans",  # also of a loss or a shaper
+    # Of a credit rule, or of a shaper that pays: a `Prober`, as a further argument.
+    "prober",
+    # Of a part with a prober: each task's reference answer, which is then checked at the start.
+    "answer",
     # Of a loss or a shaper: the optional fields of `TokenBatch`, and `Logits.teacher`.
     "reference",
     "entropy",
@@ -112,8 +117,18 @@ class CreditContract:
     warmup_steps: int
     """The first steps of a run, in which only the critic learns."""
 
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The names of what the rule is given after the trees, in order."""
+        return (*(["critic"] if self.critic else []), *_given_for(self.needs))
+
     @classmethod
     def of(cls, credit: object) -> Self:
+        if "prober" in needs_of(credit) and _is_async(credit):
+            raise UsageError(
+                f"{_name(credit)} needs a prober, which runs on the model's thread. So it cannot "
+                "be async, nor have a critic."
+            )
         return cls(
             needs=needs_of(credit),
             critic=_read(credit, "critic", CriticSpec, "a forkgym.core.CriticSpec"),
@@ -162,9 +177,11 @@ class ShaperContract:
 
     shape: Callable[[TokenBatch], TokenBatch] | None
     """The shaper itself, if it can be called. It changes a batch on its way to the loss."""
-    pay: Callable[[Sequence[Tree], int], Mapping[Turn, float]] | None
+    pay: Callable[..., Mapping[Turn, float]] | None
     """Takes the trees and an episode's token budget, and gives further rewards by turn. Only the
     credit rule sees them."""
+    pay_arguments: tuple[str, ...]
+    """The names of what `pay` is given after those two, because the shaper `needs` it."""
     adapt: Callable[[Mapping[str, float]], Mapping[str, float] | None] | None
     """Takes each step's metrics, to change the shaper's state. It may give further metrics."""
     mix: "Callable[[TokenBatch, Loss], Tensor] | None"
@@ -181,6 +198,7 @@ class ShaperContract:
         return cls(
             shape=shaper if callable(shaper) else None,
             pay=_method(shaper, "pay"),
+            pay_arguments=_given_for(needs_of(shaper)),
             adapt=_method(shaper, "adapt"),
             mix=mix,
             demonstrations=demonstrations,
@@ -205,6 +223,21 @@ def needs_of(part: object) -> frozenset[Need]:
             f"{_name(part)}.needs has the unknown {unknown[0]!r}. {suggest(unknown[0], known)}"
         )
     return needs  # type: ignore[return-value]
+
+
+def answer_field_of(part: object) -> str | None:
+    """For a part that `needs` `"answer"`: the task's field that holds it, if the part names one."""
+    field: str | None = _read(part, "answer_field", str, "text")
+    return field
+
+
+def _given_for(needs: frozenset[Need]) -> tuple[str, ...]:
+    """The needs that are met by an argument, in the order of the arguments."""
+    return tuple(need for need in ("prober",) if need in needs)
+
+
+def _is_async(part: object) -> bool:
+    return inspect.iscoroutinefunction(part) or inspect.iscoroutinefunction(type(part).__call__)
 
 
 def _read(part: object, name: str, kind: Any, wanted: str) -> Any:

@@ -258,6 +258,21 @@ class Rollouts(Protocol):
             branch is `done` at once and adds nothing.
         """
 
+    async def conclude(self, node: Node, instruction: str, *, number: int = 0) -> float | None:
+        """Find what an episode would earn if it had to stop at a node, by a fork of one reply.
+
+        The fork is in no tree, so it is never trained, scored or exported. Its tokens count among
+        the tree's `discarded_tokens`. Like `branch`, this waits for a free slot.
+
+        Args:
+            node: A root from `plant`, or a saved point.
+            instruction: The user's message that tells the model to answer now.
+            number: Which of the node's conclusions this is. Each number has its own seed.
+
+        Returns:
+            The episode's whole reward, or None after an error or once the token budget is spent.
+        """
+
     async def reflect(self, root: Node, prompt: Message, *, max_tokens: int) -> Turn | None:
         """Make a model call outside any episode, and store it in the tree as a reflection.
 

@@ -260,7 +260,7 @@ def _reductions(contract: LossContract, *, on_policy: bool) -> dict[str, Reducti
     """List by name the reductions of the logits to compute in the pass that has a gradient."""
     found: dict[str, Reduction] = dict(contract.reductions)
     if "entropy" in contract.needs:
-        found["entropy"] = _entropy
+        found["entropy"] = entropy
     if on_policy:  # the old logits are then the current ones
         for name, reduce in contract.old_reductions.items():
             found[name] = partial(_without_gradient, reduce)
@@ -272,6 +272,7 @@ def _without_gradient(reduce: Reduction, logits: Logits) -> Tensor:
         return reduce(logits)
 
 
-def _entropy(logits: Logits) -> Tensor:
+def entropy(logits: Logits) -> Tensor:
+    """The entropy of the whole next-token distribution at each token."""
     logprobs = logits.own.log_softmax(-1)
     return -(logprobs.exp() * logprobs.clamp_min(-1e4)).sum(-1)

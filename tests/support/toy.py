@@ -37,6 +37,10 @@ class Agree(forkgym.ToolEnv):
         return "yes." if messages[-1].role == "tool" else WORDS[0]
 
     @staticmethod
+    def answer(task):
+        return "yes."
+
+    @staticmethod
     def privileged(task):
         return "a"
 

@@ -85,6 +85,11 @@ class MultipleChoice(DataEnv):
         return found[1] if found else None
 
     @staticmethod
+    def answer(task: Mapping[str, Any]) -> str:
+        """Give the right choice's text, which probes score. Its letter differs by episode."""
+        return str(task["choices"][task["right"]])
+
+    @staticmethod
     def privileged(task: Mapping[str, Any]) -> str:
         """Give the right choice, as a note that the policy does not see."""
         return f"The answer is: {task['choices'][task['right']]}"

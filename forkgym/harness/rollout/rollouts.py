@@ -24,6 +24,7 @@ from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import Episode, Tree, Turn, acts
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.rollout.branch import Begin, Branch, Node, RolloutContext
+from forkgym.harness.rollout.conclude import conclusion, detached
 from forkgym.harness.rollout.guides import Guide
 from forkgym.harness.rollout.planner import Planner
 from forkgym.harness.rollout.token_budget import TokenBudget, TokenUsage
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _REPEAT_RANK, _PLAN_RANK = -1, -2
+_FIRST_CONCLUSION_RANK = -100
 
 
 class Rollouts:
@@ -126,6 +128,16 @@ class Rollouts:
             planner = Planner(branch.driver, branch.meter)
             with doing("tools"):
                 return await planner.plan(self.budgets.max_turns)
+
+    async def conclude(
+        self, node: protocols.Node, instruction: str, *, number: int = 0
+    ) -> float | None:
+        assert isinstance(node, Node)
+        if self._agent:
+            raise UsageError("An agent runs its own loop, so it cannot be told to answer now.")
+        branch = Branch(self._context, detached(node), _FIRST_CONCLUSION_RANK - number, "conclude")
+        async with self._run(branch, node.tree, self.budgets.turn_tokens):
+            return await conclusion(branch, node, instruction)
 
     def _branch_apart(self, root: protocols.Node, rank: int) -> AbstractAsyncContextManager[Branch]:
         """A branch in a tree of its own. A negative rank, which no episode has, gives new luck."""

@@ -116,7 +116,7 @@ class TaskSet:
         return drawn_at(tasks, range(step * size, (step + 1) * size), seed)
 
     def script(self, name: str, task: Task) -> Any:
-        """The `oracle` or `privileged` function of the task's environment."""
+        """The `oracle`, `privileged` or `answer` function of the task's environment."""
         if (found := getattr(self.kind, name, None)) is None:
             raise UsageError(f"{self.kind.__name__} has no `{name}` function.")
         return found

@@ -113,8 +113,8 @@ def _part(
 
 def _check_call(kind: str, part: Any) -> None:
     """Refuse a part that takes the wrong arguments now, and not once a batch has been sampled."""
-    has_critic = kind == "credit" and CreditContract.of(part).critic is not None
-    names = ("trees", "critic") if has_critic else _ARGUMENTS[kind]
+    further = CreditContract.of(part).arguments if kind == "credit" else ()
+    names = (*_ARGUMENTS[kind], *further)
     try:
         if callable(part):
             inspect.signature(part).bind(*names)

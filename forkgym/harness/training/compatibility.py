@@ -19,6 +19,7 @@ from forkgym.algos.parts import (
     T2POGrowth,
 )
 from forkgym.algos.shaping.bonuses.counts import Tabular
+from forkgym.core.contracts import answer_field_of, needs_of
 from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Stateful
 from forkgym.core.task import Task
@@ -27,6 +28,7 @@ from forkgym.harness.config.schema import NO_ENV, TrainConfig
 from forkgym.harness.rollout.guides import has_oracle
 from forkgym.harness.tasksets.mix import Mix
 from forkgym.harness.tasksets.privileged import privileged
+from forkgym.harness.tasksets.reference import reference_answer
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training.algorithm import Algorithm, part_names
 
@@ -54,6 +56,9 @@ def check_fit(
                 f"The {kind} {part_names(config)[kind]!r} remembers tasks, and an environment "
                 "without tasks poses a new problem each time."
             )
+        if "answer" in needs_of(part):
+            for task in tasks:
+                reference_answer(taskset, task, answer_field_of(part))
     _check_state_keys(algorithm, config, taskset)
     if isinstance(algorithm.credit, SweetRL):
         for task in tasks:
@@ -149,6 +154,8 @@ def missing_inputs(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
         contract.whole_batch or changes_as_it_grows or "store" in contract.needs
     ):
         yield "this growth rule needs a whole batch or its own state, which Ray's workers lack"
+    if "prober" in algorithm.needs and config.agent:
+        yield "an agent builds its own contexts, so a probe cannot know what the model would see"
     if config.staleness and not algorithm.samples:
         yield "staleness has no effect where nothing is sampled"
     if config.env == NO_ENV and algorithm.samples:

@@ -86,6 +86,11 @@ def _signs(
         yield "guide", f"the guide has been of no use on some tasks. {errors[0]}"
     if row.get("unjudged_tokens"):
         yield "unjudged", "turns have not fitted the judge's context. Shorten what it is told."
+    if row.get("unfit_probes"):
+        yield "unfit", "probes have not fitted the model's context. Set max_context a little lower."
+    elif row.get("probes") == 0:
+        text = "no turn could be probed, so the method has had no effect."
+        yield "probes", f"{text} See in docs/probes.md which episodes it needs."
     reflections = [turn for tree in trees for turn in tree.roots if turn.kind == "reflection"]
     if reflections and all(turn.dropped for turn in reflections):
         text = "no reflection could be read, so nothing has been retried."

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from forkgym.core.batch import Path
@@ -37,17 +37,22 @@ def with_verdicts(trees: Sequence[Tree], paths: Sequence[Path]) -> list[Path]:
 
 @contextlib.contextmanager
 def shaped_rewards(
-    trees: Sequence[Tree], shapers: Iterable[ShaperContract], episode_tokens: int
+    trees: Sequence[Tree],
+    shapers: Iterable[ShaperContract],
+    episode_tokens: int,
+    provide: Callable[[str], object] | None = None,
 ) -> Iterator[None]:
     """Add the shapers' rewards to the turns inside this context, and take them off at its end.
 
-    The rewards that are stored and reported thus stay the environment's own.
+    The rewards that are stored and reported thus stay the environment's own. `provide` gives what a
+    shaper names in its `pay_arguments`.
     """
     extra: defaultdict[Turn, float] = defaultdict(float)
     for shaper in shapers:
         if shaper.pay is None:
             continue
-        for turn, amount in shaper.pay(trees, episode_tokens).items():
+        further = map(provide, shaper.pay_arguments) if provide else ()
+        for turn, amount in shaper.pay(trees, episode_tokens, *further).items():
             if not math.isfinite(amount):
                 raise UsageError(f"A shaper must pay finite amounts, not {amount!r}.")
             extra[turn] += float(amount)

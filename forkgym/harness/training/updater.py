@@ -3,20 +3,20 @@
 import inspect
 import itertools
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from forkgym.algos.shaping.stack import Shaped
 from forkgym.core.batch import Path
 from forkgym.core.errors import UsageError
-from forkgym.core.task import derive_seed
 from forkgym.core.tree import Tree
 from forkgym.harness.training.algorithm import checked_list
 from forkgym.harness.training.batch import Batch
 from forkgym.harness.training.crash_penalty import crashes_charged
-from forkgym.harness.training.critic import open_critic
 from forkgym.harness.training.episode_store import EpisodeStore
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
+from forkgym.harness.training.services import Services
 from forkgym.harness.training.shaping import shaped_rewards, with_verdicts
 from forkgym.harness.training.step_clock import StepClock
 from forkgym.harness.training.stored_advantages import note_advantages
@@ -28,7 +28,7 @@ class Credited:
 
     paths: list[Path]
     metrics: dict[str, float]
-    """The metrics of the credit rule's critic, if it has one."""
+    """The metrics of the critic and the prober, where a part was given one."""
 
 
 class Updater:
@@ -50,17 +50,17 @@ class Updater:
             with self._clock.part("update"):
                 await self._on_model_thread(self._model.learner.begin_step)
         trees = batch.trees + batch.replayed
-        with (
-            shaped_rewards(trees, algorithm.shaper_contracts, config.episode_tokens),
-            crashes_charged(trees),
-        ):
-            if algorithm.credit_contract.critic:
-                with self._clock.part("update"):
-                    credited = await self._assign_with_critic(batch)
-            else:
-                credited = Credited(await self._on_model_thread(self._assign, trees), {})
-        await self._on_model_thread(note_advantages, credited.paths)
-        return credited
+        services = Services(self._plan, self._model, batch.step)
+        shapers = algorithm.shaper_contracts
+        shaped = shaped_rewards(trees, shapers, config.episode_tokens, services.get)
+        with ExitStack() as stack:
+            if services.are_needed:
+                stack.enter_context(self._clock.part("update"))
+            await self._on_model_thread(stack.enter_context, shaped)  # a shaper may run the model
+            stack.enter_context(crashes_charged(trees))
+            paths = await self._assign(trees, services)
+        await self._on_model_thread(note_advantages, paths)
+        return Credited(paths, services.metrics())
 
     async def update(self, batch: Batch, credited: Credited) -> dict[str, float]:
         """Make the step's optimiser updates, and return their metrics."""
@@ -76,17 +76,17 @@ class Updater:
                 metrics |= shaper.adapt(metrics) or {}
         return {name: _as_plain_number(value) for name, value in metrics.items()}
 
-    def _assign(self, trees: Sequence[Tree]) -> list[Path]:
-        return checked_list(self._algorithm.credit(trees), Path, "A credit rule")
-
-    async def _assign_with_critic(self, batch: Batch) -> Credited:
-        seed = derive_seed(self._plan.config.seed, batch.step, "critic")
-        critic = open_critic(self._model, self._plan.config, self._plan.taskset, seed)
-        assigning = self._algorithm.credit(batch.trees, critic)
-        if not inspect.isawaitable(assigning):
+    async def _assign(self, trees: Sequence[Tree], services: Services) -> list[Path]:
+        """Call the credit rule with the trees, and with whatever else its contract names."""
+        contract = self._algorithm.credit_contract
+        further = [services.get(name) for name in contract.arguments]
+        made = await self._on_model_thread(self._algorithm.credit, trees, *further)
+        if inspect.isawaitable(made):
+            made = await made
+        elif contract.critic:
             raise UsageError("A credit rule with a critic must be an async function.")
-        paths = checked_list(await assigning, Path, "A credit rule")
-        return Credited(paths, critic.metrics())
+        # A rule that is a generator does its work only now.
+        return await self._on_model_thread(checked_list, made, Path, "A credit rule")
 
     def _optimise(
         self, trees: Sequence[Tree], paths: list[Path], demonstrations: Sequence[Tree]

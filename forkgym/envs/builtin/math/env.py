@@ -158,6 +158,11 @@ class Math(DataEnv, ToolEnv):
         return 0.0
 
     @staticmethod
+    def answer(task: Mapping[str, Any]) -> str:
+        """Give the reference answer, which probes score."""
+        return str(task["answers"][0])
+
+    @staticmethod
     def privileged(task: Mapping[str, Any]) -> str:
         """Give the answer, as a note that the policy does not see."""
         return f"The answer is {task['answers'][0]}."

@@ -122,6 +122,11 @@ class Search(Searching):
         }
 
     @staticmethod
+    def answer(task: Mapping[str, Any]) -> str:
+        """Give the reference answer, which probes score."""
+        return str(task["answers"][0])
+
+    @staticmethod
     def privileged(task: Mapping[str, Any]) -> str:
         """Give the answer and its sources, as a note that the policy does not see."""
         titles = ", ".join(dict.fromkeys(title for title, _ in task["support"]))

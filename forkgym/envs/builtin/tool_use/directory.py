@@ -151,6 +151,11 @@ class Directory(ToolEnv):
         return digest(self.task.id, sorted(self.asked))
 
     @staticmethod
+    def answer(task: Mapping[str, Any]) -> str:
+        """Give the reference answer, which probes score."""
+        return str(task["answer"])
+
+    @staticmethod
     def privileged(task: Mapping[str, Any]) -> str:
         """Describe the look-ups that the task needs, and give its answer."""
         steps = [f"the {relation} of {name}" for relation, name in task["lookups"]]
