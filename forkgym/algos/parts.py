@@ -11,10 +11,13 @@ from forkgym.algos.credit.gae import StepPO, TokenGAE
 from forkgym.algos.credit.gigpo import GiGPO
 from forkgym.algos.credit.graph import Graph
 from forkgym.algos.credit.imitation import Best, Imitate, NoCredit
+from forkgym.algos.credit.laser import LaSeR
 from forkgym.algos.credit.lte import LTE
+from forkgym.algos.credit.mrt import MRT
 from forkgym.algos.credit.murphy import MURPHY
 from forkgym.algos.credit.outcome import GRPO, RLOO
 from forkgym.algos.credit.passk import PassAtK
+from forkgym.algos.credit.pppo import PPPO
 from forkgym.algos.credit.progress import Progress
 from forkgym.algos.credit.r3l import R3L
 from forkgym.algos.credit.reinforce import ReinforcePlusPlus
@@ -23,6 +26,7 @@ from forkgym.algos.credit.seeupo import SeeUPO
 from forkgym.algos.credit.skillgate import SkillGate
 from forkgym.algos.credit.smoothed import DCPOCredit
 from forkgym.algos.credit.spader import SPADER
+from forkgym.algos.credit.spae import SPAE
 from forkgym.algos.credit.sweet import SweetRL
 from forkgym.algos.credit.tempo import TEMPO
 from forkgym.algos.credit.tree_grpo import TreeGRPO
@@ -40,8 +44,10 @@ from forkgym.algos.growth.fr3e import FR3EGrowth
 from forkgym.algos.growth.go_explore import GoExplore
 from forkgym.algos.growth.guided import JumpStart
 from forkgym.algos.growth.lte import LTEGrowth
+from forkgym.algos.growth.mrt import MRTGrowth
 from forkgym.algos.growth.murphy import MURPHYGrowth
 from forkgym.algos.growth.open import OpenForks
+from forkgym.algos.growth.pppo import PPPOGrowth
 from forkgym.algos.growth.r3l import R3LGrowth
 from forkgym.algos.growth.rose import ROSEGrowth
 from forkgym.algos.growth.search import SearchGrowth
@@ -51,6 +57,7 @@ from forkgym.algos.growth.tree import RandomForks
 from forkgym.algos.growth.treerl import TreeRLGrowth
 from forkgym.algos.losses.clipped import AMPO, CTPO, Clipped, DCPOLoss
 from forkgym.algos.losses.divergence import Divergence
+from forkgym.algos.losses.laser import LaSeRLoss
 from forkgym.algos.losses.masked import CPPO, SAO
 from forkgym.algos.losses.preference import Preference
 from forkgym.algos.losses.reinforce import CISPO, VESPO, Reinforce
@@ -65,6 +72,7 @@ from forkgym.algos.shaping.bonuses.rnd import RND
 from forkgym.algos.shaping.entropy import ArcherClip, EntropyAdvantage, ForkingTokens
 from forkgym.algos.shaping.lp_reg import LpReg
 from forkgym.algos.shaping.rewards import Overlong, StepScores
+from forkgym.algos.shaping.rlpr import RLPR
 from forkgym.algos.shaping.stare import STARE
 from forkgym.algos.shaping.supervised import CHORD, Distillation
 from forkgym.algos.shaping.unanimous import RLZVP, Miner
@@ -92,6 +100,10 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "fr3e": FR3EGrowth,
         "cure": CUREGrowth,
         "deepsearch": DeepSearchGrowth,
+        # Probes.
+        "mrt": MRTGrowth,
+        "pppo": PPPOGrowth,
+        # Supervision.
         "conditioned": RewardConditioned,
         "demonstrated": Demonstrated,
         "labelled": Labelled,
@@ -119,10 +131,17 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "fr3e": FR3E,
         "deepsearch": DeepSearch,
         "dcpo": DCPOCredit,
+        # Probes.
+        "spae": SPAE,
+        "mrt": MRT,
+        "pppo": PPPO,
+        "laser": LaSeR,
+        # Critics.
         "gae": TokenGAE,
         "steppo": StepPO,
         "archer": ArCHer,
         "sweet_rl": SweetRL,
+        # Supervision.
         "best": Best,
         "imitate": Imitate,
         "none": NoCredit,
@@ -130,6 +149,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
     "loss": {
         "clipped": Clipped,
         "ampo": AMPO,
+        "laser": LaSeRLoss,
         "reinforce": Reinforce,
         "cispo": CISPO,
         "vespo": VESPO,
@@ -153,6 +173,7 @@ SHAPERS: dict[str, type[Settings]] = {
     "rl_zvp": RLZVP,
     "aent": AEnt,
     "step_scores": StepScores,
+    "rlpr": RLPR,
     "overlong": Overlong,
     "frugal": Frugal,
     "count": Count,

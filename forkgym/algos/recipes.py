@@ -90,6 +90,12 @@ RECIPES: dict[str, dict[str, Any]] = {
     "jump_start": _recipe(a.JumpStart(), a.GRPO()),
     "lte": _recipe(a.LTEGrowth(), a.LTE(), a.AMPO()),
     "go_explore": _recipe(a.GoExplore(), a.GRPO()),
+    # With probes.
+    "spae": _recipe(a.Flat(), a.SPAE()),
+    "mrt": _recipe(a.MRTGrowth(), a.MRT()),
+    "rlpr": _recipe(a.Flat(), a.GRPO(), shaping="rlpr"),
+    "pppo": _recipe(a.PPPOGrowth(), a.PPPO(), _HIGHER_CLIP),
+    "laser": _recipe(a.Flat(), a.LaSeR(), a.LaSeRLoss()),
     # With a critic.
     "ppo": _recipe(a.Flat(episodes=1), a.TokenGAE()),
     "steppo": _recipe(

@@ -116,6 +116,8 @@ class CreditContract:
     """The second learner that it trains. Such a rule is async, and is given the critic too."""
     warmup_steps: int
     """The first steps of a run, in which only the critic learns."""
+    is_async: bool
+    """Whether it is awaited, as a rule with a critic is. Any other runs on the model's thread."""
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -124,14 +126,17 @@ class CreditContract:
 
     @classmethod
     def of(cls, credit: object) -> Self:
-        if "prober" in needs_of(credit) and _is_async(credit):
+        critic = _read(credit, "critic", CriticSpec, "a forkgym.core.CriticSpec")
+        is_async = critic is not None or _is_async(credit)
+        if "prober" in needs_of(credit) and is_async:
             raise UsageError(
                 f"{_name(credit)} needs a prober, which runs on the model's thread. So it cannot "
                 "be async, nor have a critic."
             )
         return cls(
             needs=needs_of(credit),
-            critic=_read(credit, "critic", CriticSpec, "a forkgym.core.CriticSpec"),
+            critic=critic,
+            is_async=is_async,
             warmup_steps=_read(credit, "warmup_steps", Real, "a number") or 0,
         )
 

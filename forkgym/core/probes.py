@@ -35,6 +35,14 @@ class Chances(NamedTuple):
         return statistics.fmean(map(math.exp, self.logprobs))
 
 
+class SpareToken(NamedTuple):
+    """A token that the model never uses, placed just after the end of a reply."""
+
+    turn: Turn
+    """A stand-in turn whose one action id is the token. A `Path` may train it."""
+    logprob: float
+
+
 class Prober(Protocol):
     """Scores given texts under the current weights, without sampling and without a gradient.
 
@@ -60,6 +68,19 @@ class Prober(Protocol):
 
         Returns:
             The chances of each probe, except those that do not fit the model's context.
+        """
+
+    def spare_tokens(
+        self, turns: Sequence[Turn], token: str | None = None
+    ) -> dict[Turn, SpareToken]:
+        """Score an unused token after each turn's reply, except where the context is full.
+
+        Args:
+            turns: The turns whose replies the token follows.
+            token: By default the last special token that is no stop and not in the chat template.
+
+        Raises:
+            UsageError: If there is no such token.
         """
 
     def report(self, **metrics: float) -> None:

@@ -16,6 +16,7 @@ from forkgym.algos.parts import PARTS
 from forkgym.algos.recipes import RECIPES
 from forkgym.core import tree_format
 from tests.support import kit, recipes
+from tests.support.probes import GivenChances
 from tests.support.toy import Agree, one_step
 
 
@@ -126,7 +127,8 @@ def test_any_credit_rule_takes_any_growth_rules_trees_and_trains_no_error(toy, g
         critic = [kit.GivenValues(lambda turn: [0.5] * len(turn.action_ids))] * hasattr(
             credit, "critic"
         )
-        paths = (credit(k=1) if name == "passk" else credit())(trees, *critic)
+        prober = [GivenChances()] * ("prober" in getattr(credit, "needs", ()))
+        paths = (credit(k=1) if name == "passk" else credit())(trees, *critic, *prober)
         paths = asyncio.run(paths) if critic else paths
         json.dumps([(path.advantages, path.weight) for path in paths], allow_nan=False)
         turns = {turn for path in paths for turn in path.turns}

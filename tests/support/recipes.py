@@ -22,6 +22,9 @@ LEARNING = {
         "steps": 14,
     },
     "sweet_rl": {"credit": _CRITIC | {"warmup_steps": 3, "contexts": 2, "candidates": 8}},
+    # Probes. An episode has some three tokens, so a usual prefix would never reach the answer.
+    "pppo": {"growth": {"share": 0.7, "max_share": 0.7, "continuations": 2}},
+    "laser": {"credit": {"score_after": 4}},
     "rc_sft": {
         # Long, or a random model could not tell the cues apart.
         "growth": {"cue": "+" * 200, "low_cue": "-" * 200},
@@ -32,6 +35,8 @@ LEARNING = {
 """Further settings with which a recipe learns the task."""
 
 FIRST_STEP = {
+    "pppo": {"growth": {"continuations": 2}},
+    "laser": {"credit": {"score_after": 0, "min_deviation": 0}},
     "reinforce_pp": {"tasks_per_step": 8},
     "ppo": {"tasks_per_step": 8},
     "steppo": {"tasks_per_step": 8},

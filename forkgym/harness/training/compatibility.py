@@ -4,14 +4,18 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 
+from forkgym.algos.conflicts.chosen import is_ours
 from forkgym.algos.parts import (
     CPPO,
+    MRT,
     SAO,
     AutoGrowth,
     DCPOCredit,
     GoExplore,
+    LaSeR,
     LTEGrowth,
     MixedOutcomes,
+    MRTGrowth,
     Overlong,
     RewardConditioned,
     SearchGrowth,
@@ -67,6 +71,7 @@ def check_fit(
     corrects = algorithm.loss_contract.correction != "none" or isinstance(loss, CPPO | SAO)
     if config.staleness and not corrects:
         log.warning("Warning: the loss %r does not correct for stale tokens.", config.loss["name"])
+    _warn_of_idle_probes(algorithm, config)
     most = config.episode_tokens
     for shaper in algorithm.shaping.values():
         if not isinstance(shaper, Overlong):
@@ -101,6 +106,17 @@ def _check_state_keys(algorithm: Algorithm, config: TrainConfig, taskset: TaskSe
                 f"The shaper {label!r} counts states, and {causes[0]}, so every new wording would "
                 f"be paid. To count what the calls return, set shaping.{label}.state=observation."
             )
+
+
+def _warn_of_idle_probes(algorithm: Algorithm, config: TrainConfig) -> None:
+    growth, credit = algorithm.growth, algorithm.credit
+    if isinstance(growth, MRTGrowth) and is_ours(credit) and not isinstance(credit, MRT):
+        log.warning("Warning: only the credit rule 'mrt' reads the forks of the growth rule 'mrt'.")
+    if isinstance(credit, LaSeR) and credit.score_share and credit.score_after >= config.steps:
+        log.warning(
+            "Warning: the run ends before credit.score_after, so LaSeR's self-score is fitted but "
+            "never enters an advantage."
+        )
 
 
 def with_guide_settled(

@@ -10,8 +10,9 @@ import torch
 from forkgym.agents.memory import Memory
 from forkgym.agents.rendering import encode_reply
 from forkgym.agents.rendering.renderer import Renderer
+from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message
-from forkgym.core.probes import Chances, Probe
+from forkgym.core.probes import Chances, Probe, SpareToken
 from forkgym.core.protocols import Loss
 from forkgym.core.task import Task
 from forkgym.core.tree import Turn, stored
@@ -51,6 +52,18 @@ class ModelProber:
         stand_ins = {probe: self._stand_in(probe) for probe in dict.fromkeys(probes)}
         found = self._score([*stand_ins.values()])
         return {probe: found[turn] for probe, turn in stand_ins.items() if turn in found}
+
+    def spare_tokens(
+        self, turns: Sequence[Turn], token: str | None = None
+    ) -> dict[Turn, SpareToken]:
+        id = _spare_id(self._renderer, token)
+        stand_ins = {turn: Turn(extends=turn, action_ids=[id]) for turn in turns}
+        found = self._score([*stand_ins.values()])
+        return {
+            turn: SpareToken(stand_in, found[stand_in].logprobs[0])
+            for turn, stand_in in stand_ins.items()
+            if stand_in in found
+        }
 
     def _score(self, stand_ins: Sequence[Turn]) -> dict[Turn, Chances]:
         limit = self._learner.network.max_context
@@ -111,6 +124,25 @@ class ModelProber:
             own = len(stored(each, "context_ids")) + each.action_length
             self._lengths[each] = self._lengths[each.extends] + own
         return self._lengths[turn]
+
+
+def _spare_id(renderer: Renderer, token: str | None) -> int:
+    """The id of `token`, or of the last special token for which a conversation has no use."""
+    tokenizer = renderer.tokenizer
+    if token is not None:
+        ids: list[int] = tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) != 1:
+            raise UsageError(f"The spare token {token!r} is {len(ids)} tokens to this model.")
+        return ids[0]
+    template = str(tokenizer.chat_template)
+    unused: list[int] = [
+        id
+        for id, added in tokenizer.added_tokens_decoder.items()
+        if added.special and added.content not in template and id not in renderer.stop_ids
+    ]
+    if not unused:
+        raise UsageError("The model has no unused special token. Name a rare one in credit.token.")
+    return max(unused)
 
 
 def _added_range(without: list[int], whole: list[int]) -> tuple[int, int]:

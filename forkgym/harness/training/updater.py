@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 from forkgym.algos.shaping.stack import Shaped
 from forkgym.core.batch import Path
@@ -80,13 +81,12 @@ class Updater:
         """Call the credit rule with the trees, and with whatever else its contract names."""
         contract = self._algorithm.credit_contract
         further = [services.get(name) for name in contract.arguments]
-        made = await self._on_model_thread(self._algorithm.credit, trees, *further)
-        if inspect.isawaitable(made):
-            made = await made
-        elif contract.critic:
+        call = partial(self._algorithm.credit, trees, *further)
+        if not contract.is_async:
+            return await self._on_model_thread(lambda: checked_list(call(), Path, "A credit rule"))
+        if not inspect.isawaitable(assigning := call()):
             raise UsageError("A credit rule with a critic must be an async function.")
-        # A rule that is a generator does its work only now.
-        return await self._on_model_thread(checked_list, made, Path, "A credit rule")
+        return checked_list(await assigning, Path, "A credit rule")
 
     def _optimise(
         self, trees: Sequence[Tree], paths: list[Path], demonstrations: Sequence[Tree]
