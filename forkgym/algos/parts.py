@@ -3,7 +3,9 @@
 from typing import Any
 
 from forkgym.algos.auto import AutoCredit, AutoGrowth
+from forkgym.algos.credit.a_lol import ALoL
 from forkgym.algos.credit.archer import ArCHer
+from forkgym.algos.credit.bfs_prover import BFSProver
 from forkgym.algos.credit.deepsearch import DeepSearch
 from forkgym.algos.credit.expectation import Expectation
 from forkgym.algos.credit.fr3e import FR3E
@@ -33,9 +35,11 @@ from forkgym.algos.credit.tree_grpo import TreeGRPO
 from forkgym.algos.credit.treerl import TreeRL
 from forkgym.algos.curriculum import DOTS, MixedOutcomes
 from forkgym.algos.growth.arpo import ARPOGrowth
+from forkgym.algos.growth.best_first import BestFirst
 from forkgym.algos.growth.conditioned import Labelled, RewardConditioned
 from forkgym.algos.growth.cure import CUREGrowth
 from forkgym.algos.growth.deepsearch import DeepSearchGrowth
+from forkgym.algos.growth.deepsearch_buffer import BufferedDeepSearch
 from forkgym.algos.growth.demonstrated import Demonstrated
 from forkgym.algos.growth.dynamic import DynamicSampling
 from forkgym.algos.growth.every_turn import EveryTurn
@@ -51,10 +55,12 @@ from forkgym.algos.growth.pppo import PPPOGrowth
 from forkgym.algos.growth.r3l import R3LGrowth
 from forkgym.algos.growth.rose import ROSEGrowth
 from forkgym.algos.growth.search import SearchGrowth
+from forkgym.algos.growth.soup import SOUP
 from forkgym.algos.growth.t2po import T2POGrowth
 from forkgym.algos.growth.trace import TRACEGrowth
 from forkgym.algos.growth.tree import RandomForks
 from forkgym.algos.growth.treerl import TreeRLGrowth
+from forkgym.algos.losses.a_lol import ALoLLoss
 from forkgym.algos.losses.clipped import AMPO, CTPO, Clipped, DCPOLoss
 from forkgym.algos.losses.divergence import Divergence
 from forkgym.algos.losses.laser import LaSeRLoss
@@ -88,6 +94,9 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "jump_start": JumpStart,
         "lte": LTEGrowth,
         "go_explore": GoExplore,
+        "best_first": BestFirst,
+        "soup": SOUP,
+        "deepsearch_buffer": BufferedDeepSearch,
         "every_turn": EveryTurn,
         "tree": RandomForks,
         "treerl": TreeRLGrowth,
@@ -143,6 +152,8 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "sweet_rl": SweetRL,
         # Supervision.
         "best": Best,
+        "bfs_prover": BFSProver,
+        "a_lol": ALoL,
         "imitate": Imitate,
         "none": NoCredit,
     },
@@ -151,6 +162,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "ampo": AMPO,
         "laser": LaSeRLoss,
         "reinforce": Reinforce,
+        "a_lol": ALoLLoss,
         "cispo": CISPO,
         "vespo": VESPO,
         "ctpo": CTPO,

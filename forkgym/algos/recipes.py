@@ -10,7 +10,7 @@ from forkgym.core.settings import Settings
 
 AUTO = "auto"
 """The default recipe, which chooses by what the environment offers and how the model does."""
-SUPERVISED = ("sft", "rc_sft")
+SUPERVISED = ("sft", "rc_sft", "a_lol")
 """The recipes that train on demonstrations alone, and sample nothing."""
 
 
@@ -89,6 +89,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     # With help where the policy fails alone.
     "jump_start": _recipe(a.JumpStart(), a.GRPO()),
     "lte": _recipe(a.LTEGrowth(), a.LTE(), a.AMPO()),
+    # With stored episodes.
     "go_explore": _recipe(a.GoExplore(), a.GRPO()),
     # With probes.
     "spae": _recipe(a.Flat(), a.SPAE()),
@@ -96,6 +97,10 @@ RECIPES: dict[str, dict[str, Any]] = {
     "rlpr": _recipe(a.Flat(), a.GRPO(), shaping="rlpr"),
     "pppo": _recipe(a.PPPOGrowth(), a.PPPO(), _HIGHER_CLIP),
     "laser": _recipe(a.Flat(), a.LaSeR(), a.LaSeRLoss()),
+    "bfs_prover": _recipe(a.BestFirst(), a.BFSProver(), a.Reinforce()),
+    "soup": _recipe(a.SOUP(), a.GRPO()),
+    "deepsearch_buffer": _recipe(a.BufferedDeepSearch(), a.DeepSearch()),
+    "a_lol": _recipe(a.Demonstrated(), a.ALoL(), a.ALoLLoss(**_SUMS)),
     # With a critic.
     "ppo": _recipe(a.Flat(episodes=1), a.TokenGAE()),
     "steppo": _recipe(

@@ -28,6 +28,10 @@ Need = Literal[
     # Of a growth rule: the run's guide, and the run's store of earlier trees.
     "guide",
     "store",
+    # Of a growth rule that uses `Branch.replay`: a loss that corrects for earlier weights.
+    "stale_tokens",
+    # Of a credit rule: demonstrations that are drawn by their advantages in a stored run.
+    "offline_advantages",
     # Of a credit rule: a growth rule that forks or searches, and labels on the tokens of calls.
     "forks",
     "chances",

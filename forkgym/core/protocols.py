@@ -133,6 +133,22 @@ class Branch(Protocol):
             The turn, or None if the reply does not fit the budgets or the policy's call syntax.
         """
 
+    async def replay(self, turns: Sequence[Turn]) -> int:
+        """Commit the first turns of a stored episode, as long as the environment answers as it did.
+
+        They keep their tokens and log-probabilities, and carry a loss. So the rule must list
+        `stale_tokens` in its `needs`. No score counts an episode that has any of them.
+
+        Args:
+            turns: The turns of an episode from `Rollouts.stored`, from its first on.
+
+        Returns:
+            How many were committed. That is 0 if the task begins otherwise than it did.
+
+        Raises:
+            UsageError: If the branch is not at the start of its episode.
+        """
+
     async def save(self) -> Node:
         """Keep this point for later branches. No other method forks the environment.
 

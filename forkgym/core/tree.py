@@ -47,6 +47,10 @@ That episode was luck, or came from state that the forks share.
 """
 REPLAYED = "replayed"
 """The key in `Tree.meta` of a stored tree that is trained on again."""
+STORED = "stored"
+"""The key in `Turn.marks` of a turn that was sampled in an earlier step, and is played again."""
+OFFLINE_ADVANTAGE = "offline_advantage"
+"""The key in `Tree.meta` of a demonstration's reward less its task's mean, in its own run."""
 _TYPECODES = {"context_ids": "I", "action_ids": "I", "logprobs": "d", "versions": "I"}
 
 

@@ -109,9 +109,7 @@ def sft_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig
         stored = {key: value for key, value in stored.items() if key not in _OF_A_RECIPE}
     algo = given.get("algo") or stored.get("algo", "sft")
     if algo not in SUPERVISED:
-        raise UsageError(
-            f"sft takes the recipes {' and '.join(SUPERVISED)}. For {algo!r}, use train."
-        )
+        raise UsageError(f"sft takes the recipes {', '.join(SUPERVISED)}. For {algo!r}, use train.")
     return _training({"algo": "sft"} | stored, given)
 
 

@@ -60,8 +60,8 @@ def test_nor_from_a_teacher_that_knows_no_better(toy, recipe, algo):
 
 
 SAMPLING = [name for name, rule in PARTS["growth"].items() if not hasattr(rule, "needs")]
-# These two work only with credit rules of their own.
-SAMPLING = [name for name in SAMPLING if name not in ("auto", "search")]
+# These work only with credit rules of their own.
+SAMPLING = [name for name in SAMPLING if name not in ("auto", "search", "best_first")]
 
 
 class Counted(Agree):

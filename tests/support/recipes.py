@@ -9,6 +9,14 @@ TASKS |= {"search": 8, "auto": 8}
 TASKS |= dict.fromkeys(("treerl", "deepsearch"), 1)
 TASKS |= dict.fromkeys(("ppo", "steppo", "sao", "distill", "gkd"), 32)
 TASKS |= {"archer-critic": 32, "expert_iteration": 8}
+TASKS |= {"bfs_prover": 4, "deepsearch_buffer": 2, "a_lol": 16}
+
+FEW_TASKS = {
+    "data": [{"id": number, "skill": "a", "n": number} for number in range(4)],
+    "eval_data": [{"id": number, "skill": "a", "n": number} for number in range(4, 68)],
+}
+"""So few training tasks that they come again, for the methods that remember them."""
+_REMEMBERING = ("soup", "deepsearch_buffer")
 
 _CRITIC = {"critic_lr": 0.01}
 LEARNING = {
@@ -33,6 +41,7 @@ LEARNING = {
     },
 }
 """Further settings with which a recipe learns the task."""
+LEARNING |= dict.fromkeys(_REMEMBERING, FEW_TASKS)
 
 FIRST_STEP = {
     "pppo": {"growth": {"continuations": 2}},
@@ -45,6 +54,7 @@ FIRST_STEP = {
     "sweet_rl": {"credit": {"warmup_steps": 0, "contexts": 1, "candidates": 4}},
 }
 """Settings without which a recipe's first step would not reach all of its code."""
+FIRST_STEP |= dict.fromkeys(_REMEMBERING, FEW_TASKS | {"tasks_per_step": 4})
 
 # Rewards from the group. The toy task has no state keys of its own.
 for _name in ("count", "e_values"):
@@ -54,6 +64,7 @@ FROM_THE_MASTER = {
     "distill": "teacher",
     "gkd": "teacher",
     "rc_sft": "demonstrations",
+    "a_lol": "demonstrations",
 }
 """The setting in which a recipe names the run of the fixture `master`."""
 

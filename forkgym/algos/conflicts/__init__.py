@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from forkgym.algos.conflicts import bonuses, general, probes
+from forkgym.algos.conflicts import bonuses, general, probes, stored
 from forkgym.algos.conflicts.chosen import Chosen
 
 _CHECKS: list[Callable[[Chosen], Iterator[str]]] = [
     general.conflicts,
     bonuses.conflicts,
     probes.conflicts,
+    stored.conflicts,
 ]
 """Each knows one family of methods."""
 

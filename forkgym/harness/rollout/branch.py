@@ -10,7 +10,7 @@ from forkgym.core import protocols
 from forkgym.core.episode_clock import doing
 from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.llm_client import spending
-from forkgym.core.messages import Message, joined
+from forkgym.core.messages import Message, ToolSchema, joined
 from forkgym.core.sampling import Request
 from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import (
@@ -18,6 +18,7 @@ from forkgym.core.tree import (
     CUT_OFF,
     GUIDED,
     INEXACT_FORK,
+    STORED,
     Episode,
     Tree,
     Turn,
@@ -33,6 +34,7 @@ from forkgym.envs.forking.seeds import reseed
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.rollout.guides import Guide
 from forkgym.harness.rollout.seeds import branch_seed, node_seed
+from forkgym.harness.rollout.stored_turns import unplayed_copy
 from forkgym.harness.rollout.token_budget import TokenUsage
 
 Begin = Callable[[Task], Awaitable[tuple[AnyEnv, Task | None]]]
@@ -247,6 +249,32 @@ class Branch:
         turn.marks[GUIDED] = source
         await self.commit(turn)
         return turn
+
+    async def replay(self, turns: Sequence[Turn]) -> int:
+        if self.done or not turns:
+            return 0
+        if self.last is not None or turns[0].parent is not None:
+            raise UsageError("A stored episode can be played again only from its start.")
+        _, outcome = self._live()
+        if turns[0].prompt != cued(joined(outcome.messages, ()), self._context.budgets.cue):
+            return 0
+        copies: dict[Turn | None, Turn | None] = {None: None}
+        tools: list[ToolSchema] = []
+        for earlier in turns:
+            _, outcome = self._live()
+            tools = tools if earlier.tools is None else earlier.tools
+            if tools != outcome.tools or earlier.reason in CUT_OFF:
+                break
+            turn = copies[earlier] = unplayed_copy(earlier, copies)
+            key = self._context.memory.state_key(turn, outcome.state_key)
+            turn.state_key = turn.next_state_key = key
+            self._place = (self._place[0], STORED, False)
+            self._written += turn.action_length
+            await self.commit(turn)
+            # After another answer, the next stored turn would be from another context.
+            if self.done or turn.observation != earlier.observation:
+                break
+        return len(copies) - 1
 
     async def repeats(self, episode: Episode) -> bool:
         """Step the environment with an episode's replies, and say whether all goes as it did."""

@@ -157,7 +157,7 @@ class Rollouts:
             raise UsageError("To draw demonstrations, a part must list them in its `needs`.")
         trees = await self._demonstrate(count, failed, cue or self.budgets.cue)
         for tree in trees:
-            tree.meta = self._meta | {"demonstration": True}
+            tree.meta = self._meta | tree.meta | {"demonstration": True}
         return trees
 
     def plant(self, task: Task) -> Node:

@@ -16,7 +16,7 @@ from forkgym.algos.parts import (
     part_name,
 )
 from forkgym.algos.recipes import AUTO
-from forkgym.core.contracts import CreditContract, LossContract, is_shaper
+from forkgym.core.contracts import CreditContract, LossContract, is_shaper, needs_of
 from forkgym.core.errors import UsageError, suggest
 from forkgym.core.loading import load_object, located
 from forkgym.core.settings import checked
@@ -51,7 +51,8 @@ def build(config: TrainConfig, objects: LiveObjects) -> tuple[Algorithm, TrainCo
             section = {"name": next(iter(PARTS[kind]))} | section
         # A search's finds are imitated, and so need no correction when they are replayed.
         replays_advantages = config.replay.trees and config.algo not in (AUTO, "search")
-        if kind == "loss" and (config.staleness or replays_advantages):
+        replays_turns = "stale_tokens" in needs_of(parts.get("growth"))
+        if kind == "loss" and (config.staleness or replays_advantages or replays_turns):
             section = _decoupled(section, recipe["loss"])
         parts[kind], sections[kind] = _part(kind, section, recipe.get(kind), objects)
     shapers: dict[str, Any] = {}

@@ -48,6 +48,11 @@ def check_fit(
             f"An agent runs its own loop, and the growth rule {config.growth['name']!r} steers "
             "single turns. Use a flat recipe, such as --algo graph."
         )
+    if "stale_tokens" in algorithm.needs and (config.agent or taskset.seeded):
+        raise UsageError(
+            f"The growth rule {config.growth['name']!r} plays a task's stored turns again. That "
+            "needs an environment with tasks, and no agent that runs its own loop."
+        )
     if taskset.fork_mode == "none" and algorithm.growth_contract.forks:
         raise UsageError(
             f"{taskset.kind.__name__} cannot be forked, which the growth rule "
@@ -69,7 +74,7 @@ def check_fit(
             algorithm.credit.note(task, partial(privileged, taskset))
     loss = algorithm.loss
     corrects = algorithm.loss_contract.correction != "none" or isinstance(loss, CPPO | SAO)
-    if config.staleness and not corrects:
+    if (config.staleness or "stale_tokens" in algorithm.needs) and not corrects:
         log.warning("Warning: the loss %r does not correct for stale tokens.", config.loss["name"])
     _warn_of_idle_probes(algorithm, config)
     most = config.episode_tokens

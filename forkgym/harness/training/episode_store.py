@@ -1,5 +1,6 @@
 """The latest trees of a run, kept so that a rare success is used more than once."""
 
+import logging
 import random
 from collections import deque
 from collections.abc import Sequence
@@ -8,12 +9,15 @@ from typing import NamedTuple
 
 from forkgym.core import tree_format
 from forkgym.core.errors import UsageError, describe
-from forkgym.core.task import Task
+from forkgym.core.task import ENV, Task
 from forkgym.core.tree import REPLAYED, Tree
 from forkgym.harness.config.schema import Replay
 from forkgym.harness.training.stopping import has_advantage
 
+log = logging.getLogger(__name__)
+
 FILE = "stored_trees.jsonl"
+_NOTABLE_MISSES = 8
 
 
 class _Entry(NamedTuple):
@@ -31,9 +35,12 @@ class EpisodeStore:
     def __init__(self, settings: Replay) -> None:
         self._settings = settings
         self._entries: deque[_Entry] = deque(maxlen=settings.size)
+        self._seen: set[str] = set()
+        self._misses = 0
 
     def add(self, trees: Sequence[Tree]) -> None:
         """Store a step's trees once they have their advantages, and drop the oldest."""
+        self._seen.update(tree.task.fingerprint for tree in trees)
         most_bytes = self._settings.megabytes * 1e6
         latest: deque[_Entry] = deque()
         size = 0
@@ -58,7 +65,20 @@ class EpisodeStore:
 
     def of_task(self, task: Task) -> list[Tree]:
         """A task's stored trees, oldest first."""
-        return [tree_format.loads(e.line) for e in self._entries if e.task == task.fingerprint]
+        fingerprint = task.fingerprint
+        trees = [tree_format.loads(e.line) for e in self._entries if e.task == fingerprint]
+        if trees:
+            self._misses = 0
+        elif fingerprint in self._seen:
+            self._misses += 1
+            if self._misses == _NOTABLE_MISSES:
+                log.warning(
+                    "Warning: %d tasks in a row have come again after the store had dropped their "
+                    "trees. Raise replay.megabytes and replay.size.",
+                    self._misses,
+                )
+        # Members of a mix may have equal rows.
+        return [tree for tree in trees if tree.task.get(ENV) == task.get(ENV)]
 
     def save(self, checkpoint: Path) -> None:
         with (checkpoint / FILE).open("wb") as file:

@@ -4,12 +4,14 @@ import logging
 import math
 from dataclasses import dataclass
 
+from forkgym.algos.parts import SOUP
 from forkgym.core.errors import UsageError
 from forkgym.core.task import Task
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.tasksets.division import Division
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training.algorithm import Algorithm
+from forkgym.harness.training.demonstrations.advantaged import AdvantagedEpisodes
 from forkgym.harness.training.demonstrations.pool import Demonstrations
 
 log = logging.getLogger(__name__)
@@ -41,11 +43,14 @@ def make_plan(
 ) -> Plan:
     """Read the demonstrations that the algorithm needs, and turn `epochs` into steps."""
     tasks, held, evaluation_tasks = division
-    demonstrations = None
+    demonstrations: Demonstrations | None = None
     epoch_size = len(tasks)
     if "demonstrations" in algorithm.needs:
         failures = "failures" in algorithm.needs
-        demonstrations = Demonstrations(config, taskset, tasks, failures=failures)
+        if "offline_advantages" in algorithm.needs:
+            demonstrations = AdvantagedEpisodes(config, taskset, tasks)
+        else:
+            demonstrations = Demonstrations(config, taskset, tasks, failures=failures)
         if not algorithm.samples:
             epoch_size = len(demonstrations)
     if config.epochs:
@@ -58,6 +63,8 @@ def make_plan(
         )
     if any(part.observe_validations for part in algorithm.progress_contracts):
         _check_validations_may_steer(config, division)
+    if "store" in algorithm.growth_contract.needs:
+        _warn_unless_tasks_return(config, algorithm, len(tasks))
     return Plan(
         config, algorithm, taskset, tasks, held, evaluation_tasks, demonstrations, epoch_size
     )
@@ -75,4 +82,20 @@ def _check_validations_may_steer(config: TrainConfig, division: Division) -> Non
         log.warning(
             "Warning: a part of the algorithm adapts to validations, and none falls between two "
             "steps. Set validation.tasks and validation.every."
+        )
+
+
+def _warn_unless_tasks_return(config: TrainConfig, algorithm: Algorithm, tasks: int) -> None:
+    """A growth rule that reads a task's stored trees does nothing until the task comes again."""
+    growth, per_step = algorithm.growth, config.tasks_per_step
+    reaches = {"steps": (config.steps - 1) * per_step, "replay.size": config.replay.size}
+    if isinstance(growth, SOUP):
+        reaches["growth.window"] = growth.window * per_step
+    if too_low := [name for name, reach in reaches.items() if reach < tasks]:
+        log.warning(
+            "Warning: the growth rule %r uses a task's earlier trees, and with %d tasks it will "
+            "seldom or never find any. Use fewer tasks, or raise %s.",
+            config.growth["name"],
+            tasks,
+            " and ".join(too_low),
         )

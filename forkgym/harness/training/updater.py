@@ -47,7 +47,7 @@ class Updater:
         algorithm, config = self._algorithm, self._plan.config
         if algorithm.curriculum:
             algorithm.curriculum.observe(batch.trees)
-        if config.staleness or config.replay.trees:
+        if config.staleness or config.replay.trees or "stale_tokens" in algorithm.needs:
             with self._clock.part("update"):
                 await self._on_model_thread(self._model.learner.begin_step)
         trees = batch.trees + batch.replayed

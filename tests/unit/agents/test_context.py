@@ -128,6 +128,7 @@ def test_every_growth_rule_stays_exact(toy, growth, name):
     unguided = {"guided": False}  # a guide writes no summaries
     own |= {"search": unguided, "auto": {"search": unguided}}.get(growth, {})
     algo = growth if growth in ("auto", "search") else "grpo"  # these two need their own credit
+    algo = "bfs_prover" if growth == "best_first" else algo
     trees, (row,) = one_step(
         toy, "run", env=Agree, max_turns=4, growth=own, algo=algo, context=EVERY_TURN[name]
     )

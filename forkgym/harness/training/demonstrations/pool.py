@@ -15,7 +15,7 @@ from forkgym.algos.growth.flat import Flat
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message
 from forkgym.core.task import Task, derive_seed, digest
-from forkgym.core.tree import APPROVED, CUT_OFF, Episode, Tree
+from forkgym.core.tree import APPROVED, CUT_OFF, OFFLINE_ADVANTAGE, Episode, Tree, Turn
 from forkgym.core.tree_format import read_trees
 from forkgym.envs.data.rows import read_rows
 from forkgym.harness.backends.backend import ORACLE
@@ -36,6 +36,8 @@ class Demonstration(NamedTuple):
     task: Task
     episode: Episode | None = None
     """None if the oracle has yet to play the task."""
+    advantage: float | None = None
+    """Its reward less its task's mean, if a part `needs` `offline_advantages`."""
 
 
 class Demonstrations:
@@ -90,20 +92,25 @@ class Demonstrations:
         `skipped`.
         """
         seed = derive_seed(self._config.seed, "demonstrations", pool)
-        if self._sources == (ORACLE,):  # so that a mix's weights hold
-            tasks = self._taskset.batch(self._tasks, 0, places.stop, seed)[places.start :]
-            drawn = [Demonstration(task) for task in tasks]
-        else:
-            drawn = drawn_at(self.pools[pool], places, seed)
+        drawn = self._drawn_at(pool, places, seed)
         played = iter(await self._play([s.task for s in drawn if not s.episode], places.start))
         trees = []
-        for task, episode in drawn:
+        for task, episode, advantage in drawn:
             try:
                 episode = episode or self._passed(next(played))
                 trees.append(as_sampled(task, episode, cue, memory, limit))
             except UnusableError as error:
                 self._skip(task, *error.args)
+                continue
+            if advantage is not None:
+                trees[-1].meta[OFFLINE_ADVANTAGE] = advantage
         return trees
+
+    def _drawn_at(self, pool: str, places: range, seed: int) -> list[Demonstration]:
+        if self._sources == (ORACLE,):  # so that a mix's weights hold
+            tasks = self._taskset.batch(self._tasks, 0, places.stop, seed)[places.start :]
+            return [Demonstration(task) for task in tasks]
+        return drawn_at(self.pools[pool], places, seed)
 
     def _skip(self, task: Task, reason: str, detail: str = "") -> None:
         self.skipped[reason] += 1
@@ -135,7 +142,7 @@ class Demonstrations:
 
     def _read(self, source: str) -> Iterator[tuple[str, Demonstration, str]]:
         """Yield each demonstration of a source as its pool's name, itself, and a content hash."""
-        is_played = source == ORACLE or os.path.isdir(source) or _holds_trees(source)
+        is_played = source == ORACLE or os.path.isdir(source) or holds_trees(source)
         self._has_rewards |= is_played
         if source == ORACLE:
             if self._config.env == NO_ENV:
@@ -169,19 +176,11 @@ class Demonstrations:
         Equal episodes count once, so that a confident policy's favourite does not dominate the
         data.
         """
-        seen, held_out = set(), set()
-        held_out_there = plays_held_out_tasks(source)
-        for tree in read_trees(source):
-            if self._held_out.include(tree.task, held_out_there=held_out_there):
-                held_out.add(tree.task.fingerprint)
-                continue
-            drop_later_attempts(tree)
+        seen = set()
+        for tree in self._trees_not_held_out(source):
             is_approved = APPROVED in tree.meta
             for episode in tree.episodes() if is_approved else tree.own():
-                # A reply that was cut off has no ending to learn.
-                turns = episode.turns
-                if turns and turns[-1].reason in CUT_OFF and not turns[-1].observation:
-                    turns = turns[:-1]
+                turns = learnable_turns(episode)
                 if not turns:
                     continue
                 said = [message.to_dict() for message in turns[-1].conversation()]
@@ -191,12 +190,32 @@ class Demonstrations:
                     is_good = is_approved or episode.is_good(self._config.min_reward)
                     pool = "good" if is_good else "failed"
                     yield pool, Demonstration(tree.task, Episode(turns, turns[-1])), mark
+
+    def _trees_not_held_out(self, source: str) -> Iterator[Tree]:
+        """Yield a source's trees, but for those of held-out tasks, with their first attempts."""
+        held_out = set()
+        held_out_there = plays_held_out_tasks(source)
+        for tree in read_trees(source):
+            if self._held_out.include(tree.task, held_out_there=held_out_there):
+                held_out.add(tree.task.fingerprint)
+                continue
+            drop_later_attempts(tree)
+            yield tree
         if held_out:
             log.warning(
                 "%d tasks of %s are held out here, and are not imitated.", len(held_out), source
             )
 
 
-def _holds_trees(source: str) -> bool:
+def learnable_turns(episode: Episode) -> list[Turn]:
+    """An episode's turns, without a last reply that was cut off and so has no ending to learn."""
+    turns = episode.turns
+    if turns and turns[-1].reason in CUT_OFF and not turns[-1].observation:
+        return turns[:-1]
+    return turns
+
+
+def holds_trees(source: str) -> bool:
+    """Whether a file's rows are trees, and not chats."""
     with closing(read_rows(source)) as rows:  # type: ignore[type-var]
         return any({"format", "turns", "task"} <= row.keys() for row in itertools.islice(rows, 1))
