@@ -9,7 +9,7 @@ from forkgym.core.tree import OFFLINE_ADVANTAGE, Tree
 
 
 class ALoL(Imitate):
-    """A-LoL (arXiv 2305.14718) gives each demonstration the advantage that it had in its run."""
+    """A-LoL (abaheti95/LoL-RL) gives each demonstration the advantage that it had in its run."""
 
     needs: ClassVar[tuple[str, ...]] = ("offline_advantages",)
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class ALoLLoss(Objective):
-    """A-LoL (arXiv 2305.14718) minimises -advantage * w * log-probability, with no gradient in w.
+    """A-LoL (abaheti95/LoL-RL) minimises -advantage * w * log-probability, with no gradient in w.
 
     w is the episode's probability now, divided by that under the starting weights.
     """
