@@ -62,11 +62,15 @@ from forkgym.algos.growth.tree import RandomForks
 from forkgym.algos.growth.treerl import TreeRLGrowth
 from forkgym.algos.losses.a_lol import ALoLLoss
 from forkgym.algos.losses.clipped import AMPO, CTPO, Clipped, DCPOLoss
+from forkgym.algos.losses.copg import CoPG
+from forkgym.algos.losses.dhpo import DHPO
 from forkgym.algos.losses.divergence import Divergence
 from forkgym.algos.losses.laser import LaSeRLoss
 from forkgym.algos.losses.masked import CPPO, SAO
 from forkgym.algos.losses.preference import Preference
 from forkgym.algos.losses.reinforce import CISPO, VESPO, Reinforce
+from forkgym.algos.losses.rover import ROVER
+from forkgym.algos.losses.sspo import SSPO
 from forkgym.algos.schedules.by_turn import LastTurnFirst
 from forkgym.algos.schedules.passes import Passes
 from forkgym.algos.shaping.aent import AEnt
@@ -76,11 +80,20 @@ from forkgym.algos.shaping.bonuses.diver import DIVER
 from forkgym.algos.shaping.bonuses.frugal import Frugal
 from forkgym.algos.shaping.bonuses.rnd import RND
 from forkgym.algos.shaping.entropy import ArcherClip, EntropyAdvantage, ForkingTokens
+from forkgym.algos.shaping.gepo import GEPO
+from forkgym.algos.shaping.gtpo import GTPO
+from forkgym.algos.shaping.less import LESS
 from forkgym.algos.shaping.lp_reg import LpReg
+from forkgym.algos.shaping.perplexity_position import Perplexity, Position
+from forkgym.algos.shaping.rapo import RAPO
 from forkgym.algos.shaping.rewards import Overlong, StepScores
 from forkgym.algos.shaping.rlpr import RLPR
+from forkgym.algos.shaping.rsi import RSI
+from forkgym.algos.shaping.span_weights import SpanWeights
 from forkgym.algos.shaping.stare import STARE
+from forkgym.algos.shaping.steer import STEER
 from forkgym.algos.shaping.supervised import CHORD, Distillation
+from forkgym.algos.shaping.ulorl import UloRL
 from forkgym.algos.shaping.unanimous import RLZVP, Miner
 from forkgym.core.settings import Settings
 
@@ -169,6 +182,10 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "cppo": CPPO,
         "dcpo": DCPOLoss,
         "sao": SAO,
+        "rover": ROVER,
+        "sspo": SSPO,
+        "dhpo": DHPO,
+        "copg": CoPG,
         "preference": Preference,
         "divergence": Divergence,
     },
@@ -184,6 +201,16 @@ SHAPERS: dict[str, type[Settings]] = {
     "miner": Miner,
     "rl_zvp": RLZVP,
     "aent": AEnt,
+    "span_weights": SpanWeights,
+    "steer": STEER,
+    "ulorl": UloRL,
+    "gepo": GEPO,
+    "gtpo": GTPO,
+    "rsi_s": RSI,
+    "less": LESS,
+    "perplexity": Perplexity,
+    "position": Position,
+    "rapo": RAPO,
     "step_scores": StepScores,
     "rlpr": RLPR,
     "overlong": Overlong,

@@ -132,6 +132,11 @@ RECIPES: dict[str, dict[str, Any]] = {
     "decoupled_ppo": _grpo_with(
         a.Clipped(correction="token", correction_cap=5.0, correction_mode="mask")
     ),
+    "rover": _recipe(a.Flat(), a.GRPO(divide_by_std=False), a.ROVER(), _MINIBATCHES),
+    "sspo": _grpo_with(a.SSPO()),
+    "dhpo": _grpo_with(a.DHPO()),
+    "tbpo": _grpo_with(a.Clipped(**_EPISODES, **_NARROW, dual_clip=1.001)),
+    "copg": _recipe(a.Flat(), a.GRPO(divide_by_std=False), a.CoPG()),
     # Shapers.
     "forking_tokens": _grpo_with(_DAPO, "forking_tokens"),
     "archer-clip": _grpo_with(a.Clipped(dual_clip=10.0), "archer_clip"),
@@ -147,6 +152,16 @@ RECIPES: dict[str, dict[str, Any]] = {
     "e_values": _recipe(a.Flat(), a.GRPO(divide_by_std=False), shaping="e_values"),
     "diver": _recipe(a.Flat(), a.GRPO(divide_by_std=False), shaping="diver"),
     "cde": _recipe(a.Flat(), a.GRPO(divide_by_std=False), shaping="cde"),
+    # Token weights.
+    "span_weights": _recipe(a.Flat(), a.GRPO(), shaping="span_weights"),
+    "steer": _grpo_with(_DAPO, "steer"),
+    "ulorl": _recipe(a.Flat(), a.GRPO(), shaping="ulorl"),
+    "gepo": _recipe(a.Flat(), a.GRPO(), shaping="gepo"),
+    "gtpo": _recipe(a.Flat(), a.GRPO(), shaping="gtpo"),
+    "rsi_s": _recipe(a.Flat(), a.GRPO(), shaping="rsi_s"),
+    "less": _recipe(a.Flat(), a.GRPO(), shaping="less"),
+    "perplexity_position": _recipe(a.Flat(), a.GRPO()) | {"shaping": ["perplexity", "position"]},
+    "rapo": _recipe(a.Flat(), a.GRPO(), shaping="rapo"),
     # Supervision.
     "sft": _recipe(a.Demonstrated(), a.Imitate(), a.Reinforce()),
     "expert_iteration": _recipe(a.Flat(), a.Best(), a.Reinforce()),

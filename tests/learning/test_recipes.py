@@ -33,7 +33,8 @@ def rises(toy, seed, **settings):
 
 @pytest.mark.parametrize("seed", kit.routinely(range(3), 0))
 @pytest.mark.parametrize(
-    "algo", kit.routinely(RECIPES, *RECIPES.keys() - {"archer-critic", "rc_sft"})
+    "algo",
+    kit.routinely(RECIPES, *RECIPES.keys() - recipes.SLOW_TO_LEARN - {"archer-critic", "rc_sft"}),
 )
 def test_a_recipe_raises_the_reward(toy, recipe, algo, seed):
     assert rises(toy, seed, **recipe(algo))

@@ -60,6 +60,19 @@ FIRST_STEP |= dict.fromkeys(_REMEMBERING, FEW_TASKS | {"tasks_per_step": 4})
 for _name in ("count", "e_values"):
     LEARNING[_name] = FIRST_STEP[_name] = {"shaping": {_name: {"state": "observation"}}}
 
+# The toy's replies have a few tokens, a whole call is one of them, and its entropy is high.
+_TOKEN_WEIGHTS = {
+    "span_weights": {"shaping": {"span_weights": {"text": 0.5}}},
+    "ulorl": {"shaping": {"ulorl": {"target": 9, "mastered": 0.9}}},
+    "less": {"shaping": {"less": {"min_tokens": 1}}},
+}
+LEARNING |= _TOKEN_WEIGHTS
+FIRST_STEP |= _TOKEN_WEIGHTS | {"ulorl": {"shaping": {"ulorl": {"target": 9, "mastered": 0.1}}}}
+
+SLOW_TO_LEARN = {"sspo", "dhpo", "tbpo", "copg", "rapo"}
+SLOW_TO_LEARN |= {"ulorl", "gepo", "gtpo", "rsi_s", "less", "perplexity_position"}
+"""Small variants of other recipes, whose learning runs are left to `make test-slow`."""
+
 FROM_THE_MASTER = {
     "distill": "teacher",
     "gkd": "teacher",

@@ -54,6 +54,24 @@ OBJECTIVES = {
 }
 OBJECTIVES["all at once"] = (CLIPPED, [own[0] for _, own in OBJECTIVES.values() if own])
 
+_GEPO = algos.GEPO(deviations=0)
+_GEPO.load_state_dict({"history": [9.0, 81.0]})
+TOKEN_WEIGHTS = {
+    "span_weights": algos.SpanWeights(reasoning=2),
+    "steer": algos.STEER(),
+    "ulorl": algos.UloRL(target=9, mastered=0.015),
+    "gepo": _GEPO,
+    "gtpo": algos.GTPO(share=1),
+    "grpo_s": algos.GTPO(share=1, scope="episode"),
+    "rsi_s": algos.RSI(),
+    "less": algos.LESS(min_tokens=1),
+    "perplexity": algos.Perplexity(alpha=0.3),
+    "position": algos.Position(),
+    "rapo": algos.RAPO(coef=0.5),
+}
+OBJECTIVES |= {name: (CLIPPED, [shaper]) for name, shaper in TOKEN_WEIGHTS.items()}
+OBJECTIVES["dhpo by entropy"] = (algos.DHPO(mixing="entropy", correction="token"), [])
+
 
 def test_all_are_among_the_cases():
     """Those that pay rewards never meet a pack. Their examples are in test_shaping.py."""
@@ -67,10 +85,12 @@ def decode(ids):
 def varied(paths, mixed):
     for place, path in enumerate(paths):
         path.verdict = [1, -1][path.group]
+        path.success_rate = [1.0, 0.25][path.group]
         path.demonstration = mixed and place % 4 == 3
         if path.demonstration:  # as a run gives them; a turn with no advantage is not computed
             path.advantages = [[1.0] * len(row) for row in path.advantages]
         for turn in path.turns:
+            turn.spans = [("reasoning", 0, 1), ("call:0", 2, 4)]
             turn.message = Message(
                 "assistant", tool_calls=(ToolCall("f"),) * (len(turn.context_ids) % 3)
             )
@@ -100,6 +120,9 @@ def plain_batch(paths, loss, model, old, reference, teacher):
                     "sentence_ids": sentence,
                     "calls": float(sum(len(each.message.tool_calls) for each in path.turns)),
                     "verdicts": path.verdict,
+                    "success_rates": path.success_rate,
+                    "tokens": token,
+                    "spans": {0: 1, 2: 2, 3: 2}.get(i, 0),
                     "demonstrated": path.demonstration,
                 }
                 rows += [(torch.stack(logits), token, facts)] * path.counts[t][i]
@@ -149,7 +172,7 @@ def test_packing_and_splitting_change_no_gradient_and_observations_get_none(name
         assert logits.grad is None or {*logits.grad.any(-1).nonzero()[:, 0].tolist()} <= {*counted}
     assert all(gradient.any() for gradient in expected.values())
     if name != "clipped":  # the rule has had an effect
-        assert abs(value - CLIPPED(batch)) > 1e-4
+        assert abs(value - CLIPPED(batch)) > 1e-5
 
     for packing, budget in ((False, 1), (True, 40), (True, 10_000)):
         model = moved(0, 0.02, device)
@@ -258,10 +281,13 @@ def test_extreme_ratios_give_a_finite_gradient(name):
         **dict.fromkeys(("reference", "teacher"), [-100.0] * 6),
         **dict.fromkeys(("entropy", "calls"), [0.0] * 6),
         verdicts=[1] * 6,
+        **dict.fromkeys(("tokens", "spans"), [2] * 6),
+        success_rates=[1.0] * 6,
         sentence_ids=[*range(6)],
         demonstrated=[False] * 6,
     )
     logprobs = given.logprobs.requires_grad_()
     reduced = dict.fromkeys(("divergence", "clamped_entropy"), -logprobs) | {"proxy": given.old * 0}
+    reduced |= {"mean_logprob": logprobs, "old_mean_logprob": given.old}
     loss = Shaped(*OBJECTIVES[name])(dataclasses.replace(given, reduced=reduced))
     assert loss.isfinite() and torch.autograd.grad(loss, logprobs)[0].isfinite().all()

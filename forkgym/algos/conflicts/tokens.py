@@ -1,0 +1,51 @@
+"""Conflicts of the shapers that weigh single tokens, and of the losses that go with them."""
+
+from collections.abc import Iterator
+
+from forkgym.algos import parts as builtin
+from forkgym.algos.conflicts.chosen import Chosen, is_ours
+from forkgym.core.contracts import GrowthContract, LossContract, needs_of
+
+
+def conflicts(chosen: Chosen) -> Iterator[str]:
+    """Yield a message for each conflict."""
+    parts, the = chosen.parts, chosen.titles
+    credit, loss = parts["credit"], parts["loss"]
+    growth = GrowthContract.of(parts["growth"])
+    samples_nothing = "demonstrations" in growth.needs
+    is_copg = isinstance(loss, builtin.CoPG)
+    gives_rewards = isinstance(credit, builtin.RLOO) or (
+        isinstance(credit, builtin.GRPO) and credit.train_inherited
+    )
+    reasons = {
+        "{loss} needs one advantage for all of an episode. Use the credit rule 'rloo', or 'grpo' "
+        "with train_inherited": is_copg and is_ours(credit) and not gives_rewards,
+        "{loss} compares a task's episodes, so growth.episodes must be 2 or more": (
+            is_copg and growth.has_lone_episodes
+        ),
+        "{loss} reads the spans of sampled replies, and {growth} samples none": (
+            "spans" in needs_of(loss) and samples_nothing
+        ),
+    }
+    yield from (text.format_map(the) for text, holds in reasons.items() if holds)
+
+    for title, shaper in chosen.shapers.items():
+        if not callable(shaper):
+            continue
+        of_shaper = LossContract.of(shaper)
+        reasons = {
+            "{shaper} reads whole episodes, which {schedule} cuts into turns": (
+                of_shaper.couples_turns and isinstance(parts["schedule"], builtin.LastTurnFirst)
+            ),
+            "{shaper} reads sampled replies or their outcomes, and {growth} samples none": (
+                samples_nothing and not of_shaper.needs.isdisjoint({"spans", "success_rates"})
+            ),
+            "{shaper} compares a task's episodes, so it needs two or more that were sampled": (
+                isinstance(shaper, builtin.LESS | builtin.Perplexity)
+                and (growth.has_lone_episodes or samples_nothing)
+            ),
+            "{shaper} changes single tokens, and {loss} weighs only whole episodes": (
+                is_copg and is_ours(shaper) and not isinstance(shaper, builtin.AEnt | builtin.RAPO)
+            ),
+        }
+        yield from (text.format(**the, shaper=title) for text, holds in reasons.items() if holds)
