@@ -4,6 +4,7 @@ from typing import Any
 
 from forkgym.algos.auto import AutoCredit, AutoGrowth
 from forkgym.algos.credit.a_lol import ALoL
+from forkgym.algos.credit.ampo import AMPOCredit
 from forkgym.algos.credit.archer import ArCHer
 from forkgym.algos.credit.bfs_prover import BFSProver
 from forkgym.algos.credit.deepsearch import DeepSearch
@@ -11,12 +12,14 @@ from forkgym.algos.credit.expectation import Expectation
 from forkgym.algos.credit.fr3e import FR3E
 from forkgym.algos.credit.gae import StepPO, TokenGAE
 from forkgym.algos.credit.gigpo import GiGPO
+from forkgym.algos.credit.graft import Graft
 from forkgym.algos.credit.graph import Graph
 from forkgym.algos.credit.imitation import Best, Imitate, NoCredit
 from forkgym.algos.credit.laser import LaSeR
 from forkgym.algos.credit.lte import LTE
 from forkgym.algos.credit.mrt import MRT
 from forkgym.algos.credit.murphy import MURPHY
+from forkgym.algos.credit.nudge import Nudge
 from forkgym.algos.credit.outcome import GRPO, RLOO
 from forkgym.algos.credit.passk import PassAtK
 from forkgym.algos.credit.pppo import PPPO
@@ -34,6 +37,7 @@ from forkgym.algos.credit.tempo import TEMPO
 from forkgym.algos.credit.tree_grpo import TreeGRPO
 from forkgym.algos.credit.treerl import TreeRL
 from forkgym.algos.curriculum import DOTS, MixedOutcomes
+from forkgym.algos.growth.ampo import AMPOGrowth
 from forkgym.algos.growth.arpo import ARPOGrowth
 from forkgym.algos.growth.best_first import BestFirst
 from forkgym.algos.growth.conditioned import Labelled, RewardConditioned
@@ -46,16 +50,21 @@ from forkgym.algos.growth.every_turn import EveryTurn
 from forkgym.algos.growth.flat import Flat
 from forkgym.algos.growth.fr3e import FR3EGrowth
 from forkgym.algos.growth.go_explore import GoExplore
+from forkgym.algos.growth.graft import GraftGrowth
 from forkgym.algos.growth.guided import JumpStart
 from forkgym.algos.growth.lte import LTEGrowth
+from forkgym.algos.growth.mintrl import MInTRLGrowth
 from forkgym.algos.growth.mrt import MRTGrowth
 from forkgym.algos.growth.murphy import MURPHYGrowth
+from forkgym.algos.growth.nudge import NudgeGrowth
 from forkgym.algos.growth.open import OpenForks
 from forkgym.algos.growth.pppo import PPPOGrowth
 from forkgym.algos.growth.r3l import R3LGrowth
+from forkgym.algos.growth.rgr import RGRGrowth
 from forkgym.algos.growth.rose import ROSEGrowth
 from forkgym.algos.growth.search import SearchGrowth
 from forkgym.algos.growth.soup import SOUP
+from forkgym.algos.growth.synplan import SynPlanGrowth
 from forkgym.algos.growth.t2po import T2POGrowth
 from forkgym.algos.growth.trace import TRACEGrowth
 from forkgym.algos.growth.tree import RandomForks
@@ -67,7 +76,9 @@ from forkgym.algos.losses.dhpo import DHPO
 from forkgym.algos.losses.divergence import Divergence
 from forkgym.algos.losses.laser import LaSeRLoss
 from forkgym.algos.losses.masked import CPPO, SAO
+from forkgym.algos.losses.nudge import NudgeLoss
 from forkgym.algos.losses.preference import Preference
+from forkgym.algos.losses.regression import Regression
 from forkgym.algos.losses.reinforce import CISPO, VESPO, Reinforce
 from forkgym.algos.losses.rover import ROVER
 from forkgym.algos.losses.sspo import SSPO
@@ -106,6 +117,12 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "auto": AutoGrowth,
         "jump_start": JumpStart,
         "lte": LTEGrowth,
+        "ampo": AMPOGrowth,
+        "synplan": SynPlanGrowth,
+        "nudge": NudgeGrowth,
+        "rgr": RGRGrowth,
+        "graft": GraftGrowth,
+        "mintrl": MInTRLGrowth,
         "go_explore": GoExplore,
         "best_first": BestFirst,
         "soup": SOUP,
@@ -135,6 +152,9 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "expectation": Expectation,
         "auto": AutoCredit,
         "lte": LTE,
+        "ampo": AMPOCredit,
+        "nudge": Nudge,
+        "graft": Graft,
         "grpo": GRPO,
         "rloo": RLOO,
         "reinforce_pp": ReinforcePlusPlus,
@@ -174,6 +194,8 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "clipped": Clipped,
         "ampo": AMPO,
         "laser": LaSeRLoss,
+        "nudge": NudgeLoss,
+        "regression": Regression,
         "reinforce": Reinforce,
         "a_lol": ALoLLoss,
         "cispo": CISPO,

@@ -89,6 +89,12 @@ RECIPES: dict[str, dict[str, Any]] = {
     # With help where the policy fails alone.
     "jump_start": _recipe(a.JumpStart(), a.GRPO()),
     "lte": _recipe(a.LTEGrowth(), a.LTE(), a.AMPO()),
+    "ampo": _recipe(a.AMPOGrowth(), a.AMPOCredit(), a.AMPO()),
+    "synplan": _recipe(a.SynPlanGrowth(), a.Best(keep=4), a.Reinforce()),
+    "nudge": _recipe(a.NudgeGrowth(), a.Nudge(), a.NudgeLoss()),
+    "rgr_grpo": _recipe(a.RGRGrowth(), a.LTE(), a.AMPO()),
+    "graft": _recipe(a.GraftGrowth(), a.Graft(), None, _MINIBATCHES),
+    "mintrl": _recipe(a.MInTRLGrowth(), a.GRPO(divide_by_std=False), a.Regression()),
     # With stored episodes.
     "go_explore": _recipe(a.GoExplore(), a.GRPO()),
     # With probes.

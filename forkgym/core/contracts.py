@@ -32,6 +32,8 @@ Need = Literal[
     "stale_tokens",
     # Of a credit rule: demonstrations that are drawn by their advantages in a stored run.
     "offline_advantages",
+    # Of a growth rule with a guide: that the guide is a stored run, whose groups it reads.
+    "peer",
     # Of a credit rule: a growth rule that forks or searches, and labels on the tokens of calls.
     "forks",
     "chances",
@@ -85,6 +87,8 @@ class GrowthContract:
     """A rule that needs `demonstrations` samples nothing."""
     forks: bool
     """False for a rule that never saves a node, and so suits any environment. By default True."""
+    steers_turns: bool
+    """True for a rule that samples, advises or gives single turns, as an outside agent forbids."""
     whole_batch: bool
     """True for a rule that must be given a step's tasks together."""
     top_logprobs: int
@@ -103,6 +107,7 @@ class GrowthContract:
         return cls(
             needs=needs_of(growth),
             forks=forks,
+            steers_turns=_flag(growth, "steers_turns", default=False),
             whole_batch=_flag(growth, "whole_batch", default=False),
             top_logprobs=int(_read(growth, "top_logprobs", Integral, "a whole number") or 0),
             cue=_read(growth, "cue", str, "text"),

@@ -18,3 +18,8 @@ def unmet_criteria(episode: Episode) -> list[str]:
         recorded = turn.details.get(UNMET_CRITERIA) or []
         unmet += map(str, recorded) if isinstance(recorded, list | tuple) else [str(recorded)]
     return list(dict.fromkeys(unmet))
+
+
+def is_judged(episode: Episode) -> bool:
+    """Whether an episode was judged by criteria, so that no unmet ones means that it met all."""
+    return any(UNMET_CRITERIA in turn.details for turn in episode.turns)

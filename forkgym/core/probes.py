@@ -83,5 +83,8 @@ class Prober(Protocol):
             UsageError: If there is no such token.
         """
 
+    def reply_logprobs(self, turns: Sequence[Turn]) -> dict[Turn, float]:
+        """The log-probability of each turn's whole reply in its own context, whoever wrote it."""
+
     def report(self, **metrics: float) -> None:
         """Add figures to the step's metrics."""

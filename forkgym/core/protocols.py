@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from forkgym.core.batch import Path, TokenBatch
 from forkgym.core.messages import Message
+from forkgym.core.peers import PeerEpisode
 from forkgym.core.sampling import Request
 from forkgym.core.syntax.layout import Layout
 from forkgym.core.task import Task
@@ -234,6 +235,13 @@ class Rollouts(Protocol):
     def stored(self, task: Task) -> list[Tree]:
         """Copies of a task's earlier trees, for a rule that lists `store` in its `needs`."""
 
+    def peer_group(self, task: Task) -> list[PeerEpisode]:
+        """A task's group of episodes in the stored run that is the guide, failures included.
+
+        It is the latest group with both outcomes, or else with a success. The list is empty if
+        there is no such group, or the guide is no stored run.
+        """
+
     def more_tasks(self, count: int) -> list[Task]:
         """Draw `count` further training tasks, beyond the step's batch."""
 
@@ -301,13 +309,17 @@ class Rollouts(Protocol):
             The call's turn, or None once the tree has spent its token budget.
         """
 
-    def add_unadvised(self, tree: Tree, episode: Episode, sibling: Turn) -> Episode:
-        """Replace an episode that was given advice by a copy without the advice.
+    def add_unadvised(
+        self, tree: Tree, episode: Episode, sibling: Turn, *, replace: bool = True
+    ) -> Episode:
+        """Add a copy of an episode without the advice that it was given, at any number of turns.
 
         Args:
             tree: The tree that holds the episode.
             episode: The advised episode.
-            sibling: A turn that was taken without advice at the point where the episode had it.
+            sibling: A turn that was taken without advice where the episode first had some.
+            replace: Whether the copy takes the episode's place. Otherwise the episode stays, and
+                the copy is in neither `Tree.scored` nor `Tree.kept`.
 
         Returns:
             The copy.

@@ -26,7 +26,14 @@ CRASHES = {
 UNFINISHED = "unfinished"
 """The key in `Turn.marks` of a summary or captured reply that was cut off but ended no episode."""
 ADVISED = "advised"
-"""The `Turn.dropped` of an advised episode that was replaced by a copy without the advice."""
+"""The `Turn.dropped` of an advised episode that was replaced by a copy without the advice.
+
+Where the advised episode keeps its place, the copy has it instead.
+"""
+ORIGINAL = "original"
+"""The key in `Turn.marks` of the first turn of such a copy: the rank of the turn that it copies."""
+NO_HELP = "no_help"
+"""The key in `Tree.meta` of a sentence on why a growth rule could not give the help that it has."""
 GUIDED = "guided"
 """The key in `Turn.marks` of a reply that the policy did not sample. Its value names the source."""
 ADDED = "added"
@@ -316,6 +323,11 @@ class Episode:
         return any(turn.is_fork for turn in self.last.lineage())
 
     @property
+    def guided(self) -> bool:
+        """Whether some reply was given to the episode, and not sampled from the policy."""
+        return any(GUIDED in turn.marks for turn in self.turns)
+
+    @property
     def inherited(self) -> int:
         """How many of the episode's action tokens come before its last fork."""
         turns = self.last.lineage()
@@ -391,8 +403,8 @@ class Tree:
     def scored(self) -> list[Episode]:
         """The episodes that may enter a baseline: those that ended without an error.
 
-        An advised episode that was replaced by a copy is left out, so that each counts once.
-        So is an episode through an inexact fork.
+        Of an advised episode and its copy, one is left out, so that each counts once. So is an
+        episode through an inexact fork.
         """
         ended = (e for e in self.episodes() if e.last.done and e.last.dropped != ADVISED)
         exact = (e for e in ended if not any(INEXACT_FORK in turn.details for turn in e.turns))
@@ -407,7 +419,7 @@ class Tree:
 
         These have no guide's turn, and are no fork whose outcome could not be repeated.
         """
-        episodes = (e for e in self.scored() if not any(GUIDED in t.marks for t in e.turns))
+        episodes = (e for e in self.scored() if not e.guided)
         if any(root.dropped == UNREPEATABLE for root in self.roots):
             return [episode for episode in episodes if not episode.forked]
         return list(episodes)

@@ -137,7 +137,9 @@ def test_the_default_recipe_searches_on_the_server_without_a_guide(url):
 
 @pytest.mark.parametrize(
     "growth",
-    sorted({*PARTS["growth"]} - {"auto", "flat", "every_turn", "demonstrated", "labelled"}),
+    sorted(
+        {*PARTS["growth"]} - {"auto", "flat", "graft", "every_turn", "demonstrated", "labelled"}
+    ),
 )
 def test_each_growth_rule_samples_what_the_learner_expects(url, growth):
     small = {
@@ -150,6 +152,11 @@ def test_each_growth_rule_samples_what_the_learner_expects(url, growth):
         "deepsearch_buffer": {"width": 2, "leaves": 2},
         "jump_start": {"episodes": 2},
         "lte": {"episodes": 2},
+        "ampo": {"episodes": 2},
+        "synplan": {"tries": 2},
+        "nudge": {"episodes_per_hint": 2},
+        "rgr": {"episodes": 2},
+        "mintrl": {"episodes": 1, "reviewed": 2},
         "tree": {},
         "treerl": {"chains": 1},
         "arpo": {"episodes": 4, "chains": 2},

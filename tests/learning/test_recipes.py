@@ -134,7 +134,7 @@ def test_any_credit_rule_takes_any_growth_rules_trees_and_trains_no_error(toy, g
         json.dumps([(path.advantages, path.weight) for path in paths], allow_nan=False)
         turns = {turn for path in paths for turn in path.turns}
         assert not any(turn.error for turn in turns), name
-        assert name == "r3l" or not any(turn.dropped for turn in turns), name
+        assert name in ("r3l", "nudge") or not any(turn.dropped for turn in turns), name
 
 
 @pytest.mark.parametrize("algo", kit.routinely(RECIPES, "trace", "spader", "dynamic", "seeupo"))

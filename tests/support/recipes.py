@@ -1,5 +1,6 @@
 """The settings under which each recipe runs on the toy task of toy.py."""
 
+from tests.support import helped
 from tests.support.toy import save_babbler
 
 # So that each recipe plays some 30 episodes a step.
@@ -103,6 +104,8 @@ def to_step(algo, request):
 
 
 def _master(algo, request):
+    if algo in helped.INPUTS:
+        return helped.INPUTS[algo]()
     if algo not in FROM_THE_MASTER:
         return {}
     return {FROM_THE_MASTER[algo]: request.getfixturevalue("master")}

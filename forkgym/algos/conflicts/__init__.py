@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from forkgym.algos.conflicts import bonuses, general, probes, stored, tokens
+from forkgym.algos.conflicts import bonuses, general, guided, probes, stored, tokens
 from forkgym.algos.conflicts.chosen import Chosen
 
 _CHECKS: list[Callable[[Chosen], Iterator[str]]] = [
@@ -12,6 +12,7 @@ _CHECKS: list[Callable[[Chosen], Iterator[str]]] = [
     probes.conflicts,
     stored.conflicts,
     tokens.conflicts,
+    guided.conflicts,
 ]
 """Each knows one family of methods."""
 

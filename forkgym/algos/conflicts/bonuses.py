@@ -44,4 +44,6 @@ def _keeps_scale(credit: object) -> bool:
         return not credit.whiten
     if isinstance(credit, builtin.Expectation):
         return credit.objective == "return"
+    if isinstance(credit, builtin.AMPOCredit):
+        return True
     return isinstance(credit, builtin.Graph | builtin.RLOO | builtin.Progress)

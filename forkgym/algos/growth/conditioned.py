@@ -50,6 +50,8 @@ class Labelled(_Cued):
 class RewardConditioned(_Cued):
     """RC-GRPO plays each episode of a group under a random cue, so that their rewards differ."""
 
+    steers_turns: ClassVar[bool] = True
+
     episodes: int = Field(8, ge=2)
 
     async def __call__(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:

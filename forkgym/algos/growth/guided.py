@@ -1,15 +1,23 @@
 """Episodes that a guide plays or begins, where the policy fails alone."""
 
+from collections.abc import Iterable
 from typing import ClassVar
 
 from pydantic import Field
 
 from forkgym.algos.growth.builder import PerTask, TreeBuilder
 from forkgym.core.concurrency import gather
+from forkgym.core.messages import Message
+from forkgym.core.syntax.python_calls import PYTHON_CALLS
+from forkgym.core.syntax.replies import write_reply
 from forkgym.core.tree import GUIDED, Episode, Tree, Turn, calls_made, offered
 
 _LONGEST_REMARK = 80
 """The most characters beside a call that do not count as reasoning."""
+SHOWS_NO_WORK = (
+    "The guide's replies would teach the model to guess, or to stop reasoning. Use a guide that "
+    "reasons, or --algo jump_start, which does not imitate it."
+)
 
 
 class JumpStart(PerTask):
@@ -39,9 +47,9 @@ class JumpStart(PerTask):
             group = [episode for episode in await gather(tries) if episode]
             successes = sum(episode.solved for episode in group)
             if 0 < successes < len(group):
-                _drop(plain, "jump-started")
+                drop(plain, "jump-started")
                 return
-            _drop(group, "equal outcomes")
+            drop(group, "equal outcomes")
             points = points[:middle] if successes else points[middle + 1 :]
 
 
@@ -51,6 +59,11 @@ async def play_guide(builder: TreeBuilder) -> Episode | None:
     Returns:
         The episode if it succeeded, and otherwise None. A failed one is dropped from training.
     """
+    return if_good(await follow_guide(builder, save=True), "the guide failed")
+
+
+async def follow_guide(builder: TreeBuilder, *, save: bool) -> Turn | None:
+    """Play the guide's replies from the root while it has any, and return the last turn."""
     if not builder.rollouts.has_guide:
         return None
     async with builder.rollouts.branch(builder.root, GUIDED) as branch:
@@ -58,10 +71,9 @@ async def play_guide(builder: TreeBuilder) -> Episode | None:
             replies = await branch.suggest("guide")
             if not replies or (turn := await branch.take(replies[0], "guide")) is None:
                 break
-            if not branch.done:
+            if save and not branch.done:
                 builder.nodes[turn] = await branch.save()
-        last = branch.last
-    return if_good(last, "the guide failed")
+        return branch.last
 
 
 def if_good(last: Turn | None, otherwise: str) -> Episode | None:
@@ -77,6 +89,32 @@ def if_good(last: Turn | None, otherwise: str) -> Episode | None:
 def make_trainable(turn: Turn) -> None:
     """Let a guide's turn carry loss, as a demonstration's does."""
     turn.spans = [span for span in turn.spans if span[0] != "forced"]
+
+
+def make_guides_turns_trainable(episode: Episode) -> None:
+    """Let those turns of an episode that a guide gave carry loss."""
+    for turn in episode.turns:
+        if GUIDED in turn.marks:
+            make_trainable(turn)
+
+
+def spelling(replies: Iterable[Message]) -> tuple[str, ...]:
+    """Replies as text, without the ids of their calls, so that equal episodes compare as equal."""
+    return tuple(reply.reasoning + write_reply(reply, PYTHON_CALLS) for reply in replies)
+
+
+def shows_its_work(episode: Episode, tree: Tree) -> bool:
+    """Whether training on a guide's turns in an episode would teach a way to solve the task.
+
+    It is like `is_fit_to_imitate`, but also takes a single turn whose answer is worked out.
+    """
+    given = [turn for turn in episode.turns if GUIDED in turn.marks]
+    if any(map(_reasons, given)):
+        return True
+    if any(map(_reasons, _own_turns(tree))):
+        return False
+    is_worked_out = any(len(t.message.content) > _LONGEST_REMARK for t in given if t.message)
+    return len(episode.turns) > 1 or is_worked_out
 
 
 def is_fit_to_imitate(shown: Episode, tree: Tree) -> bool:
@@ -117,6 +155,7 @@ def _reasons(turn: Turn) -> bool:
     return bool(turn.message.reasoning) or explains_a_call
 
 
-def _drop(episodes: list[Episode], reason: str) -> None:
+def drop(episodes: list[Episode], reason: str) -> None:
+    """Leave episodes out of training, for this reason."""
     for episode in episodes:
         episode.last.dropped = reason

@@ -1,5 +1,7 @@
 """LTE: where a whole group fails, the model tries again with its own wrong answers as a hint."""
 
+from typing import ClassVar
+
 from pydantic import Field
 
 from forkgym.algos.growth.builder import PerTask, TreeBuilder, without_errors
@@ -17,6 +19,8 @@ class LTEGrowth(PerTask):
 
     The hinted successes replace up to half of the failures, as copies without the hint.
     """
+
+    steers_turns: ClassVar[bool] = True
 
     episodes: int = Field(8, ge=2)
 

@@ -43,6 +43,7 @@ class T2POGrowth(PerTask):
     """
 
     forks: ClassVar[bool] = False
+    steers_turns: ClassVar[bool] = True
     top_logprobs: ClassVar[int] = MOST_CANDIDATES
 
     episodes: int = Field(8, ge=1)

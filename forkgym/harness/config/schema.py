@@ -312,7 +312,7 @@ class Validation(Settings):
 
 
 class Guiding(Settings):
-    """The guide, which the recipes `auto`, `search` and `jump_start` use where the model fails."""
+    """The guide, which recipes such as `auto` and `jump_start` use where the model fails."""
 
     source: str = Field("auto", min_length=1)
     """`oracle`, a run's folder or a file of trees, or `none`. `auto` is the oracle, if any."""

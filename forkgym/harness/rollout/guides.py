@@ -11,11 +11,9 @@ from forkgym.core.messages import Message
 from forkgym.core.protocols import Policy
 from forkgym.core.sampling import Request, Sampling
 from forkgym.core.task import ENV, Task
-from forkgym.core.tree import Episode, acts
-from forkgym.core.tree_format import read_trees
 from forkgym.envs.chat_model import ChatModel
 from forkgym.harness.config.schema import Guiding
-from forkgym.harness.metrics.attempts import drop_later_attempts
+from forkgym.harness.rollout.stored_guide import StoredGuide
 from forkgym.harness.tasksets.taskset import TaskSet
 
 Guide = Callable[[Request], Awaitable[Message | None]]
@@ -35,7 +33,7 @@ async def open_guide(settings: Guiding, taskset: TaskSet, stack: AsyncExitStack)
     if settings.source in ("none", "auto"):  # a run that has a use for `auto` has replaced it
         return None
     if settings.source != "oracle":
-        return _stored_episodes(settings.source)
+        return StoredGuide(settings.source)
 
     async def oracle(request: Request) -> Message | None:
         script = _oracle_of(taskset, request.task)
@@ -69,26 +67,3 @@ async def _reply(policy: Policy, request: Request) -> Message | None:
     except ContextError:
         return None
     return None if turn.truncated else turn.message
-
-
-def _stored_episodes(source: str) -> Guide:
-    """A guide that repeats the shortest stored success of each task.
-
-    Only training tasks are ever asked for, so stored episodes of held-out tasks stay unused.
-    """
-    known: dict[str, list[Message | None]] = {}
-    for tree in read_trees(source):
-        drop_later_attempts(tree)
-        for episode in filter(Episode.is_good, tree.kept()):
-            replies = [turn.message for turn in acts(episode.turns)]
-            earlier = known.get(tree.task.fingerprint, replies)
-            known[tree.task.fingerprint] = min(earlier, replies, key=len)
-    if not known:
-        raise UsageError(f"guide.source: {source} has no episode that succeeded.")
-
-    async def stored(request: Request) -> Message | None:
-        replies = known.get(request.task.fingerprint, [])
-        number = len(acts(request.parent.lineage())) if request.parent else 0
-        return replies[number] if number < len(replies) else None
-
-    return stored

@@ -19,6 +19,7 @@ from forkgym.core.episode_clock import doing, timing
 from forkgym.core.errors import ContextError, EnvError, PolicyError, UsageError
 from forkgym.core.llm_client import spending
 from forkgym.core.messages import Message
+from forkgym.core.peers import PeerEpisode
 from forkgym.core.sampling import Request, affinity
 from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import Episode, Tree, Turn, acts
@@ -27,6 +28,7 @@ from forkgym.harness.rollout.branch import Begin, Branch, Node, RolloutContext
 from forkgym.harness.rollout.conclude import conclusion, detached
 from forkgym.harness.rollout.guides import Guide
 from forkgym.harness.rollout.planner import Planner
+from forkgym.harness.rollout.stored_guide import StoredGuide
 from forkgym.harness.rollout.token_budget import TokenBudget, TokenUsage
 from forkgym.harness.rollout.unadvised import copy_without_advice
 
@@ -111,6 +113,10 @@ class Rollouts:
         if self._stored is None:
             raise UsageError('To read earlier trees, a rule must list "store" in its `needs`.')
         return self._stored(task)
+
+    def peer_group(self, task: Task) -> list[PeerEpisode]:
+        guide = self._context.guide
+        return guide.group(task) if isinstance(guide, StoredGuide) else []
 
     async def repeats(self, root: protocols.Node, episode: Episode) -> bool:
         async with self._branch_apart(root, _REPEAT_RANK) as branch:
@@ -288,9 +294,11 @@ class Rollouts:
         turn.prompt, turn.truncated, turn.cost = request.prompt, False, meter.take()
         return root.tree.add(turn)
 
-    def add_unadvised(self, tree: Tree, episode: Episode, sibling: Turn) -> Episode:
+    def add_unadvised(
+        self, tree: Tree, episode: Episode, sibling: Turn, *, replace: bool = True
+    ) -> Episode:
         rank = self._next_rank(Node(tree, sibling.parent, 0))
-        return copy_without_advice(tree, episode, sibling, rank, self.memory)
+        return copy_without_advice(tree, episode, sibling, rank, self.memory, replace=replace)
 
 
 def memory_for(policy: protocols.Policy, budgets: Budgets) -> Memory:

@@ -12,15 +12,14 @@ from forkgym.algos.parts import (
     AutoGrowth,
     DCPOCredit,
     GoExplore,
+    GraftGrowth,
     LaSeR,
-    LTEGrowth,
     MixedOutcomes,
     MRTGrowth,
+    NudgeGrowth,
     Overlong,
-    RewardConditioned,
     SearchGrowth,
     SweetRL,
-    T2POGrowth,
 )
 from forkgym.algos.shaping.bonuses.counts import Tabular
 from forkgym.core.contracts import answer_field_of, needs_of
@@ -43,7 +42,7 @@ def check_fit(
     algorithm: Algorithm, config: TrainConfig, taskset: TaskSet, tasks: list[Task]
 ) -> None:
     """Raise `UsageError` if the algorithm does not suit the environment, which must be loaded."""
-    if config.agent and isinstance(algorithm.growth, RewardConditioned | T2POGrowth | LTEGrowth):
+    if config.agent and algorithm.growth_contract.steers_turns:
         raise UsageError(
             f"An agent runs its own loop, and the growth rule {config.growth['name']!r} steers "
             "single turns. Use a flat recipe, such as --algo graph."
@@ -60,7 +59,9 @@ def check_fit(
             "growth.name=flat."
         )
     for kind, part in algorithm.parts.items():
-        if taskset.seeded and isinstance(part, MixedOutcomes | DCPOCredit | GoExplore):
+        if taskset.seeded and isinstance(
+            part, MixedOutcomes | DCPOCredit | GoExplore | GraftGrowth
+        ):
             raise UsageError(
                 f"The {kind} {part_names(config)[kind]!r} remembers tasks, and an environment "
                 "without tasks poses a new problem each time."
@@ -72,6 +73,9 @@ def check_fit(
     if isinstance(algorithm.credit, SweetRL):
         for task in tasks:
             algorithm.credit.note(task, partial(privileged, taskset))
+    if isinstance(algorithm.growth, NudgeGrowth):
+        for task in tasks:
+            algorithm.growth.hints_of(task)
     loss = algorithm.loss
     corrects = algorithm.loss_contract.correction != "none" or isinstance(loss, CPPO | SAO)
     if (config.staleness or "stale_tokens" in algorithm.needs) and not corrects:
@@ -163,9 +167,11 @@ def missing_inputs(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
         )
     if config.context.summarises and _uses_a_guide(algorithm):
         yield "a guide writes no summaries, which this growth rule would need. Use --algo graph"
+    if "peer" in algorithm.needs and config.guide.source in ("auto", "none", "oracle"):
+        yield "this growth rule takes its groups from a peer. Set guide.source to the peer's run"
     names_a_guide = config.guide.endpoint or config.guide.source not in ("auto", "none")
     if names_a_guide and not _uses_a_guide(algorithm):
-        yield "no part uses the guide. Use --algo auto, search or jump_start"
+        yield "no part uses the guide. Use --algo auto, search, jump_start, ampo or mintrl"
     remembers = algorithm.credit_contract.critic or isinstance(algorithm.credit, Stateful)
     if config.replay.trees and (remembers or not algorithm.samples):
         yield "replay needs sampled trees, and a credit rule without a critic or a state"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from forkgym.core.tree import GUIDED, Episode, Tree
+from forkgym.core.tree import GUIDED, NO_HELP, Episode, Tree
 
 _STEPS = 3
 _REPEAT = 25
@@ -14,6 +14,7 @@ _NOTABLE_GAP = {"float32": 0.02, "bfloat16": 0.06}
 In bfloat16, rounding alone gives 0.02 to 0.03.
 """
 _NOTABLE_DRIFT = 0.5
+_LEAST_GRAFT_WEIGHT = 0.01
 _CURES = {
     "max_turns": "Raise max_turns, or see in `forkgym view` whether the model is going in circles.",
     "turn_tokens": "Raise sampling.max_tokens.",
@@ -72,6 +73,11 @@ def _is_unused(episode: Episode) -> bool:
     return episode.last.dropped == GUIDED
 
 
+def _was_helped(tree: Tree) -> bool:
+    """Whether a tree trains on a guide's turn, or on the copy of an advised episode."""
+    return any(episode.guided or "copy" in episode.last.marks for episode in tree.kept())
+
+
 def _signs(
     row: Mapping[str, Any], trees: Sequence[Tree], notable_gap: float
 ) -> Iterator[tuple[str, str]]:
@@ -84,6 +90,12 @@ def _signs(
         yield "drift", f"{text} Lower staleness or learner.lr."
     if errors := [tree.meta["guide_error"] for tree in trees if "guide_error" in tree.meta]:
         yield "guide", f"the guide has been of no use on some tasks. {errors[0]}"
+    if row.get("graft_weight", 1) < _LEAST_GRAFT_WEIGHT:
+        text = "the peer's episodes have been too unlikely under this model to count."
+        yield "graft", f"{text} Use a peer that is more like it, or --algo ampo."
+    obstacles = [tree.meta[NO_HELP] for tree in trees if NO_HELP in tree.meta]
+    if obstacles and not any(map(_was_helped, trees)):
+        yield "no help", f"the growth rule has helped with no task. {obstacles[0]}"
     if row.get("unjudged_tokens"):
         yield "unjudged", "turns have not fitted the judge's context. Shorten what it is told."
     if row.get("unfit_probes"):

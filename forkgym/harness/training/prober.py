@@ -36,7 +36,7 @@ class ModelProber:
         self._learner, self._renderer = learner, renderer
         self._memory, self._taskset = memory, taskset
         self._lengths: dict[Turn | None, int] = {None: 0}
-        self._metrics: dict[str, float] = {"probes": 0, "unfit_probes": 0}
+        self._metrics: dict[str, float] = {}
 
     def answer(self, task: Task, field: str | None = None) -> str:
         return reference_answer(self._taskset, task, field)
@@ -65,11 +65,19 @@ class ModelProber:
             if stand_in in found
         }
 
+    def reply_logprobs(self, turns: Sequence[Turn]) -> dict[Turn, float]:
+        if not turns:
+            return {}
+        scores = self._learner.score(turns)
+        totals = torch.stack([scores[turn].sum() for turn in scores]).tolist()
+        return dict(zip(scores, totals, strict=True))
+
     def _score(self, stand_ins: Sequence[Turn]) -> dict[Turn, Chances]:
         limit = self._learner.network.max_context
         turns = [turn for turn in stand_ins if not limit or self._length(turn) <= limit]
-        self._metrics["probes"] += len(turns)
-        self._metrics["unfit_probes"] += len(stand_ins) - len(turns)
+        # Counted only here, since a part that scores replies alone is not short of probes.
+        for name, count in (("probes", len(turns)), ("unfit_probes", len(stand_ins) - len(turns))):
+            self._metrics[name] = self._metrics.get(name, 0) + count
         if not turns:
             return {}
         scores = self._learner.score(turns, _WITH_ENTROPY)

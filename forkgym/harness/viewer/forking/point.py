@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from forkgym.core.errors import UsageError
-from forkgym.core.tree import ADVISED, INEXACT_FORK, Tree, Turn
+from forkgym.core.tree import ADVISED, INEXACT_FORK, ORIGINAL, Tree, Turn
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ def _played_rank(tree: Tree, turn: Turn) -> int:
     """A turn's rank or, if it begins the copy of an advised episode, that of its original."""
     if turn.origin != "unadvised":
         return turn.rank
+    if ORIGINAL in turn.marks:  # which the copies of older runs lack
+        return int(turn.marks[ORIGINAL])
     for sibling in turn.parent.children if turn.parent else tree.roots:
         original = _first_way_down(sibling)
         if original[-1].dropped == ADVISED and _said(original) == _said(_first_way_down(turn)):
