@@ -16,7 +16,9 @@ from forkgym.core.messages import Message
 from forkgym.core.settings import checked, checked_options
 from forkgym.core.task import digest
 from forkgym.envs.chat_model import ChatModel, ConversationTooLong
+from forkgym.envs.env import Env
 from forkgym.envs.wrappers.basic import Info, Step, TextWrapper, messages_of, paid
+from forkgym.envs.wrappers.task_criteria import Criterion, criteria_of
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,9 @@ class _NoVerdict(EnvError):
 
 
 class Rubric(TextWrapper):
-    """Each criterion that is met earns an equal share of `weight`, as a part named after it.
+    """Each criterion that is met earns its share of `weight`.
+
+    The criteria are the same for all tasks, or each task's own (rubric anchors, arXiv 2508.12790).
 
     An episode that was truncated is not judged, and one that defeats the judge meets no criterion.
     A judge's failure makes the episode an error.
@@ -50,7 +54,8 @@ class Rubric(TextWrapper):
         env: Any,
         *,
         judge: Mapping[str, Any],
-        criteria: Annotated[Mapping[str, str], Field(min_length=1)],
+        criteria: Annotated[Mapping[str, str], Field(min_length=1)] | None = None,
+        field: Annotated[str, Field(min_length=1)] | None = None,
         weight: PositiveFloat = 1.0,
     ) -> None:
         """Wrap an environment so that a model judges each episode that terminates.
@@ -58,17 +63,33 @@ class Rubric(TextWrapper):
         Args:
             env: Any text environment.
             judge: The settings of the judge's chat endpoint, such as `model` and `base_url`.
-            criteria: The text of each criterion, by the name of its part in the reward.
+            criteria: The text of each criterion, by the name of its part in the reward. Their
+                shares are equal.
+            field: In place of `criteria`, the field in which each task lists its own, as texts or
+                as tables of a `criterion` and a `weight`. The reward's part has the field's name.
             weight: The reward for meeting all the criteria.
 
         Example:
             judge = {"model": "my-judge", "base_url": "http://localhost:8000/v1"}
             env = Rubric(env, judge=judge, criteria={"polite": "The assistant is polite."})
         """
-        super().__init__(env, judge=judge, criteria=criteria, weight=weight)
+        if (criteria is None) == (field is None):
+            raise UsageError("Give either criteria or field. For both, use two rubrics.")
+        super().__init__(env, judge=judge, criteria=criteria, field=field, weight=weight)
         self.judge = checked(ChatModel, judge, "judge")
-        self.criteria = dict(criteria)
+        self.criteria = dict(criteria or {})
+        self.asked = [Criterion(name, text, 1.0) for name, text in self.criteria.items()]
+        """What the judge is asked about the present episode."""
+        self.field = field
         self.weight = weight
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
+        started = super().reset(seed=seed, options=options)
+        if self.field:
+            inner = self.env.unwrapped
+            task = inner.task if isinstance(inner, Env) else (options or {}).get("task")
+            self.asked = criteria_of(task, self.field)
+        return started
 
     def _started(self, first: str, info: Info) -> tuple[str, Info]:
         opening = messages_of(first, info)
@@ -85,18 +106,25 @@ class Rubric(TextWrapper):
         if info.get("state_key"):  # the judge sees the whole history, so all of it is state
             info["state_key"] = digest(info["state_key"], self.seen)
         self.parts.update(info.get("rewards") or ())
-        if refused := sorted(self.parts & self.criteria.keys()):
-            name = refused[0]
-            raise UsageError(f"The reward has a part {name!r} already. Rename that criterion.")
-        if terminated:
-            with doing("grading"):
-                verdicts = run_sync(gather(self._meets(text) for text in self.criteria.values()))
-            for name, is_met in zip(self.criteria, verdicts, strict=True):
-                share = self.weight / len(self.criteria) if is_met else 0.0
-                step = paid(step, name, share)
-            judged = zip(self.criteria.values(), verdicts, strict=True)
-            step = _with_unmet(step, [text for text, is_met in judged if not is_met])
-        return step
+        if refused := sorted(self.parts & {criterion.part for criterion in self.asked}):
+            renamed = "field" if self.field else "criterion"
+            raise UsageError(
+                f"The reward has a part {refused[0]!r} already. Rename that {renamed}."
+            )
+        return self._judged(step) if terminated else step
+
+    def _judged(self, step: Step) -> Step:
+        """The episode's last step, with what the criteria earn."""
+        with doing("grading"):
+            verdicts = run_sync(gather(self._meets(each.text) for each in self.asked))
+        total = sum(criterion.weight for criterion in self.asked)
+        unmet = []
+        for criterion, is_met in zip(self.asked, verdicts, strict=True):
+            share = self.weight * criterion.weight / total if is_met else 0.0
+            step = paid(step, criterion.part, share)
+            if not is_met:
+                unmet.append(criterion.text)
+        return _with_unmet(step, unmet)
 
     async def _meets(self, criterion: str) -> bool:
         try:
