@@ -10,6 +10,7 @@ from forkgym.envs.benchmarks.downloads import GitFolder, HubFile, Splits, Unzipp
 from forkgym.envs.builtin.code.env import Code
 from forkgym.envs.builtin.code.projects import write_repair_tasks
 from forkgym.envs.builtin.code.workspace import Workspace
+from forkgym.envs.builtin.colbench.env import ColBench
 from forkgym.envs.builtin.math.env import Math
 from forkgym.envs.builtin.multiple_choice import MultipleChoice
 from forkgym.envs.builtin.search.env import Search
@@ -49,6 +50,7 @@ __all__ = [
     "CallCost",
     "ClipObservations",
     "Code",
+    "ColBench",
     "Directory",
     "FormatPenalty",
     "GitFolder",

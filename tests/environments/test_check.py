@@ -264,7 +264,13 @@ def findings(env, status):
     return "\n".join(f"{f.check}: {f.text}" for f in report.findings if f.status == status)
 
 
-SLOWEST = ("forkgym/Workspace-v0", "forkgym/MiniWoB-v0", "forkgym/Terminal-v0", "forkgym/SWE-v0")
+SLOWEST = (
+    "forkgym/ColBench-v0",
+    "forkgym/Workspace-v0",
+    "forkgym/MiniWoB-v0",
+    "forkgym/Terminal-v0",
+    "forkgym/SWE-v0",
+)
 
 
 @pytest.mark.parametrize(
@@ -274,8 +280,10 @@ SLOWEST = ("forkgym/Workspace-v0", "forkgym/MiniWoB-v0", "forkgym/Terminal-v0", 
 def test_a_built_in_environment_passes(id):
     report = forkgym.check(id, env_args=kit.env_args(id), limit=2 - ("WoB" in id), quiet=True)
     found = [(finding.check, finding.status) for finding in report.findings]
+    # ColBench has no oracle, from which the check would also learn the form of an answer.
+    skipped = ("oracle", "rewards") if "ColBench" in id else ()
     assert [each for each in found if each != ("tasks", "ok")] == [
-        (check, "ok")
+        (check, "skipped" if check in skipped else "ok")
         for check in ("conformance", "determinism", "forks", "oracle", "rewards", "restart")
     ]
 

@@ -231,6 +231,16 @@ def env_args(id):
         ]
         server = {"command": [sys.executable, str(ROOT / "tests/support/mcp_server.py")]}
         return {"server": server, "data": rows, "tools": ["count"], "safe_to_fork": True}
+    if id == "forkgym/ColBench-v0":
+        rows = [
+            {
+                "problem_description": f"Write {name}(price), which adds my usual charge.",
+                "ground_truth": f"def {name}(price):\n    return price + {charge}",
+                "test_cases": {"low": f"{name}(1)", "high": f"{name}(50)"},
+            }
+            for name, charge in (("with_postage", 4), ("with_tip", 7))
+        ]
+        return {"data": rows, "user": "script"}
     if id == "forkgym/SWE-v0":
         return {"data": [swe.row()]}
     if id == "forkgym/Terminal-v0":

@@ -1,0 +1,1 @@
+"""ColBench: write a function for a user who has to be asked what it should do."""
