@@ -1,5 +1,6 @@
 """LaSeR's loss, which also fits the model's self-score."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pydantic import Field
@@ -26,4 +27,7 @@ class LaSeRLoss(Clipped):
             return super().__call__(batch)
         errors = batch.weights * (batch.logprobs - batch.advantages) ** 2
         mean_error = errors.where(is_score, 0.0).sum() / is_score.sum().clamp(min=1)
-        return super().__call__(batch.only(~is_score)) + self.score_coef * mean_error
+        # A weight of 0 leaves a token out. Selecting the others would wait for the device.
+        weights, advantages = batch.weights * ~is_score, batch.advantages * ~is_score
+        episodes = replace(batch, weights=weights, advantages=advantages)
+        return super().__call__(episodes) + self.score_coef * mean_error
