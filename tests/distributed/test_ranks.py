@@ -83,3 +83,20 @@ def test_under_fsdp_all_ranks_make_the_same_kind_of_pass_at_a_time():
         assert [step for step in steps if step.pack] == passes
         kinds.add(tuple(step.has_gradient for step in steps))
     assert kinds == {(False, True, False, False, True, True, True)}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_probes_on_two_ranks_give_the_update_of_one(babbler, tmp_path):
+    algos = ("spae", "laser")
+    for ranks, kinds in ((1, ["ddp"]), (2, ["ddp", "fsdp"])):
+        plan = [
+            {"algo": algo, "learner": LORA, "out": f"{ranks}-{kind}-{algo}"}
+            | {"compute": {"parallel": kind}}
+            for algo in algos
+            for kind in kinds
+        ]
+        launch(tmp_path, babbler, ranks, plan)
+    for algo in algos:
+        for kind in ("ddp", "fsdp"):
+            assert_same(tmp_path / f"1-ddp-{algo}", tmp_path / f"2-{kind}-{algo}")

@@ -8,9 +8,16 @@ import transformers
 
 import forkgym
 from forkgym import UsageError
+from forkgym.agents.rendering.renderer import Renderer
 from forkgym.agents.scripted import ScriptedPolicy
+from forkgym.agents.settings import Chat
 from forkgym.algos.parts import MRTGrowth
-from forkgym.core import Probe
+from forkgym.core import Probe, Turn
+from forkgym.core.messages import Message
+from forkgym.envs.builtin.math.env import Math
+from forkgym.envs.builtin.search.env import Search
+from forkgym.envs.builtin.tool_use.directory import Directory
+from forkgym.harness.training.prober import ModelProber
 from tests.support import kit
 from tests.support.toy import Agree, one_step
 
@@ -50,6 +57,29 @@ def test_a_probe_gives_what_a_plain_forward_pass_gives(toy):
         logprobs = expected.log_prob(torch.tensor(text)).tolist()
         assert chances.logprobs == pytest.approx(logprobs, abs=1e-3)
         assert chances.entropies == pytest.approx(expected.entropy().tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("where", "reply"),
+    [("before", "Answer: "), ("answer", "<think>\nHm.\n</think>\n\nSo:\nAnswer: ")],
+)
+def test_a_probe_in_place_of_the_answer_keeps_the_reasoning_alone(where, reply):
+    renderer = Renderer(kit.tokenizer(), Chat())
+    said = Message("assistant", "So:\nIt is 7.\n", reasoning="Hm.")
+    turn = renderer.rendered(Turn(prompt=(Message("user", "Go"),), message=said))
+    stand_in = ModelProber(None, renderer, None, None)._stand_in(Probe(turn, where, "42"))
+    assert renderer.decode(stand_in.full_context()) == renderer.decode(turn.context_ids) + reply
+    assert renderer.decode(stand_in.action_ids) == "42"
+
+
+@pytest.mark.parametrize("kind", [Directory, Math, Search])
+def test_a_built_in_environment_accepts_its_own_reference_answer(kind, tmp_path):
+    def reply(task, messages):
+        return f"\\boxed{{{kind.answer(task)}}}" if kind is Math else kind.answer(task)
+
+    id = f"forkgym/{kind.__name__}-v0"
+    settings = {"env": id, "env_args": kit.env_args(id), "limit": 3, "out": tmp_path / "run"}
+    assert forkgym.evaluate(model=reply, quiet=True, **settings)["success_rate"] == 1
 
 
 class Counter(forkgym.ToolEnv):
@@ -92,6 +122,15 @@ def test_the_turns_of_an_episode_get_different_credit(toy, algo):
     assert any(e.turns[0].advantages[0][1] != e.last.advantages[0][1] for e in episodes)
     assert row["episodes"] == 32
     assert row["probes" if algo == "spae" else "discarded_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    "context", [{"strategy": "window", "turns": 1}, {"strategy": "summary", "every": 1}]
+)
+def test_probes_follow_a_context_strategy(toy, context):
+    trees, _ = one_step(toy, "run", algo="spae", max_turns=3, context=context)
+    inner = [turn for tree in trees for turn in tree.turns() if turn.children]
+    assert inner and all("potential" in turn.marks for turn in inner)
 
 
 class Ungraded(Agree):
@@ -137,6 +176,7 @@ def test_pppo_forks_where_the_prefix_ends_and_hears_of_validations(toy):
     assert forks
 
 
+@pytest.mark.long
 def test_laser_learns_to_score_successes_higher(toy):
     loss = {"score_coef": 10.0}
     trees, _ = one_step(toy, "run", algo="laser", loss=loss, steps=8, tasks_per_step=4)

@@ -55,6 +55,8 @@ def _lack_of_signal(row: Mapping[str, Any], trees: Sequence[Tree]) -> Iterator[t
     idle = learnt_nothing and not row.get("warming_up")
     if idle and row.get("unplayed"):
         yield "budget", "no token has had an advantage in what tokens_per_task allowed. Raise it."
+    elif row.get("probability_reward") and not idle:
+        return  # RLPR ranks episodes whose rewards are equal
     elif all(len(set(group)) <= 1 for group in groups):
         cure = (
             "They all succeed: use harder tasks."
@@ -98,8 +100,8 @@ def _signs(
         yield "no help", f"the growth rule has helped with no task. {obstacles[0]}"
     if row.get("unjudged_tokens"):
         yield "unjudged", "turns have not fitted the judge's context. Shorten what it is told."
-    if row.get("unfit_probes"):
-        yield "unfit", "probes have not fitted the model's context. Set max_context a little lower."
+    if 3 * row.get("unfit_probes", 0) > row.get("probes", 0):
+        yield "unfit", "over a quarter of the probes have not fitted the model's context."
     elif row.get("probes") == 0:
         text = "no turn could be probed, so the method has had no effect."
         yield "probes", f"{text} See in docs/probes.md which episodes it needs."

@@ -157,7 +157,9 @@ def moved(seed, scale, device):
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_packing_and_splitting_change_no_gradient_and_observations_get_none(name, device):
     loss = Shaped(*OBJECTIVES[name])
-    paths = varied(random_paths(4), mixed=name in ("chord", "ampo", "nudge", "all at once"))
+    paths = varied(
+        random_paths(4), mixed=name in ("chord", "ampo", "nudge", "laser", "all at once")
+    )
     turns = list(dict.fromkeys(turn for path in paths for turn in path.turns))
     reference, old, now, sampler, teacher = (
         moved(seed, scale, device) for seed, scale in enumerate([0.02, 0, 0.01, 0.005, 0.1])
