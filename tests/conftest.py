@@ -87,3 +87,19 @@ def master(babbler, tmp_path_factory):
     """A run in which the babbler learnt the toy task. Its trees hold successes and failures."""
     out = tmp_path_factory.mktemp("master")
     return forkgym.train(**toys.settings(babbler), steps=12, tasks_per_step=2, out=out)["out"]
+
+
+@pytest.fixture(scope="session")
+def reader(babbler, tmp_path_factory):
+    """A model that solves the toy task only if its context has a note."""
+    from tests.support.reader import save_reader
+
+    return save_reader(babbler, tmp_path_factory.mktemp("reader"))
+
+
+@pytest.fixture(scope="session")
+def adapted(babbler, tmp_path_factory):
+    """A run in which an adapter on the babbler learnt the toy task."""
+    settings = toys.settings(babbler) | {"learner": {"lr": 0.02}, "validation": {"tasks": 0}}
+    out = tmp_path_factory.mktemp("adapted")
+    return forkgym.train(**settings, algo="graph", steps=12, tasks_per_step=2, out=out)["out"]

@@ -72,7 +72,9 @@ from forkgym.algos.growth.treerl import TreeRLGrowth
 from forkgym.algos.losses.a_lol import ALoLLoss
 from forkgym.algos.losses.clipped import AMPO, CTPO, Clipped, DCPOLoss
 from forkgym.algos.losses.copg import CoPG
+from forkgym.algos.losses.dash import DASH
 from forkgym.algos.losses.dhpo import DHPO
+from forkgym.algos.losses.direct_opd import DirectOPD
 from forkgym.algos.losses.divergence import Divergence
 from forkgym.algos.losses.laser import LaSeRLoss
 from forkgym.algos.losses.masked import CPPO, SAO
@@ -82,6 +84,9 @@ from forkgym.algos.losses.regression import Regression
 from forkgym.algos.losses.reinforce import CISPO, VESPO, Reinforce
 from forkgym.algos.losses.rover import ROVER
 from forkgym.algos.losses.sspo import SSPO
+from forkgym.algos.notes.criteria import CriteriaNote
+from forkgym.algos.notes.privileged import PrivilegedNote
+from forkgym.algos.notes.siblings import ContrastNote, SiblingNote
 from forkgym.algos.schedules.by_turn import LastTurnFirst
 from forkgym.algos.schedules.passes import Passes
 from forkgym.algos.shaping.aent import AEnt
@@ -90,6 +95,8 @@ from forkgym.algos.shaping.bonuses.counts import Count, EValues
 from forkgym.algos.shaping.bonuses.diver import DIVER
 from forkgym.algos.shaping.bonuses.frugal import Frugal
 from forkgym.algos.shaping.bonuses.rnd import RND
+from forkgym.algos.shaping.cripo import CriPO
+from forkgym.algos.shaping.distilled_rl import DistilledRL
 from forkgym.algos.shaping.entropy import ArcherClip, EntropyAdvantage, ForkingTokens
 from forkgym.algos.shaping.gepo import GEPO
 from forkgym.algos.shaping.gtpo import GTPO
@@ -99,6 +106,7 @@ from forkgym.algos.shaping.perplexity_position import Perplexity, Position
 from forkgym.algos.shaping.rapo import RAPO
 from forkgym.algos.shaping.rewards import Overlong, StepScores
 from forkgym.algos.shaping.rlpr import RLPR
+from forkgym.algos.shaping.rlrt import RLRT
 from forkgym.algos.shaping.rsi import RSI
 from forkgym.algos.shaping.span_weights import SpanWeights
 from forkgym.algos.shaping.stare import STARE
@@ -210,9 +218,17 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "copg": CoPG,
         "preference": Preference,
         "divergence": Divergence,
+        "dash": DASH,
+        "direct_opd": DirectOPD,
     },
     "schedule": {"passes": Passes, "last_turn_first": LastTurnFirst},
     "curriculum": {"mixed": MixedOutcomes, "dots": DOTS},
+    "note": {
+        "privileged": PrivilegedNote,
+        "sibling": SiblingNote,
+        "contrast": ContrastNote,
+        "criteria": CriteriaNote,
+    },
 }
 SHAPERS: dict[str, type[Settings]] = {
     "forking_tokens": ForkingTokens,
@@ -243,6 +259,9 @@ SHAPERS: dict[str, type[Settings]] = {
     "diver": DIVER,
     "cde": CDE,
     "distill": Distillation,
+    "distilled_rl": DistilledRL,
+    "rlrt": RLRT,
+    "cripo": CriPO,
     "chord": CHORD,
 }
 NAMES = {cls: name for known in (*PARTS.values(), SHAPERS) for name, cls in known.items()}

@@ -12,6 +12,8 @@ AUTO = "auto"
 """The default recipe, which chooses by what the environment offers and how the model does."""
 SUPERVISED = ("sft", "rc_sft", "a_lol")
 """The recipes that train on demonstrations alone, and sample nothing."""
+TEACHERS = {"opsd": "start", "dash": "start", "ssb": "start", "rlrt": "self", "cripo": "self"}
+"""The teacher of each recipe that has a note, unless the config names another."""
 
 
 def _recipe(
@@ -176,4 +178,17 @@ RECIPES: dict[str, dict[str, Any]] = {
     "rc_grpo": _recipe(a.RewardConditioned(), a.GRPO(), _BY_EPISODE),
     "distill": _recipe(a.Flat(episodes=1), a.NoCredit(), shaping="distill"),
     "gkd": _recipe(a.Flat(episodes=1), a.NoCredit(), a.Divergence()),
+    # A teacher with more context.
+    "opsd": _recipe(a.Flat(episodes=1), a.NoCredit(), a.Divergence())
+    | {"note": a.PrivilegedNote()},
+    "dash": _recipe(a.Flat(episodes=1), a.NoCredit(), a.DASH()) | {"note": a.PrivilegedNote()},
+    "ssb": _recipe(a.Flat(episodes=4), a.NoCredit(), a.Divergence(beta=0, temperature=2))
+    | {"note": a.ContrastNote()},
+    "rlrt": _recipe(a.Flat(), a.GRPO(), shaping="rlrt")
+    | {"note": a.SiblingNote(episodes_with_note="successes")},
+    "cripo": _recipe(a.Flat(), a.GRPO(), shaping="cripo")
+    | {"note": a.CriteriaNote(unmet_by_all=True)},
+    "distilled_rl": _recipe(a.Flat(), a.GRPO(), shaping="distilled_rl"),
+    "kl_mix": _recipe(a.Flat(episodes=1), a.NoCredit(), a.Divergence(form="kl_mix")),
+    "direct_opd": _recipe(a.Flat(episodes=4), a.NoCredit(), a.DirectOPD()),
 }

@@ -43,6 +43,11 @@ class Path:
     """Whether the path is a demonstration to imitate, mixed into a batch of sampled paths."""
     supervised: bool = False
     """Whether the path is a target as it stands, so that it needs no ratio to earlier weights."""
+    informed: Mapping[Turn, Turn] | None = None
+    """For each turn that the teacher reads, a copy whose context has the teacher's note.
+
+    The harness sets it in a run with a note. With None, the teacher reads the turns as they are.
+    """
 
     def __post_init__(self) -> None:
         lengths = [turn.action_length for turn in self.turns]
@@ -151,6 +156,8 @@ class Logits(NamedTuple):
     """[tokens]: the ids that followed."""
     teacher: "Tensor | None" = None
     """The teacher's logits, shaped like `own`, if the loss `needs` `"teacher_logits"`."""
+    teacher_start: "Tensor | None" = None
+    """The logits of the teacher without its adapter, if the loss also `needs` `"teacher_start"`."""
 
 
 Reduction = Callable[[Logits], "Tensor"]
@@ -197,6 +204,12 @@ class TokenBatch:
     """The entropy of the whole next-token distribution, if the loss `needs` it."""
     teacher: "Tensor | None" = None
     """Log-probabilities under the teacher, if the loss `needs` them."""
+    taught: "Tensor | None" = None
+    """Whether the teacher has read the token. None means that it has read all.
+
+    It does not read a path that has no note, or is too long with it. There, `teacher` and the
+    teacher's logits are the student's own, without a gradient.
+    """
     sentence_ids: "Tensor | None" = None
     """The token's sentence, numbered like `turn_ids`, if the loss `needs` `"sentences"`."""
     tokens: "Tensor | None" = None

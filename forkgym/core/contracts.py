@@ -50,6 +50,9 @@ Need = Literal[
     "success_rates",
     "teacher",
     "teacher_logits",
+    "teacher_start",
+    # Of a note: a third argument, the function that gives the environment's text about a task.
+    "privileged",
 ]
 
 

@@ -406,6 +406,23 @@ class Curriculum(Protocol):
         """Take note of the trees that a step has played."""
 
 
+class Note(Protocol):
+    """A note is what the teacher is told about an episode, after the task. The student is not.
+
+    With None, the teacher does not read the episode. A note with `needs = ("privileged",)` is also
+    given a function from a task to the environment's `privileged` text.
+
+    Example:
+        def hint(tree, episode):
+            return None if episode.solved else f"A hint: {tree.task['hint']}"
+    """
+
+    def __call__(self, tree: Tree, episode: Episode, /) -> str | None: ...
+
+
+OWN_TEACHERS = ("self", "start")
+"""The teachers that are the trained model itself: with its current weights, and with its first."""
+
 Scores = Mapping[Turn, "Tensor"]
 """Log-probabilities of each turn's action ids."""
 

@@ -1,6 +1,7 @@
 """A model's output layer, run apart from the model so that logits exist one chunk at a time."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,16 @@ A GPU needs a thousand rows or so before the product is limited by arithmetic, n
 """
 
 
+class Taught(NamedTuple):
+    """What gives a pack's teacher logits. A second head and its inputs are the teacher's start."""
+
+    heads: Sequence[Callable[[Tensor], Tensor]]
+    inputs: Sequence[Tensor]
+    """For each head, a row for each prediction."""
+    is_taught: Tensor
+    """For each prediction, whether the rows hold anything."""
+
+
 class Head:
     """Turns a model's last hidden states into log-probabilities, one chunk of tokens at a time.
 
@@ -33,20 +44,30 @@ class Head:
         self._chunk = LOGITS_PER_CHUNK.get(network.device.type, LOGITS_PER_CHUNK["cpu"])
         self.peak_bytes = 4 * 4 * self._chunk
         """The memory for a chunk's logits, log-probabilities and their gradients, in float32."""
-        self._is_chunked = self._can_be_chunked()
+        self.is_chunked = self._can_be_chunked()
+
+    @property
+    def width(self) -> int:
+        """The size of the output layer's input."""
+        return int(self._layer.weight.shape[1])
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the output layer is neither trained nor adapted."""
+        return type(self._layer) is torch.nn.Linear and is_frozen(self._layer)
 
     def inputs(self, pack: Pack, plan: Plan | None) -> Tensor:
         """Run the model on a pack, and return a row for each prediction.
 
         A row is the last hidden state, or the logits if the output layer cannot be run apart.
         """
-        if self._is_chunked:
+        if self.is_chunked:
             return self._network.hidden(pack, plan)
         return self._network.logits(pack.tokens, pack.rows, plan, pack.positions)
 
     def logits(self, inputs: Tensor) -> Tensor:
         """Turn rows from `inputs` into float32 logits."""
-        if not self._is_chunked:
+        if not self.is_chunked:
             return inputs.float()
         with self._network.autocast():
             return self._rescaled(apply_linear(self._layer, inputs)).float()
@@ -57,30 +78,36 @@ class Head:
         ids: Tensor,
         temperature: float,
         reductions: Sequence[Reduction],
-        taught: "tuple[Head, Tensor] | None",
+        taught: Taught | None,
     ) -> Tensor:
         """Compute each id's log-probability and the reductions, as [1 + reductions, ids].
 
-        `taught` is a teacher's head with its inputs, for reductions that read the teacher's logits.
+        `taught` is for reductions that read the teacher's logits.
         """
 
-        def score(inputs: Tensor, ids: Tensor, teachers: Tensor | None = None) -> Tensor:
+        def score(inputs: Tensor, ids: Tensor, *teachers: Tensor) -> Tensor:
             own = _tempered(self.logits(inputs), temperature)
             chosen = own.log_softmax(-1).gather(1, ids[:, None])[:, 0]
             logits = Logits(own, ids)
-            if taught and teachers is not None:
-                other = _tempered(taught[0].logits(teachers).detach(), temperature)
+            if taught:
+                is_taught, *rows = teachers
+                pairs = zip(taught.heads, rows, strict=True)
+                others = [_tempered(head(row).detach(), temperature) for head, row in pairs]
                 # Models with one tokenizer may pad their output layers differently.
-                shared = min(own.shape[1], other.shape[1])
-                logits = Logits(own[:, :shared], ids, other[:, :shared])
+                shared = min(own.shape[1], others[0].shape[1])
+                own = own[:, :shared]
+                others = [
+                    each[:, :shared].where(is_taught[:, None], own.detach()) for each in others
+                ]
+                logits = Logits(own, ids, *others)
             return torch.stack([chosen, *(reduce(logits) for reduce in reductions)])
 
         size = max(1, self._chunk // self._config.vocab_size)
-        columns = [inputs, ids, taught[1]] if taught else [inputs, ids]
+        columns = [inputs, ids, taught.is_taught, *taught.inputs] if taught else [inputs, ids]
         *earlier, last = zip(*(each.split(size) for each in columns), strict=True)
         if not torch.is_grad_enabled():
             scores = [score(*chunk) for chunk in earlier]
-        elif self._is_chunked and is_frozen(self._layer) and not reductions:
+        elif self.is_chunked and is_frozen(self._layer) and not reductions:
             scores = [_linearized(score, *chunk) for chunk in earlier]
         else:
             scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]

@@ -13,13 +13,13 @@ from forkgym.core.batch import Path, TokenBatch, is_constant
 from forkgym.core.errors import UsageError
 from forkgym.core.protocols import Scores
 from forkgym.core.spans import SPAN_OF_LABEL, Span
-from forkgym.core.tree import stored
+from forkgym.core.tree import Turn, stored
 from forkgym.engine.arrays import id_array, ranges, upload
 from forkgym.engine.packing import numbered
 from forkgym.engine.trie import NO_TOKENS
 
 _SENTENCE_END = re.compile(r"\n|[.!?\u3002\uff01\uff1f]\s*$")
-_FIELDS = ("logprobs", "old", "reference", "entropy", "teacher")
+_FIELDS = ("logprobs", "old", "reference", "entropy", "teacher", "taught")
 
 
 class Layout:
@@ -124,6 +124,13 @@ class Layout:
         known = torch.cat([scores[turn] for turn in self.computed]).to(self._device)
         return torch.cat([known.float(), self.blank()[len(known) :]])
 
+    def mask(self, turns: Iterable[Turn]) -> Tensor:
+        """Return a mask of the columns of these turns, on the host."""
+        mask = np.zeros(len(self.recorded), dtype=np.bool_)
+        for turn in turns:
+            mask[self._starts[turn] : self._starts[turn] + turn.action_length] = True
+        return torch.from_numpy(mask)
+
     def batch(self, scores: Mapping[str, Tensor]) -> TokenBatch:
         """Build the `TokenBatch` for a loss.
 
@@ -133,6 +140,9 @@ class Layout:
         reduced = {name: self._by_token(row) for name, row in scores.items()}
         fields = {name: reduced.pop(name) for name in _FIELDS if name in reduced}
         old = fields.setdefault("old", fields["logprobs"].detach())
+        if "teacher" in fields and "taught" in fields:
+            own = fields["logprobs"].detach()
+            fields["teacher"] = fields["teacher"].where(fields["taught"], own)
         recorded = self._by_token(self.recorded)
         sampled = recorded.where(recorded.isfinite(), old)
         return TokenBatch(**fields, **self._fields, reduced=reduced, sampled=sampled)

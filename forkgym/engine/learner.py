@@ -13,13 +13,15 @@ from forkgym.core.contracts import LossContract
 from forkgym.core.errors import MismatchError, UsageError
 from forkgym.core.protocols import Loss, Scores
 from forkgym.core.tree import Turn
+from forkgym.engine.attention import Plan
 from forkgym.engine.descent import Descent
 from forkgym.engine.layout import Layout
 from forkgym.engine.metrics import update_metrics
 from forkgym.engine.network import Network
 from forkgym.engine.orders import Orders
-from forkgym.engine.packing import numbered
+from forkgym.engine.packing import Pack, numbered
 from forkgym.engine.settings import Learning
+from forkgym.engine.teacher import Teacher, TeacherStates, read_by_teacher
 from forkgym.engine.team import Team
 from forkgym.engine.traversal import Traversal
 from forkgym.engine.trie import RunTrie, Trie
@@ -42,6 +44,8 @@ class _Reading:
     model: _Model
     reductions: tuple[Reduction, ...] = ()
     needs_teacher_logits: bool = False
+    teacher_states: TeacherStates | None = None
+    """What gives those logits, unless the teacher is a second model that reads the same packs."""
 
 
 class PackedLearner(Descent):
@@ -57,7 +61,7 @@ class PackedLearner(Descent):
         *,
         temperature: float = 1.0,
         reference: bool = False,
-        teacher: Network | None = None,
+        teacher: Network | Literal["self", "start"] | None = None,
         decode: Callable[[list[int]], str] | None = None,
         team: Team | None = None,
         orders: Orders | None = None,
@@ -70,7 +74,8 @@ class PackedLearner(Descent):
             settings: The settings of the optimiser and of the packs.
             temperature: The sampling temperature, by which the logits are divided.
             reference: Whether to keep a copy of the trained weights as they are now.
-            teacher: The model for a loss that needs `teacher` or `teacher_logits`.
+            teacher: The model for a loss that needs `teacher` or `teacher_logits`. `self` is the
+                network with its current weights, and `start` with those that it has now.
             decode: A function from token ids to text, for a loss that needs `sentences`.
             team: The ranks that share the work; by default this process alone.
             orders: The channel from the first rank to the others, if there are any.
@@ -79,9 +84,20 @@ class PackedLearner(Descent):
         super().__init__(network, settings, team=team, orders=orders, name=name)
         self._fresh = 0
         self.temperature = temperature
-        self._initial = self._copies() if reference else []
-        self._teacher = teacher
+        self._initial = self._copies() if reference or teacher == "start" else []
+        self._teacher: Teacher | None = None
+        if isinstance(teacher, Network):
+            self._teacher = Teacher(teacher)
+        elif teacher == "start":
+            self._teacher = Teacher(network, partial(self._using, self._initial))
+        elif teacher == "self":
+            self._teacher = Teacher(network)
         self._decode = decode
+
+    @property
+    def teacher_context(self) -> int | None:
+        """The most tokens that the teacher can read, or None if that is not known."""
+        return self._teacher.network.max_context if self._teacher else None
 
     def score(self, turns: Sequence[Turn], loss: Loss | None = None) -> Scores:
         """Compute the log-probabilities of the turns' action ids, without a gradient.
@@ -147,9 +163,14 @@ class PackedLearner(Descent):
             return {"trained_tokens": 0}
 
         fixed = self._constants(layout, contract, old)
+        states = None
+        if self._teacher and contract.needs & {"teacher", "teacher_logits"}:
+            from_teacher, states = self._consult(self._teacher, paths, layout, contract)
+            fixed |= from_teacher
         reductions = _reductions(contract, on_policy=old is None)
         trie = Trie(layout.computed)
-        reading = _Reading("policy", (*reductions.values(),), "teacher_logits" in contract.needs)
+        reads_teacher = "teacher_logits" in contract.needs
+        reading = _Reading("policy", (*reductions.values(),), reads_teacher, states)
         work = self._work(trie, reading)
         scores = layout.recorded.new_zeros(1 + len(reductions), len(layout.recorded))
         scores[0] = fixed["old"] if old is not None else layout.blank()
@@ -208,9 +229,42 @@ class PackedLearner(Descent):
                 found[name] = old.reduced[name]
         if "reference" in contract.needs:
             found["reference"] = self.reference(turns)
-        if "teacher" in contract.needs and self._teacher:
-            found["teacher"] = self._score("teacher", turns, {})
         return {name: layout.spread(scores) for name, scores in found.items()}
+
+    def _consult(
+        self, teacher: Teacher, paths: Sequence[Path], layout: Layout, contract: LossContract
+    ) -> tuple[dict[str, Tensor], TeacherStates | None]:
+        """Run the teacher over its own contexts, before the student's passes.
+
+        Returns:
+            The batch's fields `teacher` and `taught` by column, as far as they are needed, and the
+            states that give the teacher's logits. A second model without a note has no states,
+            since it can run beside the student.
+        """
+        informed = read_by_teacher(paths, layout.computed)
+        is_taught = layout.mask(informed)
+        has_notes = any(path.informed is not None for path in paths)
+        fields = {"taught": is_taught.to(self.network.device)} if has_notes else {}
+        if "teacher" in contract.needs:
+            scores = self._score("teacher", [*informed.values()], {}) if informed else {}
+            unread = layout.blank()
+            by_turn = {turn: unread[: turn.action_length] for turn in layout.computed}
+            by_turn |= {turn: scores[copy] for turn, copy in informed.items()}
+            fields["teacher"] = layout.spread(by_turn)
+
+        teachers = [teacher]
+        if "teacher_start" in contract.needs:
+            teachers.append(Teacher(teacher.network, teacher.network.model.disable_adapter))
+        runs_apart = has_notes or teacher.network is self.network or len(teachers) > 1
+        if not ("teacher_logits" in contract.needs and runs_apart):
+            return fields, None
+        if self.team.size > 1:
+            raise UsageError("This teacher's whole distribution can be read on one rank only.")
+        trie = Trie({copy: layout.computed[turn] for turn, copy in informed.items()})
+        self._choose_budget(max(1, trie.longest))
+        packing = self._packer.pack(trie, shared=self._shares_prefixes)
+        tables = [(each, each.states(packing, len(is_taught))) for each in teachers]
+        return fields, TeacherStates(tables, is_taught)
 
     def _score(
         self, model: _Model, turns: Sequence[Turn], reductions: Mapping[str, Reduction]
@@ -226,25 +280,31 @@ class PackedLearner(Descent):
 
     def _local_work(self, trie: RunTrie, reading: _Reading, /) -> LocalWork:
         packing = self._packer.pack(trie, shared=self._shares_prefixes)
-        network = self._teacher if reading.model == "teacher" else self.network
-        assert network is not None
-        teacher = self._teacher if reading.needs_teacher_logits else None
-        score = partial(
-            network.score,
-            temperature=self.temperature,
-            reductions=reading.reductions,
-            teacher=teacher,
-        )
-        networks = [network, teacher] if teacher else [network]
-        traversal = Traversal(packing, networks, score, self.team)
+        scored = self._teacher if reading.model == "teacher" else Teacher(self.network)
+        assert scored is not None
+        network, states = scored.network, reading.teacher_states
+        score = partial(network.score, temperature=self.temperature, reductions=reading.reductions)
+        if states:
+
+            def read(pack: Pack, plan: Plan | None) -> Tensor:
+                return score(pack, plan, taught=states.for_pack(pack, network.device))
+
+            # Turns that begin alike may have different notes.
+            traversal = Traversal(packing, [network], read, self.team, unmerged=True)
+        elif reading.needs_teacher_logits and self._teacher:
+            beside = self._teacher.network
+            read_both = partial(score, teacher=beside)
+            traversal = Traversal(packing, [network, beside], read_both, self.team)
+        else:
+            traversal = Traversal(packing, [network], score, self.team)
         if reading.model == "reference":
             return LocalWork(packing, traversal, partial(self._using, self._initial))
-        return LocalWork(packing, traversal)
+        return LocalWork(packing, traversal, scored.weights)
 
     @property
     def _shares_prefixes(self) -> bool:
         """Whether packs may share prefixes. A teacher reads the same packs, so it must allow it."""
-        return self.network.packs and (self._teacher is None or self._teacher.packs)
+        return self.network.packs and (self._teacher is None or self._teacher.network.packs)
 
 
 def _with_gradient(value_of: Callable[[Tensor], Tensor], scores: Tensor) -> tuple[Tensor, Tensor]:

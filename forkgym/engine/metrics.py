@@ -41,11 +41,13 @@ def update_metrics(
     means = {name: values for name, values in scores.items() if name != "logprobs"}
     if "reference" in fixed:
         means["kl"] = logprobs - fixed["reference"]
-    if "teacher" in fixed:
-        means["teacher_kl"] = logprobs - fixed["teacher"]
     if "old" in fixed:
         means["log_ratio"] = (logprobs - fixed["old"]).abs()
     among = sampled if sampled.any() else trained
+    if "teacher" in fixed:
+        taught = among & fixed["taught"] if "taught" in fixed else among
+        if taught.any():
+            metrics["teacher_kl"] = (logprobs - fixed["teacher"])[taught].mean().item()
     return metrics | {name: means[name][among].mean().item() for name in sorted(means)}
 
 

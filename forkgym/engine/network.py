@@ -12,7 +12,7 @@ from forkgym.core.batch import Reduction
 from forkgym.core.tree import Turn
 from forkgym.engine import probes
 from forkgym.engine.attention import Plan
-from forkgym.engine.head import Head
+from forkgym.engine.head import Head, Taught
 from forkgym.engine.model_runner import ModelRunner
 from forkgym.engine.packing import Pack, Packing, PlainPacking, SharedPacking
 from forkgym.engine.traversal import Traversal
@@ -75,15 +75,19 @@ class Network(ModelRunner):
         temperature: float = 1.0,
         reductions: Sequence[Reduction] = (),
         teacher: "Network | None" = None,
+        taught: Taught | None = None,
     ) -> Tensor:
         """Score a pack, as [1 + reductions, the pack's predictions].
 
         The first row holds the log-probabilities, and each further row the result of a reduction.
+        A `teacher` reads the same pack. `taught` is from a teacher that has read other contexts.
         """
-        taught = None
         if teacher:
             with torch.no_grad():
-                taught = (teacher.head, teacher.head.inputs(pack, teacher_plan))
+                rows = teacher.head.inputs(pack, teacher_plan)
+            taught = Taught(
+                [teacher.head.logits], [rows], rows.new_ones(len(rows), dtype=torch.bool)
+            )
         inputs, ids = self.head.inputs(pack, plan), self.tensor(pack.ids)
         return self.head.score(inputs, ids, temperature, reductions, taught)
 

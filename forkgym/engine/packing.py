@@ -44,6 +44,20 @@ class Pack:
         """Each token's position in its sequence, or None if the pack holds plain sequences."""
         return self.ancestry.positions[self.ancestry.prefix :] if self.ancestry else None
 
+    def unmerged(self) -> "Pack":
+        """The pack with a prediction for each action id, so that equal ones may score apart."""
+        if not len(self.columns):
+            return self
+        order = np.argsort(self.predictions, kind="stable")
+        merged = self.predictions[order]
+        return replace(
+            self,
+            rows=self.rows[merged],
+            ids=self.ids[merged],
+            columns=self.columns[order],
+            predictions=np.arange(len(order)),
+        )
+
 
 class Pass(NamedTuple):
     """A forward pass. Its pack is made when it is due, so that only one exists at a time."""

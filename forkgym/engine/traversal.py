@@ -32,8 +32,14 @@ class Traversal:
         networks: Sequence[ModelRunner],
         read: Read,
         team: Team | None = None,
+        *,
+        unmerged: bool = False,
     ) -> None:
-        """The first of `networks` is the one that is scored. A second, if given, is its teacher."""
+        """The first of `networks` is the one that is scored. A second, if given, is its teacher.
+
+        With `unmerged`, `read` is given packs that have a prediction for each column.
+        """
+        self._unmerged = unmerged
         self._packing, self._networks, self._read = packing, networks, read
         self._team = team or Team()
         self._is_shared = isinstance(packing, SharedPacking)
@@ -65,6 +71,8 @@ class Traversal:
     def _pass(
         self, pack: Pack, prefixes: Sequence[Prefixes], scores: Tensor, slopes: Slopes | None
     ) -> None:
+        if self._unmerged:
+            pack = pack.unmerged()
         plans: Sequence[object] = [None] * len(prefixes)
         if pack.segment and pack.ancestry:
             plans = [own.plan(pack.segment, pack.ancestry, pack.rows) for own in prefixes]

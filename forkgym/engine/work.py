@@ -33,7 +33,7 @@ class LocalWork:
         self,
         packing: Packing,
         traversal: Traversal,
-        weights: Callable[[], AbstractContextManager[None]] = nullcontext,
+        weights: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`weights` makes a context in which the model has the weights that `forward` is to use."""
         self._traversal, self._weights = traversal, weights

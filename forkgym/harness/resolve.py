@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forkgym.algos.parts import PARTS
-from forkgym.algos.recipes import AUTO, SUPERVISED
+from forkgym.algos.recipes import AUTO, SUPERVISED, TEACHERS
 from forkgym.core.errors import UsageError
 from forkgym.core.llm_client.makers import CHAT_BACKENDS
 from forkgym.core.model_folders import adapter_config
+from forkgym.core.protocols import OWN_TEACHERS
 from forkgym.core.settings import checked
 from forkgym.harness.config import by_name
 from forkgym.harness.config.config_file import read_config
@@ -51,7 +52,11 @@ def _training(stored: Values, given: Mapping[str, Any]) -> tuple[TrainConfig, Li
     values.setdefault("algo", _default_recipe(values))
     if values["algo"] in SUPERVISED:
         values = _supervised_defaults(values) | values
-    values = with_model_found(with_model_found(values), "teacher")
+    if isinstance(values["algo"], str) and values["algo"] in TEACHERS:
+        values.setdefault("teacher", TEACHERS[values["algo"]])
+    values = with_model_found(values)
+    if values.get("teacher") not in OWN_TEACHERS:
+        values = with_model_found(values, "teacher")
     accept_secrets(values)
     return _with_adapters_shape(with_former_budgets(checked(TrainConfig, values))), objects
 
@@ -68,7 +73,7 @@ def _default_recipe(values: Values) -> str:
             if StoredRun.open(values["out"]).config.get("algo") == "graph":
                 return "graph"
     parts = ("growth", "credit", "loss", "schedule", "shaping", "curriculum")
-    changes_parts = (*parts, "teacher", "staleness")
+    changes_parts = (*parts, "teacher", "note", "staleness")
     context = values.get("context")
     summarises = isinstance(context, Mapping) and context.get("strategy") == "summary"
     return "graph" if summarises or any(map(values.get, changes_parts)) else AUTO
@@ -127,6 +132,8 @@ def _without_named_parts(stored: Values, algo: str) -> Values:
     if kinds or labels:
         log.warning("The recipe %s replaces the file's %s.", algo, ", ".join(kinds + labels))
     dropped = set(kinds)
+    if "note" in kinds and stored.get("teacher") in OWN_TEACHERS:
+        dropped.add("teacher")  # without the note, it has nothing to teach
     if stored.get("algo") == AUTO:  # or a baseline would get the help that it is compared with
         dropped |= {"guide", "replay", "patience"}
     if "growth" in kinds and "cue" in stored["growth"]:

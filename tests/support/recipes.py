@@ -11,6 +11,7 @@ TASKS |= dict.fromkeys(("treerl", "deepsearch"), 1)
 TASKS |= dict.fromkeys(("ppo", "steppo", "sao", "distill", "gkd"), 32)
 TASKS |= {"archer-critic": 32, "expert_iteration": 8}
 TASKS |= {"bfs_prover": 4, "deepsearch_buffer": 2, "a_lol": 16}
+TASKS |= {"opsd": 32, "dash": 32, "kl_mix": 32, "ssb": 8, "direct_opd": 8}
 
 FEW_TASKS = {
     "data": [{"id": number, "skill": "a", "n": number} for number in range(4)],
@@ -21,6 +22,7 @@ _REMEMBERING = ("soup", "deepsearch_buffer")
 
 _CRITIC = {"critic_lr": 0.01}
 LEARNING = {
+    "direct_opd": {"loss": {"kl_coef": 0.1}},
     "ppo": {"credit": _CRITIC},
     "steppo": {"credit": _CRITIC},
     "sao": {"credit": _CRITIC | {"warmup_steps": 2}},
@@ -47,6 +49,7 @@ LEARNING |= dict.fromkeys(_REMEMBERING, FEW_TASKS)
 FIRST_STEP = {
     "pppo": {"growth": {"continuations": 2}},
     "laser": {"credit": {"score_after": 0, "min_deviation": 0}},
+    "ssb": {"growth": {"episodes": 8}},
     "reinforce_pp": {"tasks_per_step": 8},
     "ppo": {"tasks_per_step": 8},
     "steppo": {"tasks_per_step": 8},
@@ -77,6 +80,8 @@ SLOW_TO_LEARN |= {"ulorl", "gepo", "gtpo", "rsi_s", "less", "perplexity_position
 FROM_THE_MASTER = {
     "distill": "teacher",
     "gkd": "teacher",
+    "distilled_rl": "teacher",
+    "kl_mix": "teacher",
     "rc_sft": "demonstrations",
     "a_lol": "demonstrations",
 }
@@ -85,6 +90,7 @@ FROM_THE_MASTER = {
 WITHOUT_ADVANTAGES = {
     "distill",
     "gkd",
+    *("opsd", "dash", "ssb", "kl_mix", "direct_opd"),
 }
 """The recipes that learn just the same if the credit rule's advantages are negated."""
 
@@ -92,6 +98,8 @@ WITHOUT_ADVANTAGES = {
 def to_learn(algo, request):
     """The settings, beside the toy's own, under which a recipe learns the task."""
     settings = {"algo": algo, "tasks_per_step": TASKS.get(algo, 4), **_master(algo, request)}
+    if algo in ("opsd", "dash", "ssb"):  # they learn only if the model can use a note
+        settings["model"] = request.getfixturevalue("reader")
     if algo == "archer-critic":
         # Q depends on the action and its state together, which one layer can hardly learn.
         settings["model"] = save_babbler("deeper", layers=2)
@@ -106,6 +114,8 @@ def to_step(algo, request):
 def _master(algo, request):
     if algo in helped.INPUTS:
         return helped.INPUTS[algo]()
+    if algo == "direct_opd":
+        return {"teacher": request.getfixturevalue("adapted")}
     if algo not in FROM_THE_MASTER:
         return {}
     return {FROM_THE_MASTER[algo]: request.getfixturevalue("master")}

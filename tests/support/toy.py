@@ -30,7 +30,9 @@ class Agree(forkgym.ToolEnv):
         return "#" * 200  # long, or a random model could not tell the turns apart
 
     async def score(self, answer):
-        return float(self.read == ["a"] and answer.lower().endswith("yes."))
+        met = {"Read a.": self.read == ["a"], "Agree.": answer.lower().endswith("yes.")}
+        self.add_details(unmet_criteria=[text for text, is_met in met.items() if not is_met])
+        return float(all(met.values()))
 
     @staticmethod
     def oracle(task, messages):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from forkgym.algos.conflicts import bonuses, general, guided, probes, stored, tokens
+from forkgym.algos.conflicts import bonuses, general, guided, probes, stored, teachers, tokens
 from forkgym.algos.conflicts.chosen import Chosen
 
 _CHECKS: list[Callable[[Chosen], Iterator[str]]] = [
@@ -13,6 +13,7 @@ _CHECKS: list[Callable[[Chosen], Iterator[str]]] = [
     stored.conflicts,
     tokens.conflicts,
     guided.conflicts,
+    teachers.conflicts,
 ]
 """Each knows one family of methods."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from forkgym.algos import parts as builtin
 from forkgym.algos.conflicts.chosen import Chosen, is_ours
 from forkgym.algos.losses.clipped import Bounded
+from forkgym.algos.losses.divergence import FromTeacher
 from forkgym.core.contracts import GrowthContract, LossContract, ShaperContract, needs_of
 
 
@@ -51,20 +52,20 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
         "{credit} gives no advantage, and no part learns from a teacher": (
             isinstance(credit, builtin.NoCredit)
             and is_ours(loss)
-            and not isinstance(loss, builtin.Divergence)
+            and not isinstance(loss, FromTeacher)
             and all(
-                is_ours(each) and not isinstance(each, builtin.Distillation)
+                is_ours(each) and not isinstance(each, builtin.Distillation | builtin.CriPO)
                 for each in shapers.values()
             )
         ),
         "{loss} reads no advantages, so {credit} would have no effect. Use credit 'none' or, to "
         "add a teacher to rewards, the shaper 'distill'": (
-            isinstance(loss, builtin.Divergence)
+            isinstance(loss, FromTeacher)
             and is_ours(credit)
             and not isinstance(credit, builtin.NoCredit | builtin.Imitate | builtin.Best)
         ),
         "{loss} reads no advantages, so they cannot balance its aggregation": (
-            isinstance(loss, builtin.Divergence) and loss.aggregation == "balanced"
+            isinstance(loss, FromTeacher) and loss.aggregation == "balanced"
         ),
         "{loss} needs pairs, which {credit} does not make": (
             isinstance(loss, builtin.Preference)
@@ -109,7 +110,7 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             "{shaper} changes advantages or tokens, which {loss} does not weigh": (
                 callable(shaper)
                 and is_ours(shaper)
-                and isinstance(loss, builtin.Preference | builtin.Divergence)
+                and isinstance(loss, builtin.Preference | FromTeacher)
                 and not isinstance(shaper, builtin.AEnt)
             ),
             "{shaper} changes rewards, which {credit} does not read as amounts": (

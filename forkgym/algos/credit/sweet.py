@@ -1,7 +1,6 @@
 """SWEET-RL's credit rule, with a judge of turns that sees what the policy cannot."""
 
 import itertools
-import json
 import random
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,9 +8,9 @@ from pydantic import Field
 
 from forkgym.algos.credit.learned import Learned
 from forkgym.algos.losses.preference import Preference
+from forkgym.algos.notes.privileged import reference
 from forkgym.core.batch import Path
 from forkgym.core.critics import CriticSpec, Judge
-from forkgym.core.errors import UsageError, suggest
 from forkgym.core.task import Task
 from forkgym.core.tree import Tree, Turn
 
@@ -76,14 +75,7 @@ class SweetRL(Learned):
 
     def note(self, task: Task, privileged: Callable[[Task], str]) -> str:
         """The text about a task that only the judge sees: its `fields`, or else `privileged`'s."""
-        if missing := [name for name in self.fields if name not in task]:
-            name = missing[0]
-            raise UsageError(
-                f"credit.fields: the task {task.id} has no {name!r}. {suggest(name, task)}"
-            )
-        known = {name: task[name] for name in self.fields}
-        text = json.dumps(known, ensure_ascii=False) if known else privileged(task)
-        return f"For reference: {text}"
+        return reference(task, self.fields, privileged, setting="credit.fields")
 
     def _lessons(self, tree: Tree, note: str, judge: Judge, rng: random.Random) -> list[Pair]:
         """Draw pairs of a tree's episodes with unequal rewards, with the note in their context."""

@@ -73,7 +73,9 @@ def train(
         bool | None,
         typer.Option("--dry-run", help="Only measure the run's memory and project its length."),
     ] = None,
-    teacher: Annotated[str | None, option("NAME|DIR", "A model to distil.")] = None,
+    teacher: Annotated[
+        str | None, option("NAME|DIR", "A model to distil, or self or start.")
+    ] = None,
     demonstrations: Demonstrations = None,
     backend: Backend = None,
     base_url: BaseUrl = None,

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from forkgym.algos.parts import PARTS
 from forkgym.core.contracts import is_shaper
 from forkgym.core.errors import UsageError
+from forkgym.core.protocols import OWN_TEACHERS
 from forkgym.harness.config.paths import with_absolute_paths
 from forkgym.harness.config.values import (
     NONE,
@@ -55,6 +56,8 @@ def gathered(stored: Values, given: Mapping[str, Any]) -> tuple[Values, LiveObje
     for key, value in given.items():
         if isinstance(value, os.PathLike):
             plain[key] = os.fspath(value)
+            if key == "teacher" and plain[key] in OWN_TEACHERS:  # a `Path` drops the "./"
+                plain[key] = os.path.abspath(value)
         elif key in PARTS and callable(value):
             parts[key] = _instance(value)
             plain[key] = {"name": object_name(parts[key])}

@@ -9,6 +9,7 @@ from typing import Any
 
 from forkgym.algos.parts import PARTS
 from forkgym.core.errors import UsageError
+from forkgym.core.protocols import OWN_TEACHERS
 from forkgym.core.settings import is_numbered
 from forkgym.envs.data.rows import is_hub
 from forkgym.envs.data.splits import role_of
@@ -50,6 +51,11 @@ def _model(value: Any, home: Path) -> Any:
         return value
     folder = _path(value, home)
     return folder if os.path.isdir(folder) else value
+
+
+def _teacher(value: Any, home: Path) -> Any:
+    """Anchor a teacher's folder. `self` and `start` stay words, and `./self` is a folder."""
+    return value if value in OWN_TEACHERS else _model(value, home)
 
 
 def _existing_or_code(value: Any, home: Path) -> Any:
@@ -180,7 +186,7 @@ _PATHS: dict[str, Anchor] = {
     "wrappers": _list_of(_table({"name": _code, "user": _code})),
     "agent": _agent,
     "model": _model,
-    "teacher": _model,
+    "teacher": _teacher,
     "demonstrations": _demonstrations,
     "guide": _table({"source": _guide_source}),
     "search": _table({"critic": _code}),

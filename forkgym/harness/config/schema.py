@@ -8,6 +8,7 @@ from forkgym.agents.context import Context
 from forkgym.agents.settings import Chat, Vllm
 from forkgym.core.llm_client.makers import CHAT_BACKENDS, ChatBackend
 from forkgym.core.llm_client.settings import ServerSettings
+from forkgym.core.protocols import OWN_TEACHERS
 from forkgym.core.sampling import Sampling
 from forkgym.core.settings import Settings, check_url
 from forkgym.engine.settings import Compute, Learning
@@ -405,6 +406,8 @@ class TrainConfig(RunConfig):
     """Each shaper's settings by its label, in order. False leaves out a shaper of the recipe."""
     curriculum: dict[str, Any] = Field(default_factory=dict)
     teacher: str | None = Field(None, min_length=1)
+    """A model, or `self` or `start` for the trained model with its current or its first weights."""
+    note: dict[str, Any] = Field(default_factory=dict)
     demonstrations: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
     """Run folders, files of trees or of chats, and `oracle`, which is the default."""
     min_reward: float | None = None
@@ -416,6 +419,11 @@ class TrainConfig(RunConfig):
     warm_start: WarmStart = Field(default_factory=WarmStart)
     learner: Learning = Field(default_factory=Learning)
     validation: Validation = Field(default_factory=Validation)
+
+    @property
+    def teacher_model(self) -> str | None:
+        """The teacher, if it is a second model that has to be loaded."""
+        return None if self.teacher in OWN_TEACHERS else self.teacher
 
     @field_validator("backend")
     @classmethod

@@ -31,13 +31,13 @@ def needs_of(config: RunConfig, algorithm: Algorithm | None = None) -> Needs:
     undivided = 0
     is_full = bool(learning and not learning.lora_rank)
     if isinstance(config, TrainConfig) and algorithm:
-        if "reference" in algorithm.needs:
+        if "reference" in algorithm.needs or config.teacher == "start":
             state += 4 * model.trained_parameters
         if algorithm.credit_contract.critic:  # an adapter, also beside full weights
             critic = report_on(config.model) if is_full else model
             undivided += _TRAINED_BYTES * critic.trained_parameters
-        if config.teacher:
-            teacher = report_on(config.teacher)
+        if config.teacher_model:
+            teacher = report_on(config.teacher_model)
             state += number_bytes * (teacher.parameters - teacher.outer_parameters)
             undivided += number_bytes * teacher.outer_parameters
     # FSDP fetches one layer ahead. A weight comes in a buffer, and a trained one gets a gradient.

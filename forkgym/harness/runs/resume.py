@@ -102,7 +102,7 @@ def describe_run(
     syntax_file = config.chat.syntax.rpartition(":")[0]
     if os.path.isdir(config.model):
         record["model_hash"] = fingerprint(Path(config.model))
-    if os.path.isdir(values.get("teacher", "")):
+    if os.path.isdir(getattr(config, "teacher_model", None) or ""):
         record["teacher_hash"] = fingerprint(Path(values["teacher"]))
     record["shaping_order"] = [label for label, own in values.get("shaping", {}).items() if own]
     if config.chat.template:

@@ -175,7 +175,7 @@ def _add_programs(code: Code, words: list[str]) -> None:
 
 def _models(config: RunConfig) -> dict[str, str]:
     found: dict[str, str | None] = {}
-    names = {"teacher": getattr(config, "teacher", None)}
+    names = {"teacher": getattr(config, "teacher_model", None)}
     if maker := CHAT_BACKENDS.get(config.backend):
         if not config.base_url:
             found[maker.url_variable] = digest(os.environ.get(maker.url_variable))

@@ -6,13 +6,16 @@ from forkgym.core.task import Task
 from forkgym.harness.tasksets.taskset import TaskSet
 
 
-def privileged(taskset: TaskSet, task: Task) -> str:
-    """What the environment's `privileged` function says about a task."""
+def privileged(taskset: TaskSet, task: Task, *, setting: str = "credit.fields") -> str:
+    """What the environment's `privileged` function says about a task.
+
+    `setting` is the one that an error suggests in its place.
+    """
     try:
         script = taskset.script("privileged", task)
     except UsageError as error:
         raise UsageError(
-            f"{error} Name the task's fields that the judge sees, in credit.fields."
+            f"{error} Name the task's fields to show in its place, in {setting}."
         ) from None
     try:
         text = script(task)

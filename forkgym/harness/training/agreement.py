@@ -117,8 +117,9 @@ def _facts(config: TrainConfig, algorithm: Algorithm) -> dict[str, Any]:
     for key, value in facts.items():
         if isinstance(value, str) and os.path.isabs(value):
             facts[key] = "a file"
-    for name in ("model", "teacher"):
-        facts.pop(name, None)
+    facts.pop("model", None)
+    if config.teacher_model:
+        facts.pop("teacher", None)
     facts |= {f"the version of {name}": importlib.metadata.version(name) for name in _PACKAGES}
     hashes = sources.of_learner(config, algorithm.parts)
     return facts | {f"the hash of {name}": value for name, value in hashes.items()}

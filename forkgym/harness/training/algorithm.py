@@ -40,6 +40,8 @@ class Algorithm:
     shaping: dict[str, Any] = field(default_factory=dict)
     """The shapers by their labels, in the order in which they act."""
     curriculum: Curriculum | None = None
+    note: Any = None
+    """A `Note`, or one that also takes the `privileged` function."""
 
     def __post_init__(self) -> None:
         self.growth_contract = GrowthContract.of(self.growth)
@@ -63,6 +65,8 @@ class Algorithm:
         }
         if self.curriculum is not None:
             parts["curriculum"] = self.curriculum
+        if self.note is not None:
+            parts["note"] = self.note
         return parts | {f"shaping.{label}": shaper for label, shaper in self.shaping.items()}
 
     @property
@@ -75,9 +79,20 @@ class Algorithm:
         return bool(self.needs & {"teacher", "teacher_logits"})
 
     @property
+    def keeps_teacher_states(self) -> bool:
+        """Whether the teacher's logits come from passes of its own, and not the student's packs."""
+        runs_apart = self.note is not None or "teacher_start" in self.needs
+        return "teacher_logits" in self.needs and runs_apart
+
+    @property
     def learns_from_rewards(self) -> bool:
-        """False for imitation and for distillation."""
-        return self.samples and not self.has_teacher
+        """False for imitation, and for a teacher that does more than scale advantages."""
+        readers = [
+            LossContract.of(part)
+            for part in self.parts.values()
+            if needs_of(part) & {"teacher", "teacher_logits"}
+        ]
+        return self.samples and all(reader.needs_advantage for reader in readers)
 
     def budgets(self, config: TrainConfig) -> TrainConfig:
         """The config, with as many `top_logprobs` a token as the growth rule needs."""

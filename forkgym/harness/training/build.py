@@ -35,6 +35,7 @@ _ARGUMENTS = {
     "shaping": ("batch",),
     "schedule": ("paths", "loss", "learner"),
     "curriculum": ("tasks", "count", "seed"),
+    "note": ("tree", "episode"),
 }
 
 
@@ -116,6 +117,8 @@ def _check_call(kind: str, part: Any) -> None:
     """Refuse a part that takes the wrong arguments now, and not once a batch has been sampled."""
     further = CreditContract.of(part).arguments if kind == "credit" else ()
     names = (*_ARGUMENTS[kind], *further)
+    if kind == "note" and "privileged" in needs_of(part):
+        names = (*names, "privileged")
     try:
         if callable(part):
             inspect.signature(part).bind(*names)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from forkgym.algos.conflicts.chosen import is_ours
+from forkgym.algos.notes.privileged import reference
 from forkgym.algos.parts import (
     CPPO,
     MRT,
@@ -18,14 +19,17 @@ from forkgym.algos.parts import (
     MRTGrowth,
     NudgeGrowth,
     Overlong,
+    PrivilegedNote,
     SearchGrowth,
     SweetRL,
 )
 from forkgym.algos.shaping.bonuses.counts import Tabular
 from forkgym.core.contracts import answer_field_of, needs_of
 from forkgym.core.errors import UsageError
-from forkgym.core.protocols import Stateful
+from forkgym.core.model_folders import adapter_config
+from forkgym.core.protocols import OWN_TEACHERS, Stateful
 from forkgym.core.task import Task
+from forkgym.engine.settings import place
 from forkgym.envs.env import Env
 from forkgym.harness.config.schema import NO_ENV, TrainConfig
 from forkgym.harness.rollout.guides import has_oracle
@@ -76,6 +80,10 @@ def check_fit(
     if isinstance(algorithm.growth, NudgeGrowth):
         for task in tasks:
             algorithm.growth.hints_of(task)
+    if isinstance(algorithm.note, PrivilegedNote):
+        told = partial(privileged, taskset, setting="note.fields")
+        for task in tasks:
+            reference(task, algorithm.note.fields, told, setting="note.fields")
     loss = algorithm.loss
     corrects = algorithm.loss_contract.correction != "none" or isinstance(loss, CPPO | SAO)
     if (config.staleness or "stale_tokens" in algorithm.needs) and not corrects:
@@ -153,13 +161,37 @@ def _uses_a_guide(algorithm: Algorithm) -> bool:
     return "guide" in algorithm.needs or (isinstance(search, SearchGrowth) and search.guided)
 
 
+def _unfit_teacher(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
+    """Yield a message for each reason why the run's teacher cannot do what the parts ask."""
+    if config.teacher in OWN_TEACHERS and algorithm.note is None:
+        yield (
+            f"the teacher {config.teacher!r} is the model itself, which knows no more without a "
+            f"note. Set note.name, or write ./{config.teacher} for a folder of that name"
+        )
+    if "teacher_start" in algorithm.needs and "teacher_logits" not in algorithm.needs:
+        yield "a part that needs 'teacher_start' must need 'teacher_logits' too"
+    is_adapter = config.teacher_model is not None and adapter_config(config.teacher_model)
+    if "teacher_start" in algorithm.needs and not is_adapter:
+        yield (
+            "the teacher is compared with itself without its adapter, so it must be a LoRA adapter "
+            "or a run that trained one"
+        )
+    _, ranks = place()
+    if algorithm.keeps_teacher_states and ranks > 1:
+        yield (
+            "the whole distribution of a teacher with a note, or of a teacher's start, can be read "
+            "with one learner only. With several ranks, use the shaper 'distilled_rl' or 'distill'"
+        )
+
+
 def missing_inputs(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
     """Yield a message for each input that a part needs and lacks, or that nothing would use."""
     shown = "demonstrations" in algorithm.needs
     if algorithm.has_teacher and not config.teacher:
-        yield "distillation needs a model to learn from. Set teacher"
+        yield "distillation needs a model to learn from. Set teacher, or teacher=self with a note"
     if config.teacher and not algorithm.has_teacher:
         yield "no part learns from the teacher. Use --algo distill or gkd, or the shaper 'distill'"
+    yield from _unfit_teacher(algorithm, config)
     if (config.demonstrations or config.min_reward is not None) and not shown:
         yield (
             "no part learns from demonstrations, so that setting and min_reward have no effect. "

@@ -1,7 +1,6 @@
 """The value critic or the judge that a credit rule is given in one step."""
 
 import asyncio
-import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,10 +16,10 @@ from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import Turn, offered
 from forkgym.engine.critic import ValueLearner
 from forkgym.harness.config.schema import TrainConfig
-from forkgym.harness.rollout.branch import cued
 from forkgym.harness.rollout.rollouts import memory_for
 from forkgym.harness.tasksets.privileged import privileged
 from forkgym.harness.tasksets.taskset import TaskSet
+from forkgym.harness.training.informed import Informer
 from forkgym.harness.training.model import TrainedModel
 
 
@@ -114,24 +113,13 @@ class PrivilegedJudge(Proposer):
         self, model: TrainedModel, config: TrainConfig, taskset: TaskSet, seed: int
     ) -> None:
         super().__init__(model, config, taskset, seed)
-        self._informed: dict[tuple[Turn, str], Turn] = {}
+        self._informer = Informer(self._renderer, self._learner.network.max_context)
 
     def privileged(self, task: Task) -> str:
         return privileged(self._taskset, task)
 
     def informed(self, turn: Turn, note: str) -> Turn | None:
-        for each in turn.lineage():
-            if (each, note) in self._informed:
-                continue
-            parent = self._informed[each.parent, note] if each.parent else None
-            follows = self._informed[each.follows, note] if each.follows else None
-            # Where a context starts afresh, the note has to come again.
-            prompt = each.prompt if each.continues else cued(each.prompt, note)
-            copy = dataclasses.replace(
-                each, parent=parent, follows=follows, prompt=prompt, logprobs=[]
-            )
-            self._informed[each, note] = self._renderer.rendered(copy)
-        if not (found := self._fitting(self._informed[turn, note])):
+        if not (found := self._informer.informed(turn, note)):
             self.report(unjudged_tokens=len(turn.action_ids))
         return found
 

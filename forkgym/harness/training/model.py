@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from forkgym.agents.rendering.renderer import Renderer, load_tokenizer
 from forkgym.agents.rendering.vocabulary import ModelVocabulary
@@ -21,6 +21,7 @@ from forkgym.engine.rank_weights import RankWeights
 from forkgym.engine.settings import place
 from forkgym.engine.sharded_model import ShardedModel, sharded_teacher
 from forkgym.engine.shared_card import SharedCard
+from forkgym.engine.teacher import KEEPS_NO_STATES
 from forkgym.engine.whole_weights import WholeWeights
 from forkgym.harness.backends.backend import Backend
 from forkgym.harness.backends.served_weights import ServedWeights
@@ -189,14 +190,18 @@ async def _load(
             members = await backend.run(team.Replicated, network.model)
     if network.flex and network.device.type == "cpu":
         raise UsageError("FlexAttention has no backward pass on a CPU. Unset compute.attention.")
-    teacher = await backend.run(_teacher, config, renderer, sharded) if config.teacher else None
+    teacher = (
+        await backend.run(_teacher, config, renderer, sharded) if config.teacher_model else None
+    )
+    if algorithm.keeps_teacher_states and not (teacher or network).head.is_chunked:
+        raise UsageError(KEEPS_NO_STATES)
     learner = PackedLearner(
         network,
         config.learner,
         # A supervised run samples nothing, so it fits the model itself, at temperature 1.
         temperature=config.sampling.temperature if algorithm.samples else 1.0,
         reference="reference" in algorithm.needs,
-        teacher=teacher,
+        teacher=teacher or cast(Literal["self", "start"] | None, config.teacher),
         decode=renderer.decode,
         team=members,
         orders=orders,

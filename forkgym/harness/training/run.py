@@ -98,7 +98,7 @@ async def run_training(
         agreement.send_settings(plan.config, folder)
         if not trial:
             # Resuming reads all of these again, and an adapter is nothing without its base.
-            for model in filter(None, (config.model, config.teacher)):
+            for model in filter(None, (config.model, config.teacher_model)):
                 checkpoints.keep_for(Path(model), folder)
                 checkpoints.keep_for(Path(base_of(model)), folder)
         if warm_plan:

@@ -16,6 +16,7 @@ from forkgym.harness.training.batch import Batch
 from forkgym.harness.training.crash_penalty import crashes_charged
 from forkgym.harness.training.episode_store import EpisodeStore
 from forkgym.harness.training.model import TrainedModel
+from forkgym.harness.training.notes import Notes
 from forkgym.harness.training.plan import Plan
 from forkgym.harness.training.services import Services
 from forkgym.harness.training.shaping import shaped_rewards, with_verdicts
@@ -41,6 +42,7 @@ class Updater:
         self._store, self._clock = store, clock
         self._plan, self._algorithm, self._model = plan, plan.algorithm, model
         self._on_model_thread = model.backend.run
+        self._notes = None if plan.algorithm.note is None else Notes(plan, model)
 
     async def assign_credit(self, batch: Batch) -> Credited:
         """Give each sampled token an advantage, from rewards that include the shapers' own."""
@@ -99,7 +101,10 @@ class Updater:
             paths = with_verdicts(trees, paths)
             paths += _paths_to_imitate(demonstrations, beside=paths)
         with self._clock.part("update"):
-            return dict(algorithm.schedule(paths, loss, self._model.learner))
+            of_notes: dict[str, float] = {}
+            if self._notes:
+                paths, of_notes = self._notes.add(trees, paths)
+            return dict(algorithm.schedule(paths, loss, self._model.learner)) | of_notes
 
 
 def _paths_to_imitate(demonstrations: Sequence[Tree], beside: Sequence[Path]) -> list[Path]:

@@ -22,7 +22,9 @@ from tests.support.gradients import random_paths, take_gradients
 CLIPPED = algos.Clipped()
 # Settings under which each rule has something to do in a small batch of a random model.
 OBJECTIVES = {
-    **{name: (loss(), []) for name, loss in PARTS["loss"].items()},
+    **{name: (loss(), []) for name, loss in PARTS["loss"].items() if name != "direct_opd"},
+    # Direct-OPD needs an adapter for a teacher, and has this test in test_teacher.py.
+    "kl_mix": (algos.Divergence(form="kl_mix"), []),
     **{
         f"scope {s}": (algos.Clipped(scope=s), [])
         for s in ("sentence", "turn", "episode", "prefix")
@@ -50,6 +52,9 @@ OBJECTIVES = {
     "rl_zvp": (CLIPPED, [algos.RLZVP()]),
     "aent": (CLIPPED, [algos.AEnt(coef=0.5)]),
     "distill": (CLIPPED, [algos.Distillation()]),
+    "distilled_rl": (CLIPPED, [algos.DistilledRL()]),
+    "rlrt": (CLIPPED, [algos.RLRT()]),
+    "cripo": (CLIPPED, [algos.CriPO(weight=1)]),
     "chord": (CLIPPED, [algos.CHORD(mu_peak=0.5)]),
 }
 OBJECTIVES["all at once"] = (CLIPPED, [own[0] for _, own in OBJECTIVES.values() if own])
@@ -289,7 +294,8 @@ def test_extreme_ratios_give_a_finite_gradient(name):
         demonstrated=[False] * 6,
     )
     logprobs = given.logprobs.requires_grad_()
-    reduced = dict.fromkeys(("divergence", "clamped_entropy"), -logprobs) | {"proxy": given.old * 0}
+    reduced = dict.fromkeys(("divergence", "clamped_entropy", "cripo_kl"), -logprobs)
+    reduced |= {"proxy": given.old * 0}
     reduced |= {"mean_logprob": logprobs, "old_mean_logprob": given.old}
     loss = Shaped(*OBJECTIVES[name])(dataclasses.replace(given, reduced=reduced))
     assert loss.isfinite() and torch.autograd.grad(loss, logprobs)[0].isfinite().all()

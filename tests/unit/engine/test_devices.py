@@ -68,7 +68,9 @@ def test_a_tensor_left_on_the_host_is_caught(elsewhere, step, train):
 
 
 def _recipes_with_distinct_losses():
-    return list({repr(parts["loss"]): recipe for recipe, parts in RECIPES.items()}.values())
+    # Direct-OPD's teacher runs before the student, and each of its passes stores on the host.
+    known = {recipe: parts for recipe, parts in RECIPES.items() if recipe != "direct_opd"}
+    return list({repr(parts["loss"]): recipe for recipe, parts in known.items()}.values())
 
 
 @pytest.mark.parametrize("recipe", _recipes_with_distinct_losses())

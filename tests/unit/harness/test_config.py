@@ -131,7 +131,8 @@ def test_an_unknown_argument_of_the_environment_is_named():
 def test_the_table_of_methods_and_the_manual_name_every_recipe_and_part():
     methods = (kit.ROOT / "docs/methods.md").read_text()
     assert [name for name in RECIPES if f"`{name}`" not in methods] == []
-    pages = ("algorithms", "bonuses", "critics", "curricula", "losses", "probes", "supervision")
+    pages = ["algorithms", "bonuses", "critics", "curricula", "losses", "probes", "supervision"]
+    pages += ["teachers"]
     manual = "".join((kit.ROOT / f"docs/{page}.md").read_text() for page in pages)
     names = [*SHAPERS, *(name for parts in PARTS.values() for name in parts)]
     assert [name for name in names if not re.search(f"[`=]{name}`", manual)] == []
