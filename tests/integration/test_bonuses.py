@@ -65,3 +65,13 @@ RUBRIC = {"name": "rubric", "judge": {"model": "m"}, "criteria": {"kind": "Kind?
 def test_what_would_spoil_a_bonus_is_refused(toy, settings, complaint):
     with pytest.raises(UsageError, match=complaint):
         one_step(toy, "run", **settings, model="no/such-model")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "settings", [{"algo": "open"}, {"algo": "graph", "staleness": 1}], ids=["forks", "staleness"]
+)
+def test_bonuses_stack_beside_other_parts(toy, settings):
+    names = ("count", "e_values", "rnd", "cde")
+    _, rows = one_step(toy, "run", env=Browsing, shaping=list(names), steps=2, **settings)
+    assert all(row[f"{name}_bonus"] > 0 for row in rows for name in names)
