@@ -2,7 +2,7 @@
 
 import pytest
 
-from forkgym import UsageError
+from forkgym import Message, UsageError
 from forkgym.algos.credit.baselines import comparable
 from forkgym.core.tree import GUIDED, ORIGINAL
 from tests.support import helped
@@ -45,6 +45,16 @@ def test_ampo_trains_on_the_oracles_solution_only_where_a_group_fails(toy):
         solutions = [trained(episode) for episode in tree.kept() if episode.guided]
         assert solutions == ([[0.5, 0.5]] if tree in failed else [])
     assert_only_plain_episodes_are_scored(trees, row)
+
+
+def test_ampo_takes_each_distinct_success_of_a_stored_group_once(toy):
+    trees = [helped.peer_tree(task, "a", "b", "a", "a") for task in Agree().load_tasks()]
+    for tree in trees:
+        tree.episodes()[3].last.message = Message("assistant", "Yes.")
+    settings = {"growth": {"episodes": 3}, **helped.write_peer(trees), **STEP}
+    trees, _ = one_step(toy, "run", algo="ampo", **settings)
+    answers = {tuple(e.last.message.content for e in t.kept() if e.guided) for t in trees}
+    assert answers - {()} == {("yes.", "Yes.")}
 
 
 class Varied(Agree):
