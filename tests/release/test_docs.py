@@ -70,6 +70,7 @@ def scores(scorer, request):
 # What a block defines is put to use.
 USES = {
     "Brevity": trains("credit"),
+    "AnswerChance": trains("credit"),
     "reinforce": trains("loss"),
     "hopeful": trains("shaping"),
     "twice": trains("growth"),
