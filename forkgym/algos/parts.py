@@ -76,6 +76,7 @@ from forkgym.algos.losses.dash import DASH
 from forkgym.algos.losses.dhpo import DHPO
 from forkgym.algos.losses.direct_opd import DirectOPD
 from forkgym.algos.losses.divergence import Divergence
+from forkgym.algos.losses.eksft import EKSFT
 from forkgym.algos.losses.laser import LaSeRLoss
 from forkgym.algos.losses.masked import CPPO, SAO
 from forkgym.algos.losses.nudge import NudgeLoss
@@ -96,6 +97,7 @@ from forkgym.algos.shaping.bonuses.diver import DIVER
 from forkgym.algos.shaping.bonuses.frugal import Frugal
 from forkgym.algos.shaping.bonuses.rnd import RND
 from forkgym.algos.shaping.cripo import CriPO
+from forkgym.algos.shaping.critical_kl import CriticalKL
 from forkgym.algos.shaping.distilled_rl import DistilledRL
 from forkgym.algos.shaping.entropy import ArcherClip, EntropyAdvantage, ForkingTokens
 from forkgym.algos.shaping.gepo import GEPO
@@ -216,6 +218,7 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "sspo": SSPO,
         "dhpo": DHPO,
         "copg": CoPG,
+        "eksft": EKSFT,
         "preference": Preference,
         "divergence": Divergence,
         "dash": DASH,
@@ -249,6 +252,7 @@ SHAPERS: dict[str, type[Settings]] = {
     "perplexity": Perplexity,
     "position": Position,
     "rapo": RAPO,
+    "critical_kl": CriticalKL,
     "step_scores": StepScores,
     "rlpr": RLPR,
     "overlong": Overlong,

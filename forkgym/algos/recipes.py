@@ -10,9 +10,10 @@ from forkgym.core.settings import Settings
 
 AUTO = "auto"
 """The default recipe, which chooses by what the environment offers and how the model does."""
-SUPERVISED = ("sft", "rc_sft", "a_lol")
+SUPERVISED = ("sft", "rc_sft", "a_lol", "eksft")
 """The recipes that train on demonstrations alone, and sample nothing."""
 TEACHERS = {"opsd": "start", "dash": "start", "ssb": "start", "rlrt": "self", "cripo": "self"}
+TEACHERS |= {"eksft": "start", "critical_kl": "start"}
 """The teacher of each recipe that has a note, unless the config names another."""
 
 
@@ -170,6 +171,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "less": _recipe(a.Flat(), a.GRPO(), shaping="less"),
     "perplexity_position": _recipe(a.Flat(), a.GRPO()) | {"shaping": ["perplexity", "position"]},
     "rapo": _recipe(a.Flat(), a.GRPO(), shaping="rapo"),
+    "critical_kl": _recipe(a.Flat(), a.GRPO(), shaping="critical_kl"),
+    "eksft": _recipe(a.Demonstrated(), a.Imitate(), a.EKSFT()),
     # Supervision.
     "sft": _recipe(a.Demonstrated(), a.Imitate(), a.Reinforce()),
     "expert_iteration": _recipe(a.Flat(), a.Best(), a.Reinforce()),

@@ -51,6 +51,8 @@ Need = Literal[
     "teacher",
     "teacher_logits",
     "teacher_start",
+    # Beside `teacher_logits`: that the teacher be the starting model, without a note.
+    "start_as_teacher",
     # Of a note: a third argument, the function that gives the environment's text about a task.
     "privileged",
 ]

@@ -17,6 +17,7 @@ PLAINER = {
     "tbpo": {"algo": "gspo"},
     "copg": {"loss": {"name": "reinforce", "aggregation": "constant", "length_constant": 1}},
     "rapo": {"shaping": {"rapo": False}},
+    "critical_kl": {"algo": "rapo", "shaping": {"rapo": False}},
 }
 """For each recipe, settings that have the same gradient until the weights move."""
 
@@ -39,11 +40,21 @@ def test_a_loss_departs_from_its_plainer_kin_in_a_run(toy, algo):
     assert own["grad_norm"] != pytest.approx(plain["grad_norm"], rel=1e-4)
 
 
+def test_eksft_measures_its_distance_from_the_starting_model(toy):
+    _, (first, second) = one_step(toy, "run", algo="eksft", steps=2, tasks_per_step=4)
+    assert abs(first["start_kl"]) < 1e-5 and second["start_kl"] > 1e-3
+
+
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
         ({"algo": "sft", "shaping": "span_weights"}, "samples none"),
         ({"algo": "sft", "shaping": "rapo"}, "samples none"),
+        ({"algo": "eksft", "teacher": "self"}, "needs teacher=start and no note"),
+        ({"algo": "critical_kl", "note": "privileged"}, "needs teacher=start and no note"),
+        ({"algo": "critical_kl", "shaping": "distill"}, "a teacher that knows more"),
+        ({"shaping": "critical_kl"}, "needs teacher=start"),
+        ({"loss": "eksft", "teacher": "start"}, "only imitates"),
         ({"algo": "seeupo", "shaping": "position"}, "cuts into turns"),
         ({"algo": "ppo", "shaping": "less"}, "two or more"),
         ({"algo": "copg", "credit": "gigpo"}, "one advantage for all of an episode"),

@@ -73,7 +73,7 @@ _TOKEN_WEIGHTS = {
 LEARNING |= _TOKEN_WEIGHTS
 FIRST_STEP |= _TOKEN_WEIGHTS | {"ulorl": {"shaping": {"ulorl": {"target": 9, "mastered": 0.1}}}}
 
-SLOW_TO_LEARN = {"sspo", "dhpo", "tbpo", "copg", "rapo"}
+SLOW_TO_LEARN = {"sspo", "dhpo", "tbpo", "copg", "rapo", "critical_kl", "eksft"}
 SLOW_TO_LEARN |= {"ulorl", "gepo", "gtpo", "rsi_s", "less", "perplexity_position"}
 """Small variants of other recipes, whose learning runs are left to `make test-slow`."""
 

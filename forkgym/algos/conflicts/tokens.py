@@ -23,6 +23,11 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
         "{loss} compares a task's episodes, so growth.episodes must be 2 or more": (
             is_copg and growth.has_lone_episodes
         ),
+        "{loss} only imitates, so it needs the credit rule 'imitate' or 'best'": (
+            isinstance(loss, builtin.EKSFT)
+            and is_ours(credit)
+            and not isinstance(credit, builtin.Imitate | builtin.Best)
+        ),
         "{loss} reads the spans of sampled replies, and {growth} samples none": (
             "spans" in needs_of(loss) and samples_nothing
         ),
@@ -45,7 +50,9 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
                 and (growth.has_lone_episodes or samples_nothing)
             ),
             "{shaper} changes single tokens, and {loss} weighs only whole episodes": (
-                is_copg and is_ours(shaper) and not isinstance(shaper, builtin.AEnt | builtin.RAPO)
+                is_copg
+                and is_ours(shaper)
+                and not isinstance(shaper, builtin.AEnt | builtin.RAPO | builtin.CriticalKL)
             ),
         }
         yield from (text.format(**the, shaper=title) for text, holds in reasons.items() if holds)

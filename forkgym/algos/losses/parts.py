@@ -4,6 +4,7 @@
 `places` and `quantile_within` need them in ascending order.
 """
 
+import math
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def highest(values: "Tensor", among: "Tensor", count: int) -> "Tensor":
     equal count as tied.
     """
     if not count:
-        return among & False
+        return among.new_zeros(len(among))
     edge = values[among].topk(count).values[-1]
     above = among & (values > edge + _TIE)
     tied = among & ~above & (values >= edge - _TIE)
@@ -84,6 +85,12 @@ def lifted(logprobs: "Tensor", pooled: "Tensor") -> "Tensor":
     keeps only its own gradient, advantages may vary within the pool.
     """
     return (logprobs - logprobs.detach() + pooled.detach()).clamp(max=10.0).exp()
+
+
+def scaled_entropy(logits: "Tensor") -> "Tensor":
+    """The entropy of each row of logits, over that of a uniform distribution: from 0 to 1."""
+    logprobs = logits.log_softmax(-1)
+    return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1) / math.log(logits.shape[-1])
 
 
 def kl(logprobs: "Tensor", reference: "Tensor", estimator: Estimator) -> "Tensor":

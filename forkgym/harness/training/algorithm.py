@@ -81,7 +81,9 @@ class Algorithm:
     @property
     def keeps_teacher_states(self) -> bool:
         """Whether the teacher's logits come from passes of its own, and not the student's packs."""
-        runs_apart = self.note is not None or "teacher_start" in self.needs
+        runs_apart = self.note is not None or bool(
+            self.needs & {"teacher_start", "start_as_teacher"}
+        )
         return "teacher_logits" in self.needs and runs_apart
 
     @property
@@ -91,6 +93,7 @@ class Algorithm:
             LossContract.of(part)
             for part in self.parts.values()
             if needs_of(part) & {"teacher", "teacher_logits"}
+            if "start_as_teacher" not in needs_of(part)
         ]
         return self.samples and all(reader.needs_advantage for reader in readers)
 

@@ -163,7 +163,9 @@ def _uses_a_guide(algorithm: Algorithm) -> bool:
 
 def _unfit_teacher(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
     """Yield a message for each reason why the run's teacher cannot do what the parts ask."""
-    if config.teacher in OWN_TEACHERS and algorithm.note is None:
+    if "start_as_teacher" in algorithm.needs:
+        yield from _unfit_start(algorithm, config)
+    elif config.teacher in OWN_TEACHERS and algorithm.note is None:
         yield (
             f"the teacher {config.teacher!r} is the model itself, which knows no more without a "
             f"note. Set note.name, or write ./{config.teacher} for a folder of that name"
@@ -179,15 +181,26 @@ def _unfit_teacher(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
     _, ranks = place()
     if algorithm.keeps_teacher_states and ranks > 1:
         yield (
-            "the whole distribution of a teacher with a note, or of a teacher's start, can be read "
-            "with one learner only. With several ranks, use the shaper 'distilled_rl' or 'distill'"
+            "the whole distribution of the starting model, of a teacher with a note, or of a "
+            "teacher's start can be read with one learner only. With several ranks, use "
+            "loss.kl_coef for the first, and otherwise the shaper 'distilled_rl' or 'distill'"
         )
+
+
+def _unfit_start(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
+    """Yield the reasons why a part cannot read the starting model's logits as a teacher's."""
+    if config.teacher != "start" or algorithm.note is not None:
+        yield "a part compares the model with its start, so it needs teacher=start and no note"
+    for kind, part in algorithm.parts.items():
+        needs = needs_of(part)
+        if needs & {"teacher", "teacher_logits"} and "start_as_teacher" not in needs:
+            yield f"the {kind} needs a teacher that knows more, and another part needs the start"
 
 
 def missing_inputs(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
     """Yield a message for each input that a part needs and lacks, or that nothing would use."""
     shown = "demonstrations" in algorithm.needs
-    if algorithm.has_teacher and not config.teacher:
+    if algorithm.has_teacher and not config.teacher and "start_as_teacher" not in algorithm.needs:
         yield "distillation needs a model to learn from. Set teacher, or teacher=self with a note"
     if config.teacher and not algorithm.has_teacher:
         yield "no part learns from the teacher. Use --algo distill or gkd, or the shaper 'distill'"

@@ -73,6 +73,7 @@ TOKEN_WEIGHTS = {
     "perplexity": algos.Perplexity(alpha=0.3),
     "position": algos.Position(),
     "rapo": algos.RAPO(coef=0.5),
+    "critical_kl": algos.CriticalKL(coef=0.5),
 }
 OBJECTIVES |= {name: (CLIPPED, [shaper]) for name, shaper in TOKEN_WEIGHTS.items()}
 OBJECTIVES["dhpo by entropy"] = (algos.DHPO(mixing="entropy", correction="token"), [])
@@ -296,6 +297,8 @@ def test_extreme_ratios_give_a_finite_gradient(name):
     logprobs = given.logprobs.requires_grad_()
     reduced = dict.fromkeys(("divergence", "clamped_entropy", "cripo_kl"), -logprobs)
     reduced |= {"proxy": given.old * 0}
+    reduced |= dict.fromkeys(("scaled_entropy", "start_kl", "start_certainty"), -logprobs / 300)
+    reduced |= {"start_logprob": given.reference}
     reduced |= {"mean_logprob": logprobs, "old_mean_logprob": given.old}
     loss = Shaped(*OBJECTIVES[name])(dataclasses.replace(given, reduced=reduced))
     assert loss.isfinite() and torch.autograd.grad(loss, logprobs)[0].isfinite().all()

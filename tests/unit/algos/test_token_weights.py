@@ -175,3 +175,30 @@ def test_copg_is_a_variance_with_reinforces_gradient_at_the_reference():
     logprobs = torch.zeros(4, requires_grad=True)
     algos.CoPG()(replace(given, logprobs=logprobs)).backward()
     assert logprobs.grad.tolist() == approx([-0.5 / 3, -0.5 / 3, 0.5 / 3, 0], abs=1e-6)
+
+
+def test_eksft_spares_the_unsure_tokens_and_those_that_have_drifted():
+    given = batch([1.0] * 5, [0] * 5, logprobs=[-1.0, -2.0, -3.0, -4.0, -8.0])
+    entropy = torch.tensor([0.1, 0.8, 0.2, 0.3, 0.1])
+
+    def loss(*drift):
+        reduced = {"scaled_entropy": entropy, "start_kl": torch.tensor(drift)}
+        return algos.EKSFT()(replace(given, reduced=reduced)).item()
+
+    assert loss(0.1, 0.2, 0.0, 0.3, 2.0) == approx((1 + 3 + 4) / 3 - 0.05 * 0.8 + 0.05 * 2)
+    assert loss(*[0.0] * 5) == approx((1 + 3 + 4 + 8) / 4 - 0.05 * 0.8)
+    own, start = torch.tensor([logs(0.5, 0.5)]), torch.tensor([logs(0.8, 0.2)])
+    logits = Logits(own, torch.tensor([0]), start)
+    found = {name: reduce(logits).item() for name, reduce in algos.EKSFT().reductions.items()}
+    assert found == approx({"scaled_entropy": 1, "start_kl": math.log(1.25)})
+
+
+def test_the_kl_term_is_weaker_where_the_starting_model_was_unsure():
+    # The start has all, half and none of the greatest entropy. The policy finds each token at 1/8.
+    start = torch.tensor([[0.25] * 4, [0.5, 0.5, 0, 0], [1, 0, 0, 0]]).log()
+    logits = Logits(torch.zeros(3, 4), torch.tensor([0, 0, 0]), start)
+    shaper = algos.CriticalKL(coef=1)
+    reduced = {name: reduce(logits) for name, reduce in shaper.reductions.items()}
+    given = replace(batch([0.0] * 3, [0] * 3, logprobs=logs(*[1 / 8] * 3)), reduced=reduced)
+    expected = [0, (3 - math.log(4)) / 2, 7 - math.log(8)]
+    assert shaper(given).penalties.tolist() == approx(expected, abs=1e-5)
