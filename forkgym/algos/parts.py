@@ -36,7 +36,12 @@ from forkgym.algos.credit.sweet import SweetRL
 from forkgym.algos.credit.tempo import TEMPO
 from forkgym.algos.credit.tree_grpo import TreeGRPO
 from forkgym.algos.credit.treerl import TreeRL
-from forkgym.algos.curriculum import DOTS, MixedOutcomes
+from forkgym.algos.curriculum.composition import Composition
+from forkgym.algos.curriculum.dots import DOTS
+from forkgym.algos.curriculum.hardest import Hardest
+from forkgym.algos.curriculum.mixed import MixedOutcomes
+from forkgym.algos.curriculum.re_schedule import ReSchedule
+from forkgym.algos.curriculum.semantic_entropy import SemanticEntropy
 from forkgym.algos.growth.ampo import AMPOGrowth
 from forkgym.algos.growth.arpo import ARPOGrowth
 from forkgym.algos.growth.best_first import BestFirst
@@ -225,7 +230,14 @@ PARTS: dict[str, dict[str, type[Settings]]] = {
         "direct_opd": DirectOPD,
     },
     "schedule": {"passes": Passes, "last_turn_first": LastTurnFirst},
-    "curriculum": {"mixed": MixedOutcomes, "dots": DOTS},
+    "curriculum": {
+        "mixed": MixedOutcomes,
+        "dots": DOTS,
+        "hardest": Hardest,
+        "semantic_entropy": SemanticEntropy,
+        "re_schedule": ReSchedule,
+        "composition": Composition,
+    },
     "note": {
         "privileged": PrivilegedNote,
         "sibling": SiblingNote,

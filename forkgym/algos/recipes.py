@@ -98,6 +98,11 @@ RECIPES: dict[str, dict[str, Any]] = {
     "rgr_grpo": _recipe(a.RGRGrowth(), a.LTE(), a.AMPO()),
     "graft": _recipe(a.GraftGrowth(), a.Graft(), None, _MINIBATCHES),
     "mintrl": _recipe(a.MInTRLGrowth(), a.GRPO(divide_by_std=False), a.Regression()),
+    # With a curriculum.
+    "hardest": _recipe(a.Flat(), a.GRPO()) | {"curriculum": a.Hardest()},
+    "semantic_entropy": _recipe(a.Flat(), a.GRPO()) | {"curriculum": a.SemanticEntropy()},
+    "re_schedule": _recipe(a.Flat(), a.GRPO(), _DAPO) | {"curriculum": a.ReSchedule()},
+    "composition": _recipe(a.Flat(), a.GRPO()) | {"curriculum": a.Composition()},
     # With stored episodes.
     "go_explore": _recipe(a.GoExplore(), a.GRPO()),
     # With probes.

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 from forkgym.core.batch import Reduction, TokenBatch
 from forkgym.core.critics import CriticSpec
 from forkgym.core.errors import UsageError, suggest
-from forkgym.core.protocols import Loss
+from forkgym.core.protocols import Growth, Loss
+from forkgym.core.task import Task
 from forkgym.core.tree import Tree, Turn
 
 if TYPE_CHECKING:
@@ -221,6 +222,39 @@ class ShaperContract:
             adapt=_method(shaper, "adapt"),
             mix=mix,
             demonstrations=demonstrations,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurriculumContract:
+    """The optional attributes of a curriculum."""
+
+    remembers_tasks: bool
+    """True if it is of use only where a task can come again."""
+    loss_weights: Callable[[Sequence[Task]], Sequence[float]] | None
+    """Gives each of a step's tasks a factor on the `Path.weight` of its paths."""
+    survey: Growth | None
+    """A growth rule that plays the run's tasks before the first step, with no update."""
+    observe_survey: Callable[[Sequence[Tree]], None] | None
+    """With `survey`: takes its trees, a few at a time."""
+    is_surveyed: Callable[[Task], bool] | None
+    """With `survey`: whether it has seen a task's tree, so that a resumed run does not play it."""
+
+    @classmethod
+    def of(cls, curriculum: object) -> Self:
+        survey = _read(curriculum, "survey", Callable, "a growth rule")
+        observe, is_surveyed = (_method(curriculum, n) for n in ("observe_survey", "is_surveyed"))
+        if survey and not (observe and is_surveyed):
+            raise UsageError(
+                f"{_name(curriculum)} has `survey`, so it also needs `observe_survey` and "
+                "`is_surveyed`."
+            )
+        return cls(
+            remembers_tasks=_flag(curriculum, "remembers_tasks", default=False),
+            loss_weights=_method(curriculum, "loss_weights"),
+            survey=survey,
+            observe_survey=observe,
+            is_surveyed=is_surveyed,
         )
 
 

@@ -390,6 +390,8 @@ class Shaper(Protocol):
 class Curriculum(Protocol):
     """A curriculum chooses the tasks of each training step, and is shown how they went.
 
+    `CurriculumContract` lists its optional attributes.
+
     Example:
         class Uniform:
             def __call__(self, tasks, count, seed):

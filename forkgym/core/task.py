@@ -14,6 +14,8 @@ ENV = "_env"
 """The field that says which member of a mix of environments a task belongs to."""
 GROUP = "_group"
 """The field that is equal for variants of one problem, so that they are held out together."""
+THEN = "_then"
+"""The field of a composed task that holds the row of the task to play after it."""
 _canonical = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
@@ -45,6 +47,21 @@ class Task(dict[str, Any]):
         task = copy.copy(self)
         task.prepared = False
         return task
+
+    def followed_by(self, second: "Task") -> "Task":
+        """A composed task, which the wrapper `compose` plays as this one and then `second`."""
+        pair = copy.copy(self)
+        pair[THEN] = dict(second)
+        return pair
+
+    def parts(self) -> list["Task"]:
+        """The two tasks of a composed task. Any other task is its own only part."""
+        if not dict.__contains__(self, THEN):
+            return [self]
+        first = copy.copy(self)
+        second = Task(first.pop(THEN))
+        second.prepared = self.prepared
+        return [first, second]
 
     def spelling(self, name: object) -> str | None:
         """The key under which the row holds the field `name`, or None if it has no such field."""

@@ -37,6 +37,7 @@ from forkgym.envs.sandbox.bubblewrap import Bubblewrap
 from forkgym.envs.sandbox.process import Limits
 from forkgym.envs.user_words import user_says
 from forkgym.envs.wrappers.basic import CallCost, ClipObservations, FormatPenalty, TurnLimit
+from forkgym.envs.wrappers.compose import Compose
 from forkgym.envs.wrappers.rubric import Rubric
 from forkgym.envs.wrappers.simulated_user import SimulatedUser
 
@@ -51,6 +52,7 @@ __all__ = [
     "ClipObservations",
     "Code",
     "ColBench",
+    "Compose",
     "Directory",
     "FormatPenalty",
     "GitFolder",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forkgym.algos.parts import PARTS
-from forkgym.algos.recipes import AUTO, SUPERVISED, TEACHERS
+from forkgym.algos.recipes import AUTO, RECIPES, SUPERVISED, TEACHERS
 from forkgym.core.errors import UsageError
 from forkgym.core.llm_client.makers import CHAT_BACKENDS
 from forkgym.core.model_folders import adapter_config
@@ -121,13 +121,17 @@ def sft_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig
 def _without_named_parts(stored: Values, algo: str) -> Values:
     """Drop the parts and shapers that the file names, when the user asks for another recipe.
 
-    The run would otherwise bear the recipe's name but use the file's parts. A curriculum stays.
+    The run would otherwise bear the recipe's name but use the file's parts. A curriculum stays,
+    unless either recipe has one of its own.
     """
 
     def named(sections: Values) -> list[str]:
         return [key for key, own in sections.items() if isinstance(own, dict) and "name" in own]
 
-    kinds = [kind for kind in named(stored) if kind in PARTS and kind != "curriculum"]
+    kinds = [kind for kind in named(stored) if kind in PARTS]
+    recipes = (RECIPES.get(str(name), {}) for name in (algo, stored.get("algo")))
+    if not any("curriculum" in recipe for recipe in recipes):
+        kinds = [kind for kind in kinds if kind != "curriculum"]
     labels = named(stored.get("shaping", {}))
     if kinds or labels:
         log.warning("The recipe %s replaces the file's %s.", algo, ", ".join(kinds + labels))

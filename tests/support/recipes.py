@@ -18,7 +18,9 @@ FEW_TASKS = {
     "eval_data": [{"id": number, "skill": "a", "n": number} for number in range(4, 68)],
 }
 """So few training tasks that they come again, for the methods that remember them."""
-_REMEMBERING = ("soup", "deepsearch_buffer")
+_REMEMBERING = ("soup", "deepsearch_buffer", "semantic_entropy")
+_PAIRS = FEW_TASKS | {"wrappers": [{"name": "compose"}], "max_turns": 4}
+_SURVEYED = FEW_TASKS | {"max_turns": 3}
 
 _CRITIC = {"critic_lr": 0.01}
 LEARNING = {
@@ -45,6 +47,7 @@ LEARNING = {
 }
 """Further settings with which a recipe learns the task."""
 LEARNING |= dict.fromkeys(_REMEMBERING, FEW_TASKS)
+LEARNING |= {"composition": _PAIRS, "re_schedule": _SURVEYED}
 
 FIRST_STEP = {
     "pppo": {"growth": {"continuations": 2}},
@@ -59,6 +62,7 @@ FIRST_STEP = {
 }
 """Settings without which a recipe's first step would not reach all of its code."""
 FIRST_STEP |= dict.fromkeys(_REMEMBERING, FEW_TASKS | {"tasks_per_step": 4})
+FIRST_STEP |= {"composition": _PAIRS, "re_schedule": _SURVEYED}
 
 # Rewards from the group. The toy task has no state keys of its own.
 for _name in ("count", "e_values"):

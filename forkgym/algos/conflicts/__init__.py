@@ -3,7 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from forkgym.algos.conflicts import bonuses, general, guided, probes, stored, teachers, tokens
+from forkgym.algos.conflicts import (
+    bonuses,
+    curricula,
+    general,
+    guided,
+    probes,
+    stored,
+    teachers,
+    tokens,
+)
 from forkgym.algos.conflicts.chosen import Chosen
 
 _CHECKS: list[Callable[[Chosen], Iterator[str]]] = [
@@ -11,6 +20,7 @@ _CHECKS: list[Callable[[Chosen], Iterator[str]]] = [
     bonuses.conflicts,
     probes.conflicts,
     stored.conflicts,
+    curricula.conflicts,
     tokens.conflicts,
     guided.conflicts,
     teachers.conflicts,

@@ -12,12 +12,14 @@ from forkgym.core.loading import load_object
 from forkgym.envs.forking.copying import AnyEnv
 from forkgym.envs.own_state import copy_arguments, copy_class_state
 from forkgym.envs.wrappers.basic import CallCost, ClipObservations, FormatPenalty, TurnLimit
+from forkgym.envs.wrappers.compose import Compose
 from forkgym.envs.wrappers.rubric import Rubric
 from forkgym.envs.wrappers.simulated_user import SimulatedUser
 
 WRAPPERS: dict[str, Callable[..., AnyEnv]] = {
     "call_cost": CallCost,
     "clip_observations": ClipObservations,
+    "compose": Compose,
     "format_penalty": FormatPenalty,
     "rubric": Rubric,
     "simulated_user": SimulatedUser,

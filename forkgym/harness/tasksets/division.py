@@ -73,7 +73,7 @@ def apart_from(
 def marks(tasks: Iterable[Task]) -> set[str]:
     """The tasks' contents and groups. Tasks that have a mark in common pose one problem."""
     found = set()
-    for task in tasks:
+    for task in (part for whole in tasks for part in whole.parts()):
         found.add(content(task))
         if (group := _group(task)) is not None:
             found.add(f"group {group}")

@@ -13,6 +13,7 @@ from forkgym.algos.parts import (
 )
 from forkgym.core.contracts import (
     CreditContract,
+    CurriculumContract,
     GrowthContract,
     LossContract,
     ProgressContract,
@@ -50,6 +51,7 @@ class Algorithm:
         self.loss_contract = LossContract.of(self.loss)
         for shaper in filter(callable, self.shaping.values()):
             LossContract.of(shaper)  # only to refuse a wrong attribute now
+        self.curriculum_contract = CurriculumContract.of(self.curriculum)
         self.progress_contracts = [ProgressContract.of(part) for part in self.parts.values()]
         self.needs = {need for part in self.parts.values() for need in needs_of(part)}
         """All that any of the parts needs."""

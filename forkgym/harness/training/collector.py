@@ -5,7 +5,8 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from forkgym.core.task import derive_seed
+from forkgym.core.protocols import Growth
+from forkgym.core.task import Task, derive_seed
 from forkgym.core.tree import Tree
 from forkgym.harness.config.schema import Budgets
 from forkgym.harness.metrics import stats
@@ -20,6 +21,7 @@ from forkgym.harness.training.episode_store import EpisodeStore
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
 from forkgym.harness.training.rollout_queue import RolloutQueue
+from forkgym.harness.training.survey import Survey
 from forkgym.harness.training.task_sampler import TaskSampler
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class RolloutCollector:
         self._guide, self._store = guide, store
         self._plan, self._algorithm, self._model, self._state = plan, plan.algorithm, model, state
         self._tasks = TaskSampler(plan)
+        self._survey = Survey(plan, self._play_survey)
         self._slots = asyncio.Semaphore(config.concurrency)
         self._demonstrations = None
         if plan.demonstrations:
@@ -74,6 +77,7 @@ class RolloutCollector:
         """Wait for the next step's trees. Raises if they say nothing about the model."""
         step = self._state.step + 1
         trees, metrics, wait = await self._queue.take(self._model.network.version)
+        metrics = metrics | self._survey.take_metrics()
         demonstrations = []
         if (count := self._algorithm.demonstrations_for(trees)) is not None:
             rollouts = self._training_rollouts(seed=0, spare_seed=0)
@@ -106,6 +110,7 @@ class RolloutCollector:
 
     async def _grow(self, number: int, usage: TokenUsage) -> list[Tree]:
         """Have the growth rule play the run's group of tasks with this number."""
+        await self._survey.complete()
         earlier_steps, index = divmod(number, self._groups_per_step)
         step = earlier_steps + 1
         tasks, place = self._tasks.for_step(step), [step]
@@ -117,6 +122,13 @@ class RolloutCollector:
             if self.workers and self._algorithm.samples:
                 return await self.workers.grow(self._algorithm.growth, tasks, rollouts)
             return await self._algorithm.grow(tasks, rollouts)
+
+    async def _play_survey(self, growth: Growth, tasks: list[Task], seed: int) -> list[Tree]:
+        """Play a survey's trees in full, which `tokens_per_task` would cut unevenly."""
+        async with self.rollouts(self._plan.config, seed) as rollouts:
+            if self.workers:
+                return await self.workers.grow(growth, tasks, rollouts)
+            return await growth(tasks, rollouts)
 
     def _training_rollouts(
         self, seed: int, spare_seed: int, usage: TokenUsage | None = None

@@ -38,6 +38,7 @@ from forkgym.harness.tasksets.privileged import privileged
 from forkgym.harness.tasksets.reference import reference_answer
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training.algorithm import Algorithm, part_names
+from forkgym.harness.training.curriculum_fit import misfits
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,8 @@ def check_fit(
             f"{config.growth['name']!r} needs. Use a flat recipe, such as --algo graph, or set "
             "growth.name=flat."
         )
+    for reason in misfits(algorithm, config, taskset):
+        raise UsageError(f"The curriculum {config.curriculum['name']!r} {reason}.")
     for kind, part in algorithm.parts.items():
         if taskset.seeded and isinstance(
             part, MixedOutcomes | DCPOCredit | GoExplore | GraftGrowth

@@ -150,7 +150,7 @@ class StepLog:
             summary.add(tree)
         row = {"step": batch.step, **summary.figures(), **summary.whole.growth_figures(), **metrics}
         # These were sampled too, although they are in no tree.
-        row["sampled_tokens"] += row.get("proposed_tokens", 0)
+        row["sampled_tokens"] += row.get("proposed_tokens", 0) + row.get("surveyed_tokens", 0)
         if not self._algorithm.samples:
             # The scores would be the demonstrations', and look like the model's.
             for figures in (row, *row.get("by_env", {}).values()):

@@ -22,6 +22,7 @@ from forkgym.harness.training.services import Services
 from forkgym.harness.training.shaping import shaped_rewards, with_verdicts
 from forkgym.harness.training.step_clock import StepClock
 from forkgym.harness.training.stored_advantages import note_advantages
+from forkgym.harness.training.task_weights import weighted_by_task
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Updater:
             await self._on_model_thread(stack.enter_context, shaped)  # a shaper may run the model
             stack.enter_context(crashes_charged(trees))
             paths = await self._assign(trees, services)
+        paths = weighted_by_task(paths, trees, algorithm.curriculum_contract)
         await self._on_model_thread(note_advantages, paths)
         return Credited(paths, services.metrics())
 

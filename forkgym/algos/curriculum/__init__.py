@@ -1,0 +1,1 @@
+"""Curricula, which choose the tasks that a step trains on."""
