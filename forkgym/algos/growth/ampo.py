@@ -36,11 +36,7 @@ class AMPOGrowth(PerTask):
                 "The guide has solved none of the tasks that the model failed."
             )
         for solution in solutions:
-            if guided.shows_its_work(solution, builder.tree):
-                guided.make_guides_turns_trainable(solution)
-            else:
-                solution.last.dropped = GUIDED
-                builder.tree.meta[NO_HELP] = guided.SHOWS_NO_WORK
+            guided.train_if_it_shows_its_work(solution, builder.tree)
 
     async def _stored(self, builder: TreeBuilder) -> list[Episode]:
         """Play the distinct successes of the guide's stored group, if it has one."""

@@ -10,7 +10,7 @@ from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.syntax.replies import write_reply
-from forkgym.core.tree import GUIDED, Episode, Tree, Turn, calls_made, offered
+from forkgym.core.tree import GUIDED, NO_HELP, Episode, Tree, Turn, calls_made, offered
 
 _LONGEST_REMARK = 80
 """The most characters beside a call that do not count as reasoning."""
@@ -96,6 +96,15 @@ def make_guides_turns_trainable(episode: Episode) -> None:
     for turn in episode.turns:
         if GUIDED in turn.marks:
             make_trainable(turn)
+
+
+def train_if_it_shows_its_work(episode: Episode, tree: Tree) -> None:
+    """Let a guide's turns in an episode carry loss, or else drop the episode and note why."""
+    if shows_its_work(episode, tree):
+        make_guides_turns_trainable(episode)
+    else:
+        episode.last.dropped = GUIDED
+        tree.meta[NO_HELP] = SHOWS_NO_WORK
 
 
 def spelling(replies: Iterable[Message]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
 from forkgym.core.protocols import Branch
 from forkgym.core.syntax.replies import final_answer
-from forkgym.core.tree import GUIDED, NO_HELP, Episode, Turn
+from forkgym.core.tree import NO_HELP, Episode, Turn
 
 
 class MInTRLGrowth(PerTask):
@@ -42,11 +42,7 @@ class MInTRLGrowth(PerTask):
         if not corrected and not any(episode.solved for episode in played):
             builder.tree.meta[NO_HELP] = "The guide has corrected no turn of the failed episodes."
         for episode in corrected:
-            if guided.shows_its_work(episode, builder.tree):
-                guided.make_guides_turns_trainable(episode)
-            else:
-                episode.last.dropped = GUIDED
-                builder.tree.meta[NO_HELP] = guided.SHOWS_NO_WORK
+            guided.train_if_it_shows_its_work(episode, builder.tree)
 
     async def _play(self, builder: TreeBuilder, first: int) -> Episode | None:
         """Play an episode whose reviews begin at the turn with the index `first`."""
