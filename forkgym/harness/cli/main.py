@@ -324,6 +324,7 @@ def serve(
 def list_all() -> None:
     """List the benchmarks, the environments, the algorithms and their parts."""
     from forkgym.algos.parts import PARTS, SHAPERS, part_name
+    from forkgym.algos.symptoms import by_symptom
     from forkgym.envs.benchmarks.catalogue import benchmarks
     from forkgym.envs.registry import installed, registered
     from forkgym.harness.training import catalogue
@@ -348,7 +349,8 @@ def list_all() -> None:
         )
         for name, recipe in catalogue.recipes().items()
     }
-    section("Algorithms (--algo)", recipes)
+    for symptom, names in by_symptom(recipes).items():
+        section(f"Algorithms (--algo): {symptom}", {name: recipes[name] for name in names})
     for kind, parts in PARTS.items():
         title = f"{kind.capitalize()} (--set {kind}.name=)"
         section(title, {name: cls.__doc__ for name, cls in parts.items()})

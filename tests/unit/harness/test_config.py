@@ -7,6 +7,7 @@ import forkgym
 from forkgym import UsageError
 from forkgym.algos.parts import PARTS, SHAPERS
 from forkgym.algos.recipes import RECIPES
+from forkgym.algos.symptoms import SYMPTOMS
 from forkgym.harness import resolve
 from forkgym.harness.config.config_file import read_config
 from forkgym.harness.config.values import parse_assignments
@@ -158,3 +159,10 @@ def test_a_new_name_replaces_a_part_but_not_an_environments_argument():
     assert parse_assignments(flags) == {"schedule": {"name": "b"}}
     merged = parse_assignments([f"env_args.{flag}" for flag in flags])
     assert merged == {"env_args": {"schedule": {"name": "b", "x": 1}}}
+
+
+def test_each_recipe_stands_under_one_symptom_and_the_guide_names_the_first_three():
+    assert sorted(name for names in SYMPTOMS.values() for name in names) == sorted(RECIPES)
+    methods = (kit.ROOT / "docs/methods.md").read_text()
+    for symptom, names in SYMPTOMS.items():
+        assert f"| {symptom} | `{'`, `'.join(names[:3])}` |" in methods
