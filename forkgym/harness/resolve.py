@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _OF_A_RECIPE = {*PARTS, "algo", "shaping", "teacher", "steps", "epochs", "tasks_per_step", "out"}
 _OF_A_RECIPE |= {"token_limit", "tokens_per_task", "staleness", "warm_start", "guide", "replay"}
-_OF_A_RECIPE |= {"patience"}
+_OF_A_RECIPE |= {"stages", "patience"}
 
 
 def train_config(file: File | None, given: Mapping[str, Any]) -> tuple[TrainConfig, LiveObjects]:
@@ -73,7 +73,7 @@ def _default_recipe(values: Values) -> str:
             if StoredRun.open(values["out"]).config.get("algo") == "graph":
                 return "graph"
     parts = ("growth", "credit", "loss", "schedule", "shaping", "curriculum")
-    changes_parts = (*parts, "teacher", "note", "staleness")
+    changes_parts = (*parts, "teacher", "note", "staleness", "stages")
     context = values.get("context")
     summarises = isinstance(context, Mapping) and context.get("strategy") == "summary"
     return "graph" if summarises or any(map(values.get, changes_parts)) else AUTO

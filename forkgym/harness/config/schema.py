@@ -338,6 +338,18 @@ class Replay(Settings):
     """The most that the store may add to a checkpoint."""
 
 
+class Stage(Settings):
+    """A stretch of a training run. What it leaves unset is as in the run's own settings."""
+
+    steps: int = Field(ge=1)
+    weights: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
+    """The weights of a mix's members by name. A member that is not named is not trained on."""
+    max_turns: int | None = Field(None, ge=1)
+    max_episode_tokens: int | None = Field(None, ge=1)
+    episodes: int | None = Field(None, ge=2)
+    """In place of `growth.episodes`."""
+
+
 class WarmStart(Settings):
     """Supervised steps on demonstrations, before RL. It is off unless it has a length."""
 
@@ -416,6 +428,8 @@ class TrainConfig(RunConfig):
     """The trackers that get a copy of the metrics."""
     guide: Guiding = Field(default_factory=Guiding)
     replay: Replay = Field(default_factory=Replay)
+    stages: list[Stage] = Field(default_factory=list)
+    """Stretches of the run, in order. Their steps are its length, unless `steps` is given."""
     warm_start: WarmStart = Field(default_factory=WarmStart)
     learner: Learning = Field(default_factory=Learning)
     validation: Validation = Field(default_factory=Validation)
@@ -446,6 +460,8 @@ class TrainConfig(RunConfig):
     def _is_on_policy(self) -> Self:
         if self.epochs and "steps" in self.model_fields_set:
             raise ValueError("Give steps or epochs, not both")
+        if self.epochs and self.stages:
+            raise ValueError("Stages count steps, so give no epochs")
         if self.grade_cut_off:
             raise ValueError("grade_cut_off is for evaluations. It would teach a model not to stop")
         if self.sampling.reshapes or not self.sampling.temperature:

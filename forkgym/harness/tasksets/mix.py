@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -160,11 +160,19 @@ class Mix(TaskSet):
 
     def batch(self, tasks: Sequence[Task], step: int, size: int, seed: int) -> list[Task]:
         """The tasks of a step. Members take turns by their weights, so their shares are exact."""
-        own = {name: [task for task in tasks if task[ENV] == name] for name in self._parts}
+        weights = {name: member.weight for name, member in self._members.items()}
+        return self.weighted_batch(weights, tasks, step, size, seed)
+
+    def weighted_batch(
+        self, weights: Mapping[str, float], tasks: Sequence[Task], step: int, size: int, seed: int
+    ) -> list[Task]:
+        """Like `batch`, from the members that `weights` names, and with those weights."""
+        members = [name for name in self._parts if name in weights]
+        own = {name: [task for task in tasks if task[ENV] == name] for name in members}
         taken: Counter[str] = Counter()
         names = []
         for _ in range((step + 1) * size):
-            furthest_behind = min(own, key=lambda n: (taken[n] + 0.5) / self._members[n].weight)
+            furthest_behind = min(own, key=lambda n: (taken[n] + 0.5) / weights[n])
             names.append(furthest_behind)
             taken[furthest_behind] += 1
         names = names[step * size :]

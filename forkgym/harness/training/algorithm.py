@@ -119,13 +119,6 @@ class Algorithm:
             if part.observe_validations and planned:
                 part.observe_validations(copy.deepcopy(planned))
 
-    async def grow(self, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
-        """Have the growth rule play these tasks into trees."""
-        growing = self.growth(tasks, rollouts)
-        if not inspect.isawaitable(growing):
-            raise UsageError("A growth rule must be an async function.")
-        return checked_list(await growing, Tree, "A growth rule")
-
     def demonstrations_for(self, trees: Sequence[Tree]) -> int | None:
         """How many demonstrations a shaper mixes in with these trees; None if no shaper does so."""
         for shaper in self.shaper_contracts:
@@ -148,6 +141,14 @@ class Algorithm:
         """Give each stateful part its state from a checkpoint."""
         for kind, own in state.items():
             self.parts[kind].load_state_dict(own)
+
+
+async def grown_by(growth: Growth, tasks: Sequence[Task], rollouts: Rollouts) -> list[Tree]:
+    """Have a growth rule play these tasks into trees, and check what it returns."""
+    growing = growth(tasks, rollouts)
+    if not inspect.isawaitable(growing):
+        raise UsageError("A growth rule must be an async function.")
+    return checked_list(await growing, Tree, "A growth rule")
 
 
 def checked_list(made: Any, kind: type[T], maker: str) -> list[T]:

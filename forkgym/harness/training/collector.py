@@ -15,12 +15,14 @@ from forkgym.harness.rollout.rollouts import Rollouts
 from forkgym.harness.rollout.setup import agent_of
 from forkgym.harness.rollout.token_budget import TokenUsage
 from forkgym.harness.runs.checkpoints import TrainState
+from forkgym.harness.training.algorithm import grown_by
 from forkgym.harness.training.batch import Batch
 from forkgym.harness.training.demonstrations.sampler import DemonstrationSampler
 from forkgym.harness.training.episode_store import EpisodeStore
 from forkgym.harness.training.model import TrainedModel
 from forkgym.harness.training.plan import Plan
 from forkgym.harness.training.rollout_queue import RolloutQueue
+from forkgym.harness.training.stages import stage_at
 from forkgym.harness.training.survey import Survey
 from forkgym.harness.training.task_sampler import TaskSampler
 
@@ -78,9 +80,11 @@ class RolloutCollector:
         step = self._state.step + 1
         trees, metrics, wait = await self._queue.take(self._model.network.version)
         metrics = metrics | self._survey.take_metrics()
+        if stage := stage_at(self._plan.config, step):
+            metrics["stage"] = stage.number
         demonstrations = []
         if (count := self._algorithm.demonstrations_for(trees)) is not None:
-            rollouts = self._training_rollouts(seed=0, spare_seed=0)
+            rollouts = self._training_rollouts(step, seed=0, spare_seed=0)
             demonstrations = await rollouts.demonstrations(count)
         for tree in (*trees, *demonstrations):
             tree.meta["step"] = step
@@ -118,31 +122,35 @@ class RolloutCollector:
             tasks, place = [tasks[index]], [step, index]
         seed = derive_seed(self._plan.config.seed, *place)
         spare_seed = derive_seed(self._plan.config.seed, *place, "spare")
-        async with self._training_rollouts(seed, spare_seed, usage) as rollouts:
+        growth = self._algorithm.growth
+        if stage := stage_at(self._plan.config, step):
+            growth = stage.growth(growth)
+        async with self._training_rollouts(step, seed, spare_seed, usage) as rollouts:
             if self.workers and self._algorithm.samples:
-                return await self.workers.grow(self._algorithm.growth, tasks, rollouts)
-            return await self._algorithm.grow(tasks, rollouts)
+                return await self.workers.grow(growth, tasks, rollouts)
+            return await grown_by(growth, tasks, rollouts)
 
     async def _play_survey(self, growth: Growth, tasks: list[Task], seed: int) -> list[Tree]:
         """Play a survey's trees in full, which `tokens_per_task` would cut unevenly."""
         async with self.rollouts(self._plan.config, seed) as rollouts:
             if self.workers:
                 return await self.workers.grow(growth, tasks, rollouts)
-            return await growth(tasks, rollouts)
+            return await grown_by(growth, tasks, rollouts)
 
     def _training_rollouts(
-        self, seed: int, spare_seed: int, usage: TokenUsage | None = None
+        self, step: int, seed: int, spare_seed: int, usage: TokenUsage | None = None
     ) -> Rollouts:
         config = self._plan.config
+        stage = stage_at(config, step)
         return self.rollouts(
-            self._algorithm.budgets(config),
+            self._algorithm.budgets(stage.budgets(config) if stage else config),
             seed,
             usage=usage,
             timed=True,
             tokens_per_task=config.tokens_per_task,
             label_calls="spans" in self._algorithm.needs,
             vocabulary=self._model.vocabulary,
-            spare_tasks=partial(self._tasks.spare, spare_seed),
+            spare_tasks=partial(self._tasks.spare, step, spare_seed),
             demonstrate=self._demonstrations.draw if self._demonstrations else None,
             guide=self._guide,
             stored=self._store.of_task if self._store else None,

@@ -30,6 +30,7 @@ from forkgym.harness.training.algorithm import Algorithm, part_names
 from forkgym.harness.training.auto_defaults import with_auto_defaults
 from forkgym.harness.training.compatibility import check_fit, with_guide_settled
 from forkgym.harness.training.plan import Plan, make_plan
+from forkgym.harness.training.stages import check_stages, with_length_of_stages
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,8 @@ async def run_training(
         config = config.model_copy(update={"out": note.read()})
     await taskset.load(either(objects.eval_data, config.eval_data))
     by_name.refuse_scored_tasks(config, taskset.tasks, taskset.eval_data)
-    config = with_auto_defaults(taskset.fitted(config))
+    config = with_auto_defaults(with_length_of_stages(taskset.fitted(config)))
+    check_stages(config, algorithm, taskset)
     if trial:
         config = config.model_copy(update={"out": trial})
     division = _divide_tasks(config, taskset)

@@ -3,7 +3,9 @@
 from collections import Counter
 
 from forkgym.core.task import ENV, Task, derive_seed
+from forkgym.harness.tasksets.mix import Mix
 from forkgym.harness.training.plan import Plan
+from forkgym.harness.training.stages import CurrentStage, stage_at
 
 
 class TaskSampler:
@@ -16,15 +18,27 @@ class TaskSampler:
     def for_step(self, step: int) -> list[Task]:
         """The tasks of a step, counted from 1. They are chosen once, however often it is asked."""
         if self._latest is None or self._latest[0] != step:
-            plan, config = self._plan, self._plan.config
-            usual = plan.taskset.batch(plan.tasks, step - 1, config.tasks_per_step, config.seed)
+            config = self._plan.config
+            stage = stage_at(config, step)
+            earlier, seed = step - 1, config.seed
+            if stage and stage.settings.weights:  # an order of its own, so that shares are exact
+                earlier -= stage.steps_before
+                seed = derive_seed(seed, "stage", stage.number)
+            usual = self._batch(stage, earlier, config.tasks_per_step, seed)
             self._latest = (step, self._by_curriculum(usual, derive_seed(config.seed, step)))
         return self._latest[1]
 
-    def spare(self, seed: int, start: int, stop: int) -> list[Task]:
+    def spare(self, step: int, seed: int, start: int, stop: int) -> list[Task]:
         """A stretch of a separate order, for a growth rule that asks for more than its batch."""
-        usual = self._plan.taskset.batch(self._plan.tasks, 0, stop, seed)[start:]
+        usual = self._batch(stage_at(self._plan.config, step), 0, stop, seed)[start:]
         return self._by_curriculum(usual, derive_seed(seed, start))
+
+    def _batch(self, stage: CurrentStage | None, earlier: int, size: int, seed: int) -> list[Task]:
+        """The batch after so many earlier ones of the shuffled order, with a stage's weights."""
+        taskset, tasks = self._plan.taskset, self._plan.tasks
+        if stage and stage.settings.weights and isinstance(taskset, Mix):
+            return taskset.weighted_batch(stage.settings.weights, tasks, earlier, size, seed)
+        return taskset.batch(tasks, earlier, size, seed)
 
     def _by_curriculum(self, usual: list[Task], seed: int) -> list[Task]:
         """The curriculum's tasks in place of these, with as many from each member of a mix."""

@@ -14,7 +14,7 @@ from forkgym.harness.training.algorithm import Algorithm
 _OF_RL = (
     *PARTS,
     *("shaping", "teacher", "token_limit", "tokens_per_task", "staleness", "warm_start"),
-    *("guide", "replay", "patience"),
+    *("guide", "replay", "patience", "stages"),
     # The warm start samples nothing, so it needs no server and no workers.
     *("backend", "base_url", "vllm", "ray"),
 )
