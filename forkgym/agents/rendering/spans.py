@@ -52,10 +52,10 @@ def call_spans(
         for name, value in call.arguments.items():
             if not isinstance(value, str) or not value:
                 continue
-            # The last occurrence, since a value may be part of the tool's or the argument's name.
-            at = text.rfind(value, start, end)
-            if at >= 0:
-                spans.append((f"argument:{number}:{name}", *tokens(at, at + len(value))))
+            # The last whole word, since a value may also be an argument's name, or part of a tag.
+            found = [*_whole_words([value]).finditer(text, start, end)]
+            if found:
+                spans.append((f"argument:{number}:{name}", *tokens(*found[-1].span())))
         number += 1
     return spans
 
@@ -101,8 +101,12 @@ def _spellings(value: object) -> list[str]:
 
 def _find_word(words: Sequence[str], text: str, start: int, end: int) -> re.Match[str] | None:
     """The first place where one of the words stands, other than inside a longer word."""
+    return _whole_words(words).search(text, start, end)
+
+
+def _whole_words(words: Sequence[str]) -> re.Pattern[str]:
     choices = "|".join(map(re.escape, dict.fromkeys(words)))
-    return re.compile(rf"(?<!\w)(?:{choices})(?!\w)").search(text, start, end)
+    return re.compile(rf"(?<!\w)(?:{choices})(?!\w)")
 
 
 def _written(

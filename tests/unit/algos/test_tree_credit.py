@@ -190,6 +190,17 @@ def test_spans_label_the_tokens_of_calls_and_arguments(syntax, reply):
     assert "team" in said["call:1"] and len(ids) - spans["argument:1:name"][1] < 18
 
 
+def test_an_argument_is_not_looked_for_inside_the_closing_tag():
+    renderer = Renderer(kit.tokenizer(), Chat(syntax="hermes"))
+    tools = Skills().reset(seed=0)[1]["tools"]
+    reply = '<tool_call>{"name": "read_skill", "arguments": {"name": "a"}}</tool_call>'
+    ids = [*renderer.tokenizer.encode(reply), renderer.template.ends.answer]
+    turn = Turn(action_ids=ids, message=renderer.read([], ids, tools))
+    spans = {label: (a, b) for label, a, b in call_spans(renderer, turn, tools)}
+    start, end = spans["argument:0:name"]
+    assert renderer.decode(ids[start - 1 : end + 1]) == '"a"'
+
+
 def test_only_the_right_skill_tells_the_code():
     env = Skills()
     _, info = env.reset(seed=0)
