@@ -108,6 +108,7 @@ def load_lora(model: Any, folder: str, checkpoint_config: Any, *, is_trainable: 
         model,
         folder,
         is_trainable=is_trainable,
+        torch_device="cpu",  # peft would read it onto the first accelerator, whatever the model's
         strict_adapter_check="error",
         key_mapping={f"^{re.escape(_IN_WHOLE_MODEL)}": _IN_TEXT_MODEL} if is_part else None,
     )

@@ -55,6 +55,7 @@ def test_a_note_that_does_not_fit_teaches_nothing_and_the_run_says_so(toy, caplo
     assert "too long for the teacher" in caplog.text and "taught nothing" in caplog.text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("algo", ["rlrt", "cripo", "distilled_rl"])
 def test_a_shapers_teacher_changes_the_gradient(toy, algo, request):
     settings = recipes.to_step(algo, request) | {"tasks_per_step": 12}
@@ -68,6 +69,22 @@ def test_a_shapers_teacher_changes_the_gradient(toy, algo, request):
     )
     assert taught["mean_reward"] == plain["mean_reward"] and taught.get("taught_share", 1) > 0
     assert taught["grad_norm"] != pytest.approx(plain["grad_norm"], rel=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"compute": {"dtype": "bfloat16"}, "learner": {"lora_rank": 2, "recompute": True}},
+        {"compute": {"dtype": "bfloat16"}, "learner": {"lora_rank": 0, "pack_tokens": 100}},
+        {"schedule": {"name": "last_turn_first"}},
+        {"schedule": {"minibatches": 2, "epochs": 2}},
+        {"growth": {"name": "jump_start"}},
+    ],
+)
+def test_a_note_combines_with_other_settings(toy, settings):
+    _, rows = one_step(toy, "run", algo="opsd", tasks_per_step=4, steps=2, **settings)
+    assert all(row["taught_share"] == 1 and row["grad_norm"] > 0 for row in rows)
 
 
 def test_a_divergence_runs_on_demonstrations(toy):

@@ -53,6 +53,7 @@ FIRST_STEP = {
     "pppo": {"growth": {"continuations": 2}},
     "laser": {"credit": {"score_after": 0, "min_deviation": 0}},
     "ssb": {"growth": {"episodes": 8}},
+    "cripo": {"note": {"unmet_by_all": False}},
     "reinforce_pp": {"tasks_per_step": 8},
     "ppo": {"tasks_per_step": 8},
     "steppo": {"tasks_per_step": 8},
