@@ -15,7 +15,7 @@ from forkgym.envs import MCP
 from forkgym.harness.cli.main import app
 from forkgym.harness.config.schema import EvalConfig, TrainConfig
 from forkgym.harness.config.values import parse_assignments
-from tests.support import kit, toy
+from tests.support import kit, toy, toy
 from tests.support.faulty_server import chat, serve
 
 pytestmark = pytest.mark.long
@@ -68,10 +68,19 @@ def scores(scorer, request):
 
 
 # What a block defines is put to use.
+def teaches(note, request):
+    tasks = [{"id": number, "hint": "Read a."} for number in range(8)]
+    _, (row,) = toy.one_step(
+        request.getfixturevalue("toy"), "hinted", algo="opsd", note=note, data=tasks
+    )
+    return row["taught_share"] > 0
+
+
 USES = {
     "Brevity": trains("credit"),
     "AnswerChance": trains("credit"),
     "reinforce": trains("loss"),
+    "hint": teaches,
     "hopeful": trains("shaping"),
     "twice": trains("growth"),
     "agent": answers,
