@@ -15,7 +15,7 @@ from forkgym.envs import MCP
 from forkgym.harness.cli.main import app
 from forkgym.harness.config.schema import EvalConfig, TrainConfig
 from forkgym.harness.config.values import parse_assignments
-from tests.support import kit, toy, toy
+from tests.support import kit, toy
 from tests.support.faulty_server import chat, serve
 
 pytestmark = pytest.mark.long
