@@ -11,7 +11,7 @@ from forkgym.algos.credit.baselines import comparable, standardized
 from forkgym.core.batch import Path
 from forkgym.core.probes import LEAD, Chances, Probe, Prober
 from forkgym.core.settings import Settings
-from forkgym.core.tree import Episode, Tree
+from forkgym.core.tree import Episode, Tree, Turn
 
 
 class SPAE(Settings):
@@ -39,7 +39,7 @@ class SPAE(Settings):
 
     def __call__(self, trees: Sequence[Tree], prober: Prober) -> list[Path]:
         groups = [comparable(tree) for tree in trees]
-        probes = {}
+        probes: dict[Turn, list[Probe | None]] = {}
         for tree, episodes in zip(trees, groups, strict=True):
             answer = prober.answer(tree.task, self.answer_field)
             probes |= {episode.last: self._probes(episode, answer) for episode in episodes}

@@ -60,7 +60,7 @@ class Compose(TextWrapper):
         *preamble, task = messages_of(opening, info)
         new = [each.content for each in preamble if each not in self._preamble]
         said = joined(results, [Message("user", "\n\n".join([*new, task.content]))])
-        kept = {key: ended[key] for key in ("rewards", "details") if key in ended}
+        kept: Info = {key: ended[key] for key in ("rewards", "details") if key in ended}
         kept |= {"messages": [each.to_dict() for each in said], "tools": info.get("tools") or []}
         return observation_text(said), dict(info) | kept
 

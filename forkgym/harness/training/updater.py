@@ -87,7 +87,10 @@ class Updater:
         further = [services.get(name) for name in contract.arguments]
         call = partial(self._algorithm.credit, trees, *further)
         if not contract.is_async:
-            return await self._on_model_thread(lambda: checked_list(call(), Path, "A credit rule"))
+            paths: list[Path] = await self._on_model_thread(
+                lambda: checked_list(call(), Path, "A credit rule")
+            )
+            return paths
         if not inspect.isawaitable(assigning := call()):
             raise UsageError("A credit rule with a critic must be an async function.")
         return checked_list(await assigning, Path, "A credit rule")

@@ -59,8 +59,9 @@ class RND(NoveltyBonus):
 
     def _gap(self, words: list[int]) -> NDArray[Any]:
         """The target's outputs minus the predictor's, for an input that is scaled to length 1."""
-        gap: NDArray[Any] = (_target()[words] - self._predictor[words]).sum(axis=0)
-        return gap / math.sqrt(len(words) or 1)
+        differences = _target()[words] - self._predictor[words]
+        gap: NDArray[Any] = differences.sum(axis=0) / math.sqrt(len(words) or 1)
+        return gap
 
     def state_dict(self) -> dict[str, Any]:
         return {
