@@ -42,6 +42,7 @@ def test_hardest_keeps_to_the_least_solved_quarter_after_the_broad_stage():
     assert drawn(curriculum, 3) == {1, 2, 3}
 
 
+@pytest.mark.long
 def test_hardest_plays_earlier_tasks_again_in_a_run(toy):
     trees, _ = one_step(toy, "run", algo="hardest", steps=2, tasks_per_step=12)
     mixed = {t.task.id for t in trees[:12] if len({e.solved for e in t.scored()}) == 2}
@@ -123,6 +124,7 @@ class Chatty(Agree):
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.long
 def test_a_survey_comes_once_and_its_weights_reach_the_loss(toy, staleness):
     weights = []
 
@@ -139,6 +141,7 @@ def test_a_survey_comes_once_and_its_weights_reach_the_loss(toy, staleness):
     assert "surveyed_tokens" not in second and len(trees) == 8
 
 
+@pytest.mark.long
 def test_a_survey_plays_only_training_tasks_that_the_run_would_reach(toy):
     started = Counter()
 
@@ -214,7 +217,11 @@ def test_a_model_that_has_mastered_its_tasks_plays_pairs(toy):
             return 1.0
 
     settings = COMPOSING | FEW_TASKS | {"env": Easy, "max_turns": 16, "tasks_per_step": 4}
-    trees, _ = one_step(toy, "run", **settings, steps=2, curriculum={"streak": 1})
+    settings |= {"curriculum": {"streak": 1}, "growth": {"episodes": 2}}
+    trees, _ = one_step(toy, "run", **settings, steps=2)
+    one_step(toy, "resumed", **settings, steps=1)
+    resumed, _ = one_step(toy, "resumed", **settings, steps=2)
+    assert [tree.task for tree in resumed] == [tree.task for tree in trees]
     episodes = [e for tree in trees if THEN in tree.task for e in tree.scored() if e.solved]
     assert episodes and all([t.reward for t in e.turns if t.reward] == [0.5] * 2 for e in episodes)
 

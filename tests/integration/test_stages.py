@@ -38,12 +38,14 @@ def test_each_stage_has_its_mix_its_budget_and_its_group_size(staged, staleness)
     assert all(row["by_env"].keys() == {"a", "b"} for row in read_tasks("run/validation.jsonl"))
 
 
+@pytest.mark.long
 def test_further_tasks_come_from_the_stage_too(staged):
     forkgym.train(**staged | {"algo": "dynamic", "stages": STAGES[:1]}, out="run")
     members = [tree.task["_env"] for tree in forkgym.read_trees("run")]
     assert len(members) > 4 and set(members) == {"a"}
 
 
+@pytest.mark.long
 def test_a_run_resumes_inside_a_stage_from_its_own_config(staged):
     forkgym.train(**staged | {"checkpoint_every": 1, "concurrency": 1}, out="run")
     whole = [*map(tree_format.dumps, forkgym.read_trees("run"))]

@@ -114,6 +114,7 @@ def stored_turns(trees):
     ],
     ids=["full", "window", "summary"],
 )
+@pytest.mark.long
 def test_soup_trains_on_earlier_turns_as_they_were_sampled(toy, context):
     settings = {"context": context, "max_turns": 4, "growth": {"window": 1, "mixed": 4}}
     trees, rows = one_step(toy, "run", algo="soup", **REPEATING, **settings)
@@ -152,6 +153,7 @@ class AnswersAnew(Agree):
         return await super().read_skill(name) + str(self.np_random.random())
 
 
+@pytest.mark.long
 def test_nothing_is_played_again_in_another_context(toy, caplog):
     settings = REPEATING | {"algo": "soup", "max_turns": 4, "steps": 2}
     trees, _ = one_step(toy, "begins", env=BeginsAnew, **settings)
@@ -161,6 +163,7 @@ def test_nothing_is_played_again_in_another_context(toy, caplog):
     assert after_a_read and not any(STORED in t.children[0].marks for t in after_a_read)
 
 
+@pytest.mark.long
 def test_deepsearch_searches_only_tasks_without_a_stored_success(toy):
     trees, _ = one_step(toy, "run", algo="deepsearch_buffer", **REPEATING)
     solved, kinds = set(), Counter()
@@ -182,6 +185,7 @@ def test_the_buffer_takes_the_freshest_success():
     assert latest_success([old, new, kit.flat_tree([0.0])]).reward == 1
 
 
+@pytest.mark.long
 def test_a_run_says_when_its_store_cannot_help(toy, caplog):
     one_step(toy, "many", algo="soup")
     assert "raise steps and replay.size and growth.window" in caplog.text

@@ -63,6 +63,7 @@ FIRST_STEP = {
 }
 """Settings without which a recipe's first step would not reach all of its code."""
 FIRST_STEP |= dict.fromkeys(_REMEMBERING, FEW_TASKS | {"tasks_per_step": 4})
+FIRST_STEP |= {"bfs_prover": {"tasks_per_step": 8}}  # so that some search succeeds
 FIRST_STEP |= {"composition": _PAIRS, "re_schedule": _SURVEYED}
 
 # Rewards from the group. The toy task has no state keys of its own.
