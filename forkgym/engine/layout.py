@@ -125,11 +125,11 @@ class Layout:
         return torch.cat([known.float(), self.blank()[len(known) :]])
 
     def mask(self, turns: Iterable[Turn]) -> Tensor:
-        """Return a mask of the columns of these turns, on the host."""
+        """Return a mask of the columns of these turns."""
         mask = np.zeros(len(self.recorded), dtype=np.bool_)
         for turn in turns:
             mask[self._starts[turn] : self._starts[turn] + turn.action_length] = True
-        return torch.from_numpy(mask)
+        return upload(mask, self._device)
 
     def batch(self, scores: Mapping[str, Tensor]) -> TokenBatch:
         """Build the `TokenBatch` for a loss.

@@ -21,7 +21,7 @@ from forkgym.engine.network import Network
 from forkgym.engine.orders import Orders
 from forkgym.engine.packing import Pack, numbered
 from forkgym.engine.settings import Learning
-from forkgym.engine.teacher import Teacher, TeacherStates, read_by_teacher
+from forkgym.engine.teacher import Lesson, Teacher, TeacherStates, lessons, read_by_teacher
 from forkgym.engine.team import Team
 from forkgym.engine.traversal import Traversal
 from forkgym.engine.trie import RunTrie, Trie
@@ -44,8 +44,8 @@ class _Reading:
     model: _Model
     reductions: tuple[Reduction, ...] = ()
     needs_teacher_logits: bool = False
-    teacher_states: TeacherStates | None = None
-    """What gives those logits, unless the teacher is a second model that reads the same packs."""
+    teacher_runs_apart: bool = False
+    """Whether those logits come from `TeacherStates`, and not from a pass over the same packs."""
 
 
 class PackedLearner(Descent):
@@ -92,6 +92,8 @@ class PackedLearner(Descent):
             self._teacher = Teacher(network, partial(self._using, self._initial))
         elif teacher == "self":
             self._teacher = Teacher(network)
+        self._teacher_states: TeacherStates | None = None
+        self.register("teach", self._teach)
         self._decode = decode
 
     @property
@@ -145,6 +147,7 @@ class PackedLearner(Descent):
                 )
             return metrics | {"grad_norm": self._step()}
         finally:
+            self._teacher_states = None
             self.optimizer.zero_grad()
 
     def backward(
@@ -163,15 +166,24 @@ class PackedLearner(Descent):
             return {"trained_tokens": 0}
 
         fixed = self._constants(layout, contract, old)
-        states = None
+        informed: dict[Turn, Turn] = {}
+        has_notes = any(path.informed is not None for path in paths)
         if self._teacher and contract.needs & {"teacher", "teacher_logits"}:
-            from_teacher, states = self._consult(self._teacher, paths, layout, contract)
-            fixed |= from_teacher
+            informed = read_by_teacher(paths, layout.computed)
+            if has_notes:
+                fixed["taught"] = layout.mask(informed)
+            if "teacher" in contract.needs:
+                fixed["teacher"] = self._teacher_logprobs(informed, layout)
         reductions = _reductions(contract, on_policy=old is None)
-        trie = Trie(layout.computed)
         reads_teacher = "teacher_logits" in contract.needs
-        reading = _Reading("policy", (*reductions.values(),), reads_teacher, states)
-        work = self._work(trie, reading)
+        apart = reads_teacher and self._teacher_runs_apart(contract, has_notes)
+        reading = _Reading("policy", (*reductions.values(),), reads_teacher, apart)
+        work = self._work(Trie(layout.computed), reading)
+        if apart:
+            by_rank = self._ranks.turns if self._ranks else [[*layout.computed]]
+            self.on_all_ranks(
+                "teach", lessons(informed, by_rank), "teacher_start" in contract.needs
+            )
         scores = layout.recorded.new_zeros(1 + len(reductions), len(layout.recorded))
         scores[0] = fixed["old"] if old is not None else layout.blank()
 
@@ -231,40 +243,45 @@ class PackedLearner(Descent):
             found["reference"] = self.reference(turns)
         return {name: layout.spread(scores) for name, scores in found.items()}
 
-    def _consult(
-        self, teacher: Teacher, paths: Sequence[Path], layout: Layout, contract: LossContract
-    ) -> tuple[dict[str, Tensor], TeacherStates | None]:
-        """Run the teacher over its own contexts, before the student's passes.
+    def _teacher_logprobs(self, informed: Mapping[Turn, Turn], layout: Layout) -> Tensor:
+        """Score the turns in the teacher's contexts, and arrange that by the student's columns."""
+        scores = self._score("teacher", [*informed.values()], {}) if informed else {}
+        unread = layout.blank()
+        by_turn = {turn: unread[: turn.action_length] for turn in layout.computed}
+        return layout.spread(by_turn | {turn: scores[copy] for turn, copy in informed.items()})
 
-        Returns:
-            The batch's fields `teacher` and `taught` by column, as far as they are needed, and the
-            states that give the teacher's logits. A second model without a note has no states,
-            since it can run beside the student.
-        """
-        informed = read_by_teacher(paths, layout.computed)
-        is_taught = layout.mask(informed)
-        has_notes = any(path.informed is not None for path in paths)
-        fields = {"taught": is_taught.to(self.network.device)} if has_notes else {}
-        if "teacher" in contract.needs:
-            scores = self._score("teacher", [*informed.values()], {}) if informed else {}
-            unread = layout.blank()
-            by_turn = {turn: unread[: turn.action_length] for turn in layout.computed}
-            by_turn |= {turn: scores[copy] for turn, copy in informed.items()}
-            fields["teacher"] = layout.spread(by_turn)
+    def _teacher_runs_apart(self, contract: LossContract, has_notes: bool) -> bool:
+        """Whether the teacher needs passes of its own. A second model can read the student's."""
+        if self._teacher is None:
+            return False
+        is_own = self._teacher.network is self.network
+        apart = has_notes or is_own or "teacher_start" in contract.needs
+        if apart and self.team.is_sharded:
+            # Ranks call the output layer unequally often, so they cannot fetch it in step.
+            raise UsageError("This teacher's whole distribution cannot be read under FSDP.")
+        return apart
 
-        teachers = [teacher]
-        if "teacher_start" in contract.needs:
-            teachers.append(Teacher(teacher.network, teacher.network.model.disable_adapter))
-        runs_apart = has_notes or teacher.network is self.network or len(teachers) > 1
-        if not ("teacher_logits" in contract.needs and runs_apart):
-            return fields, None
-        if self.team.size > 1:
-            raise UsageError("This teacher's whole distribution can be read on one rank only.")
-        trie = Trie({copy: layout.computed[turn] for turn, copy in informed.items()})
-        self._choose_budget(max(1, trie.longest))
-        packing = self._packer.pack(trie, shared=self._shares_prefixes)
-        tables = [(each, each.states(packing, len(is_taught))) for each in teachers]
-        return fields, TeacherStates(tables, is_taught)
+    def _teach(self, all_lessons: Sequence[Lesson], with_start: bool) -> None:
+        """Run the teacher over this rank's lesson, and keep its states. All ranks call this."""
+        assert self._teacher is not None
+        self._teacher_states = None  # to free the last batch's
+        share, rows = all_lessons[self.team.rank]
+        (trie,) = share.tries()
+        teachers = [self._teacher]
+        if with_start:
+            network = self._teacher.network
+            teachers.append(Teacher(network, network.model.disable_adapter))
+
+        def make_passes() -> None:
+            packing = self._packer.pack(trie, shared=self._shares_prefixes)
+            columns = int(share.action_lengths.sum())
+            tables = [(teacher, teacher.states(packing, columns)) for teacher in teachers]
+            self._teacher_states = TeacherStates(tables, rows)
+
+        if self._ranks:
+            self._packer.retrying(make_passes)
+        else:
+            make_passes()  # `update` starts the whole batch over if memory runs out
 
     def _score(
         self, model: _Model, turns: Sequence[Turn], reductions: Mapping[str, Reduction]
@@ -282,12 +299,13 @@ class PackedLearner(Descent):
         packing = self._packer.pack(trie, shared=self._shares_prefixes)
         scored = self._teacher if reading.model == "teacher" else Teacher(self.network)
         assert scored is not None
-        network, states = scored.network, reading.teacher_states
+        network = scored.network
         score = partial(network.score, temperature=self.temperature, reductions=reading.reductions)
-        if states:
+        if reading.teacher_runs_apart:
 
             def read(pack: Pack, plan: Plan | None) -> Tensor:
-                return score(pack, plan, taught=states.for_pack(pack, network.device))
+                assert self._teacher_states is not None
+                return score(pack, plan, taught=self._teacher_states.for_pack(pack, network.device))
 
             # Turns that begin alike may have different notes.
             traversal = Traversal(packing, [network], read, self.team, unmerged=True)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forkgym.core.tree import Turn
 from forkgym.engine import slope_service
 from forkgym.engine.arrays import ranges
 from forkgym.engine.link import Link
@@ -78,6 +79,8 @@ class Ranks:
         peers = [0] if team.rank else range(1, team.size)
         self._links = [Link(orders.group, peer) for peer in peers]
         self.packed_tokens = self.prefix_tokens = self.packs = 0
+        self.turns: list[list[Turn]] = []
+        """On the first rank: each rank's turns of the latest batch, in its columns' order."""
         self._own: _OwnShare | None = None
         # An order's arguments go to all ranks, so those that only the first needs wait here.
         self._shares: list[Share] = []
@@ -90,6 +93,7 @@ class Ranks:
     def share_out(self, assignments: Sequence[Assignment], reading: Any) -> None:
         """Send each rank its share, and have it cut that into packs."""
         self._shares = [each.share for each in assignments]
+        self.turns = [each.turns for each in assignments]
         self._columns = [torch.from_numpy(each.columns) for each in assignments]
         self._orders.give(f"{self._name}.take", reading)
 

@@ -60,6 +60,8 @@ class Assignment(NamedTuple):
     share: Share
     columns: Ints
     """For each of the share's columns, the column of the whole batch."""
+    turns: list[Turn]
+    """The share's turns, in the order of its columns."""
 
 
 def assignments(trie: Trie, division: Division, ranks: int) -> list[Assignment]:
@@ -70,7 +72,15 @@ def assignments(trie: Trie, division: Division, ranks: int) -> list[Assignment]:
     for (turn, slot), owner in zip(trie.last_slots.items(), owners.tolist(), strict=True):
         parts[owner][turn] = trie.run_at(slot)
     by_rank = [parts[rank::ranks] for rank in range(ranks)]
-    return [Assignment(_share(own), _columns(own, trie)) for own in by_rank]
+    return [
+        Assignment(_share(own), _columns(own, trie), [turn for part in own for turn in part])
+        for own in by_rank
+    ]
+
+
+def share_of(turns: Iterable[Turn], trie: Trie) -> Share:
+    """Write some of a trie's turns as a share of one round, whose columns are in their order."""
+    return _share([{turn: trie.run_at(trie.last_slots[turn]) for turn in turns}])
 
 
 def _share(parts: Sequence[Mapping[Turn, Run]]) -> Share:

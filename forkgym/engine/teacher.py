@@ -3,18 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from forkgym.core.batch import Path
 from forkgym.core.errors import UsageError
 from forkgym.core.tree import Turn
+from forkgym.engine.arrays import Ints
 from forkgym.engine.attention import Plan
 from forkgym.engine.head import Taught
 from forkgym.engine.network import Network
-from forkgym.engine.packing import Pack, Packing
+from forkgym.engine.packing import Pack, Packing, numbered
+from forkgym.engine.shares import Share, share_of
 from forkgym.engine.traversal import Traversal
+from forkgym.engine.trie import Trie
 
 KEEPS_NO_STATES = (
     "This model changes its logits after its output layer in a way that forkgym does not know, so "
@@ -32,7 +37,9 @@ class Teacher:
     """Makes a context in which the network has those weights."""
 
     def states(self, packing: Packing, columns: int) -> Tensor:
-        """Compute the output layer's input for each column, as [columns, width].
+        """Compute the output layer's input for each column, as [columns + 1, width].
+
+        The last row is 0, and stands in for tokens that the teacher has not read.
 
         A row is some forty times smaller than the logits that it stands for. The table is in the
         host's memory, so that the device holds only one pack's rows.
@@ -40,7 +47,7 @@ class Teacher:
         head = self.network.head
         if not head.is_chunked:
             raise UsageError(KEEPS_NO_STATES)
-        table = torch.zeros(columns, head.width, dtype=self.network.dtype)
+        table = torch.zeros(columns + 1, head.width, dtype=self.network.dtype)
 
         def read(pack: Pack, plan: Plan | None) -> Tensor:
             return head.inputs(pack, plan).to(table.dtype).cpu().T
@@ -56,25 +63,48 @@ class Teacher:
             return head.logits(states)
 
 
+class Lesson(NamedTuple):
+    """What a teacher reads for one rank's turns."""
+
+    share: Share
+    """The turns in the teacher's contexts."""
+    rows: Ints
+    """For each of the student's columns on that rank, the share's column, or -1 if it has none."""
+
+
+def lessons(informed: Mapping[Turn, Turn], by_rank: Sequence[Sequence[Turn]]) -> list[Lesson]:
+    """Make each rank's lesson, from the student's turns that the rank will compute."""
+    trie = Trie(numbered(informed.values()))
+    made = []
+    for turns in by_rank:
+        firsts = numbered(informed[turn] for turn in turns if turn in informed)
+        rows = [np.empty(0, dtype=np.int64)]
+        for turn in turns:
+            if turn in informed:
+                rows.append(firsts[informed[turn]] + np.arange(turn.action_length))
+            else:
+                rows.append(np.full(turn.action_length, -1))
+        made.append(Lesson(share_of(firsts, trie), np.concatenate(rows)))
+    return made
+
+
 @dataclass(frozen=True)
 class TeacherStates:
-    """What teachers computed for a batch before the student's pass, by the student's columns."""
+    """What teachers computed for a rank's `Lesson`, before the student's passes."""
 
     tables: Sequence[tuple[Teacher, Tensor]]
     """The teacher with its `states`, and then the teacher's start with its own, if it is needed."""
-    is_taught: Tensor
-    """For each column, on the host, whether the teacher has read it."""
+    rows: Ints
+    """The lesson's `rows`."""
 
     def for_pack(self, pack: Pack, device: torch.device) -> Taught:
-        """The rows for a pack whose predictions are unmerged."""
-        if not len(pack.columns):
-            columns = torch.zeros(1, dtype=torch.long)  # for the pack's dummy prediction
-        else:
-            columns = torch.from_numpy(pack.columns).long()
+        """The states for a pack whose predictions are unmerged."""
+        # A pack without columns has one dummy prediction.
+        rows = torch.from_numpy(self.rows[pack.columns] if len(pack.columns) else np.array([-1]))
         return Taught(
             [teacher.logits for teacher, _ in self.tables],
-            [table[columns].to(device) for _, table in self.tables],
-            self.is_taught[columns].to(device),
+            [table[rows].to(device) for _, table in self.tables],
+            (rows >= 0).to(device),
         )
 
 

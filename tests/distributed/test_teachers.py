@@ -35,10 +35,28 @@ def test_the_models_own_teachers_give_one_update_on_any_ranks(babbler, tmp_path)
             assert gaps == pytest.approx([row["teacher_kl"] for row in alone], abs=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_so_do_whole_distributions_under_ddp(babbler, adapted, tmp_path):
+    cases = {
+        "opsd": {"learner": FULL | {"pack_tokens": 200}, "tasks_per_step": 9},
+        "ssb": {"learner": LORA, "tasks_per_step": 6},  # many episodes have no note
+        "dash": {"learner": LORA, "tasks_per_step": 1},  # a rank has nothing to do
+        "direct_opd": {"learner": LORA, "teacher": str(adapted)},
+        "eksft": {"learner": LORA},
+    }
+    for ranks in (1, 2):
+        plan = [case | {"algo": algo, "out": f"{ranks}-{algo}"} for algo, case in cases.items()]
+        launch(tmp_path, babbler, ranks, plan)
+    for algo in cases:
+        assert_same(Path(f"1-{algo}"), Path(f"2-{algo}"))
+
+
 @pytest.mark.parametrize("algo", ["opsd", "cripo"])
-def test_a_whole_distribution_with_a_note_is_refused_on_several_ranks(algo, monkeypatch):
+def test_a_whole_distribution_with_a_note_is_refused_under_fsdp(algo, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
-    config, _ = resolve.train_config(None, {"env": "e", "model": "m", "algo": algo})
-    with pytest.raises(UsageError, match="one learner only"):
+    settings = {"env": "e", "model": "m", "algo": algo, "compute": {"parallel": "fsdp"}}
+    config, _ = resolve.train_config(None, settings)
+    with pytest.raises(UsageError, match="under FSDP"):
         build(config, LiveObjects())

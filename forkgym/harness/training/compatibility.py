@@ -182,10 +182,10 @@ def _unfit_teacher(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
             "or a run that trained one"
         )
     _, ranks = place()
-    if algorithm.keeps_teacher_states and ranks > 1:
+    if algorithm.keeps_teacher_states and ranks > 1 and config.compute.parallel == "fsdp":
         yield (
             "the whole distribution of the starting model, of a teacher with a note, or of a "
-            "teacher's start can be read with one learner only. With several ranks, use "
+            "teacher's start cannot be read under FSDP. Set compute.parallel=ddp, or use "
             "loss.kl_coef for the first, and otherwise the shaper 'distilled_rl' or 'distill'"
         )
 

@@ -35,7 +35,7 @@ def test_each_action_id_is_in_one_share_and_in_its_own_context(trees, count, sha
         for place, token in enumerate(turn.action_ids)
     ]
     found = []
-    for share, columns in divide(turns, count, shared, budget=budget):
+    for share, columns, _ in divide(turns, count, shared, budget=budget):
         packings = [PlainPacking(trie, budget=1) for trie in share.tries()]
         for each in (each for packing in packings for each in packing.forward_passes()):
             pack = each.pack()
@@ -50,7 +50,7 @@ def test_ranks_get_equal_shares_of_whole_episodes(shared):
     firsts = [Turn(context_ids=[1] * 20, action_ids=[n, 5]) for n in range(12)]
     seconds = [Turn(extends=turn, context_ids=[2] * 200, action_ids=[3]) for turn in firsts]
     starts = numbered([*firsts, *seconds])
-    for rank, (_, columns) in enumerate(divide([*starts], 3, shared)):
+    for rank, (_, columns, _) in enumerate(divide([*starts], 3, shared)):
         own = slice(4 * rank, 4 * rank + 4)
         turns = (*firsts[own], *seconds[own])
         assert [*columns] == [starts[t] + place for t in turns for place in range(t.action_length)]
@@ -73,7 +73,7 @@ def test_a_prompt_and_a_history_are_sent_once_however_many_turns_hold_them(is_re
             last = Turn(extends=last, context_ids=[2] * 80, action_ids=[3] * 20)
             if is_rerendered:
                 last = Turn(context_ids=last.full_context(), action_ids=last.action_ids)
-    ((share, _),) = divide(turns, 1)
+    ((share, *_),) = divide(turns, 1)
     distinct = 4000 + 8 * (20 + 29 * 100 - 1)
     assert len(share.tokens) == distinct
     assert all(array.dtype == np.int32 for array in share)
@@ -83,7 +83,7 @@ def test_a_prompt_and_a_history_are_sent_once_however_many_turns_hold_them(is_re
 def test_sharded_ranks_get_passes_of_like_size_in_each_round():
     lengths = [600 + 10 * (n * 17 % 40) for n in range(40)]
     turns = [Turn(context_ids=[1] * 50 + [n] * lengths[n], action_ids=[1]) for n in range(40)]
-    by_rank = [[*map(len, share.tries())] for share, _ in divide(turns, 4, budget=1100)]
+    by_rank = [[*map(len, share.tries())] for share, *_ in divide(turns, 4, budget=1100)]
     in_order_of_rounds = [size for sizes in zip(*by_rank, strict=True) for size in sizes]
     assert in_order_of_rounds == [50 + length for length in sorted(lengths, reverse=True)]
 
@@ -95,7 +95,7 @@ def test_sharded_ranks_compute_a_long_common_prefix_only_once():
         for episode in range(4)
     ]
     shares = divide(turns, 4, budget=1100)
-    assert sum(len(share.tokens) for share, _ in shares) == 16 * (800 + 4 * 200)
+    assert sum(len(share.tokens) for share, *_ in shares) == 16 * (800 + 4 * 200)
 
 
 def test_the_first_rank_gets_less_for_evaluating_the_loss():
