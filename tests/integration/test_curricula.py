@@ -238,6 +238,7 @@ class Unforkable(Agree):
         ({"algo": "re_schedule", "env": Unforkable}, "surveys tasks by forks"),
         ({"algo": "re_schedule", "schedule": {"minibatches": 2}}, "at least 4"),
         ({"algo": "sweet_rl", "curriculum": {"name": "re_schedule"}}, "does not train on"),
+        ({"algo": "re_schedule", "loss": {"aggregation": "balanced"}}, "the same weight"),
         ({"algo": "composition"}, "'compose' as the last"),
         (COMPOSING | {"growth": {"name": "jump_start"}}, "knows only one"),
     ],

@@ -15,5 +15,9 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             contract.loss_weights is not None
             and isinstance(chosen.parts["credit"], builtin.ArCHer | builtin.SweetRL)
         ),
+        "{curriculum} weighs tasks, and the aggregation 'balanced' gives each the same weight": (
+            contract.loss_weights is not None
+            and getattr(chosen.parts["loss"], "aggregation", None) == "balanced"
+        ),
     }
     yield from (text.format_map(chosen.titles) for text, holds in reasons.items() if holds)
