@@ -7,7 +7,7 @@ them from a part.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
@@ -165,6 +165,9 @@ class LossContract:
     """By name, functions of the current logits. Their results are in `TokenBatch.reduced`."""
     old_reductions: Mapping[str, Reduction]
     """Likewise, of the logits before the batch's first update."""
+    teacher_reductions: frozenset[str]
+    """The names of the `reductions` that read the teacher, whose metrics leave out the tokens that
+    it has not read. By default all, if the part needs `teacher_logits`."""
     separable: bool
     """True if a turn's gradient depends on no other turn, which saves a forward pass."""
     needs_advantage: bool
@@ -179,9 +182,14 @@ class LossContract:
     @classmethod
     def of(cls, loss: object) -> Self:
         mean = getattr(loss, "mean", None)
+        reductions = _read(loss, "reductions", Mapping, "a dict of functions") or {}
+        of_teacher = _read(loss, "teacher_reductions", Set, "a set of names")
+        if of_teacher is None:
+            of_teacher = reductions if "teacher_logits" in needs_of(loss) else ()
         return cls(
             needs=needs_of(loss),
-            reductions=_read(loss, "reductions", Mapping, "a dict of functions") or {},
+            reductions=reductions,
+            teacher_reductions=frozenset(of_teacher),
             old_reductions=_read(loss, "old_reductions", Mapping, "a dict of functions") or {},
             separable=_flag(loss, "separable", default=False),
             needs_advantage=_flag(loss, "needs_advantage", default=False),

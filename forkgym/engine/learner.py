@@ -207,7 +207,8 @@ class PackedLearner(Descent):
         named = dict(zip(("logprobs", *reductions), scores, strict=True))
         for name in contract.old_reductions:
             named.pop(name, None)
-        return metrics | update_metrics(layout, named, fixed, self._fresh)
+        of_teacher = contract.teacher_reductions
+        return metrics | update_metrics(layout, named, fixed, self._fresh, of_teacher)
 
     def _must_score_first(self, contract: LossContract, layout: Layout, work: Work) -> bool:
         """Whether to score all packs without a gradient, and then evaluate the loss only once.

@@ -1,6 +1,6 @@
 """The metrics that an update reports about its tokens. docs/formats.md describes each one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
@@ -20,7 +20,11 @@ In a small batch, this alone would look like other weights.
 
 
 def update_metrics(
-    layout: Layout, scores: Mapping[str, Tensor], fixed: Mapping[str, Tensor], fresh: int
+    layout: Layout,
+    scores: Mapping[str, Tensor],
+    fixed: Mapping[str, Tensor],
+    fresh: int,
+    of_teacher: Collection[str] = (),
 ) -> dict[str, float]:
     """Compute an update's metrics.
 
@@ -29,6 +33,7 @@ def update_metrics(
         scores: The log-probabilities and the reductions, by column.
         fixed: The constants that the loss read, by column.
         fresh: The version of the weights at the start of the step. Earlier tokens are stale.
+        of_teacher: The names of the `scores` that mean nothing where the teacher has not read.
     """
     logprobs = scores["logprobs"]
     trained, sampled = layout.counted(), layout.counted(sampled=True)
@@ -43,12 +48,16 @@ def update_metrics(
         means["kl"] = logprobs - fixed["reference"]
     if "old" in fixed:
         means["log_ratio"] = (logprobs - fixed["old"]).abs()
-    among = sampled if sampled.any() else trained
     if "teacher" in fixed:
-        taught = among & fixed["taught"] if "taught" in fixed else among
-        if taught.any():
-            metrics["teacher_kl"] = (logprobs - fixed["teacher"])[taught].mean().item()
-    return metrics | {name: means[name][among].mean().item() for name in sorted(means)}
+        means["teacher_kl"] = logprobs - fixed["teacher"]
+    among = sampled if sampled.any() else trained
+    taught = among & fixed["taught"] if "taught" in fixed else among
+    for name in sorted(means):
+        if name != "teacher_kl" and name not in of_teacher:
+            metrics[name] = means[name][among].mean().item()
+        elif taught.any():
+            metrics[name] = means[name][taught].mean().item()
+    return metrics
 
 
 def _gaps(layout: Layout, logprobs: Tensor, sampled: Tensor, fresh: int) -> dict[str, float]:

@@ -32,6 +32,7 @@ class Shaped:
         self.needs = {need for member in members for need in member.needs}
         self.separable = all(member.separable for member in members)
         self.needs_advantage = all(member.needs_advantage for member in members)
+        self.teacher_reductions = {name for each in members for name in each.teacher_reductions}
         self.reductions: dict[str, Reduction] = {}
         self.old_reductions: dict[str, Reduction] = {}
         for member in members:

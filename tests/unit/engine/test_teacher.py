@@ -136,6 +136,18 @@ def test_a_batch_without_any_note_changes_no_weight(packing):
     assert (metrics["loss"], metrics["grad_norm"], learner.network.version) == (0, 0, 0)
 
 
+def test_episodes_without_a_note_do_not_lower_the_reported_divergence():
+    def metrics_of(paths):
+        learner = PackedLearner(Network(moved(0)), Learning(), teacher="start")
+        return learner.backward(paths, Shaped(parts.Divergence(), [parts.AEnt()]))
+
+    paths = noted_paths()
+    whole, noted = metrics_of(paths), metrics_of([path for path in paths if path.informed])
+    assert whole["divergence"] == pytest.approx(noted["divergence"], rel=1e-3)
+    assert whole["clamped_entropy"] != pytest.approx(noted["clamped_entropy"], rel=1e-6)
+    assert "divergence" not in metrics_of([path for path in paths if not path.informed])
+
+
 def test_one_turn_cannot_have_two_notes():
     turn, first, second = (Turn(context_ids=[n], action_ids=[4]) for n in (5, 6, 7))
     path = Path.per_turn([turn], [1.0])
