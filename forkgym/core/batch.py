@@ -217,7 +217,7 @@ class TokenBatch:
     spans: "Tensor | None" = None
     """The token's `forkgym.core.spans.Span`, if the loss `needs` `"spans"`."""
     success_rates: "Tensor | None" = None
-    """The `success_rate` of the token's path, if a shaper `needs` `"success_rates"`."""
+    """The `success_rate` of the token's path, if a part `needs` `"success_rates"`."""
     reduced: Mapping[str, "Tensor"] = field(default_factory=dict)
     """The results of the loss's `reductions` and `old_reductions`, by name."""
     calls: "Tensor | None" = None

@@ -40,6 +40,19 @@ def test_a_loss_departs_from_its_plainer_kin_in_a_run(toy, algo):
     assert own["grad_norm"] != pytest.approx(plain["grad_norm"], rel=1e-4)
 
 
+def test_a_loss_gets_success_rates_without_any_shaper(toy):
+    seen = set()
+
+    def loss(batch):
+        seen.update(batch.success_rates.tolist())
+        return -(batch.advantages * batch.logprobs).mean()
+
+    loss.needs = ("success_rates",)
+    trees, _ = one_step(toy, "run", algo="grpo", loss=loss, tasks_per_step=8)
+    rates = {sum(episode.solved for episode in tree.scored()) / 8 for tree in trees}
+    assert seen == rates and any(rates)
+
+
 def test_eksft_measures_its_distance_from_the_starting_model(toy):
     _, (first, second) = one_step(toy, "run", algo="eksft", steps=2, tasks_per_step=4)
     assert abs(first["start_kl"]) < 1e-5 and second["start_kl"] > 1e-3
@@ -50,6 +63,7 @@ def test_eksft_measures_its_distance_from_the_starting_model(toy):
     [
         ({"algo": "sft", "shaping": "span_weights"}, "samples none"),
         ({"algo": "sft", "shaping": "rapo"}, "samples none"),
+        ({"algo": "archer-critic", "shaping": "rapo"}, "outside any episode"),
         ({"algo": "eksft", "teacher": "self"}, "needs teacher=start and no note"),
         ({"algo": "critical_kl", "note": "privileged"}, "needs teacher=start and no note"),
         ({"algo": "critical_kl", "shaping": "distill"}, "a teacher that knows more"),

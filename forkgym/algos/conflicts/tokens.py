@@ -45,6 +45,9 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             "{shaper} reads sampled replies or their outcomes, and {growth} samples none": (
                 samples_nothing and not of_shaper.needs.isdisjoint({"spans", "success_rates"})
             ),
+            "{shaper} reads an episode's group, and {credit} trains outside any episode": (
+                "success_rates" in of_shaper.needs and isinstance(credit, builtin.ArCHer)
+            ),
             "{shaper} compares a task's episodes, so it needs two or more that were sampled": (
                 isinstance(shaper, builtin.LESS | builtin.Perplexity)
                 and (growth.has_lone_episodes or samples_nothing)

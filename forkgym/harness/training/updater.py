@@ -101,9 +101,10 @@ class Updater:
         """The schedule cuts the paths into minibatches, and calls `learner.update` on each."""
         algorithm = self._algorithm
         loss = algorithm.loss
+        if algorithm.shaping or "success_rates" in algorithm.needs:
+            paths = with_verdicts(trees, paths)
         if algorithm.shaping:
             loss = Shaped(loss, [*algorithm.shaping.values()])
-            paths = with_verdicts(trees, paths)
             paths += _paths_to_imitate(demonstrations, beside=paths)
         with self._clock.part("update"):
             of_notes: dict[str, float] = {}
