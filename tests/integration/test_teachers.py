@@ -119,6 +119,7 @@ def test_another_recipe_drops_the_note_and_its_teacher(toy):
         ({"algo": "opsd", "note": lambda tree, episode: 1}, "text or None"),
         ({"algo": "dash", "credit": {"name": "grpo"}}, "reads no advantages"),
         ({"algo": "rlrt", "credit": {"name": "archer"}}, "outside any episode"),
+        ({"algo": "distilled_rl", "schedule": "last_turn_first"}, "cuts into turns"),
         ({"algo": "direct_opd", "teacher": "start", "note": "privileged"}, "LoRA adapter"),
     ],
 )

@@ -20,6 +20,7 @@ class DistilledRL(Settings):
 
     needs: ClassVar[tuple[str, ...]] = ("teacher",)
     needs_advantage: ClassVar[bool] = True
+    couples_turns: ClassVar[bool] = True
 
     clip: float = Field(3.0, gt=1)
     """The ratio is kept between 1 / `clip` and `clip`."""
