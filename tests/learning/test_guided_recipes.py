@@ -2,6 +2,7 @@
 
 import pytest
 
+import forkgym
 from forkgym import Message, UsageError
 from forkgym.algos.credit.baselines import comparable
 from forkgym.core.tree import GUIDED, ORIGINAL
@@ -170,6 +171,34 @@ def test_mintrl_corrects_an_episode_at_most_twice(toy):
     trees, _ = one_step(toy, "run", algo="mintrl", env=Endless, growth={"every": 1})
     for episode in (e for tree in trees for e in tree.kept() if e.forked):
         assert [GUIDED in turn.marks for turn in episode.turns[:3]] == [True, True, False]
+
+
+class Secret(Agree):
+    """Read, then say the word."""
+
+    def load_tasks(self):
+        return [task | {"word": "oh"} for task in super().load_tasks()]
+
+    @forkgym.tool
+    async def read_skill(self, name: str) -> str:
+        """Read."""
+        return "Say oh." if name == "a" else "Nothing."
+
+    async def score(self, answer):
+        return float(answer == "oh")
+
+    @staticmethod
+    def oracle(task, messages):
+        return task["word"] if messages[-1].role == "tool" else 'read_skill(name="a")'
+
+
+def test_mintrl_plays_no_answer_that_the_episode_has_not_found(toy):
+    growth = {"episodes": 1, "reviewed": 16}
+    trees, _ = one_step(toy, "run", algo="mintrl", env=Secret, growth=growth, **STEP)
+    reviewed = [e for tree in trees for e in tree.scored() if e.forked and len(e.turns) == 2]
+    found = [(e.turns[0].observation[0].content, e.solved) for e in reviewed]
+    assert ("Say oh.", True) in found and ("Nothing.", False) in found
+    assert ("Nothing.", True) not in found
 
 
 class Guessed(Agree):

@@ -1,5 +1,6 @@
 """Episodes that a guide plays or begins, where the policy fails alone."""
 
+import re
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
 from forkgym.core.syntax.python_calls import PYTHON_CALLS
 from forkgym.core.syntax.replies import write_reply
+from forkgym.core.task import Task
 from forkgym.core.tree import GUIDED, NO_HELP, Episode, Tree, Turn, calls_made, offered
 
 _LONGEST_REMARK = 80
@@ -124,6 +126,21 @@ def shows_its_work(episode: Episode, tree: Tree) -> bool:
         return False
     is_worked_out = any(len(t.message.content) > _LONGEST_REMARK for t in given if t.message)
     return len(episode.turns) > 1 or is_worked_out
+
+
+def gives_away(reply: Message, task: Task, turn: Turn) -> bool:
+    """Whether a reply is a bare answer from the task's fields, which the model was not shown.
+
+    An oracle or a stored run answers after any call, even one that found nothing.
+    """
+    if reply.tool_calls or reply.reasoning or len(reply.content) > _LONGEST_REMARK:
+        return False
+    from_the_task = _words(reply.content) & _words(str([*task.values()]))
+    return bool(from_the_task - _words(" ".join(message.content for message in turn.seen())))
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))
 
 
 def is_fit_to_imitate(shown: Episode, tree: Tree) -> bool:

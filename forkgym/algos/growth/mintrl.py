@@ -10,6 +10,7 @@ from forkgym.core.concurrency import gather
 from forkgym.core.messages import Message
 from forkgym.core.protocols import Branch
 from forkgym.core.syntax.replies import final_answer
+from forkgym.core.task import Task
 from forkgym.core.tree import NO_HELP, Episode, Turn
 
 
@@ -51,7 +52,7 @@ class MInTRLGrowth(PerTask):
             while not branch.done:
                 draft = await branch.sample()
                 is_due = index % self.every == first and corrections < self.corrections
-                if is_due and await _corrects(branch, draft):
+                if is_due and await _corrects(branch, draft, builder.tree.task):
                     corrections += 1
                 else:
                     await branch.commit(draft)
@@ -60,12 +61,12 @@ class MInTRLGrowth(PerTask):
         return Episode.ending_at(last) if last else None
 
 
-async def _corrects(branch: Branch, draft: Turn) -> bool:
+async def _corrects(branch: Branch, draft: Turn, task: Task) -> bool:
     """Play the guide's reply in place of a draft that does something else, and say if it was."""
     if draft.message is None:  # an outage or a full context, which is no reply to correct
         return False
     replies = await branch.suggest("guide")
-    if not replies:
+    if not replies or guided.gives_away(replies[0], task, draft):
         return False
     if not draft.truncated and _action(replies[0]) == _action(draft.message):
         return False
