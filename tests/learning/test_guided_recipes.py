@@ -217,12 +217,27 @@ def another_worlds_peer():
     return helped.write_peer(helped.peer_tree(task, "a", "b", result="else") for task in tasks)
 
 
+def peer_that_was_told(opening, **marks):
+    trees = [helped.peer_tree(task, "a", "b") for task in Agree().load_tasks()]
+    for root in (root for tree in trees for root in tree.roots):
+        root.prompt, root.marks = (Message("system", "Be brief."), Message("user", opening)), marks
+    return helped.write_peer(trees)
+
+
+def test_a_peer_may_have_had_other_instructions_and_a_cue(toy):
+    peer = peer_that_was_told("Go\n\nDo well.", cue="Do well.")
+    _, (row,) = one_step(toy, "run", algo="graft", **peer, **PAIRS)
+    assert row["grafted_groups"]
+
+
 @pytest.mark.parametrize(
     ("algo", "settings", "reason"),
     [
         ("ampo", lambda: {"env": Guessed}, "teach the model to guess"),
         ("rgr_grpo", dict, "No episode has been judged by criteria"),
         ("graft", another_worlds_peer, "go otherwise in this environment"),
+        ("graft", lambda: peer_that_was_told("Stay"), "go otherwise in this environment"),
+        ("ampo", another_worlds_peer, "has solved none of the tasks"),
     ],
 )
 def test_a_method_that_cannot_help_says_so(toy, caplog, algo, settings, reason):

@@ -30,7 +30,9 @@ class AMPOGrowth(PerTask):
         group = without_errors(await builder.start(self.episodes, save=False))
         if not group or any(episode.solved for episode in group):
             return
-        solutions = await self._stored(builder) or await self._live(builder)
+        # Asked turn by turn, a stored run would repeat an episode that has just gone otherwise.
+        has_group = builder.rollouts.peer_group(builder.tree.task)
+        solutions = await (self._stored(builder) if has_group else self._live(builder))
         if not solutions:
             builder.tree.meta[NO_HELP] = (
                 "The guide has solved none of the tasks that the model failed."
@@ -39,7 +41,7 @@ class AMPOGrowth(PerTask):
             guided.train_if_it_shows_its_work(solution, builder.tree)
 
     async def _stored(self, builder: TreeBuilder) -> list[Episode]:
-        """Play the distinct successes of the guide's stored group, if it has one."""
+        """Play the distinct successes of the guide's stored group."""
         group = builder.rollouts.peer_group(builder.tree.task)
         distinct = {guided.spelling(peer.replies): peer for peer in group if peer.solved}
         chosen = list(distinct.values())[: self.candidates]

@@ -1,7 +1,7 @@
 """Play a peer model's episode again, in this run's environment and in the policy's own tokens."""
 
 from forkgym.algos.growth.builder import TreeBuilder
-from forkgym.core.peers import PeerEpisode, observed
+from forkgym.core.peers import PeerEpisode, observed, posed
 from forkgym.core.tree import GUIDED, Episode
 
 
@@ -9,7 +9,8 @@ async def play_peer(builder: TreeBuilder, peer: PeerEpisode) -> Episode | None:
     """Step a new reset of the task with a peer's replies, which earn their rewards anew.
 
     It stops where an observation is not the peer's, since the later replies would then answer
-    something that was never said.
+    something that was never said. The same goes for a task that is posed otherwise, as when its
+    choices are shuffled.
 
     Returns:
         The episode if it reached its end without an error. Any other is dropped from training.
@@ -24,7 +25,8 @@ async def play_peer(builder: TreeBuilder, peer: PeerEpisode) -> Episode | None:
         last = branch.last
     if last is None:
         return None
-    if last.done and last.error is None:
+    began_alike = peer.opening in (None, posed(last.lineage()[0]))
+    if began_alike and last.done and last.error is None:
         return Episode.ending_at(last)
     last.dropped = "the peer's episode went otherwise"
     return None
