@@ -45,6 +45,14 @@ def test_a_run_says_when_a_bonus_pays_nothing(toy, caplog):
 
 
 RUBRIC = {"name": "rubric", "judge": {"model": "m"}, "criteria": {"kind": "Kind?"}}
+LIMIT = {"name": "turn_limit", "turns": 2}
+WINDOW = {"strategy": "window", "turns": 1}
+
+
+class Talking(Browsing):
+    """Read, then agree."""
+
+    key_holds_history = True
 
 
 @pytest.mark.parametrize(
@@ -59,6 +67,9 @@ RUBRIC = {"name": "rubric", "judge": {"model": "m"}, "criteria": {"kind": "Kind?
         ({"algo": "diver", "shaping": {"diver": {"gate": "always"}}}, "shaping.diver.gate"),
         ({"algo": "count"}, "Agree has no `state_key`"),
         ({"algo": "e_values", "env": Browsing, "wrappers": [RUBRIC]}, "the wrapper rubric"),
+        ({"algo": "count", "env": Browsing, "wrappers": [LIMIT]}, "the wrapper turn_limit"),
+        ({"algo": "count", "env": Browsing, "context": WINDOW}, "the strategy 'window'"),
+        ({"algo": "count", "env": Talking}, "the key of Talking"),
         ({"algo": "count", "env": None, "mix": [{"env": f"{__file__}:Agree"}]}, "Agree has no"),
     ],
 )

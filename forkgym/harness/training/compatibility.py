@@ -114,16 +114,23 @@ def _check_state_keys(algorithm: Algorithm, config: TrainConfig, taskset: TaskSe
         if getattr(member.kind, "state_key", None) is Env.state_key
     ]
     causes += [
-        f"the wrapper {wrapper['name']} puts the conversation into the key"
-        for wrapper in wrappers
-        if wrapper.get("name") in ("rubric", "simulated_user")
+        f"the key of {member.kind.__name__} changes with the history"
+        for member in members
+        if getattr(member.kind, "key_holds_history", False)
     ]
+    causes += [
+        f"the wrapper {wrapper['name']} makes the key change with the history"
+        for wrapper in wrappers
+        if wrapper.get("name") in ("rubric", "simulated_user", "turn_limit")
+    ]
+    if config.context.strategy != "full":
+        causes.append(f"the strategy {config.context.strategy!r} puts the context into the key")
     if config.agent:
         causes.append("an agent's calls have no state keys")
     for label, shaper in algorithm.shaping.items():
         if causes and isinstance(shaper, Tabular) and shaper.state == "key":
             raise UsageError(
-                f"The shaper {label!r} counts states, and {causes[0]}, so every new wording would "
+                f"The shaper {label!r} counts states, and {causes[0]}, so mere talk would "
                 f"be paid. To count what the calls return, set shaping.{label}.state=observation."
             )
 

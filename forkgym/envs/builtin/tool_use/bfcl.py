@@ -182,6 +182,8 @@ class BFCL(ToolEnv):
         success = is_valid and not self.foul
         return {"success": success, "verdict": (1 - self.turn_share) * success}
 
+    key_holds_history = True  # so a bonus must not count these keys as states
+
     def state_key(self) -> str:
         # The user's turns are fixed, so what the agent says between its calls changes nothing.
         return digest(self.trail, self.steps)

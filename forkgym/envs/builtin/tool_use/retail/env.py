@@ -309,6 +309,8 @@ class Retail(ToolEnv):
             return any(call.name == _TRANSFER and result for call, result in self.calls)
         return True
 
+    key_holds_history = True  # so a bonus must not count these keys as states
+
     def state_key(self) -> str:
         talk = [message.content for message in self.user.messages]
         return digest(self.task.fingerprint, self.store.changes(), sorted(self.learned), talk)

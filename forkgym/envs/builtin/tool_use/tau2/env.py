@@ -247,6 +247,8 @@ class Tau2(Env):
             self.add_details(not_judged=1.0)
         return bool(verdict)
 
+    key_holds_history = True  # so a bonus must not count these keys as states
+
     def state_key(self) -> str:
         seen = (self.transcript.talk, sorted(self.transcript.learned))
         return digest(self.fingerprint, self.world.db.changes(), seen, self.steps, self.errors)

@@ -153,6 +153,8 @@ class MiniWoB(Browsing):
         self.add_details(raw_reward=raw, positive=raw > 0, finished=self.raw_reward is not None)
         return {"success": raw >= 1, "score": raw if self.negative_rewards else max(raw, 0.0)}
 
+    key_holds_history = True  # so a bonus must not count these keys as states
+
     def state_key(self) -> str:
         """Hash the actions so far, and the view.
 
