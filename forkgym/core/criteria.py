@@ -15,9 +15,15 @@ def unmet_criteria(episode: Episode) -> list[str]:
     """
     unmet: list[str] = []
     for turn in episode.turns:
-        recorded = turn.details.get(UNMET_CRITERIA) or []
-        unmet += map(str, recorded) if isinstance(recorded, list | tuple) else [str(recorded)]
+        unmet += as_texts(turn.details.get(UNMET_CRITERIA))
     return list(dict.fromkeys(unmet))
+
+
+def as_texts(recorded: object) -> list[str]:
+    """The criteria in what was recorded as unmet, which may be a list, one of them, or nothing."""
+    if not recorded:
+        return []
+    return [*map(str, recorded)] if isinstance(recorded, list | tuple) else [str(recorded)]
 
 
 def is_judged(episode: Episode) -> bool:

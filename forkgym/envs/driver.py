@@ -9,7 +9,7 @@ import gymnasium
 
 from forkgym.core.concurrency import DeadlineError, Worker
 from forkgym.core.crashes import error_for
-from forkgym.core.criteria import UNMET_CRITERIA
+from forkgym.core.criteria import UNMET_CRITERIA, as_texts
 from forkgym.core.episode_clock import doing
 from forkgym.core.errors import CrashError, EnvError, ForkgymError, UsageError
 from forkgym.core.loading import located
@@ -121,7 +121,8 @@ class Driver:
         # A plain Gymnasium environment may mean anything by "details".
         details = info.get("details") if isinstance(self.env.unwrapped, Env) else None
         if UNMET_CRITERIA in info:  # from the wrapper `rubric`, which goes round any environment
-            details = {**(details or {}), UNMET_CRITERIA: info[UNMET_CRITERIA]}
+            own = as_texts((details or {}).get(UNMET_CRITERIA))
+            details = {**(details or {}), UNMET_CRITERIA: [*own, *as_texts(info[UNMET_CRITERIA])]}
         return StepResult(
             messages=tuple(map(masked_result, self._messages(observation, info, first=False))),
             tools=list(info.get("tools", last.tools) or []),

@@ -6,6 +6,9 @@ import pytest
 
 import forkgym
 from forkgym import UsageError
+from forkgym.agents.scripted import ScriptedPolicy
+from forkgym.algos.parts import Flat
+from forkgym.core.criteria import unmet_criteria
 from forkgym.envs import Rubric
 from tests.support import faulty_server, kit
 
@@ -55,3 +58,17 @@ def test_criteria_that_cannot_be_read_are_refused(task, complaint):
 def test_a_rubric_takes_one_source_of_criteria(given):
     with pytest.raises(UsageError, match="either criteria or field"):
         Rubric(Letter(), judge={"model": "m"}, **given)
+
+
+class Unsigned(Letter):
+    def score(self, answer):
+        self.add_details(unmet_criteria=["Signed?"])
+        return 0.0
+
+
+def test_a_rubric_keeps_the_environments_own_unmet_criteria():
+    with faulty_server.serve(judge) as url:
+        settings = {"judge": {"model": "m", "base_url": url}, "criteria": {"kind": "Kind?"}}
+        policy = ScriptedPolicy(lambda task, messages: "Dear all")
+        (tree,) = kit.grow(Flat(episodes=1), lambda: Rubric(Unsigned(), **settings), policy)
+    assert unmet_criteria(tree.scored()[0]) == ["Signed?", "Kind?"]
