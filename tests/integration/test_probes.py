@@ -115,6 +115,27 @@ def test_a_conclusion_grades_the_state_and_leaves_no_turn(when_told, expected):
         assert [place["stopping_reward"] for place in places] == pytest.approx(expected)
 
 
+def test_a_conclusion_in_the_last_turn_is_graded_too():
+    policy = ScriptedPolicy(lambda task, messages: "add()")
+    (tree,) = kit.grow(MRTGrowth(episodes=2), Counter, policy, max_turns=2)
+    assert [root.marks["stopping_reward"] for root in tree.roots] == pytest.approx([0.2, 0.2])
+
+
+class Chatty(Counter):
+    """Count."""
+
+    def respond(self, message):
+        return "Go on."
+
+
+@pytest.mark.parametrize("reply", ["done", "add()"])
+def test_an_answer_that_ends_nothing_is_no_reward_of_zero(reply):
+    policy = ScriptedPolicy(lambda task, messages: reply)
+    (tree,) = kit.grow(MRTGrowth(episodes=2), Chatty, policy, max_turns=3)
+    places = [tree.meta, *(turn.marks for turn in tree.turns())]
+    assert len(places) == 7 and not any("stopping_reward" in place for place in places)
+
+
 @pytest.mark.parametrize("algo", ["spae", "mrt"])
 def test_the_turns_of_an_episode_get_different_credit(toy, algo):
     trees, (row,) = one_step(toy, "run", algo=algo, tasks_per_step=4)

@@ -27,7 +27,7 @@ class MRT(Settings):
         if not any(STOPPING_REWARD in tree.meta for tree in trees):
             log.warning(
                 "Warning: MRT has measured no progress in this step. It needs episodes of several "
-                "turns, and room for its forks in tokens_per_task."
+                "turns that an answer ends, and room for its forks in tokens_per_task."
             )
         paths = []
         for group, tree in enumerate(trees):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from forkgym.core.errors import EnvError
 from forkgym.core.messages import Message
-from forkgym.core.tree import INEXACT_FORK, Episode, Tree
+from forkgym.core.tree import INEXACT_FORK, Episode, Tree, Turn
 from forkgym.harness.rollout.branch import Branch, Node
 
 
@@ -24,7 +24,8 @@ async def conclusion(branch: Branch, node: Node, instruction: str) -> float | No
     """Play one reply after `instruction`, and return the whole episode's reward.
 
     `branch` starts at the detached copy of `node`. Its tokens and its cost are charged to the
-    node's own tree. The result is None after an error, or if the token budget refused the branch.
+    node's own tree. The result is None after an error, if the token budget refused the branch, or
+    if the environment went on after the answer and so gave no grade.
     """
     if branch.done:
         return None
@@ -34,11 +35,18 @@ async def conclusion(branch: Branch, node: Node, instruction: str) -> float | No
     reward: float | None = Episode.ending_at(turn).reward
     if turn.error or INEXACT_FORK in turn.details:
         reward = None
-    elif not turn.done and turn.message and turn.message.tool_calls:
-        reward = await _stopped(branch, Episode.ending_at(turn).reward)
+    elif _is_ungraded(branch, turn):
+        made_calls = turn.message is not None and turn.message.tool_calls
+        reward = await _stopped(branch, Episode.ending_at(turn).reward) if made_calls else None
     if payer := node.turn or next(iter(node.tree.roots), None):
         payer.cost += turn.cost + branch.meter.take()
     return reward
+
+
+def _is_ungraded(branch: Branch, turn: Turn) -> bool:
+    """Whether the environment would go on after a turn, even if the run's `max_turns` would not."""
+    assert branch.driver is not None and branch.driver.last is not None
+    return not turn.done or (turn.reason == "max_turns" and not branch.driver.last.truncated)
 
 
 async def _stopped(branch: Branch, earned: float) -> float | None:
@@ -48,4 +56,4 @@ async def _stopped(branch: Branch, earned: float) -> float | None:
         outcome = await branch.driver.step(Message("assistant"))
     except EnvError:
         return None
-    return earned + outcome.reward
+    return earned + outcome.reward if outcome.terminated or outcome.truncated else None
