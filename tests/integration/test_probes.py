@@ -207,6 +207,21 @@ def test_laser_learns_to_score_successes_higher(toy):
     assert sum(scores[True]) / len(scores[True]) > sum(scores[False]) / len(scores[False]) + 0.02
 
 
+def test_laser_works_under_a_curriculum_that_weighs_tasks(toy):
+    class Weighing:
+        def __call__(self, tasks, count, seed):
+            return list(tasks[:count])
+
+        def observe(self, trees):
+            pass
+
+        def loss_weights(self, tasks):
+            return [1 + number for number in range(len(tasks))]
+
+    _, (row,) = one_step(toy, "run", algo="laser", curriculum=Weighing())
+    assert row["probes"] and row["trained_tokens"]
+
+
 def test_a_run_says_when_no_turn_can_be_probed(toy, caplog):
     class Brief(forkgym.Env):
         def load_tasks(self):

@@ -57,7 +57,7 @@ class ModelProber:
         self, turns: Sequence[Turn], token: str | None = None
     ) -> dict[Turn, SpareToken]:
         id = _spare_id(self._renderer, token)
-        stand_ins = {turn: Turn(extends=turn, action_ids=[id]) for turn in turns}
+        stand_ins = {turn: Turn(parent=turn, extends=turn, action_ids=[id]) for turn in turns}
         found = self._score([*stand_ins.values()])
         return {
             turn: SpareToken(stand_in, found[stand_in].logprobs[0])
