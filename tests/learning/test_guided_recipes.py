@@ -201,6 +201,14 @@ def test_mintrl_plays_no_answer_that_the_episode_has_not_found(toy):
     assert ("Nothing.", True) not in found
 
 
+class Unfound(Secret):
+    """Read, then say the word."""
+
+    @staticmethod
+    def oracle(task, messages):
+        return task["word"] if messages[-1].role == "tool" else 'read_skill(name="b")'
+
+
 class Guessed(Agree):
     """Answer at once."""
 
@@ -234,6 +242,7 @@ def test_a_peer_may_have_had_other_instructions_and_a_cue(toy):
     ("algo", "settings", "reason"),
     [
         ("ampo", lambda: {"env": Guessed}, "teach the model to guess"),
+        ("ampo", lambda: {"env": Unfound}, "teach the model to guess"),
         ("rgr_grpo", dict, "No episode has been judged by criteria"),
         ("graft", another_worlds_peer, "go otherwise in this environment"),
         ("graft", lambda: peer_that_was_told("Stay"), "go otherwise in this environment"),

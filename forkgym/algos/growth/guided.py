@@ -1,7 +1,7 @@
 """Episodes that a guide plays or begins, where the policy fails alone."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 from pydantic import Field
@@ -124,6 +124,9 @@ def shows_its_work(episode: Episode, tree: Tree) -> bool:
         return True
     if any(map(_reasons, _own_turns(tree))):
         return False
+    last = episode.last
+    if last in given and last.message and gives_away(last.message, tree.task, last):
+        return False
     is_worked_out = any(len(t.message.content) > _LONGEST_REMARK for t in given if t.message)
     return len(episode.turns) > 1 or is_worked_out
 
@@ -135,8 +138,18 @@ def gives_away(reply: Message, task: Task, turn: Turn) -> bool:
     """
     if reply.tool_calls or reply.reasoning or len(reply.content) > _LONGEST_REMARK:
         return False
-    from_the_task = _words(reply.content) & _words(str([*task.values()]))
-    return bool(from_the_task - _words(" ".join(message.content for message in turn.seen())))
+    said = _words(reply.content)
+    shown = _words(" ".join(spelling(turn.seen())))
+    return any(words <= said and not words <= shown for words in map(_words, _texts_in(task)))
+
+
+def _texts_in(value: object) -> list[str]:
+    """Each single value in a task's fields, however they are nested, as text."""
+    if isinstance(value, Mapping):
+        value = [*value.values()]
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _texts_in(item)]
+    return [str(value)]
 
 
 def _words(text: str) -> set[str]:
