@@ -294,7 +294,8 @@ class Rollouts(Protocol):
             number: Which of the node's conclusions this is. Each number has its own seed.
 
         Returns:
-            The episode's whole reward, or None after an error or once the token budget is spent.
+            The episode's whole reward. It is None after an error, once the token budget is spent,
+            and where the environment goes on after the answer.
         """
 
     async def reflect(self, root: Node, prompt: Message, *, max_tokens: int) -> Turn | None:
