@@ -243,7 +243,7 @@ def test_a_peer_may_have_had_other_instructions_and_a_cue(toy):
     [
         ("ampo", lambda: {"env": Guessed}, "teach the model to guess"),
         ("ampo", lambda: {"env": Unfound}, "teach the model to guess"),
-        ("rgr_grpo", dict, "No episode has been judged by criteria"),
+        ("rgr_grpo", lambda: {"env": Guessed}, "No episode has been judged by criteria"),
         ("graft", another_worlds_peer, "go otherwise in this environment"),
         ("graft", lambda: peer_that_was_told("Stay"), "go otherwise in this environment"),
         ("ampo", another_worlds_peer, "has solved none of the tasks"),
