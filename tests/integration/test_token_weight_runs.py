@@ -1,11 +1,15 @@
 """Token weights and loss variants in real runs: each one acts, and what cannot work is refused."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
 
-from forkgym import UsageError
+from forkgym import Message, Task, UsageError
 from forkgym.algos.recipes import RECIPES
+from forkgym.core import batch
+from forkgym.core.tree import GUIDED, Tree, Turn
+from forkgym.harness.training.shaping import with_verdicts
 from tests.support import kit, recipes
 from tests.support.toy import one_step
 
@@ -51,6 +55,14 @@ def test_a_loss_gets_success_rates_without_any_shaper(toy):
     trees, _ = one_step(toy, "run", algo="grpo", loss=loss, tasks_per_step=8)
     rates = {sum(episode.solved for episode in tree.scored()) / 8 for tree in trees}
     assert seen == rates and any(rates)
+
+
+def test_a_success_rate_leaves_out_helped_episodes():
+    tree = Tree(Task())
+    own = tree.add(Turn(message=Message("assistant"), terminated=True, success=False))
+    tree.add(dataclasses.replace(own, rank=1, success=True, marks={GUIDED: "guide"}))
+    (path,) = with_verdicts([tree], [batch.Path.per_turn([own], [1.0])])
+    assert path.success_rate == 0
 
 
 def test_eksft_measures_its_distance_from_the_starting_model(toy):

@@ -21,7 +21,8 @@ def with_verdicts(trees: Sequence[Tree], paths: Sequence[Path]) -> list[Path]:
     verdicts: dict[Turn, int] = {}
     rates: dict[Turn, float] = {}
     for tree in trees:
-        if successes := [bool(episode.solved) for episode in tree.scored()]:
+        # Helped episodes and other forks are no fair sample of how often the policy succeeds.
+        if successes := [episode.solved for episode in tree.scored() if not episode.forked]:
             rates |= dict.fromkeys(tree.turns(), sum(successes) / len(successes))
         ends = {(round(episode.reward, 9), episode.solved) for episode in tree.scored()}
         if len(ends) == 1 and len(tree.scored()) > 1:
