@@ -100,9 +100,7 @@ class AutoGrowth(Settings):
         is_the_guides = all(turn.marks.get(GUIDED) == "guide" for turn in best.turns)
         if not best.forked or is_the_guides:
             return  # it was played from a reset, and not picked from many tries
-        if not await builder.rollouts.repeats(builder.root, best):
-            for root in builder.tree.roots:
-                root.dropped = UNREPEATABLE
+        await builder.drop_if_luck(best)
 
     def observe(self, trees: Sequence[Tree]) -> str | None:
         """Choose for the next step. Returns a line that says what and why, if that has changed."""
@@ -175,7 +173,7 @@ def _reason_for_groups(trees: Sequence[Tree]) -> str:
 
 
 def _line_for_search(trees: Sequence[Tree]) -> str:
-    plain = [episode for tree in trees for episode in tree.scored() if not episode.forked]
+    plain = [episode for tree in trees for episode in tree.unforked()]
     found = sum(any(episode.solved for episode in tree.kept()) for tree in trees)
     guides = {turn.marks.get(GUIDED) for tree in trees for e in tree.kept() for turn in e.turns}
     used = " and ".join(words for name, words in _HELPS.items() if name in guides)

@@ -14,7 +14,7 @@ SUPERVISED = ("sft", "rc_sft", "a_lol", "eksft")
 """The recipes that train on demonstrations alone, and sample nothing."""
 TEACHERS = {"opsd": "start", "dash": "start", "ssb": "start", "rlrt": "self", "cripo": "self"}
 TEACHERS |= {"eksft": "start", "critical_kl": "start"}
-"""The teacher of each recipe that has a note, unless the config names another."""
+"""The recipes whose teacher is by default the model itself, and which of its weights teach."""
 
 
 def _recipe(

@@ -44,4 +44,6 @@ def by_symptom(names: Iterable[str]) -> dict[str, list[str]]:
     """Group recipes' names. Those that no symptom lists, such as a package's own, come last."""
     listed = {name for own in SYMPTOMS.values() for name in own}
     others = [name for name in names if name not in listed]
-    return SYMPTOMS | {"Installed": others} if others else SYMPTOMS
+    if not others:
+        return SYMPTOMS
+    return SYMPTOMS | {"Installed": others}

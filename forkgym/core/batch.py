@@ -38,7 +38,7 @@ class Path:
     The harness sets it for shapers. It is 0 if the episodes differ, or there is only one.
     """
     success_rate: float = 0.0
-    """The share of its tree's scored episodes that succeeded. The harness sets it for shapers."""
+    """The share of its tree's unforked episodes that succeeded. The harness sets it."""
     demonstration: bool = False
     """Whether the path is a demonstration to imitate, mixed into a batch of sampled paths."""
     supervised: bool = False
@@ -88,7 +88,7 @@ class Path:
         """
         pairs = zip(turns, advantages, strict=True)
         spread = [[advantage] * turn.action_length for turn, advantage in pairs]
-        counts = [_is_sampled(turn) for turn in turns]
+        counts = [sampled_mask(turn) for turn in turns]
         return cls(turns=turns, advantages=spread, counts=counts, weight=weight, group=group)
 
     @classmethod
@@ -109,7 +109,7 @@ class Path:
         Raises:
             ValueError: If there is not one advantage for each action token.
         """
-        counts = [_is_sampled(turn) for turn in turns]
+        counts = [sampled_mask(turn) for turn in turns]
         ends = [0, *itertools.accumulate(map(len, counts))]
         if ends[-1] != len(advantages):
             raise ValueError(f"the turns have {ends[-1]} action tokens, not {len(advantages)}")
@@ -138,7 +138,7 @@ def is_constant(values: Sequence[Any]) -> bool:
     return values.count(values[0]) == len(values)
 
 
-def _is_sampled(turn: Turn) -> list[bool]:
+def sampled_mask(turn: Turn) -> list[bool]:
     """For each action id, whether the model chose it. The others were forced."""
     mask = [True] * turn.action_length
     for label, start, end in turn.spans:

@@ -57,6 +57,8 @@ Need = Literal[
     # Of a note: a third argument, the function that gives the environment's text about a task.
     "privileged",
 ]
+TEACHER_NEEDS = frozenset({"teacher", "teacher_logits"})
+"""A part with either of these needs reads a teacher."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +96,8 @@ class GrowthContract:
     forks: bool
     """False for a rule that never saves a node, and so suits any environment. By default True."""
     steers_turns: bool
-    """True for a rule that samples, advises or gives single turns, as an outside agent forbids."""
+    """True for a rule that samples, advises or gives single turns. It is refused with an outside
+    agent, which runs its own loop."""
     whole_batch: bool
     """True for a rule that must be given a step's tasks together."""
     top_logprobs: int

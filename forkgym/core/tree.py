@@ -33,7 +33,7 @@ Where the advised episode keeps its place, the copy has it instead.
 ORIGINAL = "original"
 """The key in `Turn.marks` of the first turn of such a copy: the rank of the turn that it copies."""
 NO_HELP = "no_help"
-"""The key in `Tree.meta` of a sentence on why a growth rule could not give the help that it has."""
+"""The key in `Tree.meta` of a sentence that says why no guide or hint could help with the task."""
 GUIDED = "guided"
 """The key in `Turn.marks` of a reply that the policy did not sample. Its value names the source."""
 ADDED = "added"
@@ -361,6 +361,14 @@ class Episode:
         return returns[:0:-1]
 
 
+def learnable_turns(episode: Episode) -> list[Turn]:
+    """An episode's turns, without a last reply that was cut off and so has no ending to learn."""
+    turns = episode.turns
+    if turns and turns[-1].reason in CUT_OFF and not turns[-1].observation:
+        return turns[:-1]
+    return turns
+
+
 def values_below(episodes: Iterable[Episode]) -> dict[Turn, float]:
     """For each turn, the mean reward of those episodes that pass through it."""
     rewards: dict[Turn, list[float]] = {}
@@ -409,6 +417,10 @@ class Tree:
         ended = (e for e in self.episodes() if e.last.done and e.last.dropped != ADVISED)
         exact = (e for e in ended if not any(INEXACT_FORK in turn.details for turn in e.turns))
         return [episode for episode in exact if episode.last.error is None]
+
+    def unforked(self) -> list[Episode]:
+        """The scored episodes that the policy played from the start, unhelped: a fair sample."""
+        return [episode for episode in self.scored() if not episode.forked]
 
     def kept(self) -> list[Episode]:
         """The scored episodes that the growth rule has not dropped from training."""

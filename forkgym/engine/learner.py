@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from forkgym.core.batch import Logits, Path, Reduction
-from forkgym.core.contracts import LossContract
+from forkgym.core.contracts import TEACHER_NEEDS, LossContract
 from forkgym.core.errors import MismatchError, UsageError
 from forkgym.core.protocols import Loss, Scores
 from forkgym.core.tree import Turn
@@ -168,7 +168,7 @@ class PackedLearner(Descent):
         fixed = self._constants(layout, contract, old)
         informed: dict[Turn, Turn] = {}
         has_notes = any(path.informed is not None for path in paths)
-        if self._teacher and contract.needs & {"teacher", "teacher_logits"}:
+        if self._teacher and contract.needs & TEACHER_NEEDS:
             informed = read_by_teacher(paths, layout.computed)
             if has_notes:
                 fixed["taught"] = layout.mask(informed)

@@ -29,8 +29,7 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
                 and GrowthContract.of(growth).has_lone_episodes
             ),
         }
-        words = chosen.titles | {"shaper": title, "label": bonus.label}
-        yield from (text.format_map(words) for text, holds in reasons.items() if holds)
+        yield from chosen.messages(reasons, shaper=title, label=bonus.label)
 
 
 def _keeps_scale(credit: object) -> bool:

@@ -25,6 +25,10 @@ class Chosen:
         titles = self.titles
         return {titles[kind]: part for kind, part in self.parts.items() if _is_shaper(kind)}
 
+    def messages(self, reasons: Mapping[str, bool], **words: str) -> list[str]:
+        """The reasons that hold, with each `{kind}` as its part's title, and with `words`."""
+        return [text.format(**self.titles, **words) for text, holds in reasons.items() if holds]
+
 
 def is_ours(part: object) -> bool:
     """Whether a part is built in. A user's part is unknown, so it gets the benefit of the doubt."""

@@ -20,4 +20,4 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             and getattr(chosen.parts["loss"], "aggregation", None) == "balanced"
         ),
     }
-    yield from (text.format_map(chosen.titles) for text, holds in reasons.items() if holds)
+    yield from chosen.messages(reasons)

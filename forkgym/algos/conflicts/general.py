@@ -11,7 +11,7 @@ from forkgym.core.contracts import GrowthContract, LossContract, ShaperContract,
 
 def conflicts(chosen: Chosen) -> Iterator[str]:
     """Yield a message for each conflict."""
-    parts, the, shapers = chosen.parts, chosen.titles, chosen.shapers
+    parts, shapers = chosen.parts, chosen.shapers
     growth, credit, loss = (parts[kind] for kind in ("growth", "credit", "loss"))
     of_growth, of_loss = GrowthContract.of(growth), LossContract.of(loss)
     samples_nothing = "demonstrations" in of_growth.needs
@@ -83,7 +83,7 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             isinstance(credit, builtin.SweetRL) and alone
         ),
     }
-    yield from (text.format_map(the) for text, holds in reasons.items() if holds)
+    yield from chosen.messages(reasons)
 
     rescuers = [
         title for title, each in shapers.items() if isinstance(each, builtin.Miner | builtin.RLZVP)
@@ -124,4 +124,4 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
                 of_shaper.mix is not None and samples_nothing
             ),
         }
-        yield from (text.format(**the, shaper=title) for text, holds in reasons.items() if holds)
+        yield from chosen.messages(reasons, shaper=title)

@@ -9,7 +9,6 @@ from forkgym.core.contracts import ShaperContract
 
 def conflicts(chosen: Chosen) -> Iterator[str]:
     """Yield a message for each conflict."""
-    the = chosen.titles
     growth, credit, loss = (chosen.parts[kind] for kind in ("growth", "credit", "loss"))
     credits_episodes = type(credit) in (builtin.GRPO, builtin.RLOO, builtin.Best, builtin.LTE)
     pairs = [
@@ -41,7 +40,7 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             isinstance(loss, builtin.Regression) and is_ours(credit) and not credits_episodes
         ),
     }
-    yield from (text.format_map(the) for text, holds in reasons.items() if holds)
+    yield from chosen.messages(reasons)
 
     marks_demonstrations = isinstance(credit, builtin.Nudge | builtin.AMPOCredit | builtin.LTE)
     for title, shaper in chosen.shapers.items():
@@ -56,4 +55,4 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
                 and not isinstance(shaper, builtin.AEnt)
             ),
         }
-        yield from (text.format(**the, shaper=title) for text, holds in reasons.items() if holds)
+        yield from chosen.messages(reasons, shaper=title)

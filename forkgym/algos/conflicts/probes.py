@@ -30,7 +30,7 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             scores_itself and isinstance(parts["schedule"], builtin.LastTurnFirst)
         ),
     }
-    yield from (text.format_map(the) for text, holds in reasons.items() if holds)
+    yield from chosen.messages(reasons)
     for title, shaper in chosen.shapers.items():
         contract = ShaperContract.of(shaper)
         if scores_itself and (contract.shape or contract.mix):

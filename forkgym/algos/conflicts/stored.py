@@ -25,4 +25,4 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             and isinstance(credit, builtin.TokenGAE | builtin.StepPO)
         ),
     }
-    yield from (text.format_map(chosen.titles) for text, holds in reasons.items() if holds)
+    yield from chosen.messages(reasons)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from forkgym.algos import parts as builtin
 from forkgym.algos.conflicts.chosen import Chosen
-from forkgym.core.contracts import GrowthContract, needs_of
+from forkgym.core.contracts import TEACHER_NEEDS, GrowthContract, needs_of
 
 
 def conflicts(chosen: Chosen) -> Iterator[str]:
@@ -16,7 +16,7 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
     needs = {need for part in parts.values() for need in needs_of(part)}
     reasons = {
         "no part learns from a teacher, so {note} would have no effect": (
-            not needs & {"teacher", "teacher_logits"}
+            not needs & TEACHER_NEEDS
         ),
         "{note} shows other episodes of a task, and {growth} plays none": (
             isinstance(note, builtin.SiblingNote | builtin.ContrastNote)
@@ -26,4 +26,4 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             isinstance(parts["credit"], builtin.ArCHer | builtin.SweetRL)
         ),
     }
-    yield from (text.format_map(chosen.titles) for text, holds in reasons.items() if holds)
+    yield from chosen.messages(reasons)

@@ -9,7 +9,7 @@ from forkgym.core.contracts import GrowthContract, LossContract, needs_of
 
 def conflicts(chosen: Chosen) -> Iterator[str]:
     """Yield a message for each conflict."""
-    parts, the = chosen.parts, chosen.titles
+    parts = chosen.parts
     credit, loss = parts["credit"], parts["loss"]
     growth = GrowthContract.of(parts["growth"])
     samples_nothing = "demonstrations" in growth.needs
@@ -32,7 +32,7 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
             "spans" in needs_of(loss) and samples_nothing
         ),
     }
-    yield from (text.format_map(the) for text, holds in reasons.items() if holds)
+    yield from chosen.messages(reasons)
 
     for title, shaper in chosen.shapers.items():
         if not callable(shaper):
@@ -58,4 +58,4 @@ def conflicts(chosen: Chosen) -> Iterator[str]:
                 and not isinstance(shaper, builtin.AEnt | builtin.RAPO | builtin.CriticalKL)
             ),
         }
-        yield from (text.format(**the, shaper=title) for text, holds in reasons.items() if holds)
+        yield from chosen.messages(reasons, shaper=title)

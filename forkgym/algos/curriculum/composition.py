@@ -53,7 +53,7 @@ class Composition(Settings):
             if THEN in tree.task:
                 self._has_composed = True
                 continue
-            solved = [episode.solved for episode in tree.scored() if not episode.forked]
+            solved = [episode.solved for episode in tree.unforked()]
             streak = self._streaks.get(tree.task.key, 0) + len(solved)
             self._streaks[tree.task.key] = streak if all(solved) else 0
         if self._is_last_step and not self._has_composed:

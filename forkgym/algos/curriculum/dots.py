@@ -47,7 +47,7 @@ class DOTS(Settings):
         """Fit the predictor. Forked episodes are no fair sample, and are left out."""
         examples = []
         for tree in trees:
-            if outcomes := [episode.solved for episode in tree.scored() if not episode.forked]:
+            if outcomes := [episode.solved for episode in tree.unforked()]:
                 examples.append((features(tree.task), statistics.fmean(outcomes)))
         self._predictor.fit(examples, self.rate)
 

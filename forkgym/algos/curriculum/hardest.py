@@ -66,7 +66,7 @@ class Hardest(Settings):
     def observe(self, trees: Sequence[Tree]) -> None:
         """Count each task's outcomes. Forked episodes are no fair sample, and are left out."""
         for tree in trees:
-            solved = [episode.solved for episode in tree.scored() if not episode.forked]
+            solved = [episode.solved for episode in tree.unforked()]
             successes, episodes = self._outcomes.get(tree.task.key, (0, 0))
             self._outcomes[tree.task.key] = [successes + sum(solved), episodes + len(solved)]
 

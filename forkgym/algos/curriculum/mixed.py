@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PrivateAttr
 
@@ -14,6 +14,8 @@ from forkgym.core.tree import Tree
 
 class MixedOutcomes(Settings):
     """Draws a task in proportion to the chance that two of its episodes end differently."""
+
+    remembers_tasks: ClassVar[bool] = True
 
     outcome: Literal["reward", "success"] = "reward"
     """What is compared between episodes: their total reward, or whether they succeeded."""
@@ -54,7 +56,7 @@ class MixedOutcomes(Settings):
     def observe(self, trees: Sequence[Tree]) -> None:
         """Record each task's outcomes. Forked episodes are no fair sample, and are left out."""
         for tree in trees:
-            fair = (episode for episode in tree.scored() if not episode.forked)
+            fair = tree.unforked()
             new = [round(e.reward, 9) if self.outcome == "reward" else int(e.solved) for e in fair]
             seen = self._outcomes.get(tree.task.key, [])
             self._outcomes[tree.task.key] = [*seen, *new][-self.window :]

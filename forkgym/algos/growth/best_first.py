@@ -6,7 +6,7 @@ from pydantic import Field
 
 from forkgym.algos.growth.builder import PerTask, TreeBuilder, first_best
 from forkgym.core.concurrency import gather
-from forkgym.core.tree import UNREPEATABLE, Episode, Turn, acts
+from forkgym.core.tree import Episode, Turn, acts
 
 
 class BestFirst(PerTask):
@@ -36,7 +36,7 @@ class BestFirst(PerTask):
             turns = [turn for turn in steps if turn and turn.error is None and not turn.dropped]
             ended = [Episode.ending_at(turn) for turn in turns if turn.done]
             if successes := [episode for episode in ended if episode.is_good()]:
-                await _drop_if_luck(builder, max(successes, key=lambda episode: episode.reward))
+                await builder.drop_if_luck(max(successes, key=lambda episode: episode.reward))
                 return
             for turn in turns:
                 seen.add(turn.state_key)
@@ -69,10 +69,3 @@ async def _act(builder: TreeBuilder, node: Turn | None) -> Turn | None:
         if not branch.done:
             builder.nodes[branch.last] = await branch.save()
         return None if branch.last is node else branch.last
-
-
-async def _drop_if_luck(builder: TreeBuilder, success: Episode) -> None:
-    """Among many tries one may succeed by chance, so a success must repeat from a new reset."""
-    if not await builder.rollouts.repeats(builder.root, success):
-        for root in builder.tree.roots:
-            root.dropped = UNREPEATABLE

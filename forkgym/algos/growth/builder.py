@@ -10,7 +10,7 @@ from forkgym.core.messages import Message
 from forkgym.core.protocols import Node, Rollouts
 from forkgym.core.settings import Settings
 from forkgym.core.task import Task
-from forkgym.core.tree import Episode, Tree, Turn
+from forkgym.core.tree import UNREPEATABLE, Episode, Tree, Turn
 
 T = TypeVar("T")
 
@@ -77,6 +77,12 @@ class TreeBuilder:
                     self.nodes[branch.last] = await branch.save()
             last = branch.last
         return Episode.ending_at(last) if last and last is not after else None
+
+    async def drop_if_luck(self, success: Episode) -> None:
+        """Drop the tree unless a success repeats from a new reset. One of many may be luck."""
+        if not await self.rollouts.repeats(self.root, success):
+            for root in self.tree.roots:
+                root.dropped = UNREPEATABLE
 
 
 class PerTask(Settings):

@@ -1,15 +1,12 @@
 """SSPO's loss: one ratio for each sentence, clipped more widely where the model is unsure."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from forkgym.algos.losses import parts
 from forkgym.algos.losses.clipped import Bounded, Bounds
 from forkgym.core.batch import TokenBatch
-
-if TYPE_CHECKING:
-    pass
 
 _NO_ENTROPY = 1e-6
 """Added to both sides of the ratio of entropies, which is thus 1 in an update without any."""

@@ -1,15 +1,12 @@
 """RAPO's shaper: a KL penalty that holds the policy back only where it already succeeds."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
 from forkgym.algos.losses import parts
 from forkgym.core.batch import TokenBatch
 from forkgym.core.settings import Settings
-
-if TYPE_CHECKING:
-    pass
 
 
 class RAPO(Settings):

@@ -64,11 +64,11 @@ class StoredRun:
         except (ValueError, TypeError) as error:
             raise UsageError(f"{self.folder / 'summary.json'} is damaged: {error}.") from None
 
-    def lines(self, name: str, most_bytes: int = -1) -> list[dict[str, Any]]:
+    def lines(self, name: str) -> list[dict[str, Any]]:
         """The rows of one of the run's JSON Lines files, less a last one still being written."""
         try:
             with (self.folder / name).open("rb") as file:
-                lines = file.read(most_bytes).removeprefix(codecs.BOM_UTF8).split(b"\n")
+                lines = file.read().removeprefix(codecs.BOM_UTF8).split(b"\n")
             if not is_whole_row(lines[-1]):
                 lines.pop()
             # As one array, which is parsed several times faster.

@@ -12,6 +12,7 @@ from forkgym.algos.parts import (
     PARTS,
 )
 from forkgym.core.contracts import (
+    TEACHER_NEEDS,
     CreditContract,
     CurriculumContract,
     GrowthContract,
@@ -78,7 +79,7 @@ class Algorithm:
 
     @property
     def has_teacher(self) -> bool:
-        return bool(self.needs & {"teacher", "teacher_logits"})
+        return bool(self.needs & TEACHER_NEEDS)
 
     @property
     def keeps_teacher_states(self) -> bool:
@@ -94,7 +95,7 @@ class Algorithm:
         readers = [
             LossContract.of(part)
             for part in self.parts.values()
-            if needs_of(part) & {"teacher", "teacher_logits"}
+            if needs_of(part) & TEACHER_NEEDS
             if "start_as_teacher" not in needs_of(part)
         ]
         return self.samples and all(reader.needs_advantage for reader in readers)

@@ -15,7 +15,6 @@ from forkgym.algos.parts import (
     GoExplore,
     GraftGrowth,
     LaSeR,
-    MixedOutcomes,
     MRTGrowth,
     NudgeGrowth,
     Overlong,
@@ -24,7 +23,7 @@ from forkgym.algos.parts import (
     SweetRL,
 )
 from forkgym.algos.shaping.bonuses.counts import Tabular
-from forkgym.core.contracts import answer_field_of, needs_of
+from forkgym.core.contracts import TEACHER_NEEDS, answer_field_of, needs_of
 from forkgym.core.errors import UsageError
 from forkgym.core.model_folders import adapter_config
 from forkgym.core.protocols import OWN_TEACHERS, Stateful
@@ -66,9 +65,7 @@ def check_fit(
     for reason in misfits(algorithm, config, taskset):
         raise UsageError(f"The curriculum {config.curriculum['name']!r} {reason}.")
     for kind, part in algorithm.parts.items():
-        if taskset.seeded and isinstance(
-            part, MixedOutcomes | DCPOCredit | GoExplore | GraftGrowth
-        ):
+        if taskset.seeded and isinstance(part, DCPOCredit | GoExplore | GraftGrowth):
             raise UsageError(
                 f"The {kind} {part_names(config)[kind]!r} remembers tasks, and an environment "
                 "without tasks poses a new problem each time."
@@ -203,7 +200,7 @@ def _unfit_start(algorithm: Algorithm, config: TrainConfig) -> Iterator[str]:
         yield "a part compares the model with its start, so it needs teacher=start and no note"
     for kind, part in algorithm.parts.items():
         needs = needs_of(part)
-        if needs & {"teacher", "teacher_logits"} and "start_as_teacher" not in needs:
+        if needs & TEACHER_NEEDS and "start_as_teacher" not in needs:
             yield f"the {kind} needs a teacher that knows more, and another part needs the start"
 
 

@@ -3,8 +3,9 @@
 import copy
 
 from forkgym.agents.rendering.renderer import Renderer
-from forkgym.core.tree import Turn, compact, stored
+from forkgym.core.tree import Turn, compact
 from forkgym.harness.rollout.branch import cued
+from forkgym.harness.training.lengths import Lengths
 
 
 class Informer:
@@ -13,7 +14,7 @@ class Informer:
     def __init__(self, renderer: Renderer, max_context: int | None) -> None:
         self._renderer, self._max_context = renderer, max_context
         self._copies: dict[tuple[Turn, str], Turn] = {}
-        self._lengths: dict[Turn, int] = {}
+        self._lengths = Lengths()
 
     def informed(self, turn: Turn, note: str) -> Turn | None:
         """A copy of a turn whose context has `note` after the task, or None if it is too long."""
@@ -25,7 +26,7 @@ class Informer:
         for each in reversed(missing):
             self._copies[each, note] = self._copy(each, note)
         informed = self._copies[turn, note]
-        if self._max_context and self._lengths[informed] > self._max_context:
+        if self._max_context and self._lengths.of(informed) > self._max_context:
             return None
         return informed
 
@@ -37,7 +38,4 @@ class Informer:
             informed.prompt = cued(turn.prompt, note)
         informed.logprobs = []
         compact(self._renderer.rendered(informed), ["context_ids"])
-        before = self._lengths[informed.extends] if informed.extends else 0
-        own = len(stored(informed, "context_ids")) + informed.action_length
-        self._lengths[informed] = before + own
         return informed

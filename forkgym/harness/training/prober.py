@@ -19,6 +19,7 @@ from forkgym.core.tree import Turn, stored
 from forkgym.engine.learner import PackedLearner, Scored, entropy
 from forkgym.harness.tasksets.reference import reference_answer
 from forkgym.harness.tasksets.taskset import TaskSet
+from forkgym.harness.training.lengths import Lengths
 
 _WITH_ENTROPY = cast(Loss, SimpleNamespace(old_reductions={"entropy": entropy}))
 """Of a loss, `Learner.score` reads only which reductions of the logits it wants."""
@@ -35,7 +36,7 @@ class ModelProber:
     ) -> None:
         self._learner, self._renderer = learner, renderer
         self._memory, self._taskset = memory, taskset
-        self._lengths: dict[Turn | None, int] = {None: 0}
+        self._lengths = Lengths()
         self._metrics: dict[str, float] = {}
 
     def answer(self, task: Task, field: str | None = None) -> str:
@@ -74,7 +75,7 @@ class ModelProber:
 
     def _score(self, stand_ins: Sequence[Turn]) -> dict[Turn, Chances]:
         limit = self._learner.network.max_context
-        turns = [turn for turn in stand_ins if not limit or self._length(turn) <= limit]
+        turns = [turn for turn in stand_ins if not limit or self._lengths.of(turn) <= limit]
         # Counted only here, since a part that scores replies alone is not short of probes.
         for name, count in (("probes", len(turns)), ("unfit_probes", len(stand_ins) - len(turns))):
             self._metrics[name] = self._metrics.get(name, 0) + count
@@ -120,18 +121,6 @@ class ModelProber:
         following = Turn(parent=turn)
         self._memory.recall(following)
         return self._renderer.rendered(following)
-
-    def _length(self, turn: Turn) -> int:
-        """The tokens of a turn's whole context and action. Each earlier turn is counted once."""
-        unknown = []
-        earlier: Turn | None = turn
-        while earlier is not None and earlier not in self._lengths:
-            unknown.append(earlier)
-            earlier = earlier.extends
-        for each in reversed(unknown):
-            own = len(stored(each, "context_ids")) + each.action_length
-            self._lengths[each] = self._lengths[each.extends] + own
-        return self._lengths[turn]
 
 
 def _spare_id(renderer: Renderer, token: str | None) -> int:

@@ -21,8 +21,7 @@ def with_verdicts(trees: Sequence[Tree], paths: Sequence[Path]) -> list[Path]:
     verdicts: dict[Turn, int] = {}
     rates: dict[Turn, float] = {}
     for tree in trees:
-        # Helped episodes and other forks are no fair sample of how often the policy succeeds.
-        if successes := [episode.solved for episode in tree.scored() if not episode.forked]:
+        if successes := [episode.solved for episode in tree.unforked()]:
             rates |= dict.fromkeys(tree.turns(), sum(successes) / len(successes))
         ends = {(round(episode.reward, 9), episode.solved) for episode in tree.scored()}
         if len(ends) == 1 and len(tree.scored()) > 1:

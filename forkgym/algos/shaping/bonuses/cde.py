@@ -1,11 +1,13 @@
 """Curiosity-driven exploration, which pays for replies that the policy found unlikely."""
 
+import itertools
 from collections.abc import Sequence
 from typing import ClassVar
 
 from pydantic import Field
 
 from forkgym.algos.shaping.bonuses.bonus import Bonus, Earnings, Gate, is_payable
+from forkgym.core.batch import sampled_mask
 from forkgym.core.tree import Episode, Tree, Turn, stored
 
 
@@ -35,8 +37,5 @@ class CDE(Bonus):
 
 def _chosen(turn: Turn) -> list[float]:
     """The known log-probabilities of the tokens that the policy chose, without the forced ones."""
-    logprobs = list(stored(turn, "logprobs"))
-    for label, start, end in turn.spans:
-        if label == "forced":
-            logprobs[start:end] = [None] * (end - start)
+    logprobs = itertools.compress(stored(turn, "logprobs"), sampled_mask(turn))
     return [logprob for logprob in logprobs if logprob is not None]

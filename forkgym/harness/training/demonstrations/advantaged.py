@@ -9,14 +9,13 @@ from statistics import mean
 
 from forkgym.core.errors import UsageError
 from forkgym.core.task import Task, derive_seed, digest
-from forkgym.core.tree import Episode
+from forkgym.core.tree import Episode, learnable_turns
 from forkgym.harness.config.schema import TrainConfig
 from forkgym.harness.tasksets.taskset import TaskSet
 from forkgym.harness.training.demonstrations.pool import (
     Demonstration,
     Demonstrations,
     holds_trees,
-    learnable_turns,
 )
 
 

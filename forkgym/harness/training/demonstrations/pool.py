@@ -15,7 +15,13 @@ from forkgym.algos.growth.flat import Flat
 from forkgym.core.errors import UsageError
 from forkgym.core.messages import Message
 from forkgym.core.task import Task, derive_seed, digest
-from forkgym.core.tree import APPROVED, CUT_OFF, OFFLINE_ADVANTAGE, Episode, Tree, Turn
+from forkgym.core.tree import (
+    APPROVED,
+    OFFLINE_ADVANTAGE,
+    Episode,
+    Tree,
+    learnable_turns,
+)
 from forkgym.core.tree_format import read_trees
 from forkgym.envs.data.rows import read_rows
 from forkgym.harness.backends.backend import ORACLE
@@ -205,14 +211,6 @@ class Demonstrations:
             log.warning(
                 "%d tasks of %s are held out here, and are not imitated.", len(held_out), source
             )
-
-
-def learnable_turns(episode: Episode) -> list[Turn]:
-    """An episode's turns, without a last reply that was cut off and so has no ending to learn."""
-    turns = episode.turns
-    if turns and turns[-1].reason in CUT_OFF and not turns[-1].observation:
-        return turns[:-1]
-    return turns
 
 
 def holds_trees(source: str) -> bool:

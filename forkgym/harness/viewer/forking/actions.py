@@ -6,7 +6,7 @@ from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.core.settings import Settings, checked
-from forkgym.core.tree import Episode
+from forkgym.core.tree import Episode, learnable_turns
 from forkgym.harness.viewer.forking import demonstrations
 from forkgym.harness.viewer.forking.branches import StoredBranch, packed, past_of
 from forkgym.harness.viewer.forking.folder import BranchFolder
@@ -134,7 +134,7 @@ def save(workbench: Workbench, forker: Forker, body: Body) -> dict[str, Any]:
             raise UsageError(refusal)
         if not (Episode.ending_at(branch.turns[-1]).is_good() or asked.even_if_unsolved):
             raise UsageError("The episode has not succeeded. Confirm that it is to be imitated.")
-        turns = demonstrations.teachable_turns(branch.turns[-1])
+        turns = learnable_turns(Episode.ending_at(branch.turns[-1]))
         if not 1 <= asked.first_learnt <= len(turns):
             raise UsageError(f"The first turn to learn must be from 1 to {len(turns)}.")
         saved = demonstrations.demonstration(shown.tree, turns, asked.first_learnt, asked.branch)

@@ -13,7 +13,15 @@ from forkgym.core import tree_format
 from forkgym.core.errors import UsageError
 from forkgym.core.redaction import masked
 from forkgym.core.task import digest
-from forkgym.core.tree import APPROVED, CONTEXT_ONLY, CUT_OFF, UNFINISHED, Episode, Tree, Turn
+from forkgym.core.tree import (
+    APPROVED,
+    CONTEXT_ONLY,
+    UNFINISHED,
+    Episode,
+    Tree,
+    Turn,
+    learnable_turns,
+)
 from forkgym.envs.data.splits import is_held_out
 from forkgym.harness.runs import atomic
 from forkgym.harness.runs.folder import StoredRun
@@ -25,13 +33,6 @@ _BRANCH = "branch"
 """The key in a saved tree's `meta` of the branch that it came from."""
 
 
-def teachable_turns(last: Turn) -> list[Turn]:
-    """The turns of an episode, less a last one that has no whole reply."""
-    turns = Episode.ending_at(last).turns
-    is_cut_off = turns and turns[-1].reason in CUT_OFF and not turns[-1].observation
-    return turns[:-1] if is_cut_off else turns
-
-
 def refusal(run: StoredRun, set_name: str, tree: Tree, branch: list[Turn]) -> str | None:
     """Why the episode that ends with a branch's turns cannot be a demonstration, if it cannot."""
     is_of_a_split = is_held_out(tree.task) or is_held_out_seed(tree.task)
@@ -40,7 +41,7 @@ def refusal(run: StoredRun, set_name: str, tree: Tree, branch: list[Turn]) -> st
             "This task is held out, and training on it would spoil its score. Fork a training "
             "step, or an evaluation with --split train."
         )
-    turns = teachable_turns(branch[-1]) if branch else []
+    turns = learnable_turns(Episode.ending_at(branch[-1])) if branch else []
     if not any(turn in branch for turn in turns):
         return "The branch has no whole reply to learn."
     has_later_advice = any(turn.prompt for turn in turns[1:] if turn.kind == "action")

@@ -6,7 +6,7 @@ from typing import Any
 
 from forkgym.core.errors import UsageError
 from forkgym.core.redaction import masked
-from forkgym.core.tree import ADDED, Episode, offered
+from forkgym.core.tree import ADDED, Episode, learnable_turns, offered
 from forkgym.harness.runs.folder import StoredRun
 from forkgym.harness.viewer.forking.folder import BranchFolder
 from forkgym.harness.viewer.forking.graft import ShownBranch, branches_below
@@ -112,7 +112,7 @@ def _saving(run: StoredRun, shown: ShownTree, branch: ShownBranch) -> dict[str, 
 
     if refusal := demonstrations.refusal(run, shown.set, shown.tree, branch.turns):
         return {"refusal": refusal}
-    turns = demonstrations.teachable_turns(branch.turns[-1])
+    turns = learnable_turns(Episode.ending_at(branch.turns[-1]))
     return {"turns": len(turns), "is_scored_here": run.kind == "eval"}
 
 
